@@ -12,8 +12,9 @@ import transformers
 from PIL import Image
 
 import clefkit
+from captioning_support import Tags, ToyRun, draw_examples
 from clefkit import registry
-from clefkit.api import Example, FinishedRun, FittedModel, Predictions, TrainingData, UsageError
+from clefkit.api import FittedModel, TrainingData, UsageError
 from clefkit.nn import Backbone, kept_encoder
 from clefkit.store.steps import StepCache
 from clefkit_plugins.captioners.decoding import DecodingOptions
@@ -28,48 +29,24 @@ FAMILIES = ("gru", "gpt2", "bert")
 TINY = {"backbone": "test_resnet", "weights": "none", "image_size": 32}
 
 
-class Run(FinishedRun):
-    task, fingerprint, members = "captions", "", ()
-    data = predict = predict_unseen = None
-
+class Run(ToyRun):
     def __init__(self, plugin, step):
         self.plugin, self.folder, self.facts = plugin, step.folder, step.facts
         self.members = [FittedModel(plugin=plugin, folder=step.folder)]
         self.warnings = step.warnings
 
-    def __str__(self):
-        return "@toy"
-
     def model(self):
         return CaptionModel.load(self.plugin, self.folder).eval()
-
-
-class Tags(Run):
-    """A tagger of masses, whose findings are given."""
-
-    task = "concepts"
-
-    def __init__(self, data, found, names):
-        tagged = [replace(one, concepts=("C1",) * ("mass" in one.caption)) for one in data.train]
-        self.data = TrainingData(train=tagged, tune=[], names=names)
-        self.predict = lambda images: Predictions(images=images, labels=found[: len(images)])
-        self.fingerprint = repr(names)
 
 
 class Workshop:
     def __init__(self, root):
         self.root, self.steps = root, count()
         self.cache = StepCache(root, Recorder())
-        self.images = [self._draw(number, [*CAPTIONS][number % 3]) for number in range(30)]
+        self.images = draw_examples(root, CAPTIONS, [(40 + at % 4 * 10, 50) for at in range(30)])
         self.data = TrainingData(train=self.images[:24], tune=self.images[24:])
         self.cache.splits = [self.images]
         self.trained = {}
-
-    def _draw(self, number, colour):
-        pixels = np.asarray(Image.new("RGB", (40 + number % 4 * 10, 50), colour)) // 2
-        noise = np.random.default_rng(number).integers(30, size=pixels.shape, dtype=np.uint8)
-        Image.fromarray(pixels + noise).save(path := self.root / f"{number}.png")
-        return Example(id=str(number), path=path, digest=str(number), caption=CAPTIONS[colour])
 
     def step(self, work):
         return self.cache.run("test", {"step": next(self.steps)}, work)
@@ -360,8 +337,16 @@ def test_runs_chain_from_a_tagger_to_a_self_critical_stage(sample, cli):
     assert rows("again.csv") == rows(last.folder / "submission.csv")
 
 
-@pytest.mark.parametrize("name", ["aueb-2023-captions", "csiro-2021"])
-def test_a_bundled_recipe_resolves_by_name(sample, cli, name):
+@pytest.mark.parametrize(
+    ("name", "plugin"),
+    [
+        ("aueb-2023-captions", "bart"),
+        ("csiro-2021", "vit-pubmedbert"),
+        ("cpu-captions", "cnn-rnn"),
+        ("gpu-captions", "vlm"),
+    ],
+)
+def test_a_bundled_recipe_resolves_by_name(sample, cli, name, plugin):
     result = cli("run", "build", "--data", sample, "--recipe", name, "--dry-run")
     assert result.code == 0, result.err
-    assert ("bart" if "aueb" in name else "vit-pubmedbert") in result.out
+    assert plugin in result.out

@@ -8,16 +8,15 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import clefkit
+from captioning_support import Tags, draw_examples
 from clefkit import registry
-from clefkit.api import ClefkitError, Example, TrainingData, UnavailableError, UsageError
+from clefkit.api import ClefkitError, TrainingData, UnavailableError, UsageError
 from clefkit.nn import loop
 from clefkit.pipeline.upstream import StoredRun
 from clefkit.store.steps import StepCache
@@ -42,16 +41,10 @@ class Workshop:
     def __init__(self, root):
         self.root, self.steps = root, count()
         self.cache = StepCache(root / "cache", Recorder())
-        self.images = [self._draw(number, [*CAPTIONS][number % 3]) for number in range(15)]
+        self.images = draw_examples(root, CAPTIONS, [(32 + at % 2 * 32, 32) for at in range(15)])
         self.data = TrainingData(train=self.images[:12], tune=self.images[12:])
         self.pictures = [image.open() for image in self.data.tune]
         self.checkpoint = cache(lambda family: write_vlm(family, root / family))
-
-    def _draw(self, number, colour):
-        pixels = np.asarray(Image.new("RGB", (32 + number % 2 * 32, 32), colour)) // 2
-        noise = np.random.default_rng(number).integers(30, size=pixels.shape, dtype=np.uint8)
-        Image.fromarray(pixels + noise).save(path := self.root / f"{number}.png")
-        return Example(id=str(number), path=path, digest=str(number), caption=CAPTIONS[colour])
 
     def parts(self, family):
         folder = self.checkpoint(family)
@@ -268,6 +261,65 @@ def test_a_run_gives_concept_names_and_cross_fitted_ones_for_training(shop, samp
         clefkit.build_run(clefkit.Recipe(data=sample, captioners=["vlm:concepts=@writer"]))
 
 
+def with_masses(shop):
+    """These models spell by letter, so a mass is an `m`. It is unseen, and in few captions."""
+    images = [replace(one, caption=f"a {'m' if int(one.id) < 4 else 's'}") for one in shop.images]
+    data = TrainingData(train=images[:12], tune=images[12:])
+    return data, Tags(data, [(), ("C9",), ("C9", "C1")], {"C1": "M"}, word="m")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_guide_of_weight_0_leaves_the_search_as_it_was(shop, family):
+    (data, tags), wide = with_masses(shop), {"beams": 3, "candidates": 3, "max_tokens": 4}
+    plain = shop.plugin(family, **wide)
+    folder = shop.fit(plain, data).folder
+    guided = shop.plugin(family, **wide, guide=tags, guide_weight=0)
+    assert shop.caption(guided, folder) == shop.caption(plain, folder)
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "blip"])
+def test_a_guide_brings_a_missing_concept_into_its_own_images_caption(shop, family):
+    data, tags = with_masses(shop)
+    plugin = shop.plugin(family, finetune="whole", epochs=12, prompt="?", beams=3, predict_batch=2)
+    folder = shop.fit(plugin, data).folder
+    # BLIP's tied vectors make `m` and `s` near synonyms, and so the weight must be high.
+    guided = plugin.model_copy(update={"guide": tags, "guide_weight": 0.9999})
+    before, after = shop.caption(plugin, folder), shop.caption(guided, folder)
+    assert [caption.lower() for (caption,) in before] == ["a s"] * 3
+    assert after[:2] == before[:2]
+    assert "m" in after[2][0].lower().split()
+
+
+def test_a_guide_trains_nothing_and_is_kept_for_prediction(shop, sample):
+    def writer(name, more=""):
+        spec = f"vlm:weights={shop.checkpoint('blip')},max_tokens=3,predict_batch=64{more}"
+        return clefkit.build_run(clefkit.Recipe(data=sample, captioners=[spec]), name=name)
+
+    build(sample, "frequent", name="tagger")
+    plain, guided = writer("plain"), writer("guided", ",guide=@tagger,guide_weight=0.99")
+    assert guided.manifest.stages[0].fit_id == plain.manifest.stages[0].fit_id
+    assert not {"guide", "guide_weight"} & set(plain.manifest.stages[0].options)
+    clefkit.predict(guided, sample / "test", out="again.csv")
+    assert rows("again.csv") == rows(guided.folder / "submission.csv")
+    assert rows("again.csv") != rows(plain.folder / "submission.csv")
+    with pytest.raises(UsageError, match="guide=@plain must name a run of taggers"):
+        writer("wrong", ",guide=@plain")
+
+
+def test_a_model_fitted_without_its_captions_still_writes_and_says_why_it_takes_no_guide(shop):
+    (data, tags), plain = with_masses(shop), shop.plugin("blip", max_tokens=3)
+    folder = shop.fit(plain, data).folder
+    (folder / "captions.json").unlink()
+    assert len(shop.caption(plain, folder)) == 3
+    with pytest.raises(ClefkitError, match="another seed"):
+        shop.caption(shop.plugin("blip", guide=tags), folder)
+
+
+def test_a_guide_is_refused_in_sampling(shop):
+    with pytest.raises(ValueError, match="cannot go with top_k"):
+        shop.plugin("blip", guide=with_masses(shop)[1], top_k=3)
+
+
 def test_a_model_that_would_see_the_caption_in_advance_is_refused(shop, monkeypatch):
     fills = Dialect._fills
     monkeypatch.setattr(Dialect, "_fills", lambda self: fills(self) | {"token_type_ids": 0})
@@ -342,7 +394,14 @@ def test_a_checkpoints_own_decoding_settings_are_dropped(shop, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", ["epochs=5", "finetune=whole,lora_rank=4", "backbone=resnet18", "candidates=2"]
+    "options",
+    [
+        "epochs=5",
+        "finetune=whole,lora_rank=4",
+        "backbone=resnet18",
+        "candidates=2",
+        "guide_weight=0.3",
+    ],
 )
 def test_an_option_that_would_do_nothing_is_refused(options):
     with pytest.raises(UsageError, match=r"matters only|needs as many"):

@@ -3,14 +3,16 @@
 from clefkit.api import FinishedRun, Reporter, UsageError
 
 
-def concept_names(tagger: FinishedRun, reporter: Reporter) -> dict[str, str]:
+def concept_names(
+    tagger: FinishedRun, reporter: Reporter, *, option: str = "concepts"
+) -> dict[str, str]:
     """Return the names of the run's concepts. Call it in `prepare` too, to fail before training."""
     if tagger.task != "concepts":
-        raise UsageError(f"concepts={tagger} must name a run of taggers, and it writes captions.")
+        raise UsageError(f"{option}={tagger} must name a run of taggers, and it writes captions.")
     data = tagger.data
     if not data.names:
         raise UsageError(
-            f"concepts={tagger} needs the concepts' names, and its data has no cui_mapping.csv "
+            f"{option}={tagger} needs the concepts' names, and its data has no cui_mapping.csv "
             "that names any. Add that file, and build that run again."
         )
     if nameless := len(set(data.concepts) - set(data.names)):

@@ -134,6 +134,13 @@ class TrainedCaptioner(DecodingOptions, TrainingOptions, BackboneOptions, Captio
         )
         if self.concepts is None:
             return write()
-        guide = ConceptGuide(model, folder, self.concepts, context)
+        guide = ConceptGuide(
+            model.lexicon(),
+            folder,
+            self.concepts,
+            context,
+            weight=self.concept_weight,
+            revision=self.revision,
+        )
         tags = self.concepts.predict(images).labels
         return write(guide_of=lambda batch: guide.towards(tags[batch]))

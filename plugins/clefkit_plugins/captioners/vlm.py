@@ -22,6 +22,8 @@ from clefkit.api import (
 from clefkit_plugins.captioners.decoding import DecodingOptions
 from clefkit_plugins.concept_names import concept_names
 
+_GUIDE_WEIGHT = 0.15
+
 
 class Vlm(DecodingOptions, TrainingOptions, Captioner):
     """An image-to-text model such as SmolVLM, Qwen-VL, Gemma or BLIP: prompted, or fine-tuned."""
@@ -58,6 +60,15 @@ class Vlm(DecodingOptions, TrainingOptions, Captioner):
 
     candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
     """Offer this many beams or samples to an ensembler, best first."""
+    # These two came after the first release, so at their defaults they stay out of cache keys.
+    guide: Annotated[FinishedRun | None, Affects.PREDICTION] = Field(
+        default=None, exclude_if=lambda run: run is None
+    )
+    """@RUN: guide the search towards the concepts that this tagger finds (DMMCS)."""
+    guide_weight: Annotated[float, Affects.PREDICTION] = Field(
+        default=_GUIDE_WEIGHT, ge=0, lt=1, exclude_if=lambda weight: weight == _GUIDE_WEIGHT
+    )
+    """The share of that guidance in a caption's score."""
     predict_batch: Annotated[int, Affects.NOTHING] = Field(default=8, ge=1)
     """Images that are captioned together."""
 
@@ -74,10 +85,13 @@ class Vlm(DecodingOptions, TrainingOptions, Captioner):
             raise ValueError(
                 f"candidates={self.candidates} needs as many beams, or top_k or top_p to sample"
             )
+        if self.guide is not None and self.samples:
+            raise ValueError("guide steers the search, so it cannot go with top_k or top_p")
         needs = [
             (("epochs", "lr", "train_tokens"), self.finetune != "none", "finetune=lora or whole"),
             (("lora_rank",), self.finetune == "lora", "finetune=lora"),
             (("backbone", "backbone_weights"), self.neighbours > 0, "neighbours=N"),
+            (("guide_weight",), self.guide is not None, "guide=@RUN"),
         ]
         for keys, met, condition in needs:
             for key in keys:
@@ -100,6 +114,8 @@ class Vlm(DecodingOptions, TrainingOptions, Captioner):
     def prepare(self, context: Context) -> None:
         if self.concepts is not None:
             concept_names(self.concepts, context)
+        if self.guide is not None:
+            concept_names(self.guide, context, option="guide")
         if self.finetune == "lora":
             _require_peft()
         from clefkit_plugins.networks import vlm_training

@@ -19,9 +19,11 @@ from clefkit.api import Context, ImageFile
 from clefkit.nn import kept_encoder
 from clefkit_plugins.captioners.decoding import DecodingOptions
 from clefkit_plugins.captioners.trained import TrainedCaptioner
+from clefkit_plugins.metrics.text import clean
 from clefkit_plugins.networks.caption_decoder import Decoder
 from clefkit_plugins.networks.caption_encoder import CaptionEncoder
 from clefkit_plugins.networks.caption_search import Guide, Symbols, sample, search
+from clefkit_plugins.networks.concept_guide import Lexicon
 
 PADDING = -100
 
@@ -64,6 +66,14 @@ class CaptionModel(nn.Module):
     @property
     def symbols(self) -> Symbols:
         return self._vocabulary.to(self.encoder.centre.device)
+
+    def lexicon(self) -> Lexicon:
+        return Lexicon(
+            encode=self.decoder.encode,
+            vectors=self.decoder.token_vectors(),
+            wordy=self.symbols.wordy,
+            respell=clean if self.options.clean_text else str.lower,
+        )
 
     def log_likelihood(self, memory: Tensor, targets: Tensor, *, ban: bool = False) -> Tensor:
         """Return each padded caption's log-probability; with `ban`, as `sample` would draw it."""

@@ -6,7 +6,8 @@ tokens. The search is steered towards the median of that over the concept's trai
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
@@ -16,9 +17,15 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from clefkit.api import Concepts, Context, FinishedRun, ImageFile, TrainingData, UsageError
-from clefkit_plugins.metrics.text import clean
-from clefkit_plugins.networks.caption_model import CaptionModel
+from clefkit.api import (
+    ClefkitError,
+    Concepts,
+    Context,
+    FinishedRun,
+    ImageFile,
+    TrainingData,
+    UsageError,
+)
 from clefkit_plugins.networks.caption_search import Guide
 
 _CAPTIONS = "captions.json"
@@ -31,17 +38,34 @@ def keep_captions(images: Sequence[ImageFile], captions: Sequence[str], folder: 
     (folder / _CAPTIONS).write_text(json.dumps(by_digest))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Lexicon:
+    """A decoder's tokens: how text becomes them, their vectors, and which of them are words."""
+
+    encode: Callable[[str], list[int]]
+    vectors: Tensor
+    wordy: Tensor
+    respell: Callable[[str], str] = str.lower
+    """Writes a concept's name as the training captions would have it."""
+
+
 class ConceptGuide:
     def __init__(
-        self, model: CaptionModel, folder: Path, tagger: FinishedRun, context: Context
+        self,
+        lexicon: Lexicon,
+        folder: Path,
+        tagger: FinishedRun,
+        context: Context,
+        *,
+        weight: float,
+        revision: int,
     ) -> None:
-        self._weight = model.options.concept_weight
-        self._tokens = _unit_token_vectors(model)
+        self._weight = weight
+        self._tokens = _unit_token_vectors(lexicon)
 
         def learn(target: Path, step: Context) -> None:
-            vectors = _name_vectors(model, self._tokens, tagger.data)
-            captions = json.loads((folder / _CAPTIONS).read_bytes())
-            medians = _medians(model, self._tokens, vectors, tagger.data, captions)
+            vectors = _name_vectors(lexicon, self._tokens, tagger.data)
+            medians = _medians(lexicon, self._tokens, vectors, tagger.data, _kept_captions(folder))
             _check_cover(tagger, medians, step)
             np.savez(
                 target / _TABLE,
@@ -51,7 +75,7 @@ class ConceptGuide:
             )
 
         # As a shared step, this needs the tagger's data folder only the first time.
-        key = {"model": folder, "tagger": tagger, "revision": model.options.revision}
+        key = {"model": folder, "tagger": tagger, "revision": revision}
         with np.load(context.shared("dmmcs", key, learn) / _TABLE) as table:
             self._row_of = {str(cui): row for row, cui in enumerate(table["concepts"])}
             self._medians = torch.from_numpy(table["medians"])
@@ -74,27 +98,36 @@ class ConceptGuide:
         return guide
 
 
-def _unit_token_vectors(model: CaptionModel) -> Tensor:
+def _kept_captions(folder: Path) -> dict[str, str]:
+    if not (folder / _CAPTIONS).is_file():
+        raise ClefkitError(
+            "Guidance needs the training captions, and an earlier clefkit fitted this model "
+            "without keeping them. Give it another seed, so that it is fitted again."
+        )
+    captions: dict[str, str] = json.loads((folder / _CAPTIONS).read_bytes())
+    return captions
+
+
+def _unit_token_vectors(lexicon: Lexicon) -> Tensor:
     """Return the decoder's own vectors, with zeros for marks and symbols."""
-    vectors, wordy = model.decoder.token_vectors().detach().cpu(), model.symbols.wordy.cpu()
+    vectors, wordy = lexicon.vectors.detach().cpu().float(), lexicon.wordy.cpu()
     # A language model's vectors all point much the same way. Words differ in the remainder.
     return functional.normalize(vectors - vectors[wordy].mean(dim=0), dim=1) * wordy[:, None]
 
 
-def _name_vectors(model: CaptionModel, tokens: Tensor, data: TrainingData) -> dict[str, Tensor]:
+def _name_vectors(lexicon: Lexicon, tokens: Tensor, data: TrainingData) -> dict[str, Tensor]:
     """Return the centroid of each name that has a word which the decoder knows."""
-    vectors, encode = {}, model.decoder.encode
+    vectors, encode = {}, lexicon.encode
     for cui, name in data.names.items():
-        text = clean(name) if model.options.clean_text else name.lower()
         # GPT-2 has other tokens for a word that follows a space.
-        total = tokens[encode(f"a {text}")[len(encode("a")) :]].sum(dim=0)
+        total = tokens[encode(f"a {lexicon.respell(name)}")[len(encode("a")) :]].sum(dim=0)
         if total.any():
             vectors[cui] = functional.normalize(total, dim=0)
     return vectors
 
 
 def _medians(
-    model: CaptionModel,
+    lexicon: Lexicon,
     tokens: Tensor,
     vectors: Mapping[str, Tensor],
     data: TrainingData,
@@ -102,7 +135,7 @@ def _medians(
 ) -> dict[str, float]:
     highest = defaultdict(list)
     for example in data.train:
-        if caption := model.decoder.encode(captions.get(example.digest, "")):
+        if caption := lexicon.encode(captions.get(example.digest, "")):
             words = tokens[caption]
             for cui in filter(vectors.__contains__, example.concepts):
                 highest[cui].append(float((words @ vectors[cui]).max()))
@@ -112,8 +145,8 @@ def _medians(
 def _check_cover(tagger: FinishedRun, medians: Mapping[str, float], step: Context) -> None:
     if not medians:
         raise UsageError(
-            f"concepts={tagger} cannot guide this captioner: they share no training image with "
-            "a concept whose name the decoder knows."
+            f"{tagger} cannot guide this captioner: they share no training image with a concept "
+            "whose name the decoder knows."
         )
     if unused := len(set(tagger.data.concepts) - set(medians)):
         step.warn(

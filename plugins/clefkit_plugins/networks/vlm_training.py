@@ -14,6 +14,7 @@ from clefkit.nn import Batches, best_device, fetch_encoder, quiet_transformers, 
 from clefkit_plugins.captioners.decoding import DecodingOptions
 from clefkit_plugins.captioners.vlm import Vlm
 from clefkit_plugins.networks import vlm_files
+from clefkit_plugins.networks.concept_guide import keep_captions
 from clefkit_plugins.networks.tokenization import CaptionTokenizer
 from clefkit_plugins.networks.vlm_inputs import Dialect
 from clefkit_plugins.networks.vlm_loss import ReplyLoss, add_adapters
@@ -37,6 +38,7 @@ def fit(options: Vlm, data: TrainingData, folder: Path, context: Context) -> Non
     (spelling := folder / vlm_files.SPELLING).mkdir()
     captions = [example.caption for example in learned]
     CaptionTokenizer.wrap(processor.tokenizer).adapted_to(captions).save(spelling)
+    keep_captions(learned, captions, folder)
     if options.finetune != "whole" and _folder_is_kept():
         vlm_files.link(base, folder / vlm_files.MODEL)
     if options.finetune != "none":

@@ -1,6 +1,6 @@
 """Runs clefkit's search on a vision-language model, which `generate` sets up in its own way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,8 @@ from clefkit_plugins.captioners.decoding import DecodingOptions
 from clefkit_plugins.captioners.vlm import Vlm
 from clefkit_plugins.networks import vlm_files
 from clefkit_plugins.networks.caption_model import sample_seeds
-from clefkit_plugins.networks.caption_search import Written, sample, search
+from clefkit_plugins.networks.caption_search import Guide, Written, sample, search
+from clefkit_plugins.networks.concept_guide import ConceptGuide, Lexicon
 from clefkit_plugins.networks.tokenization import CaptionTokenizer
 from clefkit_plugins.networks.vlm_inputs import Dialect
 from clefkit_plugins.networks.vlm_prompts import open_images, write_prompts
@@ -31,11 +32,12 @@ def caption(
     adapter = folder / vlm_files.ADAPTER if options.finetune == "lora" else None
     writer = Writer(vlm_files.load_model(folder / vlm_files.MODEL, adapter=adapter), processor)
     spelling = CaptionTokenizer.load(folder / vlm_files.SPELLING)
+    guide_of = _guides(options, writer, images, folder, context)
     for batch in _batches(prompts, options.predict_batch, mixed=writer.dialect.pads_left):
         some = [images[at] for at in batch]
         seeds = [sample_seeds(image, options.seed, options.candidates) for image in some]
-        pictures = open_images(some, options.max_side)
-        for found in writer.write(pictures, [prompts[at] for at in batch], options, seeds):
+        pictures, own_prompts = open_images(some, options.max_side), [prompts[at] for at in batch]
+        for found in writer.write(pictures, own_prompts, options, seeds, guide_of(batch)):
             yield [
                 spelling.decode(token for token in one.tokens if token != writer.dialect.end)
                 for one in found[: options.candidates]
@@ -48,12 +50,20 @@ class Writer:
         self.dialect = Dialect(processor, model)
         self._symbols = self.dialect.symbols().to(model.device)
 
+    def lexicon(self) -> Lexicon:
+        return Lexicon(
+            encode=lambda text: self.dialect.tokens(text)[0],
+            vectors=self._model.get_input_embeddings().weight[: self.dialect.outputs],
+            wordy=self._symbols.wordy & ~self._symbols.banned,
+        )
+
     def write(
         self,
         images: Sequence[Image.Image],
         prompts: Sequence[str],
         options: DecodingOptions,
         seeds: Sequence[Sequence[int]] = (),
+        guide: Guide | None = None,
     ) -> list[list[Written]]:
         def decode(
             model: Any,
@@ -66,7 +76,7 @@ class Writer:
             step = _Stepper(model, input_ids, state, self.dialect)
             if options.samples:
                 return sample(step, seeds, self._symbols, options)
-            return search(step, len(images), self._symbols, options)
+            return search(step, len(images), self._symbols, options, guide)
 
         with quiet_transformers():
             inputs = self.dialect.questions(images, prompts, options.max_tokens)
@@ -141,6 +151,20 @@ class _Stepper:
                 axis = -2 if key.endswith("position_ids") else 0
                 if value.shape[axis] == count:
                     self._state[key] = value.index_select(axis, rows)
+
+
+def _guides(
+    options: Vlm, writer: Writer, images: Sequence[ImageFile], folder: Path, context: Context
+) -> Callable[[Sequence[int]], Guide | None]:
+    """Return a function that gives the guide, if any, for the images at some positions."""
+    if (tagger := options.guide) is None:
+        return lambda _: None
+    weight, revision = options.guide_weight, options.revision
+    guide = ConceptGuide(
+        writer.lexicon(), folder, tagger, context, weight=weight, revision=revision
+    )
+    tags = tagger.predict(images).labels
+    return lambda batch: guide.towards([tags[at] for at in batch])
 
 
 def _batches(prompts: Sequence[str], size: int, *, mixed: bool) -> Iterator[list[int]]:

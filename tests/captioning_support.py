@@ -1,0 +1,41 @@
+"""What the tests of the neural captioners share."""
+
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from clefkit.api import Example, FinishedRun, Predictions, TrainingData
+
+
+class ToyRun(FinishedRun):
+    task, fingerprint, members = "captions", "", ()
+    data = predict = predict_unseen = None
+
+    def __str__(self):
+        return "@toy"
+
+
+class Tags(ToyRun):
+    """A tagger whose findings are given. A training image has C1 if `word` is in its caption."""
+
+    task = "concepts"
+
+    def __init__(self, data, found, names, word="mass"):
+        tagged = [replace(one, concepts=("C1",) * (word in one.caption)) for one in data.train]
+        self.data = TrainingData(train=tagged, tune=[], names=names)
+        self.predict = lambda images: Predictions(images=images, labels=found[: len(images)])
+        self.fingerprint = repr(names)
+
+
+def draw_examples(folder, captions, sizes):
+    """Draw a noisy image of each size, going round the colours that `captions` describes."""
+    examples = []
+    for number, size in enumerate(sizes):
+        colour = [*captions][number % len(captions)]
+        pixels = np.asarray(Image.new("RGB", size, colour)) // 2
+        noise = np.random.default_rng(number).integers(30, size=pixels.shape, dtype=np.uint8)
+        Image.fromarray(pixels + noise).save(path := folder / f"{number}.png")
+        name = str(number)
+        examples.append(Example(id=name, path=path, digest=name, caption=captions[colour]))
+    return examples
