@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/clefkit run build --tagger effnet --ensemble union
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 gpu: install
 	$(BIN)/pytest -m gpu -rs tests/test_gpu.py
