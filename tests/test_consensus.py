@@ -1,5 +1,6 @@
 """The ensembler `consensus`, held to a choice made pair by pair."""
 
+import json
 import math
 import random
 from collections import Counter
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clefkit
+from captioning_support import Tags
 from clefkit import registry
 from clefkit.api import (
     ClefkitError,
@@ -25,13 +27,14 @@ from clefkit.api import (
 )
 from clefkit.store.steps import StepCache
 from clefkit_plugins.choosing.mix import parse_mix
-from clefkit_plugins.choosing.pool import thinned
+from clefkit_plugins.choosing.pool import Pool, thinned
 from clefkit_plugins.choosing.splices import splices
-from clefkit_plugins.ensemblers.mentions import mentions
+from clefkit_plugins.ensemblers.consensus import Consensus
+from clefkit_plugins.ensemblers.mentions import cued, learn_cues, mentions
 from clefkit_plugins.metrics.rouge import Rouge1
 from clefkit_plugins.networks.token_encoder import TokenEncoder
 from metrics.test_bertscore import write_model
-from support import build, rows
+from support import build, rows, write
 
 WORDS = ["ct", "of", "the", "chest", "mass", "left", "lung", "shows", "3", "cm"]
 RETRIEVAL = "retrieval:backbone=test_resnet,weights=none,image_size=32"
@@ -48,6 +51,13 @@ class Sees(Metric):
         pairs = zip(evaluation.images, evaluation.predicted)
         return [float(image.id in caption.split()) for image, caption in pairs]
 
+class Same(Metric):
+    name = "same"
+    task = "captions"
+
+    def measure(self, evaluation, reporter):
+        return [float(one == other) for one, other in zip(evaluation.predicted, evaluation.gold)]
+
 class Broken(Metric):
     name = "broken"
     task = "captions"
@@ -57,7 +67,7 @@ class Broken(Metric):
 
 @hookimpl
 def clefkit_plugins():
-    return [Sees, Broken]
+    return [Sees, Same, Broken]
 """
 
 
@@ -199,8 +209,15 @@ def test_the_shortlist_bounds_the_pairs_that_a_metric_sees(monkeypatch):
     )
     members = random_members(2, [30], images=1)
     chosen, _ = choose("utility=cider,shortlist=5", *members)
-    assert [(len(set(one.predicted)), len(set(one.gold))) for one in seen] == [(5, 5)]
+    assert [(len(set(one.predicted)), len(one.ids)) for one in seen] == [(5, 5 * (5 + 1))]
     assert chosen == brute_force(members, {"rouge1": 1}, [1])
+
+
+def test_a_candidate_gains_nothing_by_being_drawn_as_a_voter(install):
+    install("metrics", "consensus_metrics", METRICS, "clefkit.scoring")
+    offers = [["a b", "a b", "a c", "a c", "a c", "d", "e", "f"]]
+    assert set(thinned(Pool(offers).votes([1]), 2)) == {"a b", "d"}
+    assert choose("utility=same,shortlist=2", offers)[0] == ["a c"]
 
 
 def test_thinned_votes_keep_their_proportions():
@@ -277,6 +294,33 @@ def test_mentions_count_the_words_of_each_named_concept():
     assert mentions(captions, ("C1", "C2", "C3"), names).tolist() == [1, 0, 0.25]
 
 
+def test_a_concept_is_known_by_the_words_of_its_captions_and_not_by_its_name():
+    def examples(label, values):
+        return [Example(**vars(image(at)), **{label: one}) for at, one in enumerate(values)]
+
+    captioned = examples("caption", ["CT of a lung"] * 15 + ["X-ray of a lung"] * 15 + ["Rare"])
+    cues = learn_cues(captioned, examples("concepts", [("CT",)] * 15 + [("XR",)] * 15 + [("CT",)]))
+    captions = ["Lung CT", "X-ray computed tomography", "lung", "rare"]
+    assert cued(captions, ("CT", "new"), cues).tolist() == [15 / 20, 0, 15 / 35, 1 / 6]
+    assert cued(captions[:1], ("CT", "XR"), cues) == pytest.approx((15 / 20 + 15 / 35) / 2)
+    assert learn_cues(captioned, []) == {}
+
+
+def test_a_model_that_was_stored_without_cues_goes_by_the_names(tmp_path):
+    model = {"corpus": CORPUS, "names": {"C1": "Mass"}, "votes": None, "weights": [1, 0, 9]}
+    write(tmp_path / "consensus.json", json.dumps(model))
+    tags = Tags(TrainingData(train=[], tune=[]), [("C1",), ()], {})
+    members = [Predictions(images=[image(0), image(1)], labels=[one] * 2) for one in ("ct", "mass")]
+
+    def work(_, context):
+        context.record(chosen=list(Consensus(concepts=tags).combine(members, tmp_path, context)))
+
+    assert StepCache(Path("cache"), Reporter()).run("fit", {}, work).facts["chosen"] == [
+        "mass",
+        "ct",
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "mix"),
     [
@@ -313,6 +357,28 @@ def test_a_pool_too_small_to_vote_is_warned_of(sample, toys, reporter):
     assert not any("too few" in warning for warning in reporter.warnings)
     build(sample, captioners=["parrot"], members=1, ensemble="consensus", reporter=reporter)
     assert any("too few" in warning for warning in reporter.warnings)
+
+
+def test_members_that_all_agree_are_warned_of():
+    choose("length=0", *[["ct", "mass"]] * 3)
+    (step,) = Path("cache").glob("fit/*/step.json")
+    assert "has no choice" in step.read_text()
+
+
+def test_files_of_captions_vote_without_rows_for_tune(sample, toys, reporter):
+    ids = [*rows(sample / "valid_captions.csv"), *(one.stem for one in (sample / "test").iterdir())]
+    files = [
+        "@" + str(write(f"{at}.csv", "ID,Caption\n" + "".join(f"{one},{text}\n" for one in ids)))
+        for at, text in enumerate(["Left knee", "Chest CT", "A chest CT"])
+    ]
+    with pytest.raises(ClefkitError, match="such as consensus:tune_for=none"):
+        build(sample, captioners=files, ensemble="consensus")
+    run = build(sample, captioners=files, ensemble="consensus:tune_for=none", reporter=reporter)
+    assert set(rows(run.folder / "submission.csv").values()) == {"Chest CT"}
+    mixed = [files[1], "parrot"]
+    run = build(sample, captioners=mixed, ensemble="consensus:tune_for=none", reporter=reporter)
+    assert clefkit.validate(run.upload).valid
+    assert not any("consensus" in warning for warning in reporter.warnings)
 
 
 def test_a_taggers_concepts_sway_a_build(sample, toys):

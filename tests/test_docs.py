@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import REPOSITORY
+from support import REPOSITORY, python, write
 
 REFERENCE = runpy.run_path(str(REPOSITORY / "docs/commands.py"))
 PAGES = {
@@ -39,6 +39,13 @@ def test_the_marked_examples_run(page):
             text=True,
         )
         assert result.returncode == 0, f"{code}\n{result.stdout}\n{result.stderr}"
+
+
+def test_the_tutorials_plugin_passes_the_tutorials_test():
+    plugin, test = re.findall(r"^```python\n(.*?)^```", PAGES["docs/plugins.md"], re.M | re.S)
+    write("clefkit_brightness.py", plugin)
+    result = python("-m", "pytest", write("test_brightness.py", test))
+    assert "1 passed" in result.stdout, result.stdout
 
 
 @pytest.mark.parametrize("page", PAGES)

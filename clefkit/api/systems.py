@@ -92,6 +92,13 @@ class Ensembler(System):
     def check_members(self, count: int) -> None:
         """Raise `UsageError` if the options do not suit this many members. None has trained yet."""
 
+    def needs_tune(self) -> bool:
+        """Say whether `fit` needs the members' predictions for tune, which files do not have.
+
+        If it does not, and a member lacks them, `fit` gets predictions for no images.
+        """
+        return True
+
     def fit(
         self,
         data: TrainingData,

@@ -20,7 +20,7 @@ def predict(
     devices: Devices = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Predict for any folder of images with a finished run. It needs no network."""
+    """Predict for any folder of images with a finished run. Its fitted models need no network."""
     with working(as_json):
         labels = clefkit.predict(
             run,

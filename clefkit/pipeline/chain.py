@@ -66,10 +66,12 @@ class Chain:
     def check(self, lesson: Lesson) -> None:
         """Refuse, before any training, a stage that will not get what it learns from."""
         learners = [stage for stage in self.stages if stage.learns]
-        if learners and (lacking := self.lacking(lesson.tune_images)):
+        tuned = [stage for stage in learners if _needs_tune(stage)]
+        if tuned and (lacking := self.lacking(lesson.tune_images)):
+            rule = "union" if tuned[0].task == "concepts" else "consensus:tune_for=none"
             raise ClefkitError(
-                f"{learners[0].label} learns on the tune split, for which {lacking[0]} has no "
-                "rows. Use a fixed rule such as union, or give that member as a finished run."
+                f"{tuned[0].label} learns on the tune split, for which {lacking[0]} has no "
+                f"rows. Use a fixed rule such as {rule}, or give that member as a finished run."
             )
         drafted = [stage for stage in learners if isinstance(stage.plugin, DraftOptions)]
         if drafted and (lacking := self.lacking(lesson.data.train)):
@@ -86,7 +88,9 @@ class Chain:
             elif isinstance(stage.plugin, DraftOptions):
                 stage.fit(lesson, _inputs(stage, earlier._drafts(lesson, stage.plugin, stage)))
             else:
-                stage.fit(lesson, _inputs(stage, earlier.predict(lesson.tune_images)))
+                goes_without = not _needs_tune(stage) and earlier.lacking(lesson.tune_images)
+                images = [] if goes_without else lesson.tune_images
+                stage.fit(lesson, _inputs(stage, earlier.predict(images)))
 
     def finally_fitted(self, everything: Lesson) -> Self:
         return replace(self, stages=[stage.finally_fitted(everything) for stage in self.stages])
@@ -128,6 +132,12 @@ class Chain:
             )
             for outputs in zip(*parts, strict=True)
         ]
+
+
+def _needs_tune(stage: Stage[Any]) -> bool:
+    """A `ScoreEnsembler` always does, as the core tunes its rule there."""
+    is_plain = isinstance(stage, LaterStage) and isinstance(stage.plugin, Ensembler)
+    return not is_plain or stage.plugin.needs_tune()
 
 
 def _covers(stage: Stage[Any], images: Sequence[ImageFile]) -> bool:

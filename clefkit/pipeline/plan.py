@@ -151,7 +151,8 @@ def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> i
     alone = recipe.ensemble and trains and len(members) == 1
     copies = split.folds if split.folds > 1 else recipe.members or (DEFAULT_SEEDS if alone else 1)
     if len(members) * copies > 1 and not recipe.ensemble:
-        raise UsageError("Several members need an ensembler, such as --ensemble union.")
+        example = "union" if recipe.taggers else "consensus"
+        raise UsageError(f"Several members need an ensembler, such as --ensemble {example}.")
     return copies
 
 

@@ -24,15 +24,26 @@ class Judge:
         self._rouge = self._metric if type(self._metric) is Rouge1 else None
         self.is_quick = self._rouge is not None
 
-    def table(self, image: ImageFile, captions: Sequence[str], references: Sequence[str]) -> Floats:
-        """Score all pairs in one call, within which a model encodes each text once."""
-        if self._rouge is not None:
+    def table(
+        self,
+        image: ImageFile,
+        captions: Sequence[str],
+        references: Sequence[str],
+        *,
+        and_itself: bool = False,
+    ) -> Floats:
+        """Score all pairs in one call, within which a model encodes each text once.
+
+        `and_itself` adds a last column, of each caption against itself.
+        """
+        if self._rouge is not None and not and_itself:
             return self._rouge.table(captions, references)
-        count = len(captions) * len(references)
+        pairs = [(one, other) for one in captions for other in [*references, *[one] * and_itself]]
+        count = len(pairs)
         evaluation = Evaluation(
             ids=[f"{image.id} {number}" for number in range(count)],
-            predicted=[caption for caption in captions for _ in references],
-            gold=list(references) * len(captions),
+            predicted=[caption for caption, _ in pairs],
+            gold=[reference for _, reference in pairs],
             images=[image] * count if self._metric.needs_images else None,
         )
         values = np.array([value or 0.0 for value in self._judge(evaluation)], dtype=np.float64)
@@ -41,7 +52,7 @@ class Judge:
                 f"The metric '{self._metric.name}' did not give a number for every pair of "
                 f"captions of {image.id}. This is a fault in the plugin."
             )
-        return values.reshape(len(captions), len(references))
+        return values.reshape(len(captions), -1)
 
 
 def fetch_metrics(specs: Iterable[str], context: Context) -> None:
@@ -83,11 +94,32 @@ class Utility:
         expected, actual = [], {}
         for spec, judge in self._judges.items():
             voters = votes if judge.is_quick else few
-            table = judge.table(image, captions, [*voters, *([] if gold is None else [gold])])
-            expected.append(table[:, : len(voters)] @ np.array(list(voters.values())))
+            is_thinned = voters is not votes
+            references = [*voters, *([] if gold is None else [gold])]
+            table = judge.table(image, captions, references, and_itself=is_thinned)
+            against = table[:, : len(voters)]
+            if is_thinned:
+                expected.append(_estimate(captions, votes, few, against, itself=table[:, -1]))
+            else:
+                expected.append(against @ np.array(list(votes.values())))
             if gold is not None:
-                actual[spec] = table[:, -1].copy()
+                actual[spec] = table[:, len(voters)].copy()
         return Appraisal(captions, np.column_stack(expected), actual)
+
+
+def _estimate(
+    captions: Sequence[str], votes: Votes, few: Votes, against: Floats, *, itself: Floats
+) -> Floats:
+    """Estimate the mean over all votes from a few, with a caption's own at its true share.
+
+    A caption matches itself perfectly, so it would otherwise gain much by being among the few.
+    """
+    shares = np.array([[share * (one != own) for one, share in few.items()] for own in captions])
+    drawn = shares.sum(axis=1)
+    others = np.divide((against * shares).sum(axis=1), drawn, out=itself.copy(), where=drawn > 0)
+    own_shares = np.array([votes.get(caption, 0.0) for caption in captions])
+    estimates: Floats = own_shares * itself + (1 - own_shares) * others
+    return estimates
 
 
 def winner(scores: Floats) -> int:

@@ -30,7 +30,7 @@ from clefkit_plugins.choosing.utility import (
     winner,
 )
 from clefkit_plugins.concept_names import concept_names
-from clefkit_plugins.ensemblers.mentions import mentions
+from clefkit_plugins.ensemblers.mentions import cued, learn_cues, mentions
 from clefkit_plugins.ensemblers.weight_search import Trials, learn_votes
 
 Members: TypeAlias = Sequence[Predictions[Any]]
@@ -55,7 +55,7 @@ class Consensus(Ensembler):
     concepts: FinishedRun | None = None
     """@RUN: prefer captions that name the concepts which this tagger run predicts."""
     concept_weight: NonNegativeFloat | Literal["auto"] = "auto"
-    """Add this times the share of those concepts that a caption names; `auto` is tuned."""
+    """Add this times how surely a caption's words point to those concepts; `auto` is tuned."""
     splices: int = Field(default=0, ge=0)
     """Rounds of adding candidates that begin as one caption and end as another."""
     shortlist: int | None = Field(default=SHORTLIST, ge=2)
@@ -84,6 +84,9 @@ class Consensus(Ensembler):
                 "each member, counting every seed and fold."
             )
 
+    def needs_tune(self) -> bool:
+        return self.tune_for is not None
+
     def metrics(self) -> list[str]:
         return list(parse_mix(self.utility) | self._goal())
 
@@ -93,15 +96,12 @@ class Consensus(Ensembler):
         fetch_metrics(parse_mix(self.utility) | self._goal(), context)
 
     def fit(self, data: TrainingData, members: Members, folder: Path, context: Context) -> None:
-        if len(members) < 3 and all(pool.size < 3 for pool in pools(members)):
-            context.warn(
-                "consensus gets fewer than three captions for an image, too few for a vote. "
-                "Give a captioner candidates=N, or add members."
-            )
+        _warn_if_there_is_no_vote(members, context)
         stated = [0 if one == "auto" else one for one in (self.length, self.concept_weight)]
         model: dict[str, Any] = {
             "corpus": [example.caption for example in data.train if example.caption.strip()],
             "names": concept_names(self.concepts, context) if self.concepts else {},
+            "cues": learn_cues(data.train, self.concepts.data.train) if self.concepts else {},
             "votes": None if isinstance(self.weighting, str) else self.weighting,
             "weights": [*parse_mix(self.utility).values(), *stated],
         }
@@ -141,7 +141,11 @@ class Consensus(Ensembler):
             captions = with_splices(pool.captions, votes, self.splices)
             found = utility.appraise(image, captions, votes, reference)
             lengths = np.log([len(caption.split()) or 1 for caption in found.captions])
-            named = mentions(found.captions, concepts, model["names"])
+            # The earliest runs stored no cues, and a tagger of other images gives none.
+            if cues := model.get("cues"):
+                named = cued(found.captions, concepts, cues)
+            else:
+                named = mentions(found.captions, concepts, model["names"])
             yield found, np.column_stack([found.expected, lengths, named])
 
     def _tune(
@@ -181,3 +185,18 @@ class Consensus(Ensembler):
             words += "; votes " + ",".join(f"{weight:g}" for weight in model["votes"])
         context.record(mix=words, term_weights=weights, member_weights=model["votes"])
         context.note(f"consensus: {words}")
+
+
+def _warn_if_there_is_no_vote(members: Members, context: Context) -> None:
+    # Where there are no tune images to go by, only a captioner can offer several captions.
+    may_offer_more = not members[0].images and any(one.candidates is not None for one in members)
+    if len(members) < 3 and not may_offer_more and all(pool.size < 3 for pool in pools(members)):
+        context.warn(
+            "consensus gets fewer than three captions for an image, too few for a vote. "
+            "Give a captioner candidates=N, or add members."
+        )
+    elif members[0].images and all(len(pool.captions) == 1 for pool in pools(members)):
+        context.warn(
+            "The members all offer the same caption, so consensus has no choice. "
+            "Give a captioner candidates=N, or retrieval neighbours=N."
+        )
