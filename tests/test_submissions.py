@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import clefkit
+from metrics.test_bertscore import write_model as write_deberta
 from support import build, python, write
 
 
@@ -124,6 +125,15 @@ def test_outside_models_are_those_that_were_used(sample, cli):
         {"files": both},
     ]
     assert "Outside models:\n  encoder=@first\n" in cli("run", "show", "second").out
+
+
+def test_a_metrics_model_is_an_outside_model(sample, tmp_path):
+    model = write_deberta(tmp_path / "judge")
+    ensemble = f"consensus:utility=rouge1+bertscore:model={model}:layer=2,tune_for=none"
+    build(sample, captioners=["constant"], members=1, ensemble=ensemble, name="mine")
+    assert clefkit.describe_run("mine").outside_models == {
+        "consensus": {"bertscore.model": str(model)}
+    }
 
 
 @pytest.mark.parametrize(

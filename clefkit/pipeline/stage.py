@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from clefkit import registry
-from clefkit.api import Affects, Context, FinishedRun, ImageFile, Predictions, Task, TrainingData
+from clefkit.api import (
+    Affects,
+    Context,
+    FinishedRun,
+    ImageFile,
+    Metric,
+    Predictions,
+    Task,
+    TrainingData,
+)
 from clefkit.api.plugin import options_affecting
 from clefkit.api.systems import Member, System
 from clefkit.data.splits import fold
@@ -130,6 +139,7 @@ class Stage(ABC, Generic[S]):
             fit_seconds=first.seconds + (self.fitted.seconds if self._rehearsal else 0),
             facts=first.facts,
             tuned=self.tuned,
+            metrics=[(one.name, dict(one.settings())) for one in _metrics_of(self.plugin)],
         )
 
     @abstractmethod
@@ -228,18 +238,23 @@ class Stage(ABC, Generic[S]):
         if self.fitted.facts["source"] != self._source():
             self.cache.warn(
                 f"The code of '{self.plugin.name}' has changed since its cached model was fitted. "
-                "If the change alters results, raise the plugin's `revision`."
+                "After an upgrade that needs no action. If you edited it in a way that alters "
+                "results, raise the plugin's `revision`."
             )
 
 
 def identity_of(plugin: System, step: Affects) -> dict[str, Any]:
     """Return all of a plugin on which a step, or one before it, depends."""
-    metrics = [registry.create("metric", spec) for spec in plugin.metrics()]
+    metrics = _metrics_of(plugin)
     return {
         "plugin": [plugin.kind, plugin.name, plugin.revision],
         "options": options_affecting(plugin, step),
         **({"metrics": [[one.revision, one.settings()] for one in metrics]} if metrics else {}),
     }
+
+
+def _metrics_of(plugin: System) -> list[Metric]:
+    return [registry.create("metric", spec) for spec in plugin.metrics()]
 
 
 def identify(images: Sequence[ImageFile]) -> list[tuple[str, str]]:

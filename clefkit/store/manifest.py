@@ -32,6 +32,8 @@ class StageRecord(_Record):
     fit_seconds: float
     facts: dict[str, Any]
     tuned: dict[str, Any]
+    metrics: list[tuple[str, dict[str, Any]]] = []
+    """The name and settings of each metric that it uses. The earliest runs lack this."""
 
 
 class DataRecord(_Record):

@@ -21,7 +21,7 @@ class Provenance:
     recipe: dict[str, Any]
     """The content of `recipe.toml`."""
     outside_models: dict[str, dict[str, str]]
-    """By stage, the options that name a model, a run or a file from elsewhere."""
+    """By stage, the options, its metrics' too, that name a model, run or file from elsewhere."""
     upload_sha256: str | None
     upload_edited: bool
     """Whether the upload differs from the one that the build wrote."""
@@ -62,13 +62,22 @@ def _recipe(run: Run) -> dict[str, Any]:
 
 def _models(stage: StageRecord) -> dict[str, str]:
     options = stage.options
-    named = {key: options[key] for key in options if _NAMES_A_MODEL.fullmatch(key)}
-    # A run given as `init` or `encoder` takes the place of options that keep their defaults.
-    if "init" in stage.upstream or stage.kind == "file":
-        named = options if stage.kind == "file" else {}
-    elif "encoder" in stage.upstream:
-        named = {key: named[key] for key in named if key not in ("backbone", "weights")}
+    named = options if stage.kind == "file" else {key: options[key] for key in _in_use(stage)}
     # `optional` is only a wish: the facts say what the stage started from.
     outcomes = {key: stage.facts[key] for key in named if stage.facts.get(key, "local") != "local"}
     models = named | outcomes | {key: options[key] for key in stage.upstream}
+    for metric, settings in stage.metrics:
+        for key in filter(_NAMES_A_MODEL.fullmatch, settings):
+            models.setdefault(f"{metric}.{key}", []).append(settings[key])
     return {key: format_value(value) for key, value in models.items() if value is not None}
+
+
+def _in_use(stage: StageRecord) -> list[str]:
+    """Return the options that name a model, less those that keep a default which is not used."""
+    options = stage.options
+    if "init" in stage.upstream:
+        return []
+    idle: tuple[str, ...] = ()
+    if "encoder" in stage.upstream or options.get("neighbours") == 0:
+        idle = ("backbone", "backbone_weights" if "backbone_weights" in options else "weights")
+    return [key for key in options if _NAMES_A_MODEL.fullmatch(key) and key not in idle]

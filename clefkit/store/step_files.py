@@ -47,7 +47,7 @@ def read_step(home: Path) -> Step:
         for name, size in stored["sizes"].items():
             if (home / "files" / name).stat().st_size != size:
                 raise ValueError(f"{name} has changed size")
-        for name, checksum in stored.get("crc32", {}).items():
+        for name, checksum in stored["crc32"].items():
             if _checksum(home / "files" / name) != checksum:
                 raise ValueError(f"{name} has changed")
         return Step(kind=home.parent.name, key=home.name, folder=home / "files", **stored["step"])
