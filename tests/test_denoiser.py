@@ -132,6 +132,8 @@ def test_long_parts_of_a_source_share_the_room_and_drafts_come_first(shop, repor
         return rewriter.tokenizer.decode(*rewriter.read([Source(*source)], reporter))
 
     assert read(("dddd",), ("a" * 20, "bb", "c" * 9)) == "ddddaaabbccc"
+    assert "less than half" in reporter.warnings.pop()
+    assert read(("dddd",), ("a" * 10, "bb")) == "ddddaaaaaabb"
     assert not reporter.warnings
     assert read(("a" * 20, "b" * 20), ("hint",)) == "aaaaaabbbbbb"
     assert reporter.warnings

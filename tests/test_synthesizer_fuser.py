@@ -68,14 +68,29 @@ def test_the_synthesizer_reads_nothing_that_was_learned_from_the_image(data, tin
 
 @pytest.mark.usefixtures("toys")
 def test_training_concepts_are_cross_fitted_unless_drafts_are_in_sample(data, tiny, read):
-    build(data, "nearest", name="tags")
-    learned = {}
+    tagger = build(data, "nearest", name="tags")
+    with (data / "cui_mapping.csv").open() as file:
+        names = dict(csv.reader(file))
+    in_sample = {
+        image: ("concepts: " + "; ".join(names[cui] for cui in cuis),)
+        for image, cuis in clefkit.predict(tagger, data / "train").items()
+    }
     for drafts in ("in-sample", "cross-fitted"):
         read.clear()
         post = f"synthesizer:{tiny},neighbours=0,concepts=@tags,drafts={drafts}"
-        captions(data, "constant", post=[post], force=True)
-        learned[drafts] = [source.hints for source in read[0]]
-    assert learned["in-sample"] != learned["cross-fitted"]
+        captions(data, "memory", post=[post], force=True)
+        learned = {draft_of(source)[1]: source.hints for source in read[0]}
+        assert (learned == in_sample) == (drafts == "in-sample")
+    assert "backbone" not in clefkit.describe_run("captions").outside_models["synthesizer"]
+
+
+def test_hints_that_are_cut_or_too_good_are_warned_of(sample, tiny, reporter):
+    build(sample, "knn:backbone=test_resnet,weights=none,image_size=32", name="tags")
+    captions(sample, "constant", post=[f"synthesizer:{tiny},encoder=@tags"], reporter=reporter)
+    assert any("encoder=@tags is not cross-fitted" in one for one in reporter.warnings)
+    assert any("room for less than half" in one for one in reporter.warnings)
+    models = clefkit.describe_run("captions").outside_models["synthesizer"]
+    assert set(models) == {"model", "weights", "encoder"}
 
 
 def test_the_synthesizer_refuses_hints_that_say_nothing(data, tiny):

@@ -42,15 +42,22 @@ class Rewriter(nn.Module):
         self._text.save(folder / _FOLDER)
 
     def read(self, sources: Sequence[Source], reporter: Reporter) -> list[list[int]]:
-        """Return the sources' tokens, and warn if the model will not see all of the drafts."""
+        """Return the sources' tokens, and warn if the model will miss drafts or most hints."""
         most, encode = self.options.source_tokens, self.tokenizer.encode
         room = most - len(self.tokenizer.frame([], most))
-        rows, cut = [], 0
+        rows, cut, crowded = [], 0, 0
         for source in sources:
             drafts = [encode(draft) for draft in source.drafts]
             cut += sum(map(len, drafts)) > room
             row = _fitted(drafts, room)
-            rows.append(row + _fitted([encode(hint) for hint in source.hints], room - len(row)))
+            hints = [encode(hint) for hint in source.hints]
+            crowded += sum(map(len, hints)) > 2 * (room - len(row))
+            rows.append(row + _fitted(hints, room - len(row)))
+        if 2 * crowded > len(rows):
+            reporter.warn(
+                f"For most images, source_tokens={most} leaves room for less than half of the "
+                "concepts and similar captions. Raise it, or lower neighbours."
+            )
         if cut:
             reporter.warn(
                 f"The drafts of {cut:,} of {len(rows):,} images are longer than "

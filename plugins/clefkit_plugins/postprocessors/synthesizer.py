@@ -74,6 +74,11 @@ class Synthesizer(Rewriting, PostProcessor):
             predict = tagger.predict if self.drafts == "in-sample" else tagger.predict_unseen
             names, tags = concept_names(tagger, context), predict(drafts.images).labels
         known = [one for one in data.train if one.caption.strip()] if self.neighbours else []
+        if self.neighbours and self.encoder is not None and self.drafts == "cross-fitted":
+            context.warn(
+                f"encoder={self.encoder} is not cross-fitted. If it was fine-tuned on these "
+                "images, their neighbours are better than a new image's, and are trusted too much."
+            )
         if self.neighbours:
             store_images(self._backbone, "mean", known, folder, context)
         hints = {"names": dict(names), "captions": [one.caption for one in known]}
