@@ -50,7 +50,8 @@ def edit(path, old, new):
 def test_statistics_are_those_counted_by_hand(tiny, cli):
     result = cli("data", "check", tiny, "--json")
     found = result.json
-    assert (result.code, found["faults"], found["doubts"], found["duplicates"]) == (0, [], [], [])
+    assert (result.code, found["faults"], found["duplicates"]) == (0, [], [])
+    assert ["valid_captions.csv" in doubt["items"][0] for doubt in found["doubts"]] == [True]
     assert found["images"] == {"train": 5, "valid": 2, "test": 1}
     concepts, captions = found["concepts"]["all"], found["captions"]["all"]
     assert (concepts["distinct"], concepts["mean_per_image"]) == (3, pytest.approx(8 / 7))
@@ -71,6 +72,11 @@ def cut(path):
     write(path, Path(path).read_bytes()[:-500])
 
 
+def list_but_lack_the_test_images():
+    write("d/test_ids.csv", "ID\nim_8\n")
+    shutil.rmtree("d/test")
+
+
 HARMS = {
     "cut off": (lambda: cut("d/train/im_2.jpg"), "im_2.jpg", True),
     "cut-off test image": (lambda: cut("d/test/im_8.jpg"), "im_8.jpg", True),
@@ -84,6 +90,8 @@ HARMS = {
     "blank": (lambda: edit("d/train_captions.csv", "X-ray", "\u202f"), "im_4", False),
     "no concept": (lambda: edit("d/train_concepts.csv", "C0000003", ""), "im_4", False),
     "unseen": (lambda: edit("d/valid_concepts.csv", "C0000002", "C0000009"), "C0000009", False),
+    "no valid table": (lambda: Path("d/valid_concepts.csv").unlink(), "valid_concepts.csv", False),
+    "test not yet out": (list_but_lack_the_test_images, "im_8", False),
     "shared ID": (lambda: Path("d/test/im_8.jpg").rename("d/test/im_1.jpg"), "im_1", False),
 }
 

@@ -188,6 +188,13 @@ def test_a_full_disk_stops_it_before_the_download(server, monkeypatch):
     assert ranges(server) == []
 
 
+def test_a_proxy_that_cannot_be_used_is_named(server, monkeypatch):
+    for variable in ("ALL_PROXY", "all_proxy"):
+        monkeypatch.setenv(variable, "gopher://127.0.0.1")
+    with pytest.raises(ClefkitError, match=r"ALL_PROXY.*gopher"):
+        fetch()
+
+
 def test_a_mistyped_name_asks_no_server(server, cli):
     result = cli("data", "fetch", "rocov3", "roco")
     assert (result.code, "Did you mean 'rocov2'" in result.err, server.requests) == (2, True, [])

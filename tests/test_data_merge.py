@@ -57,6 +57,14 @@ def test_each_usual_form_of_table_means_the_same(content):
     }
 
 
+def test_numbered_classes_are_read_as_the_error_advises():
+    sheet = write("set/t.csv", "file,grade\na.png,0\nb.png,1\nc.png,4\n")
+    with pytest.raises(ClefkitError, match=r"labels=grade,separator=\|"):
+        merged(sheet)
+    classes = merged(f"{sheet}:labels=grade,separator=|")
+    assert classes == {"a": {"t 0"}, "b": {"t 1"}, "c": {"t 4"}}
+
+
 def test_a_tagger_learns_from_the_merged_folder_as_it_is(sample, toys, cli):
     names = dict(table(sample / "cui_mapping.csv"))
     lines = [

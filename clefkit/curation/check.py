@@ -104,9 +104,9 @@ class _Audit:
         files, tables = self.data.images(split), self._tables(split)
         for table in tables:
             name, listed = table.path.name, table.labels
-            self._fault(
-                f"IDs of {name} with no {split} image", (i for i in listed if i not in files)
-            )
+            # With no test image at all, a build only goes without its submission.
+            report = self._doubt if split == "test" and not files else self._fault
+            report(f"IDs of {name} with no {split} image", (i for i in listed if i not in files))
             if listed:
                 unlisted = (image_id for image_id in files if image_id not in listed)
                 self._doubt(f"Images of {split} with no row in {name}", unlisted)
@@ -135,6 +135,15 @@ class _Audit:
         self._doubt("Zips that were passed over", self.data.damaged_zips)
         if not any(split == "train" for _, split in self.labels):
             self._fault("Splits with no labels", ["train"])
+        lacking = (task for task in _TASKS if (task, "valid") not in self.labels)
+        self._doubt(
+            "Tables of valid that were not found, so runs of that task get no scores",
+            (
+                " or ".join(self.data.table_patterns("valid", task))
+                for task in lacking
+                if (task, "train") in self.labels and images["valid"]
+            ),
+        )
         train, valid = (
             {cui for concepts in self.labels.get(("concepts", split), ()) for cui in concepts}
             for split in ("train", "valid")

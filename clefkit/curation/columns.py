@@ -53,10 +53,14 @@ def label_columns(sheet: Sheet, files: str, stated: str | None, reporter: Report
     return chosen
 
 
-def read_labels(sheet: Sheet, column: str, separator: str | None, to: Reporter) -> list[list[str]]:
-    """Return the names or CUIs that one column gives each row."""
+def read_labels(
+    sheet: Sheet, column: str, separator: str | None, to: Reporter, *, alone: bool
+) -> list[list[str]]:
+    """Return the names or CUIs that one column, perhaps the only one of labels, gives each row."""
     cells = sheet.columns[column]
-    if _is_mostly_flags(cells) and not _LABEL_HEADING.fullmatch(plain_name(column)):
+    holds_classes = alone and separator is not None and None in map(_flag, cells)
+    is_text = holds_classes or _LABEL_HEADING.fullmatch(plain_name(column))
+    if _is_mostly_flags(cells) and not is_text:
         return _read_flags(sheet, column, to)
     if separator is None:
         texts = [cell for cell in cells if not _is_list(cell)]
@@ -81,7 +85,8 @@ def _read_flags(sheet: Sheet, column: str, reporter: Reporter) -> list[list[str]
         raise ClefkitError(
             f"{sheet.path}: line {sheet.lines[at]}: '{column}' holds {sheet.columns[column][at]}, "
             "where 1, 0, -1 or nothing is needed. Mend it, or name the columns that hold labels, "
-            f"as in {sheet.path.name}:labels=COLUMN,COLUMN."
+            f"as in {sheet.path.name}:labels=COLUMN,COLUMN. If the numbers are classes, give "
+            f"'{sheet.path.name}:labels={column},separator=|'."
         )
     if -1 in flags:
         reporter.note(f"{sheet.path.name}: -1 under '{column}' is the label 'uncertain {column}'.")

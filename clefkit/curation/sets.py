@@ -68,9 +68,11 @@ def _read_folder(root: Path, cache: StepCache) -> LabelledSet:
 def _read_file(path: Path, options: Mapping[str, str], reporter: Reporter) -> LabelledSet:
     sheet = read_sheet(path, reporter)
     files = columns.file_column(sheet, options.get("files"))
+    chosen = columns.label_columns(sheet, files, options.get("labels"), reporter)
+    separator = options.get("separator") or None
     labels = [
-        columns.read_labels(sheet, column, options.get("separator") or None, reporter)
-        for column in columns.label_columns(sheet, files, options.get("labels"), reporter)
+        columns.read_labels(sheet, column, separator, reporter, alone=len(chosen) == 1)
+        for column in chosen
     ]
     images = _ImageFinder(Path(options.get("images", path.parent)).expanduser().absolute())
     if not images.root.is_dir():

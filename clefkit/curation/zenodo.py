@@ -54,7 +54,12 @@ class Record(BaseModel):
 def connect() -> httpx2.Client:
     # A byte range of a compressed answer would not be a range of the file.
     headers = {"Accept-Encoding": "identity", "User-Agent": "clefkit"}
-    return httpx2.Client(headers=headers, follow_redirects=True, timeout=60)
+    try:
+        return httpx2.Client(headers=headers, follow_redirects=True, timeout=60)
+    except (ImportError, ValueError, httpx2.InvalidURL) as error:
+        raise ClefkitError(
+            f"The proxy in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY cannot be used: {error}"
+        ) from error
 
 
 def read_record(client: httpx2.Client, number: int, reporter: Reporter) -> Record:
