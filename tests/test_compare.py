@@ -159,6 +159,7 @@ def test_images_that_a_run_was_fitted_on_are_flagged_in_every_format(sample, dat
     shown = cli("compare", "clean", "leaky", "--resamples", 99)
     assert "† leaky was fitted or tuned on 3 " in shown.out
     assert leaked[0][0] in shown.err
+    assert "From the build of 'leaky': These validation images" in shown.err
 
 
 @pytest.mark.parametrize(

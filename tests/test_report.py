@@ -184,6 +184,37 @@ def test_the_merged_split_finds_its_images_and_concepts(sample):
     assert sum(int(row[1]) for row in cells("by-modality")[1:]) == result.comparison.images
 
 
+def test_the_merged_split_counts_concepts_in_the_images_that_it_trains_on(data):
+    def counted_as_never_seen():
+        report(build(data, "frequent", split={"scheme": "merged"}, name="a", force=True).folder)
+        return {row[0]: int(row[1]) for row in cells("by-concept-frequency")[1:]}.get("never", 0)
+
+    before, train = counted_as_never_seen(), data / "train_concepts.csv"
+    labels = rows(train)
+    scored = next(image_id for image_id in rows("runs/a/run.csv") if image_id in labels)
+    write(train, train.read_text().replace(f"{scored},", f"{scored},{RARE};"))
+    assert counted_as_never_seen() == before + 1
+
+
+def test_a_runs_submission_has_its_curves_pictures_and_flags(data, install):
+    install("trained", "trained_plugin", TRAINED)
+    copy = min((data / "test").iterdir())
+    shutil.copy(min((data / "valid").iterdir()), copy)
+    run = build(data, "trained", split={"final": True})
+    made_up = "".join(f"{image_id},{CT}\n" for image_id in rows(run.folder / "submission.csv"))
+    result = report(run.upload, gold=write("gold.csv", f"ID,CUIs\n{made_up}"))
+    assert result.comparison.systems[0].fitted_on == [copy.stem]
+    assert not {"Learning curves", "Best and worst images"} & set(result.left_out)
+
+
+def test_damaged_gold_labels_are_not_passed_off_as_missing_data(runs, data):
+    gold = data / "valid_concepts.csv"
+    write(gold, gold.read_text() + gold.read_text().splitlines()[1].split(",")[0] + f",{RARE}\n")
+    assert "repeated ID" in report(*runs).left_out["Intervals and tests"]
+    assert "not found" not in section("left-out")
+    assert "\\n" not in section("left-out")
+
+
 def test_a_damaged_table_costs_only_the_part_that_reads_it(by_hand):
     table("few/train_concepts.csv", "CUIs", ["liver"], "train")
     result = report(table("a.csv", "CUIs", [CT] * 3), data=by_hand)

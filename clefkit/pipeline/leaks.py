@@ -42,6 +42,7 @@ def trace_exposure(
     ids = _among([*labelled, *dataset.test.readable], trained | tuned)
     if final:
         trained |= set(map(mark, labelled))
+        ids += _among(dataset.test.readable, trained)
     return Exposure(frozenset(ids), frozenset(trained), frozenset(tuned))
 
 

@@ -22,7 +22,7 @@ def mark(image: ImageFile) -> str:
 @dataclass(frozen=True)
 class Exposure:
     ids: frozenset[str]
-    """The images of the run's data that the models behind `run.csv` were trained or tuned on."""
+    """The images of the run's data that the models which predict for them have seen."""
     trained: frozenset[str]
     """The marks of the images that the stored models were trained on, a final fit included."""
     tuned: frozenset[str]

@@ -12,6 +12,7 @@ from clefkit.scoring.comparison.entries import (
     choose_panel,
     holder_of_gold,
     open_entries,
+    repeat_warnings_of_builds,
     require_same_signatures,
     score_entries,
     warn_of_fitted_images,
@@ -63,6 +64,7 @@ def compare_scores(
         reasons = "".join(f"\n  - {name}: {why}" for name, why in unavailable.items())
         raise ClefkitError(f"There is no metric to compare by. Name one with --metric.{reasons}")
     warn_of_fitted_images(entries)
+    repeat_warnings_of_builds(entries)
     by_metric = {}
     with entries[0].subject.cache.progress("Resampling", len(signatures[0])) as advance:
         for metric in signatures[0]:

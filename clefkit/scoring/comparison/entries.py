@@ -12,7 +12,7 @@ from clefkit.scoring.measure import Gold, Scores, measure
 from clefkit.scoring.panel import Panel
 from clefkit.scoring.scores import check_predictions, refuse_fatal
 from clefkit.scoring.subject import Subject, open_subject
-from clefkit.store.runs import VALID_PREDICTIONS, PathLike, Run
+from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, VALID_PREDICTIONS, PathLike, Run
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,17 @@ class Entry:
 
     @property
     def run(self) -> Run | None:
+        """The run whose predictions for the validation split these are."""
         return _run_of(self.subject)
 
+    @property
+    def maker(self) -> Run | None:
+        """The run that wrote the file, for whichever split."""
+        is_submission = self.subject.table.path.name in (SUBMISSION_TABLE, SUBMISSION_ZIP)
+        return self.subject.run if is_submission else self.run
+
     def fitted_on(self) -> list[str]:
-        seen = self.run.fitted_on if self.run else frozenset()
+        seen = self.maker.fitted_on if self.maker else frozenset()
         return [image_id for image_id in self.subject.table.labels if image_id in seen]
 
 
@@ -111,6 +118,16 @@ def warn_of_fitted_images(entries: Sequence[Entry]) -> None:
                 f"'{entry.name}' was fitted or tuned on {len(seen):,} of these images, which "
                 f"flatters its scores: {name_some(seen)}."
             )
+
+
+def repeat_warnings_of_builds(entries: Sequence[Entry]) -> None:
+    """Random weights or unreadable images bear on a score wherever it is shown."""
+    makers: dict[str, list[str]] = {}
+    for entry in entries:
+        for warning in entry.maker.manifest.warnings if entry.maker else ():
+            makers.setdefault(warning, []).append(f"'{entry.name}'")
+    for warning, names in makers.items():
+        entries[0].subject.cache.warn(f"From the build of {' and '.join(names)}: {warning}")
 
 
 def _run_of(subject: Subject) -> Run | None:

@@ -61,7 +61,7 @@ def threshold_curves(material: Material) -> Section:
 
 
 def _runs(material: Material) -> list[tuple[str, Run]]:
-    return [(entry.name, entry.run) for entry in material.entries if entry.run]
+    return [(entry.name, entry.maker) for entry in material.entries if entry.maker]
 
 
 def _histories(run: Run, keys: Sequence[str]) -> Iterator[Series]:

@@ -12,6 +12,7 @@ from clefkit.data.reader import read_gold
 from clefkit.errors import UnavailableError
 from clefkit.scoring.comparison.entries import Entry
 from clefkit.scoring.measure import Labels, Scores
+from clefkit.store.runs import VALID_GOLD
 
 # A run's validation images can come from both, as with the merged split.
 _LABELLED_SPLITS = ("valid", "train")
@@ -70,9 +71,13 @@ class Material:
 
     @cached_property
     def training_counts(self) -> Counter[str]:
-        """How many images of the official training set have each concept."""
+        """How many images of the training set have each concept."""
         if not (labels := self._concepts_of("train")):
             raise UnavailableError("It needs the training set's concepts, and the data has none.")
+        if any(one.run and VALID_GOLD in one.run.manifest.files for one in self.entries):
+            # The merged split draws the scored images from both official splits.
+            labels |= self._concepts_of("valid")
+            labels = {key: cuis for key, cuis in labels.items() if key not in self.gold}
         return Counter(cui for cuis in labels.values() for cui in cuis)
 
     @cached_property
@@ -84,7 +89,7 @@ class Material:
 
     def image_files(self, ids: Sequence[str]) -> dict[str, Path]:
         found: dict[str, Path] = {}
-        for split in _LABELLED_SPLITS:
+        for split in (*_LABELLED_SPLITS, "test"):
             if self.folder is None or len(found) == len(set(ids)):
                 break
             files = self.folder.images(split)

@@ -1,6 +1,7 @@
 """Lays the sections out as one HTML page that loads nothing from elsewhere."""
 
 import base64
+import re
 from collections.abc import Mapping
 from importlib.metadata import version
 
@@ -29,7 +30,7 @@ def render_page(
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else one_line(str(value)),
+        finalize=lambda value: value if isinstance(value, Markup) else _running_text(str(value)),
     )
     return environment.get_template("page.html.jinja").render(
         comparison=comparison,
@@ -43,3 +44,7 @@ def render_page(
         synthetic=synthetic,
         version=version("clefkit"),
     )
+
+
+def _running_text(text: str) -> str:
+    return one_line(re.sub(r"[\t\r\n]+ *", " ", text))

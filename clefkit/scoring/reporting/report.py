@@ -79,10 +79,12 @@ def report(
     left_out = {}
     try:
         files = find_gold(holder, gold, manual_gold, data)
-    except ClefkitError:
+    except ClefkitError as error:
         # The builds' own scores can stand in only if no other scoring was asked for.
         if manual_gold or data or edition or metrics or not all(one.run for one in entries):
             raise
+        if place and Path(place).is_dir():
+            why_no_data = str(error)
         labels, scores, data_folder = None, _stored_scores(entries), None
         left_out["Intervals and tests"] = f"The scores are those of the builds. {why_no_data}"
     else:
