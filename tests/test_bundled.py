@@ -10,10 +10,10 @@ import pytest
 import clefkit
 from clefkit import registry
 from clefkit.testing import check_plugin
-from metrics.test_bertscore import write_model as write_deberta
-from metrics.test_bleurt_alignscore import write_alignscore, write_bleurt, write_punkt
-from metrics.test_image_text import write_clip, write_insight
-from metrics.test_medcat import make_pack, stand_in  # noqa: F401
+from tiny_metric_models.bertscore import write_model as write_deberta
+from tiny_metric_models.image_text import write_clip, write_insight
+from tiny_metric_models.medcat import install_stand_in, make_pack
+from tiny_metric_models.text_pairs import write_alignscore, write_bleurt, write_punkt
 from tiny_text_models import write_text_model
 from tiny_vlms import write_vlm
 
@@ -99,7 +99,8 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _no_downloads(stand_in, tmp_path, monkeypatch):  # noqa: F811
+def _no_downloads(tmp_path, monkeypatch):
+    install_stand_in(monkeypatch)
     monkeypatch.setattr(nltk.data, "path", [str(write_punkt(tmp_path / "nltk"))])
     wordnet = SimpleNamespace(ensure_loaded=lambda: None, synsets=lambda word: [])
     monkeypatch.setitem(vars(sys.modules["nltk.corpus"]), "wordnet", wordnet)

@@ -33,8 +33,8 @@ from clefkit_plugins.ensemblers.consensus import Consensus
 from clefkit_plugins.ensemblers.mentions import cued, learn_cues, mentions
 from clefkit_plugins.metrics.rouge import Rouge1
 from clefkit_plugins.networks.token_encoder import TokenEncoder
-from metrics.test_bertscore import write_model
 from support import build, rows, write
+from tiny_metric_models.bertscore import write_model
 
 WORDS = ["ct", "of", "the", "chest", "mass", "left", "lung", "shows", "3", "cm"]
 RETRIEVAL = "retrieval:backbone=test_resnet,weights=none,image_size=32"

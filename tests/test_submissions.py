@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from metrics.test_bertscore import write_model as write_deberta
 from support import build, python, write
+from tiny_metric_models.bertscore import write_model as write_deberta
 
 
 @pytest.fixture

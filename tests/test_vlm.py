@@ -4,8 +4,6 @@ import json
 import shutil
 import socket
 from dataclasses import replace
-from functools import cache
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -14,12 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import clefkit
-from captioning_support import Tags, draw_examples
 from clefkit import registry
-from clefkit.api import ClefkitError, TrainingData, UnavailableError, UsageError
+from clefkit.api import ClefkitError, UnavailableError, UsageError
 from clefkit.nn import loop
 from clefkit.pipeline.upstream import StoredRun
-from clefkit.store.steps import StepCache
 from clefkit_plugins.captioners import vlm
 from clefkit_plugins.captioners.decoding import DecodingOptions
 from clefkit_plugins.captioners.vlm import Vlm
@@ -28,46 +24,12 @@ from clefkit_plugins.networks.vlm_inputs import IGNORED, Dialect
 from clefkit_plugins.networks.vlm_loss import ReplyLoss, add_adapters
 from clefkit_plugins.networks.vlm_prompts import write_prompts
 from clefkit_plugins.networks.vlm_writing import Writer
-from support import Recorder, build, rows
+from support import build, rows
 from tiny_text_models import write_text_model
-from tiny_vlms import FAMILIES, write_vlm
+from tiny_vlms import FAMILIES
+from vlm_support import Workshop
 
-CAPTIONS = {"red": "CT: 3.5", "green": "Chest X-ray", "blue": "Lung (T2)"}
 NEIGHBOURS = {"backbone": "test_resnet", "backbone_weights": "none"}
-TRAINING = {"epochs": 1, "batch_size": 6, "lr": 0.01, "patience": 99}
-
-
-class Workshop:
-    def __init__(self, root):
-        self.root, self.steps = root, count()
-        self.cache = StepCache(root / "cache", Recorder())
-        self.images = draw_examples(root, CAPTIONS, [(32 + at % 2 * 32, 32) for at in range(15)])
-        self.data = TrainingData(train=self.images[:12], tune=self.images[12:])
-        self.pictures = [image.open() for image in self.data.tune]
-        self.checkpoint = cache(lambda family: write_vlm(family, root / family))
-
-    def parts(self, family):
-        folder = self.checkpoint(family)
-        return vlm_files.load_model(folder), vlm_files.load_processor(folder)
-
-    def plugin(self, family, **options):
-        training = TRAINING if "finetune" in options else {}
-        return Vlm(**{"weights": self.checkpoint(family), "max_tokens": 14} | training | options)
-
-    def fit(self, plugin, data=None, key=None):
-        def work(folder, step):
-            plugin.prepare(step)
-            plugin.fit(data or self.data, folder, step)
-
-        return self.cache.run("test", {"step": key or next(self.steps)}, work)
-
-    def within(self, work):
-        found = []
-        self.cache.run("test", {"step": next(self.steps)}, lambda _, step: found.extend(work(step)))
-        return found
-
-    def caption(self, plugin, folder, images=None):
-        return self.within(lambda step: plugin.caption(images or self.data.tune, folder, step))
 
 
 @pytest.fixture(scope="module")
@@ -259,65 +221,6 @@ def test_a_run_gives_concept_names_and_cross_fitted_ones_for_training(shop, samp
     assert all(rows(run.folder / "run.csv").values())
     with pytest.raises(UsageError, match="writes captions"):
         clefkit.build_run(clefkit.Recipe(data=sample, captioners=["vlm:concepts=@writer"]))
-
-
-def with_masses(shop):
-    """These models spell by letter, so a mass is an `m`. It is unseen, and in few captions."""
-    images = [replace(one, caption=f"a {'m' if int(one.id) < 4 else 's'}") for one in shop.images]
-    data = TrainingData(train=images[:12], tune=images[12:])
-    return data, Tags(data, [(), ("C9",), ("C9", "C1")], {"C1": "M"}, word="m")
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_guide_of_weight_0_leaves_the_search_as_it_was(shop, family):
-    (data, tags), wide = with_masses(shop), {"beams": 3, "candidates": 3, "max_tokens": 4}
-    plain = shop.plugin(family, **wide)
-    folder = shop.fit(plain, data).folder
-    guided = shop.plugin(family, **wide, guide=tags, guide_weight=0)
-    assert shop.caption(guided, folder) == shop.caption(plain, folder)
-
-
-@pytest.mark.parametrize("family", ["smolvlm", "blip"])
-def test_a_guide_brings_a_missing_concept_into_its_own_images_caption(shop, family):
-    data, tags = with_masses(shop)
-    plugin = shop.plugin(family, finetune="whole", epochs=12, prompt="?", beams=3, predict_batch=2)
-    folder = shop.fit(plugin, data).folder
-    # BLIP's tied vectors make `m` and `s` near synonyms, and so the weight must be high.
-    guided = plugin.model_copy(update={"guide": tags, "guide_weight": 0.9999})
-    before, after = shop.caption(plugin, folder), shop.caption(guided, folder)
-    assert [caption.lower() for (caption,) in before] == ["a s"] * 3
-    assert after[:2] == before[:2]
-    assert "m" in after[2][0].lower().split()
-
-
-def test_a_guide_trains_nothing_and_is_kept_for_prediction(shop, sample):
-    def writer(name, more=""):
-        spec = f"vlm:weights={shop.checkpoint('blip')},max_tokens=3,predict_batch=64{more}"
-        return clefkit.build_run(clefkit.Recipe(data=sample, captioners=[spec]), name=name)
-
-    build(sample, "frequent", name="tagger")
-    plain, guided = writer("plain"), writer("guided", ",guide=@tagger,guide_weight=0.99")
-    assert guided.manifest.stages[0].fit_id == plain.manifest.stages[0].fit_id
-    assert not {"guide", "guide_weight"} & set(plain.manifest.stages[0].options)
-    clefkit.predict(guided, sample / "test", out="again.csv")
-    assert rows("again.csv") == rows(guided.folder / "submission.csv")
-    assert rows("again.csv") != rows(plain.folder / "submission.csv")
-    with pytest.raises(UsageError, match="guide=@plain must name a run of taggers"):
-        writer("wrong", ",guide=@plain")
-
-
-def test_a_model_fitted_without_its_captions_still_writes_and_says_why_it_takes_no_guide(shop):
-    (data, tags), plain = with_masses(shop), shop.plugin("blip", max_tokens=3)
-    folder = shop.fit(plain, data).folder
-    (folder / "captions.json").unlink()
-    assert len(shop.caption(plain, folder)) == 3
-    with pytest.raises(ClefkitError, match="another seed"):
-        shop.caption(shop.plugin("blip", guide=tags), folder)
-
-
-def test_a_guide_is_refused_in_sampling(shop):
-    with pytest.raises(ValueError, match="cannot go with top_k"):
-        shop.plugin("blip", guide=with_masses(shop)[1], top_k=3)
 
 
 def test_a_model_that_would_see_the_caption_in_advance_is_refused(shop, monkeypatch):

@@ -1,6 +1,5 @@
 """The MedCAT metric: its own logic over a stand-in, and the real package where it is installed."""
 
-import json
 import shutil
 import sys
 from pathlib import Path
@@ -9,16 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from clefkit.api import Evaluation, Reporter, UnavailableError
-from clefkit_plugins.metrics.medcat import OFFICIAL_PACK_ID, PACK_VARIABLE, MedCat
+from clefkit_plugins.metrics.medcat import PACK_VARIABLE, MedCat
 from clefkit_plugins.metrics.medcat_pack import SEMANTIC_TYPES
+from tiny_metric_models.medcat import CONCEPTS, install_stand_in, make_pack
 
-CONCEPTS = [
-    ("C1", "liver", "T023"),
-    ("C2", "cyst", "T047"),
-    ("C3", "pneumonia", "T047"),
-    ("C4", "arrow", "T999"),
-    ("C5", "liver cyst", "T999"),
-]
 # The values are those of the organisers' scorer on MedCAT 1.16.12, with a pack of CONCEPTS. The
 # last is their evaluator's rule for two empty texts.
 CASES = [
@@ -38,49 +31,18 @@ def measure(metric):
     return metric.measure(Evaluation(ids=GOLD, predicted=PREDICTED, gold=GOLD), Reporter())
 
 
-def make_pack(folder, model_id=OFFICIAL_PACK_ID, concepts=CONCEPTS):
-    (folder / "meta_Status").mkdir(parents=True)
-    (folder / "model_card.json").write_text(json.dumps({"Model ID": model_id}))
-    (folder / "concepts.json").write_text(json.dumps(concepts))
-    return folder
-
-
 def zipped(folder):
     return Path(shutil.make_archive(str(folder), "zip", folder))
 
 
-class StandInCat:
-    """Finds the one-word names of the concepts that pass its filter."""
-
-    def __init__(self, folder):
-        print("MedCAT prints as it converts a pack.")  # noqa: T201
-        assert not Path(folder, "meta_Status").exists()
-        self.concepts = json.loads(Path(folder, "concepts.json").read_text())
-        types = {}
-        for cui, _, type_id in self.concepts:
-            types.setdefault(type_id, set()).add(cui)
-        self.cdb = SimpleNamespace(addl_info={"type_id2cuis": types})
-        self.filters = SimpleNamespace(cuis=set())
-        linking = SimpleNamespace(filters=self.filters)
-        self.config = SimpleNamespace(components=SimpleNamespace(linking=linking))
-
-    def get_entities(self, text, only_cui):
-        cuis = {name: cui for cui, name, _ in self.concepts if cui in self.filters.cuis}
-        found = [cuis[word] for word in text.split() if word in cuis]
-        return {"entities": dict(enumerate(found))} if text else {}
+@pytest.fixture
+def stand_in(monkeypatch):
+    install_stand_in(monkeypatch)
 
 
 @pytest.fixture(autouse=True)
 def no_pack_in_the_environment(monkeypatch):
     monkeypatch.delenv(PACK_VARIABLE, raising=False)
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    cat = SimpleNamespace(CAT=SimpleNamespace(load_model_pack=StandInCat))
-    monkeypatch.setitem(sys.modules, "spacy", SimpleNamespace())
-    monkeypatch.setitem(sys.modules, "medcat", SimpleNamespace(__version__="2.9.0"))
-    monkeypatch.setitem(sys.modules, "medcat.cat", cat)
 
 
 def test_the_real_package_gives_the_organisers_values(tmp_path):
