@@ -127,6 +127,15 @@ def test_outside_models_are_those_that_were_used(sample, cli):
     assert "Outside models:\n  encoder=@first\n" in cli("run", "show", "second").out
 
 
+def test_a_model_that_members_share_counts_once_in_the_time(sample, toys, cli):
+    run = build(sample, "nearest:k=3", "nearest:k=5", "frequent", ensemble="union", name="mine")
+    manifest = json.loads((run.folder / "manifest.json").read_text())
+    for stage in manifest["stages"]:
+        stage["fit_seconds"] = 100
+    write(run.folder / "manifest.json", json.dumps(manifest))
+    assert "Fitting took 300 s." in cli("run", "show", "mine").out
+
+
 def test_a_metrics_model_is_an_outside_model(sample, tmp_path):
     model = write_deberta(tmp_path / "judge")
     ensemble = f"consensus:utility=rouge1+bertscore:model={model}:layer=2,tune_for=none"

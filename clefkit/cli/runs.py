@@ -91,7 +91,8 @@ def _print_making(about: "Provenance") -> None:
     say(f"Recipe: {short(run.folder / 'recipe.toml')}")
     say(f"Data: {_data_name(run) if manifest.data.sample else run.data_folder} ({sizes})")
     say(f"Split: {_assignments(about.recipe.get('split', {}))}")
-    say(f"Fitting took {sum(stage.fit_seconds for stage in manifest.stages):,.0f} s.")
+    fits = {stage.fit_id: stage.fit_seconds for stage in manifest.stages}  # Members may share one.
+    say(f"Fitting took {sum(fits.values()):,.0f} s.")
     models = dict.fromkeys(map(_assignments, about.outside_models.values()))
     say("Outside models:" + ("".join(f"\n  {line}" for line in models) or " none"))
     for stage in manifest.stages:
