@@ -127,7 +127,7 @@ def repeat_warnings_of_builds(entries: Sequence[Entry]) -> None:
         for warning in entry.maker.manifest.warnings if entry.maker else ():
             makers.setdefault(warning, []).append(f"'{entry.name}'")
     for warning, names in makers.items():
-        entries[0].subject.cache.warn(f"From the build of {' and '.join(names)}: {warning}")
+        entries[0].subject.cache.warn(f"From the build of {', '.join(names)}: {warning}")
 
 
 def _run_of(subject: Subject) -> Run | None:
