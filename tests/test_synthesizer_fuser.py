@@ -90,7 +90,7 @@ def test_hints_that_are_cut_or_too_good_are_warned_of(sample, tiny, reporter):
     assert any("encoder=@tags is not cross-fitted" in one for one in reporter.warnings)
     assert any("room for less than half" in one for one in reporter.warnings)
     models = clefkit.describe_run("captions").outside_models["synthesizer"]
-    assert set(models) == {"model", "weights", "encoder"}
+    assert set(models) == {"weights", "encoder"}
 
 
 def test_the_synthesizer_refuses_hints_that_say_nothing(data, tiny):

@@ -13,6 +13,7 @@ from clefkit.store.runs import RECIPE, PathLike, Run, open_run
 from clefkit.store.submissions import Submission, read_submissions
 
 _NAMES_A_MODEL = re.compile(r"(\w+_)?(backbone|checkpoint|decoder|encoder|model|weights)")
+_WEIGHTS_OF = {"model": "weights", "decoder": "decoder_weights", "text_model": "text_weights"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +78,12 @@ def _in_use(stage: StageRecord) -> list[str]:
     options = stage.options
     if "init" in stage.upstream:
         return []
-    idle: tuple[str, ...] = ()
+    # A folder of weights brings its own settings, for all but a backbone.
+    idle = [
+        key
+        for key, weights in _WEIGHTS_OF.items()
+        if options.get(weights) not in (None, "auto", "required", "optional", "none")
+    ]
     if "encoder" in stage.upstream or options.get("neighbours") == 0:
-        idle = ("backbone", "backbone_weights" if "backbone_weights" in options else "weights")
+        idle += ["backbone", "backbone_weights" if "backbone_weights" in options else "weights"]
     return [key for key in options if _NAMES_A_MODEL.fullmatch(key) and key not in idle]
