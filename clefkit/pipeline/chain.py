@@ -66,7 +66,7 @@ class Chain:
     def check(self, lesson: Lesson) -> None:
         """Refuse, before any training, a stage that will not get what it learns from."""
         learners = [stage for stage in self.stages if stage.learns]
-        tuned = [stage for stage in learners if _needs_tune(stage)]
+        tuned = [stage for stage in learners if stage.needs_tune]
         if tuned and (lacking := self.lacking(lesson.tune_images)):
             rule = "union" if tuned[0].task == "concepts" else "consensus:tune_for=none"
             raise ClefkitError(
@@ -88,7 +88,7 @@ class Chain:
             elif isinstance(stage.plugin, DraftOptions):
                 stage.fit(lesson, _inputs(stage, earlier._drafts(lesson, stage.plugin, stage)))
             else:
-                goes_without = not _needs_tune(stage) and earlier.lacking(lesson.tune_images)
+                goes_without = not stage.needs_tune and earlier.lacking(lesson.tune_images)
                 images = [] if goes_without else lesson.tune_images
                 stage.fit(lesson, _inputs(stage, earlier.predict(images)))
 
@@ -132,12 +132,6 @@ class Chain:
             )
             for outputs in zip(*parts, strict=True)
         ]
-
-
-def _needs_tune(stage: Stage[Any]) -> bool:
-    """A `ScoreEnsembler` always does, as the core tunes its rule there."""
-    is_plain = isinstance(stage, LaterStage) and isinstance(stage.plugin, Ensembler)
-    return not is_plain or stage.plugin.needs_tune()
 
 
 def _covers(stage: Stage[Any], images: Sequence[ImageFile]) -> bool:

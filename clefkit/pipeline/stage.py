@@ -75,6 +75,11 @@ class Stage(ABC, Generic[S]):
         """Whether `fit` needs the earlier stages' predictions."""
         return False
 
+    @property
+    def needs_tune(self) -> bool:
+        """Whether, if it learns, those predictions must cover the tune split."""
+        return True
+
     def covers(self, images: Sequence[ImageFile]) -> bool:
         """Say whether it can predict for these images. Only a file of predictions may not."""
         return True

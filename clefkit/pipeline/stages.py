@@ -141,6 +141,10 @@ class LaterStage(Stage[Ensembler | PostProcessor]):
     def learns(self) -> bool:
         return type(self.plugin).fit not in (Ensembler.fit, PostProcessor.fit)
 
+    @property
+    def needs_tune(self) -> bool:
+        return not isinstance(self.plugin, Ensembler) or self.plugin.needs_tune()
+
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
         def work(part: Sequence[ImageFile], title: str, folder: Path, step: Context) -> None:
             earlier = [one.predictions.of(part) for one in inputs]
