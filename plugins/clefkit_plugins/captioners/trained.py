@@ -135,6 +135,7 @@ class TrainedCaptioner(DecodingOptions, TrainingOptions, BackboneOptions, Captio
         if self.concepts is None:
             return write()
         guide = ConceptGuide(
+            images,
             model.lexicon(),
             folder,
             self.concepts,
@@ -142,5 +143,4 @@ class TrainedCaptioner(DecodingOptions, TrainingOptions, BackboneOptions, Captio
             weight=self.concept_weight,
             revision=self.revision,
         )
-        tags = self.concepts.predict(images).labels
-        return write(guide_of=lambda batch: guide.towards(tags[batch]))
+        return write(guide_of=guide.towards)

@@ -98,9 +98,9 @@ class CaptionModel(nn.Module):
         *,
         candidates: int = 1,
         seed: int = 0,
-        guide_of: Callable[[slice], Guide] | None = None,
+        guide_of: Callable[[Sequence[int]], Guide] | None = None,
     ) -> Iterator[list[str]]:
-        """Yield each image's candidates, best first. `guide_of` gets each batch's place."""
+        """Yield each image's candidates, best first. `guide_of` gets each batch's positions."""
         self.decoder.check_length("max_tokens", decoding.max_tokens)
         load, device = self.encoder.loader(images, context, once=True), self.encoder.centre.device
         rows = min(_ROWS, _VECTORS // self.encoder.shape[0])
@@ -113,7 +113,7 @@ class CaptionModel(nn.Module):
                 seeds = [sample_seeds(images[at], seed, candidates) for at in batch]
                 found = sample(step, seeds, self.symbols, decoding)
             else:
-                guide = guide_of(slice(start, batch.stop)) if guide_of else None
+                guide = guide_of(batch) if guide_of else None
                 found = search(step, len(batch), self.symbols, decoding, guide)
             for captions in found:
                 yield [self.decoder.decode(caption.tokens) for caption in captions[:candidates]]

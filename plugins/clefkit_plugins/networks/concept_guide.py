@@ -50,8 +50,11 @@ class Lexicon:
 
 
 class ConceptGuide:
+    """Guides the captions of some images towards the concepts that a tagger finds in them."""
+
     def __init__(
         self,
+        images: Sequence[ImageFile],
         lexicon: Lexicon,
         folder: Path,
         tagger: FinishedRun,
@@ -80,9 +83,11 @@ class ConceptGuide:
             self._row_of = {str(cui): row for row, cui in enumerate(table["concepts"])}
             self._medians = torch.from_numpy(table["medians"])
             self._vectors = torch.from_numpy(table["vectors"])
+        self._tags: Sequence[Concepts] = tagger.predict(images).labels
 
-    def towards(self, concepts: Sequence[Concepts]) -> Guide:
-        """Return the guide for a batch of images with these concepts."""
+    def towards(self, batch: Sequence[int]) -> Guide:
+        """Return the guide for the images at these positions."""
+        concepts = [self._tags[at] for at in batch]
         known = [[self._row_of[cui] for cui in own if cui in self._row_of] for own in concepts]
         rows = pad_sequence([torch.tensor(own, dtype=torch.long) for own in known], True, -1)
         # Beside a score of weight 1, this is the paper's mix of `weight` and `1 - weight`.

@@ -1,6 +1,6 @@
 """Runs clefkit's search on a vision-language model, which `generate` sets up in its own way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -32,12 +32,23 @@ def caption(
     adapter = folder / vlm_files.ADAPTER if options.finetune == "lora" else None
     writer = Writer(vlm_files.load_model(folder / vlm_files.MODEL, adapter=adapter), processor)
     spelling = CaptionTokenizer.load(folder / vlm_files.SPELLING)
-    guide_of = _guides(options, writer, images, folder, context)
+    guidance = None
+    if options.guide is not None:
+        guidance = ConceptGuide(
+            images,
+            writer.lexicon(),
+            folder,
+            options.guide,
+            context,
+            weight=options.guide_weight,
+            revision=options.revision,
+        )
     for batch in _batches(prompts, options.predict_batch, mixed=writer.dialect.pads_left):
         some = [images[at] for at in batch]
         seeds = [sample_seeds(image, options.seed, options.candidates) for image in some]
         pictures, own_prompts = open_images(some, options.max_side), [prompts[at] for at in batch]
-        for found in writer.write(pictures, own_prompts, options, seeds, guide_of(batch)):
+        guide = guidance.towards(batch) if guidance else None
+        for found in writer.write(pictures, own_prompts, options, seeds, guide):
             yield [
                 spelling.decode(token for token in one.tokens if token != writer.dialect.end)
                 for one in found[: options.candidates]
@@ -151,20 +162,6 @@ class _Stepper:
                 axis = -2 if key.endswith("position_ids") else 0
                 if value.shape[axis] == count:
                     self._state[key] = value.index_select(axis, rows)
-
-
-def _guides(
-    options: Vlm, writer: Writer, images: Sequence[ImageFile], folder: Path, context: Context
-) -> Callable[[Sequence[int]], Guide | None]:
-    """Return a function that gives the guide, if any, for the images at some positions."""
-    if (tagger := options.guide) is None:
-        return lambda _: None
-    weight, revision = options.guide_weight, options.revision
-    guide = ConceptGuide(
-        writer.lexicon(), folder, tagger, context, weight=weight, revision=revision
-    )
-    tags = tagger.predict(images).labels
-    return lambda batch: guide.towards([tags[at] for at in batch])
 
 
 def _batches(prompts: Sequence[str], size: int, *, mixed: bool) -> Iterator[list[int]]:
