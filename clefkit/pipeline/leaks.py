@@ -39,10 +39,10 @@ def trace_exposure(
         trained |= run.exposure.trained
         tuned |= run.exposure.tuned
     labelled = [*dataset.train.readable, *valid]
-    ids = _among([*labelled, *dataset.test.readable], trained | tuned)
+    ids = _among(labelled, trained | tuned)
     if final:
         trained |= set(map(mark, labelled))
-        ids += _among(dataset.test.readable, trained)
+    ids += _among(dataset.test.readable, trained | tuned)
     return Exposure(frozenset(ids), frozenset(trained), frozenset(tuned))
 
 

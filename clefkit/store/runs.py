@@ -62,7 +62,7 @@ class Run:
 
     @property
     def fitted_on(self) -> frozenset[str]:
-        """The IDs of the images that the models behind `run.csv` were trained or tuned on."""
+        """The IDs of the images that the models which predict for them were trained or tuned on."""
         return Exposure.read(self.folder).ids
 
     @property
