@@ -102,15 +102,16 @@ class _Audit:
 
     def split(self, split: str) -> list[ImageFile]:
         files, tables = self.data.images(split), self._tables(split)
+        folder = self.data.image_folder(split)
         for table in tables:
             name, listed = table.path.name, table.labels
             # With no test image at all, a build only goes without its submission.
-            report = self._doubt if split == "test" and not files else self._fault
+            report = self._doubt if split == "test" and not folder else self._fault
             report(f"IDs of {name} with no {split} image", (i for i in listed if i not in files))
             if listed:
                 unlisted = (image_id for image_id in files if image_id not in listed)
                 self._doubt(f"Images of {split} with no row in {name}", unlisted)
-        if not (folder := self.data.image_folder(split)):
+        if not folder:
             return []
         paths = {image_id: folder / names[0] for image_id, names in files.items()}
         scans = scan_images(list(paths.values()), self.cache.root, self.cache, self._sketch)
