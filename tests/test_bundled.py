@@ -1,4 +1,4 @@
-"""Every bundled plugin passes the conformance checks, with options that make it tiny."""
+"""Bundled plugins, made tiny, pass the conformance checks, and the caption recipes resolve."""
 
 import sys
 from functools import partial
@@ -113,3 +113,18 @@ def test_every_bundled_plugin_has_an_entry_and_every_entry_a_plugin():
 @pytest.mark.parametrize(("kind", "name"), BUNDLED)
 def test_it_keeps_the_contract(kind, name, models):
     check_plugin(registry.create(kind, f"{name}:{OPTIONS[kind][name].format_map(models)}"))
+
+
+@pytest.mark.parametrize(
+    ("name", "plugin"),
+    [
+        ("aueb-2023-captions", "bart"),
+        ("csiro-2021", "vit-pubmedbert"),
+        ("cpu-captions", "cnn-rnn"),
+        ("gpu-captions", "vlm"),
+    ],
+)
+def test_a_bundled_recipe_resolves_by_name(sample, cli, name, plugin):
+    result = cli("run", "build", "--data", sample, "--recipe", name, "--dry-run")
+    assert result.code == 0, result.err
+    assert plugin in result.out

@@ -335,18 +335,3 @@ def test_runs_chain_from_a_tagger_to_a_self_critical_stage(sample, cli):
         shutil.rmtree(Path("runs/.cache") / kind)
     assert cli("run", "predict", "last", sample / "test", "--out", "again.csv").code == 0
     assert rows("again.csv") == rows(last.folder / "submission.csv")
-
-
-@pytest.mark.parametrize(
-    ("name", "plugin"),
-    [
-        ("aueb-2023-captions", "bart"),
-        ("csiro-2021", "vit-pubmedbert"),
-        ("cpu-captions", "cnn-rnn"),
-        ("gpu-captions", "vlm"),
-    ],
-)
-def test_a_bundled_recipe_resolves_by_name(sample, cli, name, plugin):
-    result = cli("run", "build", "--data", sample, "--recipe", name, "--dry-run")
-    assert result.code == 0, result.err
-    assert plugin in result.out
