@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import signal
+import time
 from pathlib import Path
 
 from clefkit.api import hookimpl
@@ -29,6 +31,10 @@ def trace(name, lines):
 def trace_weights(name, folder):
     files = sorted(folder.rglob("*.safetensors"))
     trace(f"{name}-weights", [hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
+
+
+def trace_threads():
+    trace("threads", [file.read_text().strip() for file in Path("/proc/self/task").glob("*/comm")])
 
 
 class SpyTagger(Cnn):
@@ -63,8 +69,18 @@ class Buggy(Frequent):
             raise RuntimeError("a bug in process 1")
 
 
+class Dying(Frequent):
+    name = "dying"
+
+    def fit(self, data, folder, context):
+        if os.environ["RANK"] == "0":
+            time.sleep(600)  # Until torchrun stops it, so that process 1 is the first to fail.
+        os.write(2, b"a fault in C\n")
+        signal.raise_signal(signal.SIGKILL)
+
+
 @hookimpl
 def clefkit_plugins():
     if os.environ.get("SPY_SMALL_PARTS"):
         use_small_parts()
-    return [SpyTagger, SpyCaptioner, Buggy]
+    return [SpyTagger, SpyCaptioner, Buggy, Dying]

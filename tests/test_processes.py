@@ -17,10 +17,13 @@ from spy_plugins import CAPTIONER, TAGGER
 from support import TESTS, python, rows, write
 
 BOTH_TASKS = f"""
+import atexit
 import sys
 import clefkit
 from clefkit import Recipe
+from spy_plugins import trace_threads
 
+atexit.register(trace_threads)  # Registered first, so it runs last.
 clefkit.build_run(Recipe(data=sys.argv[1], taggers=["{TAGGER}"]), name="concepts")
 clefkit.build_run(Recipe(data=sys.argv[1], captioners=["{CAPTIONER}"]), name="captions")
 """
@@ -64,12 +67,13 @@ def test_two_processes_keep_in_step_and_write_each_row_once(sample, cli, task, f
     result = cli(
         "run", "build", "--data", sample, flag, spec, "--devices", 2, "--name", task, "--json"
     )
+    assert result.code == 0, result.out
     assert result.json["name"] == task
     assert result.err.count("epoch 2/2") == 1
     assert_shared_work(task)
 
 
-def test_two_nodes_keep_in_step_and_write_each_row_once(sample):
+def test_two_nodes_keep_in_step_write_each_row_once_and_leave_no_gloo_thread(sample):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -87,6 +91,11 @@ def test_two_nodes_keep_in_step_and_write_each_row_once(sample):
             node.terminate()
     assert_shared_work("concepts")
     assert_shared_work("captions")
+    if sys.platform == "linux":
+        # One that outlives the interpreter aborts a finished build, but only on a busy machine.
+        for names in traces("threads"):
+            assert names
+            assert [name for name in names if "gloo" in name] == []
 
 
 def test_two_processes_learn_and_predict_what_one_does(sample):
@@ -107,6 +116,11 @@ def test_the_cause_of_a_failure_in_one_process_is_shown(tmp_path, sample):
         clefkit.build_run(clefkit.Recipe(data=tmp_path, taggers=["frequent"]), devices=2)
     with pytest.raises(ClefkitError, match=r"RuntimeError: a bug in process 1"):
         clefkit.build_run(clefkit.Recipe(data=sample, taggers=["buggy"]), devices=2)
+
+
+def test_the_last_words_of_a_process_that_dies_are_shown(sample):
+    with pytest.raises(ClefkitError, match=r"(?s)SIGKILL.*Process 1 last wrote:.*a fault in C"):
+        clefkit.build_run(clefkit.Recipe(data=sample, taggers=["dying"]), devices=2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It forks after importing torch.")

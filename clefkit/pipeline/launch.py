@@ -17,7 +17,7 @@ from clefkit.pipeline.machine import usable_cores
 from clefkit.pipeline.teamwork import TeammateStoppedError, check_devices, started_by_torchrun
 
 EVENT = "clefkit-event "
-_LOG_LINES_SHOWN = 40
+_LINES_OF_TORCHRUN, _LINES_OF_A_PROCESS = 20, 10
 
 
 def needs_launch(devices: int) -> bool:
@@ -32,14 +32,15 @@ def launch(devices: int, call: str, arguments: Mapping[str, Any], reporter: Repo
     """Return the JSON value that `clefkit.pipeline.worker` gives for this call."""
     check_devices(devices)
     threads = max(1, usable_cores() // devices)
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+b") as log:
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         request = Path(folder, "request.json")
         request.write_text(json.dumps({"call": call, "arguments": arguments}, default=str))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(devices)]
         # On loopback, as a host's own name often does not resolve in a container.
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        own_error_logs = [f"--log-dir={folder}", "--redirects=2"]
         with subprocess.Popen(
-            [*torchrun, *meeting, "-m", "clefkit.pipeline.worker", str(request)],
+            [*torchrun, *meeting, *own_error_logs, "-m", "clefkit.pipeline.worker", str(request)],
             stdout=subprocess.PIPE,
             stderr=log,
             env={"OMP_NUM_THREADS": str(threads), **os.environ},
@@ -58,9 +59,20 @@ def launch(devices: int, call: str, arguments: Mapping[str, Any], reporter: Repo
         if causes := [fault for fault in faults if fault[0] != TeammateStoppedError.__name__]:
             kind, message = causes[0]
             raise getattr(errors, kind, ClefkitError)(message)
-        log.seek(0)
-        tail = "\n".join(log.read().decode(errors="replace").splitlines()[-_LOG_LINES_SHOWN:])
-        raise ClefkitError(f"One of the {devices} processes failed. torchrun said:\n{tail}")
+        raise ClefkitError(f"One of the {devices} processes failed. {_last_words(Path(log.name))}")
+
+
+def _last_words(log: Path) -> str:
+    """Return the end of torchrun's log, and of each process's, which torchrun's would bury."""
+    parts = [f"torchrun said:\n{_tail(log, _LINES_OF_TORCHRUN)}"]
+    for file in sorted(log.parent.rglob("stderr.log")):
+        if said := _tail(file, _LINES_OF_A_PROCESS):
+            parts.append(f"Process {file.parent.name} last wrote:\n{said}")
+    return "\n".join(parts)
+
+
+def _tail(file: Path, lines: int) -> str:
+    return "\n".join(file.read_text("utf-8", errors="replace").strip().splitlines()[-lines:])
 
 
 def _relay(lines: Iterable[str], reporter: Reporter) -> list[list[str]]:

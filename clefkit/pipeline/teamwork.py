@@ -32,18 +32,20 @@ class Silence(Reporter):
 
 class _TorchTeam(Team):
     def __init__(self) -> None:
-        import torch
+        # Imported later, this would keep the default group alive in its default arguments.
+        import torch.distributed.nn
         from torch import distributed
 
         on_cuda = torch.cuda.is_available()
         if on_cuda:
             check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
-        if not distributed.is_initialized():
+        own_world = not distributed.is_initialized()
+        if own_world:
             distributed.init_process_group("nccl" if on_cuda else "gloo", timeout=_PATIENCE)
-            atexit.register(distributed.destroy_process_group)
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._group: Any = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        atexit.register(self._leave, own_world)
 
     def share(self, value: T) -> T:
         from torch import distributed
@@ -60,6 +62,14 @@ class _TorchTeam(Team):
         with _together():
             torch.distributed.all_reduce(sums, group=self._group)
         return sums.tolist()
+
+    def _leave(self, own_world: bool) -> None:
+        """End gloo's threads: one that frees a tensor while Python exits aborts the process."""
+        from torch import distributed
+
+        if distributed.is_initialized():
+            distributed.destroy_process_group(None if own_world else self._group)
+        del self._group  # The threads end with the last reference, not with the call above.
 
 
 def started_by_torchrun() -> bool:
