@@ -65,6 +65,13 @@ def test_numbered_classes_are_read_as_the_error_advises():
     assert classes == {"a": {"t 0"}, "b": {"t 1"}, "c": {"t 4"}}
 
 
+@pytest.mark.parametrize(("first", "failed"), [("4", "#DIV/0!"), ("Edema", "#NAME?")])
+def test_a_failed_formula_does_not_become_a_label(first, failed):
+    sheet = write("set/t.csv", f"file,class\na.png,{first}\nb.png,{failed}\n")
+    with pytest.raises(ClefkitError, match=r"line 3: 'class' holds #.*failed formula"):
+        merged(sheet)
+
+
 def test_a_tagger_learns_from_the_merged_folder_as_it_is(sample, toys, cli):
     names = dict(table(sample / "cui_mapping.csv"))
     lines = [

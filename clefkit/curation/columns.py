@@ -14,6 +14,7 @@ CUI = re.compile(r"C[0-9]{7}", re.IGNORECASE)
 _FILE_HEADING = re.compile(r"id|image ?(id|name|index)?|file ?(name)?|path")
 _LABEL_HEADING = re.compile(r"(finding )?labels?|findings?|class(es)?|tags?|concepts?|cuis?")
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null")
+_FAILED_FORMULA = re.compile(r"#(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!|#NAME\?")
 _WORDS = {**dict.fromkeys((*_MISSING, "false", "no"), 0), "true": 1, "yes": 1}
 
 
@@ -69,6 +70,11 @@ def read_labels(
             to.note(f"{sheet.path.name}: commas part the labels. If not, add separator=|.")
     labels = []
     for line, cell in zip(sheet.lines, cells, strict=True):
+        if _FAILED_FORMULA.fullmatch(cell):
+            raise ClefkitError(
+                f"{sheet.path}: line {line}: '{column}' holds {cell}, which a spreadsheet writes "
+                "for a failed formula. Mend the cell, or empty it."
+            )
         try:
             labels.append(_split(cell, separator))
         except (ValueError, SyntaxError):
