@@ -3,11 +3,11 @@
 import hashlib
 import os
 import signal
-import time
 from pathlib import Path
 
 from clefkit.api import hookimpl
 from clefkit.nn import rows
+from clefkit.nn.trainer import Trainer
 from clefkit.pipeline import stage
 from clefkit_plugins.captioners.cnn_rnn import CnnRnn
 from clefkit_plugins.taggers.cnn import Cnn
@@ -69,12 +69,16 @@ class Buggy(Frequent):
             raise RuntimeError("a bug in process 1")
 
 
-class Dying(Frequent):
+class Dying(Cnn):
     name = "dying"
 
     def fit(self, data, folder, context):
-        if os.environ["RANK"] == "0":
-            time.sleep(600)  # Until torchrun stops it, so that process 1 is the first to fail.
+        if os.environ["RANK"] == "1":
+            Trainer.step = self.die
+        super().fit(data, folder, context)
+
+    @staticmethod
+    def die(*_):
         os.write(2, b"a fault in C\n")
         signal.raise_signal(signal.SIGKILL)
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import clefkit
 from clefkit.api import ClefkitError
-from spy_plugins import CAPTIONER, TAGGER
+from spy_plugins import CAPTIONER, TAGGER, TINY
 from support import TESTS, python, rows, write
 
 BOTH_TASKS = f"""
@@ -118,9 +118,9 @@ def test_the_cause_of_a_failure_in_one_process_is_shown(tmp_path, sample):
         clefkit.build_run(clefkit.Recipe(data=sample, taggers=["buggy"]), devices=2)
 
 
-def test_the_last_words_of_a_process_that_dies_are_shown(sample):
+def test_the_last_words_of_a_process_that_dies_in_training_are_shown(sample):
     with pytest.raises(ClefkitError, match=r"(?s)SIGKILL.*Process 1 last wrote:.*a fault in C"):
-        clefkit.build_run(clefkit.Recipe(data=sample, taggers=["dying"]), devices=2)
+        clefkit.build_run(clefkit.Recipe(data=sample, taggers=[f"dying:{TINY}"]), devices=2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It forks after importing torch.")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from clefkit.api import ClefkitError, Context, TrainingOptions
 from clefkit.nn.device import make_accelerator
 from clefkit.nn.images import prefetched
-from clefkit.store.team import current_team
+from clefkit.store.team import current_team, together
 
 Inputs = Mapping[str, Tensor]
 Part = tuple[int, Inputs]
@@ -180,7 +180,8 @@ class Trainer:
             buckets[end // _NUMBERS_IN_A_BUCKET].append(one.grad)
         for gradients in buckets.values():
             sums = torch.cat([gradient.flatten() for gradient in gradients])
-            torch.distributed.all_reduce(sums)
+            with together():
+                torch.distributed.all_reduce(sums)
             totals = sums.split([gradient.numel() for gradient in gradients])
             for gradient, total in zip(gradients, totals, strict=True):
                 gradient.copy_(total.view(gradient.shape))
@@ -188,7 +189,9 @@ class Trainer:
     @torch.no_grad()
     def _take_leaders(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors if self.team.size > 1 else ():
-            tensor.copy_(broadcast(tensor.detach().contiguous()))
+            whole = tensor.detach().contiguous()
+            with together():
+                tensor.copy_(broadcast(whole))
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:

@@ -14,7 +14,7 @@ from clefkit import errors
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.pipeline.machine import usable_cores
-from clefkit.pipeline.teamwork import TeammateStoppedError, check_devices, started_by_torchrun
+from clefkit.pipeline.teamwork import check_devices, started_by_torchrun
 
 EVENT = "clefkit-event "
 _LINES_OF_TORCHRUN, _LINES_OF_A_PROCESS = 20, 10
@@ -56,8 +56,8 @@ def launch(devices: int, call: str, arguments: Mapping[str, Any], reporter: Repo
                 raise
         if not workers.returncode:
             return json.loads(request.with_suffix(".result").read_bytes())
-        if causes := [fault for fault in faults if fault[0] != TeammateStoppedError.__name__]:
-            kind, message = causes[0]
+        if faults:
+            kind, message = faults[0]
             raise getattr(errors, kind, ClefkitError)(message)
         raise ClefkitError(f"One of the {devices} processes failed. {_last_words(Path(log.name))}")
 

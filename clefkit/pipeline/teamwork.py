@@ -3,23 +3,20 @@
 import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeVar
 
 from clefkit.api import Reporter
-from clefkit.errors import ClefkitError, UsageError
-from clefkit.store.team import Team, working_as
+from clefkit.errors import UsageError
+from clefkit.store.team import Team, together, working_as
 
 T = TypeVar("T")
 
 # The others wait while the leader checks images, or waits for another build's step.
 _PATIENCE = timedelta(days=7)
-
-
-class TeammateStoppedError(ClefkitError):
-    """The cause is in another process."""
 
 
 class Silence(Reporter):
@@ -32,8 +29,7 @@ class Silence(Reporter):
 
 class _TorchTeam(Team):
     def __init__(self) -> None:
-        # Imported later, this would keep the default group alive in its default arguments.
-        import torch.distributed.nn
+        import torch
         from torch import distributed
 
         on_cuda = torch.cuda.is_available()
@@ -42,6 +38,8 @@ class _TorchTeam(Team):
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
         own_world = not distributed.is_initialized()
         if own_world:
+            # Imported later, this would keep the default group alive in its default arguments.
+            import_module("torch.distributed.nn")
             distributed.init_process_group("nccl" if on_cuda else "gloo", timeout=_PATIENCE)
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self._group: Any = distributed.new_group(backend="gloo", timeout=_PATIENCE)
@@ -51,7 +49,7 @@ class _TorchTeam(Team):
         from torch import distributed
 
         box = [value]
-        with _together():
+        with together():
             distributed.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
 
@@ -59,7 +57,7 @@ class _TorchTeam(Team):
         import torch
 
         sums = torch.tensor(values, dtype=torch.float64)
-        with _together():
+        with together():
             torch.distributed.all_reduce(sums, group=self._group)
         return sums.tolist()
 
@@ -68,7 +66,8 @@ class _TorchTeam(Team):
         from torch import distributed
 
         if distributed.is_initialized():
-            distributed.destroy_process_group(None if own_world else self._group)
+            with suppress(ValueError):  # The caller's script has ended it, and made a new world.
+                distributed.destroy_process_group(None if own_world else self._group)
         del self._group  # The threads end with the last reference, not with the call above.
 
 
@@ -111,14 +110,3 @@ def leader_first(team: Team, work: Callable[[], T]) -> T:
 @cache
 def _torch_team() -> Team:
     return _TorchTeam()
-
-
-@contextmanager
-def _together() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise TeammateStoppedError(
-            "Another process of this command has stopped; its output says why. Finished steps "
-            "are kept: repeat the command to go on."
-        ) from error

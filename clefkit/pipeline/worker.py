@@ -17,6 +17,7 @@ from clefkit.pipeline.launch import EVENT
 from clefkit.pipeline.prediction import predict
 from clefkit.pipeline.recipe import Recipe
 from clefkit.pipeline.teamwork import is_leader
+from clefkit.store.team import TeammateStoppedError
 
 
 def _send(*event: object) -> None:
@@ -57,6 +58,8 @@ def _answer(call: str, arguments: dict[str, Any]) -> object:
 def main(request: Path) -> None:
     try:
         result = _answer(**json.loads(request.read_bytes()))
+    except TeammateStoppedError as error:  # To the log, which is shown if no process has a cause.
+        sys.exit(str(error))
     except (ClefkitError, OSError) as error:
         _send("error", type(error).__name__, str(error))
         sys.exit(1)

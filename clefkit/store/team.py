@@ -5,7 +5,13 @@ from contextlib import contextmanager
 from math import ceil
 from typing import TypeVar, cast
 
+from clefkit.errors import ClefkitError, brief_cause
+
 T = TypeVar("T")
+
+
+class TeammateStoppedError(ClefkitError):
+    """The cause is most likely in another process."""
 
 
 class Team:
@@ -48,6 +54,18 @@ def working_as(team: Team) -> Iterator[None]:
         yield
     finally:
         _teams.pop()
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """Surround a call that all members make at once, and that fails when one of them is gone."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise TeammateStoppedError(
+            f"The other processes of this command cannot be reached ({brief_cause(error)}). If one "
+            "has stopped, its output says why. Finished steps are kept, so repeat the command."
+        ) from error
 
 
 def divide(steps: Sequence[Callable[[], T]]) -> list[T]:
