@@ -18,7 +18,11 @@ from support import Recorder, announce
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    print_blob=True,  # Examples also draw on the constants of whichever modules are imported.
 )
 settings.load_profile("seeded")
 

@@ -128,6 +128,7 @@ PATCHES = {**SMALL, "image_size": 16, "patch_size": 8}
     ids=["vit", "dinov2", "clip"],
 )
 def test_a_transformers_backbone_keeps_its_weights_and_normalisation(fetch, make):
+    torch.manual_seed(0)
     model = make().eval()
     model.save_pretrained("local")
     settings = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.5] * 3}

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from itertools import count
 from typing import ClassVar
 
 import numpy as np
@@ -21,6 +22,9 @@ from clefkit.api import (
 from clefkit.testing import ConformanceError, check_plugin
 from clefkit_plugins.editions.years import Edition2026
 
+# Stands in for an unseeded draw, two of which can agree by chance.
+NEVER_THE_SAME = (1 - step * 0.618 % 0.9 for step in count())
+
 
 def brightness(image):
     return np.mean(image.open()) / 255
@@ -34,7 +38,7 @@ class Grey(Tagger):
     def fit(self, data, folder, context):
         shares = data.targets(data.train).mean(axis=0)
         if self.fault == "unseeded fit":
-            shares *= np.random.default_rng().random()
+            shares *= next(NEVER_THE_SAME)
         shared = context.shared("shares", {}, lambda out, _: np.save(out / "s.npy", shares))
         np.save(folder / "s.npy", shares)
         self.memory["shares"] = shares
@@ -59,7 +63,7 @@ class Grey(Tagger):
             "reversed": greys[::-1],
             "normalised": greys / greys.sum(),
             "squeezed": greys.squeeze(),
-            "unseeded score": greys * np.random.default_rng().random(),
+            "unseeded score": greys * next(NEVER_THE_SAME),
         }
         return [shares * grey for grey in faulty.get(self.fault, greys)]
 
