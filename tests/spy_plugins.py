@@ -75,6 +75,8 @@ class Dying(Cnn):
     def fit(self, data, folder, context):
         if os.environ["RANK"] == "1":
             Trainer.step = self.die
+        else:  # Or torchrun may stop it before it finds process 1 gone.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         super().fit(data, folder, context)
 
     @staticmethod
