@@ -59,24 +59,41 @@ def default_keys():
     return keys
 
 
-def record(folder):
-    data, runs = write_data(folder.resolve() / "data"), folder / "runs"
-    for name, recipe in RECIPES.items():
-        run = clefkit.build_run(Recipe(data=data, **recipe), name=name, runs=runs)
-        for file in (run.folder / "recipe.toml", run.folder / "manifest.json"):
-            file.write_text(file.read_text().replace(str(data), "../../data"))
-        manifest = json.loads((run.folder / "manifest.json").read_text())
-        manifest["files"]["recipe.toml"] = file_digest(run.folder / "recipe.toml")
-        (run.folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
-    clefkit.record_submission("mean", runs=runs, submission_id="17", scores={"f1": 0.5})
-    for kind in (runs / ".cache").iterdir():
-        if kind.name != "fit":
-            shutil.rmtree(kind)
+def build_portable(name, recipe, folder):
+    """Build a run on `folder/data`, and leave in it no path that leads to `folder`."""
+    data = folder / "data"
+    run = clefkit.build_run(Recipe(data=data, **recipe), name=name, runs=folder / "runs")
+    for file in (run.folder / "recipe.toml", run.folder / "manifest.json"):
+        # The data's path counts from the run's folder, and an option's from the working folder.
+        text = file.read_text().replace(str(data), "../../data")
+        file.write_text(text.replace(f"{folder}/", ""))
+    manifest = json.loads((run.folder / "manifest.json").read_text())
+    manifest["files"]["recipe.toml"] = file_digest(run.folder / "recipe.toml")
+    (run.folder / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+    return run
+
+
+def keep_fitted(runs, also=()):
+    """Empty the cache of all but its fitted models and the steps in `also`, named as KIND/KEY."""
+    cache, whole = runs / ".cache", runs / ".whole"
+    cache.rename(whole)
+    fitted = [f"fit/{step.name}" for step in (whole / "fit").iterdir() if step.is_dir()]
+    for step in {*fitted, *also}:
+        shutil.copytree(whole / step, cache / step)
+    shutil.rmtree(whole)
     for lock in runs.rglob("*.lock"):
         lock.unlink()
+
+
+def record(folder):
+    data, runs = write_data(folder / "data"), folder / "runs"
+    for name, recipe in RECIPES.items():
+        build_portable(name, recipe, folder)
+    clefkit.record_submission("mean", runs=runs, submission_id="17", scores={"f1": 0.5})
+    keep_fitted(runs)
     shutil.rmtree(data)
     (folder / "keys.json").write_text(json.dumps(default_keys(), indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    record(Path(sys.argv[1]).resolve())
