@@ -15,8 +15,8 @@ from PIL import Image, ImageOps
 
 from clefkit.api import ImageFile, Reporter
 from clefkit.api.pixels import decode
-from clefkit.curation.duplicates import NEAR, find_duplicates, sketch
-from clefkit.data.folder import image_names
+from clefkit.data.duplicates import NEAR, find_duplicates, sketch
+from clefkit.data.ids import is_image_name
 
 SIZES = {"train": 96_000, "valid": 19_000, "test": 15_000}
 PLANTED = 100
@@ -45,7 +45,8 @@ ALTERATIONS = {
 
 
 def count_copies_found(folder):
-    names, found = image_names(folder), Counter()
+    names = sorted(path.name for path in folder.glob("[!.]*") if is_image_name(path.name))
+    found = Counter()
     for name in names:
         image = decode(folder / name)
         original = sketch(image)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import clefkit
 from clefkit.api import ClefkitError, ImageFile, Reporter, pixels
-from clefkit.curation import duplicates
+from clefkit.data import duplicates
 from support import REPOSITORY, build, write
 
 ROCO = REPOSITORY.parent / "shared/data/roco-mini"

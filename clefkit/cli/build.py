@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Data, Devices, Runs, SkipBadImages, Year
+from clefkit.cli.options import AsJson, Data, Devices, Runs, SkipBadImages, Track, Year
 from clefkit.cli.recipe import (
     Assignments,
     Captioners,
     Ensemble,
+    ExtraTrain,
     Members,
     Post,
     RecipeName,
@@ -34,6 +35,8 @@ def build(
     post: Post = None,
     settings: Assignments = None,
     data: Data = None,
+    track: Track = None,
+    extra_train: ExtraTrain = None,
     edition: Year = None,
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="The run's name; else one is made.")
@@ -63,6 +66,8 @@ def build(
             members=members,
             post=post,
             data=data,
+            track=track,
+            extra_train=extra_train,
             edition=edition,
             skip_bad_images=skip_bad_images,
         )
@@ -97,3 +102,5 @@ def _print_preview(preview: "Preview", as_json: bool) -> None:
         shared = preview.shares.get(label)
         say(f"{label}: {f'uses the model of {shared}' if shared else state}")
     say(f"The run would go to {short(preview.folder)}")
+    if not preview.sizes["test"]:
+        say("It would have no submission: no test images were found.", "bold yellow")

@@ -27,6 +27,7 @@ def compare(
     gold: options.Gold = None,
     manual_gold: options.ManualGold = None,
     data: options.Data = None,
+    track: options.ScoredTrack = None,
     edition: options.Year = None,
     metric: options.ComparedMetrics = None,
     resamples: options.Resamples = RESAMPLES,
@@ -44,6 +45,7 @@ def compare(
             gold=gold,
             manual_gold=manual_gold,
             data=data,
+            track=track,
             edition=edition,
             metrics=metric or (),
             resamples=resamples,
@@ -65,5 +67,15 @@ def _print(result: Comparison) -> None:
     for metric in result.signatures:
         print_table([metric, *tables.HEADINGS], (row.cells for row in tables.rows(result, metric)))
         say()
+    if tracks := result.systems[0].tracks:
+        columns = [(name, track) for name in result.signatures for track in tracks]
+        print_table(
+            ["system", *(f"{track} {name}" for name, track in columns)],
+            (
+                [one.name, *(one.tracks[track].get(name, "") for name, track in columns)]
+                for one in result.systems
+            ),
+        )
+        say("\nFor intervals and tests on one track, pass --track.\n")
     for note in tables.notes(result):
         say(note)

@@ -11,13 +11,15 @@ import typer
 from typer import Argument
 
 import clefkit
-from clefkit.cli.options import AsJson, Runs
+from clefkit.cli.options import AsJson, Runs, Track
 from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, short, working
 
 if TYPE_CHECKING:
+    from clefkit.api import Task
     from clefkit.curation.check import Problem
-    from clefkit.curation.duplicates import Duplicate
     from clefkit.curation.statistics import Band, CaptionStatistics, ConceptStatistics
+    from clefkit.data.duplicates import Duplicate
+    from clefkit.store.manifest import DataSource
 
 _ITEMS_SHOWN = 5
 _PAIRS_SHOWN = 10
@@ -30,15 +32,20 @@ def check(
         Path | None,
         Argument(metavar="[DIR]", help="The data folder; else CLEFKIT_DATA or ./clefkit.toml's."),
     ] = None,
+    track: Track = None,
     runs: Runs = None,
     as_json: AsJson = False,
 ) -> None:
     """Find a data set's faults and duplicate images, and describe its labels."""
     with working(as_json):
-        result = clefkit.check_data(folder, runs=runs, reporter=TerminalReporter())
+        result = clefkit.check_data(folder, track=track, runs=runs, reporter=TerminalReporter())
     if as_json:
-        print_json({"usable": result.usable, **asdict(result)})
+        sources = {
+            task: [one.model_dump() for one in some] for task, some in result.sources.items()
+        }
+        print_json({"usable": result.usable, **asdict(result), "sources": sources})
     else:
+        _print_sources(result.sources)
         if result.concepts:
             _print_concepts(result.concepts)
         if result.captions:
@@ -50,6 +57,15 @@ def check(
         verdict = "can be built on" if result.usable else "has faults"
         say(f"{short(result.folder)} {verdict}. Readable images: {sizes}.", "bold")
     raise typer.Exit(0 if result.usable else 1)
+
+
+def _print_sources(sources: Mapping["Task", Sequence["DataSource"]]) -> None:
+    for task, some in sources.items():
+        say(f"Files for {task}", "bold")
+        _table(
+            ["split", "takes", "from", "count"],
+            [[one.split or "", one.content, one.path, one.count or ""] for one in some],
+        )
 
 
 def _print_concepts(splits: Mapping[str, "ConceptStatistics"]) -> None:

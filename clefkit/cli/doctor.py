@@ -8,11 +8,12 @@ from rich.filesize import decimal
 from typer import Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Data, Runs
+from clefkit.cli.options import AsJson, Data, Runs, Track
 from clefkit.cli.recipe import (
     Assignments,
     Captioners,
     Ensemble,
+    ExtraTrain,
     Members,
     Post,
     RecipeName,
@@ -34,6 +35,8 @@ def doctor(
     post: Post = None,
     settings: Assignments = None,
     data: Data = None,
+    track: Track = None,
+    extra_train: ExtraTrain = None,
     download: Annotated[
         bool, Option("--download", help="Fetch the models, so that the build needs no network.")
     ] = False,
@@ -54,6 +57,8 @@ def doctor(
             members=members,
             post=post,
             data=data,
+            track=track,
+            extra_train=extra_train,
         )
         found = clefkit.diagnose(
             planned if recipe or taggers or captioners or ensemble or post else None,

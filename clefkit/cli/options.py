@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
+from clefkit.data.discovery.names import TrackChoice
+
 
 def _run_names(context: Context, incomplete: str) -> list[str]:
     """For shell completion. Where none fits, the shell offers files."""
@@ -33,12 +35,20 @@ Data = Annotated[
     Path | None,
     Option(metavar="DIR", help="The data folder; else CLEFKIT_DATA, else from ./clefkit.toml."),
 ]
+Track = Annotated[
+    TrackChoice | None,
+    Option(help="Which of the data's tracks; else original, where it has both."),
+]
+ScoredTrack = Annotated[
+    TrackChoice | None, Option(help="Which of the data's tracks; else those of the file's IDs.")
+]
 Year = Annotated[
     str | None,
     Option(metavar="YEAR", help="Whose rules apply; else the run's, the IDs' year or the newest."),
 ]
 Gold = Annotated[
-    Path | None, Option(metavar="FILE", help="The gold labels; else from the run or the data.")
+    Path | None,
+    Option(metavar="FILE", help="The gold labels, which may pool splits; else from the data."),
 ]
 ManualGold = Annotated[
     Path | None, Option(metavar="FILE", help="The manually curated concepts, for f1_manual.")

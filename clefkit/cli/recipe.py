@@ -1,5 +1,6 @@
 """The options that make up a recipe, shared by `run build` and `doctor`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -23,6 +24,10 @@ Ensemble = Annotated[str | None, Option(metavar="SPEC", help="How to merge membe
 RecipeName = Annotated[
     str | None,
     Option(metavar="NAME_OR_FILE", help="An installed recipe, a recipe file or a run's folder."),
+]
+ExtraTrain = Annotated[
+    list[Path] | None,
+    Option(metavar="DIR", help="Outside data that joins the train split only. Repeat for more."),
 ]
 Members = Annotated[
     int | None,

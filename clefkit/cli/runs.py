@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -11,6 +12,7 @@ from clefkit.cli.options import AsJson, RunName, Runs
 from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, short, working
 from clefkit.scoring.style import STYLE_HEADINGS, style_cells
 from clefkit.spec import format_value, parse_assignments
+from clefkit.store.runs import SUBMISSION_TABLE
 
 if TYPE_CHECKING:
     from clefkit import Provenance, Run, Submission
@@ -90,6 +92,10 @@ def _print_making(about: "Provenance") -> None:
     say(f"{run.name}: {manifest.task}, edition {manifest.edition}, built {_when(run)}", "bold")
     say(f"Recipe: {short(run.folder / 'recipe.toml')}")
     say(f"Data: {_data_name(run) if manifest.data.sample else run.data_folder} ({sizes})")
+    if manifest.data.track:
+        say(f"Track: {manifest.data.track}")
+    for extra in manifest.data.extra:
+        say(f"Extra training data: {extra}")
     say(f"Split: {_assignments(about.recipe.get('split', {}))}")
     fits = {stage.fit_id: stage.fit_seconds for stage in manifest.stages}  # Members may share one.
     say(f"Fitting took {sum(fits.values()):,.0f} s.")
@@ -116,10 +122,13 @@ def print_results(run: "Run") -> None:
     rows = [*scores.stages, *([scores.baseline] if scores.baseline else [])]
     tuned = {stage.label: stage.tuned for stage in run.manifest.stages}
     on_tune = list(dict.fromkeys(name for row in rows for name in row.tune))
+    # Only the primary metric is shown for each track. `clefkit score` has them all.
+    by_track = [(track, name) for track in rows[0].tracks for name in list(scores.scores)[:1]]
     print_table(
         [
             "system",
             *(f"valid {name}" for name in scores.scores),
+            *(f"{track} {name}" for track, name in by_track),
             *(f"tune {n}" for n in on_tune),
             *(STYLE_HEADINGS if rows[0].style else ()),
             "",
@@ -127,6 +136,7 @@ def print_results(run: "Run") -> None:
         (
             [row.label]
             + [row.valid.get(name, "") for name in scores.scores]
+            + [row.tracks[track].get(name, "") for track, name in by_track]
             + [row.tune.get(name, "") for name in on_tune]
             + (style_cells(row.style) if row.style else [])
             + [_assignments(_scalars(tuned.get(row.label, {})))]
@@ -146,6 +156,19 @@ def print_results(run: "Run") -> None:
     say(f"Run:    {short(run.folder)}")
     if run.upload:
         say(f"Upload: {short(run.upload)}", "bold")
+    else:
+        say(f"Upload: none. {_why_no_submission(run)}", "bold yellow")
+
+
+def _why_no_submission(run: "Run") -> str:
+    if SUBMISSION_TABLE in run.manifest.files:
+        return "The run's submission has been deleted. Build the run again."
+    if run.manifest.data.sizes["test"]:
+        return "The run has no submission, as a member has no rows for the test split."
+    return (
+        "The run has no submission, as no test images were found. When you have them, repeat the "
+        "build or use `clefkit run predict`."
+    )
 
 
 def run_as_json(run: "Run") -> dict[str, Any]:
@@ -162,6 +185,7 @@ def _summary(run: "Run") -> dict[str, Any]:
         "edition": run.manifest.edition,
         "created": run.manifest.created.isoformat(),
         "scores": run.scores.scores,
+        "tracks": run.scores.stages[-1].tracks,
     }
 
 
@@ -183,4 +207,8 @@ def _when(run: "Run") -> str:
 
 
 def _data_name(run: "Run") -> str:
-    return "synthetic sample" if run.manifest.data.sample else run.data_folder.name
+    data = run.manifest.data
+    name = "synthetic sample" if data.sample else run.data_folder.name
+    if data.track:
+        name += f" ({data.track})"
+    return " + ".join([name, *(Path(one.path).name for one in data.extra)])

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Data, Gold, ManualGold, Runs, Year
+from clefkit.cli.options import AsJson, Data, Gold, ManualGold, Runs, ScoredTrack, Year
 from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, working
 
 if TYPE_CHECKING:
     from clefkit.scoring.measure import Scores
 
-_JSON_KEYS = ("task", "edition", "images", "scores", "unavailable", "signatures")
+_JSON_KEYS = ("task", "edition", "images", "scores", "tracks", "unavailable", "signatures")
 
 
 def score(
@@ -20,6 +20,7 @@ def score(
     gold: Gold = None,
     manual_gold: ManualGold = None,
     data: Data = None,
+    track: ScoredTrack = None,
     edition: Year = None,
     metric: Annotated[
         list[str] | None,
@@ -38,6 +39,7 @@ def score(
             gold=gold,
             manual_gold=manual_gold,
             data=data,
+            track=track,
             edition=edition,
             metrics=metric or (),
             per_image=per_image,
@@ -54,9 +56,13 @@ def score(
 def _print(result: "Scores") -> None:
     say(f"{result.images:,} images, {result.task}, edition {result.edition}\n")
     if result.scores:
+        columns = {"score": result.scores, **result.tracks}
         print_table(
-            ["metric", "score", "signature"],
-            ([name, value, result.signatures[name]] for name, value in result.scores.items()),
+            ["metric", *columns, "signature"],
+            (
+                [name, *(one.get(name, "") for one in columns.values()), result.signatures[name]]
+                for name in result.scores
+            ),
         )
     if result.unavailable:
         say("\nUnavailable:", "bold")

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Runs, Year
+from clefkit.cli.options import AsJson, Runs, ScoredTrack, Year
 from clefkit.cli.terminal import print_json, say, short, working
 from clefkit.data.findings import Severity
 
@@ -27,6 +27,7 @@ def validate(
         Path | None,
         Option(metavar="FILE_OR_DIR", help="The expected IDs: a table, images or a data folder."),
     ] = None,
+    track: ScoredTrack = None,
     edition: Year = None,
     fix: Annotated[
         Path | None,
@@ -37,7 +38,7 @@ def validate(
 ) -> None:
     """Check a submission as the organisers would, and list every fault."""
     with working(as_json):
-        result = clefkit.validate(file, ids=ids, edition=edition, fix=fix, runs=runs)
+        result = clefkit.validate(file, ids=ids, track=track, edition=edition, fix=fix, runs=runs)
     if as_json:
         print_json(_as_json(result))
     else:
@@ -65,6 +66,8 @@ def _print(result: "Validation", fix: Path | None) -> None:
     elif not result.valid and all(one.cause.repairable for one in result.findings):
         say("All of this can be repaired: pass --fix OUT.")
     split = f" for the {result.split} split" if result.split else ""
+    if len(result.tracks) > 1:
+        split += " in both tracks"
     verdict = "valid" if result.valid else "not valid"
     say(
         f"{short(result.file)} is {verdict}: {result.rows:,} rows of {result.task}{split}, "

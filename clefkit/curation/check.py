@@ -1,13 +1,13 @@
 """Checks a data folder and describes it. Test labels are never read."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from clefkit.api import ImageFile, Reporter, Task
-from clefkit.curation.duplicates import Duplicate, Vectors, find_duplicates, sketch, sketches
+from clefkit.api.records import Label
 from clefkit.curation.statistics import (
     CaptionStatistics,
     ConceptStatistics,
@@ -15,11 +15,25 @@ from clefkit.curation.statistics import (
     describe_concepts,
 )
 from clefkit.data.config import configured_data
-from clefkit.data.folder import DataFolder
-from clefkit.data.reader import Table, gold_doubts, gold_faults, read_table
+from clefkit.data.discovery.names import SPLITS, TrackChoice
+from clefkit.data.discovery.rows import Rows
+from clefkit.data.discovery.splits import SplitImages
+from clefkit.data.duplicates import Duplicate, Vectors, find_duplicates, sketch, sketches
+from clefkit.data.folder import DataFolder, joined
+from clefkit.data.ids import in_official_order
+from clefkit.data.reader import gold_doubts, gold_faults
 from clefkit.data.scan import scan_images
-from clefkit.errors import ClefkitError, UsageError
+from clefkit.data.sources import (
+    doubts_of,
+    expected_tables,
+    lacking,
+    other_track_note,
+    require_track,
+    sources_of,
+)
+from clefkit.errors import UsageError
 from clefkit.scoring.editions import open_data
+from clefkit.store.manifest import DataSource
 from clefkit.store.runs import CACHE, PathLike, runs_folder
 from clefkit.store.steps import StepCache
 
@@ -36,6 +50,8 @@ class Problem:
 @dataclass(frozen=True, kw_only=True)
 class DataCheck:
     folder: Path
+    sources: dict[Task, list[DataSource]] = field(default_factory=dict)
+    """For each task that the folder has labels for, which files became which split."""
     images: dict[str, int]
     """The number of readable images in each split."""
     faults: list[Problem]
@@ -55,6 +71,7 @@ class DataCheck:
 def check_data(
     folder: PathLike | None = None,
     *,
+    track: TrackChoice | None = None,
     runs: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> DataCheck:
@@ -62,14 +79,18 @@ def check_data(
     if (root := configured_data(folder)) is None:
         raise UsageError("Name the data folder to check.")
     cache = StepCache(runs_folder(runs) / CACHE, reporter or Reporter())
-    audit = _Audit(_open(root, cache), cache)
-    images = {split: audit.split(split) for split in ("train", "valid", "test")}
+    folders = _open(root, track, cache)
+    for note in dict.fromkeys(filter(None, map(other_track_note, folders))):
+        cache.note(note)
+    audit = _Audit(folders, cache)
+    images = {split: audit.split(split) for split in SPLITS}
     audit.across_splits(images)
     vectors = {split: sketches(some, audit.sketches, cache) for split, some in images.items()}
-    names = audit.data.concept_names()
+    names = folders[0].concept_names()
     concepts, captions = map(audit.with_total, _TASKS)
     return DataCheck(
         folder=root,
+        sources={one.task: sources_of(one, ("train", "valid")) for one in folders},
         images={split: len(some) for split, some in images.items()},
         faults=audit.faults,
         doubts=audit.doubts,
@@ -79,21 +100,21 @@ def check_data(
     )
 
 
-def _open(root: Path, cache: StepCache) -> DataFolder:
-    for task in _TASKS:
-        data = open_data(root, task, cache)
-        if data.table("train", task) or data.table("valid", task):
-            return data
-    patterns = ", ".join(one for task in _TASKS for one in data.table_patterns("train", task))
-    raise ClefkitError(
-        f"{root} has no table of concepts or captions in any edition's layout, such as "
-        f"{patterns}. {' '.join(data.damaged_zips)}".strip()
-    )
+def _open(root: Path, track: TrackChoice | None, cache: StepCache) -> list[DataFolder]:
+    """Return the folder as each task sees it, as each may have its own copy of the images."""
+    first = open_data(root, _TASKS[0], cache, track=track)
+    folders = [replace(first, task=task) for task in _TASKS]
+    labelled = [one for one in folders if one.rows("train") or one.rows("valid")]
+    for one in labelled or folders:
+        require_track(one)
+    if not labelled:
+        raise lacking(first, "table of concepts or captions", expected_tables(first, _TASKS))
+    return labelled
 
 
 @dataclass
 class _Audit:
-    data: DataFolder
+    folders: Sequence[DataFolder]
     cache: StepCache
     faults: list[Problem] = field(default_factory=list)
     doubts: list[Problem] = field(default_factory=list)
@@ -101,48 +122,53 @@ class _Audit:
     sketches: dict[str, Vectors] = field(default_factory=dict)
 
     def split(self, split: str) -> list[ImageFile]:
-        files, tables = self.data.images(split), self._tables(split)
-        folder = self.data.image_folder(split)
-        for table in tables:
-            name, listed = table.path.name, table.labels
-            # With no test image at all, a build only goes without its submission.
-            report = self._doubt if split == "test" and not folder else self._fault
-            report(f"IDs of {name} with no {split} image", (i for i in listed if i not in files))
-            if listed:
-                unlisted = (image_id for image_id in files if image_id not in listed)
-                self._doubt(f"Images of {split} with no row in {name}", unlisted)
-        if not folder:
-            return []
-        paths = {image_id: folder / names[0] for image_id, names in files.items()}
+        """Return the split's readable images, each once."""
+        images: dict[str, ImageFile] = {}
+        for data in self.folders:
+            if split != "test":
+                self._tables(data, split)
+            images = self._images(data.images(split), split) | images
+        return [images[image_id] for image_id in in_official_order(images)]
+
+    def _images(self, found: SplitImages, split: str) -> dict[str, ImageFile]:
+        self._fault("Faults in a table", found.faults)
+        files, name = found.paths(found.folders), found.listed_in or "the split"
+        # With no test image at all, a build only goes without its submission.
+        report = self._doubt if split == "test" and not files else self._fault
+        report(f"IDs of {name} with no {split} image", (i for i in found.ids if i not in files))
+        self._doubt(f"Images of {split} with no row in {name}", found.unlisted)
+        paths = {image_id: some[0] for image_id, some in files.items()}
         scans = scan_images(list(paths.values()), self.cache.root, self.cache, self._sketch)
-        repeated = {i: " and ".join(names) for i, names in files.items() if len(names) > 1}
+        repeated = {
+            i: " and ".join(path.name for path in some) for i, some in files.items() if some[1:]
+        }
         broken = {i: f"{p.name} ({scans[p].fault})" for i, p in paths.items() if scans[p].fault}
         for message, cases in (("share an ID", repeated), ("cannot be decoded", broken)):
             # A build opens only the images that a table lists.
-            used = {i: not tables or any(i in table.labels for table in tables) for i in cases}
-            self._fault(f"Images of {split} that {message}", (cases[i] for i in cases if used[i]))
-            unused = (cases[i] for i in cases if not used[i])
+            used = (cases[i] for i in cases if i in found.ids)
+            self._fault(f"Images of {split} that {message}", used)
+            unused = (cases[i] for i in cases if i not in found.ids)
             self._doubt(f"Unlisted images of {split} that {message}", unused)
-        return [
-            ImageFile(id=image_id, path=path, digest=scans[path].digest)
+        return {
+            image_id: ImageFile(id=image_id, path=path, digest=scans[path].digest)
             for image_id, path in paths.items()
             if image_id not in broken
-        ]
+        }
 
     def across_splits(self, images: Mapping[str, list[ImageFile]]) -> None:
         ids = Counter(image.id for some in images.values() for image in some)
         self._doubt("IDs in more than one split", (one for one, n in ids.items() if n > 1))
         self._doubt("Splits with no images", (split for split in images if not images[split]))
-        self._doubt("Zips that were passed over", self.data.damaged_zips)
+        for data in self.folders:
+            self._doubt("Files that are not used", doubts_of(data))
         if not any(split == "train" for _, split in self.labels):
             self._fault("Splits with no labels", ["train"])
-        lacking = (task for task in _TASKS if (task, "valid") not in self.labels)
         self._doubt(
             "Tables of valid that were not found, so runs of that task get no scores",
             (
-                " or ".join(self.data.table_patterns("valid", task))
-                for task in lacking
-                if (task, "train") in self.labels and images["valid"]
+                f"{data.task}, such as {' or '.join(data.layout.patterns(data.task, 'valid'))}"
+                for data in self.folders
+                if not data.rows("valid") and images["valid"]
             ),
         )
         train, valid = (
@@ -157,36 +183,35 @@ class _Audit:
         everything = [label for some in found.values() for label in some]
         return found | {"all": everything} if found else {}
 
-    def _tables(self, split: str) -> list[Table]:
-        if split == "test":
-            listing = self.data.id_list(split)
-            return [self._read(listing, None)] if listing else []
-        if manual := self.data.manual_table(split):
-            self._read(manual, "concepts", needed=split == "valid")
-        tables = [
-            self._read(path, task) for task in _TASKS if (path := self.data.table(split, task))
-        ]
-        for table in (table for table in tables if table.labels):
-            self.labels[table.task, split] = list(table.labels.values())
-            blank = (i for i, label in table.labels.items() if not "".join(label).strip())
-            what = "Blank captions" if table.task == "captions" else "Images with no concept"
-            self._doubt(f"{what} in {table.path.name}", blank)
-        return tables
+    def _tables(self, data: DataFolder, split: str) -> None:
+        if data.task == "concepts":
+            self._read(data.rows(split, "manual_concepts"), needed=split == "valid")
+        if labels := self._read(data.rows(split)):
+            self.labels[data.task, split] = list(labels.values())
+            blank = (i for i, label in labels.items() if not "".join(label).strip())
+            what = "Blank captions" if data.task == "captions" else "Images with no concept"
+            self._doubt(f"{what} in {data.images(split).listed_in}", blank)
 
-    def _read(self, path: Path, task: Task | None, needed: bool = True) -> Table:
-        table = read_table(path, task)
+    def _read(self, tables: Sequence[Rows], needed: bool = True) -> dict[str, Label]:
+        labels, repeated = joined(tables)
         report = self._fault if needed else self._doubt
-        report("Faults in a table", gold_faults(table, ids_only=task is None))
-        self._doubt("Doubts about a table", gold_doubts(table) if task else ())
-        return table
+        for rows in tables:
+            report("Faults in a table", gold_faults(rows.table))
+            self._doubt("Doubts about a table", gold_doubts(rows.table))
+        report("Faults in a table", repeated)
+        return labels
 
     def _sketch(self, digest: str, image: Any) -> None:
         self.sketches[digest] = sketch(image)
 
     def _fault(self, message: str, items: Iterable[str]) -> None:
-        if listed := list(items):
-            self.faults.append(Problem(message=message, items=listed))
+        _add(self.faults, Problem(message=message, items=list(items)))
 
     def _doubt(self, message: str, items: Iterable[str]) -> None:
-        if listed := list(items):
-            self.doubts.append(Problem(message=message, items=listed))
+        _add(self.doubts, Problem(message=message, items=list(items)))
+
+
+def _add(problems: list[Problem], problem: Problem) -> None:
+    """Both tasks, and both splits of a pooled table, may meet the same problem."""
+    if problem.items and problem not in problems:
+        problems.append(problem)

@@ -14,6 +14,7 @@ from pathlib import Path
 from clefkit.api import Reporter, SubmissionFormat
 from clefkit.curation.sets import LabelledSet, read_set
 from clefkit.curation.vocabulary import Vocabulary
+from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.findings import bullets
 from clefkit.data.writer import write_table
 from clefkit.errors import ClefkitError, UsageError
@@ -55,6 +56,7 @@ def merge_data(
     sets: Sequence[PathLike],
     out: PathLike,
     *,
+    track: TrackChoice | None = None,
     skip_bad_images: bool = False,
     reporter: Reporter | None = None,
 ) -> MergedData:
@@ -67,7 +69,7 @@ def merge_data(
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".merging-") as staging:
         cache = StepCache(Path(staging, "unpacked"), reporter or Reporter())
-        read = [read_set(one, cache) for one in sets]
+        read = [read_set(one, track, cache) for one in sets]
         _require_images(read, skip_bad_images, cache)
         vocabulary = Vocabulary(read)
         images: dict[Path, _Image] = {}

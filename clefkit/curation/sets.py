@@ -3,16 +3,17 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from clefkit.api import Reporter
 from clefkit.curation import columns
-from clefkit.curation.sheet import is_image_name, read_sheet
-from clefkit.data.dataset import require_training_files
-from clefkit.data.ids import without_ending
-from clefkit.data.reader import read_gold
+from clefkit.curation.sheet import read_sheet
+from clefkit.data.config import configured_files
+from clefkit.data.discovery.names import TRACKS, TrackChoice
+from clefkit.data.ids import is_image_name, without_ending
+from clefkit.data.sources import other_track_note, require_training_files
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.scoring.editions import open_data
 from clefkit.spec import parse_spec
@@ -33,7 +34,7 @@ class LabelledSet:
     """Why each of the other rows has no image."""
 
 
-def read_set(spec: PathLike, cache: StepCache) -> LabelledSet:
+def read_set(spec: PathLike, track: TrackChoice | None, cache: StepCache) -> LabelledSet:
     """Read `PATH` or `FILE:key=value,key=value`."""
     text, *rest = re.split(r":(?=\w+=)", os.fspath(spec), maxsplit=1)
     options = parse_spec(f"set:{rest[0]}").options if rest else {}
@@ -45,23 +46,27 @@ def read_set(spec: PathLike, cache: StepCache) -> LabelledSet:
         return _read_file(path, options, cache)
     if options:
         raise UsageError(f"{path} is a data folder, and only a CSV file takes options.")
-    return _read_folder(path, cache)
+    return _read_folder(path, track, cache)
 
 
-def _read_folder(root: Path, cache: StepCache) -> LabelledSet:
+def _read_folder(root: Path, track: TrackChoice | None, cache: StepCache) -> LabelledSet:
     """Take only the training split, so that the folder's validation scores stay honest."""
-    data = open_data(root, "concepts", cache)
-    require_training_files(data, "concepts")
-    table, folder = data.table("train", "concepts"), data.image_folder("train")
-    assert table is not None
-    assert folder is not None
-    files = data.images("train")
+    files = configured_files(root, own_only=True)
+    data = open_data(root, "concepts", cache, track=track, files=files)
+    if track and not all(map(data.has_track, TRACKS)):
+        data = replace(data, track=None)  # The choice is for the sets that have both.
+    require_training_files(data)
+    if note := other_track_note(data):
+        cache.note(f"{root}: {note}")
+    labels, images = data.labels("train"), data.images("train")
+    paths = images.paths(labels)
     found = LabelledSet(root, data.concept_names())
-    for image_id, cuis in read_gold(table, "concepts", cache).items():
-        if len(names := files.get(image_id, [])) == 1:
-            found.rows.append((folder / names[0], list(cuis)))
+    for image_id, cuis in labels.items():
+        own = [path for path in paths.get(image_id, ()) if is_image_name(path.name)]
+        if len(own) == 1:
+            found.rows.append((own[0], list(cuis)))
         else:
-            found.missing.append(f"{image_id} has {len(names) or 'no'} images in {folder}")
+            found.missing.append(f"{image_id} has {len(own) or 'no'} images in {images.places[0]}")
     return found
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clefkit.api import Reporter
 from clefkit.data.findings import Findings, bullets, fatal
-from clefkit.data.ids import IMAGE_ENDINGS
+from clefkit.data.ids import is_image_name
 from clefkit.data.records import read_records, split_cells, split_lines
 from clefkit.data.shape import ABOVE_HEADER, DELIMITERS
 from clefkit.data.text import read_text
@@ -59,10 +59,6 @@ def read_sheet(path: Path, reporter: Reporter) -> Sheet:
             reporter.warn(f"{path}: {finding}")
     columns = zip(header, zip(*rows.values(), strict=False), strict=False)
     return Sheet(path, list(rows), {name: cells for name, cells in columns if name})
-
-
-def is_image_name(cell: str) -> bool:
-    return cell.lower().endswith(IMAGE_ENDINGS)
 
 
 def _find_table(lines: Sequence[str]) -> tuple[str, int]:

@@ -4,8 +4,7 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from clefkit.api import Context, Reporter
 from clefkit.errors import ClefkitError
@@ -17,34 +16,25 @@ class Archive:
         self.path = path
         self._folders: dict[str, dict[str, zipfile.ZipInfo]] = {}
         try:
-            with zipfile.ZipFile(path) as archive:
-                entries = [entry for entry in archive.infolist() if not entry.is_dir()]
-        except zipfile.BadZipFile as error:
+            # Kept open: reading the list of 100,000 files again would take a second each time.
+            self._zip = zipfile.ZipFile(path)
+        except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
             raise self._damaged(error) from error
-        for entry in entries:
+        except OSError as error:
+            raise ClefkitError(f"{path} cannot be read: {error.strerror}.") from error
+        for entry in self._zip.infolist():
             folder, _, name = entry.filename.replace("\\", "/").rpartition("/")
-            if not name.startswith(".") and ":" not in name:
+            if name and not name.startswith(".") and ":" not in name:
                 self._folders.setdefault(folder, {})[name] = entry
 
-    def folders(self, pattern: str) -> list[str]:
-        """Return the folders that would match, were the zip unpacked in place or under its name."""
-        return [
-            folder
-            for folder in sorted(self._folders)
-            if _matches(folder, pattern) or _matches(f"{self.path.stem}/{folder}", pattern)
-        ]
-
-    def files(self, pattern: str) -> list[tuple[str, str]]:
-        parent, _, wanted = pattern.rpartition("/")
-        return [
-            (folder, name)
-            for folder in self.folders(parent)
-            for name in self.names(folder)
-            if fnmatchcase(name, wanted)
-        ]
+    def folders(self) -> list[str]:
+        return sorted(self._folders)
 
     def names(self, folder: str) -> list[str]:
         return sorted(self._folders[folder])
+
+    def size(self, folder: str, name: str) -> int:
+        return self._folders[folder][name].file_size
 
     def unpack(self, folder: str, names: Sequence[str], cache: StepCache) -> Path:
         """Return a folder with these files. Only bare names are used, so none can land outside."""
@@ -99,14 +89,11 @@ class Archive:
 
     def _extract(self, entries: Mapping[Path, zipfile.ZipInfo], reporter: Reporter) -> None:
         try:
-            with (
-                zipfile.ZipFile(self.path) as archive,
-                reporter.progress(f"Unpacking {self.path.name}", len(entries)) as advance,
-            ):
+            with reporter.progress(f"Unpacking {self.path.name}", len(entries)) as advance:
                 for path, entry in entries.items():
                     path.parent.mkdir(parents=True, exist_ok=True)
                     unfinished = path.with_name(".unpacking")
-                    with archive.open(entry) as source, unfinished.open("wb") as copy:
+                    with self._zip.open(entry) as source, unfinished.open("wb") as copy:
                         shutil.copyfileobj(source, copy)
                     unfinished.replace(path)
                     advance(1)
@@ -115,8 +102,3 @@ class Archive:
 
     def _damaged(self, error: Exception) -> ClefkitError:
         return ClefkitError(f"{self.path} is damaged or cut off ({error}). Download it again.")
-
-
-def _matches(path: str, pattern: str) -> bool:
-    parts, wanted = PurePosixPath(path).parts, PurePosixPath(pattern).parts
-    return len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from clefkit.data.discovery.stated import Files, located
 from clefkit.errors import ClefkitError, did_you_mean
 from clefkit.store.files import check_format
 from clefkit.store.runs import PathLike
@@ -21,6 +22,7 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     data: Path | None = None
+    files: Files = {}
     settings: dict[str, Any] = {}
 
 
@@ -31,13 +33,27 @@ def read_config(folder: Path) -> Config:
 
 def configured_data(data: PathLike | None) -> Path | None:
     """Return the data folder from the argument, `CLEFKIT_DATA` or `./clefkit.toml`."""
-    chosen = data or os.environ.get("CLEFKIT_DATA") or read_config(Path.cwd()).data
+    chosen = data or os.environ.get("CLEFKIT_DATA")
     if not chosen:
-        return None
+        config = read_config(Path.cwd())
+        if not (chosen := config.data):
+            return Path.cwd().resolve() if config.files else None
     folder = Path(chosen).expanduser().resolve()
     if not folder.is_dir():
         raise ClefkitError(f"The data folder {folder} does not exist, or is not a folder.")
     return folder
+
+
+def configured_files(data: Path, *, own_only: bool = False) -> Files:
+    """Return `[files]` of the data folder's `clefkit.toml` and, over it, the working directory's.
+
+    The second does not count where its `data` names another folder, or with `own_only`.
+    """
+    files = located(read_config(data).files, data)
+    config = Config() if own_only else read_config(Path.cwd())
+    if config.data is None or config.data.expanduser().resolve() == data:
+        files |= located(config.files, Path.cwd(), data)
+    return files
 
 
 def read_toml(path: Path, model: type[M], supported_format: int) -> M:
@@ -61,5 +77,5 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
         if key and key not in model.model_fields:
             faults[key] = f"There is no key '{key}'. {did_you_mean(key, model.model_fields)}"
         else:
-            faults.setdefault(key, f"'{key}': {detail['msg']}.")
+            faults.setdefault(key, f"'{key}': {detail['msg'].removeprefix('Value error, ')}.")
     return " ".join(faults.values())

@@ -1,15 +1,19 @@
 """Loads a data set for one task, and lists all its faults before anything is trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clefkit.api import Example, ImageFile, Reporter, Task
+from clefkit.api import Example, ImageFile, Reporter
 from clefkit.api.records import Label
+from clefkit.data.discovery.names import Track
+from clefkit.data.discovery.rows import Rows
+from clefkit.data.discovery.splits import SplitImages
 from clefkit.data.findings import bullets
-from clefkit.data.folder import DataFolder
-from clefkit.data.reader import gold_doubts, gold_faults, read_table
+from clefkit.data.folder import DataFolder, joined
+from clefkit.data.reader import gold_doubts, gold_faults
 from clefkit.data.scan import scan_images
+from clefkit.data.sources import doubts_of, require_training_files
 from clefkit.errors import ClefkitError
 
 _NAMED_IN_WARNING = 10
@@ -22,6 +26,7 @@ class ImageSet:
     images: tuple[ImageFile, ...] = ()
     labels: Mapping[str, Label] = field(default_factory=dict)
     manual: Mapping[str, Label] | None = None
+    tracks: Mapping[str, Track] = field(default_factory=dict)
 
     @property
     def readable(self) -> list[ImageFile]:
@@ -51,24 +56,29 @@ class Inspection:
     faults: list[str] = field(default_factory=list)
     bad_images: list[str] = field(default_factory=list)
 
-    def labels(self, path: Path, task: Task) -> dict[str, Label]:
-        table = read_table(path, task)
-        self.faults += gold_faults(table)
-        for doubt in gold_doubts(table):
-            self.reporter.warn(doubt)
-        return table.labels
+    def labels(self, tables: Sequence[Rows]) -> dict[str, Label]:
+        labels, repeated = joined(tables)
+        for rows in tables:
+            # A table that pools train and valid is met twice.
+            self.faults += [one for one in gold_faults(rows.table) if one not in self.faults]
+            for doubt in gold_doubts(rows.table):
+                self.reporter.warn(doubt)
+        self.faults += repeated
+        return labels
 
     def images(
-        self, ids: Sequence[str], files: Mapping[str, list[str]], folder: Path
+        self, ids: Collection[str], files: Mapping[str, Sequence[Path]], folder: Path
     ) -> tuple[ImageFile, ...]:
-        paths = {image_id: folder / files[image_id][0] for image_id in ids if image_id in files}
+        """`folder` is where the images that have no file were expected."""
+        paths = {image_id: files[image_id][0] for image_id in ids if image_id in files}
         scans = scan_images(list(paths.values()), self.cache, self.reporter)
         for image_id in ids:
             if image_id not in paths:
                 self.bad_images.append(f"{image_id} has no image in {folder}")
             elif len(files[image_id]) > 1:
-                names = " and ".join(files[image_id])
-                self.faults.append(f"{folder}: repeated ID: {names} are both {image_id}")
+                names = " and ".join(path.name for path in files[image_id])
+                place = paths[image_id].parent
+                self.faults.append(f"{place}: repeated ID: {names} are both {image_id}")
             elif fault := scans[paths[image_id]].fault:
                 self.bad_images.append(f"{paths[image_id]} cannot be decoded: {fault}")
         return tuple(
@@ -78,7 +88,7 @@ class Inspection:
             for image_id in ids
         )
 
-    def conclude(self, skip_bad_images: bool) -> None:
+    def conclude(self, skip_bad_images: bool, subject: str = "The data") -> None:
         faults = self.faults + ([] if skip_bad_images else self.bad_images)
         if not faults:
             return
@@ -86,43 +96,23 @@ class Inspection:
         remedy = ""
         if self.bad_images and not skip_bad_images:
             remedy = "\nMend the images, or pass --skip-bad-images to go on without them."
-        raise ClefkitError(f"The data has {count}:{bullets(faults)}{remedy}")
+        raise ClefkitError(f"{subject} has {count}:{bullets(faults)}{remedy}")
 
 
 def load_dataset(
-    folder: DataFolder,
-    task: Task,
-    *,
-    skip_bad_images: bool,
-    cache: Path,
-    reporter: Reporter,
-    manual_splits: Sequence[str] = ("valid",),
+    folder: DataFolder, *, skip_bad_images: bool, manual_splits: Sequence[str] = ("valid",)
 ) -> DataSet:
-    require_training_files(folder, task)
-    inspection = Inspection(cache, reporter)
+    require_training_files(folder)
+    inspection = Inspection(folder.cache.root, folder.cache)
     dataset = DataSet(
-        train=_labelled_split(folder, "train", task, inspection, "train" in manual_splits),
-        valid=_labelled_split(folder, "valid", task, inspection, "valid" in manual_splits),
+        train=labelled_split(folder, "train", inspection, "train" in manual_splits),
+        valid=labelled_split(folder, "valid", inspection, "valid" in manual_splits),
         test=_test_split(folder, inspection),
     )
     inspection.conclude(skip_bad_images)
-    for warning in [*folder.damaged_zips, *_doubts(dataset)]:
-        reporter.warn(warning)
+    for warning in [*doubts_of(folder), *_doubts(dataset)]:
+        folder.cache.warn(warning)
     return dataset
-
-
-def require_training_files(folder: DataFolder, task: Task) -> None:
-    def lacks(what: str, patterns: list[str]) -> ClefkitError:
-        return ClefkitError(
-            f"{folder.root} has no {what}. Looked for {', '.join(patterns)}, also inside zips."
-            + bullets(folder.damaged_zips)
-        )
-
-    if not folder.table("train", task):
-        raise lacks(f"training {task}", folder.table_patterns("train", task))
-    for split in ("train", "valid"):
-        if folder.table(split, task) and not folder.image_names(split):
-            raise lacks(f"{split} images", folder.image_patterns(split))
 
 
 def name_some(ids: Sequence[str]) -> str:
@@ -130,39 +120,39 @@ def name_some(ids: Sequence[str]) -> str:
     return ", ".join(ids[:_NAMED_IN_WARNING]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _labelled_split(
-    folder: DataFolder, split: str, task: Task, inspection: Inspection, with_manual: bool
+def labelled_split(
+    folder: DataFolder, split: str, inspection: Inspection, with_manual: bool = False
 ) -> ImageSet:
-    table, image_folder = folder.table(split, task), folder.image_folder(split)
-    if table is None or image_folder is None:
+    if not (tables := folder.rows(split)):
         return ImageSet()
-    labels = inspection.labels(table, task)
-    manual = None
-    if with_manual and task == "concepts" and (manual_table := folder.manual_table(split)):
-        manual = inspection.labels(manual_table, task)
-    files = folder.images(split)
-    if labels and (unlabelled := [image_id for image_id in files if image_id not in labels]):
+    labels, manual = inspection.labels(tables), None
+    if with_manual and folder.task == "concepts" and folder.rows(split, "manual_concepts"):
+        manual = inspection.labels(folder.rows(split, "manual_concepts"))
+    found = folder.images(split)
+    if found.unlisted:
         inspection.reporter.warn(
-            f"Images with no row in {table.name} are not used: {name_some(unlabelled)}."
+            f"Images with no row in {found.listed_in} are not used: {name_some(found.unlisted)}."
         )
-    return ImageSet(inspection.images(list(labels), files, image_folder), labels, manual)
+    return ImageSet(_inspected(found, folder, inspection), labels, manual, found.ids)
 
 
 def _test_split(folder: DataFolder, inspection: Inspection) -> ImageSet:
-    image_folder = folder.image_folder("test")
-    if image_folder is None:
+    found = folder.images("test")
+    if not found.folders:
         return ImageSet()
-    files = folder.images("test")
-    ids = list(files)
-    if listing := folder.id_list("test"):
-        table = read_table(listing)
-        inspection.faults += gold_faults(table, ids_only=True)
-        ids = list(table.labels)
-        if ids and (unlisted := [image_id for image_id in files if image_id not in table.labels]):
-            inspection.reporter.warn(
-                f"Test images that {listing.name} does not list get no row: {name_some(unlisted)}."
-            )
-    return ImageSet(inspection.images(ids, files, image_folder))
+    inspection.faults += found.faults
+    if found.unlisted:
+        inspection.reporter.warn(
+            f"Test images that {found.listed_in} does not list get no row: "
+            f"{name_some(found.unlisted)}."
+        )
+    return ImageSet(_inspected(found, folder, inspection), tracks=found.ids)
+
+
+def _inspected(
+    found: SplitImages, folder: DataFolder, inspection: Inspection
+) -> tuple[ImageFile, ...]:
+    return inspection.images(found.ids, found.paths(found.ids), [*found.places, folder.root][0])
 
 
 def _doubts(dataset: DataSet) -> list[str]:

@@ -1,161 +1,208 @@
-"""Finds a data set's files through an edition's layout, unpacked or still in their zips."""
+"""A data folder as splits: the rows and the images of train, valid and test."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import TypeVar
 
 from clefkit.api import Layout, Task
-from clefkit.data.archives import Archive
-from clefkit.data.ids import IMAGE_ENDINGS, in_official_order, without_ending
-from clefkit.data.reader import read_ids, read_pairs
+from clefkit.api.records import Label
+from clefkit.data.discovery import names
+from clefkit.data.discovery.ambiguity import AmbiguityError
+from clefkit.data.discovery.id_lists import ListFinder
+from clefkit.data.discovery.images import ImageFinder
+from clefkit.data.discovery.layouts import LayoutFiles
+from clefkit.data.discovery.listing import Listing
+from clefkit.data.discovery.names import TRACKS, Track, TrackChoice
+from clefkit.data.discovery.rows import Rows
+from clefkit.data.discovery.splits import Labelled, SplitFinder, SplitImages
+from clefkit.data.discovery.stated import Files, StatedFiles
+from clefkit.data.discovery.table_file import Kind, TableFile
+from clefkit.data.discovery.tables import TableFinder
+from clefkit.data.findings import bullets
+from clefkit.data.lookups import read_attributions, read_concept_names
+from clefkit.data.reader import read_pairs, usable_as_gold
 from clefkit.errors import ClefkitError
-from clefkit.store.keys import file_digest
 from clefkit.store.steps import StepCache
 
-
-class _ImageSource(NamedTuple):
-    place: Path
-    names: list[str]
-    open: Callable[[], Path]
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataFolder:
-    root: Path
-    layout: Layout
-    cache: StepCache
-    _sources: dict[str, _ImageSource | None] = field(default_factory=dict)
+    """Files are looked for when they are asked for. A test split's labels are never used."""
 
-    def table(self, split: str, task: Task) -> Path | None:
-        return self._file(self.table_patterns(split, task))
-
-    def table_patterns(self, split: str, task: Task) -> list[str]:
-        layout = self.layout
-        return self._fill(layout.concepts if task == "concepts" else layout.captions, split)
-
-    def manual_table(self, split: str) -> Path | None:
-        return self._file(self._fill(self.layout.manual_concepts, split))
-
-    def id_list(self, split: str) -> Path | None:
-        return self._file(self._fill(self.layout.ids, split))
-
-    def concept_names(self) -> dict[str, str]:
-        table = self._file(list(self.layout.concept_names))
-        return read_pairs(table) if table else {}
-
-    def image_patterns(self, split: str) -> list[str]:
-        return self._fill(self.layout.images, split)
-
-    def image_names(self, split: str) -> list[str]:
-        """Return the names of a split's image files, without unpacking any."""
-        source = self._image_source(split)
-        return source.names if source else []
-
-    def image_folder(self, split: str) -> Path | None:
-        source = self._image_source(split)
-        return source.open() if source else None
-
-    def is_table(self, path: Path) -> bool:
-        layout = self.layout
-        patterns = (*layout.concepts, *layout.manual_concepts, *layout.captions, *layout.ids)
-        filled = [
-            one for split in ("train", "valid", "test") for one in self._fill(patterns, split)
-        ]
-        return any(file.resolve() == path.resolve() for one in filled for file in self._glob(one))
-
-    def images(self, split: str) -> dict[str, list[str]]:
-        """Return a split's file names by ID, in official order."""
-        names = self.image_names(split)
-        if table := self._file(self._fill(self.layout.file_names, split)):
-            present = set(names)
-            return {key: [name] for key, name in read_pairs(table).items() if name in present}
-        return by_id(names)
-
-    def ids(self, split: str, task: Task) -> list[str]:
-        """Return a split's IDs in their official order. A test split's labels are never read."""
-        listing = self.id_list(split)
-        if split != "test":
-            listing = self.table(split, task) or listing
-        return read_ids(listing) if listing else list(self.images(split))
+    listing: Listing
+    task: Task
+    layouts: Sequence[Layout]
+    """The first that names a table of the task is followed."""
+    files: Files = field(default_factory=dict)
+    track: TrackChoice | None = None
+    """As the user stated it."""
+    doubts: dict[str, None] = field(default_factory=dict, init=False)
+    """The warnings about what was asked for so far."""
+    _rows: dict[tuple[str, Kind], list[Rows]] = field(default_factory=dict, init=False)
+    _images: dict[str, SplitImages] = field(default_factory=dict, init=False)
 
     @property
-    def damaged_zips(self) -> list[str]:
-        """Why some zips were passed over. That matters only if a needed file is not found."""
-        return [str(one) for one in self._opened if isinstance(one, ClefkitError)]
+    def root(self) -> Path:
+        return self.listing.root
+
+    @property
+    def cache(self) -> StepCache:
+        return self.listing.cache
 
     @cached_property
-    def _opened(self) -> list[Archive | ClefkitError]:
-        opened: list[Archive | ClefkitError] = []
-        for path in sorted(self.root.glob("[!.]*.zip")):
-            try:
-                opened.append(Archive(path))
-            except ClefkitError as error:
-                opened.append(error)
-        return opened
+    def layout(self) -> LayoutFiles:
+        choices = [LayoutFiles(layout, self.listing) for layout in self.layouts]
+        with_tables = (
+            one for one in choices if one.table(self.task, "train") or one.table(self.task, "valid")
+        )
+        return next(with_tables, choices[0])
 
-    @property
-    def _archives(self) -> list[Archive]:
-        return [one for one in self._opened if isinstance(one, Archive)]
+    @cached_property
+    def tracks(self) -> tuple[Track, ...]:
+        """The stated ones, else those of the layout's training table, else the first there is."""
+        if self.track:
+            return names.tracks_chosen(self.track)
+        if in_layout := self._tables.layout_tracks(self.task, "train"):
+            return tuple(track for track in TRACKS if track in in_layout)
+        trained = (track for track in TRACKS if self._tables.has(self.task, "train", track))
+        first: Track = next(chain(trained, filter(self.has_track, TRACKS)), "original")
+        return (first,)
 
-    def _fill(self, patterns: tuple[str, ...], split: str) -> list[str]:
-        name = self.layout.split_names.get(split, split)
-        return [pattern.format(split=name) for pattern in patterns]
+    def has_track(self, track: Track) -> bool:
+        if any(self._tables.has(self.task, split, track) for split in ("train", "valid")):
+            return True
+        try:
+            return bool(replace(self._splits, doubts={}).test([track], {}).folders)
+        except AmbiguityError:
+            return True
 
-    def _glob(self, pattern: str) -> list[Path]:
-        return sorted(path for path in self.root.glob(pattern) if not path.name.startswith("."))
+    def rows(self, split: str, kind: Kind | None = None) -> list[Rows]:
+        """Return the labels of train or valid: those of the task, unless `kind` names others."""
+        wanted: Kind = kind or self.task
+        if (split, wanted) not in self._rows:
+            # What the layout names is taken whole, unless a track was asked for.
+            in_layout = [] if self.track else self._tables.layout_tracks(wanted, split)
+            self._rows[split, wanted] = self._unless_ambiguous(
+                lambda: self._tables.rows(wanted, split, in_layout or self.tracks), []
+            )
+        return self._rows[split, wanted]
 
-    def _file(self, patterns: list[str]) -> Path | None:
-        for pattern in patterns:
-            files = [path for path in self._glob(pattern) if path.is_file()]
-            if len(files) > 1 and len(set(map(file_digest, files))) > 1:
-                raise ClefkitError(f"Keep only one of {' and '.join(map(str, files))}.")
-            if files:
-                return files[0]
-        for pattern in patterns:
-            for archive in self._archives:
-                for inner, name in archive.files(pattern):
-                    return archive.unpack(inner, [name], self.cache) / name
-        return None
+    def labels(self, split: str, kind: Kind | None = None) -> dict[str, Label]:
+        """Return a split's gold labels, or refuse tables that have faults."""
+        for rows in self.rows(split, kind):
+            usable_as_gold(rows.table, self.cache)
+        labels, faults = joined(self.rows(split, kind))
+        if faults:
+            raise ClefkitError(f"The gold labels cannot be used:{bullets(faults)}")
+        return labels
 
-    def _image_source(self, split: str) -> _ImageSource | None:
-        """Take the source that has every image: an unzip may have stopped half way."""
-        if split not in self._sources:
-            sources = [source for source in self._image_sources(split) if source.names]
-            fullest = max(sources, key=lambda source: len(source.names), default=None)
-            for other in sources:
-                if fullest and (strays := set(other.names).difference(fullest.names)):
-                    raise ClefkitError(
-                        f"The {split} images are in several places: {other.place} has "
-                        f"{min(strays)}, and {fullest.place} does not. Put them all in one folder."
-                    )
-            self._sources[split] = fullest
-        return self._sources[split]
+    def images(self, split: str) -> SplitImages:
+        if split not in self._images:
+            labelled = {one: self.rows(one) for one in ("train", "valid")}
+            self._images[split] = (
+                self._test_images(labelled)
+                if split == "test"
+                else self._splits.labelled(split, self.tracks, labelled)
+            )
+        return self._images[split]
 
-    def _image_sources(self, split: str) -> Iterator[_ImageSource]:
-        patterns = self.image_patterns(split)
-        for folder in (path for one in patterns for path in self._glob(one) if path.is_dir()):
-            yield _ImageSource(folder, image_names(folder), folder.absolute)
-        for archive in self._archives:
-            for inner in (folder for one in patterns for folder in archive.folders(one)):
-                names = list(filter(_is_image, archive.names(inner)))
-                unpack = partial(archive.unpack, inner, names, self.cache)
-                yield _ImageSource(archive.path, names, unpack)
+    def ids(self, split: str) -> dict[str, Track]:
+        """Return a split's IDs in their official order, each with its track."""
+        if split != "test" and (rows := self.rows(split)):
+            self.labels(split)  # A table with faults may have lost rows.
+            return {key: track for one in rows for key, track in one.tracks.items()}
+        if faults := self.images(split).faults:
+            raise ClefkitError(f"The list of IDs cannot be used:{bullets(faults)}")
+        return self.images(split).ids
+
+    def tables_of(self, kind: Kind) -> list[TableFile]:
+        """Return the tables of concept names or of attributions, the most trusted first."""
+        if stated := self._stated.tables(kind):
+            return stated
+        named = self.layout.table(kind)
+        if named and len(self.tracks) == 1 and self._follows_layout:
+            return [named]
+        found = [one for one in self.listing.tables if kind in one.kinds and one is not named]
+        own = [one for one in found if (names.track_in(*one.parts) or "original") in self.tracks]
+        return [*([named] if named else []), *(own or found)]
+
+    def concept_names(self) -> dict[str, str]:
+        return _merged(read_concept_names(one.local) for one in self.tables_of("concept_names"))
+
+    def concept_names_by_layout(self) -> dict[str, str]:
+        """Return the names that release 0.1.0 read. Its models have them in their keys."""
+        file = self.layout.table("concept_names")
+        return read_pairs(file.local) if file else {}
+
+    def attributions(self) -> dict[str, str]:
+        return _merged(read_attributions(one.local) for one in self.tables_of("attribution"))
+
+    def is_table(self, path: Path) -> bool:
+        """Say whether a file is one of the data set's tables, by the layout or by its name."""
+        kinds = ("concepts", "manual_concepts", "captions", "ids")
+        patterns = [
+            p for kind in kinds for one in names.SPLITS for p in self.layout.patterns(kind, one)
+        ]
+        own = [file for pattern in patterns for file in self.layout.glob(pattern)]
+        own += [one.path for one in self.listing.tables if names.is_standard(one.stem)]
+        own += [file for files in self.files.values() for file in files]
+        return path.resolve() in {file.resolve() for file in own}
+
+    @cached_property
+    def _stated(self) -> StatedFiles:
+        return StatedFiles(self.files, self.listing)
+
+    @cached_property
+    def _tables(self) -> TableFinder:
+        return TableFinder(self.listing, self._stated, self.layout)
+
+    @cached_property
+    def _splits(self) -> SplitFinder:
+        images = ImageFinder(self.listing, self._stated, self.layout)
+        lists = ListFinder(self.listing, self._stated, self.layout, self._follows_layout)
+        return SplitFinder(images, lists, self.doubts)
+
+    @cached_property
+    def _follows_layout(self) -> bool:
+        """Whether the layout alone gives enough to train on."""
+        in_layout = self._tables.layout_tracks(self.task, "train")
+        return bool(in_layout and self.layout.image_folders("train"))
+
+    def _test_images(self, labelled: Labelled) -> SplitImages:
+        if not self._follows_layout or not (in_layout := self._splits.lists.layout_tracks()):
+            search = partial(self._splits.test, self.tracks, labelled)
+            return self._unless_ambiguous(search, SplitImages())
+        return self._splits.test(self.tracks if self.track else in_layout, labelled)
+
+    def _unless_ambiguous(self, find: Callable[[], T], nothing: T) -> T:
+        """Other files never stop a folder that follows a layout: it goes without, and says so."""
+        try:
+            return find()
+        except AmbiguityError as error:
+            if not self._follows_layout or self.track:
+                raise
+            self.doubts[f"None of these is used. {error}"] = None
+            return nothing
 
 
-def image_names(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.iterdir() if _is_image(path.name))
+def joined(tables: Sequence[Rows]) -> tuple[dict[str, Label], list[str]]:
+    """Return the labels of a split's tables, and a fault for each that repeats another's IDs."""
+    labels: dict[str, Label] = {}
+    faults = []
+    for rows in tables:
+        if repeated := labels.keys() & rows.tracks:
+            faults.append(f"{rows.file.path}: repeated ID: another table has {min(repeated)} too")
+        labels |= rows.labels
+    return labels, faults
 
 
-def by_id(names: Iterable[str]) -> dict[str, list[str]]:
-    """Return file names by ID, in official order. Two files can claim one ID."""
-    found: dict[str, list[str]] = {}
-    for name in names:
-        found.setdefault(without_ending(name), []).append(name)
-    return {image_id: found[image_id] for image_id in in_official_order(found)}
-
-
-def _is_image(name: str) -> bool:
-    # macOS leaves a hidden `._name.jpg` beside each file on a foreign disk.
-    return name.lower().endswith(IMAGE_ENDINGS) and not name.startswith(".")
+def _merged(tables: Iterable[dict[str, str]]) -> dict[str, str]:
+    merged: dict[str, str] = {}
+    for table in tables:
+        merged = {key: text for key, text in table.items() if text} | merged
+    return merged

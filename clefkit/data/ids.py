@@ -10,8 +10,12 @@ IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".gif", ".web
 _CHALLENGE_YEAR = re.compile(r"ImageCLEF\D*?_(20\d\d)_", re.IGNORECASE)
 
 
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_ENDINGS)
+
+
 def without_ending(name: str) -> str:
-    return name.rpartition(".")[0] if name.lower().endswith(IMAGE_ENDINGS) else name
+    return name.rpartition(".")[0] if is_image_name(name) else name
 
 
 def in_official_order(ids: Iterable[str]) -> list[str]:

@@ -91,20 +91,18 @@ def gold_doubts(table: Table) -> list[str]:
     return [f"{table.path}: {finding}" for finding in table.findings if finding.cause.inferred]
 
 
-def read_gold(path: Path, task: Task, reporter: Reporter) -> dict[str, Label]:
-    table = read_table(path, task)
+def usable_as_gold(table: Table, reporter: Reporter) -> Table:
     if faults := gold_faults(table):
         raise ClefkitError(f"The gold labels cannot be used:{bullets(faults)}")
     for doubt in gold_doubts(table):
         reporter.warn(doubt)
-    return table.labels
+    return table
 
 
-def read_ids(path: Path) -> list[str]:
-    table = read_table(path)
+def usable_as_ids(table: Table) -> Table:
     if faults := gold_faults(table, ids_only=True):
         raise ClefkitError(f"The list of IDs cannot be used:{bullets(faults)}")
-    return list(table.labels)
+    return table
 
 
 def read_pairs(path: Path) -> dict[str, str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from clefkit.api import ImageFile, Reporter
+from clefkit.data.ids import IMAGE_ENDINGS, is_image_name
 from clefkit.store.files import write_bytes
 from clefkit.store.keys import digest
 
@@ -31,10 +32,18 @@ class Scan(NamedTuple):
 def scan_images(
     paths: Sequence[Path], cache: Path, reporter: Reporter, visit: Visit | None = None
 ) -> dict[Path, Scan]:
-    """Scan images of one folder."""
-    if not paths:
-        return {}
-    folder = paths[0].parent
+    by_folder: dict[Path, list[Path]] = {}
+    for path in paths:
+        by_folder.setdefault(path.parent, []).append(path)
+    scans: dict[Path, Scan] = {}
+    for folder, some in by_folder.items():
+        scans |= _scan_folder(folder, some, cache, reporter, visit)
+    return scans
+
+
+def _scan_folder(
+    folder: Path, paths: Sequence[Path], cache: Path, reporter: Reporter, visit: Visit | None
+) -> dict[Path, Scan]:
     index_file = cache / "image-index" / f"{digest([_INDEX_FORMAT, str(folder)])}.json"
     index = _read_index(index_file)
     stamps = {path: _stamp(path) for path in paths}
@@ -50,7 +59,10 @@ def scan_images(
         finally:
             pool.shutdown(cancel_futures=True)
             sound = {stamps[path]: scan.digest for path, scan in scans.items() if not scan.fault}
-            write_bytes(index_file, json.dumps(sound).encode())
+            # The folder may also hold another split, whose entries stay.
+            names = {path.name for path in paths}
+            kept = {key: one for key, one in index.items() if key.partition("/")[0] not in names}
+            write_bytes(index_file, json.dumps(kept | sound).encode())
     return scans
 
 
@@ -72,6 +84,8 @@ def _read_index(path: Path) -> dict[str, str]:
 def _scan(path: Path, visit: Visit | None) -> Scan:
     from PIL import UnidentifiedImageError  # Most scoring needs no Pillow.
 
+    if not is_image_name(path.name):
+        return Scan("", _unknown_ending(path))
     try:
         image = ImageFile(id=path.name, path=path, digest="").open()
     except UnidentifiedImageError:
@@ -83,3 +97,9 @@ def _scan(path: Path, visit: Visit | None) -> Scan:
     if visit:
         visit(pixels.hexdigest(), image)
     return Scan(pixels.hexdigest(), "")
+
+
+def _unknown_ending(path: Path) -> str:
+    if path.suffix.lower() in (".dcm", ".dicom"):
+        return "DICOM is not read; convert it to PNG"
+    return f"its ending is unknown; rename or convert it to one of {', '.join(IMAGE_ENDINGS)}"

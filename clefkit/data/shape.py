@@ -19,8 +19,8 @@ SWAPPED_COLUMNS = Cause("the ID is not the first column")
 AMBIGUOUS_COLUMNS = fatal("several columns could hold the labels; keep the ID and one of them")
 
 _LINES_SEARCHED = 50
-_ID_NAMES = {"id", "ids", "imageid", "image", "imagename", "filename", "file"}
-_TASK_OF_NAME: dict[str, Task] = {
+ID_NAMES = {"id", "ids", "imageid", "image", "imagename", "filename", "file"}
+TASK_OF_NAME: dict[str, Task] = {
     **dict.fromkeys(("cuis", "cui", "concepts", "concept", "tags"), "concepts"),
     **dict.fromkeys(("caption", "captions"), "captions"),
 }
@@ -76,24 +76,24 @@ def _after_title(head: Sequence[str], delimiter: str) -> int:
 
 
 def is_header(cells: Sequence[str]) -> bool:
-    names = [_plain(cell) for cell in cells if cell.strip()]
-    if any(name in _TASK_OF_NAME for name in names):
-        return any(name in _ID_NAMES for name in names)
-    return bool(names) and names[0] in _ID_NAMES and not any(map(str.isdigit, "".join(names)))
+    names = [plain_heading(cell) for cell in cells if cell.strip()]
+    if any(name in TASK_OF_NAME for name in names):
+        return any(name in ID_NAMES for name in names)
+    return bool(names) and names[0] in ID_NAMES and not any(map(str.isdigit, "".join(names)))
 
 
-def _plain(name: str) -> str:
+def plain_heading(name: str) -> str:
     return re.sub(r"[\s_\-\"'#\ufeff]", "", name).lower()
 
 
 def _shape_from_header(
     head: Sequence[str], index: int, delimiter: str, wanted: Task | None, findings: Findings
 ) -> Shape:
-    names = [_plain(cell) for cell in split_cells(head[index], delimiter)]
-    id_column = names.index("id" if "id" in names else next(n for n in names if n in _ID_NAMES))
+    names = [plain_heading(cell) for cell in split_cells(head[index], delimiter)]
+    id_column = names.index("id" if "id" in names else next(n for n in names if n in ID_NAMES))
     others = [at for at, name in enumerate(names) if name and at != id_column]
-    known = [at for at in others if names[at] in _TASK_OF_NAME]
-    choices = [at for at in known if _TASK_OF_NAME[names[at]] == wanted] or known or others
+    known = [at for at in others if names[at] in TASK_OF_NAME]
+    choices = [at for at in known if TASK_OF_NAME[names[at]] == wanted] or known or others
     if len(choices) > 1:
         findings.add(AMBIGUOUS_COLUMNS, index + 1, head[index])
     value_column = choices[0] if choices else id_column + 1
@@ -119,7 +119,7 @@ def _shape_from_header(
         width=max(value_column, *(at for at, name in enumerate(names) if name)) + 1,
         id_column=id_column,
         value_column=value_column,
-        task=_TASK_OF_NAME.get(names[value_column]) if choices else None,
+        task=TASK_OF_NAME.get(names[value_column]) if choices else None,
     )
 
 

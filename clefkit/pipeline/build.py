@@ -173,6 +173,10 @@ def _manifest(job: Job, predictor: Predictor, folder: Path) -> Manifest:
             unreadable=dataset.train.unreadable
             + dataset.valid.unreadable
             + dataset.test.unreadable,
+            track=job.recipe.track,
+            files=job.recipe.files,
+            sources=job.sources,
+            extra=list(job.extra),
         ),
         stages=[stage.record() for stage in predictor.chain.stages],
         baseline=predictor.baseline.record() if predictor.baseline else None,

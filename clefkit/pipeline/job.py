@@ -10,23 +10,27 @@ from typing import Any
 from clefkit import registry
 from clefkit.api import Edition, ImageFile, Reporter, Task
 from clefkit.api.plugin import Affects
-from clefkit.data.config import CONFIG_FILE, configured_data, read_config
-from clefkit.data.dataset import DataSet, require_training_files
+from clefkit.data.config import CONFIG_FILE, configured_data, configured_files, read_config
+from clefkit.data.dataset import DataSet
+from clefkit.data.discovery.stated import Files, located
+from clefkit.data.findings import bullets
 from clefkit.data.sample.folder import cached_sample
+from clefkit.data.sources import as_lines, other_track_note, require_training_files, sources_of
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.pipeline.chain import Chain, make_stage
 from clefkit.pipeline.leaks import trace_exposure
 from clefkit.pipeline.lesson import Lesson
-from clefkit.pipeline.loading import hash_of, load_lesson
+from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.plan import Plan, make_plan, task_of
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe import Recipe
 from clefkit.pipeline.settings import Settings
 from clefkit.pipeline.stage import identity_of
 from clefkit.pipeline.upstream import StoredRun, with_sources
-from clefkit.scoring.editions import edition_of_data, open_data
+from clefkit.scoring.editions import open_data, with_edition
 from clefkit.store.exposure import Exposure
 from clefkit.store.keys import digest
+from clefkit.store.manifest import DataSource, ExtraRecord
 from clefkit.store.runs import check_name, check_replaceable
 from clefkit.store.steps import StepCache
 
@@ -41,6 +45,8 @@ class Job:
     """Fully resolved."""
     task: Task
     data_root: Path
+    sources: list[DataSource]
+    extra: Sequence[ExtraRecord]
     dataset: DataSet
     hashes: dict[str, str]
     lesson: Lesson
@@ -83,13 +89,23 @@ def set_up(
     if name and root / name in with_sources(upstream):
         raise UsageError(f"A run cannot replace @{name}, which it uses. Choose another --name.")
 
-    edition = edition_of_data(data_root, task, recipe.edition, cache)
-    files = open_data(data_root, task, cache, edition)
-    require_training_files(files, task)
+    outside = list(dict.fromkeys(Path(one).expanduser().resolve() for one in recipe.extra_train))
+    named = _stated_files(recipe, stated_data)
+    files = open_data(data_root, task, cache, track=recipe.track, files=named, excluded=outside)
+    files, edition = with_edition(files, recipe.edition)
+    extra = open_extra(outside, files)
+    for one in (files, *extra):
+        require_training_files(one)
+    sources = sources_of(files, manual_splits(plan.split))
+    if stated_data:
+        cache.note(f"Data in {data_root}:{bullets(as_lines(sources))}")
+    if note := other_track_note(files):
+        cache.note(note)
     predictor = _unfitted(plan, edition, cache)
     for stage in predictor.stages if fetch else ():
         stage.prepare()
-    dataset, lesson = load_lesson(files, task, recipe.skip_bad_images, plan.split, cache)
+    loaded = load_data(files, extra, plan.split, recipe.skip_bad_images)
+    dataset, lesson = loaded.dataset, loaded.lesson
     hashes = {
         "train": lesson.source,
         "valid": hash_of(dataset.valid),
@@ -105,6 +121,9 @@ def set_up(
         recipe=Recipe(
             data=stated_data,
             sample=stated_data is None,
+            track=recipe.track,
+            files=named,
+            extra_train=outside,
             edition=edition.name,
             skip_bad_images=recipe.skip_bad_images,
             split=plan.split,
@@ -112,6 +131,8 @@ def set_up(
         ),
         task=task,
         data_root=data_root,
+        sources=sources,
+        extra=loaded.extra,
         dataset=dataset,
         hashes=hashes,
         lesson=lesson,
@@ -124,7 +145,15 @@ def set_up(
 
 
 def stated_data_of(recipe: Recipe) -> Path | None:
-    return None if recipe.sample and not recipe.data else configured_data(recipe.data)
+    if recipe.sample and not recipe.data:
+        return None
+    return configured_data(recipe.data) or (Path.cwd().resolve() if recipe.files else None)
+
+
+def _stated_files(recipe: Recipe, data: Path | None) -> Files:
+    if data is None:
+        return {}
+    return located(recipe.files, Path.cwd(), data) or configured_files(data)
 
 
 def resolve(
@@ -181,7 +210,7 @@ def _targets(
 
 def _identity(plan: Plan, edition: str, hashes: Mapping[str, str], lesson: Lesson) -> str:
     systems = [identity_of(system, Affects.DECISION) for system in plan.systems]
-    return digest([systems, plan.copies, plan.split, edition, hashes, lesson.data.names])
+    return digest([systems, plan.copies, plan.split, edition, hashes, lesson.layout_names])
 
 
 def _default_name(plan: Plan, identity: str) -> str:

@@ -1,50 +1,98 @@
 """From a data folder to a lesson."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from clefkit.api import Task, TrainingData
+from clefkit.api import ImageFile, TrainingData
+from clefkit.data.config import configured_files
 from clefkit.data.dataset import DataSet, ImageSet, load_dataset
+from clefkit.data.discovery.rows import divide_ids
+from clefkit.data.extra import load_extra
 from clefkit.data.folder import DataFolder
 from clefkit.data.merged import redraw_valid
 from clefkit.data.splits import SplitOptions, train_and_tune
-from clefkit.pipeline.lesson import Lesson
+from clefkit.errors import ClefkitError
+from clefkit.pipeline.lesson import Lesson, unlabelled
+from clefkit.scoring.editions import open_data
 from clefkit.store.keys import digest
-from clefkit.store.steps import StepCache
+from clefkit.store.manifest import ExtraRecord
 
 
-def load_lesson(
-    files: DataFolder, task: Task, skip_bad_images: bool, split: SplitOptions, cache: StepCache
-) -> tuple[DataSet, Lesson]:
-    dataset = _load(files, task, skip_bad_images, split, cache)
-    return dataset, Lesson(_training_data(dataset, files, split), hash_of(dataset.train))
+@dataclass(frozen=True)
+class LoadedData:
+    dataset: DataSet
+    lesson: Lesson
+    extra: Sequence[ExtraRecord]
+
+
+def open_extra(paths: Sequence[Path], main: DataFolder) -> list[DataFolder]:
+    """Open the folders of outside data. The main set's track and `[files]` are not theirs."""
+    folders = []
+    for path in paths:
+        if not path.is_dir():
+            raise ClefkitError(f"The extra data {path} does not exist, or is not a folder.")
+        files = configured_files(path, own_only=True)
+        folders.append(open_data(path, main.task, main.cache, files=files, excluded=[main.root]))
+    return folders
+
+
+def load_data(
+    files: DataFolder, extra: Sequence[DataFolder], split: SplitOptions, skip_bad_images: bool
+) -> LoadedData:
+    dataset = load_dataset(
+        files, skip_bad_images=skip_bad_images, manual_splits=manual_splits(split)
+    )
+    known: list[Sequence[ImageFile]] = [
+        one.readable for one in (dataset.train, dataset.valid, dataset.test)
+    ]
+    files.cache.splits += known
+    if split.scheme == "merged":
+        dataset = redraw_valid(dataset, split.seed)
+    elif not dataset.valid.images:
+        _warn_of_no_valid(dataset, files)
+    lesson = _lesson(dataset, files, split)
+    records = []
+    for number, folder in enumerate(extra, start=1):
+        examples, record = load_extra(folder, number, known, lesson.data.concepts, skip_bad_images)
+        records.append(record)
+        if examples:
+            known.append(examples)
+            files.cache.splits.append(unlabelled(examples))
+            lesson = lesson.with_extra(examples)
+    return LoadedData(dataset, lesson, records)
+
+
+def manual_splits(split: SplitOptions) -> tuple[str, ...]:
+    """Return the splits whose manual concepts are scored against."""
+    return ("train", "valid") if split.scheme == "merged" else ("valid",)
 
 
 def hash_of(split: ImageSet) -> str:
     return digest([[(one.id, one.digest) for one in split.images], split.labels, split.manual])
 
 
-def _load(
-    files: DataFolder, task: Task, skip_bad_images: bool, split: SplitOptions, cache: StepCache
-) -> DataSet:
-    merged = split.scheme == "merged"
-    dataset = load_dataset(
-        files,
-        task,
-        skip_bad_images=skip_bad_images,
-        cache=cache.root,
-        reporter=cache,
-        manual_splits=("train", "valid") if merged else ("valid",),
-    )
-    cache.splits += [one.readable for one in (dataset.train, dataset.valid, dataset.test)]
-    if merged:
-        return redraw_valid(dataset, split.seed)
-    if not dataset.valid.images:
-        cache.warn("The data has no labelled validation split, so the run has no scores on it.")
-    return dataset
+def _warn_of_no_valid(dataset: DataSet, files: DataFolder) -> None:
+    files.cache.warn("The data has no labelled validation split, so the run has no scores on it.")
+    if any(split == "valid" for split, _ in divide_ids(dataset.train.labels)):
+        files.cache.warn(
+            f"{files.images('train').listed_in} is taken as train by its name or folder, but "
+            "some of its IDs say valid. To divide it by its IDs, name it in clefkit.toml, under "
+            f"[files] as {files.task}."
+        )
 
 
-def _training_data(dataset: DataSet, files: DataFolder, split: SplitOptions) -> TrainingData:
+def _lesson(dataset: DataSet, files: DataFolder, split: SplitOptions) -> Lesson:
     train, tune = train_and_tune(dataset.train.examples(), split)
     data = TrainingData(train=train, tune=tune)
-    names = files.concept_names() if data.concepts else {}
-    return replace(data, names={cui: names[cui] for cui in data.concepts if names.get(cui)})
+    if not data.concepts:
+        return Lesson(data, hash_of(dataset.train))
+
+    def of_concepts(names: Mapping[str, str]) -> dict[str, str]:
+        return {cui: names[cui] for cui in data.concepts if names.get(cui)}
+
+    return Lesson(
+        replace(data, names=of_concepts(files.concept_names())),
+        hash_of(dataset.train),
+        layout_names=of_concepts(files.concept_names_by_layout()),
+    )

@@ -6,14 +6,14 @@ from pathlib import Path
 from clefkit.api import ImageFile, Reporter
 from clefkit.api.records import Label
 from clefkit.data.dataset import Inspection, name_some
-from clefkit.data.folder import by_id, image_names
-from clefkit.data.ids import IMAGE_ENDINGS
+from clefkit.data.discovery.directory import images_by_id
+from clefkit.data.ids import IMAGE_ENDINGS, in_official_order, is_image_name
 from clefkit.data.writer import check_destination, write_table
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.pipeline.launch import launch, needs_launch
 from clefkit.pipeline.teamwork import joining, leader_first
 from clefkit.pipeline.upstream import restore
-from clefkit.scoring.editions import open_data
+from clefkit.scoring.editions import open_data, open_data_of
 from clefkit.store.journal import journalled
 from clefkit.store.runs import CACHE, MANIFEST, PathLike, Run, open_run
 from clefkit.store.steps import StepCache
@@ -58,13 +58,15 @@ def predict(
 def _inspect(folder: Path, skip_bad_images: bool, cache: StepCache) -> tuple[ImageFile, ...]:
     if not folder.is_dir():
         raise ClefkitError(f"{folder} is not a folder.")
-    if not (files := by_id(image_names(folder))):
+    files = images_by_id(sorted(filter(is_image_name, (p.name for p in folder.glob("[!.]*")))))
+    if not files:
         raise ClefkitError(f"{folder} holds no files ending in {', '.join(IMAGE_ENDINGS)}.")
     taken = {name for names in files.values() for name in names}
     if others := sorted(p.name for p in folder.glob("[!.]*") if p.name not in taken):
         cache.warn(f"Folders, and files with no image's ending, get no row: {name_some(others)}.")
     inspection = Inspection(cache.root, cache)
-    found = inspection.images(list(files), files, folder)
+    paths = {image_id: [folder / name for name in names] for image_id, names in files.items()}
+    found = inspection.images(in_official_order(files), paths, folder)
     inspection.conclude(skip_bad_images)
     return found
 
@@ -73,8 +75,11 @@ def _refuse_overwriting(destination: Path, run: Run, images: Path, cache: StepCa
     if not destination.exists():
         return
     own = [run.folder / name for name in (MANIFEST, *run.manifest.files)]
-    roots = (run.data_folder, *images.parents[:2])
-    if destination.resolve() in own or any(
-        open_data(root, run.manifest.task, cache).is_table(destination) for root in roots
-    ):
+    own += [(run.data_folder / one.path).resolve() for one in run.manifest.data.sources]
+    task = run.manifest.task
+    folders = [
+        open_data_of(run, task, cache, None),
+        *(open_data(root, task, cache, files={}, search=False) for root in images.parents[:2]),
+    ]
+    if destination.resolve() in own or any(one.is_table(destination) for one in folders):
         raise UsageError(f"{destination} belongs to the run or to a data set. Name another file.")

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from clefkit import registry
 from clefkit.data.config import read_toml
+from clefkit.data.discovery.names import TrackChoice
+from clefkit.data.discovery.stated import Files, located
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.spec import Spec, parse_spec
@@ -28,6 +30,12 @@ class Recipe(BaseModel):
     data: Path | None = None
     sample: bool = False
     """With no `data`, use the built-in sample even where other data is configured."""
+    track: TrackChoice | None = None
+    """Without one, `original` where the data has both."""
+    files: Files = {}
+    """Tables and image folders by name, in place of the `[files]` of `clefkit.toml`."""
+    extra_train: Sequence[Path] = ()
+    """Data folders whose labelled images join the train split."""
     edition: str | None = None
     skip_bad_images: bool = False
     members: int | None = Field(default=None, ge=1)
@@ -53,9 +61,13 @@ class Recipe(BaseModel):
         if not file.exists():
             file = _installed(str(path))
         recipe = read_toml(file, cls, RECIPE_FORMAT)
-        if recipe.data is None:
-            return recipe
-        return recipe.model_copy(update={"data": file.parent / recipe.data.expanduser()})
+        data = file.parent / recipe.data.expanduser() if recipe.data else None
+        paths = {
+            "data": data,
+            "files": located(recipe.files, file.parent, data or file.parent),
+            "extra_train": [file.parent / path.expanduser() for path in recipe.extra_train],
+        }
+        return recipe.model_copy(update={key: value for key, value in paths.items() if value})
 
     def to_toml(self) -> str:
         stated = self.model_dump(mode="json")

@@ -29,6 +29,7 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         labels=dataset.valid.labels,
         manual=dataset.valid.manual,
         images=lambda: dataset.valid.images,
+        tracks=dataset.valid.tracks,
     )
     on_tune = replace(cheap, metrics=cheap.metrics[:1] if tune else [])
     on_valid = replace(cheap, metrics=cheap.metrics if valid else [])
@@ -42,6 +43,7 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
             label=label,
             tune=measure(tune.get(label, {}), tune_gold, on_tune, predictor.cache).scores,
             valid=result.scores,
+            tracks={track: scores for track, scores in result.tracks.items() if scores},
             style=measure_style(valid[label].values()) if valid and job.task == "captions" else {},
             threshold_curve=curves.get(label, []),
         )

@@ -22,7 +22,6 @@ from clefkit.api import (
 )
 from clefkit.api.plugin import options_affecting
 from clefkit.api.systems import Member, System
-from clefkit.data.splits import fold
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.lesson import Lesson
 from clefkit.store.files import write_json
@@ -36,6 +35,7 @@ S = TypeVar("S", bound=System)
 
 # The most work that an interruption of a prediction loses, and the least that a process takes on.
 _IMAGES_IN_A_PART = {"concepts": 4096, "captions": 512}
+_NAMES = "names.json"
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ class Stage(ABC, Generic[S]):
 
     def _own(self, lesson: Lesson) -> Lesson:
         lesson = self._narrowed(lesson)
-        return lesson.on(*fold(lesson.data.train, *self.fold)) if self.fold else lesson
+        return lesson.of_fold(*self.fold) if self.fold else lesson
 
     def _learn(self, lesson: Lesson, inputs: Sequence[Output]) -> None:
         worked = False
@@ -173,6 +173,7 @@ class Stage(ABC, Generic[S]):
             worked = True
             step.note(f"{self.label}: fitting{' on all labelled images' * bool(self._rehearsal)}")
             write_json(folder / "concepts.json", lesson.data.concepts)
+            write_json(folder / _NAMES, lesson.data.names)
             (folder / "model").mkdir()
             self._fit(lesson.data, [one.predictions for one in inputs], folder / "model", step)
             step.record(source=self._source())
@@ -195,7 +196,13 @@ class Stage(ABC, Generic[S]):
 
     def _fit_key(self, lesson: Lesson, inputs: Sequence[Output]) -> dict[str, Any]:
         earlier = [self._rehearsal.id] if self._rehearsal else [one.id for one in inputs]
-        return {**self._identity(), "data": lesson.fingerprint, "inputs": earlier}
+        key = {**self._identity(), "data": lesson.fingerprint, "inputs": earlier}
+        if lesson.layout_names == lesson.data.names:
+            return key
+        # Release 0.1.0 missed these names, and stored none. Its models are not trained again.
+        older = key | {"data": lesson.with_layout_names().fingerprint}
+        step = self.cache.find("fit", digest(older))
+        return older if step and not (step.folder / _NAMES).exists() else key
 
     def _after_fit(self, kind: str, affects: Affects, upstream: Any, work: Work) -> Step:
         # The fit's ID stands for its options, whose files may be gone by now.

@@ -14,13 +14,13 @@ from clefkit.errors import ClefkitError, UsageError
 from clefkit.pipeline.borrowed import FileMember, RunMember
 from clefkit.pipeline.chain import Chain, make_stage
 from clefkit.pipeline.lesson import Lesson, unlabelled
-from clefkit.pipeline.loading import load_lesson
+from clefkit.pipeline.loading import load_data, open_extra
 from clefkit.pipeline.outputs import joined
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe import Recipe
 from clefkit.pipeline.stage import Stage
 from clefkit.pipeline.teamwork import Silence
-from clefkit.scoring.editions import open_data
+from clefkit.scoring.editions import open_data_of
 from clefkit.store.exposure import Exposure, mark
 from clefkit.store.keys import digest
 from clefkit.store.manifest import StageRecord
@@ -175,8 +175,9 @@ class StoredRun(_LiveRun):
         cache = StepCache(self._user.root, Silence())  # Its own build has given these warnings.
         edition = registry.create("edition", run.manifest.edition)
         with working_as(Team()):  # Other processes may have read it already.
-            files = open_data(run.data_folder, self.task, cache, edition)
-            _, lesson = load_lesson(files, self.task, recipe.skip_bad_images, recipe.split, cache)
+            files = open_data_of(run, self.task, cache, edition)
+            extra = open_extra([Path(one.path) for one in run.manifest.data.extra], files)
+            lesson = load_data(files, extra, recipe.split, recipe.skip_bad_images).lesson
         if lesson.source != run.manifest.data.hashes["train"]:
             raise ClefkitError(
                 f"The data of {self} has changed since it was built. Build it again."

@@ -1,14 +1,19 @@
-"""Which edition's rules apply."""
+"""Which edition's rules apply, and a data folder under the editions' layouts."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from clefkit import registry
-from clefkit.api import Edition, Task
+from clefkit.api import Edition, Layout, Task
+from clefkit.data.config import configured_files
+from clefkit.data.discovery.listing import Listing
+from clefkit.data.discovery.names import TrackChoice, checked_track
+from clefkit.data.discovery.stated import Files
 from clefkit.data.folder import DataFolder
 from clefkit.data.ids import year_in
-from clefkit.data.reader import read_table
 from clefkit.errors import ClefkitError
+from clefkit.store.runs import Run
 from clefkit.store.steps import StepCache
 
 
@@ -31,26 +36,56 @@ def choose_edition(stated: str | int | None, ids: Iterable[str]) -> Edition:
 
 
 def open_data(
-    root: Path, task: Task, cache: StepCache, edition: Edition | None = None
+    root: Path,
+    task: Task,
+    cache: StepCache,
+    edition: Edition | None = None,
+    *,
+    track: TrackChoice | None = None,
+    files: Files | None = None,
+    excluded: Collection[Path] = (),
+    search: bool = True,
 ) -> DataFolder:
-    """Return the folder under the edition's layout or, if that finds nothing, under another's."""
-    layouts = [one.layout for one in ([edition] if edition else []) + [*_newest_first()]]
+    """Open a data folder. Without `files`, those of `clefkit.toml` apply.
+
+    The `excluded` folders hold other data. Without `search`, only the layouts are tried.
+    """
+    return DataFolder(
+        listing=Listing(root, cache, excluded=excluded, search=search),
+        task=task,
+        layouts=_layouts(edition),
+        files=configured_files(root) if files is None else files,
+        track=checked_track(track),
+    )
+
+
+def open_data_of(run: Run, task: Task, cache: StepCache, edition: Edition | None) -> DataFolder:
+    """Open a run's data as its build did."""
+    record = run.manifest.data
+    return open_data(
+        run.data_folder,
+        task,
+        cache,
+        edition,
+        track=record.track,
+        files=record.files,
+        excluded=[Path(one.path) for one in record.extra],
+    )
+
+
+def with_edition(folder: DataFolder, stated: str | int | None) -> tuple[DataFolder, Edition]:
+    """Return the edition that applies to a data folder, and the folder with its layout first."""
+    tables = [] if stated else folder.rows("train")
+    edition = choose_edition(stated, (image_id for rows in tables for image_id in rows.tracks))
+    layouts = _layouts(edition)
+    return folder if layouts == folder.layouts else replace(folder, layouts=layouts), edition
+
+
+def _layouts(first: Edition | None) -> list[Layout]:
+    layouts = [one.layout for one in ([first] if first else []) + [*_newest_first()]]
     if not layouts:
         raise ClefkitError("No edition is installed. See `clefkit plugins list`.")
-    folders = [
-        DataFolder(root, layout, cache)
-        for at, layout in enumerate(layouts)
-        if layout not in layouts[:at]
-    ]
-    holds_tables = (
-        folder for folder in folders if folder.table("train", task) or folder.table("valid", task)
-    )
-    return next(holds_tables, folders[0])
-
-
-def edition_of_data(root: Path, task: Task, stated: str | int | None, cache: StepCache) -> Edition:
-    table = None if stated else open_data(root, task, cache).table("train", task)
-    return choose_edition(stated, read_table(table, task).labels if table else ())
+    return [layout for at, layout in enumerate(layouts) if layout not in layouts[:at]]
 
 
 def _newest_first() -> list[type[Edition]]:

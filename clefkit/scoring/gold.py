@@ -1,73 +1,102 @@
 """Finds the gold labels of a file, and the images for the metrics that look at them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from clefkit.api import ImageFile
 from clefkit.data.dataset import Inspection
+from clefkit.data.discovery.names import TRACKS
+from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.folder import DataFolder
-from clefkit.data.reader import read_gold
+from clefkit.data.reader import usable_as_gold
+from clefkit.data.sources import lacking
 from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.scoring.measure import Gold
+from clefkit.scoring.pooled import holds_images, open_table, select_rows
 from clefkit.scoring.subject import Subject
 from clefkit.store.runs import VALID_PREDICTIONS, PathLike
 
 
-@dataclass(frozen=True)
-class GoldFiles:
-    main: Path
-    manual: Path | None
-
-    def read(self, subject: Subject, data: PathLike | None) -> Gold:
-        task = subject.table.task
-        labels = read_gold(self.main, task, subject.cache)
-        return Gold(
-            labels=labels,
-            manual=read_gold(self.manual, task, subject.cache)
-            if self.manual and task == "concepts"
-            else None,
-            images=cache(lambda: _images(subject, subject.data(data), list(labels))),
-        )
-
-
 def find_gold(
     subject: Subject, gold: PathLike | None, manual_gold: PathLike | None, data: PathLike | None
-) -> GoldFiles:
-    manual = Path(manual_gold).expanduser() if manual_gold else None
-    if gold:
-        main = Path(gold).expanduser()
-        beside = main.parent / f"{main.stem}_manual{main.suffix}"
-        return GoldFiles(main, manual or (beside if beside.is_file() else None))
+) -> Gold:
+    path = Path(gold).expanduser() if gold else None
+    manual = open_table(Path(manual_gold).expanduser(), subject.cache) if manual_gold else None
+    if path is None:
+        found = _in_folder(subject, subject.data(data), with_manual=not manual)
+    elif holds_images(path, subject.cache):
+        found = _in_folder(subject, subject.open_data(path.resolve()), with_manual=not manual)
+    else:
+        found = _in_table(subject, open_table(path, subject.cache), data)
+        beside = path.parent / f"{path.stem}_manual{path.suffix}"
+        manual = manual or (open_table(beside, subject.cache) if beside.is_file() else None)
+    if manual is None:
+        return found
+    found = replace(found, files=[*found.files, manual.path])
+    if subject.table.task != "concepts":
+        return found
+    return replace(found, manual=usable_as_gold(manual.read("concepts"), subject.cache).labels)
 
+
+def _in_table(subject: Subject, file: TableFile, data: PathLike | None) -> Gold:
+    table = usable_as_gold(file.read(subject.table.task), subject.cache)
+    chosen = select_rows(file, table, subject.table.labels, subject.track)
+    if len(chosen.ids) < len(table.labels):
+        subject.cache.note(
+            f"Scoring against {len(chosen.ids):,} of the {len(table.labels):,} rows of "
+            f"{file.path}: those of {chosen}."
+        )
+    return Gold(
+        labels={image_id: table.labels[image_id] for image_id in chosen.ids},
+        images=cache(lambda: _images(subject, subject.data(data), list(chosen.ids))),
+        files=[file.path],
+        tracks=chosen.ids,
+        other_track=chosen.other_track,
+    )
+
+
+def _in_folder(subject: Subject, folder: DataFolder | None, with_manual: bool) -> Gold:
     path, task = subject.table.path, subject.table.task
-    folder = subject.data(data)
     if folder is None:
         moved = f" Its data is no longer at {subject.run.data_folder}." if subject.run else ""
         raise ClefkitError(
             f"No gold labels were found for {path}.{moved} Pass --gold FILE or --data DIR."
         )
-    split, _ = subject.split_in(folder) or ("", [])
-    if split == "test":
+    split = subject.split_in(folder)
+    if split and split.name == "test":
         raise ClefkitError(
             f"{path} is about the test split, whose labels the organisers keep. Score the "
             f"run's {VALID_PREDICTIONS} instead, or pass --gold FILE."
         )
-    if not split or not (table := folder.table(split, task)):
-        raise ClefkitError(
-            f"{folder.root} has no gold {task} for the IDs of {path}. "
-            "Pass --gold FILE or --data DIR."
+    if not split or not (tables := split.folder.rows(split.name)):
+        track = f"{subject.track} " if subject.track in TRACKS else ""
+        raise lacking(
+            folder, f"{track}gold {task} for the IDs of {path}", "Pass --gold FILE or --data DIR."
         )
-    return GoldFiles(table, manual or folder.manual_table(split))
+    found = split.folder
+    manual = found.rows(split.name, "manual_concepts") if with_manual and task == "concepts" else []
+    for doubt in found.doubts:
+        subject.cache.warn(doubt)
+    others = [one for one in TRACKS if subject.track and one not in found.tracks]
+    return Gold(
+        labels=found.labels(split.name),
+        manual=found.labels(split.name, "manual_concepts") if manual else None,
+        images=cache(lambda: _images(subject, found, list(split.ids))),
+        files=[rows.file.path for rows in (*tables, *manual)],
+        tracks=split.ids,
+        other_track={key for one in others for key in replace(found, track=one).ids(split.name)}
+        - split.ids.keys(),
+    )
 
 
 def _images(subject: Subject, data: DataFolder | None, ids: Sequence[str]) -> Sequence[ImageFile]:
     split = subject.split_in(data) if data else None
-    if not (data and split and (folder := data.image_folder(split[0]))):
+    if not (split and (found := split.folder.images(split.name)).folders):
         raise UnavailableError("It needs the images, which were not found. Pass --data DIR.")
     inspection = Inspection(subject.cache.root, subject.cache)
-    images = inspection.images(ids, data.images(split[0]), folder)
+    images = inspection.images(ids, found.paths(ids), found.places[0])
     if faults := inspection.faults + inspection.bad_images:
         raise UnavailableError(f"It needs every image, but {len(faults):,} fail: {faults[0]}.")
     return images

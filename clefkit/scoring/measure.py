@@ -1,8 +1,10 @@
 """Applies metrics to predictions. Files and freshly built runs are both scored here."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
+from pathlib import Path
 from statistics import fmean
 
 from clefkit.api import Evaluation, ImageFile, Metric, Task
@@ -21,6 +23,12 @@ class Gold:
     manual: Labels | None = None
     images: Callable[[], Sequence[ImageFile]]
     """Returns the images in the labels' order. It is called only for a metric that needs them."""
+    files: Sequence[Path] = ()
+    """The tables that were read, those of `labels` first."""
+    tracks: Mapping[str, str] = field(default_factory=dict)
+    """The track of each image."""
+    other_track: Collection[str] = ()
+    """The split's IDs that are left out because one track was asked for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +43,8 @@ class Scores:
     """Scores can be compared only if their signatures are equal."""
     per_image: dict[str, PerImage] = field(default_factory=dict, repr=False)
     """Metric name to a value for each of `ids`; None where the metric leaves the image out."""
+    tracks: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Where the images are of both tracks, the mean of each track's values."""
 
     @property
     def images(self) -> int:
@@ -62,7 +72,18 @@ def measure(predicted: Labels, gold: Gold, panel: Panel, cache: StepCache) -> Sc
         result.scores[name] = fmean(result.scores[part] for part in parts)
         result.per_image[name] = [None if None in row else fmean(row) for row in rows]
         result.signatures[name] = panel.aggregate_signature(name, result.signatures)
+    if len(tracks := sorted(set(gold.tracks.values()))) > 1:
+        for track in tracks:
+            result.tracks[track] = _means(result, [gold.tracks[one] == track for one in result.ids])
     return result
+
+
+def _means(result: Scores, counted: Sequence[bool]) -> dict[str, float]:
+    values = {
+        name: [value for value in compress(row, counted) if value is not None]
+        for name, row in result.per_image.items()
+    }
+    return {name: fmean(some) for name, some in values.items() if some}
 
 
 def _values(

@@ -2,9 +2,11 @@
 
 import csv
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from clefkit.api import Reporter
+from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.findings import Finding, Severity, bullets
 from clefkit.errors import ClefkitError
 from clefkit.scoring.checks import check_table
@@ -30,6 +32,7 @@ def score(
     gold: PathLike | None = None,
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
+    track: TrackChoice | None = None,
     edition: str | int | None = None,
     metrics: Sequence[str] = (),
     per_image: PathLike | None = None,
@@ -39,18 +42,18 @@ def score(
     """Score a file, or a run's predictions for the validation split.
 
     `metrics` are SPECs; with none, the edition's are used. `per_image` names a CSV file to write.
+    With a `track`, the file's rows of the other one are left out.
     """
-    subject = open_subject(file_or_run, edition, (VALID_PREDICTIONS,), runs, reporter)
+    subject = open_subject(file_or_run, edition, (VALID_PREDICTIONS,), runs, reporter, track)
     table = subject.table
     refuse_fatal(table.path, list(table.findings))
     panel = Panel.choose(
         subject.edition, table.task, [metrics] if isinstance(metrics, str) else metrics
     )
-    files = find_gold(subject, gold, manual_gold, data)
-    output = output_path(per_image, inputs=[table.path, files.main, files.manual])
-    labels = files.read(subject, data)
+    labels = find_gold(subject, gold, manual_gold, data)
+    output = output_path(per_image, inputs=[table.path, *labels.files])
 
-    check_predictions(subject, labels, files.main)
+    check_predictions(subject, labels)
     run = subject.run if table.path.name == VALID_PREDICTIONS else None
     if seen := run and run.fitted_on.intersection(labels.labels):
         subject.cache.warn(
@@ -62,15 +65,26 @@ def score(
     return result
 
 
-def check_predictions(subject: Subject, gold: Gold, source: Path, prefix: str = "") -> None:
+def check_predictions(subject: Subject, gold: Gold, prefix: str = "") -> None:
     """Refuse a file that cannot be scored on these labels, and warn of lesser faults."""
     table, cache = subject.table, subject.cache
+    if gold.other_track:
+        kept = [image_id for image_id in table.labels if image_id not in gold.other_track]
+        table = replace(
+            table,
+            labels={image_id: table.labels[image_id] for image_id in kept},
+            lines={image_id: table.lines[image_id] for image_id in kept},
+        )
+        if not kept:
+            raise ClefkitError(f"{table.path} has no row of the {subject.track} track.")
     findings = check_table(table, subject.edition.submission, list(gold.labels))
     refuse_fatal(table.path, findings)
     for finding in findings:
         cache.warn(f"{prefix}{_CONSEQUENCES[finding.cause.severity]}: {finding}")
     run = subject.run if table.path.name == VALID_PREDICTIONS else None
-    if run and run.manifest.data.valid_labels != digest(gold.labels):
+    is_whole = len(table.labels) == len(subject.table.labels)
+    if run and is_whole and run.manifest.data.valid_labels != digest(gold.labels):
+        source = gold.files[0]
         cache.warn(f"{prefix}{source} differs from the labels that the build scored against.")
 
 

@@ -5,15 +5,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clefkit.api import Task
+from clefkit.data.discovery.names import SPLITS, Track, TrackChoice
+from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.findings import Cause, Finding, Findings, Severity
-from clefkit.data.folder import by_id, image_names
-from clefkit.data.reader import read_ids, read_table
+from clefkit.data.folder import DataFolder
+from clefkit.data.ids import in_official_order
+from clefkit.data.reader import read_table, usable_as_ids
+from clefkit.data.sources import lacking
 from clefkit.data.writer import as_written, check_destination, write_table
-from clefkit.errors import ClefkitError
 from clefkit.scoring.checks import ODD_IDS, check_table, official_order
-from clefkit.scoring.editions import open_data
+from clefkit.scoring.pooled import holds_images, open_table, select, select_rows
 from clefkit.scoring.subject import Subject, open_subject, output_path
 from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, PathLike
+
+_Ids = tuple[str | None, dict[str, Track]]
+"""The name of a split, if it is known, and its IDs with their tracks."""
 
 _DELIMITER_IN_CAPTION = Cause("a delimiter that would cut a caption, now a slash")
 _ODD_SPACES = Cause("repeated or unusual spaces in a caption")
@@ -31,6 +37,8 @@ class Validation:
     findings: list[Finding]
     unchecked: list[str]
     """What could not be checked, and how to have it checked."""
+    tracks: list[str] = field(default_factory=list)
+    """The tracks of those IDs."""
     written: bool = False
     repaired: list[Finding] = field(default_factory=list)
     """The faults of the input that the written file no longer has."""
@@ -45,24 +53,27 @@ def validate(
     file: PathLike,
     *,
     ids: PathLike | None = None,
+    track: TrackChoice | None = None,
     edition: str | int | None = None,
     fix: PathLike | None = None,
     runs: PathLike | None = None,
 ) -> Validation:
     """Check a CSV file, a zip or a run's upload, and list every fault.
 
-    `ids` is a table that lists the expected IDs, a folder of the images, or a data folder.
+    `ids` is a table that lists the expected IDs, a folder of the images, or a data folder. Of
+    one that pools splits or tracks, those that the file is about count, or the stated `track`.
     `fix` names a CSV file or zip to write in the edition's format. Nothing is written if a
     prediction would have to be guessed.
     """
-    subject = open_subject(file, edition, (SUBMISSION_ZIP, SUBMISSION_TABLE), runs, None)
+    subject = open_subject(file, edition, (SUBMISSION_ZIP, SUBMISSION_TABLE), runs, None, track)
     table, form = subject.table, subject.edition.submission
     source = Path(ids).expanduser() if ids else None
     if output := output_path(fix, inputs=[table.path, source]):
         check_destination(output, form)
     folder = None if source else subject.data(None)
-    found = _stated_ids(subject, source) if source else folder and subject.split_in(folder)
-    split, expected = found or (None, None)
+    found = _stated_ids(subject, source) if source else folder and _ids_in(subject, folder)
+    split, tracks = found or (None, {})
+    expected = list(tracks) if found else None
     unchecked = []
     if expected is None and table.labels:
         why = f"none of them is in {folder.root}; " if folder else ""
@@ -73,6 +84,7 @@ def validate(
         edition=subject.edition.name,
         rows=len(table.labels),
         split=split,
+        tracks=sorted(set(tracks.values())),
         findings=check_table(table, form, expected),
         unchecked=unchecked,
     )
@@ -102,21 +114,37 @@ def _repair(
     )
 
 
-def _stated_ids(subject: Subject, source: Path) -> tuple[str | None, list[str]]:
-    if not source.is_dir():
-        return None, read_ids(source)
-    # A data folder, or the one above a split's images, may have a list in the official order.
+def _stated_ids(subject: Subject, source: Path) -> _Ids:
+    predicted, track = subject.table.labels, subject.track
+    if not holds_images(source, subject.cache):
+        file = open_table(source, subject.cache)
+        chosen = select_rows(file, usable_as_ids(file.read("ids")), predicted, track)
+        return chosen.split, chosen.ids
     source = source.resolve()
-    own = by_id(image_names(source))
-    for root in (source, *source.parents[:2]):
-        split = subject.split_in(
-            open_data(root, subject.table.task, subject.cache, subject.edition)
+    # The data folder above a split's images may have a list in the official order.
+    for root in source.parents[:2]:
+        if splits := set(SPLITS).intersection(source.relative_to(root).parts):
+            found = _ids_in(subject, subject.open_data(root, search=False))
+            if found and found[0] in splits:
+                return found
+    folder = subject.open_data(source)
+    own = in_official_order(folder.listing.folder(source).images) if source.is_dir() else []
+    is_data_folder = predicted.keys().isdisjoint(own) or any(t.kinds for t in folder.listing.tables)
+    if is_data_folder and (found := _ids_in(subject, folder)):
+        return found
+    if not own:
+        raise lacking(
+            folder,
+            f"split with the IDs of {subject.table.path}",
+            "Give --ids a table of the IDs, or the folder of the images.",
         )
-        if split and (root == source or split[0] in source.relative_to(root).parts):
-            return split
-    if own:
-        return None, list(own)
-    raise ClefkitError(
-        f"{source} holds no images, and no split with the IDs of {subject.table.path}. "
-        "Give --ids a table of the IDs, or the folder of the images."
-    )
+    chosen = select(own, divide_ids(own), predicted, track, source)
+    return chosen.split, chosen.ids
+
+
+def _ids_in(subject: Subject, folder: DataFolder) -> _Ids | None:
+    if (split := subject.split_in(folder)) is None:
+        return None
+    # Images that nothing describes count as train, but that is no name to show.
+    is_known = split.name != "train" or split.folder.rows("train")
+    return split.name if is_known else None, split.ids

@@ -1,7 +1,8 @@
 """The stored records of a run: `manifest.json` and `scores.json`."""
 
 from datetime import datetime
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -36,6 +37,37 @@ class StageRecord(_Record):
     """The name and settings of each metric that it uses. The earliest runs lack this."""
 
 
+class DataSource(_Record):
+    """A table or a folder of images, and what was taken from it."""
+
+    split: str | None
+    content: str
+    path: str
+    """Relative to the data folder, if it lies there. It may lead through a zip."""
+    count: int | None
+    """The rows or images that the split has from it."""
+
+
+class ExtraRecord(_Record):
+    """A folder of outside data that joined the train split."""
+
+    path: str
+    added: int
+    copies: int
+    """The images that were dropped as copies of the main set's, or of an earlier folder's."""
+    without_concepts: int
+    """The images that were dropped as they have none of the main set's concepts."""
+    unreadable: int
+
+    def __str__(self) -> str:
+        dropped = {
+            "with none of the main set's concepts": self.without_concepts,
+            "that cannot be read": self.unreadable,
+        }
+        others = "".join(f", {count:,} {why}" for why, count in dropped.items() if count)
+        return f"{self.path} adds {self.added:,} images; dropped: {self.copies:,} copies{others}"
+
+
 class DataRecord(_Record):
     path: str
     """Absolute, or relative to the run's folder for the built-in sample."""
@@ -46,6 +78,12 @@ class DataRecord(_Record):
     valid_labels: str
     """A hash of the validation labels alone."""
     unreadable: list[str]
+    track: Literal["original", "synthetic", "both"] | None = None
+    """As the user stated it."""
+    files: dict[str, list[Path]] = {}
+    """What `[files]` named."""
+    sources: list[DataSource] = []
+    extra: list[ExtraRecord] = []
 
 
 class Manifest(_Record):
@@ -69,6 +107,8 @@ class StageScores(_Record):
     label: str
     tune: dict[str, float]
     valid: dict[str, float]
+    tracks: dict[str, dict[str, float]] = {}
+    """Where valid has both tracks, the scores on each."""
     style: dict[str, float] = {}
     """For captions on valid: `mean_words`, and the shares `distinct` and `repeated_words`."""
     threshold_curve: list[tuple[float, float]]

@@ -12,8 +12,8 @@ def concept_names(
     data = tagger.data
     if not data.names:
         raise UsageError(
-            f"{option}={tagger} needs the concepts' names, and its data has no cui_mapping.csv "
-            "that names any. Add that file, and build that run again."
+            f"{option}={tagger} needs the concepts' names, and its data has no table of "
+            "them, such as cui_mapping.csv. Add one, and build that run again."
         )
     if nameless := len(set(data.concepts) - set(data.names)):
         reporter.warn(f"{nameless:,} of the concepts of {tagger} have no name, and are left out.")

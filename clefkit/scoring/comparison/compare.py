@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from clefkit.api import Reporter
+from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import ClefkitError
 from clefkit.scoring.comparison.entries import (
     Entry,
@@ -30,6 +31,7 @@ def compare(
     gold: PathLike | None = None,
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
+    track: TrackChoice | None = None,
     edition: str | int | None = None,
     metrics: Sequence[str] = (),
     resamples: int = RESAMPLES,
@@ -39,14 +41,14 @@ def compare(
 ) -> Comparison:
     """Score runs and files on the same images, and test each against the first.
 
-    `metrics` are SPECs; with none, the edition's that need no model are used.
+    `metrics` are SPECs; with none, the edition's that need no model are used. With a `track`,
+    the rows of the other one are left out.
     """
     resampling = Resampling(resamples=resamples, seed=seed)
-    entries = open_entries(runs_or_files, edition, runs, reporter or Reporter())
+    entries = open_entries(runs_or_files, edition, runs, reporter or Reporter(), track)
     panel = choose_panel(entries, metrics)
-    holder = holder_of_gold(entries, stated=bool(gold or data))
-    files = find_gold(holder, gold, manual_gold, data)
-    scores = score_entries(entries, files.read(holder, data), files.main, panel)
+    holder = holder_of_gold(entries, stated=bool(gold or data or track))
+    scores = score_entries(entries, find_gold(holder, gold, manual_gold, data), panel)
     return compare_scores(entries, scores, resampling)
 
 
@@ -80,6 +82,7 @@ def compare_scores(
                 file=entry.subject.table.path,
                 estimates={metric: estimates[at] for metric, estimates in by_metric.items()},
                 fitted_on=entry.fitted_on(),
+                tracks=scores[at].tracks,
             )
             for at, entry in enumerate(entries)
         ],

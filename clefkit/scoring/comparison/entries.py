@@ -6,6 +6,7 @@ from pathlib import Path
 
 from clefkit.api import Reporter
 from clefkit.data.dataset import name_some
+from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.scoring.escaping import one_line
 from clefkit.scoring.measure import Gold, Scores, measure
@@ -41,11 +42,14 @@ def open_entries(
     edition: str | int | None,
     runs: PathLike | None,
     reporter: Reporter,
+    track: TrackChoice | None,
 ) -> list[Entry]:
     listed = (
         sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
     )
-    subjects = [open_subject(one, edition, (VALID_PREDICTIONS,), runs, reporter) for one in listed]
+    subjects = [
+        open_subject(one, edition, (VALID_PREDICTIONS,), runs, reporter, track) for one in listed
+    ]
     if not subjects:
         raise UsageError("Name at least one run or file.")
     first = subjects[0].table
@@ -98,16 +102,17 @@ def holder_of_gold(entries: Sequence[Entry], *, stated: bool) -> Subject:
         if run.manifest.data.valid_labels != runs[0][1].manifest.data.valid_labels:
             raise ClefkitError(
                 f"'{runs[0][0].name}' and '{entry.name}' were scored against different gold "
-                "labels. If they are about the same images, pass --gold FILE to score both on that."
+                "labels. If they are about the same images, pass --gold FILE to score both on "
+                "that, or --track to score a track that both have."
             )
     with_data = [entry for entry, run in runs if run.data_folder.is_dir()]
     return [*with_data, *(entry for entry, _ in runs), *entries][0].subject
 
 
-def score_entries(entries: Sequence[Entry], gold: Gold, source: Path, panel: Panel) -> list[Scores]:
+def score_entries(entries: Sequence[Entry], gold: Gold, panel: Panel) -> list[Scores]:
     """Check every entry before any is scored, as a metric may take hours."""
     for entry in entries:
-        check_predictions(entry.subject, gold, source, prefix=f"{entry.name}: ")
+        check_predictions(entry.subject, gold, prefix=f"{entry.name}: ")
     return [measure(one.subject.table.labels, gold, panel, one.subject.cache) for one in entries]
 
 

@@ -39,6 +39,8 @@ class ComparedSystem:
     """By metric name."""
     fitted_on: list[str] = field(repr=False)
     """The scored images that it was fitted or tuned on. Nothing is known of a plain file."""
+    tracks: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Where the images are of both tracks, its scores on each."""
 
 
 @dataclass(frozen=True, kw_only=True)

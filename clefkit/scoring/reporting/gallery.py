@@ -30,6 +30,7 @@ def galleries(material: Material) -> Section:
             id=image_id,
             value=material.values[system][image_id],
             picture=pictures.get(image_id),
+            attribution=material.attributions.get(image_id, ""),
             gold=_pieces(material, gold, predicted),
             predicted=_pieces(material, predicted, gold),
         )

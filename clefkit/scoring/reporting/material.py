@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from clefkit.api import Concepts, Task
 from clefkit.data.folder import DataFolder
-from clefkit.data.reader import read_gold
 from clefkit.errors import UnavailableError
 from clefkit.scoring.comparison.entries import Entry
 from clefkit.scoring.measure import Labels, Scores
@@ -38,9 +37,12 @@ class Material:
             raise UnavailableError(f"It needs the gold labels. {self.why_no_data}")
         return self.labels
 
-    @property
+    @cached_property
     def predictions(self) -> dict[str, Labels]:
-        return {entry.name: entry.subject.table.labels for entry in self.entries}
+        """Of the scored images only, which may be those of one track."""
+        scored = self.scores[0].ids
+        tables = {entry.name: entry.subject.table.labels for entry in self.entries}
+        return {name: {key: labels[key] for key in scored} for name, labels in tables.items()}
 
     @cached_property
     def values(self) -> dict[str, dict[str, float]]:
@@ -84,6 +86,10 @@ class Material:
     def names(self) -> Mapping[str, str]:
         return self.folder.concept_names() if self.folder else {}
 
+    @cached_property
+    def attributions(self) -> Mapping[str, str]:
+        return self.folder.attributions() if self.folder else {}
+
     def name_of(self, cui: str) -> str:
         return self.names.get(cui) or cui
 
@@ -92,15 +98,12 @@ class Material:
         for split in (*_LABELLED_SPLITS, "test"):
             if self.folder is None or len(found) == len(set(ids)):
                 break
-            files = self.folder.images(split)
-            here = [image_id for image_id in ids if image_id in files]
-            if here and (folder := self.folder.image_folder(split)):
-                found |= {image_id: folder / files[image_id][0] for image_id in here}
+            files = self.folder.images(split).paths(one for one in ids if one not in found)
+            found |= {image_id: paths[0] for image_id, paths in files.items()}
         return found
 
     def _concepts_of(self, split: str) -> dict[str, Concepts]:
         if self.folder is None:
             raise UnavailableError(f"It needs the data set's concepts. {self.why_no_data}")
-        table = self.folder.table(split, "concepts")
-        labels = read_gold(table, "concepts", self.folder.cache) if table else {}
+        labels = replace(self.folder, task="concepts").labels(split)
         return {image_id: tuple(label) for image_id, label in labels.items()}

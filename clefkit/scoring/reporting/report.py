@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clefkit.api import Reporter, Task
+from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.folder import DataFolder
+from clefkit.data.merged import MergedFolder
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.scoring.comparison.compare import compare_scores
 from clefkit.scoring.comparison.entries import (
@@ -58,6 +60,7 @@ def report(
     gold: PathLike | None = None,
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
+    track: TrackChoice | None = None,
     edition: str | int | None = None,
     metrics: Sequence[str] = (),
     resamples: int = RESAMPLES,
@@ -71,25 +74,25 @@ def report(
     """
     page, folder = _destinations(out, figures)
     resampling = Resampling(resamples=resamples, seed=seed)
-    entries = open_entries(runs_or_files, edition, runs, reporter or Reporter())
+    entries = open_entries(runs_or_files, edition, runs, reporter or Reporter(), track)
     panel = choose_panel(entries, metrics)
-    holder = holder_of_gold(entries, stated=bool(gold or data))
+    holder = holder_of_gold(entries, stated=bool(gold or data or track))
     place = data or (holder.run.data_folder if holder.run else None)
     why_no_data = f"The data was not found{f' at {place}' if place else ''}. Pass --data DIR."
     left_out = {}
     try:
-        files = find_gold(holder, gold, manual_gold, data)
+        found = find_gold(holder, gold, manual_gold, data)
     except ClefkitError as error:
         # The builds' own scores can stand in only if no other scoring was asked for.
-        if manual_gold or data or edition or metrics or not all(one.run for one in entries):
+        stated = gold or manual_gold or data or track or edition or metrics
+        if stated or not all(one.run for one in entries):
             raise
         if place and Path(place).is_dir():
             why_no_data = str(error)
         labels, scores, data_folder = None, _stored_scores(entries), None
         left_out["Intervals and tests"] = f"The scores are those of the builds. {why_no_data}"
     else:
-        found = files.read(holder, data)
-        labels, scores = found.labels, score_entries(entries, found, files.main, panel)
+        labels, scores = found.labels, score_entries(entries, found, panel)
         data_folder = _data_behind(holder, data)
     comparison = compare_scores(entries, scores, resampling)
     material = Material(
@@ -131,9 +134,9 @@ def _destinations(out: PathLike, figures: PathLike | None) -> tuple[Path, Path |
 def _data_behind(holder: Subject, data: PathLike | None) -> DataFolder | None:
     """Return the data set in its official splits, unless it is not the one of these images."""
     folder = holder.data(data)
-    if folder is None or not holder.split_in(folder):
+    if folder is None or (split := holder.split_in(folder)) is None:
         return None
-    return DataFolder(folder.root, folder.layout, folder.cache)
+    return split.folder.official if isinstance(split.folder, MergedFolder) else split.folder
 
 
 def _stored_scores(entries: Sequence[Entry]) -> list[Scores]:

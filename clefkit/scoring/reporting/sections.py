@@ -46,6 +46,7 @@ class Card:
     value: float
     picture: str | None
     """A data URI."""
+    attribution: str
     gold: Sequence[Piece]
     predicted: Sequence[Piece]
 

@@ -1,4 +1,4 @@
-"""How each year's data is shipped."""
+"""The usual file names of each year. Any other arrangement is found by searching."""
 
 from clefkit.api import Layout
 

@@ -93,10 +93,13 @@ class Edition2026(Edition2025):
 
 
 class Edition2027(Edition2026):
-    """2027: the format of 2026. Its caption metrics are not settled."""
+    """2027: the format of 2026, with precision and recall. Its caption metrics are not settled."""
 
     name = "2027"
     settled = False
+    concepts = _concepts(
+        "f1", "f1_manual", "precision", "recall", unconfirmed=("precision", "recall")
+    )
     captions = replace(
         Edition2026.captions,
         unconfirmed=Edition2026.captions.metrics,

@@ -7,7 +7,7 @@ from clefkit_plugins.metrics.bleu import Bleu, Bleu1
 from clefkit_plugins.metrics.bleurt import Bleurt
 from clefkit_plugins.metrics.cider import Cider
 from clefkit_plugins.metrics.clipscore import ClipScore, RefClipScore
-from clefkit_plugins.metrics.f1 import F1, ManualF1
+from clefkit_plugins.metrics.f1 import F1, ManualF1, Precision, Recall
 from clefkit_plugins.metrics.medcat import MedCat
 from clefkit_plugins.metrics.meteor import Meteor
 from clefkit_plugins.metrics.rouge import Rouge1
@@ -27,6 +27,8 @@ def clefkit_plugins() -> list[type[Plugin]]:
         RefClipScore,
         F1,
         ManualF1,
+        Precision,
+        Recall,
         MedCat,
         Meteor,
         Rouge1,

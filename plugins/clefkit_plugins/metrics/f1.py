@@ -1,4 +1,4 @@
-"""The concept metrics: F1 between each image's predicted and gold sets."""
+"""The concept metrics: F1, precision and recall between each image's predicted and gold sets."""
 
 from collections.abc import Iterable
 
@@ -51,6 +51,33 @@ class ManualF1(Metric):
         keep = {*_MANUAL_CONCEPTS, *([_OCT] if self.oct else [])}.intersection
         predicted, gold = map(keep, evaluation.predicted), map(keep, evaluation.gold)
         return _per_image(predicted, gold, skip_empty_gold=True)
+
+
+class Precision(Metric):
+    """The share of the predicted concepts that are right. Two empty sets score 1."""
+
+    name = "precision"
+    task = "concepts"
+
+    def measure(self, evaluation: Evaluation[Concepts], reporter: Reporter) -> Iterable[float]:
+        return map(_share_found, evaluation.predicted, evaluation.gold)
+
+
+class Recall(Metric):
+    """The share of the gold concepts that are predicted. Two empty sets score 1."""
+
+    name = "recall"
+    task = "concepts"
+
+    def measure(self, evaluation: Evaluation[Concepts], reporter: Reporter) -> Iterable[float]:
+        return map(_share_found, evaluation.gold, evaluation.predicted)
+
+
+def _share_found(concepts: Concepts, among: Concepts) -> float:
+    """An empty set scores as it does in F1, so that F1 stays the harmonic mean of the two."""
+    if not concepts:
+        return float(not among)
+    return len(set(concepts).intersection(among)) / len(set(concepts))
 
 
 def _per_image(

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 NEAR = 0.9
 """The least cosine between the sketches of two near duplicates."""
+SAME = 0.98
+"""The least cosine at which one is surely the other, resized or compressed again."""
 
 _REVISION = 1
 _SIDE = 16
@@ -106,6 +108,26 @@ def find_duplicates(
                     )
                 )
     return sorted(found, key=lambda one: (one.split == one.other_split, -one.similarity))
+
+
+def find_copies(
+    images: Sequence[ImageFile], known: Sequence[Sequence[ImageFile]], cache: StepCache
+) -> NDArray[np.bool_]:
+    """Say of each image whether one of the known splits has the same picture."""
+
+    def work(folder: Path, step: Context) -> None:
+        digests = {image.digest for split in known for image in split}
+        is_copy = np.array([image.digest in digests for image in images], dtype=np.bool_)
+        keys = np.concatenate([sketches(split, {}, cache) for split in known])
+        with step.progress("Looking for copies", len(images)) as advance:
+            for row, _, similarity in _nearest(sketches(images, {}, cache), keys, within=False):
+                is_copy[row] |= similarity >= SAME
+                advance(1)
+        np.save(folder / "copies.npy", is_copy)
+
+    pixels = [[image.digest for image in split] for split in (images, *known)]
+    step = cache.run("copies", {"revision": _REVISION, "least": SAME, "images": pixels}, work)
+    return np.asarray(np.load(step.folder / "copies.npy"))
 
 
 def _nearest(queries: Vectors, keys: Vectors, within: bool) -> Iterator[tuple[int, int, float]]:

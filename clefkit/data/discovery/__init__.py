@@ -1,0 +1,1 @@
+"""Finds a data set's tables and images, however they were named, nested or zipped."""

@@ -1,0 +1,113 @@
+"""The files of one folder, on the disk or in a zip."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+from string import digits
+
+from clefkit.data.archives import Archive
+from clefkit.data.discovery.names import Track, by_prefix, split_in, tracks_of
+from clefkit.data.ids import is_image_name, without_ending
+from clefkit.store.steps import StepCache
+
+TABLE_ENDINGS = (".csv", ".tsv", ".txt")
+
+_UNREAD_IMAGE_ENDINGS = (
+    *(".avif", ".dcm", ".dicom", ".heic", ".j2k", ".jfif", ".jp2", ".jpe", ".jxl"),
+    *(".nii", ".nii.gz", ".pgm", ".ppm"),
+)
+_NO_IMAGE_ENDINGS = (*TABLE_ENDINGS, ".json", ".md", ".npy", ".npz", ".pt", ".xml", ".zip")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Directory:
+    path: Path
+    """As the user would name it. It may lead through a zip."""
+    parts: tuple[str, ...]
+    """The names of the folders that lead to it, which may tell its split and its track."""
+    names: Sequence[str]
+
+    @property
+    def packed(self) -> bool:
+        return False
+
+    @cached_property
+    def split(self) -> str | None:
+        return split_in(*self.parts)
+
+    @cached_property
+    def images(self) -> dict[str, list[str]]:
+        return images_by_id(self.names)
+
+    @cached_property
+    def groups(self) -> list[tuple[str, Track, list[str]]]:
+        """The images' IDs in groups that differ only by number, with their prefix and track."""
+        groups = by_prefix(self.images)
+        tracks = tracks_of(groups, self.parts)
+        return [(prefix, tracks[prefix], ids) for prefix, ids in groups.items()]
+
+    @cached_property
+    def image_folder(self) -> Path:
+        """Where the images lie on the disk. Packed ones are unpacked now."""
+        return self.unpack([name for name in self.names if is_image_name(name)])
+
+    def unpack(self, names: Sequence[str]) -> Path:
+        """Return a folder on the disk that has these files."""
+        return self.path
+
+    def path_of(self, name: str) -> Path:
+        return self.path / name
+
+    def size(self, name: str) -> int | None:
+        """Return a file's bytes, or None if they cannot be told."""
+        try:
+            return (self.path / name).stat().st_size
+        except OSError:
+            return None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ZipDirectory(Directory):
+    archive: Archive
+    folder: str
+    cache: StepCache
+
+    @property
+    def packed(self) -> bool:
+        return True
+
+    def unpack(self, names: Sequence[str]) -> Path:
+        return self.archive.unpack(self.folder, names, self.cache)
+
+    def size(self, name: str) -> int:
+        return self.archive.size(self.folder, name)
+
+
+def shared_parts(directories: Sequence[Directory]) -> tuple[str, ...]:
+    """Return the names of the folders that lead to all of these."""
+    levels = zip(*(one.parts for one in directories), strict=False)
+    return tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
+
+
+def images_by_id(names: Iterable[str]) -> dict[str, list[str]]:
+    """Return the file names of each image. Two files can claim one ID.
+
+    A file with an ending that is not read counts too if it is of an image format, or is numbered
+    like the images beside it. It is then reported as a fault, instead of being overlooked.
+    """
+    found: dict[str, list[str]] = {}
+    others = []
+    for name in names:
+        if is_image_name(name):
+            found.setdefault(name.rpartition(".")[0], []).append(name)
+        elif not name.lower().endswith(_NO_IMAGE_ENDINGS):
+            others.append(name)
+    prefixes = by_prefix(found) if others else {}
+    for name in others:
+        image_id = without_ending(name.removesuffix(".gz").rsplit(".", 1)[0])
+        numbered_alike = image_id != (prefix := image_id.rstrip(digits)) and prefix in prefixes
+        if numbered_alike or name.lower().endswith(_UNREAD_IMAGE_ENDINGS):
+            found.setdefault(image_id, [name])
+    return found

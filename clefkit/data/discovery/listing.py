@@ -1,0 +1,235 @@
+"""Lists the folders below a data folder, also those inside zips and Parquet files."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+
+from clefkit.data.archives import Archive
+from clefkit.data.discovery import names
+from clefkit.data.discovery.directory import TABLE_ENDINGS, Directory, ZipDirectory, shared_parts
+from clefkit.data.discovery.parquet import by_split, open_parquet
+from clefkit.data.discovery.table_file import TableFile
+from clefkit.errors import ClefkitError
+from clefkit.store.runs import MANIFEST, RECIPE
+from clefkit.store.steps import StepCache
+
+_SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir", "lost+found"}
+_OTHER_ARCHIVES = (".7z", ".rar", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".csv.gz", ".tsv.gz")
+_OTHER_TABLES = (".arrow", ".json", ".jsonl", ".ods", ".xls", ".xlsx")
+# More are one text file for each image, and reading them all would take minutes.
+_MOST_TABLES_IN_A_FOLDER = 200
+_SHOWN = 12
+
+
+class Listing:
+    """Each folder is listed once, and each table read once. Nothing is written to the folder."""
+
+    def __init__(
+        self, root: Path, cache: StepCache, *, excluded: Collection[Path] = (), search: bool = True
+    ) -> None:
+        self.root = root
+        self.cache = cache
+        self.unreadable: dict[Path, str] = {}
+        """The archives and folders that could not be opened, each with a message."""
+        self._excluded = set(excluded)
+        self._search = search
+        self._scanned: dict[Path, tuple[Directory, list[str]]] = {}
+        self._zips: dict[Path, list[ZipDirectory]] = {}
+        self._image_folders: dict[Path, list[Directory]] = {}
+        self._tables: dict[tuple[Path, str], TableFile] = {}
+
+    @cached_property
+    def directories(self) -> list[Directory]:
+        """All that may hold data. Folders of a model's outputs are left out."""
+        found = [one for one in self.below(self.root) if one.names] if self._search else []
+        found = _without_outer_folders(found)
+        return [one for one in found if not any(map(names.is_output, one.parts))]
+
+    @cached_property
+    def tables(self) -> list[TableFile]:
+        """The files with a table's ending: those on the disk first, and of those the shallowest."""
+        files = [
+            self.table(directory, name)
+            for directory in self.directories
+            if len(listed := _table_names(directory)) <= _MOST_TABLES_IN_A_FOLDER
+            for name in listed
+        ]
+        return sorted(files, key=lambda one: (one.directory.packed, len(one.parts), one.path))
+
+    def table(self, directory: Directory, name: str) -> TableFile:
+        return self._tables.setdefault((directory.path, name), TableFile(directory, name))
+
+    def file(self, path: Path) -> TableFile | None:
+        """Return the file at a path, which may lead through a zip."""
+        if path.is_file():
+            return self.table(self.folder(path.parent), path.name)
+        for directory in () if path.parent.is_dir() else self.below(path.parent):
+            if directory.path == path.parent and path.name in directory.names:
+                return self.table(directory, path.name)
+        return None
+
+    def folder(self, path: Path) -> Directory:
+        return self._scan(path)[0]
+
+    def zip(self, path: Path) -> list[ZipDirectory]:
+        """Return the folders in a zip, or none if it is damaged."""
+        if path not in self._zips:
+            self._zips[path] = []
+            try:
+                archive = Archive(path)
+            except ClefkitError as error:
+                self.unreadable[path] = str(error)
+                return []
+            outer = (*self._parts(path)[:-1], path.stem)
+            for folder in archive.folders():
+                inner = [part for part in folder.split("/") if part not in ("", ".", "..")]
+                if not any(map(is_hidden, inner)):
+                    self._zips[path].append(
+                        ZipDirectory(
+                            path=path.joinpath(*inner),
+                            parts=_undoubled((*outer, *inner)),
+                            names=archive.names(folder),
+                            archive=archive,
+                            folder=folder,
+                            cache=self.cache,
+                        )
+                    )
+        return self._zips[path]
+
+    def below(self, path: Path) -> list[Directory]:
+        """Return the folders at or below a path, which may be a zip or lead through one."""
+        if path.is_dir():
+            return list(self._walk(path, (path.resolve(),)))
+        if path.suffix.lower() == ".parquet":
+            return [open_parquet(path.stem, [path], self._parts(path.parent), self.cache)]
+        zips = (one for one in (path, *path.parents) if _is_zip(one.name) and one.is_file())
+        return [one for file in zips for one in self.zip(file) if one.path.is_relative_to(path)]
+
+    def image_folders(self, path: Path) -> list[Directory]:
+        if path not in self._image_folders:
+            self._image_folders[path] = [one for one in self.below(path) if one.images]
+        return self._image_folders[path]
+
+    def short(self, path: Path) -> Path:
+        return path.relative_to(self.root) if path.is_relative_to(self.root) else path
+
+    def describe(self) -> list[str]:
+        """Return a line for each table and each folder of images, to show what was seen."""
+        tables = [f"{self.short(one.path)}: {one.describe()}" for one in self.tables]
+        folders = [
+            f"{self.short(one.path)}: {len(one.images):,} images, such as {min(one.images)}"
+            for one in sorted(self.directories, key=lambda one: -len(one.images))
+            if one.images
+        ]
+        lines = []
+        for some in (tables, folders, list(dict.fromkeys(self.passed_over.values()))):
+            more = [f"and {len(some) - _SHOWN:,} more"] if len(some) > _SHOWN else []
+            lines += some[:_SHOWN] + more
+        return lines
+
+    @property
+    def passed_over(self) -> dict[Path, str]:
+        """What may be data but was not looked into, each with a message."""
+        found = {}
+        for directory in self.directories:
+            for name in directory.names if len(directory.names) > len(directory.images) else ():
+                path, lower = directory.path / name, name.lower()
+                packed_twice = directory.packed and lower.endswith((".zip", ".parquet"))
+                if packed_twice or lower.endswith(_OTHER_ARCHIVES):
+                    found[path] = f"{path} was not opened. Unpack it first."
+                elif lower.endswith(_OTHER_TABLES) and names.words(name) & names.LABEL_WORDS:
+                    found[path] = f"{path} was not read. If it holds labels, save it as CSV."
+        return self.unreadable | found
+
+    def _walk(self, path: Path, visited: tuple[Path, ...]) -> Iterator[Directory]:
+        directory, folders = self._scan(path)
+        if len(visited) > 1 and _is_run_or_environment(directory, folders):
+            return
+        yield directory
+        packed = [name for name in directory.names if name.lower().endswith((".zip", ".parquet"))]
+        for name in filter(_is_zip, packed):
+            yield from self.zip(path / name)
+        for name, shards in by_split(path / one for one in packed if not _is_zip(one)).items():
+            try:
+                yield open_parquet(name, shards, directory.parts, self.cache)
+            except ClefkitError as error:
+                self.unreadable[shards[0]] = str(error)
+        for name in folders:
+            with suppress(RuntimeError):  # A link to itself.
+                target = (path / name).resolve()
+                leads_back = any(one.is_relative_to(target) for one in visited)
+                if not leads_back and target not in self._excluded:
+                    yield from self._walk(path / name, (*visited, target))
+
+    def _scan(self, path: Path) -> tuple[Directory, list[str]]:
+        if path not in self._scanned:
+            files: list[str] = []
+            folders: list[str] = []
+            try:
+                with os.scandir(path) as entries:
+                    for entry in entries:
+                        if not is_hidden(entry.name):
+                            (folders if _is_folder(entry) else files).append(entry.name)
+            except OSError as error:
+                self.unreadable[path] = f"{path} cannot be read: {error.strerror}."
+            directory = Directory(path=path, parts=self._parts(path), names=sorted(files))
+            self._scanned[path] = directory, sorted(folders)
+        return self._scanned[path]
+
+    def _parts(self, path: Path) -> tuple[str, ...]:
+        inside = path.is_relative_to(self.root)
+        return _undoubled(path.relative_to(self.root).parts if inside else path.parts[-2:])
+
+
+def is_hidden(name: str) -> bool:
+    # macOS leaves a `._name` beside each file on a foreign disk, and Office a `~$name`.
+    return name.startswith((".", "~$")) or name in _SYSTEM_FOLDERS
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
+
+
+def _is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def _table_names(directory: Directory) -> list[str]:
+    return [name for name in directory.names if name.lower().endswith(TABLE_ENDINGS)]
+
+
+def _is_run_or_environment(directory: Directory, folders: Sequence[str]) -> bool:
+    files = directory.names
+    return (
+        (MANIFEST in files and RECIPE in files) or "pyvenv.cfg" in files or "conda-meta" in folders
+    )
+
+
+def _undoubled(parts: Sequence[str]) -> tuple[str, ...]:
+    """Give `a.zip/a/images` and `a/a/images` the parts of `a/images`."""
+    return tuple(name for name, _ in groupby(parts))
+
+
+def _without_outer_folders(directories: list[Directory]) -> list[Directory]:
+    """Drop the names of folders around the whole data set, which say nothing about its parts.
+
+    `test_run/` around `train/` and `test/` is one. `test/` around only `images/` is not.
+    """
+    holding = [one for one in directories if one.images or _table_names(one)]
+    outer = shared_parts(holding)
+    inner = (name for one in holding for name in (*one.parts[len(outer) :], *_table_names(one)))
+    if not outer or not any(
+        names.split_in(one) == "train" or "dev" in names.words(one) for one in inner
+    ):
+        return directories
+    return [
+        replace(one, parts=one.parts[len(outer) :]) if one.parts[: len(outer)] == outer else one
+        for one in directories
+    ]

@@ -1,0 +1,129 @@
+"""What the name of a file, a folder or an image says: its split, its track and its content."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from string import digits
+from typing import Literal, TypeAlias, TypeVar
+
+from clefkit.errors import UsageError
+
+T = TypeVar("T")
+
+Track: TypeAlias = Literal["original", "synthetic"]
+TrackChoice: TypeAlias = Literal["original", "synthetic", "both"]
+
+SPLITS = ("train", "valid", "test")
+TRACKS: tuple[Track, ...] = ("original", "synthetic")
+
+CONCEPT_WORDS = frozenset({"concept", "concepts", "cui", "cuis", "tags"})
+CAPTION_WORDS = frozenset({"caption", "captions"})
+LABEL_WORDS = CONCEPT_WORDS | CAPTION_WORDS | {"label", "labels", "annotations", "gold", "gt"}
+MANUAL_WORDS = frozenset({"manual", "manuel", "curated"})
+LIST_WORDS = frozenset({"id", "ids", "list"})
+ATTRIBUTION_WORDS = frozenset(
+    {"attribution", "attributions", "licence", "licences", "license", "licenses"}
+)
+
+_SPLIT_OF_WORD = {
+    word + suffix: split
+    for split, spellings in {
+        "train": ("train", "training"),
+        "valid": ("val", "valid", "validation"),
+        "test": ("test", "testing"),
+    }.items()
+    for word in spellings
+    for suffix in ("", "set", "data", "images")
+}
+_TRACK_OF_WORD: dict[str, Track] = {
+    **dict.fromkeys(("original", "orig", "real"), "original"),
+    **dict.fromkeys(("synth", "synthetic"), "synthetic"),
+}
+_STANDARD_WORDS = frozenset(
+    {*_SPLIT_OF_WORD, *_TRACK_OF_WORD, *LABEL_WORDS, *MANUAL_WORDS, *LIST_WORDS}
+    | {"all", "data", "detection", "dev", "image", "images", "set"}
+)
+_OUTPUT_WORDS = frozenset(
+    stem + plural
+    for stem in ("checkpoint", "output", "pred", "prediction", "result", "run", "submission")
+    for plural in ("", "s")
+) | {"predicted"}
+
+# The challenge and its caption task have names that say nothing about one file.
+_CHALLENGE = re.compile(
+    r"imageclef(med(ical)?)?([\W_]?caption(?=[\W_]?\d))?|rocov2|"
+    r"((?<=caption)|(?<=caption[\W_]))prediction(?!s)",
+    re.IGNORECASE,
+)
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> frozenset[str]:
+    return frozenset(word.lower() for word in _WORD.findall(_CHALLENGE.sub(" ", name)))
+
+
+def split_in(*names: str) -> str | None:
+    """Return the split of the last name that mentions exactly one."""
+    return _last_mention(names, _SPLIT_OF_WORD)
+
+
+def track_in(*names: str) -> Track | None:
+    """Return the track of the last name that mentions exactly one."""
+    return _last_mention(names, _TRACK_OF_WORD)
+
+
+def is_standard(name: str) -> bool:
+    """Say whether a name has only words that a download might use, as `valid_concepts` has."""
+    return words(name) <= _STANDARD_WORDS
+
+
+def own_words(name: str) -> frozenset[str]:
+    """Return the words that a team added to a name, such as `v` and `old` in `concepts_v2_old`."""
+    return words(name) - _STANDARD_WORDS
+
+
+def is_output(name: str) -> bool:
+    """Say whether a file or folder is named as a model's output or an editor's checkpoint."""
+    return not words(name).isdisjoint(_OUTPUT_WORDS)
+
+
+def by_prefix(ids: Iterable[str]) -> dict[str, list[str]]:
+    """Group IDs by all but their last number, so that each group's words are read only once."""
+    groups: dict[str, list[str]] = {}
+    for image_id in ids:
+        groups.setdefault(image_id.rstrip(digits), []).append(image_id)
+    return groups
+
+
+def data_set_of(prefix: str) -> tuple[str, ...]:
+    """Return what IDs share across the splits and tracks of one data set, such as its year."""
+    parts = re.findall(r"[a-z]+|[0-9]+", prefix.lower())
+    return tuple(one for one in parts if one not in _SPLIT_OF_WORD and one not in _TRACK_OF_WORD)
+
+
+def tracks_of(prefixes: Iterable[str], folders: Sequence[str]) -> dict[str, Track]:
+    """Return the track of each group of IDs in one table or folder.
+
+    Original IDs carry no mark. So where any ID is marked, the path is not asked about the others.
+    """
+    marked = {prefix: track_in(prefix) for prefix in prefixes}
+    usual = None if any(marked.values()) else track_in(*folders)
+    return {prefix: track or usual or "original" for prefix, track in marked.items()}
+
+
+def checked_track(choice: TrackChoice | None) -> TrackChoice | None:
+    if choice not in (None, *TRACKS, "both"):
+        raise UsageError(f"There is no track '{choice}'. Choose original, synthetic or both.")
+    return choice
+
+
+def tracks_chosen(choice: TrackChoice) -> tuple[Track, ...]:
+    return TRACKS if choice == "both" else (choice,)
+
+
+def _last_mention(names: Sequence[str], meanings: dict[str, T]) -> T | None:
+    for name in reversed(names):
+        if len(mentioned := {meanings[word] for word in words(name) if word in meanings}) == 1:
+            return mentioned.pop()
+    return None

@@ -1,0 +1,86 @@
+"""Tells the split and the track of each row of a table that may pool several."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from clefkit.api.records import Label
+from clefkit.data.cells import read_cells
+from clefkit.data.discovery import names
+from clefkit.data.discovery.names import Track
+from clefkit.data.discovery.table_file import TableFile
+from clefkit.data.findings import fatal
+from clefkit.data.reader import Table
+from clefkit.data.shape import plain_heading
+
+T = TypeVar("T")
+
+UNKNOWN_SUBSET = fatal(
+    "unknown split or track: splits are train, valid and test, and tracks original and synthetic"
+)
+
+Subsets: TypeAlias = dict[tuple[str | None, Track], list[str]]
+"""IDs by their split, where anything tells it, and their track."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows that one table has for a split, in the table's order."""
+
+    file: TableFile
+    table: Table
+    tracks: dict[str, Track]
+    """The track of each of their IDs."""
+
+    @property
+    def labels(self) -> dict[str, Label]:
+        return {image_id: self.table.labels[image_id] for image_id in self.tracks}
+
+
+def divide_ids(ids: Iterable[str], folders: tuple[str, ...] = ()) -> Subsets:
+    """Go by each ID, else by the folders in which it was found."""
+    groups = names.by_prefix(ids)
+    tracks, usual = names.tracks_of(groups, folders), names.split_in(*folders)
+    subsets: Subsets = {}
+    for prefix, some in groups.items():
+        subsets.setdefault((names.split_in(prefix) or usual, tracks[prefix]), []).extend(some)
+    return subsets
+
+
+def divide_rows(file: TableFile, table: Table, split: str | None) -> Subsets:
+    """Go by the table's own `split` if it has one, else by its columns, IDs and folders."""
+    splits = {} if split else _column(file, table, ("split", "subset", "partition"), _split)
+    tracks = _column(file, table, ("track",), names.track_in)
+    subsets: Subsets = {}
+    for (of_id, track), ids in divide_ids(table.labels, file.parts).items():
+        if not splits and not tracks:
+            subsets.setdefault((split or of_id, track), []).extend(ids)
+        for one in ids if splits or tracks else ():
+            place = (split or splits.get(one, of_id), tracks.get(one, track))
+            subsets.setdefault(place, []).append(one)
+    return subsets
+
+
+def rows_of(file: TableFile, table: Table, tracks: Mapping[str, Track]) -> Rows:
+    return Rows(file, table, {key: tracks[key] for key in table.labels if key in tracks})
+
+
+def _split(cell: str) -> str | None:
+    return "valid" if cell.lower() == "dev" else names.split_in(cell)
+
+
+def _column(
+    file: TableFile, table: Table, headings: Collection[str], meaning: Callable[[str], T | None]
+) -> dict[str, T]:
+    header = [plain_heading(cell) for cell in table.shape.header or ()]
+    column = next((at for at, heading in enumerate(header) if heading in headings), None)
+    if column is None or table.findings.fatal:
+        return {}
+    cells = read_cells(file.local)
+    pairs = zip(cells.ids, cells.column(column), strict=True)
+    texts = {image_id: text for image_id, text in pairs if text and image_id in table.labels}
+    found = {image_id: value for image_id, text in texts.items() if (value := meaning(text))}
+    # A column with no such word at all, such as one of fold numbers, is about something else.
+    for image_id in [one for one in texts if one not in found] if found else ():
+        table.findings.add(UNKNOWN_SUBSET, table.lines[image_id], texts[image_id])
+    return found

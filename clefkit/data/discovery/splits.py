@@ -1,0 +1,159 @@
+"""Puts each split's images together: those that a table lists, or else all that are found."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+from clefkit.data.discovery import names
+from clefkit.data.discovery.ambiguity import AmbiguityError
+from clefkit.data.discovery.directory import Directory
+from clefkit.data.discovery.id_lists import IdList, ListFinder
+from clefkit.data.discovery.images import ImageFinder
+from clefkit.data.discovery.names import TRACKS, Track
+from clefkit.data.discovery.rows import Rows
+from clefkit.data.discovery.unlisted import UnlistedImages
+from clefkit.data.ids import in_official_order, is_image_name, without_ending
+
+Labelled: TypeAlias = Mapping[str, Sequence[Rows]]
+"""The rows of train and valid."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitImages:
+    ids: dict[str, Track] = field(default_factory=dict)
+    """The split's images in official order, whether or not they have a file, and their tracks."""
+    folders: dict[str, Directory] = field(default_factory=dict)
+    """The folder of each image that has a file, also of the unlisted ones."""
+    lists: Sequence[Rows | IdList] = ()
+    """The tables or lists that gave the IDs."""
+    unlisted: Sequence[str] = ()
+    """The images that lie with the split's, and that those lack."""
+    file_names: Mapping[str, str] = field(default_factory=dict)
+    """For a data set whose files are not named by their IDs."""
+
+    @property
+    def places(self) -> list[Path]:
+        return [directory.path for directory in dict.fromkeys(self.folders.values())]
+
+    @property
+    def faults(self) -> list[str]:
+        """Those of its lists of IDs."""
+        return [fault for one in self.lists if isinstance(one, IdList) for fault in one.faults]
+
+    @property
+    def listed_in(self) -> str:
+        return " and ".join(dict.fromkeys(one.file.path.name for one in self.lists))
+
+    def paths(self, ids: Iterable[str]) -> dict[str, list[Path]]:
+        """Return the files of those images that have any. Packed ones are unpacked now."""
+        found = {}
+        for image_id in ids:
+            if directory := self.folders.get(image_id):
+                own = self.file_names.get(image_id)
+                found[image_id] = [
+                    (directory.image_folder if is_image_name(name) else directory.path) / name
+                    for name in ([own] if own else directory.images[image_id])
+                ]
+        return found
+
+
+@dataclass(frozen=True)
+class SplitFinder:
+    images: ImageFinder
+    lists: ListFinder
+    doubts: dict[str, None]
+
+    def labelled(self, split: str, tracks: Sequence[Track], labelled: Labelled) -> SplitImages:
+        if rows := labelled[split]:
+            return self._listed(split, rows, labelled)
+        taken = _ids(labelled.values())
+        if lists := self.lists.lists(split, tracks, taken):
+            return self._listed(split, lists, labelled)
+        # With no table, its images are only counted, and held against a file's IDs.
+        folders = self.images.layout.image_folders(split) or self.images.listing.directories
+        return self._in_folders(folders, split, tracks, taken)
+
+    def test(self, tracks: Sequence[Track], labelled: Labelled) -> SplitImages:
+        taken = _ids(labelled.values())
+        lists = self.lists.lists("test", tracks, taken)
+        listed = self._listed("test", lists, labelled) if lists else SplitImages()
+        finder = UnlistedImages(self.images, taken, self.lists.follows_layout)
+        ids: dict[str, Track] = {}
+        folders = dict(listed.folders)
+        for track in tracks:
+            if track in listed.ids.values():
+                continue
+            found = finder.locate(track)
+            if repeated := ids.keys() & found:
+                both = f"Both tracks have a test image with the ID {min(repeated)}."
+                raise AmbiguityError(both, "test_images")
+            ids |= dict.fromkeys([*found, *self.lists.attributed(track, found)], track)
+            folders |= found
+            for directory, others in finder.others(track, found).items():
+                self.doubts[
+                    f"Not taken as test images: {len(others):,} in {directory.path}, such as "
+                    f"{min(others)}. If they are some, name every folder of test images in "
+                    "clefkit.toml, under [files] as test_images."
+                ] = None
+        return SplitImages(
+            ids=listed.ids | {image_id: ids[image_id] for image_id in in_official_order(ids)},
+            folders=folders,
+            lists=lists,
+            unlisted=[image_id for image_id in listed.unlisted if image_id not in ids],
+            file_names=listed.file_names,
+        )
+
+    def _listed(
+        self, split: str, tables: Sequence[Rows | IdList], labelled: Labelled
+    ) -> SplitImages:
+        ids = {image_id: track for rows in tables for image_id, track in rows.tracks.items()}
+        others = _ids(rows for other, rows in labelled.items() if other != split)
+        file_names = self.lists.file_names(split, tables[0].file)
+        stems = {image_id: without_ending(name) for image_id, name in file_names.items()}
+        folders: dict[str, Directory] = {}
+        for rows in tables:
+            for track in dict.fromkeys(rows.tracks.values()):
+                own = {key: stems.get(key, key) for key, one in rows.tracks.items() if one == track}
+                found = self.images.locate(
+                    split, track, own.values(), table=rows.file.directory, of_other_splits=others
+                )
+                folders |= {key: found[stem] for key, stem in own.items() if stem in found}
+        taken = others | {stems.get(image_id, image_id) for image_id in ids}
+        if split == "train":
+            taken |= _ids([self.lists.lists("test", TRACKS, taken)])
+        rest = self._in_folders(dict.fromkeys(folders.values()), split, set(ids.values()), taken)
+        return SplitImages(
+            ids=ids,
+            folders=rest.folders | folders,
+            lists=tables,
+            unlisted=list(rest.ids),
+            file_names={
+                key: name if name in (there := folders[key].images[stems[key]]) else there[0]
+                for key, name in file_names.items()
+                if key in folders
+            },
+        )
+
+    def _in_folders(
+        self, folders: Iterable[Directory], split: str, tracks: Collection[Track], taken: set[str]
+    ) -> SplitImages:
+        """Return the images that are not `taken`, and that their folder or ID gives to a split."""
+        named = self.images.layout.image_folders(split) + self.images.stated.image_folders(split)
+        found: dict[str, tuple[Track, Directory]] = {}
+        for directory in folders:
+            own_folder = directory.split == split or directory in named
+            for prefix, track, ids in directory.groups:
+                of_id = names.split_in(prefix)
+                is_own = (of_id or directory.split or "train") == split
+                if track in tracks and (is_own or (own_folder and of_id != "test")):
+                    for image_id in set(ids) - taken:
+                        found.setdefault(image_id, (track, directory))
+        return SplitImages(
+            ids={image_id: found[image_id][0] for image_id in in_official_order(found)},
+            folders={image_id: directory for image_id, (_, directory) in found.items()},
+        )
+
+
+def _ids(splits: Iterable[Sequence[Rows | IdList]]) -> set[str]:
+    return {image_id for tables in splits for rows in tables for image_id in rows.tracks}

@@ -1,0 +1,153 @@
+"""A file that may be a table of the data set, and what it holds."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Literal, TypeAlias
+
+from clefkit.api import Task
+from clefkit.data.cells import Cells, mostly, read_cells
+from clefkit.data.discovery import names
+from clefkit.data.discovery.directory import Directory
+from clefkit.data.ids import is_image_name
+from clefkit.data.labels import guess_task
+from clefkit.data.lookups import attribution_column, name_columns
+from clefkit.data.reader import Table, read_table
+from clefkit.data.shape import TASK_OF_NAME
+from clefkit.errors import ClefkitError
+
+Kind: TypeAlias = Literal[
+    "concepts", "manual_concepts", "captions", "ids", "file_names", "concept_names", "attribution"
+]
+"""All but the last are fields of `Layout`."""
+
+_LINES_SAMPLED = 50
+_TEXT_HEADINGS = {"text", "description", "label", "labels"}
+
+
+@dataclass(frozen=True, eq=False)
+class TableFile:
+    directory: Directory
+    name: str
+    _tables: dict[Task | None, Table] = field(default_factory=dict)
+
+    @property
+    def path(self) -> Path:
+        """As the user would name it. It may lead through a zip."""
+        return self.directory.path_of(self.name)
+
+    @cached_property
+    def local(self) -> Path:
+        """Where it lies on the disk. A packed file is unpacked now."""
+        return self.directory.unpack([self.name]) / self.name
+
+    @property
+    def stem(self) -> str:
+        return PurePath(self.name).stem
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (*self.directory.parts, self.stem)
+
+    @property
+    def split(self) -> str | None:
+        """The split of all its rows, if it is named as `valid_concepts` or `valid/concepts` is."""
+        own_folder = [name for name in self.directory.parts[-1:] if names.is_standard(name)]
+        return names.split_in(*own_folder, self.stem)
+
+    @property
+    def is_named_as_labels(self) -> bool:
+        return names.is_standard(self.stem) or self._says(names.LABEL_WORDS)
+
+    def read(self, kind: Kind) -> Table:
+        task = task_of(kind)
+        if task not in self._tables:
+            self._tables[task] = replace(read_table(self.local, task), path=self.path)
+        return self._tables[task]
+
+    @cached_property
+    def kinds(self) -> frozenset[Kind]:
+        """What it holds, judged by its name and its first rows."""
+        if names.is_output(self.stem):
+            return frozenset()
+        if names.split_in(*self.parts) == "test":
+            return self._kinds_of_test_file()
+        kinds = self._kinds_by_content(_LINES_SAMPLED)
+        if "concepts" in kinds and any(names.words(one) & names.MANUAL_WORDS for one in self.parts):
+            kinds = kinds - {"concepts"} | {"manual_concepts"}
+        return frozenset(kinds)
+
+    def describe(self) -> str:
+        if self.kinds:
+            return " and ".join(sorted(kind.replace("_", " ") for kind in self.kinds))
+        if names.is_output(self.stem):
+            return "named like a model's output, so not read"
+        if names.split_in(*self.parts) == "test":
+            return "of the test split, whose labels are not read"
+        return "no table of image IDs with CUIs or captions"
+
+    def _says(self, words: Iterable[str]) -> bool:
+        return not names.words(self.stem).isdisjoint(words)
+
+    def _kinds_of_test_file(self) -> frozenset[Kind]:
+        """A file that is named as labels stays closed, and no other counts as labels."""
+        may_list_images = names.is_standard(self.stem) or self._says(names.ATTRIBUTION_WORDS)
+        if self._says(names.LABEL_WORDS) or not may_list_images:
+            return frozenset()
+        return frozenset(self._kinds_by_content(2) & {"ids", "file_names", "attribution"})
+
+    def _kinds_by_content(self, lines: int) -> set[Kind]:
+        try:
+            cells = read_cells(self.local, lines)
+        except ClefkitError:
+            cells = None
+        if cells is None or not cells.rows:
+            return self._kinds_by_name()
+        if name_columns(cells):
+            return {"concept_names"}
+        if max(map(len, cells.rows)) == 1 and len(cells.headings) < 2:
+            return {"ids"} if names.is_standard(self.stem) else set()
+        kinds: set[Kind] = {*self._tasks(cells)}
+        if attribution_column(cells) is not None or self._says(names.ATTRIBUTION_WORDS):
+            kinds.add("attribution")
+        if mostly(map(is_image_name, cells.column(1))) and not is_image_name(cells.rows[-1][0]):
+            kinds.add("file_names")
+        return kinds or self._kinds_by_name()
+
+    def _kinds_by_name(self) -> set[Kind]:
+        """A damaged `concepts.csv` is still the table of concepts, and its faults must be named."""
+        if not names.is_standard(self.stem) or self._says(names.LIST_WORDS):
+            return set()
+        if self._says(names.CONCEPT_WORDS):
+            return {"concepts"}
+        return {"captions"} if self._says(names.CAPTION_WORDS) else set()
+
+    def _tasks(self, cells: Cells) -> list[Task]:
+        headed = {
+            TASK_OF_NAME[one]: at for at, one in enumerate(cells.headings) if one in TASK_OF_NAME
+        }
+        if "concepts" in headed and not _are_cuis(cells.column(headed["concepts"])):
+            del headed["concepts"]
+        if headed:
+            return list(headed)
+        values = cells.column(cells.shape.value_column)
+        # ROCO leaves a cell empty before its CUIs.
+        if _are_cuis(values if cells.headings else [" ".join(row[1:]) for row in cells.rows]):
+            return ["concepts"]
+        heading = cells.headings[cells.shape.value_column :][:1]
+        may_be_captions = self._says(names.CAPTION_WORDS) or (
+            _TEXT_HEADINGS.issuperset(heading)
+            and not self._says(names.ATTRIBUTION_WORDS | names.CONCEPT_WORDS)
+        )
+        return ["captions"] if may_be_captions and mostly(" " in one for one in values) else []
+
+
+def task_of(kind: Kind) -> Task | None:
+    if kind == "captions":
+        return "captions"
+    return "concepts" if kind in ("concepts", "manual_concepts") else None
+
+
+def _are_cuis(cells: Sequence[str]) -> bool:
+    return any(cells) and guess_task(cells) == "concepts"

@@ -1,0 +1,58 @@
+"""`--extra-train`: labelled images from outside, which join the train split only."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from clefkit.api import Example, ImageFile
+from clefkit.data.dataset import Inspection, labelled_split
+from clefkit.data.duplicates import find_copies
+from clefkit.data.findings import bullets
+from clefkit.data.folder import DataFolder
+from clefkit.data.sources import as_lines, sources_of
+from clefkit.store.manifest import ExtraRecord
+
+
+def load_extra(
+    folder: DataFolder,
+    number: int,
+    known: Sequence[Sequence[ImageFile]],
+    concepts: Collection[str],
+    skip_bad_images: bool,
+) -> tuple[list[Example], ExtraRecord]:
+    """Return the folder's train and valid images, less those that copy one of the `known`."""
+    cache = folder.cache
+    inspection = Inspection(cache.root, cache)
+    splits = [labelled_split(folder, split, inspection) for split in ("train", "valid")]
+    inspection.conclude(skip_bad_images, f"The extra data {folder.root}")
+    # The same ID may name another image in the main set, or in the folder's other split.
+    examples = [
+        replace(example, id=f"extra{number}_{name}_{example.id}")
+        for name, split in zip(("train", "valid"), splits, strict=True)
+        for example in split.examples()
+    ]
+    is_copy = find_copies(examples, known, cache)
+    new = [examples[at] for at in np.flatnonzero(~is_copy)]
+    kept = _with_concepts(new, set(concepts)) if folder.task == "concepts" else new
+    record = ExtraRecord(
+        path=str(folder.root),
+        added=len(kept),
+        copies=len(examples) - len(new),
+        without_concepts=len(new) - len(kept),
+        unreadable=sum(len(split.unreadable) for split in splits),
+    )
+    labelled = [one for one in sources_of(folder, ()) if one.split in ("train", "valid")]
+    cache.note(f"Extra training data: {record}{bullets(as_lines(labelled))}")
+    if not kept:
+        cache.warn(f"The extra data {folder.root} adds no image to training.")
+    return kept, record
+
+
+def _with_concepts(examples: Sequence[Example], concepts: set[str]) -> list[Example]:
+    """An image with none of the main set's concepts would teach a model to predict nothing."""
+    narrowed = (
+        replace(one, concepts=tuple(cui for cui in one.concepts if cui in concepts))
+        for one in examples
+    )
+    return [one for one in narrowed if one.concepts]

@@ -1,0 +1,71 @@
+"""The tables beside the labels: the name of each concept, and the attribution of each image."""
+
+import re
+from pathlib import Path
+
+from clefkit.data.cells import Cells, mostly, read_cells
+from clefkit.data.ids import is_image_name
+from clefkit.data.shape import plain_heading
+from clefkit.errors import ClefkitError
+
+_CUI = re.compile(r"[Cc][0-9]+")
+_NAME_HEADING = re.compile(r"name|term|description|label|^concepts?$|^str$")
+_ATTRIBUTION_HEADING = re.compile(r"attribution|credit|citation")
+_ROWS_SAMPLED = 50
+
+
+def name_columns(cells: Cells, *, known: bool = False) -> tuple[int, int] | None:
+    """Return the columns of CUIs and of their names, if it is such a table.
+
+    Unless that is `known`, names must be headed as such: CUIs also have types and categories.
+    """
+    sample = Cells(cells.shape, cells.rows[:_ROWS_SAMPLED])
+    columns = [sample.column(at) for at in range(max(map(len, sample.rows), default=0))]
+    headings = cells.headings
+    if not headings and columns and not any(map(_CUI.fullmatch, sample.rows[0])):
+        headings = [plain_heading(column.pop(0)) for column in columns]
+    cuis = [at for at, column in enumerate(columns) if mostly(map(_CUI.fullmatch, column))]
+    texts = [at for at, column in enumerate(columns) if mostly(map(_could_be_name, column))]
+    if cells.headings and not known and cells.shape.id_column in texts:
+        return None  # It is headed as a table of images.
+    named = [at for at in texts if at < len(headings) and _NAME_HEADING.search(headings[at])]
+    if known or not headings:
+        named += texts
+    if known:
+        named += [at for at in range(len(columns)) if at not in cuis]
+    return (cuis[0], named[0]) if cuis and named else None
+
+
+def read_concept_names(path: Path) -> dict[str, str]:
+    cells = read_cells(path)
+    if (columns := name_columns(cells, known=True)) is None:
+        if len(cells.rows) > 1:
+            raise ClefkitError(f"{path} needs a column of CUIs and a column of their names.")
+        return {}
+    pairs = zip(*map(cells.column, columns), strict=True)
+    return {cui.upper(): name for cui, name in pairs if _CUI.fullmatch(cui)}
+
+
+def attribution_column(cells: Cells) -> int | None:
+    found = (at for at, one in enumerate(cells.headings) if _ATTRIBUTION_HEADING.search(one))
+    return next(found, None)
+
+
+def read_attributions(path: Path) -> dict[str, str]:
+    """Read the column headed as attribution or, without one, all that a row says of its image."""
+    cells = read_cells(path)
+    if (column := attribution_column(cells)) is not None:
+        return dict(zip(cells.ids, cells.column(column), strict=True))
+    return {
+        image_id: ", ".join(
+            cell
+            for at, cell in enumerate(row)
+            if cell and at != cells.shape.id_column and not is_image_name(cell)
+        )
+        for image_id, row in zip(cells.ids, cells.rows, strict=True)
+    }
+
+
+def _could_be_name(cell: str) -> bool:
+    # Image IDs and counts end in a digit, as few names do.
+    return bool(cell) and not cell[-1].isdigit() and not is_image_name(cell)
