@@ -74,6 +74,8 @@ class DataFolder:
         return (first,)
 
     def has_track(self, track: Track) -> bool:
+        if track == "synthetic" and self._tables.has_synthetic_table(self.task):
+            return True
         if any(self._tables.has(self.task, split, track) for split in ("train", "valid")):
             return True
         try:

@@ -38,8 +38,17 @@ class Directory:
         return split_in(*self.parts)
 
     @cached_property
-    def images(self) -> dict[str, list[str]]:
+    def images(self) -> dict[str, tuple[str, ...]]:
         return images_by_id(self.names)
+
+    @cached_property
+    def unreadable(self) -> set[str]:
+        """The images whose only file has an ending that is not read."""
+        return {key for key, names in self.images.items() if not is_image_name(names[0])}
+
+    @cached_property
+    def table_names(self) -> list[str]:
+        return [name for name in self.names if name.lower().endswith(TABLE_ENDINGS)]
 
     @cached_property
     def groups(self) -> list[tuple[str, Track, list[str]]]:
@@ -91,17 +100,18 @@ def shared_parts(directories: Sequence[Directory]) -> tuple[str, ...]:
     return tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
-def images_by_id(names: Iterable[str]) -> dict[str, list[str]]:
+def images_by_id(names: Iterable[str]) -> dict[str, tuple[str, ...]]:
     """Return the file names of each image. Two files can claim one ID.
 
     A file with an ending that is not read counts too if it is of an image format, or is numbered
     like the images beside it. It is then reported as a fault, instead of being overlooked.
     """
-    found: dict[str, list[str]] = {}
+    found: dict[str, tuple[str, ...]] = {}
     others = []
     for name in names:
         if is_image_name(name):
-            found.setdefault(name.rpartition(".")[0], []).append(name)
+            image_id = name.rpartition(".")[0]
+            found[image_id] = (*found[image_id], name) if image_id in found else (name,)
         elif not name.lower().endswith(_NO_IMAGE_ENDINGS):
             others.append(name)
     prefixes = by_prefix(found) if others else {}
@@ -109,5 +119,5 @@ def images_by_id(names: Iterable[str]) -> dict[str, list[str]]:
         image_id = without_ending(name.removesuffix(".gz").rsplit(".", 1)[0])
         numbered_alike = image_id != (prefix := image_id.rstrip(digits)) and prefix in prefixes
         if numbered_alike or name.lower().endswith(_UNREAD_IMAGE_ENDINGS):
-            found.setdefault(image_id, [name])
+            found.setdefault(image_id, (name,))
     return found

@@ -10,7 +10,6 @@ from clefkit.data.discovery.layouts import LayoutFiles
 from clefkit.data.discovery.listing import Listing
 from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.stated import StatedFiles, key_of
-from clefkit.data.ids import is_image_name
 
 _FILES_COMPARED = 32
 
@@ -67,10 +66,7 @@ def choose_folders(
         own_track = any(track == one for _, one, _ in directory.groups)
         return directory.split == split, own_track, len(shared)
 
-    readable = {
-        directory: {one for one in ids if is_image_name(directory.images[one][0])}
-        for directory, ids in candidates.items()
-    }
+    readable = {directory: ids - directory.unreadable for directory, ids in candidates.items()}
     ranked = sorted(
         candidates,
         key=lambda one: (

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from clefkit.data.archives import Archive
 from clefkit.data.discovery import names
-from clefkit.data.discovery.directory import TABLE_ENDINGS, Directory, ZipDirectory, shared_parts
+from clefkit.data.discovery.directory import Directory, ZipDirectory, shared_parts
 from clefkit.data.discovery.parquet import by_split, open_parquet
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.errors import ClefkitError
@@ -55,7 +55,7 @@ class Listing:
         files = [
             self.table(directory, name)
             for directory in self.directories
-            if len(listed := _table_names(directory)) <= _MOST_TABLES_IN_A_FOLDER
+            if len(listed := directory.table_names) <= _MOST_TABLES_IN_A_FOLDER
             for name in listed
         ]
         return sorted(files, key=lambda one: (one.directory.packed, len(one.parts), one.path))
@@ -201,10 +201,6 @@ def _is_zip(name: str) -> bool:
     return name.lower().endswith(".zip")
 
 
-def _table_names(directory: Directory) -> list[str]:
-    return [name for name in directory.names if name.lower().endswith(TABLE_ENDINGS)]
-
-
 def _is_run_or_environment(directory: Directory, folders: Sequence[str]) -> bool:
     files = directory.names
     return (
@@ -222,9 +218,9 @@ def _without_outer_folders(directories: list[Directory]) -> list[Directory]:
 
     `test_run/` around `train/` and `test/` is one. `test/` around only `images/` is not.
     """
-    holding = [one for one in directories if one.images or _table_names(one)]
+    holding = [one for one in directories if one.images or one.table_names]
     outer = shared_parts(holding)
-    inner = (name for one in holding for name in (*one.parts[len(outer) :], *_table_names(one)))
+    inner = (name for one in holding for name in (*one.parts[len(outer) :], *one.table_names))
     if not outer or not any(
         names.split_in(one) == "train" or "dev" in names.words(one) for one in inner
     ):

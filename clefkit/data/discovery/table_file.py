@@ -60,6 +60,13 @@ class TableFile:
     def is_named_as_labels(self) -> bool:
         return names.is_standard(self.stem) or self._says(names.LABEL_WORDS)
 
+    @property
+    def is_synthetic(self) -> bool:
+        """Whether both its path and its first IDs say so, which saves reading all of it."""
+        if names.track_in(*self.parts) != "synthetic" or not (self.kinds and self._first_rows):
+            return False
+        return all(names.track_in(one) == "synthetic" for one in self._first_rows.ids)
+
     def read(self, kind: Kind) -> Table:
         task = task_of(kind)
         if task not in self._tables:
@@ -73,7 +80,7 @@ class TableFile:
             return frozenset()
         if names.split_in(*self.parts) == "test":
             return self._kinds_of_test_file()
-        kinds = self._kinds_by_content(_LINES_SAMPLED)
+        kinds = self._kinds_by_content()
         if "concepts" in kinds and any(names.words(one) & names.MANUAL_WORDS for one in self.parts):
             kinds = kinds - {"concepts"} | {"manual_concepts"}
         return frozenset(kinds)
@@ -95,14 +102,20 @@ class TableFile:
         may_list_images = names.is_standard(self.stem) or self._says(names.ATTRIBUTION_WORDS)
         if self._says(names.LABEL_WORDS) or not may_list_images:
             return frozenset()
-        return frozenset(self._kinds_by_content(2) & {"ids", "file_names", "attribution"})
+        return frozenset(self._kinds_by_content() & {"ids", "file_names", "attribution"})
 
-    def _kinds_by_content(self, lines: int) -> set[Kind]:
+    @cached_property
+    def _first_rows(self) -> Cells | None:
+        # Two lines tell a list of test IDs from a table of labels.
+        lines = 2 if names.split_in(*self.parts) == "test" else _LINES_SAMPLED
         try:
             cells = read_cells(self.local, lines)
         except ClefkitError:
-            cells = None
-        if cells is None or not cells.rows:
+            return None
+        return cells if cells.rows else None
+
+    def _kinds_by_content(self) -> set[Kind]:
+        if (cells := self._first_rows) is None:
             return self._kinds_by_name()
         if name_columns(cells):
             return {"concept_names"}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from clefkit.api.records import Label
 from clefkit.data.discovery import names
 from clefkit.data.discovery.ambiguity import AmbiguityError
 from clefkit.data.discovery.layouts import LayoutFiles
@@ -37,6 +38,9 @@ class TableFinder:
         file = self.layout.table(kind, split)
         return [track for _, track in self._divide(file, kind, split)] if file else []
 
+    def has_synthetic_table(self, kind: Kind) -> bool:
+        return any(kind in one.kinds and one.is_synthetic for one in self.listing.tables)
+
     def has(self, kind: Kind, split: str, track: Track) -> bool:
         try:
             return bool(self._choose(kind, split, track))
@@ -59,7 +63,9 @@ class TableFinder:
         found = [
             one for one in self.listing.tables if one.split in (split, None) and kind in one.kinds
         ]
-        candidates = having([one for one in found if one.is_named_as_labels], None)
+        labels = [one for one in found if one.is_named_as_labels]
+        likely = [one for one in labels if track == "synthetic" or not one.is_synthetic]
+        candidates = having(likely, None) or having(labels, None)
         if not candidates:
             others = having([one for one in found if not one.is_named_as_labels], None)
             candidates = self._with_images(others)
@@ -80,21 +86,22 @@ class TableFinder:
             return training
         if len(candidates) > 1:
             candidates = self._with_images(candidates) or candidates
-        readings = {
-            file: {image_id: file.read(kind).labels[image_id] for image_id in ids}
-            for file, ids in candidates.items()
-        }
-        first, *others = readings
+        first, *others = candidates
+
+        def labels(file: TableFile) -> dict[str, Label]:
+            table = file.read(kind)
+            return {image_id: table.labels[image_id] for image_id in candidates[file]}
+
         what = f"{'synthetic ' if track == 'synthetic' else ''}{split} {kind.replace('_', ' ')}"
         for other in others:
-            if readings[other] != readings[first]:
+            if labels(other) != labels(first):
                 raise AmbiguityError(
                     f"Two tables that differ could be the {what}: {first.path} "
-                    f"({len(readings[first]):,} rows) and {other.path} "
-                    f"({len(readings[other]):,} rows).",
+                    f"({len(candidates[first]):,} rows) and {other.path} "
+                    f"({len(candidates[other]):,} rows).",
                     key_of(kind, split),
                 )
-        if training and not any(_is_named_alike(one, training) for one in readings):
+        if training and not any(_is_named_alike(one, training) for one in candidates):
             # Scores against a model's own predictions would look fine.
             raise AmbiguityError(
                 f"{first.path} could be the {what} or a model's predictions: it is not named "
