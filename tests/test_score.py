@@ -164,3 +164,15 @@ def test_a_metric_that_needs_images_asks_for_the_data(scored_with, sample):
     gold = shutil.copy(sample / "valid_captions.csv", "tables")
     result = scored_with(MODEL_METRICS, gold=gold, data="tables")
     assert "--data DIR" in result.unavailable["similarity"]
+
+
+def test_precision_and_recall_are_reported_for_2027_and_agree_with_f1():
+    gold = write("gold.csv", "ID,CUIs\na_1,C0000001;C0000002\na_2,\na_3,\na_4,C0000001\n")
+    guess = "a_1,C0000001;C0000003;C0000004;C0000005\na_2,\na_3,C0000001\na_4,\n"
+    result = clefkit.score(write("run.csv", f"ID,CUIs\n{guess}"), gold=gold, edition=2027)
+    assert result.per_image == {
+        "f1": [pytest.approx(1 / 3), 1, 0, 0],
+        "precision": [0.25, 1, 0, 0],
+        "recall": [0.5, 1, 0, 0],
+    }
+    assert result.signatures["recall"].endswith("|unofficial")

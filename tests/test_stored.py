@@ -8,7 +8,7 @@ import pytest
 
 import clefkit
 from stored.record import RECIPES, default_keys, write_data
-from support import TESTS
+from support import TESTS, build, write
 
 
 @pytest.fixture(params=sorted(path.name for path in (TESTS / "stored").glob("format-*")))
@@ -41,3 +41,19 @@ def test_a_recorded_submission_is_kept(stored, cli):
 def test_no_plugins_defaults_lead_to_other_cache_keys(stored):
     """If this fails, users' models would be trained again. See the architecture page."""
     assert json.loads(Path("keys.json").read_text()).items() <= default_keys().items()
+
+
+def test_concept_names_that_the_release_missed_cost_no_training(stored):
+    write("data/cui_names.csv", "CUI,Name\nC0000001,Grey\n")
+    before = clefkit.open_run("mean")
+    after = clefkit.build_run(clefkit.Recipe.load(before.folder), name="mean")
+    assert after.manifest.stages[0].fit_id == before.manifest.stages[0].fit_id
+
+
+def test_a_model_that_is_fitted_now_is_keyed_on_the_names_wherever_they_were_found():
+    data = write_data(Path("data"))
+    keys = {build(data, "frequent").manifest.stages[0].fit_key}
+    for name in ("Grey", "Gray"):
+        write(data / "cui_names.csv", f"CUI,Name\nC0000001,{name}\n")
+        keys.add(build(data, "frequent").manifest.stages[0].fit_key)
+    assert len(keys) == 3

@@ -10,7 +10,7 @@ from clefkit.api.records import Task
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Where a data set keeps its files.
+    """Where a data set usually keeps its files. What it does not name is searched for.
 
     The tuples list glob patterns below the data folder, tried in order, in which `{split}` stands
     for the split's name. They also match inside the zips that lie in the data folder.

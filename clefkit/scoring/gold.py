@@ -65,15 +65,16 @@ def _in_folder(subject: Subject, folder: DataFolder | None, with_manual: bool) -
             f"No gold labels were found for {path}.{moved} Pass --gold FILE or --data DIR."
         )
     split = subject.split_in(folder)
+    if subject.track and not split and replace(subject, track=None).split_in(folder):
+        raise ClefkitError(f"{path} has no row of the {subject.track} track.")
     if split and split.name == "test":
         raise ClefkitError(
             f"{path} is about the test split, whose labels the organisers keep. Score the "
             f"run's {VALID_PREDICTIONS} instead, or pass --gold FILE."
         )
     if not split or not (tables := split.folder.rows(split.name)):
-        track = f"{subject.track} " if subject.track in TRACKS else ""
         raise lacking(
-            folder, f"{track}gold {task} for the IDs of {path}", "Pass --gold FILE or --data DIR."
+            folder, f"gold {task} for the IDs of {path}", "Pass --gold FILE or --data DIR."
         )
     found = split.folder
     manual = found.rows(split.name, "manual_concepts") if with_manual and task == "concepts" else []

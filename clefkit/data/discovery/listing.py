@@ -213,19 +213,33 @@ def _undoubled(parts: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name, _ in groupby(parts))
 
 
-def _without_outer_folders(directories: list[Directory]) -> list[Directory]:
-    """Drop the names of folders around the whole data set, which say nothing about its parts.
+def _speaks_of_training(name: str) -> bool:
+    return names.split_in(name) == "train" or "dev" in names.words(name)
 
-    `test_run/` around `train/` and `test/` is one. `test/` around only `images/` is not.
+
+def _without_outer_folders(directories: list[Directory]) -> list[Directory]:
+    """Drop the names of folders around a whole data set, which say nothing about its parts.
+
+    `test_area/` around `train/` and `test/` is one. `test/` around only `images/` is not.
     """
     holding = [one for one in directories if one.images or one.table_names]
-    outer = shared_parts(holding)
-    inner = (name for one in holding for name in (*one.parts[len(outer) :], *one.table_names))
-    if not outer or not any(
-        names.split_in(one) == "train" or "dev" in names.words(one) for one in inner
-    ):
-        return directories
-    return [
-        replace(one, parts=one.parts[len(outer) :]) if one.parts[: len(outer)] == outer else one
-        for one in directories
-    ]
+    outer = {
+        one.parts[: at + 1]
+        for one in holding
+        for at, name in enumerate(one.parts)
+        if names.split_in(name) == "test" and any(map(_speaks_of_training, one.parts[at + 1 :]))
+    }
+    shared = shared_parts(holding)
+    inner = (
+        name
+        for one in holding
+        for name in (*one.parts[len(shared) :], *one.table_names, *(g[0] for g in one.groups))
+    )
+    if shared and any(map(_speaks_of_training, inner)):
+        outer |= {shared[: at + 1] for at in range(len(shared))}
+
+    def without_outer(one: Directory) -> Directory:
+        kept = tuple(name for at, name in enumerate(one.parts) if one.parts[: at + 1] not in outer)
+        return one if kept == one.parts else replace(one, parts=kept)
+
+    return list(map(without_outer, directories))

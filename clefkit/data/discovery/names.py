@@ -39,6 +39,7 @@ _TRACK_OF_WORD: dict[str, Track] = {
     **dict.fromkeys(("original", "orig", "real"), "original"),
     **dict.fromkeys(("synth", "synthetic"), "synthetic"),
 }
+_JOINING_WORDS = frozenset({"and", "incl", "no", "non", "plus", "with", "without"})
 _STANDARD_WORDS = frozenset(
     {*_SPLIT_OF_WORD, *_TRACK_OF_WORD, *LABEL_WORDS, *MANUAL_WORDS, *LIST_WORDS}
     | {"all", "data", "detection", "dev", "image", "images", "set"}
@@ -69,8 +70,8 @@ def split_in(*names: str) -> str | None:
 
 
 def track_in(*names: str) -> Track | None:
-    """Return the track of the last name that mentions exactly one."""
-    return _last_mention(names, _TRACK_OF_WORD)
+    """Return the track of the last name that mentions exactly one, unlike `with-synth`."""
+    return _last_mention([one for one in names if not words(one) & _JOINING_WORDS], _TRACK_OF_WORD)
 
 
 def is_standard(name: str) -> bool:
