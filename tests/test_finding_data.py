@@ -363,6 +363,7 @@ NAMES = [("C0000001", "Lung, left"), ("C0000002", "Type 2 cyst"), ("C0000003", "
         ("concepts.csv", [("concept", "concept_name"), *NAMES], "\t"),
         ("x/ImageCLEFmedical_Caption_2023_cui_mapping.csv", NAMES, "\t"),
         ("cui_to_name_synth_2026.csv", [("cui", "name"), *NAMES], ","),
+        ("umls.csv", [("My export",), (), ("CUI", "Name"), ("code", "text"), *NAMES], ","),
         ("cui_mapping.csv", [("Name", "CUI"), *(row[::-1] for row in NAMES)], ","),
         ("cui_mapping.csv", [("", "CUI", "Name"), *((n, *r) for n, r in enumerate(NAMES))], ","),
     ],

@@ -36,7 +36,7 @@ def test_it_is_the_same_data_as_the_unpacked_files(task):
     assert run.manifest.data.hashes == hashes(by_split("clean", ROCO), task)
     assert clefkit.check_data("hub").usable
     assert clefkit.validate(run.upload, ids="hub").valid
-    assert not [file for file in Path("runs/.cache/unpack").rglob("test_*.csv")]
+    assert not list(Path("runs/.cache/unpack").rglob("test_*.csv"))
 
 
 def test_it_serves_as_extra_training_data():

@@ -1,6 +1,6 @@
 """A data folder as splits: the rows and the images of train, valid and test."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -134,7 +134,7 @@ class DataFolder:
         return [*([named] if named else []), *(own or found)]
 
     def concept_names(self) -> dict[str, str]:
-        return _merged(read_concept_names(one.local) for one in self.tables_of("concept_names"))
+        return self._merged("concept_names", read_concept_names)
 
     def concept_names_by_layout(self) -> dict[str, str]:
         """Return the names that release 0.1.0 read. Its models have them in their keys."""
@@ -142,7 +142,7 @@ class DataFolder:
         return read_pairs(file.local) if file else {}
 
     def attributions(self) -> dict[str, str]:
-        return _merged(read_attributions(one.local) for one in self.tables_of("attribution"))
+        return self._merged("attribution", read_attributions)
 
     def is_table(self, path: Path) -> bool:
         """Say whether a file is one of the data set's tables, by the layout or by its name."""
@@ -175,6 +175,18 @@ class DataFolder:
         in_layout = self._tables.layout_tracks(self.task, "train")
         return bool(in_layout and self.layout.image_folders("train"))
 
+    def _merged(self, kind: Kind, read: Callable[[Path], dict[str, str]]) -> dict[str, str]:
+        """A damaged table that only the search found costs its own entries, and no more."""
+        merged: dict[str, str] = {}
+        for file in self.tables_of(kind):
+            try:
+                merged = {key: text for key, text in read(file.local).items() if text} | merged
+            except ClefkitError as error:
+                if file in (*self._stated.tables(kind), self.layout.table(kind)):
+                    raise
+                self.cache.warn(f"A table of {kind.replace('_', ' ')} is left out. {error}")
+        return merged
+
     def _test_images(self, labelled: Labelled) -> SplitImages:
         if not self._follows_layout or not (in_layout := self._splits.lists.layout_tracks()):
             search = partial(self._splits.test, self.tracks, labelled)
@@ -201,10 +213,3 @@ def joined(tables: Sequence[Rows]) -> tuple[dict[str, Label], list[str]]:
             faults.append(f"{rows.file.path}: repeated ID: another table has {min(repeated)} too")
         labels |= rows.labels
     return labels, faults
-
-
-def _merged(tables: Iterable[dict[str, str]]) -> dict[str, str]:
-    merged: dict[str, str] = {}
-    for table in tables:
-        merged = {key: text for key, text in table.items() if text} | merged
-    return merged

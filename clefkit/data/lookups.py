@@ -9,7 +9,7 @@ from clefkit.data.shape import plain_heading
 from clefkit.errors import ClefkitError
 
 _CUI = re.compile(r"[Cc][0-9]+")
-_NAME_HEADING = re.compile(r"name|term|description|label|^concepts?$|^str$")
+_NAME_HEADING = re.compile(r"name|term|description|label|\b(concepts?|str)\b")
 _ATTRIBUTION_HEADING = re.compile(r"attribution|credit|citation")
 _ROWS_SAMPLED = 50
 
@@ -19,11 +19,14 @@ def name_columns(cells: Cells, *, known: bool = False) -> tuple[int, int] | None
 
     Unless that is `known`, names must be headed as such: CUIs also have types and categories.
     """
-    sample = Cells(cells.shape, cells.rows[:_ROWS_SAMPLED])
+    rows = cells.rows[:_ROWS_SAMPLED]
+    first = next((at for at, row in enumerate(rows) if any(map(_CUI.fullmatch, row))), 0)
+    above, sample = Cells(cells.shape, rows[:first]), Cells(cells.shape, rows[first:])
     columns = [sample.column(at) for at in range(max(map(len, sample.rows), default=0))]
-    headings = cells.headings
-    if not headings and columns and not any(map(_CUI.fullmatch, sample.rows[0])):
-        headings = [plain_heading(column.pop(0)) for column in columns]
+    # A title or a second row of headings may stand with the header.
+    headings = cells.headings or [
+        " ".join(map(plain_heading, above.column(at))) for at in range(len(columns)) if first
+    ]
     cuis = [at for at, column in enumerate(columns) if mostly(map(_CUI.fullmatch, column))]
     texts = [at for at, column in enumerate(columns) if mostly(map(_could_be_name, column))]
     if cells.headings and not known and cells.shape.id_column in texts:

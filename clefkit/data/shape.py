@@ -77,7 +77,7 @@ def _after_title(head: Sequence[str], delimiter: str) -> int:
 
 def is_header(cells: Sequence[str]) -> bool:
     names = [plain_heading(cell) for cell in cells if cell.strip()]
-    if any(name in TASK_OF_NAME for name in names):
+    if any(name in TASK_OF_NAME or name == "attribution" for name in names):
         return any(name in ID_NAMES for name in names)
     return bool(names) and names[0] in ID_NAMES and not any(map(str.isdigit, "".join(names)))
 

@@ -23,6 +23,7 @@ Kind: TypeAlias = Literal[
 """All but the last are fields of `Layout`."""
 
 _LINES_SAMPLED = 50
+_WORDS_FOR_NAMES = {"map", "mapping", "name", "names"}
 _TEXT_HEADINGS = {"text", "description", "label", "labels"}
 
 
@@ -94,6 +95,11 @@ class TableFile:
             return "of the test split, whose labels are not read"
         return "no table of image IDs with CUIs or captions"
 
+    @property
+    def _is_named_as_names(self) -> bool:
+        own = names.own_words(self.stem) - {"to"}
+        return self._says(names.CONCEPT_WORDS) and bool(own) and own <= _WORDS_FOR_NAMES
+
     def _says(self, words: Iterable[str]) -> bool:
         return not names.words(self.stem).isdisjoint(words)
 
@@ -117,7 +123,7 @@ class TableFile:
     def _kinds_by_content(self) -> set[Kind]:
         if (cells := self._first_rows) is None:
             return self._kinds_by_name()
-        if name_columns(cells):
+        if name_columns(cells, known=self._is_named_as_names):
             return {"concept_names"}
         if max(map(len, cells.rows)) == 1 and len(cells.headings) < 2:
             return {"ids"} if names.is_standard(self.stem) else set()
@@ -130,6 +136,8 @@ class TableFile:
 
     def _kinds_by_name(self) -> set[Kind]:
         """A damaged `concepts.csv` is still the table of concepts, and its faults must be named."""
+        if self._is_named_as_names:
+            return {"concept_names"}
         if not names.is_standard(self.stem) or self._says(names.LIST_WORDS):
             return set()
         if self._says(names.CONCEPT_WORDS):
