@@ -121,7 +121,7 @@ def zipped(files):
         (zipped({"submission.csv": "ID,CUIs\n" * 99})[:-30], "damaged"),
         (zipped({f"{number}.txt": "" for number in range(101)}), "limit of 100 files"),
         ("ID,Caption\na_1," + "x" * 100_001, "limit of 100,000 characters"),
-        ('ID,Caption\na_1,"' + "word\n" * 30_000 + '"', "never closed"),
+        ('ID,Caption\na_1,"' + "word\n" * 30_000 + '"', "limit of 100,000 characters"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )

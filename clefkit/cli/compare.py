@@ -32,6 +32,8 @@ def compare(
     metric: options.ComparedMetrics = None,
     resamples: options.Resamples = RESAMPLES,
     seed: options.Seed = 0,
+    encoding: options.Encoding = None,
+    column: options.Column = None,
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -50,6 +52,8 @@ def compare(
             metrics=metric or (),
             resamples=resamples,
             seed=seed,
+            encoding=encoding,
+            column=column,
             runs=runs,
             reporter=reporter,
         )

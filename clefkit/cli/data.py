@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 import clefkit
 from clefkit.cli.data_check import check
-from clefkit.cli.options import AsJson, Track
+from clefkit.cli.options import AsJson, Encoding, Track
 from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, short, working
 
 
@@ -54,6 +54,7 @@ def merge(
     ],
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     track: Track = None,
+    encoding: Encoding = None,
     skip_bad_images: Annotated[
         bool, Option("--skip-bad-images", help="Leave out the rows whose image is missing.")
     ] = False,
@@ -62,7 +63,12 @@ def merge(
     """Merge multi-label image sets into one data folder. Their labels need not be CUIs."""
     with working(as_json):
         merged = clefkit.merge_data(
-            sets, out, track=track, skip_bad_images=skip_bad_images, reporter=TerminalReporter()
+            sets,
+            out,
+            track=track,
+            encoding=encoding,
+            skip_bad_images=skip_bad_images,
+            reporter=TerminalReporter(),
         )
     if as_json:
         print_json(asdict(merged))

@@ -11,7 +11,7 @@ import typer
 from typer import Argument
 
 import clefkit
-from clefkit.cli.options import AsJson, Runs, Track
+from clefkit.cli.options import AsJson, Encoding, Runs, Track
 from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, short, working
 
 if TYPE_CHECKING:
@@ -33,12 +33,15 @@ def check(
         Argument(metavar="[DIR]", help="The data folder; else CLEFKIT_DATA or ./clefkit.toml's."),
     ] = None,
     track: Track = None,
+    encoding: Encoding = None,
     runs: Runs = None,
     as_json: AsJson = False,
 ) -> None:
     """Find a data set's faults and duplicate images, and describe its labels."""
     with working(as_json):
-        result = clefkit.check_data(folder, track=track, runs=runs, reporter=TerminalReporter())
+        result = clefkit.check_data(
+            folder, track=track, encoding=encoding, runs=runs, reporter=TerminalReporter()
+        )
     if as_json:
         sources = {
             task: [one.model_dump() for one in some] for task, some in result.sources.items()

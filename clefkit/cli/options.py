@@ -42,6 +42,13 @@ Track = Annotated[
 ScoredTrack = Annotated[
     TrackChoice | None, Option(help="Which of the data's tracks; else those of the file's IDs.")
 ]
+Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="That of tables that are not Unicode; else Windows-1252."),
+]
+Column = Annotated[
+    str | None, Option(metavar="NAME", help="The column of predictions, where several could be.")
+]
 Year = Annotated[
     str | None,
     Option(metavar="YEAR", help="Whose rules apply; else the run's, the IDs' year or the newest."),

@@ -26,6 +26,8 @@ def report(
     metric: options.ComparedMetrics = None,
     resamples: options.Resamples = RESAMPLES,
     seed: options.Seed = 0,
+    encoding: options.Encoding = None,
+    column: options.Column = None,
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -43,6 +45,8 @@ def report(
             metrics=metric or (),
             resamples=resamples,
             seed=seed,
+            encoding=encoding,
+            column=column,
             runs=runs,
             reporter=TerminalReporter(),
         )

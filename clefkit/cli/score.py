@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Data, Gold, ManualGold, Runs, ScoredTrack, Year
+from clefkit.cli.options import (
+    AsJson,
+    Column,
+    Data,
+    Encoding,
+    Gold,
+    ManualGold,
+    Runs,
+    ScoredTrack,
+    Year,
+)
 from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, working
 
 if TYPE_CHECKING:
@@ -29,6 +39,8 @@ def score(
     per_image: Annotated[
         Path | None, Option(metavar="FILE", help="Write each image's values to this CSV file.")
     ] = None,
+    encoding: Encoding = None,
+    column: Column = None,
     runs: Runs = None,
     as_json: AsJson = False,
 ) -> None:
@@ -43,6 +55,8 @@ def score(
             edition=edition,
             metrics=metric or (),
             per_image=per_image,
+            encoding=encoding,
+            column=column,
             runs=runs,
             reporter=TerminalReporter(),
         )

@@ -7,8 +7,8 @@ import typer
 from typer import Argument, Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Runs, ScoredTrack, Year
-from clefkit.cli.terminal import print_json, say, short, working
+from clefkit.cli.options import AsJson, Column, Encoding, Runs, ScoredTrack, Year
+from clefkit.cli.terminal import TerminalReporter, print_json, say, short, working
 from clefkit.data.findings import Severity
 
 if TYPE_CHECKING:
@@ -33,12 +33,24 @@ def validate(
         Path | None,
         Option(metavar="OUT", help="Write a repaired CSV file or zip, in the edition's format."),
     ] = None,
+    encoding: Encoding = None,
+    column: Column = None,
     runs: Runs = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a submission as the organisers would, and list every fault."""
     with working(as_json):
-        result = clefkit.validate(file, ids=ids, track=track, edition=edition, fix=fix, runs=runs)
+        result = clefkit.validate(
+            file,
+            ids=ids,
+            track=track,
+            edition=edition,
+            fix=fix,
+            encoding=encoding,
+            column=column,
+            runs=runs,
+            reporter=TerminalReporter(),
+        )
     if as_json:
         print_json(_as_json(result))
     else:

@@ -72,6 +72,7 @@ def check_data(
     folder: PathLike | None = None,
     *,
     track: TrackChoice | None = None,
+    encoding: str | None = None,
     runs: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> DataCheck:
@@ -79,7 +80,7 @@ def check_data(
     if (root := configured_data(folder)) is None:
         raise UsageError("Name the data folder to check.")
     cache = StepCache(runs_folder(runs) / CACHE, reporter or Reporter())
-    folders = _open(root, track, cache)
+    folders = _open(root, track, encoding, cache)
     for note in dict.fromkeys(filter(None, map(other_track_note, folders))):
         cache.note(note)
     audit = _Audit(folders, cache)
@@ -100,9 +101,11 @@ def check_data(
     )
 
 
-def _open(root: Path, track: TrackChoice | None, cache: StepCache) -> list[DataFolder]:
+def _open(
+    root: Path, track: TrackChoice | None, encoding: str | None, cache: StepCache
+) -> list[DataFolder]:
     """Return the folder as each task sees it, as each may have its own copy of the images."""
-    first = open_data(root, _TASKS[0], cache, track=track)
+    first = open_data(root, _TASKS[0], cache, track=track, encoding=encoding)
     folders = [replace(first, task=task) for task in _TASKS]
     labelled = [one for one in folders if one.rows("train") or one.rows("valid")]
     for one in labelled or folders:

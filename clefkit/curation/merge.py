@@ -57,6 +57,7 @@ def merge_data(
     out: PathLike,
     *,
     track: TrackChoice | None = None,
+    encoding: str | None = None,
     skip_bad_images: bool = False,
     reporter: Reporter | None = None,
 ) -> MergedData:
@@ -69,7 +70,7 @@ def merge_data(
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".merging-") as staging:
         cache = StepCache(Path(staging, "unpacked"), reporter or Reporter())
-        read = [read_set(one, track, cache) for one in sets]
+        read = [read_set(one, track, encoding, cache) for one in sets]
         _require_images(read, skip_bad_images, cache)
         vocabulary = Vocabulary(read)
         images: dict[Path, _Image] = {}

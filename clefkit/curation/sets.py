@@ -34,7 +34,9 @@ class LabelledSet:
     """Why each of the other rows has no image."""
 
 
-def read_set(spec: PathLike, track: TrackChoice | None, cache: StepCache) -> LabelledSet:
+def read_set(
+    spec: PathLike, track: TrackChoice | None, encoding: str | None, cache: StepCache
+) -> LabelledSet:
     """Read `PATH` or `FILE:key=value,key=value`."""
     text, *rest = re.split(r":(?=\w+=)", os.fspath(spec), maxsplit=1)
     options = parse_spec(f"set:{rest[0]}").options if rest else {}
@@ -43,16 +45,18 @@ def read_set(spec: PathLike, track: TrackChoice | None, cache: StepCache) -> Lab
         if key not in _OPTIONS:
             raise UsageError(f"A set has no option '{key}'. {did_you_mean(key, _OPTIONS)}")
     if not path.is_dir():
-        return _read_file(path, options, cache)
+        return _read_file(path, options, encoding, cache)
     if options:
         raise UsageError(f"{path} is a data folder, and only a CSV file takes options.")
-    return _read_folder(path, track, cache)
+    return _read_folder(path, track, encoding, cache)
 
 
-def _read_folder(root: Path, track: TrackChoice | None, cache: StepCache) -> LabelledSet:
+def _read_folder(
+    root: Path, track: TrackChoice | None, encoding: str | None, cache: StepCache
+) -> LabelledSet:
     """Take only the training split, so that the folder's validation scores stay honest."""
     files = configured_files(root, own_only=True)
-    data = open_data(root, "concepts", cache, track=track, files=files)
+    data = open_data(root, "concepts", cache, track=track, files=files, encoding=encoding)
     if track and not all(map(data.has_track, TRACKS)):
         data = replace(data, track=None)  # The choice is for the sets that have both.
     require_training_files(data)
@@ -70,8 +74,10 @@ def _read_folder(root: Path, track: TrackChoice | None, cache: StepCache) -> Lab
     return found
 
 
-def _read_file(path: Path, options: Mapping[str, str], reporter: Reporter) -> LabelledSet:
-    sheet = read_sheet(path, reporter)
+def _read_file(
+    path: Path, options: Mapping[str, str], encoding: str | None, reporter: Reporter
+) -> LabelledSet:
+    sheet = read_sheet(path, encoding, reporter)
     files = columns.file_column(sheet, options.get("files"))
     chosen = columns.label_columns(sheet, files, options.get("labels"), reporter)
     separator = options.get("separator") or None

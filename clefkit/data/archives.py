@@ -1,12 +1,13 @@
 """Data that is still in its zips, unpacked so that no file can land outside its folder."""
 
+import errno
 import shutil
 import zipfile
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from clefkit.api import Context, Reporter
+from clefkit.data.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError
 from clefkit.store.steps import StepCache
 
@@ -18,7 +19,7 @@ class Archive:
         try:
             # Kept open: reading the list of 100,000 files again would take a second each time.
             self._zip = zipfile.ZipFile(path)
-        except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+        except ZIP_ERRORS as error:
             raise self._damaged(error) from error
         except OSError as error:
             raise ClefkitError(f"{path} cannot be read: {error.strerror}.") from error
@@ -97,7 +98,9 @@ class Archive:
                         shutil.copyfileobj(source, copy)
                     unfinished.replace(path)
                     advance(1)
-        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        except (*ZIP_ERRORS, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise  # A fault of the disk.
             raise self._damaged(error) from error
 
     def _damaged(self, error: Exception) -> ClefkitError:

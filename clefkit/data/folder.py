@@ -9,21 +9,22 @@ from typing import TypeVar
 
 from clefkit.api import Layout, Task
 from clefkit.api.records import Label
+from clefkit.data import lookups
+from clefkit.data.cells import Cells
 from clefkit.data.discovery import names
 from clefkit.data.discovery.ambiguity import AmbiguityError
 from clefkit.data.discovery.id_lists import ListFinder
 from clefkit.data.discovery.images import ImageFinder
 from clefkit.data.discovery.layouts import LayoutFiles
 from clefkit.data.discovery.listing import Listing
-from clefkit.data.discovery.names import TRACKS, Track, TrackChoice
+from clefkit.data.discovery.names import SPLITS, TRACKS, Track, TrackChoice
 from clefkit.data.discovery.rows import Rows
 from clefkit.data.discovery.splits import Labelled, SplitFinder, SplitImages
 from clefkit.data.discovery.stated import Files, StatedFiles
 from clefkit.data.discovery.table_file import Kind, TableFile
 from clefkit.data.discovery.tables import TableFinder
 from clefkit.data.findings import bullets
-from clefkit.data.lookups import read_attributions, read_concept_names
-from clefkit.data.reader import read_pairs, usable_as_gold
+from clefkit.data.reader import usable_as_gold
 from clefkit.errors import ClefkitError
 from clefkit.store.steps import StepCache
 
@@ -134,26 +135,24 @@ class DataFolder:
         return [*([named] if named else []), *(own or found)]
 
     def concept_names(self) -> dict[str, str]:
-        return self._merged("concept_names", read_concept_names)
+        return self._merged("concept_names", lookups.concept_names)
 
     def concept_names_by_layout(self) -> dict[str, str]:
         """Return the names that release 0.1.0 read. Its models have them in their keys."""
         file = self.layout.table("concept_names")
-        return read_pairs(file.local) if file else {}
+        return file.cells().pairs() if file else {}
 
     def attributions(self) -> dict[str, str]:
-        return self._merged("attribution", read_attributions)
+        return self._merged("attribution", lookups.attributions)
 
-    def is_table(self, path: Path) -> bool:
-        """Say whether a file is one of the data set's tables, by the layout or by its name."""
-        kinds = ("concepts", "manual_concepts", "captions", "ids")
-        patterns = [
-            p for kind in kinds for one in names.SPLITS for p in self.layout.patterns(kind, one)
+    def in_layout(self, path: Path) -> bool:
+        """Say whether the layout names this file as a table, of any split."""
+        kinds = ("concepts", "manual_concepts", "captions", "ids", "file_names")
+        patterns = self.layout.patterns("concept_names", "")
+        patterns += [
+            one for kind in kinds for split in SPLITS for one in self.layout.patterns(kind, split)
         ]
-        own = [file for pattern in patterns for file in self.layout.glob(pattern)]
-        own += [one.path for one in self.listing.tables if names.is_standard(one.stem)]
-        own += [file for files in self.files.values() for file in files]
-        return path.resolve() in {file.resolve() for file in own}
+        return any(file.resolve() == path for one in patterns for file in self.layout.glob(one))
 
     @cached_property
     def _stated(self) -> StatedFiles:
@@ -175,12 +174,13 @@ class DataFolder:
         in_layout = self._tables.layout_tracks(self.task, "train")
         return bool(in_layout and self.layout.image_folders("train"))
 
-    def _merged(self, kind: Kind, read: Callable[[Path], dict[str, str]]) -> dict[str, str]:
+    def _merged(self, kind: Kind, read: Callable[[Cells], dict[str, str]]) -> dict[str, str]:
         """A damaged table that only the search found costs its own entries, and no more."""
         merged: dict[str, str] = {}
         for file in self.tables_of(kind):
             try:
-                merged = {key: text for key, text in read(file.local).items() if text} | merged
+                table = read(file.cells(self.cache))
+                merged = {key: text for key, text in table.items() if text} | merged
             except ClefkitError as error:
                 if file in (*self._stated.tables(kind), self.layout.table(kind)):
                     raise

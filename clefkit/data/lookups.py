@@ -1,9 +1,8 @@
 """The tables beside the labels: the name of each concept, and the attribution of each image."""
 
 import re
-from pathlib import Path
 
-from clefkit.data.cells import Cells, mostly, read_cells
+from clefkit.data.cells import Cells, mostly
 from clefkit.data.ids import is_image_name
 from clefkit.data.shape import plain_heading
 from clefkit.errors import ClefkitError
@@ -21,11 +20,11 @@ def name_columns(cells: Cells, *, known: bool = False) -> tuple[int, int] | None
     """
     rows = cells.rows[:_ROWS_SAMPLED]
     first = next((at for at, row in enumerate(rows) if any(map(_CUI.fullmatch, row))), 0)
-    above, sample = Cells(cells.shape, rows[:first]), Cells(cells.shape, rows[first:])
-    columns = [sample.column(at) for at in range(max(map(len, sample.rows), default=0))]
+    width = max(map(len, rows[first:]), default=0)
+    columns = [cells.column(at, slice(first, _ROWS_SAMPLED)) for at in range(width)]
     # A title or a second row of headings may stand with the header.
     headings = cells.headings or [
-        " ".join(map(plain_heading, above.column(at))) for at in range(len(columns)) if first
+        " ".join(map(plain_heading, cells.column(at, slice(first)))) for at in range(width) if first
     ]
     cuis = [at for at, column in enumerate(columns) if mostly(map(_CUI.fullmatch, column))]
     texts = [at for at, column in enumerate(columns) if mostly(map(_could_be_name, column))]
@@ -39,11 +38,10 @@ def name_columns(cells: Cells, *, known: bool = False) -> tuple[int, int] | None
     return (cuis[0], named[0]) if cuis and named else None
 
 
-def read_concept_names(path: Path) -> dict[str, str]:
-    cells = read_cells(path)
+def concept_names(cells: Cells) -> dict[str, str]:
     if (columns := name_columns(cells, known=True)) is None:
         if len(cells.rows) > 1:
-            raise ClefkitError(f"{path} needs a column of CUIs and a column of their names.")
+            raise ClefkitError(f"{cells.path} needs a column of CUIs and a column of their names.")
         return {}
     pairs = zip(*map(cells.column, columns), strict=True)
     return {cui.upper(): name for cui, name in pairs if _CUI.fullmatch(cui)}
@@ -54,9 +52,8 @@ def attribution_column(cells: Cells) -> int | None:
     return next(found, None)
 
 
-def read_attributions(path: Path) -> dict[str, str]:
+def attributions(cells: Cells) -> dict[str, str]:
     """Read the column headed as attribution or, without one, all that a row says of its image."""
-    cells = read_cells(path)
     if (column := attribution_column(cells)) is not None:
         return dict(zip(cells.ids, cells.column(column), strict=True))
     return {

@@ -11,11 +11,18 @@ from pathlib import Path
 
 from clefkit.api import Reporter, Task
 from clefkit.api.records import Label
+from clefkit.data.columns import (
+    AMBIGUOUS_COLUMNS,
+    EXTRA_COLUMNS,
+    NO_SUCH_COLUMN,
+    RIVAL_COLUMNS,
+    choose_column,
+)
 from clefkit.data.findings import Cause, Findings, bullets, fatal
 from clefkit.data.ids import without_ending
 from clefkit.data.labels import NOT_CUIS, guess_task, parse_caption, parse_concepts
 from clefkit.data.records import read_records, split_cells, split_lines
-from clefkit.data.shape import DELIMITERS, EXTRA_COLUMNS, Shape, find_shape, is_header
+from clefkit.data.shape import DELIMITERS, LINES_SEARCHED, Shape, find_shape, is_header
 from clefkit.data.text import read_text
 from clefkit.errors import ClefkitError
 
@@ -28,11 +35,15 @@ NO_ID = fatal("a row has no ID")
 PADDED_ID = Cause("spaces around an ID")
 NO_DELIMITER = Cause("a row has only an ID, and no delimiter after it", inferred=True)
 SCORE_COLUMN = fatal("every caption ends in a delimiter and a number; add a header to name columns")
+UNNAMED_COLUMN = fatal("every row has a column that no header names; add a header, or drop it")
+QUOTE_IN_ID = fatal("an ID has a stray quote, so the row was not split as it was meant")
 FOLDER_IN_ID = Cause("IDs have a folder before them")
 FILE_ENDING = Cause("IDs have a file ending")
 REPEATED_ROW = Cause("repeated ID, with the same label")
 CONFLICTING_ROWS = fatal("repeated ID, with different labels; keep one of the rows")
 MISALIGNED = fatal("a row has more cells than the header; quote the field that holds a delimiter")
+
+_ABOUT_LABELS = (NOT_CUIS, NO_LABELS, AMBIGUOUS_COLUMNS, SCORE_COLUMN, UNNAMED_COLUMN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +58,22 @@ class Table:
     lines: dict[str, int] = field(default_factory=dict)
 
 
-def read_table(path: Path, task: Task | None = None) -> Table:
+def read_table(
+    path: Path, task: Task | None = None, *, encoding: str | None = None, column: str | None = None
+) -> Table:
     """Read a table of IDs and labels. Without `task`, the header or else the cells tell it."""
     findings = Findings()
-    text = read_text(path, findings)
+    text = read_text(path, findings, encoding)
     lines = split_lines(text.content, findings)
-    shape = find_shape(lines, task, findings)
+    shape = find_shape(lines, findings)
+    head = lines[:LINES_SEARCHED]
+    first = dict(read_records(head, shape.first_row, shape.delimiter, shape.quoting, Findings()))
+    if shape.header_line:
+        first.pop(shape.header_line, None)
+        header = split_cells(lines[shape.header_line - 1], shape.delimiter)
+        shape = choose_column(shape, header, list(first.values()), task, column, findings)
+    elif column and any(len(cells) > 2 for cells in first.values()):
+        findings.add(NO_SUCH_COLUMN, 1, "it has no header")
     rows = list(_rows(lines, shape, findings))
     if not rows and not findings.fatal:
         findings.add(EMPTY_FILE)
@@ -61,6 +82,8 @@ def read_table(path: Path, task: Task | None = None) -> Table:
     found = shape.task or task or guess_task([cell for _, _, cell in rows])
     if found == "captions" and not shape.header and _ends_in_numbers(rows, shape.delimiter):
         findings.add(SCORE_COLUMN)
+    elif _has_unnamed_column([cells[shape.width - 1 :] for cells in first.values()], found, shape):
+        findings.add(UNNAMED_COLUMN)
     if task and found != task:
         findings.add(fatal(f"the table holds {found}, where {task} are needed"))
 
@@ -83,12 +106,18 @@ def gold_faults(table: Table, *, ids_only: bool = False) -> list[str]:
         f"{table.path}: {finding}"
         for finding in table.findings
         if (finding.fatal or finding.cause == REPEATED_ROW)
-        and not (ids_only and finding.cause in (NOT_CUIS, NO_LABELS))
+        and finding.cause != RIVAL_COLUMNS
+        and not (ids_only and finding.cause in _ABOUT_LABELS)
     ]
 
 
 def gold_doubts(table: Table) -> list[str]:
-    return [f"{table.path}: {finding}" for finding in table.findings if finding.cause.inferred]
+    doubts = [f"{table.path}: {finding}" for finding in table.findings if finding.cause.inferred]
+    for finding in table.findings:
+        if finding.cause == RIVAL_COLUMNS:
+            columns = finding.places[0].detail
+            doubts.append(f"{table.path}: of the columns {columns}, the first is taken as gold.")
+    return doubts
 
 
 def usable_as_gold(table: Table, reporter: Reporter) -> Table:
@@ -105,20 +134,20 @@ def usable_as_ids(table: Table) -> Table:
     return table
 
 
-def read_pairs(path: Path) -> dict[str, str]:
-    """Read the first two columns of a file with a header, such as ID and file name."""
-    findings = Findings()
-    lines = split_lines(read_text(path, findings).content, findings)
-    if findings.fatal:
-        raise ClefkitError(f"{path} cannot be used:{bullets(findings.fatal)}")
-    delimiter = next((mark for mark in "".join(lines[:1]) if mark in DELIMITERS), ",")
-    rows = (split_cells(line, delimiter) for line in lines[1:])
-    return {cells[0].strip(): cells[1].strip() for cells in rows if len(cells) > 1}
-
-
 def _ends_in_numbers(rows: Sequence[tuple[int, str, str]], delimiter: str) -> bool:
     ending = re.compile(re.escape(delimiter) + r" ?-?[0-9]{1,9}(\.[0-9]+)?$")
     return len(rows) > 1 and all(ending.search(cell) for _, _, cell in rows)
+
+
+def _has_unnamed_column(rows: Sequence[Sequence[str]], task: Task, shape: Shape) -> bool:
+    """Tell a further column from a label that holds the delimiter. `rows` start at the label."""
+    filled = [cells for row in rows if (cells := [cell for cell in row if cell.strip()])]
+    if len(filled) < 2 or min(map(len, filled)) < 2 or len(set(map(len, filled))) > 1:
+        return False
+    if task == "concepts":
+        return shape.delimiter != ";" and any(";" in cell for cells in filled for cell in cells)
+    # In a sentence, a space follows a comma.
+    return not any(cell.startswith(" ") for cells in filled for cell in cells[1:])
 
 
 def _same(one: Label, other: Label) -> bool:
@@ -147,6 +176,8 @@ def _image_id(cells: list[str], shape: Shape, line: int, findings: Findings) -> 
         findings.add(NO_ID, line)
     elif name != cell:
         findings.add(PADDED_ID, line)
+    if '"' in name or (len(name) > 1 and name[0] == name[-1] == "'"):
+        findings.add(QUOTE_IN_ID, line, name)
     if base := name.replace("\\", "/").rpartition("/")[2]:
         if base != name:
             findings.add(FOLDER_IN_ID, line, name)

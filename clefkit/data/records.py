@@ -11,6 +11,7 @@ MAX_FIELD = 100_000
 MAX_LINES = 2_000_000
 
 TOO_LONG = fatal(f"a row is longer than the limit of {MAX_FIELD:,} characters")
+TOO_LONG_OR_OPEN = fatal(f"{TOO_LONG.message}, or a quote is never closed")
 TOO_MANY_LINES = fatal(f"more than the limit of {MAX_LINES:,} lines")
 INNER_QUOTES = Cause("inner quotes are not doubled")
 SPACE_BEFORE_QUOTE = Cause("a space between the delimiter and a quote")
@@ -61,6 +62,8 @@ def _quoted_record(
     """Return the cells of the record that starts at `index`, and how many lines it takes."""
     line, number = lines[index], index + 1
     first, _, rest = line.partition(delimiter)
+    if len(first) > 1 and first[0] == first[-1] == '"':
+        first = first[1:-1]
     spaced = quoting == "csv" and rest.lstrip(" ")[:1] == rest[-1:] == '"' != rest[:1]
     if spaced:
         findings.add(SPACE_BEFORE_QUOTE, number)
@@ -68,11 +71,17 @@ def _quoted_record(
     source = _until_next_row(lines, index, end, delimiter)
     reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     try:
-        return next(reader), reader.line_num
+        cells = next(reader)
+        if sum(map(len, lines[index : index + reader.line_num])) + reader.line_num > MAX_FIELD + 1:
+            findings.add(TOO_LONG, number)
+        return cells, reader.line_num
     except csv.Error as error:
+        if "field limit" in str(error):
+            findings.add(TOO_LONG_OR_OPEN, number)
+            return None, reader.line_num
         left_open = "end of data" in str(error)
         if left_open and quoting == "within-line":
-            return [first.strip('"'), rest], 1
+            return [first, rest], 1
         if left_open or reader.line_num > 1:
             at_the_end = left_open and index + reader.line_num == len(lines)
             findings.add(CUT_OFF if at_the_end else UNCLOSED_QUOTE, number)
@@ -81,7 +90,7 @@ def _quoted_record(
     if len(rest) > 1 and rest[0] == rest[-1] == '"':
         rest = rest[1:-1].replace('""', '"')
     findings.add(INNER_QUOTES, number)
-    return [first.strip('"'), rest], 1
+    return [first, rest], 1
 
 
 def _until_next_row(lines: Sequence[str], index: int, end: int, delimiter: str) -> Iterator[str]:

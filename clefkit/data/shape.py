@@ -1,4 +1,4 @@
-"""Works out how a table is laid out: its delimiter, header and columns."""
+"""Works out how a table is laid out: its delimiter, its header and its column of IDs."""
 
 import re
 from collections import Counter
@@ -6,24 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from clefkit.api import Task
-from clefkit.data.findings import Cause, Findings, fatal
+from clefkit.data.findings import Cause, Findings
+from clefkit.data.ids import IMAGE_ENDINGS
 from clefkit.data.records import Quoting, split_cells
 
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "pipes"}
 HEADERS: dict[Task, tuple[str, str]] = {"concepts": ("ID", "CUIs"), "captions": ("ID", "Caption")}
 
 ABOVE_HEADER = Cause("lines above the header or the first row", inferred=True)
-EXTRA_COLUMNS = Cause("extra columns")
-INDEX_COLUMN = Cause("an index column, as pandas writes without index=False")
-SWAPPED_COLUMNS = Cause("the ID is not the first column")
-AMBIGUOUS_COLUMNS = fatal("several columns could hold the labels; keep the ID and one of them")
 
-_LINES_SEARCHED = 50
+LINES_SEARCHED = 50
 ID_NAMES = {"id", "ids", "imageid", "image", "imagename", "filename", "file"}
 TASK_OF_NAME: dict[str, Task] = {
     **dict.fromkeys(("cuis", "cui", "concepts", "concept", "tags"), "concepts"),
     **dict.fromkeys(("caption", "captions"), "captions"),
 }
+_FILE_NAME = re.compile(rf"[^\s,;|]+({'|'.join(map(re.escape, IMAGE_ENDINGS))})", re.IGNORECASE)
 _DATA_ROW = re.compile(r'\s*"?(?=[^\s,;|"]*\d)[^\s,;|"]+"? *([,;|\t])')
 
 
@@ -44,16 +42,17 @@ class Shape:
     """The task that the header names."""
 
 
-def find_shape(lines: Sequence[str], wanted: Task | None, findings: Findings) -> Shape:
-    head = lines[:_LINES_SEARCHED]
+def find_shape(lines: Sequence[str], findings: Findings) -> Shape:
+    """Find the delimiter, the header and the IDs. `choose_column` then finds the labels."""
+    head = lines[:LINES_SEARCHED]
     for index, line in enumerate(head):
         for delimiter in DELIMITERS:
             # A lone word heads a list of IDs only at the top; lower down it may end a caption.
             cells = split_cells(line, delimiter)
             if is_header(cells) and (len(cells) > 1 or index == 0) and not _DATA_ROW.match(line):
-                return _shape_from_header(head, index, delimiter, wanted, findings)
+                return _shape_from_header(head, index, delimiter, findings)
     votes = Counter(match[1] for line in head if (match := _DATA_ROW.match(line)))
-    delimiter = max(DELIMITERS, key=lambda mark: (votes[mark], sum(mark in row for row in head)))
+    delimiter = max(DELIMITERS, key=lambda mark: _evidence(head, mark, votes[mark]))
     first_row = _after_title(head, delimiter) if votes[delimiter] else 0
     for at in range(first_row):
         findings.add(ABOVE_HEADER, at + 1)
@@ -62,6 +61,13 @@ def find_shape(lines: Sequence[str], wanted: Task | None, findings: Findings) ->
     by_delimiter: dict[str, Quoting] = {} if quoted_ids else {"|": "none", "\t": "within-line"}
     quoting = by_delimiter.get(delimiter, "csv")
     return Shape(delimiter=delimiter, quoting=quoting, quoted_ids=quoted_ids, first_row=first_row)
+
+
+def _evidence(head: Sequence[str], delimiter: str, after_ids: int) -> tuple[int, int, int]:
+    """Count the lines in which it parts off a file's name, follows an ID, and gives one width."""
+    rows = [cells for line in head if len(cells := split_cells(line, delimiter)) > 1]
+    with_file = sum(any(map(_FILE_NAME.fullmatch, cells)) for cells in rows)
+    return with_file, after_ids, max(Counter(map(len, rows)).values(), default=0)
 
 
 def _after_title(head: Sequence[str], delimiter: str) -> int:
@@ -87,24 +93,10 @@ def plain_heading(name: str) -> str:
 
 
 def _shape_from_header(
-    head: Sequence[str], index: int, delimiter: str, wanted: Task | None, findings: Findings
+    head: Sequence[str], index: int, delimiter: str, findings: Findings
 ) -> Shape:
     names = [plain_heading(cell) for cell in split_cells(head[index], delimiter)]
     id_column = names.index("id" if "id" in names else next(n for n in names if n in ID_NAMES))
-    others = [at for at, name in enumerate(names) if name and at != id_column]
-    known = [at for at in others if names[at] in TASK_OF_NAME]
-    choices = [at for at in known if TASK_OF_NAME[names[at]] == wanted] or known or others
-    if len(choices) > 1:
-        findings.add(AMBIGUOUS_COLUMNS, index + 1, head[index])
-    value_column = choices[0] if choices else id_column + 1
-
-    if min(id_column, value_column) > 0 and names[0] in ("", "index", "unnamed:0"):
-        findings.add(INDEX_COLUMN, index + 1)
-    elif len(names) > 2:
-        findings.add(EXTRA_COLUMNS, index + 1)
-    if value_column < id_column:
-        findings.add(SWAPPED_COLUMNS, index + 1)
-
     first_row = next((at for at in range(index) if _is_row(head[at], delimiter)), index)
     for at in range(first_row):
         findings.add(ABOVE_HEADER, at + 1)
@@ -116,10 +108,7 @@ def _shape_from_header(
         first_row=first_row,
         header=header,
         header_line=index + 1,
-        width=max(value_column, *(at for at, name in enumerate(names) if name)) + 1,
         id_column=id_column,
-        value_column=value_column,
-        task=TASK_OF_NAME.get(names[value_column]) if choices else None,
     )
 
 

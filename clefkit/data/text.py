@@ -1,29 +1,42 @@
 """From a file, perhaps zipped and in any usual encoding, to text."""
 
-import codecs
 import io
+import lzma
 import re
+import struct
 import zipfile
 import zlib
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path, PurePosixPath
 
+from charset_normalizer import CharsetMatch, from_bytes
+from charset_normalizer.utils import iana_name
+
 from clefkit.data.findings import Cause, Findings, fatal
-from clefkit.errors import ClefkitError
+from clefkit.errors import ClefkitError, UsageError
 
 MAX_BYTES = 128 * 2**20
 MAX_ZIP_ENTRIES = 100
+ZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
+    *(EOFError, OverflowError, RuntimeError, ValueError),
+)
+"""What `zipfile` raises for a damaged or encrypted zip. For bzip2 it raises a bare `OSError`."""
 
 TOO_LARGE = fatal(f"larger than the limit of {MAX_BYTES // 2**20} MB")
 BYTE_ORDER_MARK = Cause("starts with a byte order mark (BOM)")
 EXTRA_IN_ZIP = Cause("extra file in the zip")
+UNKNOWN_ENCODING = fatal(
+    "the encoding is mixed or unknown; save the file as UTF-8, or name it with --encoding"
+)
+GUESSED_ENCODING = Cause(
+    "not UTF-8, so read as Windows-1252; if these words are wrong, pass --encoding", inferred=True
+)
 
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
+_GUESSED = "cp1252"
+_UNMARKED = ("utf_16_le", "utf_16_be")
+_JSON = re.compile(r"""\s*[\[{][\s\[{]*["'\]}]""")
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x1f\x8b": "a gzip file",
@@ -38,8 +51,8 @@ class Text:
     zip_member: str | None
 
 
-def read_text(path: Path, findings: Findings) -> Text:
-    """Return the file's text. It is empty after a fatal finding."""
+def read_text(path: Path, findings: Findings, encoding: str | None = None) -> Text:
+    """Return the file's text. `encoding` is that of a file which is not in UTF-8, 16 or 32."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -51,7 +64,7 @@ def read_text(path: Path, findings: Findings) -> Text:
     if len(raw) > MAX_BYTES:
         findings.add(TOO_LARGE)
         return Text("", member)
-    return Text(_decode(raw, findings), member)
+    return Text(_decode(raw, findings, encoding), member)
 
 
 def _unzip(raw: bytes, findings: Findings) -> tuple[str | None, bytes]:
@@ -62,7 +75,7 @@ def _unzip(raw: bytes, findings: Findings) -> tuple[str | None, bytes]:
                 return None, b""
             with archive.open(member) as file:
                 return member, file.read(MAX_BYTES + 1)
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+    except (*ZIP_ERRORS, OSError) as error:
         findings.add(fatal("the zip is damaged or encrypted; make it again"), detail=str(error))
         return None, b""
 
@@ -85,39 +98,59 @@ def _choose_member(names: list[str], findings: Findings) -> str | None:
     return tables[0]
 
 
-def _decode(raw: bytes, findings: Findings) -> str:
+def _decode(raw: bytes, findings: Findings, stated: str | None) -> str:
     for magic, description in _OTHER_FORMATS.items():
         if raw.startswith(magic):
             findings.add(fatal(f"this is {description}; save it as CSV"))
             return ""
-    encoding = _guess_encoding(raw)
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        findings.add(fatal("the encoding is mixed or unknown; save the file as UTF-8"), line)
+    encodings = ["utf_8", "utf_32", "utf_16", checked_encoding(stated) or _GUESSED, *_UNMARKED]
+    readings = from_bytes(raw, cp_isolation=encodings, threshold=inf, preemptive_behaviour=False)
+    # The library's own best is the least odd text, and for some UTF-8 captions that is cp1252.
+    match = min(readings, key=lambda one: _rank(one, encodings), default=None)
+    if match is None or (match.encoding in _UNMARKED and not _is_table(str(match))):
+        findings.add(UNKNOWN_ENCODING)
         return ""
+    text = str(match)
     if "\0" in text:
         findings.add(fatal("this is not a text file: it holds zero bytes"))
         return ""
-    if encoding != "UTF-8":
-        findings.add(
-            Cause(f"encoded as {encoding}, not UTF-8", inferred=encoding == "Windows-1252")
-        )
-    elif text.startswith("\ufeff"):
+    if _JSON.match(text):
+        findings.add(fatal("this is JSON or JSON Lines; save it as CSV, with a column of IDs"))
+        return ""
+    if match.encoding == _GUESSED and not stated:
+        _show_guessed_words(text, findings)
+    elif match.encoding != "utf_8":
+        findings.add(Cause(f"encoded as {match.encoding.upper().replace('_', '-')}, not UTF-8"))
+    elif match.bom:
         findings.add(BYTE_ORDER_MARK, 1)
     return text.lstrip("\ufeff")
 
 
-def _guess_encoding(raw: bytes) -> str:
-    for mark, encoding in _WIDE_MARKS.items():
-        if raw.startswith(mark):
-            return encoding
-    if re.match(rb"([^\0]\0){2}", raw):
-        return "UTF-16-LE"
-    if re.match(rb"(\0[^\0]){2}", raw):
-        return "UTF-16-BE"
-    # Text in a single-byte encoding almost never holds a valid UTF-8 sequence by chance.
-    if not raw.isascii() and raw.decode("utf-8", "ignore").isascii():
-        return "Windows-1252"
-    return "UTF-8"
+def checked_encoding(name: str | None) -> str | None:
+    try:
+        return iana_name(name) if name else None
+    except ValueError:
+        raise UsageError(
+            f"There is no encoding '{name}'. Give one such as cp1253, latin-1 or shift-jis."
+        ) from None
+
+
+def _rank(reading: CharsetMatch, encodings: list[str]) -> tuple[bool, int]:
+    return not _is_table(str(reading)), encodings.index(reading.encoding)
+
+
+def _is_table(text: str) -> bool:
+    """UTF-16 read byte by byte is full of zeros, and bytes read in pairs lose their delimiters."""
+    return "\0" not in text and any(mark in text for mark in "\n\r,;|\t")
+
+
+def _show_guessed_words(text: str, findings: Findings) -> None:
+    from ftfy import fix_encoding  # Slow to import, and few files need it.
+
+    seen = set()
+    for line, content in enumerate(text.split("\n"), start=1):
+        for word in () if content.isascii() else re.split(r'[ \t\r,;|"]', content):
+            if not word.isascii() and word not in seen:
+                seen.add(word)
+                is_utf8 = fix_encoding(word) != word
+                findings.add(UNKNOWN_ENCODING if is_utf8 else GUESSED_ENCODING, line, word)

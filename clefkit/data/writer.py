@@ -8,9 +8,16 @@ from pathlib import Path
 
 from clefkit.api import SubmissionFormat, Task
 from clefkit.api.records import Label
+from clefkit.data.ids import IMAGE_ENDINGS
 from clefkit.data.shape import HEADERS
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.store.files import write_bytes
+
+_ARRAYS = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".h5", ".pkl")
+_OTHER_FORMATS = (
+    *(".json", ".jsonl", ".parquet", ".xls", ".xlsx", ".ods", ".html", ".pdf"),
+    *(".gz", ".tar", ".7z", ".toml", ".py", ".ipynb"),
+)
 
 
 def write_table(
@@ -47,10 +54,24 @@ def as_written(label: Label, form: SubmissionFormat) -> Label:
 
 
 def check_destination(path: Path, form: SubmissionFormat) -> None:
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. Name a file to write.")
     if path.suffix.lower() == ".zip" and not form.zip_member:
         raise UsageError(f"This edition takes a bare table, not a zip such as {path}.")
+    check_table_name(path, zipped=True)
+
+
+def check_table_name(path: Path, *, zipped: bool) -> None:
+    """Refuse a name that promises another format than the CSV text that would be written."""
+    ending = path.suffix.lower()
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Name a file to write.")
+    if ending in (*_ARRAYS, *_OTHER_FORMATS, *IMAGE_ENDINGS) or (ending == ".zip" and not zipped):
+        arrays = (
+            " Scores as an array, with --scores, cannot be written yet."
+            if ending in _ARRAYS
+            else ""
+        )
+        allowed = ".csv or .zip" if zipped else ".csv"
+        raise UsageError(f"{path} would hold CSV text. Name a {allowed} file.{arrays}")
 
 
 def _zipped(name: str, content: bytes) -> bytes:

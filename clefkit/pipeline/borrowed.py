@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from clefkit.api import Context, FinishedRun, ImageFile, Predictions, TrainingData
 from clefkit.api.records import Label
 from clefkit.api.systems import System
+from clefkit.data.columns import EXTRA_COLUMNS
 from clefkit.data.dataset import name_some
 from clefkit.data.findings import bullets
 from clefkit.data.reader import gold_doubts, read_table
@@ -98,6 +99,12 @@ class FileStage(_BorrowedStage[FileMember]):
                 raise ClefkitError(f"{file} cannot be a member:{bullets(faults)}")
             for doubt in gold_doubts(table):
                 self.cache.warn(doubt)
+            for finding in table.findings:
+                if finding.cause == EXTRA_COLUMNS and finding.places[0].detail:
+                    self.cache.warn(
+                        f"{file}: a member gives only its labels, so these columns are not used: "
+                        f"{finding.places[0].detail}."
+                    )
             if clashes := [key for key, row in table.labels.items() if rows.get(key, row) != row]:
                 raise ClefkitError(f"The files of {self.label} differ on {name_some(clashes)}.")
             rows |= table.labels

@@ -9,13 +9,14 @@ from clefkit.data.dataset import Inspection, name_some
 from clefkit.data.discovery.directory import images_by_id
 from clefkit.data.ids import IMAGE_ENDINGS, in_official_order, is_image_name
 from clefkit.data.writer import check_destination, write_table
-from clefkit.errors import ClefkitError, UsageError
+from clefkit.errors import ClefkitError
 from clefkit.pipeline.launch import launch, needs_launch
 from clefkit.pipeline.teamwork import joining, leader_first
 from clefkit.pipeline.upstream import restore
-from clefkit.scoring.editions import open_data, open_data_of
+from clefkit.scoring.destinations import data_paths_of, protect
 from clefkit.store.journal import journalled
-from clefkit.store.runs import CACHE, MANIFEST, PathLike, Run, open_run
+from clefkit.store.mirror import writable
+from clefkit.store.runs import CACHE, PathLike, Run, open_run
 from clefkit.store.steps import StepCache
 from clefkit.store.team import Team, working_as
 
@@ -34,11 +35,22 @@ def predict(
     finished = run if isinstance(run, Run) else open_run(run, runs=runs)
     folder = Path(images).expanduser().resolve()
     destination = Path(out).expanduser() if out else None
-    if needs_launch(devices):
-        request = {"run": finished.folder, "images": folder, "out": destination}
+    with writable(finished, reporter or Reporter()) as usable:
+        if not needs_launch(devices):
+            return _predict(usable, folder, destination, skip_bad_images, reporter)
+        request = {"run": usable.folder, "images": folder, "out": destination}
         arguments = request | {"skip_bad_images": skip_bad_images}
         rows = launch(devices, "predict", arguments, reporter or Reporter())
-        return {key: row if isinstance(row, str) else tuple(row) for key, row in rows.items()}
+    return {key: row if isinstance(row, str) else tuple(row) for key, row in rows.items()}
+
+
+def _predict(
+    finished: Run,
+    folder: Path,
+    destination: Path | None,
+    skip_bad_images: bool,
+    reporter: Reporter | None,
+) -> dict[str, Label]:
     with joining(reporter) as (team, listener):
         cache = StepCache(finished.folder.parent / CACHE, listener)
         with journalled(cache) if team.leads else nullcontext():
@@ -46,7 +58,7 @@ def predict(
             if destination and team.leads:
                 check_destination(destination, predictor.edition.submission)
                 with working_as(Team()):
-                    _refuse_overwriting(destination, finished, folder, cache)
+                    protect(destination, [], data_paths_of(finished), cache)
             found = leader_first(team, lambda: _inspect(folder, skip_bad_images, cache))
             cache.splits.append([image for image in found if image.digest])
             labels = predictor.predict(found, "given")[predictor.last]
@@ -69,17 +81,3 @@ def _inspect(folder: Path, skip_bad_images: bool, cache: StepCache) -> tuple[Ima
     found = inspection.images(in_official_order(files), paths, folder)
     inspection.conclude(skip_bad_images)
     return found
-
-
-def _refuse_overwriting(destination: Path, run: Run, images: Path, cache: StepCache) -> None:
-    if not destination.exists():
-        return
-    own = [run.folder / name for name in (MANIFEST, *run.manifest.files)]
-    own += [(run.data_folder / one.path).resolve() for one in run.manifest.data.sources]
-    task = run.manifest.task
-    folders = [
-        open_data_of(run, task, cache, None),
-        *(open_data(root, task, cache, files={}, search=False) for root in images.parents[:2]),
-    ]
-    if destination.resolve() in own or any(one.is_table(destination) for one in folders):
-        raise UsageError(f"{destination} belongs to the run or to a data set. Name another file.")

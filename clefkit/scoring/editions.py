@@ -45,13 +45,14 @@ def open_data(
     files: Files | None = None,
     excluded: Collection[Path] = (),
     search: bool = True,
+    encoding: str | None = None,
 ) -> DataFolder:
     """Open a data folder. Without `files`, those of `clefkit.toml` apply.
 
     The `excluded` folders hold other data. Without `search`, only the layouts are tried.
     """
     return DataFolder(
-        listing=Listing(root, cache, excluded=excluded, search=search),
+        listing=Listing(root, cache, excluded=excluded, search=search, encoding=encoding),
         task=task,
         layouts=_layouts(edition),
         files=configured_files(root) if files is None else files,
@@ -59,7 +60,9 @@ def open_data(
     )
 
 
-def open_data_of(run: Run, task: Task, cache: StepCache, edition: Edition | None) -> DataFolder:
+def open_data_of(
+    run: Run, task: Task, cache: StepCache, edition: Edition | None, encoding: str | None = None
+) -> DataFolder:
     """Open a run's data as its build did."""
     record = run.manifest.data
     return open_data(
@@ -70,6 +73,7 @@ def open_data_of(run: Run, task: Task, cache: StepCache, edition: Edition | None
         track=record.track,
         files=record.files,
         excluded=[Path(one.path) for one in record.extra],
+        encoding=encoding,
     )
 
 

@@ -23,15 +23,21 @@ def find_gold(
     subject: Subject, gold: PathLike | None, manual_gold: PathLike | None, data: PathLike | None
 ) -> Gold:
     path = Path(gold).expanduser() if gold else None
-    manual = open_table(Path(manual_gold).expanduser(), subject.cache) if manual_gold else None
+    manual = (
+        open_table(Path(manual_gold).expanduser(), subject.cache, subject.encoding)
+        if manual_gold
+        else None
+    )
     if path is None:
         found = _in_folder(subject, subject.data(data), with_manual=not manual)
     elif holds_images(path, subject.cache):
         found = _in_folder(subject, subject.open_data(path.resolve()), with_manual=not manual)
     else:
-        found = _in_table(subject, open_table(path, subject.cache), data)
+        found = _in_table(subject, open_table(path, subject.cache, subject.encoding), data)
         beside = path.parent / f"{path.stem}_manual{path.suffix}"
-        manual = manual or (open_table(beside, subject.cache) if beside.is_file() else None)
+        manual = manual or (
+            open_table(beside, subject.cache, subject.encoding) if beside.is_file() else None
+        )
     if manual is None:
         return found
     found = replace(found, files=[*found.files, manual.path])

@@ -38,11 +38,11 @@ def holds_images(path: Path, cache: StepCache) -> bool:
     return is_zip and any(one.images for one in Listing(path, cache).below(path))
 
 
-def open_table(path: Path, cache: StepCache) -> TableFile:
+def open_table(path: Path, cache: StepCache, encoding: str | None) -> TableFile:
     """Open a table on the disk, or by a path that leads through a zip."""
-    in_zip = None if path.exists() else Listing(path.parent, cache).file(path)
+    in_zip = None if path.exists() else Listing(path.parent, cache, encoding=encoding).file(path)
     folder = Directory(path=path.parent, parts=path.absolute().parent.parts[-1:], names=[])
-    return in_zip or TableFile(folder, path.name)
+    return in_zip or TableFile(folder, path.name, encoding)
 
 
 def select_rows(

@@ -8,13 +8,14 @@ from pathlib import Path
 from clefkit.api import Reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.findings import Finding, Severity, bullets
+from clefkit.data.writer import check_table_name
 from clefkit.errors import ClefkitError
 from clefkit.scoring.checks import check_table
 from clefkit.scoring.escaping import for_csv
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Gold, Scores, measure
 from clefkit.scoring.panel import Panel
-from clefkit.scoring.subject import Subject, open_subject, output_path
+from clefkit.scoring.subject import Subject, open_subject
 from clefkit.store.files import replacing
 from clefkit.store.keys import digest
 from clefkit.store.runs import VALID_PREDICTIONS, PathLike
@@ -36,22 +37,36 @@ def score(
     edition: str | int | None = None,
     metrics: Sequence[str] = (),
     per_image: PathLike | None = None,
+    encoding: str | None = None,
+    column: str | None = None,
     runs: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> Scores:
     """Score a file, or a run's predictions for the validation split.
 
     `metrics` are SPECs; with none, the edition's are used. `per_image` names a CSV file to write.
-    With a `track`, the file's rows of the other one are left out.
+    With a `track`, the file's rows of the other one are left out. `column` names the column
+    of predictions, where several could be. `encoding` is that of tables that are not Unicode.
     """
-    subject = open_subject(file_or_run, edition, (VALID_PREDICTIONS,), runs, reporter, track)
+    subject = open_subject(
+        file_or_run,
+        edition,
+        (VALID_PREDICTIONS,),
+        runs,
+        reporter,
+        track=track,
+        encoding=encoding,
+        column=column,
+    )
     table = subject.table
     refuse_fatal(table.path, list(table.findings))
     panel = Panel.choose(
         subject.edition, table.task, [metrics] if isinstance(metrics, str) else metrics
     )
     labels = find_gold(subject, gold, manual_gold, data)
-    output = output_path(per_image, inputs=[table.path, *labels.files])
+    if output := Path(per_image).expanduser() if per_image else None:
+        check_table_name(output, zipped=False)
+        subject.check_output(output, labels.files, [gold, data])
 
     check_predictions(subject, labels)
     run = subject.run if table.path.name == VALID_PREDICTIONS else None

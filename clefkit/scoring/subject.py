@@ -1,6 +1,6 @@
 """A file to score or validate, with what can be found out about it: run, edition and data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from clefkit.data.merged import MergedFolder
 from clefkit.data.reader import Table, read_table
 from clefkit.data.sample.cases import ID_PREFIX
 from clefkit.data.sample.folder import cached_sample
-from clefkit.errors import ClefkitError, UsageError
+from clefkit.errors import ClefkitError
+from clefkit.scoring.destinations import data_paths_of, is_run, protect
 from clefkit.scoring.editions import choose_edition, open_data, open_data_of
 from clefkit.store.runs import (
     CACHE,
-    MANIFEST,
     VALID_GOLD,
     PathLike,
     Run,
@@ -46,6 +46,7 @@ class Subject:
     cache: StepCache
     track: TrackChoice | None
     """As the user stated it. Without one, the file's IDs tell."""
+    encoding: str | None
 
     def data(self, data: PathLike | None) -> DataFolder | None:
         """Return the stated data, else the run's, else the configured, else the sample."""
@@ -57,7 +58,7 @@ class Subject:
         if root is None:
             return None
         if run and root == run.data_folder:
-            folder = open_data_of(run, task, self.cache, self.edition)
+            folder = open_data_of(run, task, self.cache, self.edition, self.encoding)
             folder = replace(folder, track=self.track or folder.track)
         else:
             folder = self.open_data(root)
@@ -69,8 +70,23 @@ class Subject:
         task = self.table.task
         files = configured_files(root) if search else {}
         return open_data(
-            root, task, self.cache, self.edition, track=self.track, files=files, search=search
+            root,
+            task,
+            self.cache,
+            self.edition,
+            track=self.track,
+            files=files,
+            search=search,
+            encoding=self.encoding,
         )
+
+    def check_output(
+        self, path: Path, inputs: Iterable[Path], data: Iterable[PathLike | None]
+    ) -> None:
+        """Refuse to write over this file, the other inputs, a run or the data."""
+        folders = [Path(one).expanduser().resolve() for one in data if one]
+        run_data = data_paths_of(self.run) if self.run else []
+        protect(path, [self.table.path, *inputs], [*folders, *run_data], self.cache)
 
     def split_in(self, folder: DataFolder) -> Split | None:
         """Return the split, in the tracks, that has most of the file's IDs."""
@@ -107,33 +123,35 @@ def open_subject(
     in_run: tuple[str, ...],
     runs: PathLike | None,
     reporter: Reporter | None,
+    *,
     track: TrackChoice | None,
+    encoding: str | None,
+    column: str | None,
 ) -> Subject:
     """Open a file or, given a run, the first of the files `in_run` that it has."""
     path = Path(file).expanduser()
     if not path.exists() or path.is_dir():
         path = _file_of_run(path, in_run, runs)
-    run = open_run(path.parent) if _is_run(path.parent) else None
-    table = read_table(path)
+    reporter = reporter or Reporter()
+    run = _run_beside(path, reporter)
+    table = read_table(path, encoding=encoding, column=column)
     stated = edition or (run.manifest.edition if run else None)
     root = run.folder.parent if run else runs_folder(runs)
-    cache = StepCache(root / CACHE, reporter or Reporter())
-    return Subject(table, choose_edition(stated, table.labels), run, cache, checked_track(track))
+    cache = StepCache(root / CACHE, reporter)
+    return Subject(
+        table, choose_edition(stated, table.labels), run, cache, checked_track(track), encoding
+    )
 
 
-def output_path(output: PathLike | None, *, inputs: Sequence[Path | None]) -> Path | None:
-    if not output:
+def _run_beside(file: Path, reporter: Reporter) -> Run | None:
+    """A file needs nothing from its run, so a damaged run costs only what it would have told."""
+    if not is_run(file.parent):
         return None
-    path = Path(output).expanduser()
-    for source in filter(None, inputs):
-        if path.exists() and source.exists() and path.samefile(source):
-            raise UsageError(f"Writing {path} would overwrite an input. Name another file.")
-    return path
-
-
-def _is_run(folder: Path) -> bool:
-    # Other tools write a manifest.json too.
-    return (folder / MANIFEST).is_file() and b'"identity"' in (folder / MANIFEST).read_bytes()
+    try:
+        return open_run(file.parent)
+    except ClefkitError as error:
+        reporter.warn(f"{file.name} is taken as a file of no run. {error}")
+        return None
 
 
 def _file_of_run(path: Path, in_run: tuple[str, ...], runs: PathLike | None) -> Path:

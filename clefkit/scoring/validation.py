@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from clefkit.api import Task
+from clefkit.api import Reporter, Task
 from clefkit.data.discovery.names import SPLITS, Track, TrackChoice
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.findings import Cause, Finding, Findings, Severity
@@ -15,7 +15,7 @@ from clefkit.data.sources import lacking
 from clefkit.data.writer import as_written, check_destination, write_table
 from clefkit.scoring.checks import ODD_IDS, check_table, official_order
 from clefkit.scoring.pooled import holds_images, open_table, select, select_rows
-from clefkit.scoring.subject import Subject, open_subject, output_path
+from clefkit.scoring.subject import Subject, open_subject
 from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, PathLike
 
 _Ids = tuple[str | None, dict[str, Track]]
@@ -56,20 +56,33 @@ def validate(
     track: TrackChoice | None = None,
     edition: str | int | None = None,
     fix: PathLike | None = None,
+    encoding: str | None = None,
+    column: str | None = None,
     runs: PathLike | None = None,
+    reporter: Reporter | None = None,
 ) -> Validation:
     """Check a CSV file, a zip or a run's upload, and list every fault.
 
     `ids` is a table that lists the expected IDs, a folder of the images, or a data folder. Of
     one that pools splits or tracks, those that the file is about count, or the stated `track`.
     `fix` names a CSV file or zip to write in the edition's format. Nothing is written if a
-    prediction would have to be guessed.
+    prediction would have to be guessed. `column` and `encoding` are as in `score`.
     """
-    subject = open_subject(file, edition, (SUBMISSION_ZIP, SUBMISSION_TABLE), runs, None, track)
+    subject = open_subject(
+        file,
+        edition,
+        (SUBMISSION_ZIP, SUBMISSION_TABLE),
+        runs,
+        reporter,
+        track=track,
+        encoding=encoding,
+        column=column,
+    )
     table, form = subject.table, subject.edition.submission
     source = Path(ids).expanduser() if ids else None
-    if output := output_path(fix, inputs=[table.path, source]):
+    if output := Path(fix).expanduser() if fix else None:
         check_destination(output, form)
+        subject.check_output(output, [source] if source else [], [source])
     folder = None if source else subject.data(None)
     found = _stated_ids(subject, source) if source else folder and _ids_in(subject, folder)
     split, tracks = found or (None, {})
@@ -117,7 +130,7 @@ def _repair(
 def _stated_ids(subject: Subject, source: Path) -> _Ids:
     predicted, track = subject.table.labels, subject.track
     if not holds_images(source, subject.cache):
-        file = open_table(source, subject.cache)
+        file = open_table(source, subject.cache, subject.encoding)
         chosen = select_rows(file, usable_as_ids(file.read("ids")), predicted, track)
         return chosen.split, chosen.ids
     source = source.resolve()

@@ -11,8 +11,8 @@ from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.stated import StatedFiles
 from clefkit.data.discovery.table_file import Kind, TableFile
-from clefkit.data.lookups import read_attributions
-from clefkit.data.reader import gold_faults, read_pairs
+from clefkit.data.lookups import attributions
+from clefkit.data.reader import gold_faults
 
 
 @dataclass(frozen=True)
@@ -48,16 +48,16 @@ class ListFinder:
     def file_names(self, split: str, table: TableFile) -> dict[str, str]:
         """Return each image's file name, where a table beside the labels gives one."""
         if named := self.layout.table("file_names", split):
-            return read_pairs(named.local)
+            return named.cells().pairs()
         for file in () if self.follows_layout else self._found("file_names", split):
             if file.directory.path == table.directory.path:
-                return read_pairs(file.local)
+                return file.cells().pairs()
         return {}
 
     def attributed(self, track: Track, found: Collection[str]) -> list[str]:
         """Return the IDs in the test split's own table of attributions, as it lists its images."""
         files = self._found("attribution", "test") if found else []
-        subsets = (divide_ids(read_attributions(file.local), file.parts) for file in files)
+        subsets = (divide_ids(attributions(file.cells()), file.parts) for file in files)
         listed = (one.get(("test", track), []) for one in subsets)
         return [key for ids in listed if any(one in found for one in ids) for key in ids]
 
@@ -98,7 +98,7 @@ def _id_list(file: TableFile) -> IdList:
 
 
 def _mapped(file: TableFile, others: Collection[str]) -> IdList:
-    ids = [image_id for image_id in read_pairs(file.local) if image_id and image_id not in others]
+    ids = [image_id for image_id in file.cells().pairs() if image_id and image_id not in others]
     return IdList(file, _with_tracks(ids, file))
 
 

@@ -13,6 +13,7 @@ from clefkit.data.discovery import names
 from clefkit.data.discovery.directory import Directory, ZipDirectory, shared_parts
 from clefkit.data.discovery.parquet import by_split, open_parquet
 from clefkit.data.discovery.table_file import TableFile
+from clefkit.data.text import checked_encoding
 from clefkit.errors import ClefkitError
 from clefkit.store.runs import MANIFEST, RECIPE
 from clefkit.store.steps import StepCache
@@ -29,10 +30,17 @@ class Listing:
     """Each folder is listed once, and each table read once. Nothing is written to the folder."""
 
     def __init__(
-        self, root: Path, cache: StepCache, *, excluded: Collection[Path] = (), search: bool = True
+        self,
+        root: Path,
+        cache: StepCache,
+        *,
+        excluded: Collection[Path] = (),
+        search: bool = True,
+        encoding: str | None = None,
     ) -> None:
         self.root = root
         self.cache = cache
+        self.encoding = checked_encoding(encoding)
         self.unreadable: dict[Path, str] = {}
         """The archives and folders that could not be opened, each with a message."""
         self._excluded = set(excluded)
@@ -61,7 +69,9 @@ class Listing:
         return sorted(files, key=lambda one: (one.directory.packed, len(one.parts), one.path))
 
     def table(self, directory: Directory, name: str) -> TableFile:
-        return self._tables.setdefault((directory.path, name), TableFile(directory, name))
+        return self._tables.setdefault(
+            (directory.path, name), TableFile(directory, name, self.encoding)
+        )
 
     def file(self, path: Path) -> TableFile | None:
         """Return the file at a path, which may lead through a zip."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from clefkit.api.records import Label
-from clefkit.data.cells import read_cells
 from clefkit.data.discovery import names
 from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.table_file import TableFile
@@ -76,7 +75,7 @@ def _column(
     column = next((at for at, heading in enumerate(header) if heading in headings), None)
     if column is None or table.findings.fatal:
         return {}
-    cells = read_cells(file.local)
+    cells = file.cells()
     pairs = zip(cells.ids, cells.column(column), strict=True)
     texts = {image_id: text for image_id, text in pairs if text and image_id in table.labels}
     found = {image_id: value for image_id, text in texts.items() if (value := meaning(text))}

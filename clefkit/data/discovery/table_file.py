@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Literal, TypeAlias
 
-from clefkit.api import Task
+from clefkit.api import Reporter, Task
 from clefkit.data.cells import Cells, mostly, read_cells
 from clefkit.data.discovery import names
 from clefkit.data.discovery.directory import Directory
@@ -31,6 +31,7 @@ _TEXT_HEADINGS = {"text", "description", "label", "labels"}
 class TableFile:
     directory: Directory
     name: str
+    encoding: str | None
     _tables: dict[Task | None, Table] = field(default_factory=dict)
 
     @property
@@ -71,8 +72,13 @@ class TableFile:
     def read(self, kind: Kind) -> Table:
         task = task_of(kind)
         if task not in self._tables:
-            self._tables[task] = replace(read_table(self.local, task), path=self.path)
+            self._tables[task] = replace(
+                read_table(self.local, task, encoding=self.encoding), path=self.path
+            )
         return self._tables[task]
+
+    def cells(self, reporter: Reporter | None = None) -> Cells:
+        return read_cells(self.local, self.encoding, reporter=reporter)
 
     @cached_property
     def kinds(self) -> frozenset[Kind]:
@@ -115,7 +121,7 @@ class TableFile:
         # Two lines tell a list of test IDs from a table of labels.
         lines = 2 if names.split_in(*self.parts) == "test" else _LINES_SAMPLED
         try:
-            cells = read_cells(self.local, lines)
+            cells = read_cells(self.local, self.encoding, lines=lines)
         except ClefkitError:
             return None
         return cells if cells.rows else None
@@ -152,11 +158,15 @@ class TableFile:
             del headed["concepts"]
         if headed:
             return list(headed)
-        values = cells.column(cells.shape.value_column)
+        others = (
+            at for at, one in enumerate(cells.headings) if one and at != cells.shape.id_column
+        )
+        column = next(others, 1)
+        values = cells.column(column)
         # ROCO leaves a cell empty before its CUIs.
         if _are_cuis(values if cells.headings else [" ".join(row[1:]) for row in cells.rows]):
             return ["concepts"]
-        heading = cells.headings[cells.shape.value_column :][:1]
+        heading = cells.headings[column : column + 1]
         may_be_captions = self._says(names.CAPTION_WORDS) or (
             _TEXT_HEADINGS.issuperset(heading)
             and not self._says(names.ATTRIBUTION_WORDS | names.CONCEPT_WORDS)

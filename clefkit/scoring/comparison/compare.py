@@ -36,6 +36,8 @@ def compare(
     metrics: Sequence[str] = (),
     resamples: int = RESAMPLES,
     seed: int = 0,
+    encoding: str | None = None,
+    column: str | None = None,
     runs: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> Comparison:
@@ -45,7 +47,15 @@ def compare(
     the rows of the other one are left out.
     """
     resampling = Resampling(resamples=resamples, seed=seed)
-    entries = open_entries(runs_or_files, edition, runs, reporter or Reporter(), track)
+    entries = open_entries(
+        runs_or_files,
+        edition,
+        runs,
+        reporter or Reporter(),
+        track=track,
+        encoding=encoding,
+        column=column,
+    )
     panel = choose_panel(entries, metrics)
     holder = holder_of_gold(entries, stated=bool(gold or data or track))
     scores = score_entries(entries, find_gold(holder, gold, manual_gold, data), panel)

@@ -42,13 +42,26 @@ def open_entries(
     edition: str | int | None,
     runs: PathLike | None,
     reporter: Reporter,
+    *,
     track: TrackChoice | None,
+    encoding: str | None,
+    column: str | None,
 ) -> list[Entry]:
     listed = (
         sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
     )
     subjects = [
-        open_subject(one, edition, (VALID_PREDICTIONS,), runs, reporter, track) for one in listed
+        open_subject(
+            one,
+            edition,
+            (VALID_PREDICTIONS,),
+            runs,
+            reporter,
+            track=track,
+            encoding=encoding,
+            column=column,
+        )
+        for one in listed
     ]
     if not subjects:
         raise UsageError("Name at least one run or file.")

@@ -1,7 +1,7 @@
 """From runs to a report: gathers what can be had, and says what is left out."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,6 +65,8 @@ def report(
     metrics: Sequence[str] = (),
     resamples: int = RESAMPLES,
     seed: int = 0,
+    encoding: str | None = None,
+    column: str | None = None,
     runs: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> Report:
@@ -74,12 +76,21 @@ def report(
     """
     page, folder = _destinations(out, figures)
     resampling = Resampling(resamples=resamples, seed=seed)
-    entries = open_entries(runs_or_files, edition, runs, reporter or Reporter(), track)
+    entries = open_entries(
+        runs_or_files,
+        edition,
+        runs,
+        reporter or Reporter(),
+        track=track,
+        encoding=encoding,
+        column=column,
+    )
     panel = choose_panel(entries, metrics)
     holder = holder_of_gold(entries, stated=bool(gold or data or track))
     place = data or (holder.run.data_folder if holder.run else None)
     why_no_data = f"The data was not found{f' at {place}' if place else ''}. Pass --data DIR."
     left_out = {}
+    inputs: list[Path] = []
     try:
         found = find_gold(holder, gold, manual_gold, data)
     except ClefkitError as error:
@@ -94,6 +105,9 @@ def report(
     else:
         labels, scores = found.labels, score_entries(entries, found, panel)
         data_folder = _data_behind(holder, data)
+        inputs += found.files
+    inputs += [entry.subject.table.path for entry in entries]
+    holder.check_output(page, inputs, [gold, data])
     comparison = compare_scores(entries, scores, resampling)
     material = Material(
         entries=entries,
@@ -117,8 +131,12 @@ def report(
         list(holder.cache.warnings),
         synthetic=any(one.run and one.run.manifest.data.sample for one in entries),
     )
+    pdfs = [folder / f"{stem}.pdf" for stem in _stems(drawn)] if folder else []
+    for path in pdfs:
+        holder.check_output(path, inputs, [gold, data])
     write_bytes(page, html.encode())
-    pdfs = _write_pdfs(folder, drawn) if folder else []
+    for path, files in zip(pdfs, drawn.values(), strict=False):
+        write_bytes(path, files["pdf"])
     return Report(file=page, figures=pdfs, comparison=comparison, left_out=left_out)
 
 
@@ -166,13 +184,6 @@ def _make_sections(material: Material) -> tuple[dict[str, Section], dict[str, st
         else:
             gaps[title] = sections[title].gap
     return sections, {title: gap for title, gap in gaps.items() if gap}
-
-
-def _write_pdfs(folder: Path, drawn: Mapping[str, Mapping[str, bytes]]) -> list[Path]:
-    paths = [folder / f"{stem}.pdf" for stem in _stems(drawn)]
-    for path, files in zip(paths, drawn.values(), strict=True):
-        write_bytes(path, files["pdf"])
-    return paths
 
 
 def _stems(names: Iterable[str]) -> list[str]:

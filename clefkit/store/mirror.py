@@ -1,0 +1,32 @@
+"""Lets a run in a read-only runs folder predict, as one in a Kaggle input must."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from clefkit.api import Reporter
+from clefkit.store.runs import CACHE, Run, run_folders
+
+_STEPS = "*/" + "[0-9a-f]" * 64
+
+
+@contextmanager
+def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
+    """Yield the run, or its image in a temporary runs folder of links where new steps can go."""
+    root = run.folder.parent
+    if os.access(root / CACHE, os.W_OK) or not (root / CACHE).is_dir():
+        yield run
+        return
+    reporter.note(f"{root} is read-only, so this prediction's steps are not kept.")
+    with tempfile.TemporaryDirectory(prefix="clefkit-") as temporary:
+        mirror = Path(temporary).resolve()
+        # The runs that it uses lie beside it.
+        files = [file for folder in run_folders(root) for file in folder.iterdir()]
+        for path in (*files, *(root / CACHE).glob(_STEPS)):
+            link = mirror / path.relative_to(root)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(path)
+        yield replace(run, folder=mirror / run.name)
