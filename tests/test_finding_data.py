@@ -1,5 +1,6 @@
 """The data is found however it lies, or a message says why not."""
 
+import os
 import shutil
 import tempfile
 from dataclasses import replace
@@ -259,7 +260,10 @@ def test_what_a_layout_lacks_is_found_but_never_guessed(expected, reporter):
     assert hashes(root) == expected
     (root / "val_labels.csv").rename(root / "valid_concepts_knn.csv")
     assert baseline(root, reporter=reporter).scores.scores == {}
-    assert "valid_concepts_knn.csv could be the valid concepts or a model's" in reporter.warnings[0]
+    assert (
+        "valid_concepts_knn.csv could be the valid concepts or something else"
+        in reporter.warnings[0]
+    )
 
 
 @pytest.mark.parametrize(
@@ -346,11 +350,78 @@ def test_the_test_rows_of_a_pooled_table_are_not_trained_on(expected):
     assert hashes("d") == expected
 
 
-def test_a_pooled_table_that_is_named_train_gets_a_warning(reporter):
-    table("d/x/train_concepts.csv", DEV)
-    images("d/x/images", ORIGINAL)
-    baseline("d", reporter=reporter)
-    assert "some of its IDs say valid" in " ".join(reporter.warnings)
+def test_a_pooled_table_that_is_named_train_is_divided_unless_a_layout_names_it(expected):
+    table("d/train_data/concepts.csv", DEV)
+    images("d/train_data/images", DEV)
+    images("d/test", of(ORIGINAL, "test"))
+    assert hashes("d") == expected
+    Path("d/train_data").rename("d/train")
+    assert "some of its IDs say valid" in " ".join(baseline("d").manifest.warnings)
+
+
+def test_predictions_under_the_usual_name_never_replace_the_pooled_gold_labels():
+    table(download_2026() / "valid_concepts.csv", of(WRONG, "valid"))
+    with pytest.raises(
+        ClefkitError, match=r"(?s)dev_concept/concepts.*valid_concepts.*as concepts"
+    ):
+        baseline("d")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["val.csv", "valid_concepts_2.csv", "resnet/valid_concepts.csv", "backup/val_concepts.csv"],
+)
+def test_no_doubtful_file_stands_in_for_a_missing_validation_table(name):
+    (by_split("d") / "valid_concepts.csv").unlink()
+    file = table(f"d/{name}", of(WRONG, "valid"))
+    assert baseline("d").scores.scores == {}
+    with pytest.raises(ClefkitError, match="no gold concepts"):
+        clefkit.score(file, data="d")
+
+
+def test_a_file_is_never_found_as_its_own_gold_labels():
+    (by_split("d") / "valid_concepts.csv").rename("d/val_concepts.csv")
+    with pytest.raises(ClefkitError, match="that file itself"):
+        clefkit.score("d/val_concepts.csv", data="d")
+
+
+def test_a_download_that_a_layouts_table_hides_is_named():
+    by_split(download_2026(), items("ROCOv2_2023_{split}_{number}", seed=2))
+    assert "dev_concept/concepts.csv is not used" in " ".join(baseline("d").manifest.warnings)
+
+
+@pytest.mark.parametrize(
+    "clutter",
+    [
+        lambda: table("d/valid_concepts_curated.csv", of(ORIGINAL, "valid") * 2),
+        lambda: table("d/old/valid_concepts_manual_old.csv", of(ORIGINAL, "valid")),
+        lambda: write("d/cui_mapping.csv", "CUI\nC0000001\nC0000002\n"),
+        lambda: os.mkfifo("d/pipe.txt"),
+        lambda: csv_file(
+            "d/valid_concepts.csv",
+            [("ID", "CUIs", "track")]
+            + [
+                (i.id, i.concepts, ("real", "gan")[n % 2])
+                for n, i in enumerate(of(ORIGINAL, "valid"))
+            ],
+        ),
+    ],
+    ids=["faulty manual table", "old manual table", "no names", "pipe", "other tracks"],
+)
+def test_nothing_beside_a_layouts_files_changes_or_stops_its_run(clutter):
+    before = baseline(by_split("d"), name="a")
+    clutter()
+    assert baseline("d", name="a").manifest.identity == before.manifest.identity
+    assert clefkit.score("a").scores == before.scores.scores
+
+
+def test_images_that_were_set_aside_stay_out():
+    root = by_split("d")
+    for item, folder in ((ORIGINAL[0], "train_removed"), (ORIGINAL[-1], "test/bad")):
+        (root / folder).mkdir()
+        (root / item.split / f"{item.id}.png").rename(root / folder / f"{item.id}.png")
+    sizes = baseline(root, skip_bad_images=True).manifest.data.sizes
+    assert (sizes["train"] + sizes["tune"], sizes["test"]) == (11, 10)
 
 
 NAMES = [("C0000001", "Lung, left"), ("C0000002", "Type 2 cyst"), ("C0000003", "CT")]

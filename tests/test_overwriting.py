@@ -97,7 +97,7 @@ def test_a_report_is_guarded_too(work, cli):
         == 2
     )
     Path("figures").mkdir()
-    Path("figures/by-concept-frequency.pdf").symlink_to("../d/valid_concepts.csv")
+    Path("figures/frequency.pdf").symlink_to("../d/valid_concepts.csv")
     result = cli("report", "a", "--out", "r.html", "--figures", "figures", "--resamples", 99)
     assert (result.code, Path("r.html").exists()) == (2, False)
 

@@ -63,3 +63,16 @@ def test_without_pyarrow_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ClefkitError, match=r"\.\[parquet\]"):
         baseline("hub")
+
+
+def test_one_file_names_its_split_also_as_a_link_in_the_hubs_cache():
+    run = baseline(publish())
+    for at, file in enumerate(sorted(Path("hub/data").iterdir())):
+        file.symlink_to(file.rename(f"blob{at}").resolve())
+    train, valid, test = (
+        f"hub/data/{name}-00000-of-00002.parquet" for name in ("train", "validation", "test")
+    )
+    assert clefkit.score(run.folder, gold=valid).scores == run.scores.scores
+    assert clefkit.validate(run.upload, ids=test).valid
+    files = {"train_concepts": train, "test_images": test}
+    assert hashes("hub", files=files) == run.manifest.data.hashes

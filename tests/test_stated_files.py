@@ -89,3 +89,16 @@ def test_a_wrong_entry_is_named(text, message):
     state(text)
     with pytest.raises(ClefkitError, match=message):
         baseline("d")
+
+
+def test_a_pooled_table_that_is_stated_as_train_is_refused():
+    state(f'train_concepts = "{download_2026()}/dev_concept/concepts.csv"')
+    with pytest.raises(ClefkitError, match="same rows to train and to valid"):
+        baseline("d")
+
+
+def test_a_pooled_folder_that_is_stated_as_test_gives_only_test():
+    expected = hashes(by_split("clean"))
+    images(download_2026() / "dev_concept/images", ORIGINAL)
+    state('test_images = "d/dev_concept/images"')
+    assert hashes("d") == expected

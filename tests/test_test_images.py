@@ -7,7 +7,17 @@ import pytest
 
 import clefkit
 from clefkit.api import ClefkitError
-from data_support import ORIGINAL, baseline, by_split, csv_file, download_2026, ids, images, of
+from data_support import (
+    ORIGINAL,
+    baseline,
+    by_split,
+    csv_file,
+    download_2026,
+    ids,
+    images,
+    items,
+    of,
+)
 from support import rows, write
 
 TEST_IDS = ids(ORIGINAL, "test")
@@ -112,3 +122,54 @@ def test_a_build_with_no_submission_says_so_last(cli):
     assert "no submission, as no test images were found" in result.out.splitlines()[-1]
     assert "test.rar was not opened" in result.err
     assert "no submission" in cli(*command, "--dry-run").out.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", ["ids.csv", "test_image_names.txt"])
+def test_a_list_is_known_by_its_ids_or_its_name(name):
+    download_2026()
+    list_and_delete(f"d/{name}", list(zip(TEST_IDS)))()
+    with pytest.raises(ClefkitError, match=f"{VICTIM} has no image"):
+        baseline("d")
+
+
+@pytest.mark.parametrize("name", ["splits/test.txt", "test_ids.csv"])
+def test_a_teams_own_hold_out_is_not_the_test_split(name):
+    csv_file(download_2026() / name, list(zip(ids(ORIGINAL, "train")[:5])))
+    assert list(rows(baseline("d").folder / "submission.csv")) == TEST_IDS
+
+
+@pytest.mark.parametrize(
+    ("harm", "warning"),
+    [
+        (lambda: file_of(VICTIM).unlink(), f"no row for {VICTIM}"),
+        (lambda: images("d/test/run2", of(ORIGINAL, "test")[-1:]), None),
+        (lambda: shutil.copy(file_of(VICTIM), "d/test/images/overview.png"), "a row: overview"),
+        (lambda: write("d/test/part2.tar.gz", b""), "part2.tar.gz was not opened"),
+    ],
+    ids=["a gap", "a copy in an output folder", "a stray", "an archive"],
+)
+def test_with_no_list_a_lost_or_stray_one_gets_a_warning(harm, warning):
+    download_2026()
+    harm()
+    assert [warning in one for one in baseline("d").manifest.warnings] == [True] * bool(warning)
+
+
+def test_those_in_a_folder_that_is_named_like_an_output_are_named():
+    (download_2026() / "test").rename("d/test_for_submission")
+    assert "test_for_submission" in " ".join(baseline("d").manifest.warnings)
+
+
+def test_another_data_sets_are_not_submitted():
+    shutil.rmtree(download_2026() / "test")
+    images("d/rocov2_test", of(items("ROCOv2_2023_{split}_{number}"), "test"))
+    run = baseline("d")
+    assert (run.upload, "rocov2_test" in " ".join(run.manifest.warnings)) == (None, True)
+
+
+def test_a_run_predicts_for_a_test_split_that_comes_later_in_its_zip(cli):
+    (download_2026(zipped=True) / "test.zip").rename("later.zip")
+    run = baseline("d")
+    assert list(clefkit.predict(run, "later.zip")) == TEST_IDS
+    Path("later.zip").rename("d/test.zip")
+    assert cli("run", "predict", run.name, "d", "--track", "both", "--out", "s.zip").code == 0
+    assert clefkit.validate("s.zip", ids="d", track="both").valid

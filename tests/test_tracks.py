@@ -158,3 +158,32 @@ def test_a_pooled_folder_of_images_gives_the_ids():
     folder = download_2026() / "dev_caption/images"
     assert clefkit.validate(predictions("run.csv", ORIGINAL), ids=folder).valid
     assert not clefkit.validate(table("run.csv", of(ORIGINAL, "valid")[1:]), ids=folder).valid
+
+
+def test_a_submission_of_2027_holds_both_tracks_whichever_was_trained_on():
+    run = baseline(download_2026(), edition="2027")
+    assert run.manifest.data.sizes == {"train": 11, "tune": 1, "valid": 4, "test": 22}
+    assert clefkit.validate(run.upload).valid
+    one_track = predictions("s.csv", ORIGINAL, split="test")
+    assert [clefkit.validate(one_track, ids="d", edition=y).valid for y in (2026, 2027)] == [
+        True,
+        False,
+    ]
+
+
+def test_the_other_tracks_images_never_stand_in_for_their_namesakes():
+    for track in ("real", "synthetic"):
+        by_split(f"d/{track}")
+    shutil.rmtree("d/synthetic/train")
+    with pytest.raises(ClefkitError, match="no train images"):
+        baseline("d", track="synthetic")
+
+
+def test_a_submission_against_a_pooled_table_is_said_to_be_for_the_test_split():
+    with pytest.raises(ClefkitError, match="about the test split"):
+        clefkit.score(predictions("s.csv", ORIGINAL, split="test"), gold=SOURCES["table"]())
+
+
+def test_a_submission_is_validated_though_two_tables_could_be_train():
+    table(download_2026() / "concepts_v2.csv", ORIGINAL[:3])
+    assert clefkit.validate(predictions("s.csv", ORIGINAL, split="test"), ids="d").split == "test"

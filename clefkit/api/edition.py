@@ -45,6 +45,8 @@ class SubmissionFormat:
     strict: bool = True
     """Whether it rejects what the scorer itself would forgive, such as lower-case CUIs."""
     max_concepts: int = 100
+    both_tracks: bool = False
+    """Whether it holds the test images of both tracks, whichever the run was trained on."""
 
 
 @dataclass(frozen=True, kw_only=True)

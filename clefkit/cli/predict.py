@@ -8,13 +8,20 @@ from typer import Argument, Option
 import clefkit
 from clefkit.cli.options import AsJson, Devices, RunName, Runs, SkipBadImages
 from clefkit.cli.terminal import TerminalReporter, print_json, say, working
+from clefkit.data.discovery.names import TrackChoice
 from clefkit.pipeline.teamwork import is_leader
 
 
 def predict(
     run: RunName,
-    images: Annotated[Path, Argument(metavar="IMAGES", help="A folder of images.")],
+    images: Annotated[
+        Path,
+        Argument(
+            metavar="IMAGES", help="A folder of images, or a zip or data folder with test images."
+        ),
+    ],
     out: Annotated[Path, Option(metavar="FILE", help="The CSV file or zip to write.")],
+    track: Annotated[TrackChoice | None, Option(help="Only this track's images.")] = None,
     skip_bad_images: SkipBadImages = False,
     runs: Runs = None,
     devices: Devices = 1,
@@ -26,6 +33,7 @@ def predict(
             run,
             images,
             out=out,
+            track=track,
             skip_bad_images=skip_bad_images,
             runs=runs,
             devices=devices,

@@ -18,13 +18,13 @@ from clefkit.data.config import configured_data
 from clefkit.data.discovery.names import SPLITS, TrackChoice
 from clefkit.data.discovery.rows import Rows
 from clefkit.data.discovery.splits import SplitImages
+from clefkit.data.doubts import doubts_of
 from clefkit.data.duplicates import Duplicate, Vectors, find_duplicates, sketch, sketches
 from clefkit.data.folder import DataFolder, joined
 from clefkit.data.ids import in_official_order
 from clefkit.data.reader import gold_doubts, gold_faults
 from clefkit.data.scan import scan_images
 from clefkit.data.sources import (
-    doubts_of,
     expected_tables,
     lacking,
     other_track_note,
@@ -163,7 +163,7 @@ class _Audit:
         self._doubt("IDs in more than one split", (one for one, n in ids.items() if n > 1))
         self._doubt("Splits with no images", (split for split in images if not images[split]))
         for data in self.folders:
-            self._doubt("Files that are not used", doubts_of(data))
+            self._doubt("About the files", doubts_of(data))
         if not any(split == "train" for _, split in self.labels):
             self._fault("Splits with no labels", ["train"])
         self._doubt(

@@ -9,14 +9,14 @@ from clefkit.api.records import Label
 from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.rows import Rows
 from clefkit.data.discovery.splits import SplitImages
+from clefkit.data.doubts import doubts_of
 from clefkit.data.findings import bullets
 from clefkit.data.folder import DataFolder, joined
+from clefkit.data.ids import name_some as name_some
 from clefkit.data.reader import gold_doubts, gold_faults
 from clefkit.data.scan import scan_images
-from clefkit.data.sources import doubts_of, require_training_files
+from clefkit.data.sources import require_training_files
 from clefkit.errors import ClefkitError
-
-_NAMED_IN_WARNING = 10
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,6 @@ def load_dataset(
     for warning in [*doubts_of(folder), *_doubts(dataset)]:
         folder.cache.warn(warning)
     return dataset
-
-
-def name_some(ids: Sequence[str]) -> str:
-    more = len(ids) - _NAMED_IN_WARNING
-    return ", ".join(ids[:_NAMED_IN_WARNING]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def labelled_split(

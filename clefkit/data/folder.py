@@ -1,6 +1,7 @@
 """A data folder as splits: the rows and the images of train, valid and test."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -19,12 +20,12 @@ from clefkit.data.discovery.layouts import LayoutFiles
 from clefkit.data.discovery.listing import Listing
 from clefkit.data.discovery.names import SPLITS, TRACKS, Track, TrackChoice
 from clefkit.data.discovery.rows import Rows
-from clefkit.data.discovery.splits import Labelled, SplitFinder, SplitImages
+from clefkit.data.discovery.splits import SplitFinder, SplitImages
 from clefkit.data.discovery.stated import Files, StatedFiles
 from clefkit.data.discovery.table_file import Kind, TableFile
 from clefkit.data.discovery.tables import TableFinder
 from clefkit.data.findings import bullets
-from clefkit.data.reader import usable_as_gold
+from clefkit.data.reader import gold_faults, usable_as_gold
 from clefkit.errors import ClefkitError
 from clefkit.store.steps import StepCache
 
@@ -42,6 +43,8 @@ class DataFolder:
     files: Files = field(default_factory=dict)
     track: TrackChoice | None = None
     """As the user stated it."""
+    tests_on_both: bool = False
+    """Whether the edition's submissions hold both tracks, whichever was trained on."""
     doubts: dict[str, None] = field(default_factory=dict, init=False)
     """The warnings about what was asked for so far."""
     _rows: dict[tuple[str, Kind], list[Rows]] = field(default_factory=dict, init=False)
@@ -90,8 +93,9 @@ class DataFolder:
         if (split, wanted) not in self._rows:
             # What the layout names is taken whole, unless a track was asked for.
             in_layout = [] if self.track else self._tables.layout_tracks(wanted, split)
-            self._rows[split, wanted] = self._unless_ambiguous(
-                lambda: self._tables.rows(wanted, split, in_layout or self.tracks), []
+            find = partial(self._tables.rows, wanted, split, in_layout or self.tracks)
+            self._rows[split, wanted] = self._sound(
+                self._unless_ambiguous(find, []), self.layout.table(wanted, split)
             )
         return self._rows[split, wanted]
 
@@ -106,11 +110,12 @@ class DataFolder:
 
     def images(self, split: str) -> SplitImages:
         if split not in self._images:
-            labelled = {one: self.rows(one) for one in ("train", "valid")}
             self._images[split] = (
-                self._test_images(labelled)
+                self._test_images()
                 if split == "test"
-                else self._splits.labelled(split, self.tracks, labelled)
+                else self._splits.labelled(
+                    split, self.tracks, {one: self.rows(one) for one in ("train", "valid")}
+                )
             )
         return self._images[split]
 
@@ -175,23 +180,36 @@ class DataFolder:
         return bool(in_layout and self.layout.image_folders("train"))
 
     def _merged(self, kind: Kind, read: Callable[[Cells], dict[str, str]]) -> dict[str, str]:
-        """A damaged table that only the search found costs its own entries, and no more."""
+        """A damaged table that was not stated costs its own entries, and no more."""
         merged: dict[str, str] = {}
         for file in self.tables_of(kind):
             try:
                 table = read(file.cells(self.cache))
                 merged = {key: text for key, text in table.items() if text} | merged
             except ClefkitError as error:
-                if file in (*self._stated.tables(kind), self.layout.table(kind)):
+                if file in self._stated.tables(kind):
                     raise
                 self.cache.warn(f"A table of {kind.replace('_', ' ')} is left out. {error}")
         return merged
 
-    def _test_images(self, labelled: Labelled) -> SplitImages:
+    def _test_images(self) -> SplitImages:
+        labelled = {}
+        for split in ("train", "valid"):
+            with suppress(AmbiguityError):  # A submission can be validated all the same.
+                labelled[split] = self.rows(split)
+        tracks = TRACKS if self.tests_on_both else self.tracks
         if not self._follows_layout or not (in_layout := self._splits.lists.layout_tracks()):
-            search = partial(self._splits.test, self.tracks, labelled)
+            search = partial(self._splits.test, tracks, labelled)
             return self._unless_ambiguous(search, SplitImages())
-        return self._splits.test(self.tracks if self.track else in_layout, labelled)
+        return self._splits.test(tracks if self.track else in_layout, labelled)
+
+    def _sound(self, tables: list[Rows], named: TableFile | None) -> list[Rows]:
+        """Beside a layout's files, a table with faults that the search found is passed over."""
+        for rows in tables if self._follows_layout and not (self.track or self.files) else ():
+            if rows.file is not named and (faults := gold_faults(rows.table)):
+                self.doubts[f"A table is not used. {faults[0]}"] = None
+                return []
+        return tables
 
     def _unless_ambiguous(self, find: Callable[[], T], nothing: T) -> T:
         """Other files never stop a folder that follows a layout: it goes without, and says so."""

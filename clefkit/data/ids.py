@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 
+_NAMED_IN_WARNING = 10
 # ROCOv2's IDs hold the year of that data set, which is not an edition's.
 _CHALLENGE_YEAR = re.compile(r"ImageCLEF\D*?_(20\d\d)_", re.IGNORECASE)
 
@@ -50,3 +51,8 @@ def odd_ones_out(ids: Sequence[str]) -> list[str]:
 def year_in(ids: Iterable[str]) -> str | None:
     years = Counter(match[1] for image_id in ids if (match := _CHALLENGE_YEAR.match(image_id)))
     return years.most_common(1)[0][0] if years else None
+
+
+def name_some(ids: Sequence[str]) -> str:
+    more = len(ids) - _NAMED_IN_WARNING
+    return ", ".join(ids[:_NAMED_IN_WARNING]) + (f" and {more:,} more" if more > 0 else "")

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from clefkit.api import Task
-from clefkit.data.discovery.names import SPLITS, TRACKS, split_in
+from clefkit.data.discovery.names import SPLITS, TRACKS
 from clefkit.data.discovery.table_file import Kind
 from clefkit.data.findings import bullets
 from clefkit.data.folder import DataFolder
@@ -58,26 +59,12 @@ def as_lines(sources: Sequence[DataSource]) -> list[str]:
 def other_track_note(folder: DataFolder) -> str | None:
     for track in TRACKS:
         if track not in folder.tracks and folder.has_track(track):
+            tested = " to train on" if folder.tests_on_both else ""
             return (
-                f"This uses the {folder.tracks[0]} track. The data also has the {track} one: "
-                f"pass --track {track} or --track both."
+                f"This uses the {folder.tracks[0]} track{tested}. The data also has the {track} "
+                f"one: pass --track {track} or --track both."
             )
     return None
-
-
-def doubts_of(folder: DataFolder) -> list[str]:
-    """Return what a user should know about the search, once the splits have been asked for."""
-    complete = folder.rows("valid") and folder.images("test").ids
-    doubts = [
-        why
-        for path, why in folder.listing.passed_over.items()
-        if not complete or path in folder.listing.unreadable or split_in(path.name)
-    ]
-    for split in SPLITS:
-        present = set(folder.images(split).ids.values())
-        if folder.track == "both" and len(present) == 1:
-            doubts.append(f"The {split} split has only the {present.pop()} track.")
-    return list(dict.fromkeys([*folder.doubts, *doubts]))
 
 
 def require_track(folder: DataFolder) -> None:
@@ -90,6 +77,12 @@ def require_training_files(folder: DataFolder) -> None:
     require_track(folder)
     if not folder.rows("train"):
         raise lacking(folder, f"training {folder.task}", expected_tables(folder, [folder.task]))
+    for train, valid in product(folder.rows("train"), folder.rows("valid")):
+        if train.file.path == valid.file.path and train.tracks.keys() & valid.tracks:
+            raise ClefkitError(
+                f"{train.file.path} would give the same rows to train and to valid. Name a table "
+                f"that pools them under [files] as {folder.task}, with no split before it."
+            )
     for split in ("train", "valid"):
         if any(rows.tracks for rows in folder.rows(split)) and not folder.images(split).folders:
             images = folder.images(split)

@@ -57,6 +57,7 @@ def open_data(
         layouts=_layouts(edition),
         files=configured_files(root) if files is None else files,
         track=checked_track(track),
+        tests_on_both=bool(edition and edition.submission.both_tracks),
     )
 
 
@@ -81,8 +82,10 @@ def with_edition(folder: DataFolder, stated: str | int | None) -> tuple[DataFold
     """Return the edition that applies to a data folder, and the folder with its layout first."""
     tables = [] if stated else folder.rows("train")
     edition = choose_edition(stated, (image_id for rows in tables for image_id in rows.tracks))
-    layouts = _layouts(edition)
-    return folder if layouts == folder.layouts else replace(folder, layouts=layouts), edition
+    layouts, both = _layouts(edition), edition.submission.both_tracks
+    if (layouts, both) != (folder.layouts, folder.tests_on_both):
+        folder = replace(folder, layouts=layouts, tests_on_both=both)
+    return folder, edition
 
 
 def _layouts(first: Edition | None) -> list[Layout]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from clefkit.api import ImageFile
 from clefkit.data.dataset import Inspection
 from clefkit.data.discovery.names import TRACKS
+from clefkit.data.discovery.rows import divide_ids
+from clefkit.data.discovery.stated import resolved
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.folder import DataFolder
 from clefkit.data.reader import usable_as_gold
@@ -31,7 +33,7 @@ def find_gold(
     if path is None:
         found = _in_folder(subject, subject.data(data), with_manual=not manual)
     elif holds_images(path, subject.cache):
-        found = _in_folder(subject, subject.open_data(path.resolve()), with_manual=not manual)
+        found = _in_folder(subject, subject.open_data(resolved(path)), with_manual=not manual)
     else:
         found = _in_table(subject, open_table(path, subject.cache, subject.encoding), data)
         beside = path.parent / f"{path.stem}_manual{path.suffix}"
@@ -48,6 +50,10 @@ def find_gold(
 
 def _in_table(subject: Subject, file: TableFile, data: PathLike | None) -> Gold:
     table = usable_as_gold(file.read(subject.table.task), subject.cache)
+    if table.labels.keys().isdisjoint(predicted := subject.table.labels) and all(
+        split == "test" for split, _ in divide_ids(predicted)
+    ):
+        raise _about_test(subject)
     chosen = select_rows(file, table, subject.table.labels, subject.track)
     if len(chosen.ids) < len(table.labels):
         subject.cache.note(
@@ -74,15 +80,19 @@ def _in_folder(subject: Subject, folder: DataFolder | None, with_manual: bool) -
     if subject.track and not split and replace(subject, track=None).split_in(folder):
         raise ClefkitError(f"{path} has no row of the {subject.track} track.")
     if split and split.name == "test":
-        raise ClefkitError(
-            f"{path} is about the test split, whose labels the organisers keep. Score the "
-            f"run's {VALID_PREDICTIONS} instead, or pass --gold FILE."
-        )
+        raise _about_test(subject)
+    for doubt in (split.folder if split else folder).doubts:
+        subject.cache.warn(doubt)
     if not split or not (tables := split.folder.rows(split.name)):
         raise lacking(
             folder, f"gold {task} for the IDs of {path}", "Pass --gold FILE or --data DIR."
         )
     found = split.folder
+    for file in (rows.file for rows in tables):
+        if file.local.samefile(path) and not (found.files or found.in_layout(path.resolve())):
+            raise ClefkitError(
+                f"The only labels for the IDs of {path} are that file itself. Pass --gold FILE."
+            )
     manual = found.rows(split.name, "manual_concepts") if with_manual and task == "concepts" else []
     for doubt in found.doubts:
         subject.cache.warn(doubt)
@@ -95,6 +105,13 @@ def _in_folder(subject: Subject, folder: DataFolder | None, with_manual: bool) -
         tracks=split.ids,
         other_track={key for one in others for key in replace(found, track=one).ids(split.name)}
         - split.ids.keys(),
+    )
+
+
+def _about_test(subject: Subject) -> ClefkitError:
+    return ClefkitError(
+        f"{subject.table.path} is about the test split, whose labels the organisers keep. Score "
+        f"the run's {VALID_PREDICTIONS} instead, or pass --gold FILE with those labels."
     )
 
 

@@ -31,8 +31,8 @@ class Selection:
 
 
 def holds_images(path: Path, cache: StepCache) -> bool:
-    """Tell a folder, or a zip of one, from a table, which may be zipped too."""
-    if path.is_dir():
+    """Tell a folder, a zip of one or a Parquet file from a table, which may be zipped too."""
+    if path.is_dir() or (path.suffix.lower() == ".parquet" and path.is_file()):
         return True
     is_zip = path.suffix.lower() == ".zip"
     return is_zip and any(one.images for one in Listing(path, cache).below(path))

@@ -7,6 +7,7 @@ from pathlib import Path
 from clefkit.api import Reporter, Task
 from clefkit.data.discovery.names import SPLITS, Track, TrackChoice
 from clefkit.data.discovery.rows import divide_ids
+from clefkit.data.discovery.stated import resolved
 from clefkit.data.findings import Cause, Finding, Findings, Severity
 from clefkit.data.folder import DataFolder
 from clefkit.data.ids import in_official_order
@@ -133,7 +134,7 @@ def _stated_ids(subject: Subject, source: Path) -> _Ids:
         file = open_table(source, subject.cache, subject.encoding)
         chosen = select_rows(file, usable_as_ids(file.read("ids")), predicted, track)
         return chosen.split, chosen.ids
-    source = source.resolve()
+    source = resolved(source)
     # The data folder above a split's images may have a list in the official order.
     for root in source.parents[:2]:
         if splits := set(SPLITS).intersection(source.relative_to(root).parts):

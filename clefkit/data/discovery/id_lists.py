@@ -67,11 +67,12 @@ class ListFinder:
             return [one for one in lists if track in one.tracks.values() or not one.tracks]
 
         stated = having([_id_list(file) for file in self.stated.tables("ids", split)])
-        if named := stated or having(self._in_layout(split, others)):
+        named = having(self._in_layout(split, others))
+        if named := stated or (named if self.follows_layout else _of_split(named, split)):
             return named
         if self.follows_layout and self.layout.image_folders(split):
             return []
-        found = having([_id_list(file) for file in self._found("ids", split)])
+        found = having(_of_split([_id_list(file) for file in self._found("ids", split)], split))
         found = found or having([_mapped(one, others) for one in self._found("file_names", split)])
         for other in found[1:]:
             if _of_tracks(other, [track]).tracks != _of_tracks(found[0], [track]).tracks:
@@ -88,8 +89,15 @@ class ListFinder:
         return [_mapped(file, others)] if (file := self.layout.table("file_names", split)) else []
 
     def _found(self, kind: Kind, split: str) -> list[TableFile]:
-        tables = self.listing.tables
-        return [one for one in tables if names.split_in(*one.parts) == split and kind in one.kinds]
+        tables = (one for one in self.listing.tables if kind in one.kinds)
+        return [one for one in tables if (names.split_in(*one.parts) or one.split_of_ids) == split]
+
+
+def _of_split(lists: Sequence[IdList], split: str) -> list[IdList]:
+    """A team's `test.txt` of training IDs is its own hold-out, and not the test split."""
+    return [
+        one for one in lists if all(said in (split, None) for said, _ in divide_ids(one.tracks))
+    ]
 
 
 def _id_list(file: TableFile) -> IdList:

@@ -41,13 +41,17 @@ class ImageFinder:
         if stated := self.stated.image_folders(split):
             return choose_folders(having(stated), split, track)
         if pooled := having(self.stated.image_folders()):
-            return choose_folders(_own(pooled, split, of_other_splits), split, track, table)
+            return choose_folders(_own(pooled, split, track, of_other_splits), split, track, table)
         named = having(self.layout.image_folders(split))
         if any(some == wanted for some in named.values()):
             return choose_folders(named, split, track, named=named)
-        # Beside the layout's folder, only one of the same split counts: not `removed/`.
-        found = (one for one in self.listing.directories if not named or one.split == split)
-        candidates = _own(having(found), split, of_other_splits) | named
+        # Beside the layout's folder, only one of the same split counts.
+        found = (
+            one
+            for one in self.listing.directories
+            if not named or (one.split == split and not names.is_set_aside(*one.parts))
+        )
+        candidates = _own(having(found), split, track, of_other_splits) | named
         return choose_folders(candidates, split, track, table, named)
 
 
@@ -99,10 +103,14 @@ def choose_folders(
     return folders
 
 
-def _own(candidates: Candidates, split: str, of_other_splits: Collection[str]) -> Candidates:
-    """Drop another split's namesakes: `train/7.jpg` never stands in for `valid/7.jpg`."""
+def _own(
+    candidates: Candidates, split: str, track: Track, of_other_splits: Collection[str]
+) -> Candidates:
+    """Drop namesakes: `train/7.jpg` never stands in for `valid/7.jpg`, nor `real/` for `synth/`."""
     kept = {}
     for directory, ids in candidates.items():
+        if names.track_in(*directory.parts) not in (None, track):
+            ids = ids & {one for _, own, some in directory.groups if own == track for one in some}
         if directory.split not in (None, split):
             ids = {
                 one

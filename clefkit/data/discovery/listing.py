@@ -51,11 +51,14 @@ class Listing:
         self._tables: dict[tuple[Path, str], TableFile] = {}
 
     @cached_property
+    def all_directories(self) -> list[Directory]:
+        found = [one for one in self.below(self.root) if one.names] if self._search else []
+        return _without_outer_folders(found)
+
+    @cached_property
     def directories(self) -> list[Directory]:
         """All that may hold data. Folders of a model's outputs are left out."""
-        found = [one for one in self.below(self.root) if one.names] if self._search else []
-        found = _without_outer_folders(found)
-        return [one for one in found if not any(map(names.is_output, one.parts))]
+        return [one for one in self.all_directories if not any(map(names.is_output, one.parts))]
 
     @cached_property
     def tables(self) -> list[TableFile]:
@@ -115,7 +118,12 @@ class Listing:
         if path.is_dir():
             return list(self._walk(path, (path.resolve(),)))
         if path.suffix.lower() == ".parquet":
-            return [open_parquet(path.stem, [path], self._parts(path.parent), self.cache)]
+            # One shard stands for its whole split.
+            groups = by_split(path.parent.glob("*.parquet")).items()
+            parts = self._parts(path)[:-1]
+            return [
+                open_parquet(name, some, parts, self.cache) for name, some in groups if path in some
+            ]
         zips = (one for one in (path, *path.parents) if _is_zip(one.name) and one.is_file())
         return [one for file in zips for one in self.zip(file) if one.path.is_relative_to(path)]
 
@@ -132,7 +140,8 @@ class Listing:
         tables = [f"{self.short(one.path)}: {one.describe()}" for one in self.tables]
         folders = [
             f"{self.short(one.path)}: {len(one.images):,} images, such as {min(one.images)}"
-            for one in sorted(self.directories, key=lambda one: -len(one.images))
+            + ("" if one in self.directories else " (named like a model's output, so not read)")
+            for one in sorted(self.all_directories, key=lambda one: -len(one.images))
             if one.images
         ]
         lines = []
@@ -182,8 +191,8 @@ class Listing:
             try:
                 with os.scandir(path) as entries:
                     for entry in entries:
-                        if not is_hidden(entry.name):
-                            (folders if _is_folder(entry) else files).append(entry.name)
+                        if not is_hidden(entry.name) and (kind := _kind_of(entry)):
+                            (folders if kind == "folder" else files).append(entry.name)
             except OSError as error:
                 self.unreadable[path] = f"{path} cannot be read: {error.strerror}."
             directory = Directory(path=path, parts=self._parts(path), names=sorted(files))
@@ -200,11 +209,14 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in _SYSTEM_FOLDERS
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:
-        return False
+def _kind_of(entry: os.DirEntry[str]) -> str | None:
+    """A broken link is a file, to be named as a fault. A pipe is neither, as reading it hangs."""
+    with suppress(OSError):
+        if entry.is_dir():
+            return "folder"
+        if not entry.is_file() and Path(entry).exists():
+            return None
+    return "file"
 
 
 def _is_zip(name: str) -> bool:

@@ -50,6 +50,11 @@ _OUTPUT_WORDS = frozenset(
     for plural in ("", "s")
 ) | {"predicted"}
 
+_SET_ASIDE_WORDS = frozenset(
+    {"backup", "bad", "broken", "corrupt", "corrupted", "duplicates", "excluded", "old"}
+    | {"quarantine", "removed", "skipped", "trash", "unused"}
+)
+
 # The challenge and its caption task have names that say nothing about one file.
 _CHALLENGE = re.compile(
     r"imageclef(med(ical)?)?([\W_]?caption(?=[\W_]?\d))?|rocov2|"
@@ -87,6 +92,11 @@ def own_words(name: str) -> frozenset[str]:
 def is_output(name: str) -> bool:
     """Say whether a file or folder is named as a model's output or an editor's checkpoint."""
     return not words(name).isdisjoint(_OUTPUT_WORDS)
+
+
+def is_set_aside(*names: str) -> bool:
+    """Say whether a folder is named for images that were taken out on purpose."""
+    return any(words(name) & _SET_ASIDE_WORDS for name in names)
 
 
 def by_prefix(ids: Iterable[str]) -> dict[str, list[str]]:

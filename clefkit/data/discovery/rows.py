@@ -14,9 +14,8 @@ from clefkit.data.shape import plain_heading
 
 T = TypeVar("T")
 
-UNKNOWN_SUBSET = fatal(
-    "unknown split or track: splits are train, valid and test, and tracks original and synthetic"
-)
+UNKNOWN_SPLIT = fatal("unknown split: it must be train, valid or test")
+_SPLIT_HEADINGS = ("split", "subset", "partition")
 
 Subsets: TypeAlias = dict[tuple[str | None, Track], list[str]]
 """IDs by their split, where anything tells it, and their track."""
@@ -48,8 +47,12 @@ def divide_ids(ids: Iterable[str], folders: tuple[str, ...] = ()) -> Subsets:
 
 def divide_rows(file: TableFile, table: Table, split: str | None) -> Subsets:
     """Go by the table's own `split` if it has one, else by its columns, IDs and folders."""
-    splits = {} if split else _column(file, table, ("split", "subset", "partition"), _split)
-    tracks = _column(file, table, ("track",), names.track_in)
+    splits, unknown = _column(file, table, () if split else _SPLIT_HEADINGS, _split)
+    # A column with no split's name at all, such as one of fold numbers, is about something else.
+    for image_id, text in unknown.items() if splits else ():
+        table.findings.add(UNKNOWN_SPLIT, table.lines[image_id], text)
+    tracks, unknown = _column(file, table, ("track",), names.track_in)
+    tracks = {} if unknown else tracks
     subsets: Subsets = {}
     for (of_id, track), ids in divide_ids(table.labels, file.parts).items():
         if not splits and not tracks:
@@ -70,16 +73,14 @@ def _split(cell: str) -> str | None:
 
 def _column(
     file: TableFile, table: Table, headings: Collection[str], meaning: Callable[[str], T | None]
-) -> dict[str, T]:
+) -> tuple[dict[str, T], dict[str, str]]:
+    """Return what a column means for each ID, and the cells that mean nothing."""
     header = [plain_heading(cell) for cell in table.shape.header or ()]
     column = next((at for at, heading in enumerate(header) if heading in headings), None)
     if column is None or table.findings.fatal:
-        return {}
+        return {}, {}
     cells = file.cells()
     pairs = zip(cells.ids, cells.column(column), strict=True)
     texts = {image_id: text for image_id, text in pairs if text and image_id in table.labels}
     found = {image_id: value for image_id, text in texts.items() if (value := meaning(text))}
-    # A column with no such word at all, such as one of fold numbers, is about something else.
-    for image_id in [one for one in texts if one not in found] if found else ():
-        table.findings.add(UNKNOWN_SUBSET, table.lines[image_id], texts[image_id])
-    return found
+    return found, {image_id: text for image_id, text in texts.items() if image_id not in found}

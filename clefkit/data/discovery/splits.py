@@ -82,15 +82,15 @@ class SplitFinder:
         ids: dict[str, Track] = {}
         folders = dict(listed.folders)
         for track in tracks:
-            if track in listed.ids.values():
-                continue
-            found = finder.locate(track)
-            if repeated := ids.keys() & found:
-                both = f"Both tracks have a test image with the ID {min(repeated)}."
-                raise AmbiguityError(both, "test_images")
-            ids |= dict.fromkeys([*found, *self.lists.attributed(track, found)], track)
-            folders |= found
-            for directory, others in finder.others(track, found).items():
+            if track not in listed.ids.values():
+                found = finder.locate(track)
+                if repeated := ids.keys() & found:
+                    both = f"Both tracks have a test image with the ID {min(repeated)}."
+                    raise AmbiguityError(both, "test_images")
+                ids |= dict.fromkeys([*found, *self.lists.attributed(track, found)], track)
+                folders |= found
+            files = {without_ending(name) for name in listed.file_names.values()}
+            for directory, others in finder.others(track, folders.keys() | files).items():
                 self.doubts[
                     f"Not taken as test images: {len(others):,} in {directory.path}, such as "
                     f"{min(others)}. If they are some, name every folder of test images in "

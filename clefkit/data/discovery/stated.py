@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 
 from clefkit.data.discovery.directory import Directory
 from clefkit.data.discovery.listing import Listing
-from clefkit.data.discovery.table_file import Kind, TableFile
+from clefkit.data.discovery.table_file import Kind, TableFile, task_of
 from clefkit.errors import ClefkitError, did_you_mean
 
 _LABELS = ("concepts", "manual_concepts", "captions")
@@ -35,10 +35,15 @@ def located(files: Files, *bases: Path) -> Files:
     """Make the paths absolute, each from the first of the folders in which it lies."""
 
     def locate(path: Path) -> Path:
-        choices = [(base / path.expanduser()).resolve() for base in bases]
+        choices = [resolved(base / path.expanduser()) for base in bases]
         return next(filter(_exists, choices), choices[0])
 
     return {key: list(map(locate, paths)) for key, paths in files.items()}
+
+
+def resolved(path: Path) -> Path:
+    """Resolve all but a link to a file, whose own name tells what it holds."""
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
 
 
 def key_of(kind: str, split: str | None) -> str:
@@ -52,7 +57,7 @@ class StatedFiles:
 
     def tables(self, kind: Kind, split: str | None = None) -> list[TableFile]:
         key = key_of(kind, split)
-        return [self._table(key, path) for path in self.files.get(key, ())]
+        return [self._table(key, path, kind) for path in self.files.get(key, ())]
 
     def image_folders(self, split: str | None = None) -> list[Directory]:
         key, found = key_of("images", split), []
@@ -62,7 +67,13 @@ class StatedFiles:
             found += folders
         return found
 
-    def _table(self, key: str, path: Path) -> TableFile:
+    def _table(self, key: str, path: Path, kind: Kind) -> TableFile:
+        if path.suffix.lower() == ".parquet":
+            for directory in self.listing.below(path):
+                for name in directory.table_names:
+                    if name.endswith(f"_{task_of(kind)}.csv"):
+                        return self.listing.table(directory, name)
+            raise self._error(key, path, "has no such column")
         if (file := self.listing.file(path)) is None:
             raise self._error(key, path, "is not a file")
         return file

@@ -69,6 +69,13 @@ class TableFile:
             return False
         return all(names.track_in(one) == "synthetic" for one in self._first_rows.ids)
 
+    @cached_property
+    def split_of_ids(self) -> str | None:
+        """The split that all its IDs name, if it is a bare list of them."""
+        ids = self.read("ids").labels if "ids" in self.kinds else {}
+        splits = set(map(names.split_in, names.by_prefix(ids)))
+        return splits.pop() if len(splits) == 1 else None
+
     def read(self, kind: Kind) -> Table:
         task = task_of(kind)
         if task not in self._tables:
@@ -106,12 +113,16 @@ class TableFile:
         own = names.own_words(self.stem) - {"to"}
         return self._says(names.CONCEPT_WORDS) and bool(own) and own <= _WORDS_FOR_NAMES
 
+    @property
+    def _is_named_as_list(self) -> bool:
+        return names.own_words(self.stem) <= {"file", "files", "filenames", "name", "names"}
+
     def _says(self, words: Iterable[str]) -> bool:
         return not names.words(self.stem).isdisjoint(words)
 
     def _kinds_of_test_file(self) -> frozenset[Kind]:
         """A file that is named as labels stays closed, and no other counts as labels."""
-        may_list_images = names.is_standard(self.stem) or self._says(names.ATTRIBUTION_WORDS)
+        may_list_images = self._is_named_as_list or self._says(names.ATTRIBUTION_WORDS)
         if self._says(names.LABEL_WORDS) or not may_list_images:
             return frozenset()
         return frozenset(self._kinds_by_content() & {"ids", "file_names", "attribution"})
@@ -132,7 +143,7 @@ class TableFile:
         if name_columns(cells, known=self._is_named_as_names):
             return {"concept_names"}
         if max(map(len, cells.rows)) == 1 and len(cells.headings) < 2:
-            return {"ids"} if names.is_standard(self.stem) else set()
+            return {"ids"} if self._is_named_as_list else set()
         kinds: set[Kind] = {*self._tasks(cells)}
         if attribution_column(cells) is not None or self._says(names.ATTRIBUTION_WORDS):
             kinds.add("attribution")

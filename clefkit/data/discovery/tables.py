@@ -1,5 +1,6 @@
 """Chooses the table for each split and track: a stated one, else the layout's, else one found."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -58,14 +59,19 @@ class TableFinder:
         stated = having(self.stated.tables(kind, split), split)
         if stated := stated or having(self.stated.tables(kind), None):
             return stated
-        if (file := self.layout.table(kind, split)) and (named := having([file], split)):
+        file = self.layout.table(kind, split)
+        named = having([file], split) if file else {}
+        # A layout that names no training table may have met a file of predictions.
+        if named and (kind == "manual_concepts" or self.layout.table(kind, "train")):
             return named
         found = [
-            one for one in self.listing.tables if one.split in (split, None) and kind in one.kinds
+            one
+            for one in self.listing.tables
+            if kind in one.kinds and self._own_split(one, kind) in (split, None)
         ]
         labels = [one for one in found if one.is_named_as_labels]
         likely = [one for one in labels if track == "synthetic" or not one.is_synthetic]
-        candidates = having(likely, None) or having(labels, None)
+        candidates = named | (having(likely, None) or having(labels, None))
         if not candidates:
             others = having([one for one in found if not one.is_named_as_labels], None)
             candidates = self._with_images(others)
@@ -75,15 +81,28 @@ class TableFinder:
         return {file: candidates[file]}
 
     def _own_split(self, file: TableFile, kind: Kind) -> str | None:
-        """A table that is stated for all splits is divided by its rows, whatever its name."""
-        return None if file in self.stated.tables(kind) else file.split
+        """Return the split of all its rows, or None if they are to be divided."""
+        if file in self.stated.tables(kind):
+            return None
+        if file.split != "train" or self.stated.tables(kind, "valid"):
+            return file.split
+        # `train_data/` may be a team's name for the whole download, if valid has no table.
+        divided = any(one.split == "valid" and kind in one.kinds for one in self.listing.tables)
+        return "train" if divided or file is self.layout.table(kind, "train") else None
 
     def _only_reading(
         self, candidates: dict[TableFile, list[str]], kind: Kind, split: str, track: Track
     ) -> TableFile:
-        training = self._training_table(kind, track) if split == "valid" else None
-        if training in candidates:
-            return training
+        follows_train = split == "valid" and kind != "manual_concepts"
+        training = self._training_table(kind, track) if follows_train else None
+        if training and training in candidates:
+            # A pooled table is not rivalled by what is named like a model's predictions.
+            rivals = (
+                one for one in candidates if self._is_named_alike(one, training, candidates[one])
+            )
+            candidates = {one: candidates[one] for one in (training, *rivals)}
+        if kind == "manual_concepts":
+            training = self._training_table("concepts", track)
         if len(candidates) > 1:
             candidates = self._with_images(candidates) or candidates
         first, *others = candidates
@@ -93,26 +112,46 @@ class TableFinder:
             return {image_id: table.labels[image_id] for image_id in candidates[file]}
 
         what = f"{'synthetic ' if track == 'synthetic' else ''}{split} {kind.replace('_', ' ')}"
+        # Stated for one split, a pooled table would be taken whole.
+        pooled = any(len(candidates[one]) < len(one.read(kind).labels) for one in candidates)
         for other in others:
             if labels(other) != labels(first):
                 raise AmbiguityError(
                     f"Two tables that differ could be the {what}: {first.path} "
                     f"({len(candidates[first]):,} rows) and {other.path} "
                     f"({len(candidates[other]):,} rows).",
-                    key_of(kind, split),
+                    key_of(kind, None if pooled else split),
                 )
-        if training and not any(_is_named_alike(one, training) for one in candidates):
+        alike = (
+            self._is_named_alike(one, training, ids) for one, ids in candidates.items() if training
+        )
+        if training and first is not self.layout.table(kind, split) and not any(alike):
             # Scores against a model's own predictions would look fine.
             raise AmbiguityError(
-                f"{first.path} could be the {what} or a model's predictions: it is not named "
-                f"like the training table {training.path}.",
+                f"{first.path} could be the {what} or something else, such as predictions: "
+                f"it is not named like the training table {training.path}.",
                 key_of(kind, split),
             )
         return first
 
+    def _is_named_alike(self, file: TableFile, training: TableFile, ids: Sequence[str]) -> bool:
+        """Say whether its name and its folders add nothing, as `_knn` or `backup/` would."""
+        if names.own_words(training.stem):  # The team names its files in its own way.
+            same_name = file.is_named_as_labels >= training.is_named_as_labels
+        else:
+            said = [bool(names.words(one.stem) & names.LABEL_WORDS) for one in (file, training)]
+            same_numbers = _numbers(file) <= _numbers(training)
+            same_name = names.is_standard(file.stem) and same_numbers and said[0] >= said[1]
+        ours, theirs = (
+            set().union(*map(names.own_words, one.directory.parts)) for one in (file, training)
+        )
+        below = (
+            one for one in self.listing.directories if one.path.is_relative_to(file.directory.path)
+        )
+        with_images = any(not one.images.keys().isdisjoint(ids) for one in below)
+        return same_name and (not ours > theirs or with_images)
+
     def _training_table(self, kind: Kind, track: Track) -> TableFile | None:
-        if kind == "manual_concepts":
-            return None
         try:
             return next(iter(self._choose(kind, "train", track)), None)
         except AmbiguityError:  # Scoring needs no training table.
@@ -158,8 +197,5 @@ class TableFinder:
         return splits
 
 
-def _is_named_alike(valid: TableFile, training: TableFile) -> bool:
-    ours, theirs = names.own_words(valid.stem), names.own_words(training.stem)
-    if ours <= theirs:
-        return True
-    return bool(theirs) and valid.is_named_as_labels >= training.is_named_as_labels
+def _numbers(file: TableFile) -> set[str]:
+    return set(re.findall("[0-9]+", file.stem))

@@ -21,23 +21,46 @@ class UnlistedImages:
 
     def locate(self, track: Track) -> dict[str, Directory]:
         if stated := self.finder.stated.image_folders("test"):
-            return _choose(_all_of(stated, track), track)
+            return _choose(self._without_labelled(_all_of(stated, track)), track)
         if pooled := self._test_images_in(self.finder.stated.image_folders(), track):
             return _choose(pooled, track)
         named = _all_of(self.finder.layout.image_folders("test"), track)
         found = self._test_images_in(self.finder.listing.directories, track)
         alike = {one: ids for one, ids in found.items() if self._is_of_this_data_set(ids)}
         if self.follows_layout and named:
-            below = (one for one in alike if any(one.path.is_relative_to(up.path) for up in named))
-            return _choose({one: alike[one] for one in below} | named, track, named)
+            below = {
+                one: ids
+                for one, ids in alike.items()
+                if any(one.path.is_relative_to(folder.path) for folder in named)
+                and not names.is_set_aside(*one.parts)
+            }
+            return _choose(below | named, track, named)
         if alike or named or self.follows_layout:
-            return _choose(alike or named, track)
+            return _choose(alike or self._without_labelled(named), track)
+        # Where the IDs name their data set and split, other IDs are of another data set.
+        if self._ids_tell_splits:
+            found = {one: ids for one, ids in found.items() if not names.split_in(min(ids))}
         return _choose(self._in_one_test_folder(found), track)
 
     def others(self, track: Track, taken: Collection[str]) -> Candidates:
         """Return the images that look like test images too, and were not taken."""
-        found = self._test_images_in(self.finder.listing.directories, track)
-        return {one: rest for one, ids in found.items() if (rest := ids.difference(taken))}
+        listing = self.finder.listing
+        return {
+            one: rest
+            for one, ids in self._test_images_in(listing.all_directories, track).items()
+            if (rest := ids.difference(taken))
+            and (one in listing.directories or self._is_of_this_data_set(rest))
+        }
+
+    @cached_property
+    def _ids_tell_splits(self) -> bool:
+        return any(map(names.split_in, names.by_prefix(self.labelled)))
+
+    def _without_labelled(self, found: Candidates) -> Candidates:
+        """A folder of test images may hold the other splits too."""
+        groups = names.by_prefix(self.labelled).items()
+        labelled = {key for prefix, ids in groups if names.split_in(prefix) for key in ids}
+        return {one: rest for one, ids in found.items() if (rest := ids - labelled)}
 
     def _test_images_in(self, folders: Sequence[Directory], track: Track) -> Candidates:
         found: Candidates = {}

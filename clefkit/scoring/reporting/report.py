@@ -104,7 +104,9 @@ def report(
         left_out["Intervals and tests"] = f"The scores are those of the builds. {why_no_data}"
     else:
         labels, scores = found.labels, score_entries(entries, found, panel)
-        data_folder = _data_behind(holder, data)
+        data_folder = _data_behind(
+            holder, data or (gold if gold and Path(gold).expanduser().is_dir() else None)
+        )
         inputs += found.files
     inputs += [entry.subject.table.path for entry in entries]
     holder.check_output(page, inputs, [gold, data])

@@ -96,6 +96,7 @@ class Edition2027(Edition2026):
     """2027: the format of 2026, with precision and recall. Its caption metrics are not settled."""
 
     name = "2027"
+    submission = SubmissionFormat(both_tracks=True)
     settled = False
     concepts = _concepts(
         "f1", "f1_manual", "precision", "recall", unconfirmed=("precision", "recall")
