@@ -116,6 +116,7 @@ def zipped(files):
         ("a_1\tChest CT\t0.93\na_2\tKnee\t0.5", "add a header"),
         ("ID\na_1\na_2\n", "only one column"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\r", "not a text file"),
+        (b"ID,Caption\na_1,Chest.\0\na_2,Knee.\n\n", "zero bytes"),
         (zipped({"[Content_Types].xml": ""}), "save it as CSV"),
         (zipped({"a.csv": "", "b.csv": ""}), "exactly one table"),
         (zipped({"submission.csv": "ID,CUIs\n" * 99})[:-30], "damaged"),

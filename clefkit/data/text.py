@@ -106,8 +106,9 @@ def _decode(raw: bytes, findings: Findings, stated: str | None) -> str:
     encodings = ["utf_8", "utf_32", "utf_16", checked_encoding(stated) or _GUESSED, *_UNMARKED]
     readings = from_bytes(raw, cp_isolation=encodings, threshold=inf, preemptive_behaviour=False)
     # The library's own best is the least odd text, and for some UTF-8 captions that is cp1252.
-    match = min(readings, key=lambda one: _rank(one, encodings), default=None)
-    if match is None or (match.encoding in _UNMARKED and not _is_table(str(match))):
+    ranked = sorted(filter(_is_possible, readings), key=lambda one: encodings.index(one.encoding))
+    match = min(ranked, key=lambda one: "\0" in str(one), default=None)
+    if match is None:
         findings.add(UNKNOWN_ENCODING)
         return ""
     text = str(match)
@@ -135,13 +136,9 @@ def checked_encoding(name: str | None) -> str | None:
         ) from None
 
 
-def _rank(reading: CharsetMatch, encodings: list[str]) -> tuple[bool, int]:
-    return not _is_table(str(reading)), encodings.index(reading.encoding)
-
-
-def _is_table(text: str) -> bool:
-    """UTF-16 read byte by byte is full of zeros, and bytes read in pairs lose their delimiters."""
-    return "\0" not in text and any(mark in text for mark in "\n\r,;|\t")
+def _is_possible(reading: CharsetMatch) -> bool:
+    """Nearly any bytes decode as UTF-16, but only real ones start with a Latin heading or ID."""
+    return reading.encoding not in _UNMARKED or str(reading)[:2].isascii()
 
 
 def _show_guessed_words(text: str, findings: Findings) -> None:
