@@ -18,6 +18,7 @@ from clefkit.store.exposure import EXPOSURE, Exposure
 from clefkit.store.files import check_format, commit_folder
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import RUN_FORMAT, Manifest, RunScores
+from clefkit.store.staging import PREVIOUS, Staging
 
 PathLike: TypeAlias = str | os.PathLike[str]
 M = TypeVar("M", bound=BaseModel)
@@ -31,6 +32,7 @@ SUBMISSION_TABLE = "submission.csv"
 SUBMISSION_ZIP = "submission.zip"
 VALID_GOLD = "gold.csv"
 VALID_MANUAL_GOLD = "gold_manual.csv"
+_STAGING = "staging"
 _OWN_FILES = {
     RECIPE,
     MANIFEST,
@@ -78,12 +80,10 @@ def open_run(run: PathLike, *, runs: PathLike | None = None) -> Run:
     """Open a run by its folder, or by its name in the runs folder."""
     root = runs_folder(runs)
     for folder in (Path(run), root / run):
+        restore_runs(folder.parent)
         if (folder / MANIFEST).is_file():
-            return Run(
-                folder.resolve(),
-                _read(folder / MANIFEST, Manifest),
-                _read(folder / SCORES, RunScores),
-            )
+            return _open(folder)
+        _refuse_if_set_aside(folder)
     hint = did_you_mean(str(run), (folder.name for folder in run_folders(root)))
     raise ClefkitError(f"'{run}' is neither a run's folder nor a run in {root}. {hint}")
 
@@ -93,14 +93,31 @@ def list_runs(*, runs: PathLike | None = None, reporter: Reporter | None = None)
     found = []
     for folder in run_folders(runs_folder(runs)):
         try:
-            found.append(open_run(folder))
+            _refuse_if_set_aside(folder)
+            found.append(_open(folder))
         except ClefkitError as error:
             (reporter or Reporter()).warn(str(error))
     return sorted(found, key=lambda run: run.manifest.created)
 
 
 def run_folders(root: Path) -> list[Path]:
-    return sorted(path.parent for path in root.glob(f"[!.]*/{MANIFEST}"))
+    """A run that could not be put back is among them, so that cleaning never takes it for gone."""
+    stranded = restore_runs(root)
+    return sorted({*stranded, *(path.parent for path in root.glob(f"[!.]*/{MANIFEST}"))})
+
+
+def restore_runs(root: Path) -> list[Path]:
+    """Put back the runs whose replacement was killed halfway. Return those that still are away."""
+    try:
+        found = list((root / CACHE / _STAGING).glob(f"*/{PREVIOUS}"))
+    except OSError:
+        return []  # Someone else's runs can be read without their cache.
+    missing = [folder for one in found if _is_set_aside(folder := root / one.parent.name)]
+    for folder in missing:
+        # The lock waits for a build that is alive, and about to finish the replacement.
+        with suppress(OSError), (staging := _staging(folder)).lock():
+            staging.settle()
+    return list(filter(_is_set_aside, missing))
 
 
 def check_name(name: str) -> None:
@@ -112,6 +129,12 @@ def check_name(name: str) -> None:
 
 
 def check_replaceable(folder: Path, identity: str, force: bool) -> None:
+    restore_runs(folder.parent)
+    _refuse_if_set_aside(folder)
+    _check_identity(folder, identity, force)
+
+
+def _check_identity(folder: Path, identity: str, force: bool) -> None:
     if not folder.exists():
         return
     if not (folder / MANIFEST).is_file():
@@ -132,31 +155,41 @@ def check_replaceable(folder: Path, identity: str, force: bool) -> None:
 @contextmanager
 def publishing(folder: Path, identity: str, force: bool) -> Iterator[Path]:
     """Yield a hidden folder that becomes the run once the block has succeeded."""
-    from filelock import FileLock  # Slow to import, and scoring never publishes.
-
-    staging = folder.parent / CACHE / "staging" / folder.name
-    partial, previous = staging / "partial", staging / "previous"
-    staging.mkdir(parents=True, exist_ok=True)
-    with FileLock(staging / "lock"):
-        _settle(folder, partial, previous)
-        check_replaceable(folder, identity, force)
-        partial.mkdir()
+    staging = _staging(folder)
+    staging.home.mkdir(parents=True, exist_ok=True)
+    with staging.lock():
+        staging.settle()
+        _check_identity(folder, identity, force)
+        staging.partial.mkdir()
         try:
-            yield partial
+            yield staging.partial
             if folder.exists():
-                _carry_over_users_files(folder, partial)
-                folder.rename(previous)
-            commit_folder(partial, folder)
+                _carry_over_users_files(folder, staging.partial)
+                folder.rename(staging.previous)
+            commit_folder(staging.partial, folder)
         finally:
-            _settle(folder, partial, previous)
+            staging.settle()
 
 
-def _settle(folder: Path, partial: Path, previous: Path) -> None:
-    """Put back a run whose replacement did not arrive, and clear what is left over."""
-    if previous.exists() and not folder.exists():
-        previous.rename(folder)
-    for leftover in (partial, previous):
-        shutil.rmtree(leftover, ignore_errors=True)
+def _open(folder: Path) -> Run:
+    manifest, scores = _read(folder / MANIFEST, Manifest), _read(folder / SCORES, RunScores)
+    return Run(folder.resolve(), manifest, scores)
+
+
+def _staging(folder: Path) -> Staging:
+    return Staging(folder / MANIFEST, folder.parent / CACHE / _STAGING / folder.name)
+
+
+def _is_set_aside(folder: Path) -> bool:
+    return _staging(folder).holds_the_run()
+
+
+def _refuse_if_set_aside(folder: Path) -> None:
+    if _is_set_aside(folder):
+        raise ClefkitError(
+            f"A build was killed while it replaced the run '{folder.name}', which cannot be put "
+            f"back. Move {_staging(folder).previous} to {folder}, in place of anything there."
+        )
 
 
 def _carry_over_users_files(old: Path, new: Path) -> None:
