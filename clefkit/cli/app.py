@@ -18,6 +18,7 @@ from clefkit.cli import (
     score,
     validate,
 )
+from clefkit.cli.terminal import printing
 
 
 def _group(help_text: str) -> typer.Typer:
@@ -72,4 +73,5 @@ def _root(
 
 
 def main() -> None:
-    app(prog_name="clefkit")
+    with printing():
+        app(prog_name="clefkit")

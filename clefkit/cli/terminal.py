@@ -1,7 +1,8 @@
 """Results on standard output; notes, progress and errors on standard error."""
 
+import io
 import json
-import re
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -16,17 +17,18 @@ from rich.text import Text
 
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.scoring.escaping import for_terminal
+from clefkit.store.files import explaining_full_disk, is_full_disk
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNWRAPPED = 10_000
 
 
 def plain(text: object, style: str = "") -> Text:
     """Text from files is never markup, and cannot steer the terminal."""
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text)), style=style)
+    return Text(for_terminal(str(text)), style=style)
 
 
 def say(text: object = "", style: str = "") -> None:
@@ -56,16 +58,39 @@ def short(path: Path) -> Path:
 def working(as_json: bool) -> Iterator[None]:
     """Keep standard output for the result, and turn a user's fault into one plain message."""
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), explaining_full_disk():
             yield
     except (ClefkitError, OSError) as error:
-        Console(stderr=True).print(plain("Error: ", "bold red") + plain(error), soft_wrap=True)
+        _print_error(error)
         if as_json:
             print_json({"error": str(error)})
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
     except KeyboardInterrupt:
         typer.echo("Interrupted. Finished steps are kept: repeat the command to go on.", err=True)
         raise typer.Exit(130) from None
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    """Keep the encoding of standard output, or its disk, from crashing a command."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As Python sets standard error.
+    try:
+        yield
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        # Python would try to write the rest as it exits, and complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _print_error(
+            "No space is left on the disk that standard output goes to. Free some, or send the "
+            "output elsewhere, and repeat the command."
+        )
+        sys.exit(1)
+
+
+def _print_error(error: object) -> None:
+    Console(stderr=True).print(plain("Error: ", "bold red") + plain(error), soft_wrap=True)
 
 
 class TerminalReporter(Reporter):

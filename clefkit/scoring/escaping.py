@@ -3,7 +3,12 @@
 import re
 import unicodedata
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# Controls, the marks that set the direction of writing, and those that hide in text. The joiners
+# U+200C and U+200D stay, as Persian and the scripts of India are spelled with them.
+_CONTROL = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ud800-\udfff"
+    r"\ufeff\ufff9-\ufffb\ufffe\uffff\U000e0000-\U000e007f]"
+)
 # An underscore inside a word is plain text already, and names are full of them.
 _MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$#!@]|:(?! )|(?<![^\W_])_|_(?![^\W_])")
 
@@ -31,6 +36,11 @@ _LATEX_ACCENTS = dict(
 def one_line(text: str) -> str:
     """Spell out line breaks and all else that steers a display."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def for_terminal(text: str) -> str:
+    """Messages are laid out with line breaks and tabs, so those stay."""
+    return re.sub(r"[^\n\t]+", lambda match: one_line(match[0]), text)
 
 
 def for_csv(text: str) -> str:

@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done."""
 
+import errno
 import json
 import os
 import re
@@ -17,14 +18,15 @@ _FULL_DISK = re.compile(r"No space left|not enough space|quota exceeded|requeste
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` once the block has succeeded."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield temporary
-        _flush(temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with explaining_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            _flush(temporary)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -44,16 +46,27 @@ def commit_folder(partial: Path, final: Path) -> None:
     partial.rename(final)
 
 
+def is_full_disk(error: Exception) -> bool:
+    # safetensors has its own class, and NumPy gives no number.
+    numbered = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return numbered or bool(_FULL_DISK.search(str(error)))
+
+
 @contextmanager
-def explaining_full_disk(folder: Path) -> Iterator[None]:
+def explaining_full_disk(path: Path | None = None) -> Iterator[None]:
+    """Give the `path` that the block writes to: the error of a failed write seldom names it."""
     try:
         yield
-    except Exception as error:  # safetensors has its own class, and NumPy gives no number.
-        if isinstance(error, ClefkitError) or not _FULL_DISK.search(str(error)):
+    except Exception as error:
+        if isinstance(error, ClefkitError) or not is_full_disk(error):
             raise
+        # A failed copy or move names its source first.
+        named = path or getattr(error, "filename2", None) or getattr(error, "filename", None)
+        disk = f"the disk of {named}" if named else "a disk that this command writes to"
         raise ClefkitError(
-            f"No space is left on the disk of {folder}. Finished runs and steps are unharmed: "
-            "free some, as `clefkit run clean` does, and repeat the command."
+            f"No space is left on {disk}. Free some, or write to another disk, and repeat the "
+            "command. Finished runs and steps are unharmed, and `clefkit run clean` frees what "
+            "no run uses."
         ) from error
 
 

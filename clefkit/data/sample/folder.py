@@ -10,6 +10,7 @@ from clefkit.data.config import CONFIG_FILE, CONFIG_FORMAT
 from clefkit.data.sample.cases import CUIS, SIZES, draw_cases
 from clefkit.data.writer import write_table
 from clefkit.errors import ClefkitError
+from clefkit.store.files import explaining_full_disk
 from clefkit.store.runs import PathLike
 from clefkit.store.steps import StepCache
 
@@ -85,12 +86,13 @@ def write_sample(folder: PathLike) -> Path:
     target = Path(folder).expanduser().resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ClefkitError(f"{target} exists and is not an empty folder. Name a new one.")
-    target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target, prefix=".drawing-") as staging:
-        _write_images(Path(staging))
-        _write_tables(Path(staging))
-        for entry in list(Path(staging).iterdir()):
-            shutil.move(entry, target)
+    with explaining_full_disk(target):
+        target.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target, prefix=".drawing-") as staging:
+            _write_images(Path(staging))
+            _write_tables(Path(staging))
+            for entry in list(Path(staging).iterdir()):
+                shutil.move(entry, target)
     return target
 
 
