@@ -61,7 +61,7 @@ def test_files_of_captions_vote_without_rows_for_tune(sample, toys, reporter):
     mixed = [files[1], "parrot"]
     run = build(sample, captioners=mixed, ensemble="consensus:tune_for=none", reporter=reporter)
     assert clefkit.validate(run.upload).valid
-    assert not any("consensus" in warning for warning in reporter.warnings)
+    assert not any("too few" in warning for warning in reporter.warnings)
 
 
 def test_a_taggers_concepts_sway_a_build(sample, toys):

@@ -7,6 +7,7 @@ import numpy as np
 
 from clefkit.api.decisions.thresholds import threshold_curve
 from clefkit.pipeline.job import Job
+from clefkit.pipeline.plausibility import Outcome, doubts
 from clefkit.pipeline.predictor import Labels
 from clefkit.scoring.measure import Gold, measure
 from clefkit.scoring.panel import Panel
@@ -17,7 +18,10 @@ _THRESHOLDS = np.arange(2, 100, 2) / 100
 
 
 def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Labels]) -> RunScores:
-    """`tune` and `valid` hold each stage's rows by its label, or nothing."""
+    """Score, and warn of what is implausible.
+
+    `tune` and `valid` hold each stage's rows by its label, or nothing.
+    """
     predictor, dataset = job.predictor, job.dataset
     panel = Panel.choose(predictor.edition, job.task)
     cheap = panel.cheap()
@@ -38,10 +42,21 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         stage.label: measure(valid.get(stage.label, {}), valid_gold, on_valid, predictor.cache)
         for stage in predictor.stages
     }
+    tune_results = {
+        label: measure(tune.get(label, {}), tune_gold, on_tune, predictor.cache)
+        for label in results
+    }
+    for doubt in doubts(
+        job,
+        Outcome(split="tune", gold=tune_gold.labels, rows=tune, scores=tune_results),
+        Outcome(split="valid", gold=valid_gold.labels, rows=valid, scores=results),
+        metric=cheap.metrics[0].name if cheap.metrics else "",
+    ):
+        predictor.cache.warn(doubt)
     rows = {
         label: StageScores(
             label=label,
-            tune=measure(tune.get(label, {}), tune_gold, on_tune, predictor.cache).scores,
+            tune=tune_results[label].scores,
             valid=result.scores,
             tracks={track: scores for track, scores in result.tracks.items() if scores},
             style=measure_style(valid[label].values()) if valid and job.task == "captions" else {},

@@ -5,10 +5,18 @@ from collections.abc import Iterable
 
 WORD = re.compile(r"\w+")
 STYLE_HEADINGS = ("mean words", "distinct captions", "repeated words")
+# Eight times in a row or more. It goes by letters, as a model's tokens may come without spaces.
+_REPETITION = re.compile(r"(.{1,40}?)\1{7,}")
 
 
 def words(caption: object) -> list[str]:
     return WORD.findall(str(caption).lower())
+
+
+def is_repetition(caption: str) -> bool:
+    """Say whether most of a caption is one token or phrase, again and again."""
+    text = "".join(caption.lower().split())
+    return 2 * sum(len(match[0]) for match in _REPETITION.finditer(text)) > len(text)
 
 
 def measure_style(captions: Iterable[object]) -> dict[str, float]:

@@ -96,7 +96,8 @@ class Consensus(Ensembler):
         fetch_metrics(parse_mix(self.utility) | self._goal(), context)
 
     def fit(self, data: TrainingData, members: Members, folder: Path, context: Context) -> None:
-        _warn_if_there_is_no_vote(members, context)
+        if members[0].images and not _warn_if_too_few(members, context):
+            _warn_if_all_agree(members, context)
         stated = [0 if one == "auto" else one for one in (self.length, self.concept_weight)]
         model: dict[str, Any] = {
             "corpus": [example.caption for example in data.train if example.caption.strip()],
@@ -121,6 +122,7 @@ class Consensus(Ensembler):
     def combine(self, members: Members, folder: Path, context: Context) -> Iterable[str]:
         model = json.loads((folder / _MODEL).read_bytes())
         images = members[0].images
+        _warn_if_too_few(members, context)  # `fit` sees no captions if a member lacks tune.
         tags = self.concepts.predict(images).labels if self.concepts else [()] * len(images)
         for found, terms in self._appraise(model, members, tags, [None] * len(images), context):
             yield found.captions[winner(terms @ np.array(model["weights"]))]
@@ -187,15 +189,17 @@ class Consensus(Ensembler):
         context.note(f"consensus: {words}")
 
 
-def _warn_if_there_is_no_vote(members: Members, context: Context) -> None:
-    # Where there are no tune images to go by, only a captioner can offer several captions.
-    may_offer_more = not members[0].images and any(one.candidates is not None for one in members)
-    if len(members) < 3 and not may_offer_more and all(pool.size < 3 for pool in pools(members)):
+def _warn_if_too_few(members: Members, context: Context) -> bool:
+    if too_few := all(pool.size < 3 for pool in pools(members)):
         context.warn(
             "consensus gets fewer than three captions for an image, too few for a vote. "
             "Give a captioner candidates=N, or add members."
         )
-    elif members[0].images and all(len(pool.captions) == 1 for pool in pools(members)):
+    return too_few
+
+
+def _warn_if_all_agree(members: Members, context: Context) -> None:
+    if all(len(pool.captions) == 1 for pool in pools(members)):
         context.warn(
             "The members all offer the same caption, so consensus has no choice. "
             "Give a captioner candidates=N, or retrieval neighbours=N."

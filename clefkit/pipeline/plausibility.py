@@ -1,0 +1,166 @@
+"""Warns of results that are too good, too poor or too alike to be what the user meant."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+from typing import Any
+
+from clefkit.api import Ensembler
+from clefkit.api.records import Label
+from clefkit.api.systems import Member
+from clefkit.data.dataset import name_some
+from clefkit.pipeline.borrowed import FileMember, RunMember
+from clefkit.pipeline.job import Job
+from clefkit.pipeline.stage import Stage
+from clefkit.scoring.measure import Scores
+from clefkit.scoring.style import is_repetition, words
+
+# Fewer images than this can agree, or differ, by chance.
+_FEWEST_IMAGES = 10
+# Honest members score up to 0.08 higher on tune than on valid, as they choose thresholds there.
+_HONEST_GAP = 0.1
+_STANDARD_ERRORS = 3
+_NEARLY_ALL = 0.98
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What a run did on one split. `rows` and `scores` are by the label of each stage."""
+
+    split: str
+    gold: Mapping[str, Label]
+    rows: Mapping[str, Mapping[str, Label]]
+    scores: Mapping[str, Scores]
+
+    def values(self, label: str, metric: str) -> list[float]:
+        return [one for one in self.scores[label].per_image.get(metric, ()) if one is not None]
+
+
+def doubts(job: Job, tune: Outcome, valid: Outcome, metric: str) -> Iterator[str]:
+    """Yield a warning for each thing that needs a second look. No prediction depends on them."""
+    outcomes = [one for one in (tune, valid) if one.rows]
+    if not outcomes:
+        return
+    stages, baseline = job.predictor.chain.stages, job.predictor.baseline
+    members = [one for one in stages if isinstance(one.plugin, Member | RunMember | FileMember)]
+    trained_on = {
+        _compared(job.dataset.train.labels.get(one.id, "")) for one in job.lesson.data.train
+    }
+    for member in members:
+        # One sign of a leak is enough.
+        leaks = [_better_on_tune(member.label, tune, valid, metric)]
+        leaks += [_copies_gold(member, outcome, trained_on) for outcome in outcomes]
+        yield from list(filter(None, leaks))[:1]
+        if baseline and isinstance(member.plugin, Member):
+            yield from _ignores_images(member, baseline, outcomes)
+    for stage in stages:
+        if isinstance(stage.plugin, Ensembler) and len(members) > 1:
+            yield from _equals_a_member(stage.label, [one.label for one in members], outcomes)
+    if baseline:
+        yield from _under_baseline(job.predictor.last, baseline.label, outcomes[-1], metric)
+    yield from _repetitions(job.predictor.last, outcomes[-1])
+
+
+def _better_on_tune(label: str, tune: Outcome, valid: Outcome, metric: str) -> str | None:
+    samples = [outcome.values(label, metric) for outcome in (tune, valid)]
+    if min(map(len, samples)) < _FEWEST_IMAGES:
+        return None
+    on_tune, on_valid = map(fmean, samples)
+    error = math.sqrt(sum(variance(values) / len(values) for values in samples))
+    if on_tune - on_valid <= _HONEST_GAP + _STANDARD_ERRORS * error:
+        return None
+    return (
+        f"{label} is implausibly good on tune: its {metric} is {on_tune:.4f} there, and "
+        f"{on_valid:.4f} on valid. {_leak_advice(tune)}"
+    )
+
+
+def _copies_gold(member: Stage[Any], outcome: Outcome, trained_on: set[object]) -> str | None:
+    """Needs no other split, so it also finds a member that has seen both."""
+    rows = outcome.rows[member.label]
+    gold = {key: _compared(label) for key, label in outcome.gold.items() if label}
+    exact = {key for key, label in gold.items() if _compared(rows[key]) == label}
+    # On easy data an honest model can be perfect, but with labels that it met in training.
+    new = {key for key, label in gold.items() if label not in trained_on}
+    foretold = len(new) >= _FEWEST_IMAGES and 2 * len(exact & new) > len(new)
+    # A perfect file is far more likely the gold table than a model's work.
+    copied = isinstance(member.plugin, FileMember) and len(exact) >= max(
+        _NEARLY_ALL * len(gold), _FEWEST_IMAGES
+    )
+    if not (foretold or copied):
+        return None
+    return (
+        f"{member.label} is implausibly good on {outcome.split}: it gives exactly the gold label "
+        f"for {len(exact):,} of the {len(gold):,} images. {_leak_advice(outcome)}"
+    )
+
+
+def _leak_advice(outcome: Outcome) -> str:
+    if outcome.split == "tune":
+        return (
+            "Tune is cut from the training set. If the member has seen those labels, choices made "
+            "on tune trust it too much: give it predictions for images that it was not trained "
+            "on, or leave it out."
+        )
+    return "If it has seen those labels, the run's scores are too high: leave it out."
+
+
+def _ignores_images(
+    member: Stage[Any], baseline: Stage[Any], outcomes: Sequence[Outcome]
+) -> Iterator[str]:
+    labels = _labels(member.label, outcomes)
+    by_design = member.plugin.name == baseline.plugin.name
+    if len(labels) >= _FEWEST_IMAGES and len(set(labels)) == 1 and not by_design:
+        yield (
+            f"{member.label} predicts the same for all {len(labels):,} images that were scored. "
+            "If it is meant to learn from them, check its options, such as the learning rate."
+        )
+
+
+def _equals_a_member(
+    ensembler: str, members: Sequence[str], outcomes: Sequence[Outcome]
+) -> Iterator[str]:
+    merged = _labels(ensembler, outcomes)
+    same = [member for member in members if _labels(member, outcomes) == merged]
+    # Members that are right must agree, so only the same mistakes are a sign.
+    mistakes = sum(
+        _compared(row) != _compared(outcome.gold[key])
+        for outcome in outcomes
+        for key, row in outcome.rows[ensembler].items()
+    )
+    if same and mistakes >= _FEWEST_IMAGES:
+        yield (
+            f"{ensembler} predicts the same as {name_some(same)} for all {len(merged):,} images "
+            "that were scored, so the ensemble adds nothing. Try other members or another rule."
+        )
+
+
+def _under_baseline(label: str, baseline: str, outcome: Outcome, metric: str) -> Iterator[str]:
+    # As they are printed, so that the warning never sets a number under itself.
+    own, floor = (round(outcome.scores[one].scores.get(metric, 0), 4) for one in (label, baseline))
+    if own < floor:
+        yield (
+            f"The run is under the baseline: its {metric} on {outcome.split} is {own:.4f}, and "
+            f"{baseline} has {floor:.4f}. Check its members and their options, such as the "
+            "learning rate."
+        )
+
+
+def _repetitions(label: str, outcome: Outcome) -> Iterator[str]:
+    rows = outcome.rows[label]
+    if ids := [key for key, row in rows.items() if isinstance(row, str) and is_repetition(row)]:
+        yield (
+            f"{len(ids):,} of the {len(rows):,} captions for {outcome.split} repeat one token or "
+            f"phrase over and over: {name_some(ids)}. Check the captioner's training and its "
+            "decoding options."
+        )
+
+
+def _labels(label: str, outcomes: Sequence[Outcome]) -> list[object]:
+    return [_compared(row) for outcome in outcomes for row in outcome.rows[label].values()]
+
+
+def _compared(label: Label) -> object:
+    """The order of concepts, and a caption's case and punctuation, make no other label."""
+    return tuple(words(label)) if isinstance(label, str) else frozenset(label)

@@ -1,0 +1,173 @@
+"""A build warns of results that are too good, too poor or too alike, and of no honest one."""
+
+import random
+
+import pytest
+
+from support import build, rows, write
+
+LEAKY = """
+import ast
+
+from clefkit.api import Tagger, hookimpl
+
+
+class Leaky(Tagger):
+    name = "leaky"
+
+    def fit(self, data, folder, context):
+        seen = [*data.train, *data.tune]
+        known = {one.id: row.tolist() for one, row in zip(seen, data.targets(seen) * 1.0)}
+        (folder / "known").write_text(repr(known))
+
+    def score(self, images, folder, context):
+        known = ast.literal_eval((folder / "known").read_text())
+        return [known.get(image.id, next(iter(known.values()))) for image in images]
+
+
+@hookimpl
+def clefkit_plugins():
+    return [Leaky]
+"""
+
+
+def member(name, task, labels):
+    header = "ID,CUIs" if task == "concepts" else "ID,Caption"
+    lines = [header, *(f"{key},{label}" for key, label in labels.items())]
+    return "@" + write(f"{name}.csv", "\n".join(lines) + "\n").name
+
+
+def gold(data, split, task):
+    return rows(data / f"{split}_{task}.csv")
+
+
+def shuffled(labels, seed=0):
+    return dict(
+        zip(labels, random.Random(seed).sample([*labels.values()], len(labels)), strict=True)
+    )
+
+
+def about(run, words):
+    return [warning for warning in run.manifest.warnings if words in warning]
+
+
+def merged(data, task, members):
+    if task == "concepts":
+        return build(data, *members, "frequent", ensemble="mean")
+    return build(data, captioners=[*members, "constant:sample=20"], ensemble="consensus")
+
+
+@pytest.mark.parametrize("task", ["concepts", "captions"])
+@pytest.mark.parametrize("has_valid", [True, False])
+def test_a_file_with_the_gold_labels_of_the_training_rows(sample, task, has_valid):
+    guesses = shuffled(gold(sample, "valid", task)) if has_valid else {}
+    run = merged(sample, task, [member("own", task, gold(sample, "train", task) | guesses)])
+    (warning,) = about(run, "implausibly good")
+    assert warning.startswith("@own.csv is implausibly good on tune")
+
+
+def test_a_file_that_fits_the_training_rows_only_in_part(sample):
+    train, valid = (gold(sample, split, "concepts") for split in ("train", "valid"))
+    mostly = train | dict(list(shuffled(train).items())[::4])
+    run = merged(sample, "concepts", [member("own", "concepts", mostly | shuffled(valid))])
+    assert about(run, "@own.csv is implausibly good on tune")
+
+
+@pytest.mark.parametrize("task", ["concepts", "captions"])
+def test_the_gold_table_of_valid_as_a_member(sample, task):
+    members = [f"@{sample / f'valid_{task}.csv'}"]
+    run = build(sample, *members) if task == "concepts" else build(sample, captioners=members)
+    assert about(run, "implausibly good on valid: it gives exactly the gold label for 120 of")
+
+
+def test_a_plugin_that_trains_on_tune_and_a_run_of_it(sample, install):
+    install("leaky", "leaky_plugin", LEAKY)
+    assert about(build(sample, "leaky", name="inner"), "leaky is implausibly good on tune")
+    assert about(merged(sample, "concepts", ["@inner"]), "@inner is implausibly good on tune")
+
+
+def test_a_run_that_has_seen_both_tune_and_valid(sample):
+    everything = gold(sample, "train", "captions") | gold(sample, "valid", "captions")
+    build(sample, captioners=[member("own", "captions", everything)], name="inner")
+    assert about(build(sample, captioners=["@inner"]), "@inner is implausibly good")
+
+
+def right_but_for_a_few(data):
+    """Return two members that agree because the data is easy."""
+    labels = gold(data, "valid", "concepts")
+    labels |= dict.fromkeys([*labels][:5], "C0013604")
+    labels |= {path.stem: "C0013604" for path in (data / "test").iterdir()}
+    return [member(name, "concepts", labels) for name in "ab"]
+
+
+def test_honest_runs_get_no_warning(sample, toys):
+    strong = build(sample, "nearest:share=1,k=1", name="strong")
+    assert strong.scores.scores["f1"] > 0.9
+    for run in (
+        strong,
+        build(sample, "@strong"),
+        build(sample, *right_but_for_a_few(sample), ensemble="union"),
+        build(sample, "nearest:decide=per-label,shrinkage=0"),
+        build(sample, "nearest", ensemble="mean"),
+        build(sample, "frequent"),
+        build(sample, captioners=["constant"]),
+    ):
+        assert run.manifest.warnings == []
+
+
+def test_an_ensemble_that_equals_a_member(sample, toys):
+    run = build(
+        sample, "frequent:decide=top-k,top_k=1", "frequent:decide=top-k,top_k=3", ensemble="union"
+    )
+    (warning,) = about(run, "adds nothing")
+    assert warning.startswith(
+        f"union predicts the same as {run.scores.stages[1].label} for all 168"
+    )
+
+
+@pytest.mark.parametrize("first", ["constant:sample=20", "@first"])
+def test_consensus_over_two_captions_with_no_tune(sample, first):
+    build(sample, captioners=["constant:sample=20"], name="first")
+    other = member("other", "captions", shuffled(gold(sample, "valid", "captions")))
+    run = build(sample, captioners=[first, other], ensemble="consensus:tune_for=none")
+    assert len(about(run, "too few for a vote")) == 1
+
+
+@pytest.mark.parametrize(("task", "wrong"), [("concepts", "C0013604"), ("captions", "A knee")])
+@pytest.mark.parametrize(("table", "split"), [("valid", "valid"), ("train", "tune")])
+def test_a_run_under_the_baseline(sample, task, wrong, table, split, cli):
+    poor = member("poor", task, dict.fromkeys(gold(sample, table, task), wrong))
+    flag, metric = ("--tagger", "f1") if task == "concepts" else ("--captioner", "rouge1")
+    result = cli("run", "build", "--data", sample, flag, poor)
+    assert f"The run is under the baseline: its {metric} on {split} is" in result.err
+    assert result.code == 0
+
+
+def test_a_learning_rate_that_ruins_the_model(sample):
+    options = "backbone=test_resnet,weights=none,image_size=32,epochs=2,lr=30"
+    run = build(sample, f"cnn:{options}")
+    assert about(run, "such as the learning rate")
+
+
+def test_a_member_that_ignores_the_images(sample, toys):
+    run = build(sample, "nearest", "nearest:k=1000", ensemble="mean")
+    (warning,) = about(run, "predicts the same for all 168 images")
+    assert warning.startswith(run.scores.stages[1].label)
+
+
+@pytest.mark.parametrize(
+    ("caption", "warned"),
+    [
+        ("ray" * 40, True),
+        ("肺" * 40, True),
+        ("the " * 40, True),
+        ("CT showing a mass " + "in the left lobe of " * 9, True),
+        ("Axial CT of the chest.......... 10000000000 cells", False),
+        ("Left lung; left lung; left lung", False),
+    ],
+)
+def test_a_caption_that_repeats_one_token(sample, caption, warned):
+    captions = shuffled(gold(sample, "valid", "captions")) | {"synthetic_valid_000007": caption}
+    run = build(sample, captioners=[member("own", "captions", captions)])
+    found = about(run, "over and over: synthetic_valid_000007")
+    assert len(found) == warned
