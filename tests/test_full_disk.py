@@ -47,6 +47,8 @@ def fill(monkeypatch):
         ("validate runs/a/submission.csv --fix fixed.zip", "fixed.zip"),
         ("run record a --submission-id 7", "runs/a/submissions.json"),
         ("data sample phantoms", "phantoms"),
+        ("data merge {data} --out merged", "merged"),
+        ("plugins new shiny --kind tagger", "shiny"),
         ("score a --per-image each.csv", "each.csv"),
         ("report a --out page.html", "page.html"),
         ("run predict a {data}/test --out out.csv", "runs"),

@@ -57,6 +57,8 @@ def old(wreck):
         "run show runs/a --runs elsewhere",
         "score a",
         "validate runs/a",
+        "validate runs/a/submission.zip",
+        "score runs/a/run.csv",
         "run clean --unfinished",
         "run record a --submission-id 7",
         "run predict a {data}/test --out out.csv",

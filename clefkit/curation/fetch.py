@@ -8,6 +8,7 @@ from clefkit.api import Reporter
 from clefkit.curation import zenodo
 from clefkit.data.archives import Archive
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
+from clefkit.store.files import explaining_full_disk
 from clefkit.store.runs import PathLike
 
 _RECORDS = {"rocov2": 10821435}
@@ -34,7 +35,7 @@ def fetch_data(name: str, folder: PathLike, *, reporter: Reporter | None = None)
     if target.exists() and not target.is_dir():
         raise UsageError(f"{target} is a file. Name a folder.")
     reporter = reporter or Reporter()
-    with zenodo.connect() as client:
+    with explaining_full_disk(target), zenodo.connect() as client:
         record = zenodo.read_record(client, _RECORDS[name], reporter)
         reporter.note(_terms(record))
         kept = [file for file in record.files if _is_there(file, target, reporter)]
@@ -46,7 +47,8 @@ def fetch_data(name: str, folder: PathLike, *, reporter: Reporter | None = None)
             zenodo.download(client, file, target, reporter)
     for file in record.files:
         if file.name.endswith(".zip"):
-            Archive(target / file.name).unpack_in_place(reporter)
+            with explaining_full_disk(target):
+                Archive(target / file.name).unpack_in_place(reporter)
     return FetchedData(
         folder=target,
         title=record.title,

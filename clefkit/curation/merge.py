@@ -18,6 +18,7 @@ from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.findings import bullets
 from clefkit.data.writer import write_table
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.store.files import explaining_full_disk
 from clefkit.store.runs import PathLike
 from clefkit.store.steps import StepCache
 
@@ -68,7 +69,10 @@ def merge_data(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ClefkitError(f"{target} exists and is not an empty folder. Name a new one.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".merging-") as staging:
+    with (
+        explaining_full_disk(target),
+        tempfile.TemporaryDirectory(dir=target.parent, prefix=".merging-") as staging,
+    ):
         cache = StepCache(Path(staging, "unpacked"), reporter or Reporter())
         read = [read_set(one, track, encoding, cache) for one in sets]
         _require_images(read, skip_bad_images, cache)

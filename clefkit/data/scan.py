@@ -17,7 +17,7 @@ from clefkit.store.keys import digest
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_INDEX_FORMAT = 1
+_INDEX_FORMAT = 2
 
 Visit = Callable[[str, "Image"], None]
 """Gets a freshly decoded image after its digest, in a worker thread."""

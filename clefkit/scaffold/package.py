@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from clefkit import registry
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
+from clefkit.store.files import explaining_full_disk
 from clefkit.store.runs import PathLike
 
 _USES = {
@@ -60,10 +61,11 @@ def new_plugin(name: str, kind: str, *, out: PathLike | None = None) -> Path:
         undefined=StrictUndefined,
         keep_trailing_newline=True,
     )
-    (target / "tests").mkdir(parents=True)
-    for path, template in files.items():
-        text = templates.get_template(f"{template}.jinja").render(values)
-        (target / path).write_text(text, encoding="utf-8")
+    with explaining_full_disk(target):
+        (target / "tests").mkdir(parents=True)
+        for path, template in files.items():
+            text = templates.get_template(f"{template}.jinja").render(values)
+            (target / path).write_text(text, encoding="utf-8")
     return target
 
 

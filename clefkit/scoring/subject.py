@@ -23,6 +23,7 @@ from clefkit.store.runs import (
     PathLike,
     Run,
     open_run,
+    restore_runs,
     run_folders,
     runs_folder,
 )
@@ -130,6 +131,8 @@ def open_subject(
 ) -> Subject:
     """Open a file or, given a run, the first of the files `in_run` that it has."""
     path = Path(file).expanduser()
+    if not path.exists():
+        restore_runs(path.parent.parent)  # It may be a file of a run that a killed build set aside.
     if not path.exists() or path.is_dir():
         path = _file_of_run(path, in_run, runs)
     reporter = reporter or Reporter()
