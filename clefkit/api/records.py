@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from clefkit.api.stamps import require_unchanged
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -33,7 +35,10 @@ class ImageFile:
         """Decode to upright 8-bit RGB."""
         from clefkit.api.pixels import decode  # Scoring never needs Pillow.
 
-        return decode(self.path)
+        try:
+            return decode(self.path)
+        finally:  # Afterwards, or a change between the check and the reading would pass.
+            require_unchanged(self.path, self.digest)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from clefkit.api import ImageFile, Reporter
+from clefkit.api.stamps import Stamp, remember, stamp_of
 from clefkit.data.ids import IMAGE_ENDINGS, is_image_name
 from clefkit.store.files import write_bytes
 from clefkit.store.keys import digest
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _INDEX_FORMAT = 2
+"""Raise it whenever the decoder gives other pixels for some file."""
 
 Visit = Callable[[str, "Image"], None]
 """Gets a freshly decoded image after its digest, in a worker thread."""
@@ -46,7 +48,8 @@ def _scan_folder(
 ) -> dict[Path, Scan]:
     index_file = cache / "image-index" / f"{digest([_INDEX_FORMAT, str(folder)])}.json"
     index = _read_index(index_file)
-    stamps = {path: _stamp(path) for path in paths}
+    before = {path: stamp_of(path) for path in paths}
+    stamps = {path: _entry(path, stamp) for path, stamp in before.items()}
     scans = {path: Scan(index[stamp], "") for path, stamp in stamps.items() if stamp in index}
     if pending := [path for path in paths if path not in scans]:
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
@@ -63,15 +66,13 @@ def _scan_folder(
             names = {path.name for path in paths}
             kept = {key: one for key, one in index.items() if key.partition("/")[0] not in names}
             write_bytes(index_file, json.dumps(kept | sound).encode())
+    for path, scan in scans.items():
+        remember(path, scan.digest, None if scan.fault else before[path])
     return scans
 
 
-def _stamp(path: Path) -> str:
-    try:
-        status = path.stat()
-    except OSError:
-        return ""
-    return f"{path.name}/{status.st_size}/{status.st_mtime_ns}/{status.st_ctime_ns}"
+def _entry(path: Path, stamp: Stamp | None) -> str:
+    return "/".join([path.name, *map(str, stamp)]) if stamp else ""
 
 
 def _read_index(path: Path) -> dict[str, str]:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clefkit.api import Context, ImageFile
+from clefkit.api.stamps import require_unchanged
 from clefkit.store.team import divide
 
 _BLOCK = 4096
@@ -96,5 +97,7 @@ def _write(
             file.write(batch.tobytes())
             written += len(batch)
             advance(len(batch))
+    for image in images:  # `compute` may have read the files by their paths.
+        require_unchanged(image.path, image.digest)
     if written != len(images):
         raise ValueError(f"`compute` gave {written:,} rows for {len(images):,} images.")

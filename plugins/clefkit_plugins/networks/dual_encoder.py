@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import CLIPTokenizer
 
-from clefkit.api import ImageFile, UnavailableError, brief_cause
+from clefkit.api import ClefkitError, ImageFile, UnavailableError, brief_cause
 from clefkit.nn import best_device
 
 
@@ -69,6 +69,8 @@ class DualEncoder(ABC):
     def _decode(self, image: ImageFile) -> NDArray[np.uint8]:
         try:
             decoded = image.open()
+        except ClefkitError:
+            raise
         except Exception as error:  # Pillow's decoders raise many kinds.
             raise UnavailableError(
                 f"{image.path} cannot be decoded ({error}). Replace it with a sound copy."
@@ -88,7 +90,9 @@ class DualEncoder(ABC):
 def stamp(files: Iterable[Path]) -> str:
     """Identify a model's files without reading gigabytes."""
     found = {str(file.resolve()): file.stat() for file in sorted(files) if file.is_file()}
-    return repr([(name, status.st_size, status.st_mtime_ns) for name, status in found.items()])
+    return repr(
+        [(name, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for name, one in found.items()]
+    )
 
 
 @contextmanager

@@ -1,0 +1,46 @@
+"""Notices an image whose file has changed since its digest was taken."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from clefkit.errors import ClefkitError
+
+
+class Stamp(NamedTuple):
+    """What the file system says of a file. No copy or restore can set `changed` back."""
+
+    size: int
+    modified: int
+    changed: int
+
+
+class ImageChangedError(ClefkitError):
+    def __init__(self, path: Path, *, rewritten: bool) -> None:
+        super().__init__(
+            f"{path} has changed since this command checked it, so the step that reads it is not "
+            "kept. Leave the images alone, and repeat the command."
+        )
+        self.rewritten = rewritten
+        """False if the cause may be no more than a new owner, mode or link."""
+
+
+_scanned: dict[Path, tuple[str, Stamp | None]] = {}
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def remember(path: Path, digest: str, stamp: Stamp | None) -> None:
+    _scanned[path] = digest, stamp
+
+
+def require_unchanged(path: Path, digest: str) -> None:
+    scanned, before = _scanned.get(path, ("", None))
+    # The digest of a turned or mirrored view begins with its image's.
+    if before and digest.startswith(scanned) and (now := stamp_of(path)) != before:
+        raise ImageChangedError(path, rewritten=now is None or now[:2] != before[:2])
