@@ -25,7 +25,7 @@ from clefkit.api.systems import (
     ScoreEnsembler,
     Tagger,
 )
-from clefkit.api.training import BackboneOptions, TrainingOptions, Weights
+from clefkit.api.training import BackboneOptions, PretrainedModel, TrainingOptions, Weights
 from clefkit.errors import ClefkitError, UnavailableError, UsageError, brief_cause
 
 __all__ = [
@@ -51,6 +51,7 @@ __all__ = [
     "Plugin",
     "PostProcessor",
     "Predictions",
+    "PretrainedModel",
     "Reporter",
     "ScoreEnsembler",
     "Scoring",

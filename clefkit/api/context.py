@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from clefkit.api.records import ImageFile
 
@@ -63,6 +63,19 @@ class Context(Reporter, ABC):
     @abstractmethod
     def record(self, **facts: Any) -> None:
         """Keep JSON values with the step. Those of `fit` appear in the run's manifest."""
+
+    def record_model(
+        self,
+        name: str,
+        weights: Literal["pretrained", "local", "random", "fallback"],
+        *,
+        repository: str | None = None,
+    ) -> None:
+        """Say which weights a model got. `clefkit.nn.pretrained_or_none` does so for you.
+
+        `fallback` is random weights for want of the hub, which the next build tries again.
+        `repository` is the hub's `OWNER/NAME` that was read: a new revision redoes the step.
+        """
 
     @abstractmethod
     def shared(

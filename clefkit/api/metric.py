@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic
 
 from clefkit.api.context import Reporter
-from clefkit.api.plugin import Plugin
+from clefkit.api.plugin import Affects, Plugin, options_affecting
 from clefkit.api.records import ImageFile, L, Task
 
 
@@ -39,6 +39,22 @@ class Metric(Plugin):
     def settings(self) -> Mapping[str, Any]:
         """Return the options that can change a value. They make up the score's signature."""
         return self.model_dump(mode="json")
+
+    def model_sources(self) -> Mapping[str, str | Path]:
+        """Return by setting the files, folders and hub models on which the values depend.
+
+        Signatures and cached steps hold their content, or a hub model's revision. By default
+        these are the settings of type `Path`.
+        """
+        options, settings = options_affecting(self, Affects.DECISION), self.settings()
+        sources: dict[str, str | Path] = {}
+        for key, value in options.items():
+            if key in settings and isinstance(value, Path):
+                sources[key] = value
+            elif key in settings and isinstance(value, tuple | list):
+                paths = [one for one in value if isinstance(one, Path)]
+                sources |= {f"{key}.{at}": path for at, path in enumerate(paths, start=1)}
+        return sources
 
     def is_substitute(self) -> bool:
         """Say whether something besides the options, such as a user's file, is not official."""

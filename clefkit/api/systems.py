@@ -24,6 +24,7 @@ from clefkit.api.records import (
     Task,
     TrainingData,
 )
+from clefkit.api.training import BackboneOptions, PretrainedModel
 
 
 class System(Plugin):
@@ -33,11 +34,21 @@ class System(Plugin):
     """The tasks that the plugin serves."""
 
     def models(self) -> Sequence[str]:
-        """Return the names of the pretrained models that `prepare` fetches, for `doctor`."""
+        """Return the names of the pretrained models that `prepare` fetches.
+
+        `doctor` and `run show` list them.
+        """
         return ()
 
+    def pretrained_models(self) -> Sequence[PretrainedModel]:
+        """Return each model that has a `weights` policy, so that the run reports on each.
+
+        By default that is the backbone of a plugin that inherits `BackboneOptions`.
+        """
+        return [self.pretrained_backbone()] if isinstance(self, BackboneOptions) else []
+
     def metrics(self) -> Sequence[str]:
-        """Return the SPECs that it passes to `context.metric`. A new revision of one fits again."""
+        """Return the SPECs that it passes to `context.metric`. A change in one fits again."""
         return ()
 
     def prepare(self, context: Context) -> None:

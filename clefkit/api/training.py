@@ -1,5 +1,6 @@
 """Options for plugins that use `clefkit.nn`. They live here so that listing them needs no torch."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeAlias
 
@@ -14,6 +15,19 @@ Weights: TypeAlias = (
 )
 """Where pretrained weights come from: the hub or else stop, the hub or else random, random, or
 a local file or folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedModel:
+    """A model from which a plugin starts, with the options that choose it."""
+
+    name: str | None
+    """None where a folder of weights takes the place of the name."""
+    weights: Weights | FinishedRun
+    """The policy that applies to it, or the run from which it is taken."""
+    name_option: str
+    weights_option: str
+    """The manifest's fact of this name says `pretrained`, `local`, `random` or `@RUN`."""
 
 
 class BackboneOptions(Plugin):
@@ -32,6 +46,15 @@ class BackboneOptions(Plugin):
         """Return the backbone's name, unless its weights come from elsewhere, for `models`."""
         from_hub = self.encoder is None and self.weights in ("required", "optional")
         return [self.backbone] if from_hub else []
+
+    def pretrained_backbone(self) -> PretrainedModel:
+        """Return the backbone, for `pretrained_models`."""
+        return PretrainedModel(
+            name=self.backbone,
+            weights=self.encoder or self.weights,
+            name_option="backbone",
+            weights_option="weights",
+        )
 
 
 class TrainingOptions(Plugin):

@@ -48,6 +48,9 @@ def build(
         bool, Option("--dry-run", help="Check the recipe and data, and show the plan.")
     ] = False,
     force: Annotated[bool, Option("--force", help="Replace another run of this name.")] = False,
+    refit: Annotated[
+        bool, Option("--refit", help="Train every stage again. Other runs keep their models.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train, score and write a validated submission.
@@ -78,6 +81,7 @@ def build(
             runs=runs,
             overrides=overrides,
             force=force,
+            refit=refit,
             reporter=TerminalReporter(),
         )
     if not is_leader():

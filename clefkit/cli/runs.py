@@ -12,6 +12,7 @@ from clefkit.cli.options import AsJson, RunName, Runs
 from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, short, working
 from clefkit.scoring.style import STYLE_HEADINGS, style_cells
 from clefkit.spec import format_value, parse_assignments
+from clefkit.store.provenance import stages_of
 from clefkit.store.runs import SUBMISSION_TABLE
 
 if TYPE_CHECKING:
@@ -101,11 +102,12 @@ def _print_making(about: "Provenance") -> None:
     say(f"Fitting took {sum(fits.values()):,.0f} s.")
     models = dict.fromkeys(map(_assignments, about.outside_models.values()))
     say("Outside models:" + ("".join(f"\n  {line}" for line in models) or " none"))
-    for stage in manifest.stages:
+    for stage in stages_of(run):
         say(f"\n{stage.label} ({stage.kind}, fitted in {stage.fit_seconds:,.0f} s)", "bold")
         facts = {key: value for key, value in stage.facts.items() if key != "source"}
         outcome = _scalars(facts | stage.tuned)
-        for title, values in (("options", stage.options), ("outcome", outcome)):
+        rows = {"options": stage.options, "outcome": outcome, "versions": stage.versions}
+        for title, values in rows.items():
             if values:
                 say(f"  {title}: {_assignments(values)}")
 
@@ -151,8 +153,8 @@ def print_results(run: "Run") -> None:
         say(f"For {', '.join(scores.costly)}, which need models, run: {command}")
     if run.manifest.data.sample:
         say("These scores are on the built-in synthetic sample.")
-    if any(stage.facts.get("weights") == "random" for stage in run.manifest.stages):
-        say("A backbone started from random weights, not pretrained ones.")
+    if random := dict.fromkeys(name for one in stages_of(run) for name in one.random_weights):
+        say(f"A model started from random weights, not pretrained ones: {', '.join(random)}.")
     say(f"Run:    {short(run.folder)}")
     if run.upload:
         say(f"Upload: {short(run.upload)}", "bold")

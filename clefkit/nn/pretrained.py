@@ -21,7 +21,9 @@ def fetch_backbone(name: str, weights: Weights, image_size: int | None, context:
         architecture, load_pretrained = _describe(name, weights, image_size, step)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            model = pretrained_or_none(name, weights, load_pretrained, step) or architecture.build()
+            hub = _repository(name, weights)
+            model = pretrained_or_none(name, weights, load_pretrained, step, repository=hub)
+            model = model or architecture.build()
         backbone = Backbone(architecture, model)
         try:
             backbone.probe()
@@ -33,6 +35,20 @@ def fetch_backbone(name: str, weights: Weights, image_size: int | None, context:
 
     key = {"name": name, "weights": weights, "image_size": image_size}
     return context.shared("backbone", key, fetch)
+
+
+def _repository(name: str, weights: Weights) -> str | None:
+    """Return the hub's repository from which the weights or the settings come."""
+    repository = name.removeprefix("open-clip:").removeprefix("hf-hub:")
+    if "/" in repository:
+        # Beside a folder, only timm still takes its settings from the hub.
+        is_whole = isinstance(weights, Path) and weights.is_dir() and not name.startswith("hf-hub:")
+        return None if is_whole else repository
+    if name != repository or weights not in ("required", "optional"):
+        return None
+    from timm.models import get_pretrained_cfg
+
+    return getattr(get_pretrained_cfg(name), "hf_hub_id", None)
 
 
 def _describe(

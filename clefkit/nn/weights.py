@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from clefkit.api import ClefkitError, Context, UnavailableError, Weights, brief_cause
 
@@ -11,11 +11,22 @@ Model = TypeVar("Model")
 
 
 def pretrained_or_none(
-    name: str, weights: Weights, load: Callable[[], Model], context: Context
+    name: str,
+    weights: Weights,
+    load: Callable[[], Model],
+    context: Context,
+    *,
+    repository: str | None = None,
 ) -> Model | None:
-    """Return the model that `load` gives, or None where the policy allows random weights."""
+    """Return the model that `load` gives, or None where the policy allows random weights.
+
+    `repository` is the model's `OWNER/NAME` on the hub, where that is not `name`.
+    """
+    if not repository and "/" in name and not isinstance(weights, Path):
+        repository = name
     context.record(weights="random")
     if weights == "none":
+        context.record_model(name, "random", repository=repository)
         return None
     if not isinstance(weights, Path):
         context.note(f"Fetching the pretrained weights of {name}.")
@@ -32,9 +43,12 @@ def pretrained_or_none(
                 f"{problem}\nCheck the network, or build once where the hub can be reached; or "
                 "pass weights=PATH for a local copy, or weights=none to start from random weights."
             ) from error
+        context.record_model(name, "fallback")
         context.warn(f"{problem} As weights=optional, it starts from RANDOM weights.")
         return None
-    context.record(weights="local" if isinstance(weights, Path) else "pretrained")
+    origin: Literal["local", "pretrained"] = "local" if isinstance(weights, Path) else "pretrained"
+    context.record(weights=origin)
+    context.record_model(name, origin, repository=repository)
     return model
 
 

@@ -1,6 +1,7 @@
 """`clefkit run build`: fit, predict, score and publish a run."""
 
 import os
+import uuid
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from clefkit.pipeline.job import Job, set_up
 from clefkit.pipeline.launch import launch, needs_launch
 from clefkit.pipeline.predictor import Labels, Predictor
 from clefkit.pipeline.recipe import Recipe
+from clefkit.pipeline.replacing import has_other_fits, refuse_if_used
 from clefkit.pipeline.results import score_stages
 from clefkit.pipeline.teamwork import joining, leader_first
 from clefkit.scoring.checks import check_table
@@ -28,6 +30,7 @@ from clefkit.store.files import explaining_full_disk, write_bytes, write_json
 from clefkit.store.journal import journalled
 from clefkit.store.keys import digest, file_digest
 from clefkit.store.manifest import DataRecord, Manifest
+from clefkit.store.refit import refitting
 from clefkit.store.runs import PathLike, Run
 from clefkit.store.steps import StepCache
 from clefkit.store.team import Team
@@ -56,22 +59,29 @@ def build_run(
     runs: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     force: bool = False,
+    refit: bool = False,
     devices: int = 1,
     reporter: Reporter | None = None,
 ) -> Run:
     """Build a run, reusing every step that is already done.
 
     `overrides` are settings that win over all that the recipe states. `force` lets the run
-    replace another of the same name. With several `devices`, torchrun starts a process for each.
+    replace another of the same name. `refit` trains every stage again, and other runs keep their
+    models. With several `devices`, torchrun starts a process for each.
     """
     request: dict[str, Any] = {"name": name, "overrides": dict(overrides or {}), "force": force}
     root = store.runs_folder(runs)
     if needs_launch(devices):
-        stated = {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "runs": root}
-        return store.open_run(launch(devices, "build", request | stated, reporter or Reporter()))
+        stated = recipe.model_dump(mode="json", exclude_unset=True)
+        request |= {"recipe": stated, "runs": root, "refit": refit}
+        return store.open_run(launch(devices, "build", request, reporter or Reporter()))
     with joining(reporter) as (team, listener):
         cache = StepCache(root / store.CACHE, listener)
-        with explaining_full_disk(root), journalled(cache) if team.leads else nullcontext():
+        with (
+            explaining_full_disk(root),
+            journalled(cache) if team.leads else nullcontext(),
+            refitting(cache, repr([recipe, name, overrides])) if refit else nullcontext(),
+        ):
             job = leader_first(team, partial(set_up, recipe, cache, fetch=True, **request))
             _build(job, team, force)
         # A network disk may still tell the others that the folder is missing.
@@ -85,10 +95,12 @@ def preview_run(
     runs: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     force: bool = False,
+    refit: bool = False,
     reporter: Reporter | None = None,
 ) -> Preview:
     """Check a recipe and its data as `build_run` would, but fetch and train nothing."""
     cache = StepCache(store.runs_folder(runs) / store.CACHE, reporter or Reporter())
+    cache.refit = uuid.uuid4().hex if refit else None
     job = set_up(recipe, cache, name=name, overrides=overrides or {}, force=force, fetch=False)
     members = [one for one in job.predictor.chain.stages if isinstance(one.plugin, Member)]
     keys = {stage.label: stage.member_key(job.lesson) for stage in members}
@@ -97,7 +109,7 @@ def preview_run(
         folder=job.folder,
         recipe=job.recipe,
         sizes=job.sizes,
-        fitted={label: cache.find("fit", key) is not None for label, key in keys.items()},
+        fitted={stage.label: stage.is_fitted(job.lesson) for stage in members},
         shares={label: first[key] for label, key in keys.items() if first[key] != label},
     )
 
@@ -123,6 +135,8 @@ def _build(job: Job, team: Team, force: bool) -> None:
     if not team.leads:
         return
 
+    if not force and has_other_fits(job.folder, (one.fitted.key for one in predictor.stages)):
+        refuse_if_used(job.folder)
     with store.publishing(job.folder, job.identity, force) as folder:
         if valid:
             _write_checked(job, folder / store.VALID_PREDICTIONS, valid[predictor.last])

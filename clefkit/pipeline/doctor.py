@@ -65,7 +65,9 @@ def _needs(stage: Stage[Any], download: bool) -> Needs:
         except ClefkitError as error:
             problem = str(error)
     prepared = stage.prepared()
-    if prepared and prepared.facts.get("weights") == "random" and prepared.warnings:
-        problem = prepared.warnings[0]
+    if prepared and prepared.fallbacks and not problem:
+        name = min(prepared.fallbacks)
+        about_it = (warning for warning in prepared.warnings if name in warning)
+        problem = next(about_it, f"The pretrained weights of '{name}' could not be fetched.")
     ready = prepared is not None and problem is None
     return Needs(stage=stage.label, models=[*stage.plugin.models()], ready=ready, problem=problem)

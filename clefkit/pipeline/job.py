@@ -24,15 +24,18 @@ from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_ext
 from clefkit.pipeline.plan import Plan, make_plan, task_of
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe import Recipe
+from clefkit.pipeline.replacing import manifest_in, refuse_if_used
 from clefkit.pipeline.settings import Settings
-from clefkit.pipeline.stage import identity_of
+from clefkit.pipeline.stage import identity_of, metric_models
 from clefkit.pipeline.upstream import StoredRun, with_sources
 from clefkit.scoring.editions import open_data, with_edition
 from clefkit.store.exposure import Exposure
 from clefkit.store.keys import digest
 from clefkit.store.manifest import DataSource, ExtraRecord
-from clefkit.store.runs import check_name, check_replaceable
+from clefkit.store.runs import MANIFEST, check_name, check_replaceable
+from clefkit.store.statements import metrics_of
 from clefkit.store.steps import StepCache
+from clefkit.store.versions import local_path, untouched_since
 
 _LONGEST_STEM = 60
 
@@ -113,8 +116,13 @@ def set_up(
     }
     predictor.chain.check(lesson)
     identity = _identity(plan, edition.name, hashes, lesson)
+    identity = _with_metric_models(identity, plan, root / (name or _default_name(plan, identity)))
     folder = root / (name or _default_name(plan, identity))
     check_replaceable(folder, identity, force)
+    if cache.refit and not force:
+        refuse_if_used(folder)
+    if earlier := manifest_in(folder):
+        cache.preferred = set(earlier.steps)
     return Job(
         folder=folder,
         identity=identity,
@@ -211,6 +219,18 @@ def _targets(
 def _identity(plan: Plan, edition: str, hashes: Mapping[str, str], lesson: Lesson) -> str:
     systems = [identity_of(system, Affects.DECISION) for system in plan.systems]
     return digest([systems, plan.copies, plan.split, edition, hashes, lesson.layout_names])
+
+
+def _with_metric_models(identity: str, plan: Plan, folder: Path) -> str:
+    """Add the content of the metrics' local models, which options hold only as text."""
+    sources = [one for system in plan.systems for one in metric_models(metrics_of(system))]
+    if not (paths := [path for source in sources if (path := local_path(source))]):
+        return identity
+    # Release 0.1.0 left them out. Its run stays the same run while the files are older than it.
+    earlier = manifest_in(folder)
+    if earlier and earlier.identity == identity and untouched_since(paths, folder / MANIFEST):
+        return identity
+    return digest([identity, paths])
 
 
 def _default_name(plan: Plan, identity: str) -> str:

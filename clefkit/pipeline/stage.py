@@ -1,9 +1,9 @@
 """A stage: one plugin of a run, fitted and applied as cached steps."""
 
 import copy
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,11 +25,14 @@ from clefkit.api.systems import Member, System
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.lesson import Lesson
 from clefkit.store.files import write_json
-from clefkit.store.keys import digest, file_digest
+from clefkit.store.keys import digest
 from clefkit.store.manifest import StageRecord
+from clefkit.store.reuse import Basis
+from clefkit.store.statements import metrics_of, with_statements
 from clefkit.store.step_files import Step
 from clefkit.store.steps import StepCache, Work
 from clefkit.store.team import divide
+from clefkit.store.versions import untouched_since
 
 S = TypeVar("S", bound=System)
 
@@ -61,6 +64,10 @@ class Stage(ABC, Generic[S]):
         self.fitted: Step
         self.tuned: dict[str, Any] = {}
         self._rehearsal: Step | None = None
+        self._metrics: list[Metric] = []
+        with suppress(ClefkitError):  # A run still predicts without the metric that it trained by.
+            self._metrics = metrics_of(self.plugin)
+        self._code = self.cache.code.of_plugin(self.plugin, self._metrics)
 
     @property
     def model(self) -> Path:
@@ -86,14 +93,25 @@ class Stage(ABC, Generic[S]):
 
     def prepare(self) -> None:
         # Kept as a step, so that a repeated build imports no model library and asks no hub.
-        self.cache.run("prepare", self._preparation(), lambda _, step: self.plugin.prepare(step))
+        self.cache.run(
+            "prepare",
+            self._preparation(),
+            lambda _, step: self.plugin.prepare(step),
+            basis=self._preparation_basis(),
+        )
 
     def prepared(self) -> Step | None:
-        return self.cache.find("prepare", digest(self._preparation()))
+        return self.cache.reusable("prepare", self._preparation(), self._preparation_basis())
 
     def member_key(self, lesson: Lesson) -> str:
         """Return the key of a member's fit."""
         return digest(self._fit_key(self._own(lesson), []))
+
+    def is_fitted(self, lesson: Lesson) -> bool:
+        """Say whether a member's fit would be reused."""
+        lesson = self._own(lesson)
+        key, basis = self._fit_key(lesson, []), self._fit_basis(lesson)
+        return self.cache.reusable("fit", key, basis) is not None
 
     def fit(self, lesson: Lesson, inputs: Sequence[Output]) -> None:
         """Fit on the lesson. `inputs` are the earlier stages' predictions for it."""
@@ -124,12 +142,13 @@ class Stage(ABC, Generic[S]):
                 "the cache in which it was built, or build it again from its recipe.toml."
             )
         self.fitted, self.tuned = step, record.tuned
-        self._warn_if_source_changed()
+        if self._code and not self._code.made(step):
+            self.cache.warn(self._code.warning)
 
     def record(self) -> StageRecord:
         package, version = self._origin()
         first = self._rehearsal or self.fitted
-        return StageRecord(
+        record = StageRecord(
             label=self.label,
             kind=self.plugin.kind,
             plugin=self.plugin.name,
@@ -144,8 +163,10 @@ class Stage(ABC, Generic[S]):
             fit_seconds=first.seconds + (self.fitted.seconds if self._rehearsal else 0),
             facts=first.facts,
             tuned=self.tuned,
-            metrics=[(one.name, dict(one.settings())) for one in _metrics_of(self.plugin)],
+            metrics=[(one.name, dict(one.settings())) for one in self._metrics],
+            versions={source: one for source, one in self.fitted.versions.items() if one},
         )
+        return with_statements(record, self.plugin, first.models)
 
     @abstractmethod
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output: ...
@@ -170,18 +191,17 @@ class Stage(ABC, Generic[S]):
 
         def work(folder: Path, step: Context) -> None:
             nonlocal worked
-            worked = True
             step.note(f"{self.label}: fitting{' on all labelled images' * bool(self._rehearsal)}")
             write_json(folder / "concepts.json", lesson.data.concepts)
             write_json(folder / _NAMES, lesson.data.names)
             (folder / "model").mkdir()
             self._fit(lesson.data, [one.predictions for one in inputs], folder / "model", step)
-            step.record(source=self._source())
+            worked = True
 
-        self.fitted = self.cache.run("fit", self._fit_key(lesson, inputs), work, self._rehearsal)
+        key, basis = self._fit_key(lesson, inputs), self._fit_basis(lesson)
+        self.fitted = self.cache.run("fit", key, work, self._rehearsal, basis)
         if not worked:
             self.cache.note(f"{self.label}: reusing the fitted model")
-            self._warn_if_source_changed()
 
     def _origin(self) -> tuple[str, str]:
         origin = registry.find(self.plugin.kind, self.plugin.name)
@@ -194,17 +214,42 @@ class Stage(ABC, Generic[S]):
         # A run that matters only to prediction is still checked before training.
         return self._identity() | ({"runs": self.upstream} if self.upstream else {})
 
+    def _preparation_basis(self) -> Basis:
+        return Basis(metric_models=metric_models(self._metrics), refits=True)
+
+    def _fit_basis(self, lesson: Lesson) -> Basis:
+        return Basis(
+            code=self._code,
+            metric_models=metric_models(self._metrics),
+            images=[*lesson.data.train, *lesson.data.tune],
+            refits=True,
+        )
+
     def _fit_key(self, lesson: Lesson, inputs: Sequence[Output]) -> dict[str, Any]:
         earlier = [self._rehearsal.id] if self._rehearsal else [one.id for one in inputs]
         key = {**self._identity(), "data": lesson.fingerprint, "inputs": earlier}
-        if lesson.layout_names == lesson.data.names:
+        if lesson.layout_names == lesson.data.names or self.cache.refit:
             return key
         # Release 0.1.0 missed these names, and stored none. Its models are not trained again.
         older = key | {"data": lesson.with_layout_names().fingerprint}
         step = self.cache.find("fit", digest(older))
-        return older if step and not (step.folder / _NAMES).exists() else key
+        if step is None or (step.folder / _NAMES).exists():
+            return key
+        basis = self._fit_basis(lesson)
+        is_best = step.fallbacks <= self.cache.unavailable and self.cache.reusable(
+            "fit", older, basis
+        )
+        is_refitted = step.name not in self.cache.preferred and self.cache.reusable("fit", key)
+        return older if is_best and not is_refitted else key
 
-    def _after_fit(self, kind: str, affects: Affects, upstream: Any, work: Work) -> Step:
+    def _after_fit(
+        self,
+        kind: str,
+        affects: Affects,
+        upstream: Any,
+        work: Work,
+        images: Sequence[ImageFile] = (),
+    ) -> Step:
         # The fit's ID stands for its options, whose files may be gone by now.
         fit_options = options_affecting(self.plugin, Affects.FIT)
         options = options_affecting(self.plugin, affects)
@@ -214,7 +259,25 @@ class Stage(ABC, Generic[S]):
             "options": {key: value for key, value in options.items() if key not in fit_options},
             "upstream": upstream,
         }
-        return self.cache.run(kind, key, work)
+        models = metric_models(self._metrics)
+        basis = Basis(code=self._code, metric_models=models, images=images, fitted=self.fitted)
+        step = self.cache.run(kind, key, work, basis=basis)
+        self._warn_of_other_models(step)
+        return step
+
+    def _warn_of_other_models(self, step: Step) -> None:
+        fitted = self.fitted
+        for source, version in step.versions.items():
+            if fitted.from_first_release and not untouched_since([source], fitted.record):
+                verb = "may have"
+            elif version and fitted.versions.get(source) not in (None, version):
+                verb = "has"
+            else:
+                continue
+            self.cache.warn(
+                f"{source} {verb} changed since {self.label} was fitted with it, and these "
+                "predictions use it as it is now. Build the run again to fit with it too."
+            )
 
     def _in_parts(
         self,
@@ -235,29 +298,15 @@ class Stage(ABC, Generic[S]):
             )
             upstream = [[one.id for one in inputs], identify(part)]
             steps.append(
-                partial(self._after_fit, kind, affects, upstream, partial(work, part, title))
+                partial(self._after_fit, kind, affects, upstream, partial(work, part, title), part)
             )
         done = divide(steps)
         return digest([step.id for step in done]), [step.folder for step in done]
 
-    def _source(self) -> str:
-        classes = [cls for cls in type(self.plugin).__mro__ if issubclass(cls, System)]
-        own = [cls for cls in classes if not cls.__module__.startswith("clefkit.")]
-        files = [Path(inspect.getfile(cls)) for cls in own]
-        return digest([file_digest(file) for file in files if file.is_file()])
-
-    def _warn_if_source_changed(self) -> None:
-        if self.fitted.facts["source"] != self._source():
-            self.cache.warn(
-                f"The code of '{self.plugin.name}' has changed since its cached model was fitted. "
-                "After an upgrade that needs no action. If you edited it in a way that alters "
-                "results, raise the plugin's `revision`."
-            )
-
 
 def identity_of(plugin: System, step: Affects) -> dict[str, Any]:
     """Return all of a plugin on which a step, or one before it, depends."""
-    metrics = _metrics_of(plugin)
+    metrics = metrics_of(plugin)
     return {
         "plugin": [plugin.kind, plugin.name, plugin.revision],
         "options": options_affecting(plugin, step),
@@ -265,8 +314,8 @@ def identity_of(plugin: System, step: Affects) -> dict[str, Any]:
     }
 
 
-def _metrics_of(plugin: System) -> list[Metric]:
-    return [registry.create("metric", spec) for spec in plugin.metrics()]
+def metric_models(metrics: Sequence[Metric]) -> list[str]:
+    return [str(source) for metric in metrics for source in metric.model_sources().values()]
 
 
 def identify(images: Sequence[ImageFile]) -> list[tuple[str, str]]:

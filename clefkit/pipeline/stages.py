@@ -110,7 +110,7 @@ class MergingStage(DecidingStage[ScoreEnsembler]):
             write_json(folder / "concepts.json", merged.concepts)
 
         upstream = [[one.id for one in inputs], identify(images)]
-        done = self._after_fit("score", Affects.PREDICTION, upstream, work)
+        done = self._after_fit("score", Affects.PREDICTION, upstream, work, images)
         return done.id, outputs.read_scores([done.folder], _concepts_in(done.folder))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Self
 
 from clefkit import registry
@@ -9,6 +10,9 @@ from clefkit.api import Edition, Metric, Scoring, Task
 from clefkit.errors import UsageError
 from clefkit.spec import Spec, format_value, parse_spec
 from clefkit.store.keys import digest
+from clefkit.store.versions import local_path, version_of
+
+_SIGNED_DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -51,14 +55,17 @@ class Panel:
         return replace(self, metrics=[metric for metric in self.metrics if metric.cheap])
 
     def signature(self, metric: Metric) -> str:
-        settings = metric.settings()
+        settings, sources = metric.settings(), metric.model_sources()
         official = (
             metric.name in _official_specs(self.rules)
             and metric.name not in self.rules.unconfirmed
             and not metric.is_substitute()
+            # A folder can go by the name of the official model.
+            and not any(isinstance(one, str) and local_path(one) for one in sources.values())
             and _configure(Spec(metric.name), self.rules).settings() == settings
         )
-        details = [f"{key}:{format_value(settings[key])}" for key in sorted(settings)]
+        signed = {**settings, **{key: _signed(source) for key, source in sources.items()}}
+        details = [f"{key}:{format_value(signed[key])}" for key in sorted(signed)]
         return _join(metric.name, [*details, f"revision:{metric.revision}"], official)
 
     def aggregate_signature(self, name: str, signatures: Mapping[str, str]) -> str:
@@ -66,6 +73,14 @@ class Panel:
         below = [signatures[part] for part in parts]
         official = all(signature.endswith("|official") for signature in below)
         return _join(name, [f"mean:{','.join(parts)}", f"parts:{digest(below)[:8]}"], official)
+
+
+def _signed(source: str | Path) -> str:
+    """A local model goes by its content, wherever it lies, and a hub model by its revision."""
+    if path := local_path(source):
+        return f"sha256-{digest(path)[:_SIGNED_DIGITS]}"
+    version = version_of(source)
+    return f"{source}@{version[:_SIGNED_DIGITS]}" if version else str(source)
 
 
 def _parts(name: str, rules: Scoring) -> Iterator[str]:

@@ -14,7 +14,7 @@ from clefkit.errors import ClefkitError
 from clefkit.store.journal import forget, gate, is_running, journals
 from clefkit.store.runs import CACHE, PathLike, open_run, run_folders, runs_folder
 
-_STEP = re.compile(r"[0-9a-f]{64}(\.partial|\.scratch|\.gone)?")
+_STEP = re.compile(r"[0-9a-f]{64}(-\d+)?(\.partial|\.scratch|\.gone)?")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,18 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def paths_in(value: Any) -> list[Path]:
+    """Return the paths anywhere in a key or an option's value."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return [path for one in value if not isinstance(one, str) for path in paths_in(one)]
+    return [value] if isinstance(value, Path) else []
+
+
 def _canonical(value: Any) -> Any:
     if isinstance(value, Path):
-        return _content(value)
+        return content_of(value)
     if isinstance(value, FinishedRun):
         return value.fingerprint
     if isinstance(value, set | frozenset):
@@ -33,9 +43,10 @@ def _canonical(value: Any) -> Any:
     return to_jsonable_python(value)
 
 
-def _content(path: Path) -> Any:
+def content_of(path: Path) -> Any:
     if path.is_dir():
-        return {file.name: _content(file) for file in path.iterdir() if file.name[0] != "."}
+        files = (file for file in path.iterdir() if file.name[0] != "." and file.exists())
+        return {file.name: content_of(file) for file in files}
     if not path.is_file():
         raise ClefkitError(f"{path} does not exist.")
     status = path.stat()

@@ -35,6 +35,12 @@ class StageRecord(_Record):
     tuned: dict[str, Any]
     metrics: list[tuple[str, dict[str, Any]]] = []
     """The name and settings of each metric that it uses. The earliest runs lack this."""
+    models: dict[str, str] | None = None
+    """The models, runs and files that the plugin said it uses. Release 0.1.0 did not ask."""
+    random_weights: list[str] = []
+    """The models that started from random weights."""
+    versions: dict[str, str] = {}
+    """The revision of each hub model, and the content's hash of each metric's local model."""
 
 
 class DataSource(_Record):

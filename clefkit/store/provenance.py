@@ -1,19 +1,16 @@
 """`clefkit run show`: what a paper must say about a run, beyond its manifest."""
 
-import re
 import tomllib
 from dataclasses import dataclass
 from typing import Any
 
 from clefkit.errors import ClefkitError
-from clefkit.spec import format_value
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import RECIPE, PathLike, Run, open_run
+from clefkit.store.statements import restated
+from clefkit.store.step_files import fallbacks_in
 from clefkit.store.submissions import Submission, read_submissions
-
-_NAMES_A_MODEL = re.compile(r"(\w+_)?(backbone|checkpoint|decoder|encoder|model|weights)")
-_WEIGHTS_OF = {"model": "weights", "decoder": "decoder_weights", "text_model": "text_weights"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +19,7 @@ class Provenance:
     recipe: dict[str, Any]
     """The content of `recipe.toml`."""
     outside_models: dict[str, dict[str, str]]
-    """By stage, the options, its metrics' too, that name a model, run or file from elsewhere."""
+    """By stage, the models, runs and files that its plugin and its metrics say they use."""
     upload_sha256: str | None
     upload_edited: bool
     """Whether the upload differs from the one that the build wrote."""
@@ -41,9 +38,7 @@ def describe_run(run: PathLike, *, runs: PathLike | None = None) -> Provenance:
     return Provenance(
         run=found,
         recipe=_recipe(found),
-        outside_models={
-            stage.label: models for stage in found.manifest.stages if (models := _models(stage))
-        },
+        outside_models={stage.label: stage.models for stage in stages_of(found) if stage.models},
         upload_sha256=upload,
         upload_edited=upload != built,
         submissions=[one for one in submissions if one.upload_sha256 == upload],
@@ -61,29 +56,7 @@ def _recipe(run: Run) -> dict[str, Any]:
         ) from error
 
 
-def _models(stage: StageRecord) -> dict[str, str]:
-    options = stage.options
-    named = options if stage.kind == "file" else {key: options[key] for key in _in_use(stage)}
-    # `optional` is only a wish: the facts say what the stage started from.
-    outcomes = {key: stage.facts[key] for key in named if stage.facts.get(key, "local") != "local"}
-    models = named | outcomes | {key: options[key] for key in stage.upstream}
-    for metric, settings in stage.metrics:
-        for key in filter(_NAMES_A_MODEL.fullmatch, settings):
-            models.setdefault(f"{metric}.{key}", []).append(settings[key])
-    return {key: format_value(value) for key, value in models.items() if value is not None}
-
-
-def _in_use(stage: StageRecord) -> list[str]:
-    """Return the options that name a model, less those that keep a default which is not used."""
-    options = stage.options
-    if "init" in stage.upstream:
-        return []
-    # A folder of weights brings its own settings, for all but a backbone.
-    idle = [
-        key
-        for key, weights in _WEIGHTS_OF.items()
-        if options.get(weights) not in (None, "auto", "required", "optional", "none")
-    ]
-    if "encoder" in stage.upstream or options.get("neighbours") == 0:
-        idle += ["backbone", "backbone_weights" if "backbone_weights" in options else "weights"]
-    return [key for key in options if _NAMES_A_MODEL.fullmatch(key) and key not in idle]
+def stages_of(run: Run) -> list[StageRecord]:
+    """Return the run's stages, each with its plugin's statement of its models."""
+    fallbacks = fallbacks_in(run.manifest.warnings)
+    return [restated(stage, fallbacks) for stage in run.manifest.stages]

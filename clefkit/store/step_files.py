@@ -1,8 +1,11 @@
 """A finished step's folder: `step.json`, and the files that it vouches for."""
 
 import json
+import re
 import zlib
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,7 @@ from clefkit.store.files import check_format, write_json
 STEP_FORMAT = 1
 _LARGEST_CHECKED = 2**28
 """Larger files are known by their size alone, as reading them would slow every build."""
+_FALLBACK_WARNING = re.compile(r"'([^']+)' could not be fetched.* As \w*weights=optional, ")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,28 +33,79 @@ class Step:
     warnings: list[str]
     uses: list[str]
     """The shared steps that it read, as `kind/key`."""
+    from_first_release: bool = False
+    """Release 0.1.0 stored none of what follows."""
+    code: str | None = None
+    """A hash of the code that made it, unless that is clefkit's own."""
+    models: dict[str, str] = field(default_factory=dict)
+    """For each model, the weights that `Context.record_model` was told of."""
+    versions: dict[str, str | None] = field(default_factory=dict)
+    """The version of each model that it read and that its key holds only by name."""
+    refit: str | None = None
+    """The ID of the refit that made it."""
+    reusable: bool = True
+    """False if a file changed under it, so that the key may not be that of the result."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}/{self.key}"
+
+    @property
+    def record(self) -> Path:
+        return self.folder.with_name("step.json")
+
+    @property
+    def fallbacks(self) -> set[str]:
+        return {name for name, weights in self.models.items() if weights == "fallback"}
 
 
-def seal_step(home: Path, fields: dict[str, Any]) -> None:
+def fallbacks_in(warnings: Iterable[str]) -> dict[str, str]:
+    """Release 0.1.0 recorded a fall-back to random weights only by its warning."""
+    return {found[1]: "fallback" for one in warnings if (found := _FALLBACK_WARNING.search(one))}
+
+
+def seal_step(home: Path, fields: dict[str, Any], basis: dict[str, Any] | None = None) -> None:
     root = home / "files"
     files = {path.relative_to(root).as_posix(): path for path in root.rglob("*") if path.is_file()}
     sizes = {name: path.stat().st_size for name, path in files.items()}
     sums = {name: _checksum(files[name]) for name in files if sizes[name] <= _LARGEST_CHECKED}
     stored = {"format": STEP_FORMAT, "step": fields, "sizes": sizes, "crc32": sums}
-    write_json(home / "step.json", stored)
+    write_json(home / "step.json", stored | ({"basis": basis} if basis else {}))
 
 
 def read_step(home: Path) -> Step:
-    try:
-        stored = json.loads((home / "step.json").read_bytes())
-        check_format(home, stored["format"], STEP_FORMAT)
+    """Read a step, and check its files."""
+    with _reading(home) as stored:
         for name, size in stored["sizes"].items():
             if (home / "files" / name).stat().st_size != size:
                 raise ValueError(f"{name} has changed size")
         for name, checksum in stored["crc32"].items():
             if _checksum(home / "files" / name) != checksum:
                 raise ValueError(f"{name} has changed")
-        return Step(kind=home.parent.name, key=home.name, folder=home / "files", **stored["step"])
+        return _step(home, stored)
+
+
+def read_record(home: Path) -> Step:
+    """Read a step without the cost of checking its files."""
+    with _reading(home) as stored:
+        return _step(home, stored)
+
+
+def _step(home: Path, stored: dict[str, Any]) -> Step:
+    fields = stored["step"]
+    basis = stored.get("basis") or {
+        "from_first_release": True,
+        "models": fallbacks_in(fields["warnings"]),
+    }
+    return Step(kind=home.parent.name, key=home.name, folder=home / "files", **fields, **basis)
+
+
+@contextmanager
+def _reading(home: Path) -> Iterator[dict[str, Any]]:
+    try:
+        stored = json.loads((home / "step.json").read_bytes())
+        check_format(home, stored["format"], STEP_FORMAT)
+        yield stored
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise ClefkitError(
             f"The cached step {home} is damaged ({error}). Delete that folder and build again. "

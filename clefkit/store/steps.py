@@ -4,23 +4,25 @@ import re
 import shutil
 import tempfile
 import time
-import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
-from clefkit import registry
-from clefkit.api import Context, ImageFile, Metric, Reporter
+from clefkit.api import ImageFile, Reporter
+from clefkit.api.stamps import ImageChangedError, require_unchanged
 from clefkit.errors import ClefkitError
+from clefkit.store.code import CodeReader, note_imports
 from clefkit.store.files import commit_folder, explaining_full_disk
-from clefkit.store.keys import digest
+from clefkit.store.keys import digest, paths_in
+from clefkit.store.reuse import Basis, choose, next_name
+from clefkit.store.scratch import remove_scratch
+from clefkit.store.step_context import StepContext, StillUnavailable
+from clefkit.store.step_context import Work as Work
 from clefkit.store.step_files import Step, read_step, seal_step
 from clefkit.store.team import current_team
 
-Work = Callable[[Path, Context], None]
+_KEY_ALONE = Basis()
 
 
 class StepCache(Reporter):
@@ -37,29 +39,54 @@ class StepCache(Reporter):
         """The data set's splits, once it is loaded."""
         self.journal: Callable[[Sequence[str]], None] | None = None
         """Is told the name of each step before its work begins."""
+        self.refit: str | None = None
+        """Under `--refit`, the ID that tells its steps from those which it does again."""
+        self.preferred: Collection[str] = ()
+        """The steps of the run that is built again, which keeps them where a key has several."""
+        self.unavailable: set[str] = set()
+        """The models that this build has failed to get from the hub."""
+        self.code = CodeReader(self)
+        self._settled: dict[Path, str] = {}
+        self._contents: dict[Path, str] = {}
 
     def run(
-        self, kind: str, key: Mapping[str, Any], work: Work, rehearsal: Step | None = None
+        self,
+        kind: str,
+        key: Mapping[str, Any],
+        work: Work,
+        rehearsal: Step | None = None,
+        basis: Basis = _KEY_ALONE,
     ) -> Step:
         """Return the step with this key, doing the work only if nobody has."""
         if not re.fullmatch(r"[\w-]+", kind):
             raise ClefkitError(f"'{kind}' cannot name a kind of step: use letters, digits and '-'.")
-        name = digest(key)
+        files = [path for path in paths_in(key) if not path.is_relative_to(self.root)]
+        for path in files:
+            self._contents.setdefault(path, digest(path))
+        home = self.root / kind / digest(key)
         with explaining_full_disk(self.root):
-            self._enter([f"{kind}/{name}"])
-            team = current_team()
+            if self.journal:
+                self.journal([])  # From here on, nothing is cleaned away.
             # Only the leader looks: a network disk would remember that the folder was missing.
-            if not team.from_leader((self.root / kind / name).is_dir):
-                self._make(self.root / kind / name, work, rehearsal)
+            name, lacking = current_team().from_leader(lambda: self._look(home, basis))
+            if name is None or lacking:
+                name = self._make(home, work, rehearsal, basis, files)
         if (step := self.find(kind, name)) is None:
             raise ClefkitError(
                 f"{self.root / kind / name} is missing. It was deleted during the build, or the "
                 "processes do not share this folder."
             )
-        self._enter(step.uses)
+        self._settled[home] = name
+        self._enter([step.name, *step.uses])
         for message in step.warnings:
             self.warn(message)
+        if basis.code and not basis.code.made(step):
+            self.warn(basis.code.warning)
         return step
+
+    def reusable(self, kind: str, key: Mapping[str, Any], basis: Basis = _KEY_ALONE) -> Step | None:
+        """Return the step that `run` would find, were the hub as it was."""
+        return choose(self.root / kind / digest(key), basis, self.refit, self.preferred)
 
     def find(self, kind: str, key: str) -> Step | None:
         home = self.root / kind / key
@@ -84,14 +111,29 @@ class StepCache(Reporter):
         if new and self.journal:
             self.journal(new)
 
-    def _make(self, home: Path, work: Work, rehearsal: Step | None) -> None:
+    def _look(self, home: Path, basis: Basis) -> tuple[str | None, set[str]]:
+        """Return the name of a step to reuse, and the models for which to try the hub first."""
+        if (name := self._settled.get(home)) and home.with_name(name).is_dir():
+            return name, set()
+        if (step := choose(home, basis, self.refit, self.preferred)) is None:
+            return None, set()
+        stays = basis.fitted or step.fallbacks <= self.unavailable
+        return step.key, set() if stays else step.fallbacks
+
+    def _make(
+        self, home: Path, work: Work, rehearsal: Step | None, basis: Basis, files: Sequence[Path]
+    ) -> str:
         """Every process of a team does the work. The leader locks, and commits its own result."""
         team = current_team()
         with ExitStack() as stack:
             if team.leads:
                 stack.enter_context(self._lock(home))
-            if team.from_leader(home.is_dir):
-                return
+            earlier, lacking = team.from_leader(lambda: self._look(home, basis))
+            if earlier and not lacking:
+                return earlier
+            home = home.with_name(team.from_leader(lambda: next_name(home)))
+            if self.journal:
+                self.journal([f"{home.parent.name}/{home.name}"])
             partial, scratch = home.with_suffix(".partial"), home.with_suffix(".scratch")
             if team.leads:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -100,14 +142,28 @@ class StepCache(Reporter):
                 partial = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 scratch = partial / "scratch"
             (partial / "files").mkdir(parents=True)
-            context = _StepContext(self, scratch, rehearsal.facts if rehearsal else {})
+            facts = rehearsal.facts if rehearsal else {}
+            context = StepContext(self, scratch, facts, basis, lacking)
             started = time.perf_counter()
-            work(partial / "files", context)
+            try:
+                work(partial / "files", context)
+            except StillUnavailable as stop:
+                if stop.args[0] is not context or earlier is None:
+                    raise  # It ends the step around this one.
+                return earlier
+            finally:
+                note_imports()
             if team.leads:
-                seal_step(partial, context.outcome(time.perf_counter() - started))
+                _require_same_images(basis.images, scratch)
+                context.note_changes(path for path in files if self._has_changed(path))
+                seal_step(partial, context.outcome(time.perf_counter() - started), context.basis())
                 commit_folder(partial, home)
-                shutil.rmtree(scratch, ignore_errors=True)
+                remove_scratch(scratch)
         team.meet()
+        return home.name
+
+    def _has_changed(self, path: Path) -> bool:
+        return path.exists() and digest(path) != self._contents[path]
 
     def _lock(self, home: Path) -> AbstractContextManager[object]:
         from filelock import FileLock, Timeout  # Slow to import, and scoring seldom needs it.
@@ -123,66 +179,12 @@ class StepCache(Reporter):
             return lock.acquire()
 
 
-class _StepContext(Context):
-    def __init__(self, cache: StepCache, scratch: Path, rehearsal: Mapping[str, Any]) -> None:
-        self._cache = cache
-        self._rehearsal = rehearsal
-        self._scratch = scratch
-        self.facts: dict[str, Any] = {}
-        self.warnings: dict[str, None] = {}
-        self.uses: dict[str, None] = {}
-
-    def outcome(self, seconds: float) -> dict[str, Any]:
-        return {
-            "id": uuid.uuid4().hex,
-            "seconds": round(seconds, 2),
-            "facts": self.facts,
-            "warnings": list(self.warnings),
-            "uses": list(self.uses),
-        }
-
-    @property
-    def scratch(self) -> Path:
-        self._scratch.mkdir(exist_ok=True)
-        return self._scratch
-
-    @property
-    def rehearsal(self) -> Mapping[str, Any]:
-        return self._rehearsal
-
-    def metric(self, spec: str) -> Metric:
-        metric: Metric = registry.create("metric", spec)
-        return metric
-
-    def whole_splits(self, images: Sequence[ImageFile]) -> Sequence[Sequence[ImageFile]]:
-        rest = {image.digest: image for image in images}
-        splits = []
-        for split in self._cache.splits:
-            if [image for image in split if rest.pop(image.digest, None)]:
-                splits.append(split)
-        return [*splits, list(rest.values())] if rest else splits
-
-    def note(self, message: str) -> None:
-        self._cache.note(message)
-
-    def warn(self, message: str) -> None:
-        self.warnings[message] = None
-        self._cache.warn(message)
-
-    def progress(
-        self, description: str, total: int
-    ) -> AbstractContextManager[Callable[[int], None]]:
-        return self._cache.progress(description, total)
-
-    def record(self, **facts: Any) -> None:
-        self.facts.update(to_jsonable_python(facts, fallback=lambda array: array.tolist()))
-
-    def shared(self, kind: str, key: Mapping[str, Any], work: Work) -> Path:
-        step = self._cache.run(f"shared-{kind}", key, work)
-        self.facts.update(step.facts)
-        self.warnings.update(dict.fromkeys(step.warnings))
-        self.uses.update(dict.fromkeys([*step.uses, f"{step.kind}/{step.key}"]))
-        return step.folder
-
-    def has_shared(self, kind: str, key: Mapping[str, Any]) -> bool:
-        return (self._cache.root / f"shared-{kind}" / digest(key)).is_dir()
+def _require_same_images(images: Sequence[ImageFile], scratch: Path) -> None:
+    """`ImageFile.open` checks too, but a plugin may read the file by its path."""
+    try:
+        for image in images:
+            require_unchanged(image.path, image.digest)
+    except ImageChangedError as error:
+        if error.rewritten:  # Its checkpoints may have learned from the wrong pixels.
+            remove_scratch(scratch)
+        raise

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from clefkit.api import Evaluation, ImageFile, Metric, Reporter
+from clefkit.store.versions import version_of
 from clefkit.testing import specimens
 from clefkit.testing.verdict import blaming, check_batches, check_order, require, require_same
 
@@ -18,6 +19,9 @@ Measure = Callable[[Evaluation[Any]], Iterable[float | None]]
 def check_metric(metric: Metric, work: Path) -> None:
     with blaming("has a signature", "`settings` must return JSON values"):
         json.dumps(dict(metric.settings()))
+    with blaming("has a signature", "`model_sources` must map settings to paths or hub names"):
+        for source in metric.model_sources().values():
+            version_of(source)
     images = specimens.unseen_images(work / "images")
     whole = _evaluation(metric, images)
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Literal
 
 from pydantic import Field
 
-from clefkit.api import Weights
+from clefkit.api import PretrainedModel, Weights
 from clefkit_plugins.captioners.trained import TrainedCaptioner, View
+from clefkit_plugins.stated_models import transformers_model
 
 if TYPE_CHECKING:
     from clefkit_plugins.networks.caption_decoder import Decoder
@@ -51,6 +52,11 @@ class EncoderDecoder(TrainedCaptioner):
     def models(self) -> list[str]:
         from_hub = self.init is None and not isinstance(self.decoder_source, Path)
         return super().models() + ([self.decoder] if from_hub else [])
+
+    def pretrained_models(self) -> list[PretrainedModel]:
+        weights = self.init or self.decoder_source
+        decoder = transformers_model(self.decoder, weights, "decoder", "decoder_weights")
+        return [*super().pretrained_models(), decoder]
 
     def view(self) -> View:
         return View(

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
@@ -16,6 +16,7 @@ from clefkit.api import (
     Context,
     FinishedRun,
     ImageFile,
+    PretrainedModel,
     TrainingData,
     TrainingOptions,
 )
@@ -105,6 +106,10 @@ class TrainedCaptioner(DecodingOptions, TrainingOptions, BackboneOptions, Captio
 
     def models(self) -> list[str]:
         return self.backbone_models() if self.init is None else []
+
+    def pretrained_models(self) -> list[PretrainedModel]:
+        backbone = self.pretrained_backbone()
+        return [replace(backbone, weights=self.init or backbone.weights)]
 
     def metrics(self) -> list[str]:
         return [self.stop_on] * (self.stop_on != "loss") + [self.reward] * (self.loss == "scst")

@@ -1,6 +1,7 @@
 """A pretrained vision-language model, prompted as it is or fine-tuned."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -14,6 +15,7 @@ from clefkit.api import (
     Context,
     FinishedRun,
     ImageFile,
+    PretrainedModel,
     TrainingData,
     TrainingOptions,
     UnavailableError,
@@ -21,6 +23,7 @@ from clefkit.api import (
 )
 from clefkit_plugins.captioners.decoding import DecodingOptions
 from clefkit_plugins.concept_names import concept_names
+from clefkit_plugins.stated_models import transformers_model
 
 _GUIDE_WEIGHT = 0.15
 
@@ -110,6 +113,13 @@ class Vlm(DecodingOptions, TrainingOptions, Captioner):
         # Even random weights need the model's settings and processor.
         own = [] if isinstance(self.weights, Path) else [self.model]
         return own + (self.retriever().backbone_models() if self.neighbours else [])
+
+    def pretrained_models(self) -> list[PretrainedModel]:
+        own = transformers_model(self.model, self.weights, "model", "weights")
+        backbone = replace(
+            self.retriever().pretrained_backbone(), weights_option="backbone_weights"
+        )
+        return [own, backbone] if self.neighbours else [own]
 
     def prepare(self, context: Context) -> None:
         if self.concepts is not None:

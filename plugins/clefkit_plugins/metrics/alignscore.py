@@ -30,6 +30,10 @@ class AlignScore(PreparedMetric):
     """A name on the hub, or a folder, that holds AlignScore-base.ckpt. RoBERTa's config.json and
     tokenizer.json are read from the folder if both are there, and fetched otherwise."""
 
+    def model_sources(self) -> dict[str, str]:
+        is_whole = _has_backbone(Path(self.model).expanduser())
+        return {"model": self.model} | ({} if is_whole else {"backbone": _BACKBONE})
+
     def comparer(self, references: Sequence[str], reporter: Reporter) -> Comparer:
         sentences = _sentence_splitter()
         folder = fetch_model(self.model, reporter, weights=(_CHECKPOINT,), settings=())
@@ -74,8 +78,12 @@ def _sentence_splitter() -> Splitter:
     return split
 
 
+def _has_backbone(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in _BACKBONE_FILES)
+
+
 def _backbone_folder(folder: Path, reporter: Reporter) -> Path:
-    if all((folder / name).is_file() for name in _BACKBONE_FILES):
+    if _has_backbone(folder):
         return folder
     config, tokenizer = _BACKBONE_FILES
     try:

@@ -73,6 +73,9 @@ class BertScore(PreparedMetric):
     def settings(self) -> Mapping[str, Any]:
         return {"model": self._source(), "layer": self._layer(), "idf": self.idf}
 
+    def model_sources(self) -> dict[str, str]:
+        return {"model": self._source()}
+
     def load_encoder(self, reporter: Reporter) -> "TokenEncoder":
         """Load the model, for a caller that compares many texts. It takes them cleaned."""
         folder = fetch_model(self._source(), reporter)

@@ -17,6 +17,9 @@ class Bleurt(PreparedMetric):
     model: str = "lucadiliello/BLEURT-20-D12"
     """A BLEURT-20 model in the format of bleurt-pytorch: a name on the hub, or a folder."""
 
+    def model_sources(self) -> dict[str, str]:
+        return {"model": self.model}
+
     def comparer(self, references: Sequence[str], reporter: Reporter) -> Comparer:
         if find_spec("sentencepiece") is None:
             raise UnavailableError(

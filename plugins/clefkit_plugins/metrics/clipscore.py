@@ -23,6 +23,9 @@ class ClipScore(ImageTextMetric):
     prefix: str = "A photo depicts"
     """Words put before every caption, as the metric's authors do."""
 
+    def model_sources(self) -> dict[str, str]:
+        return {"model": self.model}
+
     def load_encoder(self, reporter: Reporter) -> "DualEncoder":
         folder = fetch_model(self.model, reporter)
         from clefkit_plugins.networks.clip import Clip

@@ -34,6 +34,11 @@ class MedCat(PreparedMetric):
         found = pack_id(path) if path else OFFICIAL_PACK_ID
         return {} if found == OFFICIAL_PACK_ID else {"pack": found}
 
+    def model_sources(self) -> dict[str, Path]:
+        """One's own pack may have no ID, or keep it through edits. The official one is huge."""
+        path = self._path()
+        return {"pack": path} if path and self.is_substitute() else {}
+
     def is_substitute(self) -> bool:
         return bool(self.settings())
 

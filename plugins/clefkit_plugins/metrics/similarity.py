@@ -30,6 +30,9 @@ class Similarity(ImageTextMetric):
     """Give an empty caption 0, as the organisers do from 2026. In 2025 they embedded it like any
     other, and gave 1 if the reference was empty too."""
 
+    def model_sources(self) -> dict[str, str]:
+        return {"model": self.model}
+
     def _settle_empty(self, values: Iterable[float], evaluation: Evaluation[str]) -> list[float]:
         rows = zip(super()._settle_empty(values, evaluation), evaluation.predicted, strict=True)
         return [0.0 if self.zero_if_empty and not caption else value for value, caption in rows]

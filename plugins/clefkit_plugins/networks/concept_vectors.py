@@ -33,6 +33,7 @@ def fetch_name_encoder(name: str, weights: Weights, context: Context) -> Path | 
                 f"{problem}\nCheck text_model and the network; or pass text_weights=FOLDER for a "
                 "local copy, or text_weights=none to start from random concept vectors."
             ) from error
+        context.record_model(name, "fallback")
         context.warn(f"{problem} As text_weights=optional, the concept vectors start RANDOM.")
         return None
 

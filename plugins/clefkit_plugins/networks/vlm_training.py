@@ -33,7 +33,7 @@ def prepare(options: Vlm, context: Context) -> None:
 def fit(options: Vlm, data: TrainingData, folder: Path, context: Context) -> None:
     learned = [example for example in data.train if example.caption.strip()]
     store_hints(options, learned, folder, context)
-    base = _fetch(options, context)  # After the backbone, so that `weights` on record is its.
+    base = _fetch(options, context)
     processor = vlm_files.load_processor(base, tiles=options.tiles)
     (spelling := folder / vlm_files.SPELLING).mkdir()
     captions = [example.caption for example in learned]

@@ -6,8 +6,16 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from clefkit.api import Context, DraftOptions, TrainingData, TrainingOptions, Weights
+from clefkit.api import (
+    Context,
+    DraftOptions,
+    PretrainedModel,
+    TrainingData,
+    TrainingOptions,
+    Weights,
+)
 from clefkit_plugins.captioners.decoding import DecodingOptions
+from clefkit_plugins.stated_models import transformers_model
 
 
 class Source(NamedTuple):
@@ -43,6 +51,9 @@ class Rewriting(DecodingOptions, TrainingOptions, DraftOptions):
 
     def models(self) -> list[str]:
         return [] if isinstance(self.weights, Path) else [self.model]
+
+    def pretrained_models(self) -> list[PretrainedModel]:
+        return [transformers_model(self.model, self.weights, "model", "weights")]
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.networks import rewriter_training

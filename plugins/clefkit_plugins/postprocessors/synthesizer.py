@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -14,6 +15,7 @@ from clefkit.api import (
     FinishedRun,
     PostProcessor,
     Predictions,
+    PretrainedModel,
     TrainingData,
     Weights,
 )
@@ -52,6 +54,10 @@ class Synthesizer(Rewriting, PostProcessor):
 
     def models(self) -> list[str]:
         return super().models() + (self._backbone.backbone_models() if self.neighbours else [])
+
+    def pretrained_models(self) -> list[PretrainedModel]:
+        backbone = replace(self._backbone.pretrained_backbone(), weights_option="backbone_weights")
+        return super().pretrained_models() + ([backbone] if self.neighbours else [])
 
     def prepare(self, context: Context) -> None:
         from clefkit.nn import fetch_encoder

@@ -7,7 +7,16 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike
 from pydantic import Field
 
-from clefkit.api import Concepts, ConceptScores, Context, ImageFile, TrainingData, Weights
+from clefkit.api import (
+    Concepts,
+    ConceptScores,
+    Context,
+    ImageFile,
+    PretrainedModel,
+    TrainingData,
+    Weights,
+)
+from clefkit_plugins.stated_models import transformers_model
 from clefkit_plugins.taggers.cnn import Cnn
 
 
@@ -30,6 +39,10 @@ class Contrastive(Cnn):
     def models(self) -> list[str]:
         from_hub = self.text_weights in ("required", "optional")
         return [*super().models(), *([self.text_model] if from_hub else [])]
+
+    def pretrained_models(self) -> list[PretrainedModel]:
+        text = transformers_model(self.text_model, self.text_weights, "text_model", "text_weights")
+        return [*super().pretrained_models(), text]
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.networks.concept_vectors import fetch_name_encoder

@@ -1,0 +1,37 @@
+"""Keeps a build from giving other models to a run that other runs use."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from clefkit.errors import ClefkitError
+from clefkit.store.manifest import Manifest
+from clefkit.store.runs import open_run, run_folders
+
+
+def manifest_in(folder: Path) -> Manifest | None:
+    with suppress(ClefkitError):  # A damaged run can still be replaced.
+        return open_run(folder).manifest
+    return None
+
+
+def has_other_fits(folder: Path, keys: Iterable[str]) -> bool:
+    """Say whether the run in this folder holds another fit under one of these keys."""
+    manifest, new = manifest_in(folder), set(keys)
+    dropped = {stage.fit_key for stage in manifest.stages} - new if manifest else set()
+    return not {_shared_part(key) for key in dropped}.isdisjoint(map(_shared_part, new))
+
+
+def refuse_if_used(folder: Path) -> None:
+    for other in run_folders(folder.parent) if folder.exists() else ():
+        if other != folder and (manifest := manifest_in(other)):
+            used = {stage.options[key] for stage in manifest.stages for key in stage.upstream}
+            if f"@{folder.name}" in used:
+                raise ClefkitError(
+                    f"The run '{other.name}' uses @{folder.name}, and may no longer predict once "
+                    "that has other models. Choose another --name, or pass --force to replace it."
+                )
+
+
+def _shared_part(key: str) -> str:
+    return key.partition("-")[0]

@@ -1,0 +1,119 @@
+"""What a plugin states about the models that it starts from, in the form of a stage's record."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from clefkit import registry
+from clefkit.api import Metric, PretrainedModel
+from clefkit.api.systems import System
+from clefkit.errors import ClefkitError
+from clefkit.spec import format_value
+from clefkit.store.keys import paths_in
+from clefkit.store.manifest import StageRecord
+
+_RANDOM = ("random", "fallback")
+_ORIGINS = {"required": "pretrained", "optional": "pretrained", "none": "random"}
+
+
+def metrics_of(plugin: System) -> list[Metric]:
+    return [registry.create("metric", spec) for spec in plugin.metrics()]
+
+
+def with_statements(record: StageRecord, plugin: System, loaded: Mapping[str, str]) -> StageRecord:
+    """Fill in the record's models. `loaded` is what the fit gave to `context.record_model`."""
+    facts, random = dict(record.facts), []
+    models: dict[str, str] = {}
+    stated = plugin.pretrained_models()
+    for model in stated:
+        origin = _origin(model, loaded)
+        # `weights` is of whichever model was loaded last. Any other fact is the plugin's own word.
+        if model.weights_option != "weights":
+            origin = facts.get(model.weights_option, origin)
+        facts[model.weights_option] = origin
+        if origin == "random":
+            random.append(model.name or record.label)
+        if isinstance(model.weights, Path) or model.weights in _ORIGINS:
+            models |= {model.name_option: model.name} if model.name else {}
+            is_local = isinstance(model.weights, Path)
+            path = record.options.get(model.weights_option, model.weights)
+            models[model.weights_option] = str(path) if is_local else origin
+    known = {_plain(model.name) for model in stated if model.name}
+    unnamed = any(model.name is None for model in stated)
+    for name, origin in loaded.items():
+        if _plain(name) not in known and not (unnamed and origin == "local"):
+            known.add(_plain(name))
+            models[name] = "random" if origin in _RANDOM else origin
+            random += [name] * (origin in _RANDOM)
+    if not stated and (random or facts.get("weights") == "random"):
+        facts["weights"], random = "random", random or [record.label]
+    if others := [name for name in plugin.models() if _plain(name) not in known]:
+        models["models"] = format_value(others)
+    claimed = {model.weights_option for model in stated}
+    for key, value in plugin:
+        if key in record.upstream or (key not in claimed and paths_in(value)):
+            models[key] = format_value(record.options.get(key, value))
+    models |= _of_metrics(record, plugin)
+    return record.model_copy(update={"facts": facts, "models": models, "random_weights": random})
+
+
+def restated(record: StageRecord, fallbacks: Mapping[str, str]) -> StageRecord:
+    """Return a record with its models. For one of release 0.1.0, the installed plugin is asked."""
+    if record.models is not None:
+        return record
+    models = {key: format_value(record.options[key]) for key in record.upstream}
+    if record.kind not in registry.GROUP_OF_KIND:  # A run or a file as a member.
+        models = {key: format_value(value) for key, value in record.options.items()}
+        return record.model_copy(update={"models": models})
+    try:
+        plugin = _plugin_of(record)
+        names = {_plain(model.name or "") for model in plugin.pretrained_models()}
+        names |= set(map(_plain, plugin.models()))
+        own = {name: origin for name, origin in fallbacks.items() if name in names}
+        return with_statements(record, plugin, own)
+    except Exception:  # The plugin is gone, or its code meets options that it never checked.
+        models["models"] = f"unknown without {record.package} {record.version}"
+        random = [record.label] * (record.facts.get("weights") == "random")
+        return record.model_copy(update={"models": models, "random_weights": random})
+
+
+def _plugin_of(record: StageRecord) -> System:
+    cls = registry.find(record.kind, record.plugin).cls
+    if cls.revision != record.revision or not issubclass(cls, System):
+        raise ClefkitError(f"Another revision of '{record.plugin}' is installed.")
+    # Option by option, as the runs that it used may be gone. They stay as the text `@RUN`.
+    types: dict[str, Any] = {key: field.annotation for key, field in cls.model_fields.items()}
+    options = {
+        key: value if key in record.upstream else TypeAdapter(types[key]).validate_python(value)
+        for key, value in record.options.items()
+    }
+    return cls.model_construct(**options)
+
+
+def _origin(model: PretrainedModel, loaded: Mapping[str, str]) -> str:
+    if isinstance(model.weights, Path):
+        return "local"
+    if model.weights == "optional" and loaded.get(_plain(model.name or "")) in _RANDOM:
+        return "random"
+    return _ORIGINS.get(str(model.weights), str(model.weights))
+
+
+def _of_metrics(record: StageRecord, plugin: System) -> dict[str, str]:
+    named: dict[str, list[Any]] = {}
+    for key, value in _metric_models(record, plugin):
+        named.setdefault(key, []).append(value)
+    return {key: format_value(values) for key, values in named.items()}
+
+
+def _metric_models(record: StageRecord, plugin: System) -> Iterator[tuple[str, Any]]:
+    for at, metric in enumerate(metrics_of(plugin)):
+        settings = record.metrics[at][1] if record.metrics else metric.settings()
+        for key in metric.model_sources().keys() & settings.keys():
+            yield f"{metric.name}.{key}", settings[key]
+
+
+def _plain(name: str) -> str:
+    """timm's models go by two names."""
+    return name.removeprefix("timm/")

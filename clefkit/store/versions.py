@@ -1,0 +1,40 @@
+"""Which version of a model is here: a file or folder by its content, a hub model by its commit."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from clefkit.store.keys import digest
+
+
+def local_path(source: str | Path) -> Path | None:
+    # Not through pathlib, which raises for a name that cannot be a path.
+    expanded = os.path.expanduser(source)  # noqa: PTH111
+    return Path(expanded) if os.path.exists(expanded) else None  # noqa: PTH110
+
+
+def version_of(source: str | Path) -> str | None:
+    """Return None for a model that is not on this machine. The network is never asked."""
+    if path := local_path(source):
+        return f"sha256-{digest(path)}"
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    # The hub's client rewrites this file whenever it fetches, and has no quick call to read it.
+    ref = Path(HF_HUB_CACHE, f"models--{str(source).replace('/', '--')}", "refs", "main")
+    try:
+        return ref.read_text(encoding="ascii").strip() or None
+    except (OSError, ValueError):
+        return None
+
+
+def untouched_since(sources: Iterable[str | Path], record: Path) -> bool:
+    """Say whether the local ones among these are older than a file that recorded no versions."""
+    roots = filter(None, map(local_path, sources))
+    paths = [path for root in roots for path in _parts(root)]
+    moment = record.stat().st_mtime_ns
+    return all(max(one.st_mtime_ns, one.st_ctime_ns) <= moment for one in map(Path.stat, paths))
+
+
+def _parts(path: Path) -> list[Path]:
+    inner = [one for one in path.iterdir() if one.name[0] != "."] if path.is_dir() else []
+    return [path, *(part for one in inner if one.exists() for part in _parts(one))]
