@@ -46,6 +46,17 @@ class Sayer(Captioner):
 def clefkit_plugins():
     return [Sayer]
 """
+PRESET = """
+from clefkit.api import hookimpl
+from clefkit_plugins.taggers.frequent import Frequent
+
+class Preset(Frequent):
+    name = "preset"
+
+@hookimpl
+def clefkit_plugins():
+    return [Preset]
+"""
 LAYOUTS = {
     "package": ("sayers.plugin", "sayers.parts.words"),
     "modules": ("sayers", "sayers_words"),
@@ -215,6 +226,22 @@ def test_a_fit_of_the_first_release_is_compared_by_its_class_file(edit):
         file.write("# An edit.\n")
     restart()
     assert "has changed" in said("a")[1][0]
+
+
+def test_a_module_that_is_newer_than_a_fit_of_the_first_release_is_noticed(edit):
+    said("a")
+    as_the_first_release(source=digest([file_digest(Path("site/sayers/plugin.py"))]))
+    assert said("a") == ("old", [])
+    edit("newer")
+    assert "has changed" in said("a")[1][0]
+
+
+def test_a_bundled_base_class_is_not_warned_of(edit, install, reporter):
+    install("presets", "sayers_preset", PRESET)
+    build("data", "preset", name="a")
+    as_the_first_release(source="a hash that holds an earlier release's file")
+    clefkit.predict("a", "data/test", reporter=reporter)
+    assert reporter.warnings == []
 
 
 def test_a_bundled_plugins_code_is_never_warned_of(edit, reporter):

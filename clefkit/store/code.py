@@ -7,7 +7,7 @@ import ast
 import inspect
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import distribution, distributions
@@ -18,6 +18,7 @@ from clefkit.api import Plugin, Reporter
 from clefkit.api.systems import System
 from clefkit.store.keys import content_of, digest
 from clefkit.store.step_files import Step
+from clefkit.store.versions import untouched_since
 
 _LARGEST_READ = 2**24
 """A larger file in a package, such as weights, counts by its size."""
@@ -30,15 +31,22 @@ _imported: dict[str, tuple[object, str]] = {}
 class Code:
     name: str
     digest: str
-    class_digest: str | None = None
-    """Of the files of a plugin's classes, which is all that release 0.1.0 recorded."""
+    classes: Sequence[Path] = ()
+    """The files of a plugin's classes, which are all that release 0.1.0 hashed."""
+    files: Sequence[Path] = ()
 
     def made(self, step: Step) -> bool:
         """Say whether, for all that is known, the step was made by this code."""
-        if step.from_first_release:
-            known = self.class_digest and step.kind == "fit"
-            return not known or step.facts.get("source") == self.class_digest
-        return step.code in (None, self.digest)
+        if not step.from_first_release:
+            return step.code in (None, self.digest)
+        own = [file for file in self.classes if file in self.files]
+        if step.kind != "fit" or not own:
+            return True
+        if not untouched_since(own, step.record):  # Edited, or only copied or installed again.
+            return step.facts.get("source") == digest(self.classes)
+        # The hash also held the files of bundled base classes, which every release changes.
+        is_same = len(own) < len(self.classes) or step.facts.get("source") == digest(self.classes)
+        return is_same and untouched_since(self.files, step.record)
 
     @property
     def warning(self) -> str:
@@ -55,14 +63,16 @@ class CodeReader:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._digests: dict[str, str] = {}
+        self._files: dict[str, Collection[Path]] = {}
 
     def of_plugin(self, plugin: System, metrics: Sequence[Plugin]) -> Code | None:
         """Return the code of a plugin, of the plugins that it inherits from, and of its metrics."""
         classes = [cls for one in (plugin, *metrics) for cls in type(one).__mro__]
         if not (packages := _outside(one.__module__ for one in classes if issubclass(one, Plugin))):
             return None
-        class_digest = _class_digest(plugin) if _outside([type(plugin).__module__]) else None
-        return Code(plugin.name, digest(list(map(self._digest, packages))), class_digest)
+        whole = digest(list(map(self._digest, packages)))
+        files = [file for package in packages for file in self._files[package]]
+        return Code(plugin.name, whole, _class_files(plugin), files)
 
     def of_function(self, function: object) -> Code | None:
         """Return the code of a function, and of any that a `partial` hands to it."""
@@ -71,7 +81,8 @@ class CodeReader:
 
     def _digest(self, package: str) -> str:
         if package not in self._digests:
-            self._digests[package] = digest(sorted(self._running(_read(package))))
+            self._files[package] = files = _read(package)
+            self._digests[package] = digest(sorted(self._running(files)))
         return self._digests[package]
 
     def _running(self, files: Mapping[Path, tuple[str, str]]) -> Iterator[tuple[str, str]]:
@@ -188,11 +199,11 @@ def _installed_in(folder: Path) -> dict[str, int]:
     }
 
 
-def _class_digest(plugin: System) -> str | None:
+def _class_files(plugin: System) -> list[Path]:
     classes = [cls for cls in type(plugin).__mro__ if issubclass(cls, System)]
     own = [cls for cls in classes if not cls.__module__.startswith("clefkit.")]
     try:
         files = [Path(inspect.getfile(cls)) for cls in own]
     except (OSError, TypeError):  # A class from a notebook has no file.
-        return None
-    return digest([file for file in files if file.is_file()])
+        return []
+    return [file for file in files if file.is_file()]

@@ -39,9 +39,9 @@ class StepContext(Context):
         self._scratch = scratch
         self._basis = basis
         self._lacking = lacking
-        self._facts: dict[str, Any] = {}
-        self._warnings: dict[str, None] = {}
-        self._uses: dict[str, None] = {}
+        self.facts: dict[str, Any] = {}
+        self.warnings: dict[str, None] = {}
+        self.uses: dict[str, None] = {}
         self._models: dict[str, str] = {}
         self._versions: dict[str, str | None] = {}
         self._reusable = True
@@ -51,9 +51,9 @@ class StepContext(Context):
         return {
             "id": uuid.uuid4().hex,
             "seconds": round(seconds, 2),
-            "facts": self._facts,
-            "warnings": list(self._warnings),
-            "uses": list(self._uses),
+            "facts": self.facts,
+            "warnings": list(self.warnings),
+            "uses": list(self.uses),
         }
 
     def basis(self) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class StepContext(Context):
         self._cache.note(message)
 
     def warn(self, message: str) -> None:
-        self._warnings[message] = None
+        self.warnings[message] = None
         self._cache.warn(message)
 
     def progress(
@@ -113,7 +113,7 @@ class StepContext(Context):
         return self._cache.progress(description, total)
 
     def record(self, **facts: Any) -> None:
-        self._facts.update(to_jsonable_python(facts, fallback=lambda array: array.tolist()))
+        self.facts.update(to_jsonable_python(facts, fallback=lambda array: array.tolist()))
 
     def record_model(self, name: str, weights: str, *, repository: str | None = None) -> None:
         self._models[name] = weights
@@ -136,9 +136,9 @@ class StepContext(Context):
         step = self._cache.run(f"shared-{kind}", key, work, basis=basis)
         if code and not code.made(step):
             self.warn(code.warning)  # So that it is repeated with the step that rests on it.
-        self._facts.update(step.facts)
-        self._warnings.update(dict.fromkeys(step.warnings))
-        self._uses.update(dict.fromkeys([*step.uses, step.name]))
+        self.facts.update(step.facts)
+        self.warnings.update(dict.fromkeys(step.warnings))
+        self.uses.update(dict.fromkeys([*step.uses, step.name]))
         self._reusable &= step.reusable
         if not (basis.fitted and step.name in basis.fitted.uses):
             self._versions |= step.versions
