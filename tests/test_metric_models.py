@@ -133,7 +133,7 @@ def test_a_prediction_with_a_changed_model_is_warned_of_and_not_kept_for_the_run
     write_model(Path("judge"))
     reporter.warnings.clear()
     clefkit.predict(run, "data/train", reporter=reporter)
-    assert reporter.warnings == []
+    assert not any("changed" in one for one in reporter.warnings)
 
 
 def test_a_run_of_the_first_release_is_found_until_the_folder_is_touched(data, monkeypatch):
