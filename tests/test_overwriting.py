@@ -111,7 +111,8 @@ def test_csv_text_never_goes_under_another_formats_name(work, cli, command):
 
 def test_a_run_predicts_from_a_read_only_runs_folder(monkeypatch, toys):
     data = by_split("d")
-    baseline(data, name="a", taggers=["nearest"])
+    first = baseline(data, name="first", taggers=["nearest"])
+    clefkit.build_run(clefkit.Recipe.load(first.folder), name="a", refit=True)
     baseline(data, name="b", taggers=["@a", "frequent"], ensemble="union")
     run = baseline(data, name="c", taggers=["@b", "frequent"], ensemble="union")
     before = sorted(Path("runs").rglob("*"))

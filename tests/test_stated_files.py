@@ -102,3 +102,10 @@ def test_a_pooled_folder_that_is_stated_as_test_gives_only_test():
     images(download_2026() / "dev_concept/images", ORIGINAL)
     state('test_images = "d/dev_concept/images"')
     assert hashes("d") == expected
+
+
+def test_a_data_folders_own_entries_move_with_it():
+    state('concepts = "dev_concept/concepts.csv"', download_2026() / "clefkit.toml")
+    run = baseline("d")
+    moved = clefkit.Recipe.load(run.folder).model_copy(update={"data": Path("d").rename("e")})
+    assert clefkit.build_run(moved).manifest.identity == run.manifest.identity

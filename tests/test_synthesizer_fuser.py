@@ -100,7 +100,7 @@ def test_the_synthesizer_refuses_hints_that_say_nothing(data, tiny):
     for hints, message in [
         ("", "needs concepts=@RUN"),
         (",concepts=@words", "must name a run of taggers"),
-        (",concepts=@tags", "no cui_mapping.csv"),
+        (",concepts=@tags", "such as cui_mapping.csv"),
     ]:
         with pytest.raises(ClefkitError, match=message):
             captions(data, "constant", post=[f"synthesizer:{tiny},neighbours=0{hints}"])

@@ -221,3 +221,14 @@ def test_damaged_input_gives_a_result_or_a_plain_error(content):
     ):
         with suppress(ClefkitError):
             read()
+
+
+def test_a_build_reads_its_data_and_members_in_the_stated_encoding_and_remembers_it(cli):
+    lines = "".join(f"{one.id},Печень {at}\n" for at, one in enumerate(of(ORIGINAL, "valid")))
+    for name in (by_split("d") / "valid_captions.csv", "own.csv"):
+        write(name, f"ID,Caption\n{lines}".encode("cp1251"))
+    command = ("run", "build", "--data", "d", "--captioner", "@own.csv", "--name")
+    assert "pass --encoding" in cli(*command, "guessed").err
+    assert "--encoding" not in cli(*command, "stated", "--encoding", "cp1251").err
+    assert "Печень 3" in Path("runs/stated/run.csv").read_text(encoding="utf-8")
+    assert cli("score", "stated", "--metric", "bleu1", "--json").json["scores"] == {"bleu1": 1}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Data, Devices, Runs, SkipBadImages, Track, Year
+from clefkit.cli.options import AsJson, Data, Devices, Encoding, Runs, SkipBadImages, Track, Year
 from clefkit.cli.recipe import (
     Assignments,
     Captioners,
@@ -37,6 +37,7 @@ def build(
     data: Data = None,
     track: Track = None,
     extra_train: ExtraTrain = None,
+    encoding: Encoding = None,
     edition: Year = None,
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="The run's name; else one is made.")
@@ -71,6 +72,7 @@ def build(
             data=data,
             track=track,
             extra_train=extra_train,
+            encoding=encoding,
             edition=edition,
             skip_bad_images=skip_bad_images,
         )

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from clefkit.api import Reporter
 from clefkit.curation.sheet import Sheet
-from clefkit.data.dataset import name_some
-from clefkit.data.ids import is_image_name
+from clefkit.data.ids import is_image_name, name_some
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 
 CUI = re.compile(r"C[0-9]{7}", re.IGNORECASE)

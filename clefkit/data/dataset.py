@@ -12,7 +12,7 @@ from clefkit.data.discovery.splits import SplitImages
 from clefkit.data.doubts import doubts_of
 from clefkit.data.findings import bullets
 from clefkit.data.folder import DataFolder, joined
-from clefkit.data.ids import name_some as name_some
+from clefkit.data.ids import name_some
 from clefkit.data.reader import gold_doubts, gold_faults
 from clefkit.data.scan import scan_images
 from clefkit.data.sources import require_training_files

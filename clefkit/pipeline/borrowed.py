@@ -8,12 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import Field
+
 from clefkit.api import Context, FinishedRun, ImageFile, Predictions, TrainingData
 from clefkit.api.records import Label
 from clefkit.api.systems import System
 from clefkit.data.columns import EXTRA_COLUMNS
-from clefkit.data.dataset import name_some
 from clefkit.data.findings import bullets
+from clefkit.data.ids import name_some
 from clefkit.data.reader import gold_doubts, read_table
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stage import Output, Stage, identify
@@ -40,6 +42,7 @@ class FileMember(System):
     tasks = ("concepts", "captions")
 
     files: tuple[Path, ...]
+    encoding: str | None = Field(default=None, exclude_if=lambda name: name is None)
 
     def __str__(self) -> str:
         return "@" + ",".join(map(str, self.files))
@@ -94,7 +97,7 @@ class FileStage(_BorrowedStage[FileMember]):
             return {key: row if isinstance(row, str) else tuple(row) for key, row in stored.items()}
         rows: dict[str, Label] = {}
         for file in self.plugin.files:
-            table = read_table(file, self.task)
+            table = read_table(file, self.task, encoding=self.plugin.encoding)
             if faults := table.findings.fatal:
                 raise ClefkitError(f"{file} cannot be a member:{bullets(faults)}")
             for doubt in gold_doubts(table):

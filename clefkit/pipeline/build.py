@@ -188,7 +188,8 @@ def _manifest(job: Job, predictor: Predictor, folder: Path) -> Manifest:
             + dataset.valid.unreadable
             + dataset.test.unreadable,
             track=job.recipe.track,
-            files=job.recipe.files,
+            files=job.files,
+            encoding=job.recipe.encoding,
             sources=job.sources,
             extra=list(job.extra),
         ),

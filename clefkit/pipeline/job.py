@@ -48,6 +48,7 @@ class Job:
     """Fully resolved."""
     task: Task
     data_root: Path
+    files: Files
     sources: list[DataSource]
     extra: Sequence[ExtraRecord]
     dataset: DataSet
@@ -93,8 +94,16 @@ def set_up(
         raise UsageError(f"A run cannot replace @{name}, which it uses. Choose another --name.")
 
     outside = list(dict.fromkeys(Path(one).expanduser().resolve() for one in recipe.extra_train))
-    named = _stated_files(recipe, stated_data)
-    files = open_data(data_root, task, cache, track=recipe.track, files=named, excluded=outside)
+    own, named = _stated_files(recipe, stated_data)
+    files = open_data(
+        data_root,
+        task,
+        cache,
+        track=recipe.track,
+        files=named,
+        excluded=outside,
+        encoding=recipe.encoding,
+    )
     files, edition = with_edition(files, recipe.edition)
     extra = open_extra(outside, files)
     for one in (files, *extra):
@@ -130,7 +139,9 @@ def set_up(
             data=stated_data,
             sample=stated_data is None,
             track=recipe.track,
-            files=named,
+            # The data folder's own entries are read again, and so move with it.
+            files={key: paths for key, paths in named.items() if own.get(key) != paths},
+            encoding=recipe.encoding,
             extra_train=outside,
             edition=edition.name,
             skip_bad_images=recipe.skip_bad_images,
@@ -139,6 +150,7 @@ def set_up(
         ),
         task=task,
         data_root=data_root,
+        files=named,
         sources=sources,
         extra=loaded.extra,
         dataset=dataset,
@@ -158,10 +170,12 @@ def stated_data_of(recipe: Recipe) -> Path | None:
     return configured_data(recipe.data) or (Path.cwd().resolve() if recipe.files else None)
 
 
-def _stated_files(recipe: Recipe, data: Path | None) -> Files:
+def _stated_files(recipe: Recipe, data: Path | None) -> tuple[Files, Files]:
+    """Return the data folder's own `[files]`, and all that apply."""
     if data is None:
-        return {}
-    return located(recipe.files, Path.cwd(), data) or configured_files(data)
+        return {}, {}
+    own = configured_files(data, own_only=True)
+    return own, own | (located(recipe.files, Path.cwd(), data) or configured_files(data))
 
 
 def resolve(

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from clefkit.api import ImageFile, Reporter, TrainingData
-from clefkit.data.dataset import DataSet, name_some
+from clefkit.data.dataset import DataSet
+from clefkit.data.ids import name_some
 from clefkit.pipeline.upstream import StoredRun
 from clefkit.store.exposure import Exposure, mark
 

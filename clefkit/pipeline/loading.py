@@ -33,7 +33,16 @@ def open_extra(paths: Sequence[Path], main: DataFolder) -> list[DataFolder]:
         if not path.is_dir():
             raise ClefkitError(f"The extra data {path} does not exist, or is not a folder.")
         files = configured_files(path, own_only=True)
-        folders.append(open_data(path, main.task, main.cache, files=files, excluded=[main.root]))
+        folders.append(
+            open_data(
+                path,
+                main.task,
+                main.cache,
+                files=files,
+                excluded=[main.root],
+                encoding=main.listing.encoding,
+            )
+        )
     return folders
 
 

@@ -106,7 +106,7 @@ def make_plan(
     for at, (kind, entry) in enumerate(entries):
         try:
             if at < len(members) and isinstance(entry, str) and entry.startswith("@"):
-                systems.append(_borrow(entry, task, open_run))
+                systems.append(_borrow(entry, task, recipe.encoding, open_run))
                 classes.append(Plugin)
                 continue
             spec = spec_of(entry)
@@ -156,7 +156,7 @@ def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> i
     return copies
 
 
-def _borrow(entry: str, task: Task, open_run: OpenRun) -> System:
+def _borrow(entry: str, task: Task, encoding: str | None, open_run: OpenRun) -> System:
     if not entry.lower().endswith(_TABLE_ENDINGS):
         if (run := open_run(entry)).task != task:
             raise UsageError(f"{entry} predicts {run.task}, so it cannot be a member for {task}.")
@@ -165,7 +165,7 @@ def _borrow(entry: str, task: Task, open_run: OpenRun) -> System:
     files = [Path(name.removeprefix("@")).expanduser().absolute() for name in names]
     if missing := [file for file in files if not file.is_file()]:
         raise UsageError(f"The member {entry} cannot be read: {missing[0]} does not exist.")
-    return FileMember(files=tuple(files))
+    return FileMember(files=tuple(files), encoding=encoding)
 
 
 def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run: OpenRun) -> System:

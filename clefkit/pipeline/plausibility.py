@@ -9,7 +9,7 @@ from typing import Any
 from clefkit.api import Ensembler
 from clefkit.api.records import Label
 from clefkit.api.systems import Member
-from clefkit.data.dataset import name_some
+from clefkit.data.ids import name_some
 from clefkit.pipeline.borrowed import FileMember, RunMember
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.stage import Stage

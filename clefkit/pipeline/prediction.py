@@ -6,13 +6,13 @@ from pathlib import Path
 
 from clefkit.api import ImageFile, Reporter
 from clefkit.api.records import Label
-from clefkit.data.dataset import Inspection, name_some
+from clefkit.data.dataset import Inspection
 from clefkit.data.discovery.directory import images_by_id
 from clefkit.data.discovery.names import TrackChoice, checked_track, tracks_chosen
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.stated import resolved
 from clefkit.data.folder import DataFolder
-from clefkit.data.ids import IMAGE_ENDINGS, in_official_order, is_image_name
+from clefkit.data.ids import IMAGE_ENDINGS, in_official_order, is_image_name, name_some
 from clefkit.data.sources import lacking
 from clefkit.data.writer import check_destination, write_table
 from clefkit.errors import ClefkitError

@@ -6,7 +6,7 @@ from typing import Any
 
 from clefkit.api import Edition, ImageFile
 from clefkit.api.records import Label
-from clefkit.data.dataset import name_some
+from clefkit.data.ids import name_some
 from clefkit.data.writer import as_written
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.chain import Chain

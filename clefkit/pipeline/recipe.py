@@ -33,9 +33,11 @@ class Recipe(BaseModel):
     track: TrackChoice | None = None
     """Without one, `original` where the data has both."""
     files: Files = {}
-    """Tables and image folders by name, in place of the `[files]` of `clefkit.toml`."""
+    """Tables and image folders by name, in place of the working directory's `[files]`."""
     extra_train: Sequence[Path] = ()
     """Data folders whose labelled images join the train split."""
+    encoding: str | None = None
+    """That of the tables which are not Unicode, the members' files too; else Windows-1252."""
     edition: str | None = None
     skip_bad_images: bool = False
     members: int | None = Field(default=None, ge=1)

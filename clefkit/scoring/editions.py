@@ -74,7 +74,7 @@ def open_data_of(
         track=record.track,
         files=record.files,
         excluded=[Path(one.path) for one in record.extra],
-        encoding=encoding,
+        encoding=encoding or record.encoding,
     )
 
 

@@ -88,6 +88,7 @@ class DataRecord(_Record):
     """As the user stated it."""
     files: dict[str, list[Path]] = {}
     """What `[files]` named."""
+    encoding: str | None = None
     sources: list[DataSource] = []
     extra: list[ExtraRecord] = []
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from clefkit.api import Reporter
 from clefkit.store.runs import CACHE, Run, run_folders
 
-_STEPS = "*/" + "[0-9a-f]" * 64
+_STEPS = "*/" + "[0-9a-f]" * 64 + "*"
 
 
 @contextmanager
@@ -25,7 +25,8 @@ def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
         mirror = Path(temporary).resolve()
         # The runs that it uses lie beside it.
         files = [file for folder in run_folders(root) for file in folder.iterdir()]
-        for path in (*files, *(root / CACHE).glob(_STEPS)):
+        steps = [path for path in (root / CACHE).glob(_STEPS) if not path.suffix]
+        for path in (*files, *steps):
             link = mirror / path.relative_to(root)
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(path)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from clefkit.api import Reporter
-from clefkit.data.dataset import name_some
 from clefkit.data.discovery.names import TrackChoice
+from clefkit.data.ids import name_some
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.scoring.escaping import one_line
 from clefkit.scoring.measure import Gold, Scores, measure

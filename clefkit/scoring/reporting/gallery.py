@@ -9,7 +9,7 @@ from statistics import fmean
 
 from clefkit.api.pixels import decode
 from clefkit.api.records import Label
-from clefkit.data.dataset import name_some
+from clefkit.data.ids import name_some
 from clefkit.scoring.reporting.material import Material
 from clefkit.scoring.reporting.sections import Card, Gallery, Piece, Section
 from clefkit.scoring.style import WORD, words
