@@ -53,7 +53,7 @@ def test_data_and_runs_are_refused_also_through_links(work, cli, command):
 
 @pytest.mark.parametrize("command", WRITERS.values(), ids=WRITERS)
 def test_an_earlier_output_is_written_again(work, cli, command):
-    for target in ("out.csv", "concepts.csv", "d/fixed.csv", "runs/a/extra.csv"):
+    for target in ("out.csv", "concepts.csv", "d/fixed.csv", "d/preds", "runs/a/extra.csv"):
         assert [cli(*command, target).code for _ in range(2)] == [0, 0], target
 
 
@@ -85,8 +85,26 @@ def test_a_zip_that_holds_the_gold_labels_is_an_input(work, cli):
 
 def test_no_output_becomes_the_missing_gold_table(work, cli):
     Path("d/valid_concepts.csv").unlink()
-    result = cli(*WRITERS["predict"], "d/valid_concepts.csv")
-    assert (result.code, Path("d/valid_concepts.csv").exists()) == (2, False)
+    for writer, name in (("predict", "concepts"), ("fix with no data", "concepts_manual")):
+        result = cli(*WRITERS[writer], f"d/valid_{name}.csv")
+        assert (result.code, Path(f"d/valid_{name}.csv").exists()) == (2, False)
+
+
+def test_zipped_labels_and_a_download_of_valid_alone_are_refused(work, cli):
+    shutil.make_archive("labels", "zip", "d", "valid_concepts.csv")
+    shutil.copytree("d/valid", "part/valid")
+    for target in ("labels.zip", shutil.copy("d/valid_concepts.csv", "part")):
+        assert cli(*WRITERS["fix with no data"], target).code == 2
+
+
+def test_predictions_under_a_tables_usual_name_are_written_again(work, cli):
+    assert [cli(*WRITERS["predict"], "d/concepts.csv").code for _ in range(2)] == [0, 0]
+
+
+def test_a_path_that_leads_nowhere_gives_no_traceback(work, cli):
+    Path("loop.csv").symlink_to("loop.csv")
+    assert cli(*WRITERS["fix"], "loop.csv").code == 0
+    assert "mine.csv is a file" in cli(*WRITERS["fix"], "mine.csv/p.csv").err
 
 
 def test_a_report_is_guarded_too(work, cli):

@@ -51,6 +51,11 @@ def test_gold_beside_predictions_is_refused_until_a_column_is_chosen(
         "ID,reference,Caption\na_1,Chest,Knee\na_2,Liver,Kidney",
         "ID,Caption,generated_caption\na_1,Chest,Knee\na_2,Liver,Kidney",
         "ID,CUIs,effnet\na_1,C0000001,\na_2,C0000002,['C0000009']",
+        "ID,CUIs,pred\na_1,C0000001,[np.str_('C0000009')]\na_2,C0000002,[]",
+        "ID,Caption,BLIP with prompt\na_1,Chest film,A knee scan\na_2,Liver,A renal scan",
+        "a_1,C0000001;C0000002,C0000009\na_2,C0000002,",
+        "ID,Caption,\na_1,Chest film,Knee\na_2,Liver,",
+        'ID,Caption,score\na_1,"The "halo" sign.",0.93\na_2,Liver,0.5',
         "a_1,C0000001;C0000002,C0000009\na_2,C0000002,C0000009",
         "a_1\tChest film\tKnee scan\na_2\tLiver\tKidney",
         'ID,Caption\na_1,"Chest, left","Knee"\na_2,Liver,Kidney',
@@ -63,7 +68,16 @@ def test_other_pairs_of_label_columns_are_refused_too(content):
 
 @pytest.mark.parametrize(
     ("heading", "cell"),
-    [("Score", "0.9"), ("caption_length", "12"), ("Notes", "look again"), ("Model", "vit-gpt2")],
+    [
+        ("Score", "0.9"),
+        ("caption_length", "12"),
+        ("Notes", "look again"),
+        ("Model", "BLIP large"),
+        ("decoding", "beam search"),
+        ("gen_time", "1.2 sec"),
+        ("gender", "male"),
+        ("ts", "12 Mar 2026"),
+    ],
 )
 def test_a_column_that_is_plainly_no_prediction_is_accepted_and_named(cli, heading, cell):
     write("run.csv", f"ID,Caption,{heading}\na_1,Chest,{cell}\na_2,Knee,{cell}\n")
@@ -72,9 +86,29 @@ def test_a_column_that_is_plainly_no_prediction_is_accepted_and_named(cli, headi
     assert rows("out.csv") == {"a_1": "Chest", "a_2": "Knee"}
 
 
-def test_one_caption_with_an_unquoted_comma_for_all_is_no_further_column():
-    table = read_table(write("run.csv", "ID,Caption\na_1,CT, axial\na_2,CT, axial\n"))
-    assert (table.findings.fatal, set(table.labels.values())) == ([], {"CT, axial"})
+@pytest.mark.parametrize("caption", ["CT, axial", "CT,axial"])
+def test_one_caption_with_an_unquoted_comma_for_all_is_no_further_column(caption):
+    table = read_table(write("run.csv", f"ID,Caption\na_1,{caption}\na_2,{caption}\n"))
+    assert (table.findings.fatal, set(table.labels.values())) == ([], {caption})
+
+
+def test_a_chosen_column_that_the_file_lacks_gets_a_warning(reporter):
+    gold = FAULTS / "gold_concepts.csv"
+    clefkit.score(gold, gold=gold, column="Prediction", reporter=reporter)
+    assert "its only one is read (line 1: 'CUIs')" in reporter.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "CUI,Preferred,Semantic type label\nC0000001,Vitamin B12 level,Finding",
+        "CUI,Name,Type\nC0000001,Vitamin B12,Finding",
+        "CUI,Semantic type name,Canonical name\nC0000001,Finding,Vitamin B12",
+    ],
+)
+def test_concept_names_are_not_taken_from_a_column_of_types(content):
+    names = lookups.concept_names(read_cells(write("names.csv", content)))
+    assert names["C0000001"].startswith("Vitamin")
 
 
 def test_in_gold_labels_the_usual_heading_is_taken_and_both_are_named(reporter):
@@ -86,7 +120,7 @@ def test_in_gold_labels_the_usual_heading_is_taken_and_both_are_named(reporter):
 
 
 def test_a_members_column_of_scores_is_named(reporter):
-    lines = [(one.id, one.concepts, "0.9;0.4") for one in ORIGINAL if one.split != "train"]
+    lines = [(one.id, one.concepts, "C0000001:0.9") for one in ORIGINAL if one.split != "train"]
     csv_file("own.csv", [("ID", "CUIs", "scores"), *lines])
     baseline(by_split("d"), reporter=reporter, taggers=["@own.csv"])
     assert "not used: 'scores'" in " ".join(reporter.warnings)
@@ -125,6 +159,8 @@ def test_a_guessed_encoding_shows_its_words_and_a_stated_one_reads_right(cli):
     stated = ("--encoding", "cp1253", "--metric", "bleu1", "--json")
     assert cli("score", file, "--gold", "out.csv", *stated).json["scores"] == {"bleu1": 1}
     assert cli("validate", file, "--encoding", "greek-ish").code == 2
+    assert cli("validate", "out.csv", "--encoding", "utf-8-sig").code == 0
+    assert "not in utf-8" in cli("validate", file, "--encoding", "utf-8").out
 
 
 def test_the_data_commands_take_an_encoding(cli):

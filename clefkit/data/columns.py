@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from clefkit.api import Task
 from clefkit.data.cells import mostly
-from clefkit.data.findings import Cause, Findings, fatal
-from clefkit.data.labels import guess_task
+from clefkit.data.findings import Cause, Findings, doubt, fatal
 from clefkit.data.shape import TASK_OF_NAME, Shape, plain_heading
 
 _CHOOSE = "choose one with --column, as in `clefkit validate FILE --column NAME --fix OUT`"
@@ -19,14 +18,19 @@ AMBIGUOUS_COLUMNS = fatal(f"several columns could hold the labels; {_CHOOSE}")
 RIVAL_COLUMNS = fatal(f"several columns could hold the predictions; {_CHOOSE}")
 """One of them has the usual heading. In a table of gold labels, that one is meant."""
 NO_SUCH_COLUMN = fatal("it has no column of the name given with --column")
+ONLY_COLUMN = doubt("it has no column of the name given with --column, so its only one is read")
 
 _LIKE_LABELS = re.compile(
-    r"pred|gen|hyp|out|cand|answer|gold|true|truth|ref|target|^gt|label|caption|text"
+    r"pred\w*|generat\w+|hyp\w*|outputs?|candidates?|answer|gold|true|truth|refs?|references?"
+    r"|target|gt|labels?|captions?|text"
 )
 _PLAINLY_OTHER = re.compile(
-    r"attribution|author|comment|date|file|licen[cs]e|link|modality|note|path|prompt|remark|source"
-    r"|title|url|concept|cui"
+    r"(attribution|author|comment|concept|cui|date|file|image|licen[cs]e|link|modality|model|name"
+    r"|note|path|prompt|question|remark|source|strategy|time|title|type|url)s?"
 )
+_LIKE_SCORES = re.compile(r"(score|prob|probabilitie|confidence|logit)s?")
+# Shorter cells that mostly repeat are settings or categories.
+_WORDS_OF_A_CAPTION = 4
 
 
 def choose_column(
@@ -46,12 +50,14 @@ def choose_column(
         choices = chosen
     elif stated and len(others) > 1:
         findings.add(NO_SUCH_COLUMN, line, _listed(header, others))
+    elif stated:
+        findings.add(ONLY_COLUMN, line, _listed(header, others))
     column = choices[0] if choices else shape.id_column + 1
     task = TASK_OF_NAME.get(names[column]) if choices else None
 
     has_index = min(shape.id_column, column) > 0 and names[0] in ("", "index", "unnamed:0")
     extra = [at for at in others if at != column and not (at == 0 and has_index)]
-    rivals = [at for at in extra if task and _could_hold(task, names[at], _cells(rows, at))]
+    rivals = [at for at in extra if task and _could_hold(task, header[at], _cells(rows, at))]
     if len(choices) > 1:
         findings.add(AMBIGUOUS_COLUMNS, line, _listed(header, choices))
     elif rivals and not chosen:
@@ -67,15 +73,19 @@ def choose_column(
 
 
 def _could_hold(task: Task, heading: str, cells: Sequence[str]) -> bool:
-    if not cells:
-        return False
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", heading)]
+    have_cuis = mostly(re.search(r"[Cc]\d{7}", cell) for cell in cells if len(cell) > 2)
     if task == "concepts":
-        return any(re.search(r"[Cc]\d{3}", cell) for cell in cells) and guess_task(cells) == task
-    if guess_task(cells) != task or not mostly(re.search(r"[^\W\d]{2}", one) for one in cells):
+        return have_cuis and not any(map(_LIKE_SCORES.fullmatch, words))
+    if have_cuis or not mostly(re.search(r"[^\W\d]{2}", cell) for cell in cells):
         return False
-    if _LIKE_LABELS.search(heading):
+    if any(map(_LIKE_LABELS.fullmatch, words)):
         return True
-    return not _PLAINLY_OTHER.search(heading) and mostly(" " in cell for cell in cells)
+    if words and all(map(_PLAINLY_OTHER.fullmatch, words)):
+        return False
+    lengths = [len(re.findall(r"[^\W\d]{2,}", cell)) for cell in cells]
+    vary = 2 * len(set(cells)) > len(cells)
+    return mostly(length >= (2 if vary else _WORDS_OF_A_CAPTION) for length in lengths)
 
 
 def _cells(rows: Sequence[Sequence[str]], column: int) -> list[str]:

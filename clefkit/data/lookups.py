@@ -8,6 +8,7 @@ from clefkit.data.shape import plain_heading
 from clefkit.errors import ClefkitError
 
 _CUI = re.compile(r"[Cc][0-9]+")
+_USUAL_HEADING = re.compile(r"(canonical|concept|cui|preferred)name")
 _NAME_HEADING = re.compile(r"name|term|description|label|\b(concepts?|str)\b")
 _ATTRIBUTION_HEADING = re.compile(r"attribution|credit|citation")
 _ROWS_SAMPLED = 50
@@ -30,11 +31,16 @@ def name_columns(cells: Cells, *, known: bool = False) -> tuple[int, int] | None
     texts = [at for at, column in enumerate(columns) if mostly(map(_could_be_name, column))]
     if cells.headings and not known and cells.shape.id_column in texts:
         return None  # It is headed as a table of images.
-    named = [at for at in texts if at < len(headings) and _NAME_HEADING.search(headings[at])]
+    others = [at for at in range(width) if at not in cuis and any(columns[at])]
+    heading = dict(enumerate(headings))
+    named = [at for at in others if _USUAL_HEADING.fullmatch(heading.get(at, ""))]
+    # Where the first column holds no CUIs, one headed `name` may hold images' names.
+    named += [at for at in others if heading.get(at) == "name" and (known or cuis == [0])]
     if known or not headings:
         named += texts
+    named += [at for at in texts if _NAME_HEADING.search(heading.get(at, ""))]
     if known:
-        named += [at for at in range(len(columns)) if at not in cuis]
+        named += others
     return (cuis[0], named[0]) if cuis and named else None
 
 

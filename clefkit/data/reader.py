@@ -15,13 +15,14 @@ from clefkit.data.columns import (
     AMBIGUOUS_COLUMNS,
     EXTRA_COLUMNS,
     NO_SUCH_COLUMN,
+    ONLY_COLUMN,
     RIVAL_COLUMNS,
     choose_column,
 )
 from clefkit.data.findings import Cause, Findings, bullets, fatal
 from clefkit.data.ids import without_ending
 from clefkit.data.labels import NOT_CUIS, guess_task, parse_caption, parse_concepts
-from clefkit.data.records import read_records, split_cells, split_lines
+from clefkit.data.records import INNER_QUOTES, read_records, split_cells, split_lines
 from clefkit.data.shape import DELIMITERS, LINES_SEARCHED, Shape, find_shape, is_header
 from clefkit.data.text import read_text
 from clefkit.errors import ClefkitError
@@ -36,6 +37,7 @@ PADDED_ID = Cause("spaces around an ID")
 NO_DELIMITER = Cause("a row has only an ID, and no delimiter after it", inferred=True)
 SCORE_COLUMN = fatal("every caption ends in a delimiter and a number; add a header to name columns")
 UNNAMED_COLUMN = fatal("every row has a column that no header names; add a header, or drop it")
+QUOTES_AMONG_COLUMNS = fatal("inner quotes are not doubled, so the columns cannot be told apart")
 QUOTE_IN_ID = fatal("an ID has a stray quote, so the row was not split as it was meant")
 FOLDER_IN_ID = Cause("IDs have a folder before them")
 FILE_ENDING = Cause("IDs have a file ending")
@@ -74,7 +76,11 @@ def read_table(
         shape = choose_column(shape, header, list(first.values()), task, column, findings)
     elif column and any(len(cells) > 2 for cells in first.values()):
         findings.add(NO_SUCH_COLUMN, 1, "it has no header")
+    elif column:
+        findings.add(ONLY_COLUMN)
     rows = list(_rows(lines, shape, findings))
+    if shape.width > 2 and findings.count(INNER_QUOTES):
+        findings.add(QUOTES_AMONG_COLUMNS)
     if not rows and not findings.fatal:
         findings.add(EMPTY_FILE)
     elif rows and len(shape.header or ()) < 2 and findings.count(NO_DELIMITER) == len(rows):
@@ -141,9 +147,11 @@ def _ends_in_numbers(rows: Sequence[tuple[int, str, str]], delimiter: str) -> bo
 
 def _has_unnamed_column(rows: Sequence[Sequence[str]], task: Task, shape: Shape) -> bool:
     """Tell a further column from a label that holds the delimiter. `rows` start at the label."""
-    filled = [cells for row in rows if (cells := [cell for cell in row if cell.strip()])]
-    if len(filled) < 2 or min(map(len, filled)) < 2 or len(set(map(len, filled))) > 1:
+    filled = [cells for cells in rows if "".join(cells).strip()]
+    if len(set(map(len, filled))) != 1 or not any("".join(cells[1:]).strip() for cells in filled):
         return False
+    if len({cells[0] for cells in filled}) == 1:
+        return False  # One label for all, as a baseline writes.
     if task == "concepts":
         return shape.delimiter != ";" and any(";" in cell for cells in filled for cell in cells)
     # In a sentence, a space follows a comma.

@@ -109,7 +109,7 @@ def _decode(raw: bytes, findings: Findings, stated: str | None) -> str:
     ranked = sorted(filter(_is_possible, readings), key=lambda one: encodings.index(one.encoding))
     match = min(ranked, key=lambda one: "\0" in str(one), default=None)
     if match is None:
-        findings.add(UNKNOWN_ENCODING)
+        findings.add(fatal(f"it is not in {stated}") if stated else UNKNOWN_ENCODING)
         return ""
     text = str(match)
     if "\0" in text:
@@ -129,7 +129,7 @@ def _decode(raw: bytes, findings: Findings, stated: str | None) -> str:
 
 def checked_encoding(name: str | None) -> str | None:
     try:
-        return iana_name(name) if name else None
+        return iana_name(re.sub(r"(?i)[-_]sig$", "", name)) if name else None
     except ValueError:
         raise UsageError(
             f"There is no encoding '{name}'. Give one such as cp1253, latin-1 or shift-jis."

@@ -64,6 +64,8 @@ def check_table_name(path: Path, *, zipped: bool) -> None:
     ending = path.suffix.lower()
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file to write.")
+    if file := next((parent for parent in path.parents if parent.is_file()), None):
+        raise UsageError(f"{path} cannot be written, as {file} is a file.")
     if ending in (*_ARRAYS, *_OTHER_FORMATS, *IMAGE_ENDINGS) or (ending == ".zip" and not zipped):
         arrays = (
             " Scores as an array, with --scores, cannot be written yet."

@@ -13,17 +13,18 @@ from clefkit.api import Task
 from clefkit.data.config import configured_data, configured_files
 from clefkit.data.discovery import names
 from clefkit.data.discovery.directory import TABLE_ENDINGS
+from clefkit.data.discovery.listing import Listing
 from clefkit.data.sources import sources_of
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.scoring.editions import open_data
-from clefkit.scoring.pooled import holds_images, open_table
+from clefkit.scoring.pooled import open_table
 from clefkit.store import runs
 from clefkit.store.exposure import EXPOSURE
 from clefkit.store.steps import StepCache
 from clefkit.store.submissions import SUBMISSIONS
 
 _TASKS: tuple[Task, ...] = ("concepts", "captions")
-_OUTPUT_ENDINGS = (*TABLE_ENDINGS, ".zip", ".html", ".htm", ".pdf")
+_OUTPUT_ENDINGS = (*TABLE_ENDINGS, "", ".zip", ".html", ".htm", ".pdf")
 _RUN_FILES = {
     *(runs.MANIFEST, runs.RECIPE, runs.SCORES, EXPOSURE, SUBMISSIONS),
     *(runs.VALID_PREDICTIONS, runs.SUBMISSION_TABLE, runs.SUBMISSION_ZIP),
@@ -36,11 +37,13 @@ def protect(
 ) -> None:
     """Refuse an output that is not free. `data` are the data folders and files in use."""
     data = [*data, *_configured()]
+    # The manual concepts beside a gold table are read with it.
+    inputs = [*inputs, *(one.parent / f"{one.stem}_manual{one.suffix}" for one in data)]
     # A link is replaced by a file, and a folder on the way to it may be a link too.
-    for path in dict.fromkeys([output.parent.resolve() / output.name, output.resolve()]):
+    for path in dict.fromkeys([_real(output.parent) / output.name, _real(output)]):
         if owner := _owner(path, inputs, data, cache):
             raise UsageError(f"Writing {output} would overwrite {owner}. Name another file.")
-        if not path.exists() and _would_be_taken_as_labels(path, data):
+        if not path.exists() and _would_be_taken_as_labels(path, data, cache):
             raise UsageError(
                 f"{output} would then be read as the data set's own labels. Name another file."
             )
@@ -83,7 +86,9 @@ def _is_or_holds(file: Path, path: Path) -> bool:
 def _is_data(file: Path, data: Collection[Path], cache: StepCache) -> bool:
     roots = [one for one in data if one.is_dir() and _lies_in(file, one)]
     if file.suffix.lower() == ".zip":
-        return holds_images(file, cache)
+        inside = Listing(file, cache).below(file)
+        tables = (Path(name) for one in inside for name in one.table_names)
+        return any(one.images for one in inside) or any(map(_is_named_as_labels, tables))
     if roots and file.suffix.lower() not in _OUTPUT_ENDINGS:
         return True
     if file.suffix.lower() not in TABLE_ENDINGS:
@@ -92,7 +97,10 @@ def _is_data(file: Path, data: Collection[Path], cache: StepCache) -> bool:
     if table.kinds & {"concept_names", "attribution", "file_names"}:
         return True  # No command writes these.
     if roots and _is_named_as_labels(file):
-        return True
+        # Predictions for the test images may be called `concepts.csv` too.
+        said = {names.split_in(one) for one in table.first_ids} - {None, "test"}
+        if said or names.split_in(*table.parts):
+            return True
     # The command may not have been told of the data set, so the folders above are tried too.
     near = file.parents[:2] if table.is_named_as_labels else ()
     # Only the file's own folder is searched: the one above may be a home folder.
@@ -105,8 +113,9 @@ def _is_table_of(root: Path, file: Path, search: bool, cache: StepCache) -> bool
         with suppress(ClefkitError):
             folder = open_data(root, task, cache, files={}, search=search)
             # Predictions beside their images look like labels too, but tell of no split.
-            train = folder.rows("train")
-            if train and (folder.rows("valid") or train[0].file.split):
+            train, valid = folder.rows("train"), folder.rows("valid")
+            is_valid = valid and valid[0].file.split and folder.images("valid").folders
+            if is_valid or (train and (valid or train[0].file.split)):
                 used = ((root / one.path).resolve() for one in sources_of(folder, names.SPLITS))
                 if folder.in_layout(file) or file in used:
                     return True
@@ -126,12 +135,20 @@ def _is_named_as_labels(path: Path) -> bool:
     return bool(said) and names.is_standard(path.stem) and path.suffix.lower() in TABLE_ENDINGS
 
 
-def _would_be_taken_as_labels(path: Path, data: Collection[Path]) -> bool:
-    inside = [path.relative_to(one) for one in data if path.is_relative_to(one)]
-    return _is_named_as_labels(path) and any(
-        names.split_in(*one.parts) == "valid" and not any(map(names.is_output, one.parts))
-        for one in inside
+def _would_be_taken_as_labels(path: Path, data: Collection[Path], cache: StepCache) -> bool:
+    if not _is_named_as_labels(path):
+        return False
+    with suppress(ClefkitError):
+        own = (open_data(path.parent, task, cache, files={}, search=False) for task in _TASKS)
+        data = [*data, *(one.root for one in own if one.rows("train"))]
+    inside = [path.relative_to(one).parts for one in data if path.is_relative_to(one)]
+    return any(
+        names.split_in(*one) == "valid" and not any(map(names.is_output, one)) for one in inside
     )
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises at a link to itself.
 
 
 def _configured() -> list[Path]:

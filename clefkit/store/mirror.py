@@ -17,7 +17,8 @@ _STEPS = "*/" + "[0-9a-f]" * 64 + "*"
 def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
     """Yield the run, or its image in a temporary runs folder of links where new steps can go."""
     root = run.folder.parent
-    if os.access(root / CACHE, os.W_OK) or not (root / CACHE).is_dir():
+    folders = [*root.glob(CACHE), *root.glob(f"{CACHE}/*")]
+    if all(os.access(folder, os.W_OK) for folder in folders):
         yield run
         return
     reporter.note(f"{root} is read-only, so this prediction's steps are not kept.")

@@ -65,9 +65,12 @@ class TableFile:
     @property
     def is_synthetic(self) -> bool:
         """Whether both its path and its first IDs say so, which saves reading all of it."""
-        if names.track_in(*self.parts) != "synthetic" or not (self.kinds and self._first_rows):
-            return False
-        return all(names.track_in(one) == "synthetic" for one in self._first_rows.ids)
+        by_path = names.track_in(*self.parts) == "synthetic"
+        return by_path and set(map(names.track_in, self.first_ids)) == {"synthetic"}
+
+    @property
+    def first_ids(self) -> list[str]:
+        return self._first_rows.ids if self.kinds and self._first_rows else []
 
     @cached_property
     def split_of_ids(self) -> str | None:
