@@ -22,6 +22,7 @@ from clefkit.pipeline.upstream import restore
 from clefkit.scoring.destinations import data_paths_of, protect
 from clefkit.scoring.editions import open_data
 from clefkit.scoring.pooled import holds_images
+from clefkit.store.files import explaining_full_disk
 from clefkit.store.journal import journalled
 from clefkit.store.mirror import writable
 from clefkit.store.runs import CACHE, PathLike, Run, open_run
@@ -66,7 +67,7 @@ def _predict(
     skip_bad_images: bool,
     reporter: Reporter | None,
 ) -> dict[str, Label]:
-    with joining(reporter) as (team, listener):
+    with joining(reporter) as (team, listener), explaining_full_disk(finished.folder.parent):
         cache = StepCache(finished.folder.parent / CACHE, listener)
         with journalled(cache) if team.leads else nullcontext():
             predictor = restore(finished, cache)

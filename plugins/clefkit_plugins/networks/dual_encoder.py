@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import CLIPTokenizer
 
-from clefkit.api import ClefkitError, ImageFile, UnavailableError, brief_cause
+from clefkit.api import ImageFile, UnavailableError, brief_cause
 from clefkit.nn import best_device
 
 
@@ -69,9 +69,7 @@ class DualEncoder(ABC):
     def _decode(self, image: ImageFile) -> NDArray[np.uint8]:
         try:
             decoded = image.open()
-        except ClefkitError:
-            raise
-        except Exception as error:  # Pillow's decoders raise many kinds.
+        except OSError as error:
             raise UnavailableError(
                 f"{image.path} cannot be decoded ({error}). Replace it with a sound copy."
             ) from error
