@@ -23,9 +23,9 @@ import transformers
 from bert_score import BERTScorer
 
 from clefkit.api import Evaluation, Reporter
-from clefkit.data.reader import read_table
+from clefkit.data.tables.reader import read_table
 from clefkit.nn import best_device
-from clefkit_plugins.metrics.bertscore import BertScore
+from clefkit_plugins.metrics.bertscore.metric import BertScore
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.text import clean
 

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from clefkit.api import Reporter
-from clefkit.data.sources import other_track_note, require_training_files, sources_of
+from clefkit.data.discovery.sources import other_track_note, require_training_files, sources_of
 from clefkit.scoring.editions import open_data, with_edition
 from clefkit.store.steps import StepCache
 

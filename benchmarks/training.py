@@ -22,10 +22,10 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from clefkit.api import Example, ImageFile, Reporter, TrainingData
-from clefkit.data.reader import read_table
+from clefkit.data.tables.reader import read_table
 from clefkit.nn import pixel_loader
 from clefkit.store.steps import StepCache
-from clefkit_plugins.taggers.cnn import EffNet
+from clefkit_plugins.taggers.neural.plugins import EffNet
 
 SIZE = 224
 BATCH = 32

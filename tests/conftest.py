@@ -94,8 +94,8 @@ def install(tmp_path, monkeypatch):
 @pytest.fixture
 def toys(install):
     """Install the quick plugins of `toy_plugins`, and return the list of the calls they get."""
-    import toy_plugins
+    from support import toy_plugins
 
-    install("toys", "toy_plugins")
+    install("toys", "support.toy_plugins")
     toy_plugins.CALLS.clear()
     return toy_plugins.CALLS

@@ -1,6 +1,6 @@
 """The contract between clefkit and its plugins. Import these names from here only."""
 
-from clefkit.api.context import Context, Reporter
+from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule, f1_from_counts
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
 from clefkit.api.hooks import hookimpl
@@ -16,6 +16,7 @@ from clefkit.api.records import (
     Task,
     TrainingData,
 )
+from clefkit.api.reporter import Reporter
 from clefkit.api.runs import FinishedRun, FittedModel
 from clefkit.api.systems import (
     Captioner,

@@ -1,36 +1,13 @@
-"""How library and plugin code speaks to the user, and what the core lends to a step."""
+"""What the core gives a plugin for one cached step."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from clefkit.api.metric import Metric
 from clefkit.api.records import ImageFile
-
-if TYPE_CHECKING:
-    from clefkit.api.metric import Metric
-
-_log = logging.getLogger("clefkit")
-
-
-class Reporter:
-    """Receives notes, warnings and progress. This one logs to the `clefkit` logger."""
-
-    def note(self, message: str) -> None:
-        """Say what is happening."""
-        _log.info(message)
-
-    def warn(self, message: str) -> None:
-        """Say that the result may not be what the user expects."""
-        _log.warning(message)
-
-    def progress(
-        self, description: str, total: int
-    ) -> AbstractContextManager[Callable[[int], None]]:
-        """Show a bar for a `with` block. Call its value with the number of items just finished."""
-        return nullcontext(lambda count: None)
+from clefkit.api.reporter import Reporter
 
 
 class Context(Reporter, ABC):
@@ -50,7 +27,7 @@ class Context(Reporter, ABC):
         """
 
     @abstractmethod
-    def metric(self, spec: str) -> "Metric":
+    def metric(self, spec: str) -> Metric:
         """Return the metric that a SPEC names, such as `bertscore:model=roberta-base`."""
 
     @abstractmethod

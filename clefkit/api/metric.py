@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
-from clefkit.api.context import Reporter
 from clefkit.api.plugin import Affects, Plugin, options_affecting
 from clefkit.api.records import ImageFile, L, Task
+from clefkit.api.reporter import Reporter
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from clefkit.cli.recipe import (
 )
 from clefkit.cli.runs import print_results, run_as_json
 from clefkit.cli.terminal import TerminalReporter, print_json, say, short, working
-from clefkit.pipeline.teamwork import is_leader
+from clefkit.distributed.torchrun import is_main_process
 
 if TYPE_CHECKING:
     from clefkit.pipeline.build import Preview
@@ -86,7 +86,7 @@ def build(
             refit=refit,
             reporter=TerminalReporter(),
         )
-    if not is_leader():
+    if not is_main_process():
         return
     if not isinstance(result, clefkit.Run):
         _print_preview(result, as_json)

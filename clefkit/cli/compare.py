@@ -7,11 +7,11 @@ from typing import Annotated
 from typer import Option, echo
 
 import clefkit
+from clefkit.analysis.comparison import tables
+from clefkit.analysis.comparison.results import RESAMPLES, Comparison
 from clefkit.cli import options
 from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, working
 from clefkit.errors import UsageError
-from clefkit.scoring.comparison import tables
-from clefkit.scoring.comparison.results import RESAMPLES, Comparison
 
 
 class Format(StrEnum):

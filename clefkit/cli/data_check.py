@@ -16,8 +16,8 @@ from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say,
 
 if TYPE_CHECKING:
     from clefkit.api import Task
-    from clefkit.curation.check import Problem
-    from clefkit.curation.statistics import Band, CaptionStatistics, ConceptStatistics
+    from clefkit.curation.check.check import Problem
+    from clefkit.curation.check.statistics import Band, CaptionStatistics, ConceptStatistics
     from clefkit.data.duplicates import Duplicate
     from clefkit.store.manifest import DataSource
 

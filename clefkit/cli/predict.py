@@ -9,7 +9,7 @@ import clefkit
 from clefkit.cli.options import AsJson, Devices, RunName, Runs, SkipBadImages
 from clefkit.cli.terminal import TerminalReporter, print_json, say, working
 from clefkit.data.discovery.names import TrackChoice
-from clefkit.pipeline.teamwork import is_leader
+from clefkit.distributed.torchrun import is_main_process
 
 
 def predict(
@@ -39,7 +39,7 @@ def predict(
             devices=devices,
             reporter=TerminalReporter(),
         )
-    if not is_leader():
+    if not is_main_process():
         return
     if as_json:
         print_json({"out": out, "images": len(labels)})

@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Option
 
 import clefkit
+from clefkit.analysis.comparison.results import RESAMPLES
 from clefkit.cli import options
 from clefkit.cli.terminal import TerminalReporter, print_json, say, working
-from clefkit.scoring.comparison.results import RESAMPLES
 
 
 def report(

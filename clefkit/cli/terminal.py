@@ -17,7 +17,7 @@ from rich.text import Text
 
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.scoring.escaping import for_terminal
+from clefkit.escaping import for_terminal
 from clefkit.store.files import explaining_full_disk, is_full_disk
 
 if TYPE_CHECKING:

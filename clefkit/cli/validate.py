@@ -9,7 +9,7 @@ from typer import Argument, Option
 import clefkit
 from clefkit.cli.options import AsJson, Column, Encoding, Runs, ScoredTrack, Year
 from clefkit.cli.terminal import TerminalReporter, print_json, say, short, working
-from clefkit.data.findings import Severity
+from clefkit.data.tables.findings import Severity
 
 if TYPE_CHECKING:
     from clefkit.scoring.validation import Validation

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from clefkit.api import Example, ImageFile, Reporter
 from clefkit.api.records import Label
+from clefkit.data.discovery.doubts import doubts_of
+from clefkit.data.discovery.folder import DataFolder, joined
 from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.rows import Rows
+from clefkit.data.discovery.sources import require_training_files
 from clefkit.data.discovery.splits import SplitImages
-from clefkit.data.doubts import doubts_of
-from clefkit.data.findings import bullets
-from clefkit.data.folder import DataFolder, joined
 from clefkit.data.ids import name_some
-from clefkit.data.reader import gold_doubts, gold_faults
 from clefkit.data.scan import scan_images
-from clefkit.data.sources import require_training_files
+from clefkit.data.tables.findings import bullets
+from clefkit.data.tables.reader import gold_doubts, gold_faults
 from clefkit.errors import ClefkitError
 
 
@@ -103,7 +103,7 @@ def load_dataset(
     folder: DataFolder, *, skip_bad_images: bool, manual_splits: Sequence[str] = ("valid",)
 ) -> DataSet:
     require_training_files(folder)
-    inspection = Inspection(folder.cache.root, folder.cache)
+    inspection = Inspection(folder.cache.root, folder.cache.reporter)
     dataset = DataSet(
         train=labelled_split(folder, "train", inspection, "train" in manual_splits),
         valid=labelled_split(folder, "valid", inspection, "valid" in manual_splits),
@@ -111,7 +111,7 @@ def load_dataset(
     )
     inspection.conclude(skip_bad_images)
     for warning in [*doubts_of(folder), *_doubts(dataset)]:
-        folder.cache.warn(warning)
+        folder.cache.reporter.warn(warning)
     return dataset
 
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from clefkit.api import Example, ImageFile
 from clefkit.data.dataset import Inspection, labelled_split
+from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.sources import as_lines, sources_of
 from clefkit.data.duplicates import find_copies
-from clefkit.data.findings import bullets
-from clefkit.data.folder import DataFolder
-from clefkit.data.sources import as_lines, sources_of
+from clefkit.data.tables.findings import bullets
 from clefkit.store.manifest import ExtraRecord
 
 
@@ -23,7 +23,7 @@ def load_extra(
 ) -> tuple[list[Example], ExtraRecord]:
     """Return the folder's train and valid images, less those that copy one of the `known`."""
     cache = folder.cache
-    inspection = Inspection(cache.root, cache)
+    inspection = Inspection(cache.root, cache.reporter)
     splits = [labelled_split(folder, split, inspection) for split in ("train", "valid")]
     inspection.conclude(skip_bad_images, f"The extra data {folder.root}")
     # The same ID may name another image in the main set, or in the folder's other split.
@@ -43,9 +43,9 @@ def load_extra(
         unreadable=sum(len(split.unreadable) for split in splits),
     )
     labelled = [one for one in sources_of(folder, ()) if one.split in ("train", "valid")]
-    cache.note(f"Extra training data: {record}{bullets(as_lines(labelled))}")
+    cache.reporter.note(f"Extra training data: {record}{bullets(as_lines(labelled))}")
     if not kept:
-        cache.warn(f"The extra data {folder.root} adds no image to training.")
+        cache.reporter.warn(f"The extra data {folder.root} adds no image to training.")
     return kept, record
 
 

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from clefkit.api import ImageFile
 from clefkit.data.dataset import DataSet, ImageSet
+from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import tracks_chosen
 from clefkit.data.discovery.rows import Rows, divide_ids, rows_of
 from clefkit.data.discovery.splits import SplitImages
 from clefkit.data.discovery.table_file import Kind
-from clefkit.data.folder import DataFolder
 from clefkit.data.ids import in_official_order, name_some
 from clefkit.data.splits import MERGED_VALID_SHARE, draw
 from clefkit.errors import ClefkitError

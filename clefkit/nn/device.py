@@ -9,7 +9,7 @@ import torch
 from accelerate import Accelerator
 
 from clefkit.api import ClefkitError
-from clefkit.store.team import current_team
+from clefkit.distributed.group import current_group
 
 _FIRST_WITH_TENSOR_CORES = (7, 0)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -31,9 +31,9 @@ def make_accelerator() -> Accelerator:
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION") or _fastest_precision(device)
     # Without `cpu`, each process under torchrun would take itself for the only one.
     accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision=precision)
-    if current_team().size not in (1, accelerator.num_processes):
+    if (world_size := current_group().world_size) not in (1, accelerator.num_processes):
         raise ClefkitError(
-            f"accelerate sees {accelerator.num_processes} of the {current_team().size} processes. "
+            f"accelerate sees {accelerator.num_processes} of the {world_size} processes. "
             "Start clefkit with torchrun or --devices."
         )
     return accelerator

@@ -46,12 +46,12 @@ def train(
     call = _CALLS[context] = _CALLS.get(context, 0) + 1
     suffix = f"_{call}" if call > 1 else ""
     settled: int | None = context.rehearsal.get(f"best_epoch{suffix}")
-    checkpoint = trainer.team.share(context.scratch / f"checkpoint-{call}.safetensors")
+    checkpoint = trainer.group.broadcast(context.scratch / f"checkpoint-{call}.safetensors")
     state = load_checkpoint(checkpoint, model, trainer.optimizer)
-    trainer.team.meet()
+    trainer.group.barrier()
 
     def save() -> None:
-        if trainer.team.leads:
+        if trainer.group.is_main:
             save_checkpoint(checkpoint, model, trainer.optimizer, state)
 
     def conclude(epoch: int, results: dict[str, float]) -> None:
@@ -109,43 +109,43 @@ class _Epochs:
 
     def learn(self) -> float:
         """Run the rest of the next epoch, and return its mean loss."""
-        state, trainer, team = self.state, self.trainer, self.trainer.team
+        state, trainer, group = self.state, self.trainer, self.trainer.group
         epoch, options = state.epochs_done + 1, self.options
         chance = np.random.default_rng([self.seed, epoch])
         batches = self._shuffled(chance)
         # With a seed for each step, a checkpoint needs no generator's state.
         seeds = chance.integers(2**62, size=len(batches)).tolist()
         todo = batches[state.steps :]
-        loss = torch.tensor(state.loss if team.leads else 0.0, device=trainer.device)
+        loss = torch.tensor(state.loss if group.is_main else 0.0, device=trainer.device)
         saved = time.monotonic()
         trainer.model.train()
         bar = self.context.progress(f"  epoch {epoch}/{options.epochs}", self.data.size)
         with bar as advance, HeldSignals() as signals:
             advance(self.data.size - sum(map(len, todo)))
             for batch, parts in zip(todo, trainer.loaded(self.data, todo), strict=True):
-                _reseed(seeds[state.steps] + team.rank, trainer.device)
+                _reseed(seeds[state.steps] + group.rank, trainer.device)
                 step = (epoch - 1) * len(batches) + state.steps
                 rate = learning_rate(options, step, options.epochs * len(batches))
                 loss += trainer.step(self.data, batch, parts, rate)
                 state.steps += 1
                 advance(len(batch))
                 overdue = time.monotonic() - saved >= _SECONDS_BETWEEN_CHECKPOINTS
-                stop, due = team.add_up([bool(signals.received), overdue])
+                stop, due = group.all_reduce_sum([bool(signals.received), overdue])
                 if stop or due or state.steps % _STEPS_BETWEEN_CHECKS == 0:
-                    state.loss = trainer.finite(team.add_up([loss.item()])[0])
+                    state.loss = trainer.finite(group.all_reduce_sum([loss.item()])[0])
                 if stop or due:
                     self.save()
-                    team.meet()  # A launcher kills the leader as soon as another process ends.
+                    group.barrier()  # torchrun kills the main process once another ends.
                     saved = time.monotonic()
                 if stop:
                     break
         if state.steps < len(batches):
             raise KeyboardInterrupt  # The signal was another process's, or its handler returned.
-        return trainer.finite(team.add_up([loss.item()])[0]) / self.data.size
+        return trainer.finite(group.all_reduce_sum([loss.item()])[0]) / self.data.size
 
     def _shuffled(self, chance: np.random.Generator) -> list[list[int]]:
         size, lengths = self.options.batch_size, self.data.lengths
-        fewest = FEWEST * self.trainer.team.size
+        fewest = FEWEST * self.trainer.group.world_size
         if self.data.size < fewest:
             raise ClefkitError(f"{self.data.size} examples are too few: training needs {fewest}.")
         positions = chance.permutation(self.data.size).tolist()

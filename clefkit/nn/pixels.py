@@ -12,9 +12,9 @@ from rich.filesize import decimal
 from torch import Tensor
 
 from clefkit.api import Context, ImageFile, UsageError
+from clefkit.distributed.group import current_group
 from clefkit.nn.images import image_batches, load_pixels
 from clefkit.nn.rows import count_missing, image_rows
-from clefkit.store.team import current_team
 
 _LIMIT = "CLEFKIT_IMAGE_CACHE_GB"
 _KIND = "pixels"
@@ -28,7 +28,7 @@ def pixel_loader(
     Where the cache would take too much disk, it decodes the files each time, to the same pixels.
     """
     key = {"size": size}
-    needed, allowed = current_team().from_leader(
+    needed, allowed = current_group().from_main(
         lambda: (count_missing(_KIND, key, images, context) * 3 * size**2, _allowance(context))
     )
     if needed > allowed:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from clefkit.api import Context, ImageFile
 from clefkit.api.stamps import require_unchanged
-from clefkit.store.team import divide
+from clefkit.distributed.group import distribute
 
 _BLOCK = 4096
 """The images of one step, and so the most work that an interruption can lose."""
@@ -57,7 +57,9 @@ def image_rows(
         work = partial(_write, block, compute, title)
         steps.append(partial(context.shared, kind, _key(key, block), work))
         places |= {image.digest: (number, row) for row, image in enumerate(block)}
-    arrays = [np.asarray(np.load(folder / "rows.npy", mmap_mode="r")) for folder in divide(steps)]
+    arrays = [
+        np.asarray(np.load(folder / "rows.npy", mmap_mode="r")) for folder in distribute(steps)
+    ]
     return ImageRows(arrays, [places[image.digest] for image in images])
 
 

@@ -11,13 +11,13 @@ from accelerate.utils import broadcast
 from torch import Tensor, nn
 
 from clefkit.api import ClefkitError, Context, TrainingOptions
+from clefkit.distributed.group import collective_call, current_group
 from clefkit.nn.device import make_accelerator
 from clefkit.nn.images import prefetched
-from clefkit.store.team import current_team, together
 
 Inputs = Mapping[str, Tensor]
 Part = tuple[int, Inputs]
-"""Examples that pass through the model together, after their number."""
+"""Examples that pass through the model collective_call, after their number."""
 
 FEWEST = 2
 """BatchNorm refuses to train on one example."""
@@ -47,15 +47,15 @@ def cut(positions: list[int], size: int, fewest: int = FEWEST) -> list[list[int]
 
 class Trainer:
     def __init__(self, model: nn.Module, options: TrainingOptions, context: Context) -> None:
-        self.team = current_team()
+        self.group = current_group()
         self.model = model
         self._options = options
         self._context = context
-        self._part_size = math.ceil(options.batch_size / options.accumulate / self.team.size)
-        if options.batch_size < FEWEST * options.accumulate * self.team.size:
+        self._part_size = math.ceil(options.batch_size / options.accumulate / self.group.world_size)
+        if options.batch_size < FEWEST * options.accumulate * self.group.world_size:
             raise ClefkitError(
-                f"batch_size={options.batch_size} counts all {self.team.size} processes, and "
-                f"leaves fewer than {FEWEST} images for each part. Raise it, or use fewer."
+                f"batch_size={options.batch_size} counts all {self.group.world_size} processes, "
+                f"and leaves fewer than {FEWEST} images for each part. Raise it, or use fewer."
             )
         self._accelerator = make_accelerator()
         self.device: torch.device = self._accelerator.device
@@ -69,7 +69,7 @@ class Trainer:
                 self._learning, lr=options.lr, weight_decay=options.weight_decay, fused=True
             )
         )
-        self._take_leaders([*model.parameters(), *model.buffers()])
+        self._broadcast_from_main([*model.parameters(), *model.buffers()])
 
     def loaded(self, data: Batches, batches: Sequence[list[int]]) -> Iterator[list[Part]]:
         """Yield this process's share of each batch, while the next one loads."""
@@ -96,14 +96,14 @@ class Trainer:
         self.model.eval()
         torch.manual_seed(seed)
         if not isinstance(tune, Batches):
-            return {"tune_score": self.team.share(float(tune()))}
+            return {"tune_score": self.group.broadcast(float(tune()))}
         positions = list(range(tune.size))
         if tune.lengths is not None:
             positions.sort(key=tune.lengths.__getitem__)
-        own = cut(positions[self.team.rank :: self.team.size], self._part_size)
+        own = cut(positions[self.group.rank :: self.group.world_size], self._part_size)
         loaded = zip(own, prefetched(tune.load, own), strict=True)
         total = sum(self._loss(inputs).item() * len(part) for part, inputs in loaded)
-        return {"tune_loss": self.finite(self.team.add_up([total])[0] / tune.size)}
+        return {"tune_loss": self.finite(self.group.all_reduce_sum([total])[0] / tune.size)}
 
     def finite(self, loss: float) -> float:
         if math.isfinite(loss):
@@ -115,14 +115,14 @@ class Trainer:
         raise ClefkitError(f"Training diverged: the loss is {loss}. {remedy}")
 
     def agree_on_buffers(self) -> None:
-        """Each process has its own BatchNorm statistics. The leader's are the ones kept."""
-        self._take_leaders(list(self.model.buffers()))
+        """Each process has its own BatchNorm statistics. The main process's are the ones kept."""
+        self._broadcast_from_main(list(self.model.buffers()))
 
     def release(self) -> None:
         self._accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
 
     def _load(self, data: Batches, batch: list[int]) -> list[Part]:
-        parts = cut(batch[self.team.rank :: self.team.size], self._part_size)
+        parts = cut(batch[self.group.rank :: self.group.world_size], self._part_size)
         loaded = [(len(part), data.load(part)) for part in parts]
         if self.device.type != "cuda":
             return loaded
@@ -163,7 +163,7 @@ class Trainer:
         )
 
     def _update(self, rate: float) -> None:
-        if self.team.size > 1:
+        if self.group.world_size > 1:
             self._add_up_gradients()
         if self._options.clip_norm:
             self._accelerator.clip_grad_norm_(self._learning, self._options.clip_norm)
@@ -180,17 +180,17 @@ class Trainer:
             buckets[end // _NUMBERS_IN_A_BUCKET].append(one.grad)
         for gradients in buckets.values():
             sums = torch.cat([gradient.flatten() for gradient in gradients])
-            with together():
+            with collective_call():
                 torch.distributed.all_reduce(sums)
             totals = sums.split([gradient.numel() for gradient in gradients])
             for gradient, total in zip(gradients, totals, strict=True):
                 gradient.copy_(total.view(gradient.shape))
 
     @torch.no_grad()
-    def _take_leaders(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors if self.team.size > 1 else ():
+    def _broadcast_from_main(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors if self.group.world_size > 1 else ():
             whole = tensor.detach().contiguous()
-            with together():
+            with collective_call():
                 tensor.copy_(broadcast(whole))
 
 

@@ -1,41 +1,31 @@
 """`clefkit run build`: fit, predict, score and publish a run."""
 
-import os
 import uuid
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from clefkit.api import Reporter, SubmissionFormat
+from clefkit.api import Reporter
 from clefkit.api.systems import Member
-from clefkit.data.findings import Severity, bullets
-from clefkit.data.reader import read_table
-from clefkit.data.writer import write_table
-from clefkit.errors import ClefkitError
-from clefkit.pipeline.job import Job, set_up
-from clefkit.pipeline.launch import launch, needs_launch
-from clefkit.pipeline.predictor import Labels, Predictor
-from clefkit.pipeline.recipe import Recipe
-from clefkit.pipeline.replacing import has_other_fits, refuse_if_used
+from clefkit.distributed.group import main_process_first
+from clefkit.distributed.launch import launch, needs_launch
+from clefkit.distributed.torchrun import join_group
+from clefkit.pipeline.job import Job, prepare_job
+from clefkit.pipeline.predictor import Labels
+from clefkit.pipeline.publish import BuildResults, publish
+from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.results import score_stages
-from clefkit.pipeline.teamwork import joining, leader_first
-from clefkit.scoring.checks import check_table
+from clefkit.reporters import WarningLog
 from clefkit.store import runs as store
-from clefkit.store.files import explaining_full_disk, write_bytes, write_json
-from clefkit.store.journal import journalled
-from clefkit.store.keys import digest, file_digest
-from clefkit.store.manifest import DataRecord, Manifest
+from clefkit.store.files import explaining_full_disk
+from clefkit.store.journal import Journal
 from clefkit.store.refit import refitting
+from clefkit.store.reuse import ReusePolicy
 from clefkit.store.runs import PathLike, Run
 from clefkit.store.steps import StepCache
-from clefkit.store.team import Team
-
-_LIBRARIES = ("clefkit", "accelerate", "numpy", "pillow", "timm", "torch", "transformers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,18 +64,21 @@ def build_run(
     if needs_launch(devices):
         stated = recipe.model_dump(mode="json", exclude_unset=True)
         request |= {"recipe": stated, "runs": root, "refit": refit}
-        return store.open_run(launch(devices, "build", request, reporter or Reporter()))
-    with joining(reporter) as (team, listener):
-        cache = StepCache(root / store.CACHE, listener)
+        return store.open_run(launch(devices, _build_in_worker, request, reporter or Reporter()))
+    cache_root, command = root / store.CACHE, repr([recipe, name, overrides])
+    with join_group(reporter) as (group, log):
         with (
             explaining_full_disk(root),
-            journalled(cache) if team.leads else nullcontext(),
-            refitting(cache, repr([recipe, name, overrides])) if refit else nullcontext(),
+            Journal(cache_root) if group.is_main else nullcontext() as journal,
+            refitting(cache_root, command) if refit else nullcontext() as refit_id,
         ):
-            job = leader_first(team, partial(set_up, recipe, cache, fetch=True, **request))
-            _build(job, team, force)
-        # A network disk may still tell the others that the folder is missing.
-        return team.from_leader(partial(store.open_run, job.folder))
+            cache = StepCache(cache_root, log, reuse=ReusePolicy(refit=refit_id), journal=journal)
+            job = main_process_first(partial(prepare_job, recipe, cache, fetch=True, **request))
+            results = _fit_and_predict(job, log)
+            if journal:  # Only the main process has one.
+                publish(job, results, list(journal.used), log, force)
+        # A network disk may still tell the other processes that the folder is missing.
+        return group.from_main(partial(store.open_run, job.folder))
 
 
 def preview_run(
@@ -99,28 +92,29 @@ def preview_run(
     reporter: Reporter | None = None,
 ) -> Preview:
     """Check a recipe and its data as `build_run` would, but fetch and train nothing."""
-    cache = StepCache(store.runs_folder(runs) / store.CACHE, reporter or Reporter())
-    cache.refit = uuid.uuid4().hex if refit else None
-    job = set_up(recipe, cache, name=name, overrides=overrides or {}, force=force, fetch=False)
+    reuse = ReusePolicy(refit=uuid.uuid4().hex if refit else None)
+    cache = StepCache(store.runs_folder(runs) / store.CACHE, WarningLog(reporter), reuse=reuse)
+    job = prepare_job(recipe, cache, name=name, overrides=overrides or {}, force=force, fetch=False)
     members = [one for one in job.predictor.chain.stages if isinstance(one.plugin, Member)]
-    keys = {stage.label: stage.member_key(job.lesson) for stage in members}
+    status = {stage.label: stage.fit_status(job.fit_data) for stage in members}
+    keys = {label: key for label, (key, _) in status.items()}
     first = {key: label for label, key in reversed(keys.items())}
     return Preview(
         folder=job.folder,
         recipe=job.recipe,
         sizes=job.sizes,
-        fitted={stage.label: stage.is_fitted(job.lesson) for stage in members},
+        fitted={label: is_cached for label, (_, is_cached) in status.items()},
         shares={label: first[key] for label, key in keys.items() if first[key] != label},
     )
 
 
-def _build(job: Job, team: Team, force: bool) -> None:
-    predictor, lesson = job.predictor, job.lesson
+def _fit_and_predict(job: Job, reporter: Reporter) -> BuildResults:
+    predictor, fit_data = job.predictor, job.fit_data
     sizes = ", ".join(f"{size:,} {split}" for split, size in job.sizes.items())
-    predictor.cache.note(f"Edition {predictor.edition.name}; images: {sizes}.")
-    predictor.chain.fit(lesson)
+    reporter.note(f"Edition {predictor.edition.name}; images: {sizes}.")
+    predictor.chain.fit(fit_data)
     if predictor.baseline:
-        predictor.baseline.fit(lesson, [])
+        predictor.baseline.fit(fit_data, [])
 
     def predict(split: str, title: str) -> dict[str, Labels]:
         return predictor.predict(job.targets[split], title) if split in job.targets else {}
@@ -128,82 +122,17 @@ def _build(job: Job, team: Team, force: bool) -> None:
     valid = predict("valid", "validation")
     scores = score_stages(job, predict("tune", "tune"), valid)
     if job.recipe.split.final:
-        data = lesson.data
-        everything = lesson.on([*data.train, *data.tune, *job.dataset.valid.examples()])
-        predictor = replace(predictor, chain=predictor.chain.finally_fitted(everything))
+        data = fit_data.training
+        all_labelled = fit_data.with_examples(
+            [*data.train, *data.tune, *job.dataset.valid.examples()]
+        )
+        predictor = replace(predictor, chain=predictor.chain.refit_on_all(all_labelled))
     test = predict("test", "test")
-    if not team.leads:
-        return
-
-    if not force and has_other_fits(job.folder, (one.fitted.key for one in predictor.stages)):
-        refuse_if_used(job.folder)
-    with store.publishing(job.folder, job.identity, force) as folder:
-        if valid:
-            _write_checked(job, folder / store.VALID_PREDICTIONS, valid[predictor.last])
-        if test:
-            _write_checked(job, folder / store.SUBMISSION_TABLE, test[predictor.last])
-        if test and predictor.edition.submission.zip_member:
-            _write_checked(job, folder / store.SUBMISSION_ZIP, test[predictor.last])
-        if job.recipe.split.scheme == "merged":
-            _write_gold(job, folder)
-        job.exposure.write(folder)
-        write_bytes(folder / store.RECIPE, job.recipe.to_toml().encode())
-        write_json(folder / store.SCORES, scores.model_dump(mode="json"))
-        manifest = _manifest(job, predictor, folder)
-        write_json(folder / store.MANIFEST, manifest.model_dump(mode="json"))
-
-
-def _write_gold(job: Job, folder: Path) -> None:
-    valid = job.dataset.valid
-    for name, labels in ((store.VALID_GOLD, valid.labels), (store.VALID_MANUAL_GOLD, valid.manual)):
-        if labels:
-            write_table(folder / name, job.task, labels, SubmissionFormat())
-
-
-def _write_checked(job: Job, path: Path, labels: Labels) -> None:
-    form = job.predictor.edition.submission
-    write_table(path, job.task, labels, form)
-    findings = check_table(read_table(path, job.task), form, list(labels))
-    if faults := [one for one in findings if one.cause.severity is not Severity.DOUBT]:
-        raise ClefkitError(f"The run's {path.name} would not be accepted:{bullets(faults)}")
-    for finding in findings if path.suffix != ".zip" else ():
-        job.predictor.cache.warn(f"{path.name} looks wrong: {finding}")
-
-
-def _manifest(job: Job, predictor: Predictor, folder: Path) -> Manifest:
-    dataset = job.dataset
-    sample = job.recipe.data is None
-    return Manifest(
-        created=datetime.now(UTC),
-        task=job.task,
-        edition=predictor.edition.name,
-        identity=job.identity,
-        data=DataRecord(
-            path=os.path.relpath(job.data_root, job.folder) if sample else str(job.data_root),
-            sample=sample,
-            sizes=job.sizes,
-            hashes=job.hashes,
-            valid_labels=digest(dataset.valid.labels),
-            unreadable=dataset.train.unreadable
-            + dataset.valid.unreadable
-            + dataset.test.unreadable,
-            track=job.recipe.track,
-            files=job.files,
-            encoding=job.recipe.encoding,
-            sources=job.sources,
-            extra=list(job.extra),
-        ),
-        stages=[stage.record() for stage in predictor.chain.stages],
-        baseline=predictor.baseline.record() if predictor.baseline else None,
-        steps=list(predictor.cache.touched),
-        files={file.name: file_digest(file) for file in sorted(folder.iterdir())},
-        libraries={library: _version(library) for library in _LIBRARIES},
-        warnings=list(predictor.cache.warnings),
+    last = predictor.last
+    return BuildResults(
+        predictor=predictor, scores=scores, valid=valid.get(last), test=test.get(last)
     )
 
 
-def _version(library: str) -> str:
-    try:
-        return version(library)
-    except PackageNotFoundError:
-        return "not installed"
+def _build_in_worker(recipe: dict[str, Any], **arguments: Any) -> str:
+    return str(build_run(Recipe.model_validate(recipe), **arguments).folder)

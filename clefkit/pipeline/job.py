@@ -12,30 +12,36 @@ from clefkit.api import Edition, ImageFile, Reporter, Task
 from clefkit.api.plugin import Affects
 from clefkit.data.config import CONFIG_FILE, configured_data, configured_files, read_config
 from clefkit.data.dataset import DataSet
+from clefkit.data.discovery.sources import (
+    as_lines,
+    other_track_note,
+    require_training_files,
+    sources_of,
+)
 from clefkit.data.discovery.stated import Files, located
-from clefkit.data.findings import bullets
 from clefkit.data.sample.folder import cached_sample
-from clefkit.data.sources import as_lines, other_track_note, require_training_files, sources_of
+from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.pipeline.chain import Chain, make_stage
-from clefkit.pipeline.leaks import trace_exposure
-from clefkit.pipeline.lesson import Lesson
+from clefkit.pipeline.leaks import trace_seen_images
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
-from clefkit.pipeline.plan import Plan, make_plan, task_of
 from clefkit.pipeline.predictor import Predictor
-from clefkit.pipeline.recipe import Recipe
+from clefkit.pipeline.recipe.plan import Plan, make_plan, task_of
+from clefkit.pipeline.recipe.recipe import Recipe
+from clefkit.pipeline.recipe.settings import Settings
 from clefkit.pipeline.replacing import manifest_in, refuse_if_used
-from clefkit.pipeline.settings import Settings
-from clefkit.pipeline.stage import identity_of, metric_models
-from clefkit.pipeline.upstream import StoredRun, with_sources
+from clefkit.pipeline.stages.chain import Chain, make_stage
+from clefkit.pipeline.stages.fit_data import FitData
+from clefkit.pipeline.stages.keys import identity_of, metric_models
+from clefkit.pipeline.stored_run import StoredRun, with_sources
 from clefkit.scoring.editions import open_data, with_edition
-from clefkit.store.exposure import Exposure
 from clefkit.store.keys import digest
 from clefkit.store.manifest import DataSource, ExtraRecord
 from clefkit.store.runs import MANIFEST, check_name, check_replaceable
-from clefkit.store.statements import metrics_of
+from clefkit.store.seen_images import SeenImages
+from clefkit.store.stated_models import metrics_of
 from clefkit.store.steps import StepCache
 from clefkit.store.versions import local_path, untouched_since
+from clefkit.tasks import TASKS
 
 _LONGEST_STEM = 60
 
@@ -53,23 +59,23 @@ class Job:
     extra: Sequence[ExtraRecord]
     dataset: DataSet
     hashes: dict[str, str]
-    lesson: Lesson
+    fit_data: FitData
     predictor: Predictor
-    exposure: Exposure
+    seen_images: SeenImages
     targets: dict[str, Sequence[ImageFile]]
     """Those of tune, valid and test for which every member can predict."""
 
     @property
     def sizes(self) -> dict[str, int]:
         return {
-            "train": len(self.lesson.data.train),
-            "tune": len(self.lesson.data.tune),
+            "train": len(self.fit_data.training.train),
+            "tune": len(self.fit_data.training.tune),
             "valid": len(self.dataset.valid.images),
             "test": len(self.dataset.test.images),
         }
 
 
-def set_up(
+def prepare_job(
     recipe: Recipe,
     cache: StepCache,
     *,
@@ -110,28 +116,28 @@ def set_up(
         require_training_files(one)
     sources = sources_of(files, manual_splits(plan.split))
     if stated_data:
-        cache.note(f"Data in {data_root}:{bullets(as_lines(sources))}")
+        cache.reporter.note(f"Data in {data_root}:{bullets(as_lines(sources))}")
     if note := other_track_note(files):
-        cache.note(note)
+        cache.reporter.note(note)
     predictor = _unfitted(plan, edition, cache)
     for stage in predictor.stages if fetch else ():
         stage.prepare()
     loaded = load_data(files, extra, plan.split, recipe.skip_bad_images)
-    dataset, lesson = loaded.dataset, loaded.lesson
+    dataset, fit_data = loaded.dataset, loaded.fit_data
     hashes = {
-        "train": lesson.source,
+        "train": fit_data.source,
         "valid": hash_of(dataset.valid),
         "test": hash_of(dataset.test),
     }
-    predictor.chain.check(lesson)
-    identity = _identity(plan, edition.name, hashes, lesson)
+    predictor.chain.check(fit_data)
+    identity = _identity(plan, edition.name, hashes, fit_data)
     identity = _with_metric_models(identity, plan, root / (name or _default_name(plan, identity)))
     folder = root / (name or _default_name(plan, identity))
     check_replaceable(folder, identity, force)
-    if cache.refit and not force:
+    if cache.reuse.refit and not force:
         refuse_if_used(folder)
     if earlier := manifest_in(folder):
-        cache.preferred = set(earlier.steps)
+        cache.reuse.preferred = set(earlier.steps)
     return Job(
         folder=folder,
         identity=identity,
@@ -155,12 +161,12 @@ def set_up(
         extra=loaded.extra,
         dataset=dataset,
         hashes=hashes,
-        lesson=lesson,
+        fit_data=fit_data,
         predictor=predictor,
-        exposure=trace_exposure(
-            lesson.data, dataset, [*upstream.values()], plan.split.final, cache
+        seen_images=trace_seen_images(
+            fit_data.training, dataset, [*upstream.values()], plan.split.final, cache.reporter
         ),
-        targets=_targets(predictor.chain, lesson, dataset, cache),
+        targets=_targets(predictor.chain, fit_data, dataset, cache.reporter),
     )
 
 
@@ -187,12 +193,12 @@ def resolve(
     }
     plan = make_plan(recipe, configs, Settings(overrides), partial(StoredRun.named, cache=cache))
     for warning in plan.warnings:
-        cache.warn(warning)
+        cache.reporter.warn(warning)
     return plan
 
 
 def _built_in_sample(cache: StepCache) -> Path:
-    cache.note(
+    cache.reporter.note(
         "No data was given, so this uses the built-in sample of synthetic phantoms. "
         "Pass --data DIR for real images."
     )
@@ -201,26 +207,26 @@ def _built_in_sample(cache: StepCache) -> Path:
 
 def _unfitted(plan: Plan, edition: Edition, cache: StepCache) -> Predictor:
     task = plan.task
-    stages = [make_stage(one.label, one.system, task, cache, one.fold) for one in plan.slots()]
+    stages = [make_stage(one.label, one.system, task, cache, one.fold) for one in plan.stages()]
     baseline = None
     if spec := edition.scoring(task).baseline:
-        system = registry.create("tagger" if task == "concepts" else "captioner", spec)
+        system = registry.create(TASKS[task].member_kind, spec)
         baseline = make_stage(f"{system.name} (baseline)", system, task, cache)
     return Predictor(Chain(stages), baseline, edition, cache)
 
 
 def _targets(
-    chain: Chain, lesson: Lesson, dataset: DataSet, reporter: Reporter
+    chain: Chain, fit_data: FitData, dataset: DataSet, reporter: Reporter
 ) -> dict[str, Sequence[ImageFile]]:
     splits = {
-        "tune": lesson.tune_images,
+        "tune": fit_data.tune_images,
         "valid": dataset.valid.images,
         "test": dataset.test.images,
     }
     losses = {"valid": "no scores on it", "test": "no submission"}
     targets: dict[str, Sequence[ImageFile]] = {}
     for split, images in splits.items():
-        lacking = chain.lacking([image for image in images if image.digest])
+        lacking = chain.missing_members([image for image in images if image.digest])
         if lacking and split in losses:
             reporter.warn(f"{lacking[0]} has no rows for {split}, so the run has {losses[split]}.")
         elif images and not lacking:
@@ -230,9 +236,9 @@ def _targets(
     return targets
 
 
-def _identity(plan: Plan, edition: str, hashes: Mapping[str, str], lesson: Lesson) -> str:
+def _identity(plan: Plan, edition: str, hashes: Mapping[str, str], fit_data: FitData) -> str:
     systems = [identity_of(system, Affects.DECISION) for system in plan.systems]
-    return digest([systems, plan.copies, plan.split, edition, hashes, lesson.layout_names])
+    return digest([systems, plan.copies, plan.split, edition, hashes, fit_data.layout_names])
 
 
 def _with_metric_models(identity: str, plan: Plan, folder: Path) -> str:
@@ -248,6 +254,6 @@ def _with_metric_models(identity: str, plan: Plan, folder: Path) -> str:
 
 
 def _default_name(plan: Plan, identity: str) -> str:
-    words = dict.fromkeys(re.sub(r"^@| #\d+$", "", slot.label) for slot in plan.slots())
+    words = dict.fromkeys(re.sub(r"^@| #\d+$", "", planned.label) for planned in plan.stages())
     stem = re.sub(r"[^\w.-]", "_", "-".join(words)).lstrip(".-")
     return f"{stem[:_LONGEST_STEM]}-{identity[:6]}"

@@ -5,27 +5,27 @@ from collections.abc import Iterable, Sequence
 from clefkit.api import ImageFile, Reporter, TrainingData
 from clefkit.data.dataset import DataSet
 from clefkit.data.ids import name_some
-from clefkit.pipeline.upstream import StoredRun
-from clefkit.store.exposure import Exposure, mark
+from clefkit.pipeline.stored_run import StoredRun
+from clefkit.store.seen_images import SeenImages, short_digest
 
 
-def trace_exposure(
+def trace_seen_images(
     data: TrainingData,
     dataset: DataSet,
     upstream: Sequence[StoredRun],
     final: bool,
     reporter: Reporter,
-) -> Exposure:
+) -> SeenImages:
     """Return what the run will have seen, and warn where that touches tune or valid."""
     valid = dataset.valid.readable
-    trained, tuned = set(map(mark, data.train)), set(map(mark, data.tune))
+    trained, tuned = set(map(short_digest, data.train)), set(map(short_digest, data.tune))
     if copies := _among(valid, trained | tuned):
         reporter.warn(
             "These validation images are also in the training set, which flatters their scores: "
             f"{name_some(copies)}."
         )
     for run in upstream:
-        seen = run.exposure
+        seen = run.seen_images
         if ids := _among(valid, seen.trained | seen.tuned, but=trained | tuned):
             reporter.warn(
                 f"{run} was fitted on {len(ids):,} of the validation images, which flatters "
@@ -37,16 +37,18 @@ def trace_exposure(
                 "choices made on tune will trust it too much. Build both with the same split."
             )
     for run in upstream:
-        trained |= run.exposure.trained
-        tuned |= run.exposure.tuned
+        trained |= run.seen_images.trained
+        tuned |= run.seen_images.tuned
     labelled = [*dataset.train.readable, *valid]
     ids = _among(labelled, trained | tuned)
     if final:
-        trained |= set(map(mark, labelled))
+        trained |= set(map(short_digest, labelled))
     ids += _among(dataset.test.readable, trained | tuned)
-    return Exposure(frozenset(ids), frozenset(trained), frozenset(tuned))
+    return SeenImages(frozenset(ids), frozenset(trained), frozenset(tuned))
 
 
-def _among(images: Iterable[ImageFile], marks: Iterable[str], but: Iterable[str] = ()) -> list[str]:
-    known = set(marks).difference(but)
-    return [image.id for image in images if mark(image) in known]
+def _among(
+    images: Iterable[ImageFile], digests: Iterable[str], but: Iterable[str] = ()
+) -> list[str]:
+    known = set(digests).difference(but)
+    return [image.id for image in images if short_digest(image) in known]

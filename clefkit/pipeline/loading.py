@@ -1,4 +1,4 @@
-"""From a data folder to a lesson."""
+"""Loads a data folder, and any extra training data, as the data to fit on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +7,13 @@ from pathlib import Path
 from clefkit.api import ImageFile, TrainingData
 from clefkit.data.config import configured_files
 from clefkit.data.dataset import DataSet, ImageSet, load_dataset
+from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.extra import load_extra
-from clefkit.data.folder import DataFolder
 from clefkit.data.merged import redraw_valid
 from clefkit.data.splits import SplitOptions, train_and_tune
 from clefkit.errors import ClefkitError
-from clefkit.pipeline.lesson import Lesson, unlabelled
+from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.scoring.editions import open_data
 from clefkit.store.keys import digest
 from clefkit.store.manifest import ExtraRecord
@@ -22,7 +22,7 @@ from clefkit.store.manifest import ExtraRecord
 @dataclass(frozen=True)
 class LoadedData:
     dataset: DataSet
-    lesson: Lesson
+    fit_data: FitData
     extra: Sequence[ExtraRecord]
 
 
@@ -60,16 +60,18 @@ def load_data(
         dataset = redraw_valid(dataset, split.seed)
     elif not dataset.valid.images:
         _warn_of_no_valid(dataset, files)
-    lesson = _lesson(dataset, files, split)
+    fit_data = _fit_data(dataset, files, split)
     records = []
     for number, folder in enumerate(extra, start=1):
-        examples, record = load_extra(folder, number, known, lesson.data.concepts, skip_bad_images)
+        examples, record = load_extra(
+            folder, number, known, fit_data.training.concepts, skip_bad_images
+        )
         records.append(record)
         if examples:
             known.append(examples)
             files.cache.splits.append(unlabelled(examples))
-            lesson = lesson.with_extra(examples)
-    return LoadedData(dataset, lesson, records)
+            fit_data = fit_data.with_extra(examples)
+    return LoadedData(dataset, fit_data, records)
 
 
 def manual_splits(split: SplitOptions) -> tuple[str, ...]:
@@ -82,25 +84,27 @@ def hash_of(split: ImageSet) -> str:
 
 
 def _warn_of_no_valid(dataset: DataSet, files: DataFolder) -> None:
-    files.cache.warn("The data has no labelled validation split, so the run has no scores on it.")
+    files.cache.reporter.warn(
+        "The data has no labelled validation split, so the run has no scores on it."
+    )
     if any(split == "valid" for split, _ in divide_ids(dataset.train.labels)):
-        files.cache.warn(
+        files.cache.reporter.warn(
             f"{files.images('train').listed_in} is taken as train by its name or folder, but "
             "some of its IDs say valid. To divide it by its IDs, name it in clefkit.toml, under "
             f"[files] as {files.task}."
         )
 
 
-def _lesson(dataset: DataSet, files: DataFolder, split: SplitOptions) -> Lesson:
+def _fit_data(dataset: DataSet, files: DataFolder, split: SplitOptions) -> FitData:
     train, tune = train_and_tune(dataset.train.examples(), split)
     data = TrainingData(train=train, tune=tune)
     if not data.concepts:
-        return Lesson(data, hash_of(dataset.train))
+        return FitData(data, hash_of(dataset.train))
 
     def of_concepts(names: Mapping[str, str]) -> dict[str, str]:
         return {cui: names[cui] for cui in data.concepts if names.get(cui)}
 
-    return Lesson(
+    return FitData(
         replace(data, names=of_concepts(files.concept_names())),
         hash_of(dataset.train),
         layout_names=of_concepts(files.concept_names_by_layout()),

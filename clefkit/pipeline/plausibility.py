@@ -10,9 +10,9 @@ from clefkit.api import Ensembler
 from clefkit.api.records import Label
 from clefkit.api.systems import Member
 from clefkit.data.ids import name_some
-from clefkit.pipeline.borrowed import FileMember, RunMember
 from clefkit.pipeline.job import Job
-from clefkit.pipeline.stage import Stage
+from clefkit.pipeline.stages.external_members import FileMember, RunMember
+from clefkit.pipeline.stages.stage import Stage
 from clefkit.scoring.measure import Scores
 from clefkit.scoring.style import is_repetition, words
 
@@ -45,7 +45,7 @@ def doubts(job: Job, tune: Outcome, valid: Outcome, metric: str) -> Iterator[str
     stages, baseline = job.predictor.chain.stages, job.predictor.baseline
     members = [one for one in stages if isinstance(one.plugin, Member | RunMember | FileMember)]
     trained_on = {
-        _compared(job.dataset.train.labels.get(one.id, "")) for one in job.lesson.data.train
+        _compared(job.dataset.train.labels.get(one.id, "")) for one in job.fit_data.training.train
     }
     for member in members:
         # One sign of a leak is enough.

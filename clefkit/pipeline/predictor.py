@@ -7,10 +7,10 @@ from typing import Any
 from clefkit.api import Edition, ImageFile
 from clefkit.api.records import Label
 from clefkit.data.ids import name_some
-from clefkit.data.writer import as_written
+from clefkit.data.tables.writer import as_written
 from clefkit.errors import ClefkitError
-from clefkit.pipeline.chain import Chain
-from clefkit.pipeline.stage import Output, Stage
+from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.store.steps import StepCache
 
 Labels = dict[str, Label]
@@ -80,7 +80,9 @@ class Predictor:
         }
         for what, ids in repairs.items():
             if ids:
-                self.cache.warn(f"{len(ids):,} of the {split} images {what}: {name_some(ids)}.")
+                self.cache.reporter.warn(
+                    f"{len(ids):,} of the {split} images {what}: {name_some(ids)}."
+                )
 
 
 def _by_id(output: Output) -> Labels:

@@ -10,9 +10,10 @@ from clefkit.pipeline.job import Job
 from clefkit.pipeline.plausibility import Outcome, doubts
 from clefkit.pipeline.predictor import Labels
 from clefkit.scoring.measure import Gold, measure
-from clefkit.scoring.panel import Panel
 from clefkit.scoring.style import measure_style
+from clefkit.scoring.suite import MetricSuite
 from clefkit.store.manifest import RunScores, StageScores
+from clefkit.tasks import TASKS
 
 _THRESHOLDS = np.arange(2, 100, 2) / 100
 
@@ -23,11 +24,11 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
     `tune` and `valid` hold each stage's rows by its label, or nothing.
     """
     predictor, dataset = job.predictor, job.dataset
-    panel = Panel.choose(predictor.edition, job.task)
+    panel = MetricSuite.choose(predictor.edition, job.task)
     cheap = panel.cheap()
     tune_gold = Gold(
-        labels={one.id: dataset.train.labels[one.id] for one in job.lesson.data.tune},
-        images=lambda: job.lesson.tune_images,
+        labels={one.id: dataset.train.labels[one.id] for one in job.fit_data.training.tune},
+        images=lambda: job.fit_data.tune_images,
     )
     valid_gold = Gold(
         labels=dataset.valid.labels,
@@ -52,14 +53,15 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         Outcome(split="valid", gold=valid_gold.labels, rows=valid, scores=results),
         metric=cheap.metrics[0].name if cheap.metrics else "",
     ):
-        predictor.cache.warn(doubt)
+        predictor.cache.reporter.warn(doubt)
+    is_text = TASKS[job.task].label_is_text
     rows = {
         label: StageScores(
             label=label,
             tune=tune_results[label].scores,
             valid=result.scores,
             tracks={track: scores for track, scores in result.tracks.items() if scores},
-            style=measure_style(valid[label].values()) if valid and job.task == "captions" else {},
+            style=measure_style(valid[label].values()) if valid and is_text else {},
             threshold_curve=curves.get(label, []),
         )
         for label, result in results.items()
@@ -76,9 +78,9 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
 
 
 def _threshold_curves(job: Job) -> dict[str, list[tuple[float, float]]]:
-    gold = [example.concepts for example in job.lesson.data.tune]
+    gold = [example.concepts for example in job.fit_data.training.tune]
     curves = {}
-    for output in job.predictor.chain.predict(job.lesson.tune_images):
+    for output in job.predictor.chain.predict(job.fit_data.tune_images):
         if scores := output.predictions.scores:
             means = threshold_curve(scores, gold, _THRESHOLDS, fewest=0).round(4)
             curves[output.predictions.name] = [

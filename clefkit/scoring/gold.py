@@ -7,22 +7,25 @@ from pathlib import Path
 
 from clefkit.api import ImageFile
 from clefkit.data.dataset import Inspection
+from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TRACKS
 from clefkit.data.discovery.rows import divide_ids
+from clefkit.data.discovery.sources import lacking
 from clefkit.data.discovery.stated import resolved
 from clefkit.data.discovery.table_file import TableFile
-from clefkit.data.folder import DataFolder
-from clefkit.data.reader import usable_as_gold
-from clefkit.data.sources import lacking
+from clefkit.data.tables.reader import usable_as_gold
 from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.scoring.measure import Gold
 from clefkit.scoring.pooled import holds_images, open_table, select_rows
-from clefkit.scoring.subject import Subject
+from clefkit.scoring.prediction_file import PredictionFile
 from clefkit.store.runs import VALID_PREDICTIONS, PathLike
 
 
 def find_gold(
-    subject: Subject, gold: PathLike | None, manual_gold: PathLike | None, data: PathLike | None
+    subject: PredictionFile,
+    gold: PathLike | None,
+    manual_gold: PathLike | None,
+    data: PathLike | None,
 ) -> Gold:
     path = Path(gold).expanduser() if gold else None
     manual = (
@@ -45,18 +48,20 @@ def find_gold(
     found = replace(found, files=[*found.files, manual.path])
     if subject.table.task != "concepts":
         return found
-    return replace(found, manual=usable_as_gold(manual.read("concepts"), subject.cache).labels)
+    return replace(
+        found, manual=usable_as_gold(manual.read("concepts"), subject.cache.reporter).labels
+    )
 
 
-def _in_table(subject: Subject, file: TableFile, data: PathLike | None) -> Gold:
-    table = usable_as_gold(file.read(subject.table.task), subject.cache)
+def _in_table(subject: PredictionFile, file: TableFile, data: PathLike | None) -> Gold:
+    table = usable_as_gold(file.read(subject.table.task), subject.cache.reporter)
     if table.labels.keys().isdisjoint(predicted := subject.table.labels) and all(
         split == "test" for split, _ in divide_ids(predicted)
     ):
         raise _about_test(subject)
     chosen = select_rows(file, table, subject.table.labels, subject.track)
     if len(chosen.ids) < len(table.labels):
-        subject.cache.note(
+        subject.cache.reporter.note(
             f"Scoring against {len(chosen.ids):,} of the {len(table.labels):,} rows of "
             f"{file.path}: those of {chosen}."
         )
@@ -69,7 +74,7 @@ def _in_table(subject: Subject, file: TableFile, data: PathLike | None) -> Gold:
     )
 
 
-def _in_folder(subject: Subject, folder: DataFolder | None, with_manual: bool) -> Gold:
+def _in_folder(subject: PredictionFile, folder: DataFolder | None, with_manual: bool) -> Gold:
     path, task = subject.table.path, subject.table.task
     if folder is None:
         moved = f" Its data is no longer at {subject.run.data_folder}." if subject.run else ""
@@ -82,7 +87,7 @@ def _in_folder(subject: Subject, folder: DataFolder | None, with_manual: bool) -
     if split and split.name == "test":
         raise _about_test(subject)
     for doubt in (split.folder if split else folder).doubts:
-        subject.cache.warn(doubt)
+        subject.cache.reporter.warn(doubt)
     if not split or not (tables := split.folder.rows(split.name)):
         raise lacking(
             folder, f"gold {task} for the IDs of {path}", "Pass --gold FILE or --data DIR."
@@ -95,7 +100,7 @@ def _in_folder(subject: Subject, folder: DataFolder | None, with_manual: bool) -
             )
     manual = found.rows(split.name, "manual_concepts") if with_manual and task == "concepts" else []
     for doubt in found.doubts:
-        subject.cache.warn(doubt)
+        subject.cache.reporter.warn(doubt)
     others = [one for one in TRACKS if subject.track and one not in found.tracks]
     return Gold(
         labels=found.labels(split.name),
@@ -108,18 +113,20 @@ def _in_folder(subject: Subject, folder: DataFolder | None, with_manual: bool) -
     )
 
 
-def _about_test(subject: Subject) -> ClefkitError:
+def _about_test(subject: PredictionFile) -> ClefkitError:
     return ClefkitError(
         f"{subject.table.path} is about the test split, whose labels the organisers keep. Score "
         f"the run's {VALID_PREDICTIONS} instead, or pass --gold FILE with those labels."
     )
 
 
-def _images(subject: Subject, data: DataFolder | None, ids: Sequence[str]) -> Sequence[ImageFile]:
+def _images(
+    subject: PredictionFile, data: DataFolder | None, ids: Sequence[str]
+) -> Sequence[ImageFile]:
     split = subject.split_in(data) if data else None
     if not (split and (found := split.folder.images(split.name)).folders):
         raise UnavailableError("It needs the images, which were not found. Pass --data DIR.")
-    inspection = Inspection(subject.cache.root, subject.cache)
+    inspection = Inspection(subject.cache.root, subject.cache.reporter)
     images = inspection.images(ids, found.paths(ids), found.places[0])
     if faults := inspection.faults + inspection.bad_images:
         raise UnavailableError(f"It needs every image, but {len(faults):,} fail: {faults[0]}.")

@@ -10,7 +10,7 @@ from statistics import fmean
 from clefkit.api import Evaluation, ImageFile, Metric, Task
 from clefkit.api.records import Label
 from clefkit.errors import ClefkitError, UnavailableError
-from clefkit.scoring.panel import Panel
+from clefkit.scoring.suite import MetricSuite
 from clefkit.store.steps import StepCache
 
 Labels = Mapping[str, Label]
@@ -51,10 +51,10 @@ class Scores:
         return len(self.ids)
 
 
-def measure(predicted: Labels, gold: Gold, panel: Panel, cache: StepCache) -> Scores:
+def measure(predicted: Labels, gold: Gold, panel: MetricSuite, cache: StepCache) -> Scores:
     result = Scores(task=panel.task, edition=panel.edition.name, ids=list(gold.labels))
     if panel.rules.caveat:
-        cache.warn(panel.rules.caveat)
+        cache.reporter.warn(panel.rules.caveat)
     for metric in panel.metrics:
         try:
             values = _values(metric, result.ids, predicted, gold, cache)
@@ -104,7 +104,9 @@ def _values(
         images=gold.images() if metric.needs_images else None,
         cache=cache.root / "metrics" / metric.name,
     )
-    values = [None if one is None else float(one) for one in metric.measure(evaluation, cache)]
+    values = [
+        None if one is None else float(one) for one in metric.measure(evaluation, cache.reporter)
+    ]
     if len(values) != len(ids) or not all(one is None or math.isfinite(one) for one in values):
         raise ClefkitError(
             f"The metric '{metric.name}' must give a finite number or None for each of the "

@@ -10,7 +10,7 @@ from clefkit.data.discovery.listing import Listing
 from clefkit.data.discovery.names import Track, TrackChoice, tracks_chosen
 from clefkit.data.discovery.rows import Subsets, divide_ids, divide_rows
 from clefkit.data.discovery.table_file import TableFile
-from clefkit.data.reader import Table
+from clefkit.data.tables.reader import Table
 from clefkit.errors import ClefkitError
 from clefkit.store.steps import StepCache
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from clefkit.api import Reporter
 from clefkit.data.discovery.names import TrackChoice
-from clefkit.data.findings import Finding, Severity, bullets
-from clefkit.data.writer import check_table_name
+from clefkit.data.tables.findings import Finding, Severity, bullets
+from clefkit.data.tables.writer import check_table_name
 from clefkit.errors import ClefkitError
-from clefkit.scoring.checks import check_table
-from clefkit.scoring.escaping import for_csv
+from clefkit.escaping import for_csv
+from clefkit.scoring.format_check import check_table
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Gold, Scores, measure
-from clefkit.scoring.panel import Panel
-from clefkit.scoring.subject import Subject, open_subject
+from clefkit.scoring.prediction_file import PredictionFile, open_subject
+from clefkit.scoring.suite import MetricSuite
 from clefkit.store.files import replacing
 from clefkit.store.keys import digest
 from clefkit.store.runs import VALID_PREDICTIONS, PathLike
@@ -60,7 +60,7 @@ def score(
     )
     table = subject.table
     refuse_fatal(table.path, list(table.findings))
-    panel = Panel.choose(
+    panel = MetricSuite.choose(
         subject.edition, table.task, [metrics] if isinstance(metrics, str) else metrics
     )
     labels = find_gold(subject, gold, manual_gold, data)
@@ -71,7 +71,7 @@ def score(
     check_predictions(subject, labels)
     run = subject.run if table.path.name == VALID_PREDICTIONS else None
     if seen := run and run.fitted_on.intersection(labels.labels):
-        subject.cache.warn(
+        subject.cache.reporter.warn(
             f"The run was fitted on {len(seen):,} of these images, which flatters its scores."
         )
     result = measure(table.labels, labels, panel, subject.cache)
@@ -80,7 +80,7 @@ def score(
     return result
 
 
-def check_predictions(subject: Subject, gold: Gold, prefix: str = "") -> None:
+def check_predictions(subject: PredictionFile, gold: Gold, prefix: str = "") -> None:
     """Refuse a file that cannot be scored on these labels, and warn of lesser faults."""
     table, cache = subject.table, subject.cache
     if gold.other_track:
@@ -95,12 +95,14 @@ def check_predictions(subject: Subject, gold: Gold, prefix: str = "") -> None:
     findings = check_table(table, subject.edition.submission, list(gold.labels))
     refuse_fatal(table.path, findings)
     for finding in findings:
-        cache.warn(f"{prefix}{_CONSEQUENCES[finding.cause.severity]}: {finding}")
+        cache.reporter.warn(f"{prefix}{_CONSEQUENCES[finding.cause.severity]}: {finding}")
     run = subject.run if table.path.name == VALID_PREDICTIONS else None
     is_whole = len(table.labels) == len(subject.table.labels)
     if run and is_whole and run.manifest.data.valid_labels != digest(gold.labels):
         source = gold.files[0]
-        cache.warn(f"{prefix}{source} differs from the labels that the build scored against.")
+        cache.reporter.warn(
+            f"{prefix}{source} differs from the labels that the build scored against."
+        )
 
 
 def refuse_fatal(path: Path, findings: Sequence[Finding]) -> None:

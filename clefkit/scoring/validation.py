@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clefkit.api import Reporter, Task
+from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import SPLITS, Track, TrackChoice
 from clefkit.data.discovery.rows import divide_ids
+from clefkit.data.discovery.sources import lacking
 from clefkit.data.discovery.stated import resolved
-from clefkit.data.findings import Cause, Finding, Findings, Severity
-from clefkit.data.folder import DataFolder
 from clefkit.data.ids import in_official_order
-from clefkit.data.reader import read_table, usable_as_ids
-from clefkit.data.sources import lacking
-from clefkit.data.writer import as_written, check_destination, write_table
-from clefkit.scoring.checks import ODD_IDS, check_table, official_order
+from clefkit.data.tables.findings import Cause, Finding, Findings, Severity
+from clefkit.data.tables.reader import read_table, usable_as_ids
+from clefkit.data.tables.writer import as_written, check_destination, write_table
+from clefkit.scoring.format_check import ODD_IDS, check_table, official_order
 from clefkit.scoring.pooled import holds_images, open_table, select, select_rows
-from clefkit.scoring.subject import Subject, open_subject
+from clefkit.scoring.prediction_file import PredictionFile, open_subject
 from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, PathLike
 
 _Ids = tuple[str | None, dict[str, Track]]
@@ -108,7 +108,7 @@ def validate(
 
 
 def _repair(
-    subject: Subject, before: Validation, expected: Sequence[str] | None, output: Path
+    subject: PredictionFile, before: Validation, expected: Sequence[str] | None, output: Path
 ) -> Validation:
     table, form = subject.table, subject.edition.submission
     order = official_order(table, expected) if form.ordered else table.labels
@@ -128,7 +128,7 @@ def _repair(
     )
 
 
-def _stated_ids(subject: Subject, source: Path) -> _Ids:
+def _stated_ids(subject: PredictionFile, source: Path) -> _Ids:
     predicted, track = subject.table.labels, subject.track
     if not holds_images(source, subject.cache):
         file = open_table(source, subject.cache, subject.encoding)
@@ -156,7 +156,7 @@ def _stated_ids(subject: Subject, source: Path) -> _Ids:
     return chosen.split, chosen.ids
 
 
-def _ids_in(subject: Subject, folder: DataFolder) -> _Ids | None:
+def _ids_in(subject: PredictionFile, folder: DataFolder) -> _Ids | None:
     if (split := subject.split_in(folder)) is None:
         return None
     # Images that nothing describes count as train, but that is no name to show.

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from clefkit.errors import ClefkitError
-from clefkit.store.journal import forget, gate, is_running, journals
+from clefkit.store.journal import cleaning_lock, delete_journal, is_running, journals
 from clefkit.store.runs import CACHE, PathLike, open_run, run_folders, runs_folder
 
 _STEP = re.compile(r"[0-9a-f]{64}(-\d+)?(\.partial|\.scratch|\.gone)?")
@@ -42,7 +42,7 @@ def clean_runs(
     cache = root / CACHE
     if not cache.is_dir():
         raise ClefkitError(f"{root} has no cache to clean.")
-    with gate(cache):
+    with cleaning_lock(cache):
         cut_off = journals(cache)
         if any(map(is_running, cut_off)):
             raise ClefkitError(f"A build or prediction is using {cache}. Clean when it has ended.")
@@ -63,7 +63,7 @@ def clean_runs(
         for path in doomed:
             _remove(path)
         for journal in cut_off if unfinished else ():
-            forget(journal)
+            delete_journal(journal)
     return replace(planned, done=True)
 
 

@@ -1,18 +1,16 @@
 """Each build notes the steps that it uses, so that cleaning spares those of unfinished builds."""
 
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock, Timeout
-
-from clefkit.store.steps import StepCache
 
 BUILDS = "builds"
 
 
-def gate(cache: Path) -> FileLock:
+def cleaning_lock(cache: Path) -> FileLock:
     """Held while the cache is cleaned, and for a moment by each build that starts."""
     (cache / BUILDS).mkdir(parents=True, exist_ok=True)
     return FileLock(cache / BUILDS / "gate.lock")
@@ -37,37 +35,45 @@ def is_running(journal: Path) -> bool:
         return True
 
 
-def forget(journal: Path) -> None:
+def delete_journal(journal: Path) -> None:
     journal.unlink(missing_ok=True)
     journal.with_suffix(".lock").unlink(missing_ok=True)
 
 
-@contextmanager
-def journalled(cache: StepCache) -> Iterator[None]:
-    path = cache.root / BUILDS / f"{uuid.uuid4().hex}.steps"
-    running = FileLock(path.with_suffix(".lock"))
+class Journal:
+    """The steps of one running command. Use it in a `with` block."""
 
-    def note(steps: Sequence[str]) -> None:
-        if not running.is_locked:  # Not before now, so that a mistyped command writes nothing.
-            with gate(cache.root):
-                running.acquire()
-                path.touch()
-        with path.open("a", encoding="ascii") as journal:
+    def __init__(self, cache: Path) -> None:
+        self._cache = cache
+        self._path = cache / BUILDS / f"{uuid.uuid4().hex}.steps"
+        self._running = FileLock(self._path.with_suffix(".lock"))
+        self.used: dict[str, None] = {}
+        """The finished steps that the command has used, as `kind/key`, in order."""
+
+    def protect(self, steps: Sequence[str]) -> None:
+        """Keep `run clean` from deleting these steps."""
+        if not self._running.is_locked:  # Not earlier, so that a mistyped command writes nothing.
+            with cleaning_lock(self._cache):
+                self._running.acquire()
+                self._path.touch()
+        with self._path.open("a", encoding="ascii") as journal:
             journal.writelines(f"{step}\n" for step in steps)
 
-    cache.journal = note
-    finished = False
-    try:
-        yield
-        finished = True
-    finally:
-        cache.journal = None
-        running.release()
-        for other, steps in journals(cache.root).items():
-            trained = any(step.startswith("fit/") for step in steps)
-            if other == path:
-                spent = finished or not trained
+    def record_use(self, steps: Sequence[str]) -> None:
+        if new := [step for step in steps if step not in self.used]:
+            self.used.update(dict.fromkeys(new))
+            self.protect(new)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        """Delete the journals that protect nothing worth resuming, those of earlier tries too."""
+        self._running.release()
+        for path, steps in journals(self._cache).items():
+            if path == self._path:
+                obsolete = not error or not any(step.startswith("fit/") for step in steps)
             else:
-                spent = finished and steps <= cache.touched.keys() and not is_running(other)
-            if spent:
-                forget(other)
+                obsolete = not error and steps <= self.used.keys() and not is_running(path)
+            if obsolete:
+                delete_journal(path)

@@ -8,7 +8,7 @@ from clefkit.errors import ClefkitError
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import RECIPE, PathLike, Run, open_run
-from clefkit.store.statements import restated
+from clefkit.store.stated_models import restated
 from clefkit.store.step_files import fallbacks_in
 from clefkit.store.submissions import Submission, read_submissions
 

@@ -5,19 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from clefkit.distributed.group import current_group
 from clefkit.store.files import write_bytes
 from clefkit.store.keys import digest
-from clefkit.store.steps import StepCache
-from clefkit.store.team import current_team
 
 
 @contextmanager
-def refitting(cache: StepCache, command: str) -> Iterator[None]:
-    """Until a command has succeeded, repeating it goes on with the same refit."""
-    file, team = cache.root / "refits" / digest(command), current_team()
-    cache.refit = team.from_leader(lambda: _id_in(file))
-    yield
-    if team.leads:
+def refitting(cache: Path, command: str) -> Iterator[str]:
+    """Yield the refit's ID. Until the command succeeds, repeating it gives the same ID."""
+    file, group = cache / "refits" / digest(command), current_group()
+    yield group.from_main(lambda: _id_in(file))
+    if group.is_main:
         file.unlink(missing_ok=True)
 
 

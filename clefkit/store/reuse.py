@@ -5,7 +5,7 @@ A step that is done again is stored beside the first, as KEY-2, so that older ru
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from clefkit.api import ImageFile
@@ -15,18 +15,50 @@ from clefkit.store.versions import untouched_since, version_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class Basis:
-    """What a step rests on besides its key."""
+class Dependencies:
+    """What a step depends on that its key cannot hold."""
 
     code: Code | None = None
     metric_models: Sequence[str] = ()
     """The folders and hub names of the models of the plugin's metrics."""
     images: Sequence[ImageFile] = ()
-    """Those that the work may read. Their files must stay as they were checked."""
+    """The images that the step may read. Their files must not change while it runs."""
     refits: bool = False
-    """Whether `--refit` does it again."""
+    """Whether `--refit` runs the step again."""
     fitted: Step | None = None
-    """For a step that applies a fitted model, that model's step."""
+    """For a step that applies a fitted model, the step that fitted it."""
+    rehearsal: Step | None = None
+    """For a final fit on all labelled data, the first fit."""
+
+
+@dataclass(kw_only=True)
+class ReusePolicy:
+    """How one command chooses among the steps that share a key."""
+
+    refit: str | None = None
+    """Under `--refit`, the ID that marks the new steps."""
+    preferred: Collection[str] = ()
+    """The steps of the run that is being rebuilt, as `kind/key`. They win a tie."""
+    unavailable: set[str] = field(default_factory=set)
+    """The models that this command has failed to download, and does not ask for again."""
+
+    def choose(self, home: Path, depends: Dependencies) -> Step | None:
+        """Return the best step with this folder's key that is still up to date."""
+        steps = [read_record(home.with_name(name)) for name in reversed(names_under(home))]
+        for step in steps:
+            if depends.fitted and step.name in depends.fitted.uses:
+                return step  # A model must predict with the backbone that it was fitted on.
+
+        def same_code(step: Step) -> bool:
+            return depends.code is None or depends.code.made(step)
+
+        if self.refit and depends.refits:
+            steps = [step for step in steps if step.refit == self.refit and same_code(step)]
+        return max(
+            (step for step in steps if step.reusable and _has_same_models(step, depends)),
+            key=lambda step: (-len(step.fallbacks), same_code(step), step.name in self.preferred),
+            default=None,
+        )
 
 
 def names_under(home: Path) -> list[str]:
@@ -35,34 +67,14 @@ def names_under(home: Path) -> list[str]:
         names = os.listdir(home.parent)  # noqa: PTH208  (Far quicker, among thousands.)
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted((one for one in names if one.startswith(home.name) and "." not in one), key=_turn)
+    return sorted(
+        (one for one in names if one.startswith(home.name) and "." not in one), key=_suffix_number
+    )
 
 
 def next_name(home: Path) -> str:
     names = names_under(home)
-    return f"{home.name}-{_turn(names[-1]) + 1}" if names else home.name
-
-
-def choose(home: Path, basis: Basis, refit: str | None, preferred: Collection[str]) -> Step | None:
-    """Return the best step with this folder's key that is still right.
-
-    `refit` is the ID of the refit under way. `preferred` steps, as `kind/key`, win a tie.
-    """
-    steps = [read_record(home.with_name(name)) for name in reversed(names_under(home))]
-    for step in steps:
-        if basis.fitted and step.name in basis.fitted.uses:
-            return step  # A model must meet the backbone that it was fitted on.
-
-    def same_code(step: Step) -> bool:
-        return basis.code is None or basis.code.made(step)
-
-    if refit and basis.refits:
-        steps = [step for step in steps if step.refit == refit and same_code(step)]
-    return max(
-        (step for step in steps if step.reusable and _has_same_models(step, basis)),
-        key=lambda step: (-len(step.fallbacks), same_code(step), step.name in preferred),
-        default=None,
-    )
+    return f"{home.name}-{_suffix_number(names[-1]) + 1}" if names else home.name
 
 
 def changed_models(step: Step) -> list[str]:
@@ -71,13 +83,13 @@ def changed_models(step: Step) -> list[str]:
     return [source for source in known if version_of(source) not in (None, known[source])]
 
 
-def _has_same_models(step: Step, basis: Basis) -> bool:
+def _has_same_models(step: Step, depends: Dependencies) -> bool:
     if step.from_first_release:
-        return untouched_since(basis.metric_models, step.record)
-    covered = basis.fitted or step.versions.keys() >= set(basis.metric_models)
+        return untouched_since(depends.metric_models, step.record)
+    covered = depends.fitted or step.versions.keys() >= set(depends.metric_models)
     return bool(covered) and not changed_models(step)
 
 
-def _turn(name: str) -> int:
+def _suffix_number(name: str) -> int:
     number = name.partition("-")[2]
     return int(number) if number.isdecimal() else 1

@@ -14,10 +14,10 @@ from pydantic import BaseModel
 
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.store.exposure import EXPOSURE, Exposure
 from clefkit.store.files import check_format, commit_folder
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import RUN_FORMAT, Manifest, RunScores
+from clefkit.store.seen_images import SEEN_IMAGES, SeenImages
 from clefkit.store.staging import PREVIOUS, Staging
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -37,7 +37,7 @@ _OWN_FILES = {
     RECIPE,
     MANIFEST,
     SCORES,
-    EXPOSURE,
+    SEEN_IMAGES,
     VALID_PREDICTIONS,
     SUBMISSION_TABLE,
     SUBMISSION_ZIP,
@@ -65,7 +65,7 @@ class Run:
     @property
     def fitted_on(self) -> frozenset[str]:
         """The IDs of the images that the models which predict for them were trained or tuned on."""
-        return Exposure.read(self.folder).ids
+        return SeenImages.read(self.folder).ids
 
     @property
     def data_folder(self) -> Path:

@@ -1,21 +1,21 @@
-"""The context that a plugin gets for one step, which notes all that the work rests on."""
+"""The context that a plugin gets for one step, which records what the step depends on."""
 
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from pydantic_core import to_jsonable_python
 
 from clefkit import registry
-from clefkit.api import Context, ImageFile, Metric
-from clefkit.store.reuse import Basis
+from clefkit.api import Context, ImageFile, Metric, Reporter
+from clefkit.store.code import CodeReader
+from clefkit.store.reuse import Dependencies, ReusePolicy
 from clefkit.store.scratch import open_scratch
+from clefkit.store.splits import KnownSplits
+from clefkit.store.step_files import Step
 from clefkit.store.versions import local_path, version_of
-
-if TYPE_CHECKING:
-    from clefkit.store.steps import StepCache
 
 Work = Callable[[Path, Context], None]
 
@@ -24,28 +24,33 @@ class StillUnavailable(BaseException):
     """Ends a second try at a step when the hub fails as before. No plugin should catch it."""
 
 
+class _Cache(Protocol):
+    """What a context needs of the `StepCache` that made it."""
+
+    reporter: Reporter
+    splits: KnownSplits
+    reuse: ReusePolicy
+    code: CodeReader
+
+    def run(self, kind: str, key: Mapping[str, Any], work: Work, depends: Dependencies) -> Step: ...
+
+    def reusable(self, kind: str, key: Mapping[str, Any]) -> Step | None: ...
+
+
 class StepContext(Context):
-    def __init__(
-        self,
-        cache: "StepCache",
-        scratch: Path,
-        rehearsal: Mapping[str, Any],
-        basis: Basis,
-        lacking: set[str],
-    ) -> None:
-        """`lacking` are the models that an earlier step with this key went without."""
+    def __init__(self, cache: _Cache, scratch: Path, depends: Dependencies, retry: set[str]):
+        """`retry` are the models for which a cached step with this key got random weights."""
         self._cache = cache
-        self._rehearsal = rehearsal
         self._scratch = scratch
-        self._basis = basis
-        self._lacking = lacking
+        self._depends = depends
+        self._retry = retry
         self.facts: dict[str, Any] = {}
         self.warnings: dict[str, None] = {}
         self.uses: dict[str, None] = {}
         self._models: dict[str, str] = {}
         self._versions: dict[str, str | None] = {}
         self._reusable = True
-        self._depend_on(() if basis.fitted else basis.metric_models)
+        self._depend_on(() if depends.fitted else depends.metric_models)
 
     def outcome(self, seconds: float) -> dict[str, Any]:
         return {
@@ -56,14 +61,14 @@ class StepContext(Context):
             "uses": list(self.uses),
         }
 
-    def basis(self) -> dict[str, Any]:
+    def dependencies(self) -> dict[str, Any]:
         # A hub model's revision is that of what the work has fetched.
         fetched = {one: version_of(one) for one in self._versions if not local_path(one)}
         return {
-            "code": self._basis.code and self._basis.code.digest,
+            "code": self._depends.code and self._depends.code.digest,
             "models": self._models,
             "versions": self._versions | {one: new for one, new in fetched.items() if new},
-            "refit": self._cache.refit,
+            "refit": self._cache.reuse.refit,
             "reusable": self._reusable,
         }
 
@@ -81,11 +86,13 @@ class StepContext(Context):
     def scratch(self) -> Path:
         models = {f"weights of {name}": weights for name, weights in self._models.items()}
         models |= {source: version for source, version in self._versions.items() if version}
-        return open_scratch(self._scratch, models, self._basis.code, bool(self._cache.refit), self)
+        return open_scratch(
+            self._scratch, models, self._depends.code, bool(self._cache.reuse.refit), self
+        )
 
     @property
     def rehearsal(self) -> Mapping[str, Any]:
-        return self._rehearsal
+        return self._depends.rehearsal.facts if self._depends.rehearsal else {}
 
     def metric(self, spec: str) -> Metric:
         metric: Metric = registry.create("metric", spec)
@@ -93,24 +100,19 @@ class StepContext(Context):
         return metric
 
     def whole_splits(self, images: Sequence[ImageFile]) -> Sequence[Sequence[ImageFile]]:
-        rest = {image.digest: image for image in images}
-        splits = []
-        for split in self._cache.splits:
-            if [image for image in split if rest.pop(image.digest, None)]:
-                splits.append(split)
-        return [*splits, list(rest.values())] if rest else splits
+        return self._cache.splits.containing(images)
 
     def note(self, message: str) -> None:
-        self._cache.note(message)
+        self._cache.reporter.note(message)
 
     def warn(self, message: str) -> None:
         self.warnings[message] = None
-        self._cache.warn(message)
+        self._cache.reporter.warn(message)
 
     def progress(
         self, description: str, total: int
     ) -> AbstractContextManager[Callable[[int], None]]:
-        return self._cache.progress(description, total)
+        return self._cache.reporter.progress(description, total)
 
     def record(self, **facts: Any) -> None:
         self.facts.update(to_jsonable_python(facts, fallback=lambda array: array.tolist()))
@@ -119,28 +121,28 @@ class StepContext(Context):
         self._models[name] = weights
         if repository and not local_path(repository):
             self._versions[repository] = version_of(repository)
-        if weights == "fallback" and not self._basis.fitted:
-            self._cache.unavailable.add(name)
-            if self._lacking and self._lacking <= self._cache.unavailable:
+        if weights == "fallback" and not self._depends.fitted:
+            self._cache.reuse.unavailable.add(name)
+            if self._retry and self._retry <= self._cache.reuse.unavailable:
                 raise StillUnavailable(self)
 
     def shared(self, kind: str, key: Mapping[str, Any], work: Work) -> Path:
         # clefkit's own shared work follows from its key, and reads images by `ImageFile.open`.
         code = self._cache.code.of_function(work)
-        basis = Basis(
+        depends = Dependencies(
             code=code,
-            images=self._basis.images if code else (),
+            images=self._depends.images if code else (),
             refits=code is not None,
-            fitted=self._basis.fitted,
+            fitted=self._depends.fitted,
         )
-        step = self._cache.run(f"shared-{kind}", key, work, basis=basis)
+        step = self._cache.run(f"shared-{kind}", key, work, depends)
         if code and not code.made(step):
             self.warn(code.warning)  # So that it is repeated with the step that rests on it.
         self.facts.update(step.facts)
         self.warnings.update(dict.fromkeys(step.warnings))
         self.uses.update(dict.fromkeys([*step.uses, step.name]))
         self._reusable &= step.reusable
-        if not (basis.fitted and step.name in basis.fitted.uses):
+        if not (depends.fitted and step.name in depends.fitted.uses):
             self._versions |= step.versions
         for name, weights in step.models.items():
             self.record_model(name, weights)

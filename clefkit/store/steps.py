@@ -1,169 +1,169 @@
-"""The step cache: each piece of work is done once, and is there whole or not at all."""
+"""The step cache. Each step runs once, and its folder is either complete or absent."""
 
 import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from clefkit.api import ImageFile, Reporter
 from clefkit.api.stamps import ImageChangedError, require_unchanged
+from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
 from clefkit.store.code import CodeReader, note_imports
 from clefkit.store.files import commit_folder, explaining_full_disk
+from clefkit.store.journal import Journal
 from clefkit.store.keys import digest, paths_in
-from clefkit.store.reuse import Basis, choose, next_name
+from clefkit.store.reuse import Dependencies, ReusePolicy, next_name
 from clefkit.store.scratch import remove_scratch
-from clefkit.store.step_context import StepContext, StillUnavailable
-from clefkit.store.step_context import Work as Work
+from clefkit.store.splits import KnownSplits
+from clefkit.store.step_context import StepContext, StillUnavailable, Work
 from clefkit.store.step_files import Step, read_step, seal_step
-from clefkit.store.team import current_team
 
-_KEY_ALONE = Basis()
+_KEY_ONLY = Dependencies()
 
 
-class StepCache(Reporter):
-    """Also the build's reporter, so that it can keep each warning for the manifest."""
+class OpenStep:
+    """A step inside the block of `StepCache.open`. With no `context`, it is already cached."""
 
-    def __init__(self, root: Path, reporter: Reporter) -> None:
+    context: StepContext | None = None
+    folder: Path
+    """Where the block writes the step's files."""
+    result: Step
+    """Set when the block ends."""
+
+
+class StepCache:
+    """Finds, locks and commits steps. It lends `reporter` and `splits` to their contexts."""
+
+    def __init__(
+        self,
+        root: Path,
+        reporter: Reporter,
+        *,
+        splits: KnownSplits | None = None,
+        reuse: ReusePolicy | None = None,
+        journal: Journal | None = None,
+    ) -> None:
         self.root = root
-        self._reporter = reporter
-        self.touched: dict[str, None] = {}
-        """Every step used so far, as `kind/key`, in order."""
-        self.warnings: dict[str, None] = {}
-        """Every warning so far, in order, each said once."""
-        self.splits: list[Sequence[ImageFile]] = []
-        """The data set's splits, once it is loaded."""
-        self.journal: Callable[[Sequence[str]], None] | None = None
-        """Is told the name of each step before its work begins."""
-        self.refit: str | None = None
-        """Under `--refit`, the ID that tells its steps from those which it does again."""
-        self.preferred: Collection[str] = ()
-        """The steps of the run that is built again, which keeps them where a key has several."""
-        self.unavailable: set[str] = set()
-        """The models that this build has failed to get from the hub."""
-        self.code = CodeReader(self)
-        self._settled: dict[Path, str] = {}
-        self._contents: dict[Path, str] = {}
+        self.reporter = reporter
+        self.splits = KnownSplits() if splits is None else splits
+        self.reuse = reuse or ReusePolicy()
+        self.code = CodeReader(reporter)
+        self._journal = journal
+        self._chosen: dict[Path, str] = {}
+        """The step that each key has resolved to, so that one command never uses two."""
+        self._file_digests: dict[Path, str] = {}
 
     def run(
-        self,
-        kind: str,
-        key: Mapping[str, Any],
-        work: Work,
-        rehearsal: Step | None = None,
-        basis: Basis = _KEY_ALONE,
+        self, kind: str, key: Mapping[str, Any], work: Work, depends: Dependencies = _KEY_ONLY
     ) -> Step:
-        """Return the step with this key, doing the work only if nobody has."""
+        """Return the step with this key. Call `work` only if it is not cached."""
+        with self.open(kind, key, depends) as step:
+            if step.context:
+                work(step.folder, step.context)
+        return step.result
+
+    @contextmanager
+    def open(self, kind: str, key: Mapping[str, Any], depends: Dependencies) -> Iterator[OpenStep]:
+        """Like `run`, with the work in the `with` block."""
         if not re.fullmatch(r"[\w-]+", kind):
             raise ClefkitError(f"'{kind}' cannot name a kind of step: use letters, digits and '-'.")
         files = [path for path in paths_in(key) if not path.is_relative_to(self.root)]
         for path in files:
-            self._contents.setdefault(path, digest(path))
-        home = self.root / kind / digest(key)
+            self._file_digests.setdefault(path, digest(path))
+        home, opened = self.root / kind / digest(key), OpenStep()
         with explaining_full_disk(self.root):
-            if self.journal:
-                self.journal([])  # From here on, nothing is cleaned away.
-            # Only the leader looks: a network disk would remember that the folder was missing.
-            name, lacking = current_team().from_leader(lambda: self._look(home, basis))
-            if name is None or lacking:
-                name = self._make(home, work, rehearsal, basis, files)
+            if self._journal:
+                self._journal.protect([])  # From here on, `run clean` sees this command.
+            # Only the main process looks: a network disk would cache that the folder was missing.
+            name, retry = current_group().from_main(lambda: self._look_up(home, depends))
+            if name is None or retry:
+                name = yield from self._create(opened, home, depends, files)
+            else:
+                yield opened
         if (step := self.find(kind, name)) is None:
             raise ClefkitError(
                 f"{self.root / kind / name} is missing. It was deleted during the build, or the "
                 "processes do not share this folder."
             )
-        self._settled[home] = name
-        self._enter([step.name, *step.uses])
+        opened.result, self._chosen[home] = step, name
+        if self._journal:
+            self._journal.record_use([step.name, *step.uses])
         for message in step.warnings:
-            self.warn(message)
-        if basis.code and not basis.code.made(step):
-            self.warn(basis.code.warning)
-        return step
+            self.reporter.warn(message)
+        if depends.code and not depends.code.made(step):
+            self.reporter.warn(depends.code.warning)
 
-    def reusable(self, kind: str, key: Mapping[str, Any], basis: Basis = _KEY_ALONE) -> Step | None:
-        """Return the step that `run` would find, were the hub as it was."""
-        return choose(self.root / kind / digest(key), basis, self.refit, self.preferred)
+    def reusable(
+        self, kind: str, key: Mapping[str, Any], depends: Dependencies = _KEY_ONLY
+    ) -> Step | None:
+        """Return the cached step with this key, even one that fell back to random weights."""
+        return self.reuse.choose(self.root / kind / digest(key), depends)
 
     def find(self, kind: str, key: str) -> Step | None:
         home = self.root / kind / key
         return read_step(home) if home.is_dir() else None
 
-    def note(self, message: str) -> None:
-        self._reporter.note(message)
-
-    def progress(
-        self, description: str, total: int
-    ) -> AbstractContextManager[Callable[[int], None]]:
-        return self._reporter.progress(description, total)
-
-    def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings[message] = None
-            self._reporter.warn(message)
-
-    def _enter(self, steps: Sequence[str]) -> None:
-        new = [step for step in steps if step not in self.touched]
-        self.touched.update(dict.fromkeys(new))
-        if new and self.journal:
-            self.journal(new)
-
-    def _look(self, home: Path, basis: Basis) -> tuple[str | None, set[str]]:
-        """Return the name of a step to reuse, and the models for which to try the hub first."""
-        if (name := self._settled.get(home)) and home.with_name(name).is_dir():
+    def _look_up(self, home: Path, depends: Dependencies) -> tuple[str | None, set[str]]:
+        """Return a cached step's name, and the models whose download should be tried again."""
+        if (name := self._chosen.get(home)) and home.with_name(name).is_dir():
             return name, set()
-        if (step := choose(home, basis, self.refit, self.preferred)) is None:
+        if (step := self.reuse.choose(home, depends)) is None:
             return None, set()
-        stays = basis.fitted or step.fallbacks <= self.unavailable
+        stays = depends.fitted or step.fallbacks <= self.reuse.unavailable
         return step.key, set() if stays else step.fallbacks
 
-    def _make(
-        self, home: Path, work: Work, rehearsal: Step | None, basis: Basis, files: Sequence[Path]
-    ) -> str:
-        """Every process of a team does the work. The leader locks, and commits its own result."""
-        team = current_team()
+    def _create(
+        self, opened: OpenStep, home: Path, depends: Dependencies, files: Sequence[Path]
+    ) -> Generator[OpenStep, None, str]:
+        """Every process does the work. The main one takes the lock, and commits its result."""
+        group = current_group()
         with ExitStack() as stack:
-            if team.leads:
+            if group.is_main:
                 stack.enter_context(self._lock(home))
-            earlier, lacking = team.from_leader(lambda: self._look(home, basis))
-            if earlier and not lacking:
-                return earlier
-            home = home.with_name(team.from_leader(lambda: next_name(home)))
-            if self.journal:
-                self.journal([f"{home.parent.name}/{home.name}"])
+            cached, retry = group.from_main(lambda: self._look_up(home, depends))
+            if cached and not retry:  # Another build made it while this one waited for the lock.
+                yield opened
+                return cached
+            home = home.with_name(group.from_main(lambda: next_name(home)))
+            if self._journal:
+                self._journal.protect([f"{home.parent.name}/{home.name}"])
             partial, scratch = home.with_suffix(".partial"), home.with_suffix(".scratch")
-            if team.leads:
+            if group.is_main:
                 shutil.rmtree(partial, ignore_errors=True)
                 stack.callback(shutil.rmtree, partial, ignore_errors=True)
             else:
                 partial = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 scratch = partial / "scratch"
-            (partial / "files").mkdir(parents=True)
-            facts = rehearsal.facts if rehearsal else {}
-            context = StepContext(self, scratch, facts, basis, lacking)
+            opened.folder = partial / "files"
+            opened.folder.mkdir(parents=True)
+            opened.context = context = StepContext(self, scratch, depends, retry)
             started = time.perf_counter()
             try:
-                work(partial / "files", context)
+                yield opened
             except StillUnavailable as stop:
-                if stop.args[0] is not context or earlier is None:
-                    raise  # It ends the step around this one.
-                return earlier
+                if stop.args[0] is not context or cached is None:
+                    raise  # It is meant for the step that encloses this one.
+                opened.context = None
+                return cached
             finally:
                 note_imports()
-            if team.leads:
-                _require_same_images(basis.images, scratch)
+            if group.is_main:
+                _require_same_images(depends.images, scratch)
                 context.note_changes(path for path in files if self._has_changed(path))
-                seal_step(partial, context.outcome(time.perf_counter() - started), context.basis())
+                seconds = time.perf_counter() - started
+                seal_step(partial, context.outcome(seconds), context.dependencies())
                 commit_folder(partial, home)
                 remove_scratch(scratch)
-        team.meet()
+        group.barrier()
         return home.name
 
     def _has_changed(self, path: Path) -> bool:
-        return path.exists() and digest(path) != self._contents[path]
+        return path.exists() and digest(path) != self._file_digests[path]
 
     def _lock(self, home: Path) -> AbstractContextManager[object]:
         from filelock import FileLock, Timeout  # Slow to import, and scoring seldom needs it.
@@ -173,7 +173,7 @@ class StepCache(Reporter):
         try:
             return lock.acquire(timeout=0)
         except Timeout:
-            self.note(
+            self.reporter.note(
                 f"Waiting for another process that is doing the same {home.parent.name} step."
             )
             return lock.acquire()

@@ -6,10 +6,11 @@ from pathlib import Path
 from clefkit import registry
 from clefkit.api import Edition, Layout, Task
 from clefkit.api.records import Label
-from clefkit.data.reader import read_table
-from clefkit.data.writer import as_written, write_table
-from clefkit.scoring.checks import check_table
-from clefkit.scoring.panel import Panel
+from clefkit.data.tables.reader import read_table
+from clefkit.data.tables.writer import as_written, write_table
+from clefkit.scoring.format_check import check_table
+from clefkit.scoring.suite import MetricSuite
+from clefkit.tasks import TASKS
 from clefkit.testing.verdict import blaming, require
 
 _AWKWARD: Mapping[Task, Mapping[str, Label]] = {
@@ -42,9 +43,9 @@ def _check_scoring(edition: Edition, task: Task) -> None:
     rule, scoring = "names what is installed", edition.scoring(task)
     require(bool(scoring.metrics), rule, f"it has no metric for {task}")
     with blaming(rule, f"for {task}"):
-        known = {metric.name for metric in Panel.choose(edition, task).metrics}
+        known = {metric.name for metric in MetricSuite.choose(edition, task).metrics}
         if scoring.baseline:
-            registry.create("tagger" if task == "concepts" else "captioner", scoring.baseline)
+            registry.create(TASKS[task].member_kind, scoring.baseline)
     for name, parts in scoring.aggregates.items():
         unknown = ", ".join(sorted(set(parts) - known))
         require(not unknown, rule, f"'{name}' needs {unknown}, which must come before it")

@@ -10,6 +10,7 @@ from typing import Any
 
 from clefkit.api import Evaluation, ImageFile, Metric, Reporter
 from clefkit.store.versions import version_of
+from clefkit.tasks import TASKS
 from clefkit.testing import specimens
 from clefkit.testing.verdict import blaming, check_batches, check_order, require, require_same
 
@@ -34,7 +35,7 @@ def check_metric(metric: Metric, work: Path) -> None:
         require_same(expected, measure(replace(whole, cache=work / "cache")), rule, situation)
     check_order(lambda some: measure(_evaluation(metric, some)), images, expected)
 
-    empty = "" if metric.task == "captions" else ()
+    empty = TASKS[metric.task].empty_label
     with blaming("scores empty labels", "with an empty prediction, gold label, and both"):
         predicted = [empty, whole.predicted[1], empty, *whole.predicted[3:]]
         measure(

@@ -58,12 +58,12 @@ def drafts(images: Sequence[ImageFile], task: Task, member: int) -> Predictions[
     chances = [random.Random(f"{member} {image.id}") for image in images]
     if task == "captions":
         captions = [case.caption for case in cases().values()]
-        offers = [
+        per_image = [
             tuple(chance.sample([cases()[image.id].caption, *chance.sample(captions, 3)], 3))
             for image, chance in zip(images, chances, strict=True)
         ]
-        firsts = [offer[0] for offer in offers]
-        return Predictions(name=name, images=images, labels=firsts, candidates=offers)
+        firsts = [candidates[0] for candidates in per_image]
+        return Predictions(name=name, images=images, labels=firsts, candidates=per_image)
     gold = multi_hot([cases()[image.id].concepts for image in images], _COLUMNS)
     noise = np.array([[chance.random() for _ in _COLUMNS] for chance in chances])
     values = (0.35 * gold + 0.6 * noise).astype(np.float32)

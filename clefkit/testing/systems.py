@@ -15,9 +15,9 @@ import numpy as np
 from clefkit.api import DraftOptions, Ensembler, ImageFile, Reporter, Task, TrainingData
 from clefkit.api.systems import Member, System
 from clefkit.errors import ClefkitError
-from clefkit.pipeline.chain import make_stage
-from clefkit.pipeline.lesson import Lesson, unlabelled
-from clefkit.pipeline.stage import Output, Stage
+from clefkit.pipeline.stages.chain import make_stage
+from clefkit.pipeline.stages.fit_data import FitData, unlabelled
+from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.store.steps import StepCache
 from clefkit.testing import specimens
 from clefkit.testing.verdict import (
@@ -64,7 +64,7 @@ def _fit(plugin: System, task: Task, data: TrainingData, cache: Path) -> Stage[A
     drafted = [*data.train, *data.tune] if isinstance(plugin, DraftOptions) else data.tune
     stage.prepare()
     with _watching_results():
-        stage.fit(Lesson(data, source=""), _inputs(stage, unlabelled(drafted)))
+        stage.fit(FitData(data, source=""), _inputs(stage, unlabelled(drafted)))
     stage.plugin = plugin
     return stage
 

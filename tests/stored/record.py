@@ -14,7 +14,7 @@ import clefkit
 from clefkit import Recipe, registry
 from clefkit.api import Affects, UsageError
 from clefkit.api.systems import System
-from clefkit.pipeline.stage import identity_of
+from clefkit.pipeline.stages.keys import identity_of
 from clefkit.store.keys import digest, file_digest
 
 RECIPES = {

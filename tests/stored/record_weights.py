@@ -25,8 +25,8 @@ import clefkit
 from clefkit.store.step_files import seal_step
 from stored.record import build_portable, keep_fitted
 from stored.weights_data import MODALITIES, SIDE, cached_scores, write_data
-from tiny_text_models import write_text_model
-from tiny_vlms import write_vlm
+from support.tiny_text_models import write_text_model
+from support.tiny_vlms import write_vlm
 
 VIT = "backbone=tiny/vit,weights=models/vit"
 DINO = "backbone=tiny/dino,weights=models/dino"

@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from string import digits
 
-from clefkit.data.archives import Archive
+from clefkit.data.discovery.archives import Archive
 from clefkit.data.discovery.names import Track, by_prefix, split_in, tracks_of
 from clefkit.data.ids import is_image_name, without_ending
 from clefkit.store.steps import StepCache

@@ -11,8 +11,8 @@ from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.stated import StatedFiles
 from clefkit.data.discovery.table_file import Kind, TableFile
-from clefkit.data.lookups import attributions
-from clefkit.data.reader import gold_faults
+from clefkit.data.tables.lookups import attributions
+from clefkit.data.tables.reader import gold_faults
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 
-from clefkit.data.archives import Archive
 from clefkit.data.discovery import names
+from clefkit.data.discovery.archives import Archive
 from clefkit.data.discovery.directory import Directory, ZipDirectory, shared_parts
 from clefkit.data.discovery.parquet import by_split, open_parquet
 from clefkit.data.discovery.table_file import TableFile
-from clefkit.data.text import checked_encoding
+from clefkit.data.tables.text import checked_encoding
 from clefkit.errors import ClefkitError
 from clefkit.store.runs import MANIFEST, RECIPE
 from clefkit.store.steps import StepCache

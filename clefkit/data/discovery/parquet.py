@@ -10,9 +10,10 @@ from typing import Any
 from clefkit.api import Context, Task
 from clefkit.data.discovery.directory import Directory
 from clefkit.data.ids import without_ending
-from clefkit.data.shape import HEADERS, ID_NAMES, TASK_OF_NAME, plain_heading
+from clefkit.data.tables.shape import HEADERS, ID_NAMES, TASK_OF_NAME, plain_heading
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.store.steps import StepCache
+from clefkit.tasks import TASKS
 
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(?:-[0-9a-f]+)?")
 _ROWS_AT_ONCE = 64
@@ -57,7 +58,7 @@ class ParquetDirectory(Directory):
             writer.writerow(HEADERS[task])
             for image_id, cell in zip(self.ids, _cells(self.shards, column), strict=True):
                 if isinstance(cell, list):
-                    cell = (";" if task == "concepts" else " ").join(map(str, filter(None, cell)))
+                    cell = TASKS[task].separator.join(map(str, filter(None, cell)))
                 writer.writerow([image_id, cell])
 
     def _write_images(self, folder: Path, step: Context) -> None:

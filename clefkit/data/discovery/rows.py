@@ -8,9 +8,9 @@ from clefkit.api.records import Label
 from clefkit.data.discovery import names
 from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.table_file import TableFile
-from clefkit.data.findings import fatal
-from clefkit.data.reader import Table
-from clefkit.data.shape import plain_heading
+from clefkit.data.tables.findings import fatal
+from clefkit.data.tables.reader import Table
+from clefkit.data.tables.shape import plain_heading
 
 T = TypeVar("T")
 

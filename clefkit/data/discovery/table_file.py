@@ -7,14 +7,14 @@ from pathlib import Path, PurePath
 from typing import Literal, TypeAlias
 
 from clefkit.api import Reporter, Task
-from clefkit.data.cells import Cells, mostly, read_cells
 from clefkit.data.discovery import names
 from clefkit.data.discovery.directory import Directory
 from clefkit.data.ids import is_image_name
-from clefkit.data.labels import guess_task
-from clefkit.data.lookups import attribution_column, name_columns
-from clefkit.data.reader import Table, read_table
-from clefkit.data.shape import TASK_OF_NAME
+from clefkit.data.tables.cells import Cells, mostly, read_cells
+from clefkit.data.tables.labels import guess_task
+from clefkit.data.tables.lookups import attribution_column, name_columns
+from clefkit.data.tables.reader import Table, read_table
+from clefkit.data.tables.shape import TASK_OF_NAME
 from clefkit.errors import ClefkitError
 
 Kind: TypeAlias = Literal[

@@ -8,7 +8,7 @@ from pathlib import Path
 from clefkit.api import Context, SubmissionFormat
 from clefkit.data.config import CONFIG_FILE, CONFIG_FORMAT
 from clefkit.data.sample.cases import CUIS, SIZES, draw_cases
-from clefkit.data.writer import write_table
+from clefkit.data.tables.writer import write_table
 from clefkit.errors import ClefkitError
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.runs import PathLike

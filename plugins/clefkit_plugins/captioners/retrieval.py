@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from clefkit.api import Affects, BackboneOptions, Captioner, Context, ImageFile, TrainingData
-from clefkit_plugins.choosing.mix import Mix, parse_mix
-from clefkit_plugins.choosing.pool import Pool
-from clefkit_plugins.choosing.utility import Utility, fetch_metrics, winner
+from clefkit_plugins.ensemblers.captions.mix import Mix, parse_mix
+from clefkit_plugins.ensemblers.captions.pool import Pool
+from clefkit_plugins.ensemblers.captions.utility import Utility, fetch_metrics, winner
 
 _CAPTIONS = "captions.json"
 
@@ -49,7 +49,7 @@ class Retrieval(BackboneOptions, Captioner):
         fetch_encoder(self, context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit_plugins.networks.neighbours import store_images
+        from clefkit_plugins.retrieval.neighbours import store_images
 
         captioned = [example for example in data.train if example.caption.strip()]
         store_images(self, self.pooling, captioned, folder, context)
@@ -58,7 +58,7 @@ class Retrieval(BackboneOptions, Captioner):
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> Iterable[list[str]]:
-        from clefkit_plugins.networks.neighbours import find_neighbours
+        from clefkit_plugins.retrieval.neighbours import find_neighbours
 
         captions = json.loads((folder / _CAPTIONS).read_text())
         found = find_neighbours(self.pooling, images, self.neighbours, folder, context)

@@ -7,7 +7,7 @@ from typing import Self
 from pydantic import model_validator
 
 from clefkit.api import Context, PostProcessor, Predictions, TrainingData
-from clefkit_plugins.postprocessors.rewriting import Rewriting, Source
+from clefkit_plugins.seq2seq.plugin import Rewriting, Source
 
 
 class Denoiser(Rewriting, PostProcessor):

@@ -19,8 +19,8 @@ from clefkit.api import (
     TrainingData,
     Weights,
 )
-from clefkit_plugins.concept_names import concept_names
-from clefkit_plugins.postprocessors.rewriting import Rewriting, Source
+from clefkit_plugins.seq2seq.plugin import Rewriting, Source
+from clefkit_plugins.text.concept_names import concept_names
 
 _HINTS = "hints.json"
 
@@ -71,7 +71,7 @@ class Synthesizer(Rewriting, PostProcessor):
     def fit(
         self, data: TrainingData, drafts: Predictions[str], folder: Path, context: Context
     ) -> None:
-        from clefkit_plugins.networks.neighbours import store_images
+        from clefkit_plugins.retrieval.neighbours import store_images
 
         drafts = drafts.of([*data.train, *data.tune])
         names: Mapping[str, str] = {}
@@ -108,7 +108,7 @@ class Synthesizer(Rewriting, PostProcessor):
     def _sources(
         self, drafts: Predictions[str], tags: Sequence[Concepts], folder: Path, context: Context
     ) -> list[Source]:
-        from clefkit_plugins.networks.neighbours import find_neighbours
+        from clefkit_plugins.retrieval.neighbours import find_neighbours
 
         stored = json.loads((folder / _HINTS).read_bytes())
         names, captions = stored["names"], stored["captions"]

@@ -39,7 +39,7 @@ class Knn(BackboneOptions, Tagger):
         fetch_encoder(self, context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit_plugins.networks.neighbours import store_images
+        from clefkit_plugins.retrieval.neighbours import store_images
 
         store_images(self, self.pooling, data.train, folder, context, centred=self.centre)
         bits = np.packbits(data.targets(data.train), axis=1)
@@ -48,7 +48,7 @@ class Knn(BackboneOptions, Tagger):
     def score(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> Iterable[ArrayLike]:
-        from clefkit_plugins.networks.neighbours import find_neighbours
+        from clefkit_plugins.retrieval.neighbours import find_neighbours
 
         with np.load(folder / _TARGETS) as stored:
             bits, concepts = stored["bits"], int(stored["concepts"])

@@ -1,0 +1,1 @@
+"""Comparing and reporting on finished runs."""

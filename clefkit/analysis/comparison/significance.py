@@ -1,0 +1,78 @@
+"""Intervals and tests on per-image values. Each call is seeded by itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from clefkit.analysis.comparison.results import CONFIDENCE, Interval
+from clefkit.errors import UsageError
+
+Values = NDArray[np.float64]
+
+_FEWEST_RESAMPLES = 99
+_VALUES_AT_ONCE = 250_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resampling:
+    resamples: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.resamples < _FEWEST_RESAMPLES:
+            raise UsageError(f"A 95% interval needs {_FEWEST_RESAMPLES} resamples or more.")
+        if self.seed < 0:
+            raise UsageError("The seed cannot be negative.")
+
+    def interval(self, values: Values) -> Interval:
+        """Return the percentile bootstrap interval of the mean."""
+        # BCa would add a jackknife, whose time grows with the square of the number of images.
+        low, high = stats.bootstrap(
+            (values,),
+            np.mean,
+            method="percentile",
+            confidence_level=CONFIDENCE,
+            n_resamples=self.resamples,
+            batch=_batch(values),
+            rng=np.random.default_rng(self.seed),
+        ).confidence_interval
+        return float(low), float(high)
+
+    def p_value(self, differences: Values) -> float:
+        """Return the two-sided p-value of the paired randomisation test of the mean."""
+        chance = np.random.default_rng(self.seed)
+
+        # Swapping two systems on an image flips the sign of their difference. SciPy's
+        # `permutation_test` does the same, but loops over the images in Python.
+        def swapped(size: tuple[int, int]) -> Values:
+            return differences * (2 * chance.integers(2, size=size, dtype=np.int8) - 1)
+
+        # F1 takes few values, so ties are common, and rounding errors must not break them.
+        def distance(sample: Values, axis: int) -> Values:
+            rounded: Values = np.round(np.abs(sample.mean(axis=axis)), 12)
+            return rounded
+
+        result = stats.monte_carlo_test(
+            differences,
+            swapped,
+            distance,
+            alternative="greater",
+            n_resamples=self.resamples,
+            batch=_batch(differences),
+        )
+        return float(result.pvalue)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Return Holm's (1979) adjusted p-values, in the order given."""
+    order = np.argsort(p_values)
+    scaled = np.take(p_values, order) * np.arange(len(order), 0, -1)
+    adjusted = np.minimum(np.maximum.accumulate(scaled), 1)
+    return [float(value) for value in adjusted[np.argsort(order)]]
+
+
+def _batch(values: Values) -> int:
+    return max(1, _VALUES_AT_ONCE // len(values))

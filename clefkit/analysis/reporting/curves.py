@@ -1,0 +1,92 @@
+"""The curves that builds recorded. They need no data folder."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from clefkit.analysis.reporting.report_data import ReportData
+from clefkit.analysis.reporting.sections import Chart, Section, Series
+from clefkit.errors import UnavailableError
+from clefkit.store.runs import Run
+
+_HISTORY = "history"
+_MEASURES = {"loss": ("tune_loss", "train_loss"), "score on tune": ("tune_score",)}
+
+
+def learning_curves(material: ReportData) -> Section:
+    charts = [
+        Chart(
+            name=f"learning {name} {measure}",
+            title=name,
+            x_label="epoch",
+            y_label=measure,
+            series=series,
+        )
+        for name, run in _runs(material)
+        for measure, keys in _MEASURES.items()
+        if (series := list(_histories(run, keys)))
+    ]
+    if not charts:
+        raise UnavailableError("No stage of these runs was trained in epochs.")
+    text = "Solid lines are on tune and dashed ones on train. A ring marks the epoch that was kept."
+    return Section(text=text, charts=charts)
+
+
+def threshold_curves(material: ReportData) -> Section:
+    charts = []
+    for name, run in _runs(material):
+        chosen = {stage.label: stage.tuned.get("threshold") for stage in run.manifest.stages}
+        series = [
+            Series(stage.label, stage.threshold_curve, colour, chosen=_number(chosen[stage.label]))
+            for colour, stage in enumerate(run.scores.stages)
+            if stage.threshold_curve
+        ]
+        if series:
+            charts.append(
+                Chart(
+                    name=f"threshold {name}",
+                    title=name,
+                    x_label="threshold",
+                    y_label="F1 on tune",
+                    series=series,
+                )
+            )
+    if not charts:
+        raise UnavailableError("No stage of these runs gives scores to which a threshold applies.")
+    text = (
+        "F1 on the tune split if one threshold applied to all of a stage's scores. "
+        "A ring marks the threshold in use, where the stage's rule has one."
+    )
+    return Section(text=text, charts=charts)
+
+
+def _runs(material: ReportData) -> list[tuple[str, Run]]:
+    return [(entry.name, entry.maker) for entry in material.entries if entry.maker]
+
+
+def _histories(run: Run, keys: Sequence[str]) -> Iterator[Series]:
+    """A stage that trains several times records `history_SUFFIX` and `best_epoch_SUFFIX`."""
+    trainings = [
+        (stage, fact.removeprefix(_HISTORY))
+        for stage in run.manifest.stages
+        for fact, value in stage.facts.items()
+        if fact.startswith(_HISTORY) and isinstance(value, list)
+    ]
+    for colour, (stage, suffix) in enumerate(trainings):
+        label = f"{stage.label} {suffix.strip('_ ')}".strip()
+        kept = _number(stage.facts.get(f"best_epoch{suffix}"))
+        for key in keys:
+            if points := _points(stage.facts[_HISTORY + suffix], key):
+                on_train = key.startswith("train")
+                yield Series(label, points, colour, on_train, None if on_train else kept)
+
+
+def _points(history: Sequence[Any], key: str) -> list[tuple[float, float]]:
+    epochs = (epoch for epoch in history if isinstance(epoch, Mapping))
+    pairs = ((_number(epoch.get("epoch")), _number(epoch.get(key))) for epoch in epochs)
+    return [(x, y) for x, y in pairs if x is not None and y is not None]
+
+
+def _number(value: object) -> float | None:
+    """Plugins record what they like."""
+    return value if isinstance(value, int | float) and math.isfinite(value) else None

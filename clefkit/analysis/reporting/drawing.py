@@ -1,0 +1,128 @@
+"""Draws charts with matplotlib, leaving the caller's own settings and figures alone."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import style
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from clefkit.analysis.reporting.sections import Chart, Series
+from clefkit.api import Reporter
+from clefkit.escaping import one_line
+
+# Okabe and Ito's colours, which readers with colour blindness can tell apart.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")
+_MARKERS = ("", "s", "^", "D")
+_HATCHES = ("", "////", "....", "xxxx")
+_STYLE: dict[str, Any] = {
+    "text.parse_math": False,  # A name between dollar signs is no formula.
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "clefkit",
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e4e4",
+    "legend.frameon": False,
+}
+_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+_WIDTH = 4.2
+_LINE = 0.18
+_LETTERS_ACROSS = 44
+_LETTERS_OF_A_KEY = 7
+
+
+def draw(chart: Chart, formats: Sequence[str], reporter: Reporter) -> dict[str, bytes]:
+    """Return the chart as `svg`, `pdf` or both."""
+    files = {}
+    with style.context(["default", _STYLE]), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        figure = _figure(chart)
+        for form in formats:
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=form, metadata=_UNDATED[form])
+            files[form] = buffer.getvalue()
+    # A browser brings its own fonts to an SVG.
+    if "pdf" in formats and any("missing from" in str(one.message) for one in caught):
+        reporter.warn("The PDF figures' font lacks some letters of the names, and shows boxes.")
+    return files
+
+
+def _figure(chart: Chart) -> Figure:
+    figure = Figure(layout="constrained")
+    axes = figure.subplots()
+    drawn = _bars(axes, chart) if chart.groups else _lines(axes, chart)
+    axes.set(title=_wrapped(chart.title), xlabel=one_line(chart.x_label), ylabel=chart.y_label)
+    # A dashed line stands in the legend only where it has no solid twin.
+    legend: dict[str, Artist] = {}
+    for series, artist in zip(chart.series, drawn, strict=True):
+        legend.setdefault(_wrapped(series.label), artist)
+    columns = max(1, _LETTERS_ACROSS // (max(map(len, legend)) + _LETTERS_OF_A_KEY))
+    figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=columns)
+    lines = -(-sum(label.count("\n") + 1 for label in legend) // columns)
+    plot = max(2.0, 0.6 + len(chart.groups) * (0.1 + 0.07 * len(chart.series)))
+    figure.set_size_inches(_WIDTH, (plot if chart.groups else 2.6) + _LINE * lines)
+    return figure
+
+
+def _lines(axes: Axes, chart: Chart) -> list[Artist]:
+    drawn: list[Artist] = []
+    for series in chart.series:
+        x, y = zip(*series.points, strict=True)
+        drawn += axes.plot(
+            x,
+            y,
+            color=_colour(series),
+            linestyle="--" if series.dashed else "-",
+            linewidth=1 if series.dashed else 1.5,
+            marker=_pattern(series, _MARKERS) or ("." if len(x) == 1 else ""),
+            markevery=max(1, len(x) // 8),
+            markersize=4,
+        )
+        if series.chosen is not None and min(x) <= series.chosen <= max(x):
+            height = np.interp(series.chosen, x, y)
+            axes.plot(series.chosen, height, "o", color=_colour(series), markerfacecolor="white")
+    if all(x == int(x) for series in chart.series for x, _ in series.points):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.grid(axis="y")
+    return drawn
+
+
+def _bars(axes: Axes, chart: Chart) -> list[Any]:
+    thickness = 0.8 / len(chart.series)
+    drawn = [
+        axes.barh(
+            [group - 0.4 + (at + 0.5) * thickness for group, _ in series.points],
+            [value for _, value in series.points],
+            thickness,
+            color=_colour(series),
+            hatch=_pattern(series, _HATCHES),
+        )
+        for at, series in enumerate(chart.series)
+    ]
+    axes.set_yticks(range(len(chart.groups)), chart.groups)
+    axes.invert_yaxis()
+    axes.grid(axis="x")
+    return drawn
+
+
+def _colour(series: Series) -> str:
+    return _COLOURS[series.colour % len(_COLOURS)]
+
+
+def _pattern(series: Series, patterns: Sequence[str]) -> str:
+    """Tell series apart once the colours have run out."""
+    return patterns[series.colour // len(_COLOURS) % len(patterns)]
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(one_line(text), _LETTERS_ACROSS)

@@ -1,0 +1,201 @@
+"""From runs to a report: gathers what can be had, and says what is left out."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from clefkit.analysis.comparison.compare import compare_scores
+from clefkit.analysis.comparison.entries import (
+    Entry,
+    choose_panel,
+    holder_of_gold,
+    open_entries,
+    score_entries,
+)
+from clefkit.analysis.comparison.results import RESAMPLES, Comparison
+from clefkit.analysis.comparison.significance import Resampling
+from clefkit.analysis.reporting import breakdowns, captions, curves, gallery, misses
+from clefkit.analysis.reporting.drawing import draw
+from clefkit.analysis.reporting.page import render_page
+from clefkit.analysis.reporting.report_data import ReportData
+from clefkit.analysis.reporting.sections import Section
+from clefkit.api import Reporter, Task
+from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.names import TrackChoice
+from clefkit.data.merged import MergedFolder
+from clefkit.errors import ClefkitError, UsageError
+from clefkit.reporters import WarningLog
+from clefkit.scoring.gold import find_gold
+from clefkit.scoring.measure import Scores
+from clefkit.scoring.prediction_file import PredictionFile
+from clefkit.store.files import write_bytes
+from clefkit.store.runs import PathLike
+
+_SECTIONS: dict[str, tuple[Callable[[ReportData], Section], Task | None]] = {
+    "Caption style": (captions.caption_style, "captions"),
+    "Learning curves": (curves.learning_curves, None),
+    "F1 against threshold": (curves.threshold_curves, "concepts"),
+    "By modality": (breakdowns.by_modality, None),
+    "By concept frequency": (breakdowns.by_frequency, None),
+    "Commonest misses": (misses.commonest_misses, None),
+    "Best and worst images": (gallery.galleries, None),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    file: Path
+    figures: list[Path]
+    """The PDF files that were written."""
+    comparison: Comparison
+    left_out: dict[str, str]
+    """For each part that is missing or incomplete, the reason. The page lists them too."""
+
+
+def report(
+    runs_or_files: Sequence[PathLike],
+    *,
+    out: PathLike,
+    figures: PathLike | None = None,
+    gold: PathLike | None = None,
+    manual_gold: PathLike | None = None,
+    data: PathLike | None = None,
+    track: TrackChoice | None = None,
+    edition: str | int | None = None,
+    metrics: Sequence[str] = (),
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+    encoding: str | None = None,
+    column: str | None = None,
+    runs: PathLike | None = None,
+    reporter: Reporter | None = None,
+) -> Report:
+    """Write the HTML page `out` and, into the folder `figures`, each of its charts as a PDF.
+
+    The other arguments are those of `compare`. The first metric groups and ranks the images.
+    """
+    page, folder = _destinations(out, figures)
+    resampling = Resampling(resamples=resamples, seed=seed)
+    log = WarningLog(reporter)
+    entries = open_entries(
+        runs_or_files,
+        edition,
+        runs,
+        log,
+        track=track,
+        encoding=encoding,
+        column=column,
+    )
+    panel = choose_panel(entries, metrics)
+    holder = holder_of_gold(entries, stated=bool(gold or data or track))
+    place = data or (holder.run.data_folder if holder.run else None)
+    why_no_data = f"The data was not found{f' at {place}' if place else ''}. Pass --data DIR."
+    left_out = {}
+    inputs: list[Path] = []
+    try:
+        found = find_gold(holder, gold, manual_gold, data)
+    except ClefkitError as error:
+        # The builds' own scores can stand in only if no other scoring was asked for.
+        stated = gold or manual_gold or data or track or edition or metrics
+        if stated or not all(one.run for one in entries):
+            raise
+        if place and Path(place).is_dir():
+            why_no_data = str(error)
+        labels, scores, data_folder = None, _stored_scores(entries), None
+        left_out["Intervals and tests"] = f"The scores are those of the builds. {why_no_data}"
+    else:
+        labels, scores = found.labels, score_entries(entries, found, panel)
+        data_folder = _data_behind(
+            holder, data or (gold if gold and Path(gold).expanduser().is_dir() else None)
+        )
+        inputs += found.files
+    inputs += [entry.subject.table.path for entry in entries]
+    holder.check_output(page, inputs, [gold, data])
+    comparison = compare_scores(entries, scores, resampling)
+    material = ReportData(
+        entries=entries,
+        scores=scores,
+        metric=next(iter(comparison.signatures)),
+        labels=labels,
+        folder=data_folder,
+        why_no_data=why_no_data,
+    )
+    sections, gaps = _make_sections(material)
+    left_out |= {**comparison.unavailable, **gaps}
+
+    formats = ["svg", "pdf"] if folder else ["svg"]
+    charts = [chart for section in sections.values() for chart in section.charts]
+    drawn = {chart.name: draw(chart, formats, log) for chart in charts}
+    html = render_page(
+        comparison,
+        sections,
+        {name: one["svg"] for name, one in drawn.items()},
+        left_out,
+        log.warnings,
+        synthetic=any(one.run and one.run.manifest.data.sample for one in entries),
+    )
+    pdfs = [folder / f"{stem}.pdf" for stem in _stems(drawn)] if folder else []
+    for path in pdfs:
+        holder.check_output(path, inputs, [gold, data])
+    write_bytes(page, html.encode())
+    for path, files in zip(pdfs, drawn.values(), strict=False):
+        write_bytes(path, files["pdf"])
+    return Report(file=page, figures=pdfs, comparison=comparison, left_out=left_out)
+
+
+def _destinations(out: PathLike, figures: PathLike | None) -> tuple[Path, Path | None]:
+    page, folder = Path(out).expanduser(), Path(figures).expanduser() if figures else None
+    if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"{page} cannot be the report. Name a file that ends in .html.")
+    if folder and (folder.is_file() or folder.resolve() == page.resolve()):
+        raise UsageError(f"{folder} is a file. Name a folder for the figures.")
+    return page, folder
+
+
+def _data_behind(holder: PredictionFile, data: PathLike | None) -> DataFolder | None:
+    """Return the data set in its official splits, unless it is not the one of these images."""
+    folder = holder.data(data)
+    if folder is None or (split := holder.split_in(folder)) is None:
+        return None
+    return split.folder.official if isinstance(split.folder, MergedFolder) else split.folder
+
+
+def _stored_scores(entries: Sequence[Entry]) -> list[Scores]:
+    return [
+        Scores(
+            task=entry.run.manifest.task,
+            edition=entry.run.manifest.edition,
+            ids=list(entry.subject.table.labels),
+            scores=entry.run.scores.scores,
+            unavailable=entry.run.scores.unavailable,
+            signatures=entry.run.scores.signatures,
+        )
+        for entry in entries
+        if entry.run
+    ]
+
+
+def _make_sections(material: ReportData) -> tuple[dict[str, Section], dict[str, str]]:
+    sections, gaps = {}, {}
+    for title, (make, task) in _SECTIONS.items():
+        if task not in (None, material.task):
+            continue
+        try:
+            sections[title] = make(material)
+        except ClefkitError as reason:  # A damaged table costs only the parts that read it.
+            gaps[title] = str(reason)
+        else:
+            gaps[title] = sections[title].gap
+    return sections, {title: gap for title, gap in gaps.items() if gap}
+
+
+def _stems(names: Iterable[str]) -> list[str]:
+    """Return file names that LaTeX can include and that differ on any file system."""
+    stems: list[str] = []
+    for name in names:
+        stem = "-".join(re.findall("[a-z0-9]+", name.lower()))[:150]
+        while stem in stems:
+            stem += f"-{len(stems)}"
+        stems.append(stem)
+    return stems

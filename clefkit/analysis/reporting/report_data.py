@@ -1,0 +1,109 @@
+"""What a report is made from. Whatever cannot be had raises `UnavailableError`, with the reason."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from clefkit.analysis.comparison.entries import Entry
+from clefkit.api import Concepts, Task
+from clefkit.data.discovery.folder import DataFolder
+from clefkit.errors import UnavailableError
+from clefkit.scoring.measure import Labels, Scores
+from clefkit.store.runs import VALID_GOLD
+
+# A run's validation images can come from both, as with the merged split.
+_LABELLED_SPLITS = ("valid", "train")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportData:
+    entries: Sequence[Entry]
+    scores: Sequence[Scores]
+    metric: str
+    """The metric by which images are grouped and ranked."""
+    labels: Labels | None
+    folder: DataFolder | None
+    why_no_data: str
+
+    @property
+    def task(self) -> Task:
+        return self.scores[0].task
+
+    @property
+    def gold(self) -> Labels:
+        if self.labels is None:
+            raise UnavailableError(f"It needs the gold labels. {self.why_no_data}")
+        return self.labels
+
+    @cached_property
+    def predictions(self) -> dict[str, Labels]:
+        """Of the scored images only, which may be those of one track."""
+        scored = self.scores[0].ids
+        tables = {entry.name: entry.subject.table.labels for entry in self.entries}
+        return {name: {key: labels[key] for key in scored} for name, labels in tables.items()}
+
+    @cached_property
+    def values(self) -> dict[str, dict[str, float]]:
+        """For each system, `metric` on each image that it counts."""
+        return {
+            entry.name: {
+                image_id: value
+                for image_id, value in zip(self.gold, scores.per_image[self.metric], strict=True)
+                if value is not None
+            }
+            for entry, scores in zip(self.entries, self.scores, strict=True)
+        }
+
+    @cached_property
+    def concepts(self) -> dict[str, Concepts]:
+        """The gold concepts of each scored image, whatever the task."""
+        gold = self.gold
+        if self.task == "concepts":
+            return {image_id: tuple(label) for image_id, label in gold.items()}
+        found: dict[str, Concepts] = {}
+        for split in _LABELLED_SPLITS:
+            found |= {key: cuis for key, cuis in self._concepts_of(split).items() if key in gold}
+            if len(found) == len(gold):
+                return found
+        raise UnavailableError(
+            f"It needs the images' concepts, and the data has none for {len(gold) - len(found):,}."
+        )
+
+    @cached_property
+    def training_counts(self) -> Counter[str]:
+        """How many images of the training set have each concept."""
+        if not (labels := self._concepts_of("train")):
+            raise UnavailableError("It needs the training set's concepts, and the data has none.")
+        if any(one.run and VALID_GOLD in one.run.manifest.files for one in self.entries):
+            # The merged split draws the scored images from both official splits.
+            labels |= self._concepts_of("valid")
+            labels = {key: cuis for key, cuis in labels.items() if key not in self.gold}
+        return Counter(cui for cuis in labels.values() for cui in cuis)
+
+    @cached_property
+    def names(self) -> Mapping[str, str]:
+        return self.folder.concept_names() if self.folder else {}
+
+    @cached_property
+    def attributions(self) -> Mapping[str, str]:
+        return self.folder.attributions() if self.folder else {}
+
+    def name_of(self, cui: str) -> str:
+        return self.names.get(cui) or cui
+
+    def image_files(self, ids: Sequence[str]) -> dict[str, Path]:
+        found: dict[str, Path] = {}
+        for split in (*_LABELLED_SPLITS, "test"):
+            if self.folder is None or len(found) == len(set(ids)):
+                break
+            files = self.folder.images(split).paths(one for one in ids if one not in found)
+            found |= {image_id: paths[0] for image_id, paths in files.items()}
+        return found
+
+    def _concepts_of(self, split: str) -> dict[str, Concepts]:
+        if self.folder is None:
+            raise UnavailableError(f"It needs the data set's concepts. {self.why_no_data}")
+        labels = replace(self.folder, task="concepts").labels(split)
+        return {image_id: tuple(label) for image_id, label in labels.items()}

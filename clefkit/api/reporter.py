@@ -1,0 +1,25 @@
+"""How library and plugin code reports to the user."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+_log = logging.getLogger("clefkit")
+
+
+class Reporter:
+    """Receives notes, warnings and progress. This one logs to the `clefkit` logger."""
+
+    def note(self, message: str) -> None:
+        """Say what is happening."""
+        _log.info(message)
+
+    def warn(self, message: str) -> None:
+        """Say that the result may not be what the user expects."""
+        _log.warning(message)
+
+    def progress(
+        self, description: str, total: int
+    ) -> AbstractContextManager[Callable[[int], None]]:
+        """Show a bar for a `with` block. Call its value with the number of items just finished."""
+        return nullcontext(lambda count: None)

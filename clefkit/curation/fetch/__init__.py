@@ -1,0 +1,1 @@
+"""`clefkit data fetch`."""

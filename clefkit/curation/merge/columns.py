@@ -1,0 +1,153 @@
+"""Works out which columns of a sheet name the images and hold the labels, and reads the labels."""
+
+import ast
+import re
+from collections.abc import Sequence
+
+from clefkit.api import Reporter
+from clefkit.curation.merge.sheet import Sheet
+from clefkit.data.ids import is_image_name, name_some
+from clefkit.errors import ClefkitError, UsageError, did_you_mean
+
+CUI = re.compile(r"C[0-9]{7}", re.IGNORECASE)
+
+_FILE_HEADING = re.compile(r"id|image ?(id|name|index)?|file ?(name)?|path")
+_LABEL_HEADING = re.compile(r"(finding )?labels?|findings?|class(es)?|tags?|concepts?|cuis?")
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "null")
+_FAILED_FORMULA = re.compile(r"#(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!|#NAME\?")
+_WORDS = {**dict.fromkeys((*_MISSING, "false", "no"), 0), "true": 1, "yes": 1}
+
+
+def plain_name(name: str) -> str:
+    """Return the form in which two spellings of a name are equal."""
+    return " ".join(name.casefold().replace("_", " ").split())
+
+
+def file_column(sheet: Sheet, stated: str | None) -> str:
+    if stated:
+        return _column(sheet, stated)
+    found = [
+        name
+        for name, cells in sheet.columns.items()
+        if 2 * sum(map(is_image_name, cells)) > len(cells)
+    ] or [name for name in sheet.columns if _FILE_HEADING.fullmatch(plain_name(name))]
+    if len(found) != 1:
+        raise _undecided(sheet, "names the image files", "files=COLUMN")
+    return found[0]
+
+
+def label_columns(sheet: Sheet, files: str, stated: str | None, reporter: Reporter) -> list[str]:
+    if stated:
+        names = [stated] if stated in sheet.columns else stated.split(",")
+        return [_column(sheet, name) for name in names]
+    others = [name for name, cells in sheet.columns.items() if name != files and any(cells)]
+    headed = [name for name in others if _LABEL_HEADING.fullmatch(plain_name(name))]
+    flagged = [name for name in others if _is_mostly_flags(sheet.columns[name])]
+    chosen = headed or flagged or others
+    if len(chosen) != 1 and (headed or not flagged):
+        raise _undecided(sheet, "holds the labels", "labels=COLUMN,COLUMN")
+    unused = [name for name in others if name not in chosen]
+    reporter.note(
+        f"{sheet.path.name}: labels from {name_some(chosen)}"
+        + (f"; not from {name_some(unused)}." if unused else ".")
+    )
+    return chosen
+
+
+def read_labels(
+    sheet: Sheet, column: str, separator: str | None, to: Reporter, *, alone: bool
+) -> list[list[str]]:
+    """Return the names or CUIs that one column, perhaps the only one of labels, gives each row."""
+    cells = sheet.columns[column]
+    holds_classes = alone and separator is not None and None in map(_flag, cells)
+    is_text = holds_classes or _LABEL_HEADING.fullmatch(plain_name(column))
+    if _is_mostly_flags(cells) and not is_text:
+        return _read_flags(sheet, column, to)
+    if separator is None:
+        texts = [cell for cell in cells if not _is_list(cell)]
+        separator = next((mark for mark in "|;," if any(mark in text for text in texts)), "|")
+        if separator == ",":
+            to.note(f"{sheet.path.name}: commas part the labels. If not, add separator=|.")
+    labels = []
+    for line, cell in zip(sheet.lines, cells, strict=True):
+        if _FAILED_FORMULA.fullmatch(cell):
+            raise ClefkitError(
+                f"{sheet.path}: line {line}: '{column}' holds {cell}, which a spreadsheet writes "
+                "for a failed formula. Mend the cell, or empty it."
+            )
+        try:
+            labels.append(_split(cell, separator))
+        except (ValueError, SyntaxError):
+            raise ClefkitError(
+                f"{sheet.path}: line {line}: '{column}' is not a list of quoted labels: {cell}"
+            ) from None
+    return labels
+
+
+def _read_flags(sheet: Sheet, column: str, reporter: Reporter) -> list[list[str]]:
+    flags = list(map(_flag, sheet.columns[column]))
+    if None in flags:
+        at = flags.index(None)
+        raise ClefkitError(
+            f"{sheet.path}: line {sheet.lines[at]}: '{column}' holds {sheet.columns[column][at]}, "
+            "where 1, 0, -1 or nothing is needed. Mend it, or name the columns that hold labels, "
+            f"as in {sheet.path.name}:labels=COLUMN,COLUMN. If the numbers are classes, give "
+            f"'{sheet.path.name}:labels={column},separator=|'."
+        )
+    if -1 in flags:
+        reporter.note(f"{sheet.path.name}: -1 under '{column}' is the label 'uncertain {column}'.")
+    return [[column if flag == 1 else f"uncertain {column}"] if flag else [] for flag in flags]
+
+
+def _split(cell: str, separator: str) -> list[str]:
+    if cell.lower() in _MISSING:
+        return []
+    if CUI.search(cell) and not re.search(r"\w", CUI.sub("", cell)):
+        return CUI.findall(cell)
+    if _is_list(cell):
+        # NumPy prints a list with no commas, and Python would read its items as one string.
+        parts = _flatten(ast.literal_eval(re.sub(r"(['\"])\s+(['\"])", r"\1,\2", cell)))
+    else:
+        parts = cell.split(separator)
+    return [" ".join(part.split()) for part in parts if plain_name(part)]
+
+
+def _flatten(value: object) -> list[str]:
+    if isinstance(value, list):
+        return [part for item in value for part in _flatten(item)]
+    return [str(value)]
+
+
+def _is_list(cell: str) -> bool:
+    return cell.startswith("[") and cell.endswith("]")
+
+
+def _flag(cell: str) -> int | None:
+    if (word := cell.lower()) in _WORDS:
+        return _WORDS[word]
+    try:
+        number = float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return None
+    return int(number) if number in (-1, 0, 1) else None
+
+
+def _is_mostly_flags(cells: Sequence[str]) -> bool:
+    """One mistyped cell must be an error, and not turn a column of flags into something else."""
+    filled = [cell for cell in cells if cell.lower() not in _MISSING]
+    return 2 * sum(_flag(cell) is not None for cell in filled) > len(filled)
+
+
+def _column(sheet: Sheet, stated: str) -> str:
+    matches = [name for name in sheet.columns if plain_name(name) == plain_name(stated)]
+    if not matches:
+        hint = did_you_mean(stated, sheet.columns)
+        raise UsageError(f"{sheet.path} has no column '{stated}'. {hint}")
+    return stated if stated in matches else matches[0]
+
+
+def _undecided(sheet: Sheet, what: str, option: str) -> ClefkitError:
+    return ClefkitError(
+        f"It is not clear which column of {sheet.path} {what}. Say so, as in "
+        f"{sheet.path.name}:{option}. Its columns are: {', '.join(sheet.columns)}."
+    )

@@ -1,0 +1,1 @@
+"""Reading and writing CSV files: submissions, gold labels and lists of IDs."""

@@ -1,0 +1,77 @@
+"""The tables beside the labels: the name of each concept, and the attribution of each image."""
+
+import re
+
+from clefkit.data.ids import is_image_name
+from clefkit.data.tables.cells import Cells, mostly
+from clefkit.data.tables.shape import plain_heading
+from clefkit.errors import ClefkitError
+
+_CUI = re.compile(r"[Cc][0-9]+")
+_USUAL_HEADING = re.compile(r"(canonical|concept|cui|preferred)name")
+_NAME_HEADING = re.compile(r"name|term|description|label|\b(concepts?|str)\b")
+_ATTRIBUTION_HEADING = re.compile(r"attribution|credit|citation")
+_ROWS_SAMPLED = 50
+
+
+def name_columns(cells: Cells, *, known: bool = False) -> tuple[int, int] | None:
+    """Return the columns of CUIs and of their names, if it is such a table.
+
+    Unless that is `known`, names must be headed as such: CUIs also have types and categories.
+    """
+    rows = cells.rows[:_ROWS_SAMPLED]
+    first = next((at for at, row in enumerate(rows) if any(map(_CUI.fullmatch, row))), 0)
+    width = max(map(len, rows[first:]), default=0)
+    columns = [cells.column(at, slice(first, _ROWS_SAMPLED)) for at in range(width)]
+    # A title or a second row of headings may stand with the header.
+    headings = cells.headings or [
+        " ".join(map(plain_heading, cells.column(at, slice(first)))) for at in range(width) if first
+    ]
+    cuis = [at for at, column in enumerate(columns) if mostly(map(_CUI.fullmatch, column))]
+    texts = [at for at, column in enumerate(columns) if mostly(map(_could_be_name, column))]
+    if cells.headings and not known and cells.shape.id_column in texts:
+        return None  # It is headed as a table of images.
+    others = [at for at in range(width) if at not in cuis and any(columns[at])]
+    heading = dict(enumerate(headings))
+    named = [at for at in others if _USUAL_HEADING.fullmatch(heading.get(at, ""))]
+    # Where the first column holds no CUIs, one headed `name` may hold images' names.
+    named += [at for at in others if heading.get(at) == "name" and (known or cuis == [0])]
+    if known or not headings:
+        named += texts
+    named += [at for at in texts if _NAME_HEADING.search(heading.get(at, ""))]
+    if known:
+        named += others
+    return (cuis[0], named[0]) if cuis and named else None
+
+
+def concept_names(cells: Cells) -> dict[str, str]:
+    if (columns := name_columns(cells, known=True)) is None:
+        if len(cells.rows) > 1:
+            raise ClefkitError(f"{cells.path} needs a column of CUIs and a column of their names.")
+        return {}
+    pairs = zip(*map(cells.column, columns), strict=True)
+    return {cui.upper(): name for cui, name in pairs if _CUI.fullmatch(cui)}
+
+
+def attribution_column(cells: Cells) -> int | None:
+    found = (at for at, one in enumerate(cells.headings) if _ATTRIBUTION_HEADING.search(one))
+    return next(found, None)
+
+
+def attributions(cells: Cells) -> dict[str, str]:
+    """Read the column headed as attribution or, without one, all that a row says of its image."""
+    if (column := attribution_column(cells)) is not None:
+        return dict(zip(cells.ids, cells.column(column), strict=True))
+    return {
+        image_id: ", ".join(
+            cell
+            for at, cell in enumerate(row)
+            if cell and at != cells.shape.id_column and not is_image_name(cell)
+        )
+        for image_id, row in zip(cells.ids, cells.rows, strict=True)
+    }
+
+
+def _could_be_name(cell: str) -> bool:
+    # Image IDs and counts end in a digit, as few names do.
+    return bool(cell) and not cell[-1].isdigit() and not is_image_name(cell)

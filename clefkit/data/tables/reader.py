@@ -1,0 +1,215 @@
+"""The one reader of runs, label tables and ID lists.
+
+It reads what the file means, and notes each way in which the file is not clean. Callers decide
+what a finding costs.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from clefkit.api import Reporter, Task
+from clefkit.api.records import Label
+from clefkit.data.ids import without_ending
+from clefkit.data.tables.columns import (
+    AMBIGUOUS_COLUMNS,
+    EXTRA_COLUMNS,
+    NO_SUCH_COLUMN,
+    ONLY_COLUMN,
+    RIVAL_COLUMNS,
+    choose_column,
+)
+from clefkit.data.tables.findings import Cause, Findings, bullets, fatal
+from clefkit.data.tables.labels import NOT_CUIS, guess_task, parse_caption, parse_concepts
+from clefkit.data.tables.records import INNER_QUOTES, read_records, split_cells, split_lines
+from clefkit.data.tables.shape import DELIMITERS, LINES_SEARCHED, Shape, find_shape, is_header
+from clefkit.data.tables.text import read_text
+from clefkit.errors import ClefkitError
+
+EMPTY_FILE = fatal("empty file: it has no rows")
+BLANK_LINES = Cause("blank lines")
+EMPTY_ROWS = Cause("empty rows")
+REPEATED_HEADER = Cause("repeated header")
+NO_LABELS = fatal("there is only one column: IDs with no concepts or captions")
+NO_ID = fatal("a row has no ID")
+PADDED_ID = Cause("spaces around an ID")
+NO_DELIMITER = Cause("a row has only an ID, and no delimiter after it", inferred=True)
+SCORE_COLUMN = fatal("every caption ends in a delimiter and a number; add a header to name columns")
+UNNAMED_COLUMN = fatal("every row has a column that no header names; add a header, or drop it")
+QUOTES_AMONG_COLUMNS = fatal("inner quotes are not doubled, so the columns cannot be told apart")
+QUOTE_IN_ID = fatal("an ID has a stray quote, so the row was not split as it was meant")
+FOLDER_IN_ID = Cause("IDs have a folder before them")
+FILE_ENDING = Cause("IDs have a file ending")
+REPEATED_ROW = Cause("repeated ID, with the same label")
+CONFLICTING_ROWS = fatal("repeated ID, with different labels; keep one of the rows")
+MISALIGNED = fatal("a row has more cells than the header; quote the field that holds a delimiter")
+
+_ABOUT_LABELS = (NOT_CUIS, NO_LABELS, AMBIGUOUS_COLUMNS, SCORE_COLUMN, UNNAMED_COLUMN)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    path: Path
+    task: Task
+    shape: Shape
+    zip_member: str | None
+    findings: Findings
+    labels: dict[str, Label] = field(default_factory=dict)
+    """By ID, in the file's order."""
+    lines: dict[str, int] = field(default_factory=dict)
+
+
+def read_table(
+    path: Path, task: Task | None = None, *, encoding: str | None = None, column: str | None = None
+) -> Table:
+    """Read a table of IDs and labels. Without `task`, the header or else the cells tell it."""
+    findings = Findings()
+    text = read_text(path, findings, encoding)
+    lines = split_lines(text.content, findings)
+    shape = find_shape(lines, findings)
+    head = lines[:LINES_SEARCHED]
+    first = dict(read_records(head, shape.first_row, shape.delimiter, shape.quoting, Findings()))
+    if shape.header_line:
+        first.pop(shape.header_line, None)
+        header = split_cells(lines[shape.header_line - 1], shape.delimiter)
+        shape = choose_column(shape, header, list(first.values()), task, column, findings)
+    elif column and any(len(cells) > 2 for cells in first.values()):
+        findings.add(NO_SUCH_COLUMN, 1, "it has no header")
+    elif column:
+        findings.add(ONLY_COLUMN)
+    rows = list(_rows(lines, shape, findings))
+    if shape.width > 2 and findings.count(INNER_QUOTES):
+        findings.add(QUOTES_AMONG_COLUMNS)
+    if not rows and not findings.fatal:
+        findings.add(EMPTY_FILE)
+    elif rows and len(shape.header or ()) < 2 and findings.count(NO_DELIMITER) == len(rows):
+        findings.add(NO_LABELS)
+    found = shape.task or task or guess_task([cell for _, _, cell in rows])
+    if found == "captions" and not shape.header and _ends_in_numbers(rows, shape.delimiter):
+        findings.add(SCORE_COLUMN)
+    elif _has_unnamed_column([cells[shape.width - 1 :] for cells in first.values()], found, shape):
+        findings.add(UNNAMED_COLUMN)
+    if task and found != task:
+        findings.add(fatal(f"the table holds {found}, where {task} are needed"))
+
+    table = Table(path=path, task=found, shape=shape, zip_member=text.zip_member, findings=findings)
+    parse = parse_concepts if found == "concepts" else parse_caption
+    for line, image_id, cell in rows:
+        label = parse(cell, line, findings)
+        if image_id in table.labels:
+            cause = REPEATED_ROW if _same(label, table.labels[image_id]) else CONFLICTING_ROWS
+            findings.add(cause, line, f"{image_id}, first on line {table.lines[image_id]}")
+        else:
+            table.labels[image_id] = label
+            table.lines[image_id] = line
+    return table
+
+
+def gold_faults(table: Table, *, ids_only: bool = False) -> list[str]:
+    """Return what keeps a table from serving as gold labels or as a list of IDs."""
+    return [
+        f"{table.path}: {finding}"
+        for finding in table.findings
+        if (finding.fatal or finding.cause == REPEATED_ROW)
+        and finding.cause != RIVAL_COLUMNS
+        and not (ids_only and finding.cause in _ABOUT_LABELS)
+    ]
+
+
+def gold_doubts(table: Table) -> list[str]:
+    doubts = [f"{table.path}: {finding}" for finding in table.findings if finding.cause.inferred]
+    for finding in table.findings:
+        if finding.cause == RIVAL_COLUMNS:
+            columns = finding.places[0].detail
+            doubts.append(f"{table.path}: of the columns {columns}, the first is taken as gold.")
+    return doubts
+
+
+def usable_as_gold(table: Table, reporter: Reporter) -> Table:
+    if faults := gold_faults(table):
+        raise ClefkitError(f"The gold labels cannot be used:{bullets(faults)}")
+    for doubt in gold_doubts(table):
+        reporter.warn(doubt)
+    return table
+
+
+def usable_as_ids(table: Table) -> Table:
+    if faults := gold_faults(table, ids_only=True):
+        raise ClefkitError(f"The list of IDs cannot be used:{bullets(faults)}")
+    return table
+
+
+def _ends_in_numbers(rows: Sequence[tuple[int, str, str]], delimiter: str) -> bool:
+    ending = re.compile(re.escape(delimiter) + r" ?-?[0-9]{1,9}(\.[0-9]+)?$")
+    return len(rows) > 1 and all(ending.search(cell) for _, _, cell in rows)
+
+
+def _has_unnamed_column(rows: Sequence[Sequence[str]], task: Task, shape: Shape) -> bool:
+    """Tell a further column from a label that holds the delimiter. `rows` start at the label."""
+    filled = [cells for cells in rows if "".join(cells).strip()]
+    if len(set(map(len, filled))) != 1 or not any("".join(cells[1:]).strip() for cells in filled):
+        return False
+    if len({cells[0] for cells in filled}) == 1:
+        return False  # One label for all, as a baseline writes.
+    if task == "concepts":
+        return shape.delimiter != ";" and any(";" in cell for cells in filled for cell in cells)
+    # In a sentence, a space follows a comma.
+    return not any(cell.startswith(" ") for cells in filled for cell in cells[1:])
+
+
+def _same(one: Label, other: Label) -> bool:
+    return one == other if isinstance(one, str) else set(one) == set(other)
+
+
+def _rows(lines: Sequence[str], shape: Shape, findings: Findings) -> Iterator[tuple[int, str, str]]:
+    for line, cells in read_records(
+        lines, shape.first_row, shape.delimiter, shape.quoting, findings
+    ):
+        if line == shape.header_line:
+            if line > shape.first_row + 1:
+                findings.add(REPEATED_HEADER, line)
+        elif not "".join(cells).strip():
+            findings.add(EMPTY_ROWS if len(cells) > 1 else BLANK_LINES, line)
+        elif "id" in "".join(cells[:3])[:12].lower() and is_header(cells):
+            findings.add(REPEATED_HEADER, line)
+        elif image_id := _image_id(cells, shape, line, findings):
+            yield line, image_id, _value(cells, shape, line, findings)
+
+
+def _image_id(cells: list[str], shape: Shape, line: int, findings: Findings) -> str:
+    cell = cells[shape.id_column] if shape.id_column < len(cells) else ""
+    name = cell.strip().strip("\ufeff\u200b")
+    if not name:
+        findings.add(NO_ID, line)
+    elif name != cell:
+        findings.add(PADDED_ID, line)
+    if '"' in name or (len(name) > 1 and name[0] == name[-1] == "'"):
+        findings.add(QUOTE_IN_ID, line, name)
+    if base := name.replace("\\", "/").rpartition("/")[2]:
+        if base != name:
+            findings.add(FOLDER_IN_ID, line, name)
+        name = base
+    image_id = without_ending(name)
+    if image_id != name:
+        findings.add(FILE_ENDING, line, name)
+    return image_id
+
+
+def _value(cells: list[str], shape: Shape, line: int, findings: Findings) -> str:
+    if len(cells) <= shape.value_column:
+        findings.add(NO_DELIMITER, line)
+        return ""
+    extra = cells[shape.width :]
+    if not "".join(extra).strip():
+        if extra and len(cells) > len(shape.header or ()):
+            findings.add(EXTRA_COLUMNS, line)
+        return cells[shape.value_column]
+    if shape.value_column < shape.width - 1:
+        findings.add(MISALIGNED, line)
+        return ""
+    findings.add(Cause(f"unquoted {DELIMITERS[shape.delimiter]} inside a field"), line)
+    pieces = cells[shape.value_column :]
+    while len(shape.header or ()) > shape.width and not pieces[-1]:
+        pieces.pop()
+    return shape.delimiter.join(pieces)

@@ -1,0 +1,1 @@
+"""Running one build in several processes, under torchrun."""

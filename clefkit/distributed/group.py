@@ -1,0 +1,96 @@
+"""The processes of one build. All run the same code, and only the main one stores results."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from math import ceil
+from typing import TypeVar, cast
+
+from clefkit.errors import ClefkitError, brief_cause
+
+T = TypeVar("T")
+
+
+class ProcessLostError(ClefkitError):
+    """A collective call failed, most likely because another process has stopped."""
+
+
+class ProcessGroup:
+    """A single process. In a larger group, all must make the same calls in the same order."""
+
+    rank = 0
+    world_size = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def broadcast(self, value: T) -> T:
+        """Return the main process's value."""
+        return value
+
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """Compute a value in the main process only, and return it in all."""
+        return cast(T, self.broadcast(compute() if self.is_main else None))
+
+    def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
+        return list(values)
+
+    def barrier(self) -> None:
+        self.all_reduce_sum([0])
+
+
+_groups = [ProcessGroup()]
+
+
+def current_group() -> ProcessGroup:
+    return _groups[-1]
+
+
+@contextmanager
+def use_group(group: ProcessGroup) -> Iterator[None]:
+    _groups.append(group)
+    try:
+        yield
+    finally:
+        _groups.pop()
+
+
+def single_process() -> AbstractContextManager[None]:
+    """Run a block without the other processes: no call in it waits for them."""
+    return use_group(ProcessGroup())
+
+
+@contextmanager
+def collective_call() -> Iterator[None]:
+    """Turn the failure of a torch.distributed call into a plain error."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise ProcessLostError(
+            f"The other processes of this command cannot be reached ({brief_cause(error)}). If one "
+            "has stopped, its output says why. Finished steps are kept, so repeat the command."
+        ) from error
+
+
+def main_process_first(work: Callable[[], T]) -> T:
+    """Run cached work in the main process first, so that the others find it in the cache."""
+    group = current_group()
+    with single_process():
+        if not group.is_main:
+            group.barrier()
+        result = work()
+        if group.is_main:
+            group.barrier()
+    return result
+
+
+def distribute(steps: Sequence[Callable[[], T]]) -> list[T]:
+    """Share cached steps out among the processes, and return all results in each."""
+    group = current_group()
+    ranks = (group.rank, group.rank + 1)
+    with single_process():
+        # Consecutive steps go to one process, as they tend to need the same shared work.
+        first, end = (ceil(len(steps) * rank / group.world_size) for rank in ranks)
+        own = {at: steps[at]() for at in range(first, end)}
+        group.barrier()
+        return [own[at] if at in own else step() for at, step in enumerate(steps)]

@@ -1,0 +1,124 @@
+"""`--devices N`: runs a function under torchrun, and relays its processes' output."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from clefkit import errors
+from clefkit.api import Reporter
+from clefkit.distributed.torchrun import check_devices, started_by_torchrun
+from clefkit.errors import ClefkitError, UsageError
+
+EVENT = "clefkit-event "
+_LINES_OF_TORCHRUN, _LINES_OF_A_PROCESS = 20, 10
+
+
+def usable_cores() -> int:
+    """A scheduler may grant only some of the machine's cores."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def needs_launch(devices: int) -> bool:
+    if devices < 1:
+        raise UsageError("Give at least one device.")
+    if devices > 1 and started_by_torchrun():
+        raise UsageError("Under torchrun, leave --devices out: torchrun sets the processes.")
+    return devices > 1
+
+
+def launch(
+    devices: int, function: Callable[..., Any], arguments: Mapping[str, Any], reporter: Reporter
+) -> Any:
+    """Call a module's function in each process. Its arguments and result travel as JSON."""
+    call = f"{function.__module__}:{function.__name__}"
+    check_devices(devices)
+    threads = max(1, usable_cores() // devices)
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
+        request = Path(folder, "request.json")
+        request.write_text(json.dumps({"call": call, "arguments": arguments}, default=str))
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(devices)]
+        # On loopback, as a host's own name often does not resolve in a container.
+        rendezvous = [
+            "--rdzv-backend=c10d",
+            "--rdzv-endpoint=127.0.0.1:0",
+            "--local-addr=127.0.0.1",
+        ]
+        own_error_logs = [f"--log-dir={folder}", "--redirects=2"]
+        with subprocess.Popen(
+            [
+                *torchrun,
+                *rendezvous,
+                *own_error_logs,
+                "-m",
+                "clefkit.distributed.worker",
+                str(request),
+            ],
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env={"OMP_NUM_THREADS": str(threads), **os.environ},
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # So that Ctrl-C reaches it once, through this process.
+        ) as workers:
+            try:
+                faults = _relay(workers.stdout or (), reporter)
+            except BaseException:
+                workers.terminate()
+                workers.communicate()
+                raise
+        if not workers.returncode:
+            return json.loads(request.with_suffix(".result").read_bytes())
+        if faults:
+            kind, message = faults[0]
+            raise getattr(errors, kind, ClefkitError)(message)
+        raise ClefkitError(f"One of the {devices} processes failed. {_log_endings(Path(log.name))}")
+
+
+def _log_endings(log: Path) -> str:
+    """Return the last lines of torchrun's log and of each process's own log."""
+    parts = [f"torchrun said:\n{_tail(log, _LINES_OF_TORCHRUN)}"]
+    for file in sorted(log.parent.rglob("stderr.log")):
+        if said := _tail(file, _LINES_OF_A_PROCESS):
+            parts.append(f"Process {file.parent.name} last wrote:\n{said}")
+    return "\n".join(parts)
+
+
+def _tail(file: Path, lines: int) -> str:
+    return "\n".join(file.read_text("utf-8", errors="replace").strip().splitlines()[-lines:])
+
+
+def _relay(lines: Iterable[str], reporter: Reporter) -> list[list[str]]:
+    """Pass events on to the reporter, and return the errors."""
+    faults = []
+    bars: list[tuple[ExitStack, Callable[[int], None]]] = []
+    try:
+        for line in lines:
+            printed, _, event = line.partition(EVENT)
+            if printed.strip():
+                reporter.note(printed.rstrip())
+            match json.loads(event or "[]"):
+                case ["note", message]:
+                    reporter.note(message)
+                case ["warn", message]:
+                    reporter.warn(message)
+                case ["error", *fault]:
+                    faults.append(fault)
+                case ["open", description, total]:
+                    stack = ExitStack()
+                    bars.append((stack, stack.enter_context(reporter.progress(description, total))))
+                case ["advance", depth, count]:
+                    bars[depth][1](count)
+                case ["close"]:
+                    bars.pop()[0].close()
+    finally:
+        for stack, _ in reversed(bars):
+            stack.close()
+    return faults

@@ -1,0 +1,94 @@
+"""Joins the other processes when torchrun has started several."""
+
+import atexit
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeVar
+
+from clefkit.api import Reporter
+from clefkit.distributed.group import ProcessGroup, collective_call, use_group
+from clefkit.errors import UsageError
+from clefkit.reporters import SilentReporter, WarningLog
+
+T = TypeVar("T")
+
+# The others wait while the main process checks images, or waits for another build's step.
+_TIMEOUT = timedelta(days=7)
+
+
+class _TorchGroup(ProcessGroup):
+    def __init__(self) -> None:
+        import torch
+        from torch import distributed
+
+        on_cuda = torch.cuda.is_available()
+        if on_cuda:
+            check_devices(int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+        owns_default_group = not distributed.is_initialized()
+        if owns_default_group:
+            # Imported later, this would keep the default group alive in its default arguments.
+            import_module("torch.distributed.nn")
+            distributed.init_process_group("nccl" if on_cuda else "gloo", timeout=_TIMEOUT)
+        self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
+        self._group: Any = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
+        atexit.register(self._destroy, owns_default_group)
+
+    def broadcast(self, value: T) -> T:
+        from torch import distributed
+
+        box = [value]
+        with collective_call():
+            distributed.broadcast_object_list(box, src=0, group=self._group)
+        return box[0]
+
+    def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
+        import torch
+
+        sums = torch.tensor(values, dtype=torch.float64)
+        with collective_call():
+            torch.distributed.all_reduce(sums, group=self._group)
+        return sums.tolist()
+
+    def _destroy(self, owns_default_group: bool) -> None:
+        """End gloo's threads: one that frees a tensor while Python exits aborts the process."""
+        from torch import distributed
+
+        if distributed.is_initialized():
+            with suppress(ValueError):  # The caller's script has already destroyed it.
+                distributed.destroy_process_group(None if owns_default_group else self._group)
+        del self._group  # The threads end with the last reference, not with the call above.
+
+
+def started_by_torchrun() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
+
+
+def is_main_process() -> bool:
+    return not started_by_torchrun() or os.environ["RANK"] == "0"
+
+
+def check_devices(count: int) -> None:
+    import torch
+
+    if torch.cuda.is_available() and count > torch.cuda.device_count():
+        raise UsageError(f"{count} devices are asked for; CUDA has {torch.cuda.device_count()}.")
+    if torch.backends.mps.is_available():
+        raise UsageError("Apple's MPS is one device, so use one process.")
+
+
+@contextmanager
+def join_group(reporter: Reporter | None) -> Iterator[tuple[ProcessGroup, WarningLog]]:
+    """Join torchrun's processes, if it started this one. Only the main process reports."""
+    group = _torch_group() if started_by_torchrun() else ProcessGroup()
+    with use_group(group):
+        yield group, WarningLog(reporter if group.is_main else SilentReporter())
+
+
+@cache
+def _torch_group() -> ProcessGroup:
+    return _TorchGroup()

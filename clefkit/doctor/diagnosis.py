@@ -1,0 +1,76 @@
+"""`clefkit doctor`: is this machine ready, and are a recipe's models here?"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from clefkit.api import Reporter
+from clefkit.data.sample.folder import cached_sample
+from clefkit.doctor.machine import Machine, inspect_machine
+from clefkit.errors import ClefkitError, UsageError
+from clefkit.pipeline.job import resolve, stated_data_of
+from clefkit.pipeline.recipe.recipe import Recipe
+from clefkit.pipeline.stages.chain import make_stage
+from clefkit.pipeline.stages.stage import Stage
+from clefkit.reporters import WarningLog
+from clefkit.store.runs import CACHE, PathLike, runs_folder
+from clefkit.store.steps import StepCache
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """The pretrained models of one stage."""
+
+    stage: str
+    models: list[str]
+    ready: bool
+    """Whether they are in the runs folder's cache, so that a build needs no network for them."""
+    problem: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    machine: Machine
+    needs: list[Needs]
+
+
+def diagnose(
+    recipe: Recipe | None = None,
+    *,
+    download: bool = False,
+    runs: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    reporter: Reporter | None = None,
+) -> Diagnosis:
+    """Look at the machine, and at what a recipe needs. With `download`, fetch that."""
+    root = runs_folder(runs)
+    if recipe is None:
+        if download:
+            raise UsageError("Say what to download for, with --recipe, --tagger or --captioner.")
+        return Diagnosis(machine=inspect_machine(root), needs=[])
+    cache = StepCache(root / CACHE, WarningLog(reporter))
+    # The sample's small settings would name other models than a real build needs.
+    data = stated_data_of(recipe) or (cached_sample(cache) if recipe.sample else None)
+    plan = resolve(recipe, data, overrides or {}, cache)
+    stages = [
+        make_stage(planned.label, planned.system, plan.task, cache) for planned in plan.stages()
+    ]
+    needs = [_needs(stage, download) for stage in stages]
+    listed = [one for one in needs if one.models or one.problem]
+    return Diagnosis(machine=inspect_machine(root), needs=listed)
+
+
+def _needs(stage: Stage[Any], download: bool) -> Needs:
+    problem = None
+    if download:
+        try:
+            stage.prepare()
+        except ClefkitError as error:
+            problem = str(error)
+    prepared = stage.prepared()
+    if prepared and prepared.fallbacks and not problem:
+        name = min(prepared.fallbacks)
+        about_it = (warning for warning in prepared.warnings if name in warning)
+        problem = next(about_it, f"The pretrained weights of '{name}' could not be fetched.")
+    ready = prepared is not None and problem is None
+    return Needs(stage=stage.label, models=[*stage.plugin.models()], ready=ready, problem=problem)

@@ -1,0 +1,90 @@
+"""What this machine per_image: devices, shared memory, disk, and clefkit's extras."""
+
+import os
+import platform
+import shutil
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, distribution, version
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from rich.filesize import decimal
+
+from clefkit.distributed.launch import usable_cores
+
+_SHARED_MEMORY = Path("/dev/shm")
+_SHARED_MEMORY_FOR_NCCL = 10**9
+_LITTLE_DISK = 10**10
+_NOT_FOR_USERS = ("dev", "benchmarks")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    versions: dict[str, str]
+    devices: list[str]
+    """The accelerators that training would use. With none, it uses the CPU."""
+    cores: int
+    shared_memory: int | None
+    """Free bytes, where the system has /dev/shm."""
+    disk: int
+    """Free bytes under the runs folder."""
+    extras: dict[str, bool]
+    """Whether each is installed."""
+    problems: list[str]
+
+
+def inspect_machine(runs: Path) -> Machine:
+    import torch
+
+    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    devices = [
+        f"{card.name}, {decimal(card.total_memory)}" for card in cards if torch.cuda.is_available()
+    ]
+    shared = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else None
+    existing = next(folder for folder in (runs, *runs.parents) if folder.exists())
+    disk, extras = shutil.disk_usage(existing).free, _extras()
+    checks = {
+        "This machine has NVIDIA's tools, but torch sees no GPU. Check the driver, the job's "
+        "allocation, and that torch is a CUDA build.": shutil.which("nvidia-smi") and not devices,
+        "Shared memory is under 1 GB, and several GPUs need it to exchange gradients. Under "
+        "Docker, pass --shm-size=1g.": (
+            len(devices) > 1 and shared is not None and shared < _SHARED_MEMORY_FOR_NCCL
+        ),
+        f"The disk of {runs} has under 10 GB free. Try `clefkit run clean`, or --runs.": (
+            disk < _LITTLE_DISK
+        ),
+        f"{existing} cannot be written to. Pass --runs.": not os.access(existing, os.W_OK),
+        "Both builds of FAISS are installed, and one overwrites the other. Uninstall both, and "
+        "install the extra `cpu` or `gpu`.": extras.get("cpu") and extras.get("gpu"),
+    }
+    libraries = {name: version(name) for name in ("clefkit", "torch", "timm", "transformers")}
+    return Machine(
+        versions={"python": platform.python_version(), **libraries},
+        devices=devices or (["Apple MPS"] if torch.backends.mps.is_available() else []),
+        cores=usable_cores(),
+        shared_memory=shared,
+        disk=disk,
+        extras=extras,
+        problems=[problem for problem, found in checks.items() if found],
+    )
+
+
+def _extras() -> dict[str, bool]:
+    package = distribution("clefkit")
+    needs = [Requirement(line) for line in package.requires or ()]
+    return {
+        extra: all(
+            _is_met(need)
+            for need in needs
+            if need.marker and need.marker.evaluate({"extra": extra})
+        )
+        for extra in package.metadata.get_all("Provides-Extra") or ()
+        if extra not in _NOT_FOR_USERS
+    }
+
+
+def _is_met(need: Requirement) -> bool:
+    try:
+        return need.specifier.contains(version(need.name), prereleases=True)
+    except PackageNotFoundError:
+        return False

@@ -1,0 +1,112 @@
+"""Writes a finished build as a run folder."""
+
+import os
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from clefkit.api import SubmissionFormat
+from clefkit.data.tables.findings import Severity, bullets
+from clefkit.data.tables.reader import read_table
+from clefkit.data.tables.writer import write_table
+from clefkit.errors import ClefkitError
+from clefkit.pipeline.job import Job
+from clefkit.pipeline.predictor import Labels, Predictor
+from clefkit.pipeline.replacing import has_other_fits, refuse_if_used
+from clefkit.reporters import WarningLog
+from clefkit.scoring.format_check import check_table
+from clefkit.store import runs as store
+from clefkit.store.files import write_bytes, write_json
+from clefkit.store.keys import digest, file_digest
+from clefkit.store.manifest import DataRecord, Manifest, RunScores
+
+_LIBRARIES = ("clefkit", "accelerate", "numpy", "pillow", "timm", "torch", "transformers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildResults:
+    predictor: Predictor
+    """With `split.final`, its members are those fitted on all labelled images."""
+    scores: RunScores
+    valid: Labels | None
+    test: Labels | None
+
+
+def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, force: bool) -> None:
+    """`steps` are the cached steps that the run needs, which `run clean` will keep."""
+    predictor, valid, test = built.predictor, built.valid, built.test
+    if not force and has_other_fits(job.folder, (one.fitted.key for one in predictor.stages)):
+        refuse_if_used(job.folder)
+    with store.publishing(job.folder, job.identity, force) as folder:
+        if valid:
+            _write_checked(job, folder / store.VALID_PREDICTIONS, valid)
+        if test:
+            _write_checked(job, folder / store.SUBMISSION_TABLE, test)
+        if test and predictor.edition.submission.zip_member:
+            _write_checked(job, folder / store.SUBMISSION_ZIP, test)
+        if job.recipe.split.scheme == "merged":
+            _write_gold(job, folder)
+        job.seen_images.write(folder)
+        write_bytes(folder / store.RECIPE, job.recipe.to_toml().encode())
+        write_json(folder / store.SCORES, built.scores.model_dump(mode="json"))
+        manifest = _manifest(job, predictor, folder, steps, log.warnings)
+        write_json(folder / store.MANIFEST, manifest.model_dump(mode="json"))
+
+
+def _write_gold(job: Job, folder: Path) -> None:
+    valid = job.dataset.valid
+    for name, labels in ((store.VALID_GOLD, valid.labels), (store.VALID_MANUAL_GOLD, valid.manual)):
+        if labels:
+            write_table(folder / name, job.task, labels, SubmissionFormat())
+
+
+def _write_checked(job: Job, path: Path, labels: Labels) -> None:
+    form = job.predictor.edition.submission
+    write_table(path, job.task, labels, form)
+    findings = check_table(read_table(path, job.task), form, list(labels))
+    if faults := [one for one in findings if one.cause.severity is not Severity.DOUBT]:
+        raise ClefkitError(f"The run's {path.name} would not be accepted:{bullets(faults)}")
+    for finding in findings if path.suffix != ".zip" else ():
+        job.predictor.cache.reporter.warn(f"{path.name} looks wrong: {finding}")
+
+
+def _manifest(
+    job: Job, predictor: Predictor, folder: Path, steps: list[str], warnings: list[str]
+) -> Manifest:
+    dataset = job.dataset
+    sample = job.recipe.data is None
+    return Manifest(
+        created=datetime.now(UTC),
+        task=job.task,
+        edition=predictor.edition.name,
+        identity=job.identity,
+        data=DataRecord(
+            path=os.path.relpath(job.data_root, job.folder) if sample else str(job.data_root),
+            sample=sample,
+            sizes=job.sizes,
+            hashes=job.hashes,
+            valid_labels=digest(dataset.valid.labels),
+            unreadable=dataset.train.unreadable
+            + dataset.valid.unreadable
+            + dataset.test.unreadable,
+            track=job.recipe.track,
+            files=job.files,
+            encoding=job.recipe.encoding,
+            sources=job.sources,
+            extra=list(job.extra),
+        ),
+        stages=[stage.record() for stage in predictor.chain.stages],
+        baseline=predictor.baseline.record() if predictor.baseline else None,
+        steps=steps,
+        files={file.name: file_digest(file) for file in sorted(folder.iterdir())},
+        libraries={library: _version(library) for library in _LIBRARIES},
+        warnings=warnings,
+    )
+
+
+def _version(library: str) -> str:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return "not installed"

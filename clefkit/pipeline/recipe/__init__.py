@@ -1,0 +1,1 @@
+"""What to build: a recipe, its settings, and the plan that they resolve to."""

@@ -1,0 +1,231 @@
+"""Resolves a recipe into configured plugins. No data is read and nothing is written."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from clefkit import registry
+from clefkit.api import Ensembler, FinishedRun, Plugin, Task
+from clefkit.api.plugin import alternatives
+from clefkit.api.systems import Member, System
+from clefkit.data.config import explain
+from clefkit.data.splits import SplitOptions
+from clefkit.errors import ClefkitError, UsageError
+from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
+from clefkit.pipeline.recipe.settings import Settings
+from clefkit.pipeline.stages.external_members import FileMember, RunMember
+from clefkit.tasks import TASKS
+
+DEFAULT_SEEDS = 3
+_SPLIT_KEYS = [f"split.{key}" for key in SplitOptions.model_fields]
+_TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".zip")
+
+OpenRun = Callable[[str], FinishedRun]
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    """One stage of the run."""
+
+    label: str
+    system: System
+    fold: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    task: Task
+    split: SplitOptions
+    systems: list[System]
+    """As the recipe lists them: the members, the ensembler, the post-processors."""
+    copies: int
+    """How many seeds, or folds, there are of each member that is trained."""
+    warnings: list[str]
+
+    def stages(self) -> list[PlannedStage]:
+        folds = self.split.folds
+        made: list[tuple[System, tuple[int, int] | None]] = []
+        for system in self.systems:
+            if not isinstance(system, Member):
+                made.append((system, None))
+                continue
+            for step in range(self.copies):
+                seeded = system.model_copy(update={"seed": system.seed + step})
+                made.append((seeded, (step, folds) if folds > 1 else None))
+        labels = _numbered([_label(system) for system, _ in made])
+        return [PlannedStage(label, *one) for label, one in zip(labels, made, strict=True)]
+
+    def entries(self) -> dict[str, Any]:
+        """Return the plugins as a recipe states them, with every option spelled out."""
+        by_kind: dict[str, list[Entry]] = {"member": [], "ensembler": [], "post-processor": []}
+        for system in self.systems:
+            entry: Entry = {"plugin": system.name, **system.model_dump(mode="json")}
+            external = isinstance(system, RunMember | FileMember)
+            by_kind.get(system.kind, by_kind["member"]).append(str(system) if external else entry)
+        return {
+            f"{TASKS[self.task].member_kind}s": by_kind["member"],
+            "members": self.copies if by_kind["ensembler"] else None,
+            "ensemble": next(iter(by_kind["ensembler"]), None),
+            "post": by_kind["post-processor"],
+        }
+
+
+def task_of(recipe: Recipe) -> Task:
+    if bool(recipe.taggers) == bool(recipe.captioners):
+        raise UsageError(
+            "A run needs taggers or captioners, and not both. "
+            "Try: clefkit run build --tagger effnet --ensemble union"
+        )
+    return "concepts" if recipe.taggers else "captions"
+
+
+def make_plan(
+    recipe: Recipe, configs: Mapping[str, Settings], overrides: Settings, open_run: OpenRun
+) -> Plan:
+    """Resolve options, each source winning over those before it.
+
+    The order is: the plugin's default, each of `configs` (by file name), the recipe's settings, the
+    entry's own option, and `overrides`.
+    """
+    task = task_of(recipe)
+    members = recipe.taggers or recipe.captioners
+    entries = [
+        *((TASKS[task].member_kind, entry) for entry in members),
+        *([("ensembler", recipe.ensemble)] if recipe.ensemble else []),
+        *(("post-processor", entry) for entry in recipe.post),
+    ]
+    settings = Settings(recipe.settings)
+    layers = [*configs.values(), settings]
+
+    faults: list[str] = []
+    classes: list[type[Plugin]] = []
+    systems: list[System] = []
+    for at, (kind, entry) in enumerate(entries):
+        try:
+            if at < len(members) and isinstance(entry, str) and entry.startswith("@"):
+                systems.append(_external_member(entry, task, recipe.encoding, open_run))
+                classes.append(Plugin)
+                continue
+            spec = spec_of(entry)
+            cls = registry.find(kind, spec.name).cls
+            classes.append(cls)
+            inherited = {k: v for layer in layers for k, v in layer.options_for(cls).items()}
+            options = inherited | spec.options | overrides.options_for(cls)
+            systems.append(_configure(cls, options, task, open_run))
+        except UsageError as error:
+            faults.append(str(error))
+    if len(classes) == len(entries):
+        for layer in (settings, overrides):
+            unknown = layer.unknown_keys(classes, _SPLIT_KEYS)
+            faults += [f"No plugin of this run has the option {key}" for key in unknown]
+    if faults:
+        raise UsageError("\n".join(dict.fromkeys(faults)))
+
+    split = _split(recipe, list(configs.values()), [settings, overrides])
+    copies = _copies(recipe, systems[: len(members)], split)
+    plan = Plan(task, split, systems, copies, _check_configs(configs))
+    trained = [
+        (repr(one.system), one.fold) for one in plan.stages() if isinstance(one.system, Member)
+    ]
+    if split.folds > 1 and recipe.members not in (None, split.folds):
+        plan.warnings.append(
+            f"split.folds makes {split.folds} members of each, not {recipe.members}."
+        )
+    external = [str(one) for one in systems if isinstance(one, RunMember | FileMember)]
+    if split.final and external:
+        plan.warnings.append(f"split.final does not fit {' or '.join(external)} again.")
+    for ensembler in (system for system in systems if isinstance(system, Ensembler)):
+        ensembler.check_members(len(plan.stages()) - 1 - len(recipe.post))
+    if len(set(trained)) < len(trained):
+        plan.warnings.append("Some members have the same options and seed, so they are one model.")
+    return plan
+
+
+def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> int:
+    trains = any(isinstance(member, Member) for member in members)
+    if not trains and (split.folds > 1 or split.final or (recipe.members or 1) > 1):
+        raise UsageError("--members, split.folds and split.final need a member to train.")
+    alone = recipe.ensemble and trains and len(members) == 1
+    copies = split.folds if split.folds > 1 else recipe.members or (DEFAULT_SEEDS if alone else 1)
+    if len(members) * copies > 1 and not recipe.ensemble:
+        example = TASKS[task_of(recipe)].usual_ensembler
+        raise UsageError(f"Several members need an ensembler, such as --ensemble {example}.")
+    return copies
+
+
+def _external_member(entry: str, task: Task, encoding: str | None, open_run: OpenRun) -> System:
+    if not entry.lower().endswith(_TABLE_ENDINGS):
+        if (run := open_run(entry)).task != task:
+            raise UsageError(f"{entry} predicts {run.task}, so it cannot be a member for {task}.")
+        return RunMember(run=run)
+    names = [entry[1:]] if Path(entry[1:]).is_file() else entry[1:].split(",")
+    files = [Path(name.removeprefix("@")).expanduser().absolute() for name in names]
+    if missing := [file for file in files if not file.is_file()]:
+        raise UsageError(f"The member {entry} cannot be read: {missing[0]} does not exist.")
+    return FileMember(files=tuple(files), encoding=encoding)
+
+
+def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run: OpenRun) -> System:
+    runs = {
+        key: open_run(value)
+        for key, field in cls.model_fields.items()
+        if FinishedRun in alternatives(field.annotation)
+        and isinstance(value := options.get(key), str)
+        and value.startswith("@")
+    }
+    system = registry.configure(cls, options | runs)
+    if not isinstance(system, System) or task not in system.tasks:
+        raise UsageError(f"The {cls.kind} '{cls.name}' does not work on {task}.")
+    for key, value in system:
+        if isinstance(value, Path) and not value.exists():
+            raise UsageError(
+                f"The {cls.kind} '{cls.name}' cannot take {key}={options.get(key, value)}: "
+                f"{value} does not exist. {cls.model_fields[key].description or ''}"
+            )
+    return system
+
+
+def _check_configs(configs: Mapping[str, Settings]) -> list[str]:
+    """A file serves many runs, so its keys may belong to any installed plugin."""
+    catalogue = registry.list_plugins()
+    classes = [plugin.cls for plugin in catalogue.plugins]
+    faults = [
+        f"{source}: no installed plugin has the option {key}"
+        for source, settings in configs.items()
+        for key in settings.unknown_keys(classes, _SPLIT_KEYS)
+    ]
+    if faults and not catalogue.broken:
+        raise ClefkitError("\n".join(faults))
+    return faults  # They may be a broken plugin's, which must not stop the others.
+
+
+def _split(recipe: Recipe, below: Sequence[Settings], above: Sequence[Settings]) -> SplitOptions:
+    sources = [
+        *(layer.scoped("split") for layer in below),
+        recipe.split.model_dump(exclude_unset=True),
+        *(layer.scoped("split") for layer in above),
+    ]
+    try:
+        return SplitOptions.model_validate({k: v for one in sources for k, v in one.items()})
+    except ValidationError as error:
+        raise UsageError(f"The split cannot be made. {explain(error, SplitOptions)}") from None
+
+
+def _label(system: System) -> str:
+    if isinstance(system, FileMember):
+        return f"@{system.files[0].name}"
+    if isinstance(system, RunMember):
+        return f"@{Path(str(system)[1:]).name}"
+    return system.name
+
+
+def _numbered(labels: Sequence[str]) -> list[str]:
+    totals = Counter(labels)
+    return [
+        f"{label} #{labels[: at + 1].count(label)}" if totals[label] > 1 else label
+        for at, label in enumerate(labels)
+    ]

@@ -1,0 +1,1 @@
+"""The stages of a run. Each fits and applies one plugin, as cached steps."""

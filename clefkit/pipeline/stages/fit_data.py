@@ -1,0 +1,81 @@
+"""The data that a stage is fitted on."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+from clefkit.api import Example, ImageFile, TrainingData
+from clefkit.data.splits import fold
+from clefkit.errors import ClefkitError
+from clefkit.store.keys import digest
+
+
+@dataclass(frozen=True)
+class FitData:
+    """Training data, with the hash that stands for it in keys."""
+
+    training: TrainingData
+    source: str
+    """The hash of the labelled set from which train and tune were cut."""
+    run_train: Sequence[Example] = ()
+    """The run's whole train split, where `training` has other examples. `min_count` counts it."""
+    extra: frozenset[str] = frozenset()
+    """The IDs of the examples that came from outside data."""
+    layout_names: Mapping[str, str] = field(default_factory=dict)
+    """The concepts' names as release 0.1.0 read them: only from a file that the layout names."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        data = self.training
+        splits = [
+            [(one.id, one.digest, sorted(one.concepts), one.caption) for one in split]
+            for split in (data.train, data.tune)
+        ]
+        return digest([splits, data.concepts, data.names])
+
+    @cached_property
+    def tune_images(self) -> list[ImageFile]:
+        return unlabelled(self.training.tune)
+
+    def with_examples(
+        self, train: Sequence[Example], tune: Sequence[Example] | None = None
+    ) -> Self:
+        """Replace the examples, and keep the concepts."""
+        data = replace(self.training, train=train, tune=tune or self.training.tune)
+        return replace(self, training=data, run_train=self.run_train or self.training.train)
+
+    def with_extra(self, examples: Sequence[Example]) -> Self:
+        """Add outside data to train. Tune and the concepts stay as they are."""
+        rows = [(one.id, one.digest, sorted(one.concepts), one.caption) for one in examples]
+        return replace(
+            self.with_examples([*self.training.train, *examples]),
+            source=digest([self.source, rows]),
+            extra=self.extra | {one.id for one in examples},
+        )
+
+    def of_fold(self, number: int, folds: int) -> Self:
+        """Tune on one fold, and train on the others. Outside data is never held out."""
+        own = [one for one in self.training.train if one.id not in self.extra]
+        rest, held = fold(own, number, folds)
+        return self.with_examples(
+            [*rest, *(one for one in self.training.train if one.id in self.extra)], held
+        )
+
+    def with_layout_names(self) -> Self:
+        return replace(self, training=replace(self.training, names=self.layout_names))
+
+    def with_min_count(self, times: int) -> Self:
+        counts = Counter(
+            cui for one in self.run_train or self.training.train for cui in one.concepts
+        )
+        kept = tuple(cui for cui in self.training.concepts if counts[cui] >= times)
+        if not kept:
+            raise ClefkitError(f"No concept is in {times:,} training images. Lower min_count.")
+        return replace(self, training=replace(self.training, concepts=kept))
+
+
+def unlabelled(examples: Sequence[ImageFile]) -> list[ImageFile]:
+    """A prediction must never see labels."""
+    return [ImageFile(id=one.id, path=one.path, digest=one.digest) for one in examples]

@@ -1,0 +1,284 @@
+"""A stage: one plugin of a run, fitted and applied as cached steps."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
+
+from clefkit import registry
+from clefkit.api import (
+    Affects,
+    Context,
+    FinishedRun,
+    ImageFile,
+    Metric,
+    Predictions,
+    Task,
+    TrainingData,
+)
+from clefkit.api.plugin import options_affecting
+from clefkit.api.systems import Member, System
+from clefkit.distributed.group import distribute
+from clefkit.errors import ClefkitError
+from clefkit.pipeline.stages.fit_data import FitData
+from clefkit.pipeline.stages.keys import (
+    CONCEPT_NAMES,
+    fit_key,
+    identity_of,
+    images_key,
+    metric_models,
+)
+from clefkit.store.files import write_json
+from clefkit.store.keys import digest
+from clefkit.store.manifest import StageRecord
+from clefkit.store.reuse import Dependencies
+from clefkit.store.stated_models import metrics_of, with_statements
+from clefkit.store.step_context import Work
+from clefkit.store.step_files import Step
+from clefkit.store.steps import StepCache
+from clefkit.store.versions import untouched_since
+from clefkit.tasks import TASKS
+
+S = TypeVar("S", bound=System)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A stage's predictions, with the ID that stands for them in later stages' keys."""
+
+    id: str
+    predictions: Predictions[Any]
+
+
+@dataclass
+class Stage(ABC, Generic[S]):
+    """Call `fit` or `restore`, then `predict`."""
+
+    label: str
+    plugin: S
+    task: Task
+    cache: StepCache
+    fold: tuple[int, int] | None = None
+    """For a k-fold member, the number of the fold that it holds out, and k."""
+
+    def __post_init__(self) -> None:
+        self.fitted: Step
+        self.tuned: dict[str, Any] = {}
+        self._rehearsal: Step | None = None
+        self._metrics: list[Metric] = []
+        with suppress(ClefkitError):  # A stored run predicts even if its metric is uninstalled.
+            self._metrics = metrics_of(self.plugin)
+        self._code = self.cache.code.of_plugin(self.plugin, self._metrics)
+
+    @property
+    def model(self) -> Path:
+        return self.fitted.folder / "model"
+
+    @property
+    def upstream(self) -> dict[str, FinishedRun]:
+        return {key: value for key, value in self.plugin if isinstance(value, FinishedRun)}
+
+    @property
+    def fits_on_predictions(self) -> bool:
+        """Whether `fit` needs the earlier stages' predictions."""
+        return False
+
+    @property
+    def needs_tune(self) -> bool:
+        """Whether those predictions must cover the tune split."""
+        return True
+
+    def covers(self, images: Sequence[ImageFile]) -> bool:
+        """Say whether it can predict for these images. Only a CSV member can lack some."""
+        return True
+
+    def prepare(self) -> None:
+        # Cached as a step, so that a repeated build imports no model library and asks no hub.
+        with self.cache.open("prepare", *self._prepare_step()) as step:
+            if step.context:
+                self.plugin.prepare(step.context)
+
+    def prepared(self) -> Step | None:
+        return self.cache.reusable("prepare", *self._prepare_step())
+
+    def fit_status(self, data: FitData) -> tuple[str, bool]:
+        """Return the key of a member's fit, and whether it is cached."""
+        key, depends = self._fit_step(self._own_data(data), [])
+        return digest(key), self.cache.reusable("fit", key, depends) is not None
+
+    def fit(self, data: FitData, inputs: Sequence[Output]) -> None:
+        """`inputs` are the earlier stages' predictions for this data."""
+        data = self._own_data(data)
+        self._fit_or_reuse(data, inputs)
+        self._tune(data, inputs)
+
+    def refit_on_all(self, all_labelled: FitData) -> Self:
+        """Return a copy with a member's model fitted again. Its tuned decision rule is kept."""
+        if not isinstance(self.plugin, Member):
+            return self
+        final = copy.copy(self)
+        final._rehearsal = self.fitted
+        final._fit_or_reuse(self._select_concepts(all_labelled), [])
+        return final
+
+    def restore(self, record: StageRecord) -> None:
+        if record.revision != self.plugin.revision:
+            raise ClefkitError(
+                f"{self.label} was fitted by revision {record.revision} of its plugin, and "
+                f"{self.plugin.revision} is installed. Install {record.package} {record.version}, "
+                "or build the run again from its recipe.toml."
+            )
+        step = self.cache.find("fit", record.fit_key)
+        if step is None or step.id != record.fit_id:
+            raise ClefkitError(
+                f"The fitted model of {self.label} is not in {self.cache.root}. Keep a run beside "
+                "the cache in which it was built, or build it again from its recipe.toml."
+            )
+        self.fitted, self.tuned = step, record.tuned
+        if self._code and not self._code.made(step):
+            self.cache.reporter.warn(self._code.warning)
+
+    def record(self) -> StageRecord:
+        package, version = self._package()
+        first = self._rehearsal or self.fitted
+        record = StageRecord(
+            label=self.label,
+            kind=self.plugin.kind,
+            plugin=self.plugin.name,
+            revision=self.plugin.revision,
+            package=package,
+            version=version,
+            options=self.plugin.model_dump(mode="json"),
+            upstream={key: run.fingerprint for key, run in self.upstream.items()},
+            fold=self.fold,
+            fit_key=self.fitted.key,
+            fit_id=self.fitted.id,
+            fit_seconds=first.seconds + (self.fitted.seconds if self._rehearsal else 0),
+            facts=first.facts,
+            tuned=self.tuned,
+            metrics=[(one.name, dict(one.settings())) for one in self._metrics],
+            versions={source: one for source, one in self.fitted.versions.items() if one},
+        )
+        return with_statements(record, self.plugin, first.models)
+
+    @abstractmethod
+    def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output: ...
+
+    @abstractmethod
+    def _fit_plugin(
+        self, data: TrainingData, inputs: Sequence[Predictions[Any]], folder: Path, step: Context
+    ) -> None: ...
+
+    def _tune(self, data: FitData, inputs: Sequence[Output]) -> None:
+        return
+
+    def _select_concepts(self, data: FitData) -> FitData:
+        return data
+
+    def _own_data(self, data: FitData) -> FitData:
+        data = self._select_concepts(data)
+        return data.of_fold(*self.fold) if self.fold else data
+
+    def _fit_or_reuse(self, data: FitData, inputs: Sequence[Output]) -> None:
+        with self.cache.open("fit", *self._fit_step(data, inputs)) as step:
+            if step.context:
+                what = "fitting on all labelled images" if self._rehearsal else "fitting"
+                step.context.note(f"{self.label}: {what}")
+                write_json(step.folder / "concepts.json", data.training.concepts)
+                write_json(step.folder / CONCEPT_NAMES, data.training.names)
+                (step.folder / "model").mkdir()
+                predictions = [one.predictions for one in inputs]
+                self._fit_plugin(data.training, predictions, step.folder / "model", step.context)
+        self.fitted = step.result
+        if not step.context:
+            self.cache.reporter.note(f"{self.label}: reusing the fitted model")
+
+    def _package(self) -> tuple[str, str]:
+        installed = registry.find(self.plugin.kind, self.plugin.name)
+        return installed.package, installed.version
+
+    def _prepare_step(self) -> tuple[dict[str, Any], Dependencies]:
+        # With the runs in the key, one that only prediction uses is still checked before training.
+        runs = {"runs": self.upstream} if self.upstream else {}
+        depends = Dependencies(metric_models=metric_models(self._metrics), refits=True)
+        return identity_of(self.plugin, Affects.FIT) | runs, depends
+
+    def _fit_step(
+        self, data: FitData, inputs: Sequence[Output]
+    ) -> tuple[dict[str, Any], Dependencies]:
+        depends = Dependencies(
+            code=self._code,
+            metric_models=metric_models(self._metrics),
+            images=[*data.training.train, *data.training.tune],
+            refits=True,
+            rehearsal=self._rehearsal,
+        )
+        earlier = [self._rehearsal.id] if self._rehearsal else [one.id for one in inputs]
+        return fit_key(self.plugin, data, earlier, self.cache, depends), depends
+
+    def _after_fit(
+        self,
+        kind: str,
+        affects: Affects,
+        upstream: Any,
+        work: Work,
+        images: Sequence[ImageFile] = (),
+    ) -> Step:
+        # The fit's ID stands for its options, whose files may be gone by now.
+        fit_options = options_affecting(self.plugin, Affects.FIT)
+        options = options_affecting(self.plugin, affects)
+        key = {
+            "fit": self.fitted.id,
+            "revision": self.plugin.revision,
+            "options": {key: value for key, value in options.items() if key not in fit_options},
+            "upstream": upstream,
+        }
+        models = metric_models(self._metrics)
+        depends = Dependencies(
+            code=self._code, metric_models=models, images=images, fitted=self.fitted
+        )
+        step = self.cache.run(kind, key, work, depends)
+        self._warn_of_other_models(step)
+        return step
+
+    def _warn_of_other_models(self, step: Step) -> None:
+        fitted = self.fitted
+        for source, version in step.versions.items():
+            if fitted.from_first_release and not untouched_since([source], fitted.record):
+                verb = "may have"
+            elif version and fitted.versions.get(source) not in (None, version):
+                verb = "has"
+            else:
+                continue
+            self.cache.reporter.warn(
+                f"{source} {verb} changed since {self.label} was fitted with it, and these "
+                "predictions use it as it is now. Build the run again to fit with it too."
+            )
+
+    def _in_parts(
+        self,
+        kind: str,
+        affects: Affects,
+        images: Sequence[ImageFile],
+        inputs: Sequence[Output],
+        work: Callable[[Sequence[ImageFile], str, Path, Context], None],
+    ) -> tuple[str, list[Path]]:
+        """Predict in cached parts. Return an ID for the whole, and each part's folder."""
+        size = TASKS[self.task].images_per_part
+        starts = range(0, len(images), size)
+        steps = []
+        for number, start in enumerate(starts, start=1):
+            part = images[start : start + size]
+            title = f"{self.label}: predicting"
+            if len(starts) > 1:
+                title += f", part {number} of {len(starts)}"
+            upstream = [[one.id for one in inputs], images_key(part)]
+            steps.append(
+                partial(self._after_fit, kind, affects, upstream, partial(work, part, title), part)
+            )
+        done = distribute(steps)
+        return digest([step.id for step in done]), [step.folder for step in done]

@@ -1,0 +1,124 @@
+"""Holds a table to an edition's submission format and to the list of IDs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from clefkit.api import SubmissionFormat
+from clefkit.data.ids import in_official_order, odd_ones_out, year_in
+from clefkit.data.tables.findings import Cause, Finding, Findings, Severity, doubt, fatal
+from clefkit.data.tables.labels import LINE_BREAK, LOWER_CASE, SPACES
+from clefkit.data.tables.reader import NO_DELIMITER, Table
+from clefkit.data.tables.records import INNER_QUOTES
+from clefkit.data.tables.shape import DELIMITERS, HEADERS
+from clefkit.data.tables.text import BYTE_ORDER_MARK
+
+MISSING_IDS = fatal("missing IDs: every image needs a row")
+UNKNOWN_IDS = fatal("unknown IDs, which the split does not have")
+FOREIGN_IDS = fatal("these are not IDs of the challenge: a stray header, title or line break?")
+ODD_IDS = doubt("these do not look like IDs, or not like the others; pass --ids to be sure")
+WRONG_ORDER = Cause("the row order is not the official one")
+UNUSUAL_ORDER = Cause("the row order is not by number, as the official one is", Severity.DOUBT)
+
+
+def check_table(table: Table, form: SubmissionFormat, ids: Sequence[str] | None) -> list[Finding]:
+    """Return all that reading and checking found, the gravest first."""
+    findings = Findings()
+    if table.labels:
+        _check_columns(table, form, findings)
+        _check_zip(table, form, findings)
+        _check_sizes(table, form, findings)
+        if ids is not None:
+            _check_ids(table, ids, findings)
+        else:
+            _check_look_of_ids(table, findings)
+        if form.ordered:
+            _check_order(table, ids, findings)
+    forgiven = _forgiven(table, form)
+    read = [
+        replace(one, cause=replace(one.cause, severity=Severity.DOUBT))
+        if one.cause in forgiven
+        else one
+        for one in table.findings
+    ]
+    severities = list(Severity)
+    return sorted(
+        [*read, *findings],
+        key=lambda finding: (severities.index(finding.cause.severity), not finding.fatal),
+    )
+
+
+def official_order(table: Table, ids: Sequence[str] | None) -> Sequence[str]:
+    """Return the list of IDs. Without one, only the challenge's own IDs tell their order."""
+    if ids is not None:
+        return ids
+    return in_official_order(table.labels) if year_in(table.labels) else list(table.labels)
+
+
+def _forgiven(table: Table, form: SubmissionFormat) -> set[Cause]:
+    """Return the faults that this edition's scorer reads past."""
+    if form.strict:
+        return set()
+    forgiven = {LOWER_CASE, SPACES, LINE_BREAK if form.quoting else INNER_QUOTES}
+    if table.task == "concepts":
+        # The scorer skips any line whose first cell holds "ID", with or without a mark before it.
+        forgiven |= {NO_DELIMITER, BYTE_ORDER_MARK} if table.shape.header else {NO_DELIMITER}
+    return forgiven
+
+
+def _check_columns(table: Table, form: SubmissionFormat, findings: Findings) -> None:
+    shape, wanted, delimiter = table.shape, HEADERS[table.task], form.delimiters[0]
+    if shape.delimiter not in form.delimiters:
+        used, due = DELIMITERS[shape.delimiter], DELIMITERS.get(delimiter, delimiter)
+        findings.add(Cause(f"columns are separated by {used}, not {due}"))
+    if shape.quoted_ids and not form.quoting:
+        findings.add(Cause("fields are quoted, and this edition has no quoting"))
+    header = delimiter.join(wanted)
+    if shape.header is None:
+        if form.header == "required":
+            findings.add(Cause(f"missing header: the first line must be {header}"), 1)
+    elif form.header == "forbidden":
+        findings.add(Cause("a header, which this edition does not take"), shape.header_line)
+    elif not set(wanted if form.header == "required" else wanted[:1]) <= set(shape.header):
+        spelled = shape.delimiter.join(shape.header)
+        findings.add(Cause(f"header spelling: it must be {header}"), shape.header_line, spelled)
+
+
+def _check_zip(table: Table, form: SubmissionFormat, findings: Findings) -> None:
+    if table.zip_member and not form.zip_member:
+        findings.add(Cause("this edition takes a bare table, not a zip"))
+    elif table.zip_member and table.zip_member != form.zip_member:
+        cause = Cause(f"the zip must hold {form.zip_member}, outside any folder")
+        findings.add(cause, detail=table.zip_member)
+
+
+def _check_sizes(table: Table, form: SubmissionFormat, findings: Findings) -> None:
+    too_many = fatal(f"more than {form.max_concepts} concepts for one image")
+    for image_id, label in table.labels.items():
+        if not isinstance(label, str) and len(label) > form.max_concepts:
+            findings.add(too_many, table.lines[image_id], f"{image_id} has {len(label)}")
+
+
+def _check_ids(table: Table, ids: Sequence[str], findings: Findings) -> None:
+    known = set(ids)
+    for image_id, line in table.lines.items():
+        if image_id not in known:
+            findings.add(UNKNOWN_IDS, line, image_id)
+    for image_id in ids:
+        if image_id not in table.labels:
+            findings.add(MISSING_IDS, detail=image_id)
+
+
+def _check_look_of_ids(table: Table, findings: Findings) -> None:
+    of_the_challenge = year_in(table.labels) is not None
+    for image_id in odd_ones_out(list(table.labels)):
+        foreign = of_the_challenge and not year_in([image_id])
+        findings.add(FOREIGN_IDS if foreign else ODD_IDS, table.lines[image_id], image_id)
+
+
+def _check_order(table: Table, ids: Sequence[str] | None, findings: Findings) -> None:
+    position = {image_id: at for at, image_id in enumerate(official_order(table, ids))}
+    for before, after in pairwise(image_id for image_id in table.labels if image_id in position):
+        if position[after] < position[before]:
+            cause = UNUSUAL_ORDER if ids is None else WRONG_ORDER
+            findings.add(cause, table.lines[after], f"{after} belongs before {before}")

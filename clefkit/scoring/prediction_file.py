@@ -1,0 +1,175 @@
+"""A file to score or validate, with what can be found out about it: run, edition and data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from clefkit.api import Edition, Reporter
+from clefkit.data.config import configured_data, configured_files
+from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.names import TRACKS, Track, TrackChoice, checked_track
+from clefkit.data.discovery.rows import divide_ids
+from clefkit.data.merged import MergedFolder
+from clefkit.data.sample.cases import ID_PREFIX
+from clefkit.data.sample.folder import cached_sample
+from clefkit.data.tables.reader import Table, read_table
+from clefkit.errors import ClefkitError
+from clefkit.reporters import WarningLog
+from clefkit.scoring.editions import choose_edition, open_data, open_data_of
+from clefkit.scoring.overwriting import data_paths_of, is_run, protect
+from clefkit.store.runs import (
+    CACHE,
+    VALID_GOLD,
+    PathLike,
+    Run,
+    open_run,
+    restore_runs,
+    run_folders,
+    runs_folder,
+)
+from clefkit.store.steps import StepCache
+
+
+class Split(NamedTuple):
+    """The part of a data set that a file is about."""
+
+    folder: DataFolder
+    """With the file's tracks."""
+    name: str
+    ids: dict[str, Track]
+
+
+@dataclass(frozen=True)
+class PredictionFile:
+    table: Table
+    edition: Edition
+    run: Run | None
+    cache: StepCache
+    track: TrackChoice | None
+    """As the user stated it. Without one, the file's IDs tell."""
+    encoding: str | None
+
+    def data(self, data: PathLike | None) -> DataFolder | None:
+        """Return the stated data, else the run's, else the configured, else the sample."""
+        run, task = self.run, self.table.task
+        root = run.data_folder if run and not data and run.data_folder.is_dir() else None
+        root = root or configured_data(data)
+        if root is None and next(iter(self.table.labels), "").startswith(ID_PREFIX):
+            root = cached_sample(self.cache)
+        if root is None:
+            return None
+        if run and root == run.data_folder:
+            folder = open_data_of(run, task, self.cache, self.edition, self.encoding)
+            folder = replace(folder, track=self.track or folder.track)
+        else:
+            folder = self.open_data(root)
+        if run and VALID_GOLD in run.manifest.files:
+            return MergedFolder.of(folder, run.folder)
+        return folder
+
+    def open_data(self, root: Path, *, search: bool = True) -> DataFolder:
+        task = self.table.task
+        files = configured_files(root) if search else {}
+        return open_data(
+            root,
+            task,
+            self.cache,
+            self.edition,
+            track=self.track,
+            files=files,
+            search=search,
+            encoding=self.encoding,
+        )
+
+    def check_output(
+        self, path: Path, inputs: Iterable[Path], data: Iterable[PathLike | None]
+    ) -> None:
+        """Refuse to write over this file, the other inputs, a run or the data."""
+        folders = [Path(one).expanduser().resolve() for one in data if one]
+        run_data = data_paths_of(self.run) if self.run else []
+        protect(path, [self.table.path, *inputs], [*folders, *run_data], self.cache)
+
+    def split_in(self, folder: DataFolder) -> Split | None:
+        """Return the split, in the tracks, that has most of the file's IDs."""
+        predicted = self.table.labels.keys()
+        choices: list[TrackChoice] = [] if self.track else [*TRACKS, "both"]
+        readings = [folder, *(replace(folder, track=one) for one in choices if one != folder.track)]
+        is_test = any(split == "test" for split, _ in divide_ids(predicted))
+        best, most = None, 0
+        for split in ("test", "valid", "train") if is_test else ("valid", "test", "train"):
+            for reading in readings:
+                try:
+                    ids = reading.ids(split)
+                except ClefkitError:
+                    if reading is folder or reading.tracks == self._tracks != folder.tracks:
+                        raise
+                    continue  # A fault in a track that the file is not about.
+                if (shared := len(predicted & ids)) > most:
+                    best, most = Split(reading, split, ids), shared
+                if most == len(predicted):
+                    return best
+            if 2 * most > len(predicted):
+                break
+        return best
+
+    @property
+    def _tracks(self) -> tuple[Track, ...]:
+        marked = {track for _, track in divide_ids(self.table.labels)}
+        return tuple(track for track in TRACKS if track in marked)
+
+
+def open_subject(
+    file: PathLike,
+    edition: str | int | None,
+    in_run: tuple[str, ...],
+    runs: PathLike | None,
+    reporter: Reporter | None,
+    *,
+    track: TrackChoice | None,
+    encoding: str | None,
+    column: str | None,
+) -> PredictionFile:
+    """Open a file or, given a run, the first of the files `in_run` that it has."""
+    path = Path(file).expanduser()
+    if not path.exists():
+        restore_runs(path.parent.parent)  # It may be a file of a run that a killed build set aside.
+    if not path.exists() or path.is_dir():
+        path = _file_of_run(path, in_run, runs)
+    reporter = reporter or Reporter()
+    run = _run_beside(path, reporter)
+    table = read_table(path, encoding=encoding, column=column)
+    stated = edition or (run.manifest.edition if run else None)
+    root = run.folder.parent if run else runs_folder(runs)
+    cache = StepCache(root / CACHE, WarningLog(reporter))
+    return PredictionFile(
+        table, choose_edition(stated, table.labels), run, cache, checked_track(track), encoding
+    )
+
+
+def _run_beside(file: Path, reporter: Reporter) -> Run | None:
+    """A file needs nothing from its run, so a damaged run costs only what it would have told."""
+    if not is_run(file.parent):
+        return None
+    try:
+        return open_run(file.parent)
+    except ClefkitError as error:
+        reporter.warn(f"{file.name} is taken as a file of no run. {error}")
+        return None
+
+
+def _file_of_run(path: Path, in_run: tuple[str, ...], runs: PathLike | None) -> Path:
+    root = runs_folder(runs)
+    if path.suffix.lower() in (".csv", ".zip", ".tsv", ".txt") and not (root / path).is_dir():
+        alike = [
+            folder / path.name for folder in run_folders(root) if (folder / path.name).exists()
+        ]
+        newest = max(alike, key=lambda file: file.stat().st_mtime, default=None)
+        raise ClefkitError(
+            f"{path} does not exist." + (f" Did you mean {newest}?" if newest else "")
+        )
+    run = open_run(path, runs=runs)
+    for name in in_run:
+        if (run.folder / name).is_file():
+            return run.folder / name
+    raise ClefkitError(f"The run '{run.name}' has no {in_run[0]}: its data lacked that split.")

@@ -1,0 +1,1 @@
+"""The captioners that join an image encoder to a text decoder."""

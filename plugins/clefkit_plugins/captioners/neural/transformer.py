@@ -1,0 +1,128 @@
+"""The decoder of `encoder-decoder`: a language model made causal and given cross-attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from clefkit.api import Context, UsageError
+from clefkit_plugins.captioners.neural.decoder import Decoder
+from clefkit_plugins.generation.search import Step, VocabularyInfo
+from clefkit_plugins.text.models import TextModel, fetch_text_model
+
+if TYPE_CHECKING:
+    from clefkit_plugins.captioners.neural.encoder_decoder import EncoderDecoder
+
+_DECODER = "decoder"
+_BRIDGE = "bridge.safetensors"
+
+
+class TransformerDecoder(Decoder):
+    def __init__(self, text: TextModel, shape: Sequence[int]) -> None:
+        super().__init__()
+        self._text = text
+        self.model: Any = text.model
+        channels, width = shape[1], self.model.config.hidden_size
+        self.bridge = nn.Identity() if channels == width else nn.Linear(channels, width)
+
+    @classmethod
+    def prepare(cls, options: EncoderDecoder, context: Context) -> None:
+        text = TextModel.load(_fetch(options, context))
+        # transformers accepts the flag for any model, and most then ignore the image.
+        if not any("crossattention" in name for name, _ in text.model.named_modules()):
+            raise UsageError(
+                f"decoder={options.decoder} is a {text.model.config.model_type} model, which "
+                "cannot be given cross-attention. Use one like GPT-2, BERT or RoBERTa."
+            )
+        decoder = cls(text, (1, 1))
+        decoder.check_length("train_tokens", options.train_tokens)
+        decoder.check_length("max_tokens", options.max_tokens)
+
+    @classmethod
+    def create(
+        cls,
+        options: EncoderDecoder,
+        shape: Sequence[int],
+        captions: Sequence[str],
+        context: Context,
+    ) -> Self:
+        text = TextModel.load(_fetch(options, context))
+        text.adapt_to(captions)
+        torch.manual_seed(options.seed)  # Whether or not the model had to be fetched.
+        return cls(text, shape)
+
+    @classmethod
+    def load(cls, options: EncoderDecoder, shape: Sequence[int], folder: Path) -> Self:
+        decoder = cls(TextModel.load(folder / _DECODER), shape)
+        decoder.bridge.load_state_dict(load_file(folder / _BRIDGE))
+        return decoder
+
+    def save(self, folder: Path) -> None:
+        self._text.save(folder / _DECODER)
+        save_file(self.bridge.cpu().state_dict(), folder / _BRIDGE)
+
+    def adapt(self, captions: Sequence[str]) -> None:
+        self._text.adapt_to(captions)
+
+    def check_length(self, option: str, tokens: int) -> None:
+        # The start symbol takes one position, and RoBERTa keeps two for itself.
+        if tokens > (most := self.model.config.max_position_embeddings - 3):
+            raise UsageError(f"{option}={tokens}, but the decoder can write {most} at most.")
+
+    def symbols(self) -> VocabularyInfo:
+        return self._text.symbols()
+
+    def token_vectors(self) -> Tensor:
+        vectors: Tensor = self.model.get_input_embeddings().weight
+        return vectors
+
+    def encode(self, text: str) -> list[int]:
+        return self._text.tokenizer.encode(text)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._text.tokenizer.decode(tokens)
+
+    def forward(self, memory: Tensor, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.model(
+            input_ids=tokens, encoder_hidden_states=self.bridge(memory), use_cache=False
+        ).logits
+        return logits
+
+    def stepper(self, memory: Tensor) -> Step:
+        memory, cache = self.bridge(memory), None
+        images = torch.arange(len(memory), device=memory.device)
+        keyword = self._text.cache_keyword
+
+        def step(parents: Tensor, tokens: Tensor) -> Tensor:
+            nonlocal memory, cache, images
+            if cache is not None:
+                cache.self_attention_cache.reorder_cache(parents)
+            # An image's keys and values are large, and its beams mostly just change places.
+            if not torch.equal(images[parents], images):
+                images, memory = images[parents], memory[parents]
+                if cache is not None:
+                    cache.cross_attention_cache.reorder_cache(parents)
+            output = self.model(
+                input_ids=tokens[:, None],
+                encoder_hidden_states=memory,
+                use_cache=True,
+                **{keyword: cache},
+            )
+            cache = output[keyword]
+            logits: Tensor = output.logits[:, 0]
+            return logits
+
+        return step
+
+
+def _fetch(options: EncoderDecoder, context: Context) -> Path:
+    weights = options.decoder_source
+    # Without these two, BERT would see the future and not the image.
+    flags = {"is_decoder": True, "add_cross_attention": True}
+    return fetch_text_model(AutoModelForCausalLM, options.decoder, weights, context, **flags)

@@ -1,0 +1,1 @@
+"""The `vlm` captioner: a pretrained vision-language model."""

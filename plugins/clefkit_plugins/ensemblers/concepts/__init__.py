@@ -1,0 +1,1 @@
+"""The ensemblers of taggers."""

@@ -1,0 +1,89 @@
+"""The weighted mean of the members' scores."""
+
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import NonNegativeFloat, field_validator
+
+from clefkit.api import ConceptScores, Context, ScoreEnsembler, TrainingData, UsageError
+from clefkit_plugins.ensemblers.concepts.blend import (
+    Members,
+    Shares,
+    blend,
+    common_columns,
+    measure_agreement,
+    normalised,
+)
+
+_MODEL = "weights.json"
+
+
+class WeightedMean(ScoreEnsembler):
+    """Stores a weight for each member, and merges by them. Subclasses choose the weights."""
+
+    decide: Literal["threshold", "per-label", "top-k", "expected-f1"] = "expected-f1"
+
+    def keep(
+        self, weights: Shares, data: TrainingData, members: Members, folder: Path, context: Context
+    ) -> str:
+        """Store the weights, and return them in words."""
+        model = {"weights": weights.tolist(), "concepts": common_columns(members, data.concepts)}
+        (folder / _MODEL).write_text(json.dumps(model), encoding="ascii")
+        pairs = zip(members, weights, strict=True)
+        words = " + ".join(f"{weight:.2g} {member.name}" for member, weight in pairs if weight)
+        context.record(mix=words, member_weights=weights.tolist())
+        return words
+
+    def merge(self, members: Members, folder: Path, context: Context) -> ConceptScores:
+        model = json.loads((folder / _MODEL).read_bytes())
+        concepts = tuple(model["concepts"])
+        for member, weight in zip(members, model["weights"], strict=True):
+            if weight and (lost := sorted(set().union(*member.labels).difference(concepts))):
+                context.warn(
+                    f"{self.name} leaves out {len(lost):,} of the concepts of {member.name}, such "
+                    f"as {lost[0]}: no training image has them and no member scores them."
+                )
+        return blend(members, np.array(model["weights"]), concepts)
+
+
+class Mean(WeightedMean):
+    """Averages the members' scores, with weights learned on the tune split, and then decides."""
+
+    name = "mean"
+
+    weighting: Literal["learned", "equal"] | tuple[NonNegativeFloat, ...] = "learned"
+    """The members' weights: `learned` on the tune split, `equal`, or one each, such as 2,1,1."""
+
+    @field_validator("weighting", mode="before")
+    @classmethod
+    def _read_list(cls, typed: Any) -> Any:
+        is_list = isinstance(typed, str) and typed not in ("learned", "equal")
+        return typed.split(",") if is_list else typed
+
+    @field_validator("weighting")
+    @classmethod
+    def _need_some_weight(cls, weighting: Any) -> Any:
+        if not any(weighting):
+            raise ValueError("give some member a weight above 0")
+        return weighting
+
+    def check_members(self, count: int) -> None:
+        if isinstance(self.weighting, tuple) and len(self.weighting) != count:
+            raise UsageError(
+                f"mean has {len(self.weighting)} weights for {count} members. Give one for each "
+                "member, counting every seed and fold."
+            )
+
+    def fit(self, data: TrainingData, members: Members, folder: Path, context: Context) -> None:
+        self.check_members(len(members))
+        if self.weighting == "learned":
+            gold = [example.concepts for example in data.tune]
+            concepts = common_columns(members, data.concepts)
+            weights = measure_agreement(members, gold, concepts, range(len(gold))).best_weights()
+        else:
+            weights = normalised(
+                [1] * len(members) if self.weighting == "equal" else self.weighting
+            )
+        context.note(f"{self.name}: {self.keep(weights, data, members, folder, context)}")

@@ -1,0 +1,1 @@
+"""Decoding, for any model that generates text token by token."""

@@ -1,0 +1,42 @@
+"""BLEURT: Sellam et al. 2020, with the distilled checkpoints of Pu et al. 2021."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from clefkit.api import Evaluation, Reporter, UnavailableError
+from clefkit_plugins.metrics.hub import fetch_model
+from clefkit_plugins.metrics.text import Comparer, PreparedMetric, clean
+
+
+class Bleurt(PreparedMetric):
+    """A learned rating of the cleaned caption against the cleaned reference, about 0 to 1."""
+
+    name = "bleurt"
+    cheap = False
+
+    model: str = "lucadiliello/BLEURT-20-D12"
+    """A BLEURT-20 model in the format of bleurt-pytorch: a name on the hub, or a folder."""
+
+    def model_sources(self) -> dict[str, str]:
+        return {"model": self.model}
+
+    def comparer(self, references: Sequence[str], reporter: Reporter) -> Comparer:
+        if find_spec("sentencepiece") is None:
+            raise UnavailableError(
+                "BLEURT's tokenizer needs the package sentencepiece: pip install sentencepiece"
+            )
+        folder = fetch_model(
+            self.model,
+            reporter,
+            weights=("model.safetensors", "pytorch_model.bin"),
+            settings=("config.json", "spm.model"),
+        )
+        from clefkit_plugins.metrics.bleurt.network import Rater
+
+        rater = Rater(folder)
+
+        def compare(evaluation: Evaluation[str], reporter: Reporter) -> list[float]:
+            gold, candidates = map(clean, evaluation.gold), map(clean, evaluation.predicted)
+            return rater.rate(list(zip(gold, candidates, strict=True)), reporter)
+
+        return compare

@@ -1,0 +1,1 @@
+"""The metrics that compare a caption with its image."""

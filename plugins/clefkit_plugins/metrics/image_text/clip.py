@@ -1,0 +1,75 @@
+"""CLIP from transformers, fed as OpenAI's own package feeds it."""
+
+import html
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import AutoConfig, CLIPConfig, CLIPModel
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from clefkit.api import ImageFile
+from clefkit.nn import quiet_transformers
+from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder, loading, stamp
+
+
+class Clip(DualEncoder):
+    image_batch = 32
+
+    def __init__(self, folder: Path) -> None:
+        with loading("CLIP", folder), quiet_transformers():
+            self._model = _load(folder)
+            config = self._model.config
+            file = folder / "preprocessor_config.json"
+            processor = json.loads(file.read_bytes()) if file.is_file() else {}
+            super().__init__(
+                tokenizer=folder,
+                vocabulary=config.text_config.vocab_size,
+                context=config.text_config.max_position_embeddings,
+                mean=processor.get("image_mean", OPENAI_CLIP_MEAN),
+                std=processor.get("image_std", OPENAI_CLIP_STD),
+            )
+        self._model.to(self._device)
+        self._side: int = config.vision_config.image_size
+        self.identity = stamp(folder.iterdir())
+
+    def _repair(self, text: str) -> str:
+        return html.unescape(html.unescape(super()._repair(text)))
+
+    def _to_square(self, image: Image.Image) -> Image.Image:
+        # The processor of transformers rounds the crop's corner down, which can shift it a pixel.
+        width, height = (self._side * length // min(image.size) for length in image.size)
+        left, top = (round((length - self._side) / 2) for length in (width, height))
+        scaled = image.resize((width, height), Image.Resampling.BICUBIC)
+        return scaled.crop((left, top, left + self._side, top + self._side))
+
+    def _encode_images(self, pixels: Tensor, images: Sequence[ImageFile]) -> Tensor:
+        pooled = self._model.vision_model(pixel_values=pixels).pooler_output
+        vectors: Tensor = self._model.visual_projection(pooled)
+        return vectors
+
+    def _encode_texts(self, ids: Tensor, mask: Tensor) -> Tensor:
+        pooled = self._model.text_model(input_ids=ids, attention_mask=mask).pooler_output
+        vectors: Tensor = self._model.text_projection(pooled)
+        return vectors
+
+
+def _load(folder: Path) -> Any:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if not isinstance(config, CLIPConfig):
+        raise ValueError(f"its type is '{config.model_type}'")
+    try:
+        loaded: Any = CLIPModel.from_pretrained(
+            folder, config=config, dtype=torch.float32, weights_only=True, output_loading_info=True
+        )
+    except UnpicklingError as error:  # Its message advises loading the file unsafely.
+        raise ValueError("its weights are not a file of plain tensors") from error
+    model, report = loaded
+    if missing := report["missing_keys"]:
+        raise ValueError(f"{len(missing)} tensors are missing, such as {min(missing)}")
+    return model.eval()

@@ -1,0 +1,1 @@
+"""The MedCAT concept F1 of captions."""

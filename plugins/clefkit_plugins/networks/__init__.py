@@ -1,1 +1,0 @@
-"""The torch side of the bundled plugins, imported only when a model trains or predicts."""

@@ -1,0 +1,67 @@
+"""The stored images that look most like a given one. An image is never its own neighbour."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from clefkit.api import BackboneOptions, ClefkitError, Context, ImageFile
+from clefkit.nn import Pooling, fetch_encoder, frozen_features, keep_encoder, kept_encoder
+from clefkit_plugins.retrieval.exact_search import nearest, unit_rows
+
+PoolingKind = Literal["max", "mean", "gem"]
+
+_INDEX = "neighbours.npz"
+
+
+class Neighbours(NamedTuple):
+    positions: NDArray[np.int64]
+    """Among the stored images, nearest first."""
+    cosines: NDArray[np.float32]
+
+
+def store_images(
+    options: BackboneOptions,
+    pooling: PoolingKind,
+    images: Sequence[ImageFile],
+    folder: Path,
+    context: Context,
+    *,
+    centred: bool = False,
+) -> None:
+    """Write into a model's folder all that `find_neighbours` needs.
+
+    If `centred`, cosines are taken about the mean of these images' features.
+    """
+    digests = [image.digest for image in images]
+    if len(set(digests)) < 2:
+        raise ClefkitError("A search for neighbours needs two different labelled images or more.")
+    encoder = fetch_encoder(options, context)
+    keep_encoder(encoder, folder)
+    features = frozen_features(encoder, Pooling(pooling), images, context)
+    centre = features.mean(axis=0, dtype=np.float64).astype(np.float32) if centred else 0
+    np.savez(
+        folder / _INDEX,
+        vectors=unit_rows(features - centre),
+        digests=np.array(digests, dtype=np.bytes_),
+        centre=centre,
+    )
+
+
+def find_neighbours(
+    pooling: PoolingKind, images: Sequence[ImageFile], k: int, folder: Path, context: Context
+) -> Iterator[Neighbours]:
+    """Yield each image's `k` neighbours, or all there are, leaving out any with its own pixels."""
+    with np.load(folder / _INDEX) as stored:
+        vectors, digests, centre = stored["vectors"], stored["digests"], stored.get("centre", 0)
+    asked = [image.digest.encode() for image in images]
+    copies = Counter(digests.tolist())
+    features = frozen_features(kept_encoder(folder), Pooling(pooling), images, context)
+    queries = unit_rows(features - centre)
+    found = nearest(vectors, queries, k + max(copies[digest] for digest in asked))
+    for digest, (positions, cosines) in zip(asked, found, strict=True):
+        others = digests[positions] != digest
+        yield Neighbours(positions[others][:k], cosines[others][:k])

@@ -1,0 +1,1 @@
+"""The sequence-to-sequence model that the denoiser, synthesizer and fuser share."""

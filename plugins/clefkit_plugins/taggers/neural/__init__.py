@@ -1,0 +1,1 @@
+"""The trained taggers: a backbone with a head."""

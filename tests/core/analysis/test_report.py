@@ -1,0 +1,290 @@
+"""`clefkit report`: what the page says, and how a browser shows it."""
+
+import base64
+import csv
+import html
+import re
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import matplotlib as mpl
+import pytest
+
+import clefkit
+from support import build, rows, write
+
+MARKUP = "<img src=x onerror=\"document.title='ran'\"> & $\\nope^$"
+CHROMIUM = shutil.which("chromium")
+CT, XRAY, LIVER, RARE = "C0040405", "C1306645", "C0023884", "C0000009"
+
+
+def report(*runs, **options):
+    return clefkit.report(runs, out="report.html", resamples=99, **options)
+
+
+def section(name):
+    page = Path("report.html").read_text(encoding="utf-8")
+    return re.search(rf'<(section|aside) id="{name}">.*?</\1>', page, re.DOTALL)[0]
+
+
+def text(fragment):
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", fragment)).split())
+
+
+def cells(name):
+    lines = re.findall("<tr>(.*?)</tr>", section(name), re.DOTALL)
+    return [[text(cell) for cell in re.findall("<t[hd].*?</t[hd]>", line)] for line in lines]
+
+
+def chart_labels(name):
+    charts = re.findall(r"svg\+xml;base64,([^\"]+)", section(name))
+    roots = [ElementTree.fromstring(base64.b64decode(chart)) for chart in charts]
+    return [{one.text for one in root.findall(".//{*}text")} for root in roots]
+
+
+def table(path, header, labels, prefix="im"):
+    Path(path).parent.mkdir(exist_ok=True)
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
+        numbered = ((f"{prefix}_{at}", label) for at, label in enumerate(labels))
+        csv.writer(file).writerows([("ID", header), *numbered])
+    return path
+
+
+@pytest.fixture
+def by_hand():
+    """Three images whose every figure can be worked out on paper. They have no image files."""
+    table("few/train_concepts.csv", "CUIs", [f"{CT};{XRAY}"] * 10 + [LIVER], "train")
+    table("few/valid_concepts.csv", "CUIs", [f"{CT};{LIVER}", f"{CT};{LIVER};{RARE}", XRAY])
+    table("few/valid_captions.csv", "Caption", ["The liver cyst", "A liver lesion", "Chest film"])
+    write("few/cui_mapping.csv", f"CUI,Name\n{CT},CT scan\n{XRAY},Plain film\n{LIVER},Liver\n")
+    return "few"
+
+
+def test_concept_figures_by_hand(by_hand):
+    result = report(table("a.csv", "CUIs", [f"{CT};{LIVER}", CT, CT]), data=by_hand)
+    assert cells("by-modality")[1:] == [["CT", "2", "0.7500"], ["X-ray", "1", "0.0000"]]
+    assert cells("by-concept-frequency")[1:] == [
+        ["10 to 99", "3", "0.6667"],
+        ["1 to 9", "2", "0.6667"],
+        ["never", "1", "0.0000"],
+    ]
+    heading = ["concept", "in gold", "a.csv"]
+    missed = [[RARE, "1", "1"], ["Liver", "2", "1"], ["Plain film", "1", "1"]]
+    assert cells("commonest-misses") == [heading, *missed, heading, ["CT scan", "2", "1"]]
+    best, worst = text(section("best-and-worst-images")).split("Worst")
+    assert "Best im_0 1.000 Gold CT scan Liver Predicted CT scan Liver im_1 0.500" in best
+    assert worst == " im_2 0.000 Gold Plain film Predicted CT scan"
+    assert "missing or cannot be decoded: im_0" in result.left_out["Best and worst images"]
+
+
+def test_caption_figures_by_hand(by_hand):
+    captions = ["the cyst, the cyst", "The cyst the cyst.", "chest film"]
+    report(table("a.csv", "Caption", captions), data=by_hand)
+    assert cells("caption-style")[1:] == [
+        ["a.csv", "3.3", "66.7%", "40.0%"],
+        ["(gold captions)", "2.7", "100.0%", "0.0%"],
+    ]
+    assert cells("by-modality")[1:] == [["CT", "2", "0.2857"], ["X-ray", "1", "1.0000"]]
+    assert [row[0] for row in cells("by-concept-frequency")[1:]] == ["10 to 99", "1 to 9", "never"]
+    assert cells("commonest-misses") == [
+        ["concept", "in gold", "a.csv"],
+        ["Liver", "2", "2"],
+        ["word", "in gold", "a.csv"],
+        ["liver", "2", "2"],
+        ["lesion", "1", "1"],
+    ]
+    assert "<mark>The</mark> liver <mark>cyst</mark>" in section("best-and-worst-images")
+
+
+TRAINED = """
+from clefkit.api import hookimpl
+from support.toy_plugins import Nearest
+
+class Trained(Nearest):
+    name = "trained"
+
+    def fit(self, data, folder, context):
+        super().fit(data, folder, context)
+        losses = [{"epoch": n, "train_loss": 1 / n, "tune_loss": 2 / n} for n in (1, 2, 3)]
+        scores = [{"epoch": 0, "tune_score": 0.1}, {"epoch": 1, "tune_score": None}]
+        context.record(history=losses, best_epoch=3, history_again=scores, history_note="text")
+
+@hookimpl
+def clefkit_plugins():
+    return [Trained]
+"""
+
+
+@pytest.fixture
+def runs(data, install):
+    install("trained", "trained_plugin", TRAINED)
+    build(data, "frequent", name="_base")
+    build(data, "trained", name="a_long_name_with_nowhere_to_break_that_a_phone_must_still_show")
+    return [run.name for run in clefkit.list_runs()]
+
+
+def test_a_report_of_runs_has_every_part_and_pdf_figures(runs, cli):
+    settings = dict(mpl.rcParams.copy().items())
+    result = cli("report", *runs, "--out", "report.html", "--figures", "figures", "--json").json
+    assert result["left_out"] == {}
+    assert result["comparison"] == cli("compare", *runs, "--json").json
+    losses, scores = chart_labels("learning-curves")
+    assert {"loss", "epoch", "trained"} <= losses
+    assert {"score on tune", "trained again"} <= scores
+    assert {"F1 on tune", "trained"} <= chart_labels("f1-against-threshold")[1]
+    assert {"_base", "CT", "MRI"} <= chart_labels("by-modality")[0]
+    assert section("best-and-worst-images").count("data:image/jpeg") == 16
+    assert sorted(map(Path, result["figures"])) == sorted(Path("figures").iterdir())
+    assert len(result["figures"]) == 6
+    for figure in Path("figures").iterdir():
+        assert figure.read_bytes().startswith(b"%PDF")
+        assert b"/Type3" not in figure.read_bytes()
+    assert dict(mpl.rcParams.copy().items()) == settings
+
+
+def test_without_the_data_it_says_what_is_left_out_and_why(runs, data, by_hand, cli, monkeypatch):
+    monkeypatch.setenv("CLEFKIT_DATA", by_hand)  # Else the built-in sample would stand in.
+    moved = data.rename("moved")
+    result = report(*runs)
+    assert list(result.left_out) == [
+        "Intervals and tests",
+        "By modality",
+        "By concept frequency",
+        "Commonest misses",
+        "Best and worst images",
+    ]
+    for part, reason in result.left_out.items():
+        assert f"not found at {data}" in reason
+        assert f"{part}: {reason}" in text(section("left-out"))
+    stored = clefkit.open_run(runs[1]).scores.scores["f1"]
+    assert cells("comparison")[2] == [runs[1], f"{stored:.4f}", "", ""]
+    assert chart_labels("learning-curves")
+
+    with_gold = report(*runs, gold=moved / "valid_concepts.csv")
+    assert list(with_gold.left_out) == list(result.left_out)[2:]
+    assert CT in text(section("commonest-misses"))
+    assert "<article>" in section("best-and-worst-images")
+    assert report(*runs, data=moved).left_out == {}
+    assert cli("report", *runs, "--out", "other.html", "--metric", "f1").code == 1
+
+
+def test_stored_scores_of_other_signatures_are_refused_too(data, cli):
+    build(data, "frequent", name="old", edition="2024")
+    build(data, "frequent", name="new")
+    shutil.rmtree(data)
+    assert "signatures" in cli("report", "old", "new", "--out", "report.html").err
+    assert not Path("report.html").exists()
+
+
+def test_the_merged_split_finds_its_images_and_concepts(sample):
+    recipe = clefkit.Recipe(data=sample, captioners=["constant"], split={"scheme": "merged"})
+    result = report(clefkit.build_run(recipe).folder)
+    assert list(result.left_out) == ["Learning curves"]
+    assert sum(int(row[1]) for row in cells("by-modality")[1:]) == result.comparison.images
+
+
+def test_the_merged_split_counts_concepts_in_the_images_that_it_trains_on(data):
+    def counted_as_never_seen():
+        report(build(data, "frequent", split={"scheme": "merged"}, name="a", force=True).folder)
+        return {row[0]: int(row[1]) for row in cells("by-concept-frequency")[1:]}.get("never", 0)
+
+    before, train = counted_as_never_seen(), data / "train_concepts.csv"
+    labels = rows(train)
+    scored = next(image_id for image_id in rows("runs/a/run.csv") if image_id in labels)
+    write(train, train.read_text().replace(f"{scored},", f"{scored},{RARE};"))
+    assert counted_as_never_seen() == before + 1
+
+
+def test_a_runs_submission_has_its_curves_pictures_and_flags(data, install):
+    install("trained", "trained_plugin", TRAINED)
+    copy = min((data / "test").iterdir())
+    shutil.copy(min((data / "valid").iterdir()), copy)
+    run = build(data, "trained", split={"final": True})
+    made_up = "".join(f"{image_id},{CT}\n" for image_id in rows(run.folder / "submission.csv"))
+    result = report(run.upload, gold=write("gold.csv", f"ID,CUIs\n{made_up}"))
+    assert result.comparison.systems[0].fitted_on == [copy.stem]
+    assert not {"Learning curves", "Best and worst images"} & set(result.left_out)
+
+
+def test_damaged_gold_labels_are_not_passed_off_as_missing_data(runs, data):
+    gold = data / "valid_concepts.csv"
+    write(gold, gold.read_text() + gold.read_text().splitlines()[1].split(",")[0] + f",{RARE}\n")
+    assert "repeated ID" in report(*runs).left_out["Intervals and tests"]
+    assert "not found" not in section("left-out")
+    assert "\\n" not in section("left-out")
+
+
+def test_a_damaged_table_costs_only_the_part_that_reads_it(by_hand):
+    table("few/train_concepts.csv", "CUIs", ["liver"], "train")
+    result = report(table("a.csv", "CUIs", [CT] * 3), data=by_hand)
+    assert "train_concepts.csv" in result.left_out["By concept frequency"]
+    assert cells("by-modality")
+
+
+def test_the_same_inputs_give_the_same_page(by_hand):
+    path = table("a.csv", "CUIs", [CT] * 3)
+    first = report(path, data=by_hand).file.read_bytes()
+    assert report(path, data=by_hand).file.read_bytes() == first
+
+
+def test_a_name_is_no_formula_and_missing_letters_are_pointed_out(by_hand, reporter):
+    name = "$x^$ <&> 影.csv"
+    report(table(name, "CUIs", [CT] * 3), data=by_hand, figures="figures", reporter=reporter)
+    assert name in chart_labels("by-modality")[0]
+    assert ["font lacks" in warning for warning in reporter.warnings] == [True]
+
+
+@pytest.mark.parametrize("options", [["--out", "a.csv"], ["--out", "r.html", "--figures", "a.csv"]])
+def test_no_input_is_overwritten(by_hand, cli, options):
+    before = rows(table("a.csv", "CUIs", [CT] * 3))
+    assert cli("report", "a.csv", "--data", by_hand, *options).code == 2
+    assert rows("a.csv") == before
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        pytest.skip("chromium is not on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+def assert_reads_well(browser, width):
+    page = browser.new_page(viewport={"width": width, "height": 800})
+    requests, complaints = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+    address = Path("report.html").resolve().as_uri()
+    page.goto(address)
+    for closed in page.locator("details:not([open]) summary").element_handles():
+        closed.click()
+    assert [url for url in requests if not url.startswith("data:")] == [address]
+    assert complaints == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert set(page.evaluate("[...document.images].map(one => one.naturalWidth > 0)")) == {True}
+    for link in page.locator("nav a").all():
+        assert page.locator(link.get_attribute("href")).count() == 1
+    comparison = page.locator("#comparison .scrolls")
+    assert comparison.evaluate("one => one.scrollWidth <= one.clientWidth")
+    gold, predicted = (page.locator(one).last.bounding_box() for one in (".gold", ".predicted"))
+    assert gold["y"] == predicted["y"]
+    assert gold["x"] + gold["width"] <= predicted["x"]
+    assert MARKUP in page.locator("#best-and-worst-images").inner_text()
+    page.close()
+
+
+def test_a_browser_shows_a_concept_report_wide_and_narrow(browser, runs, data):
+    with (data / "cui_mapping.csv").open(newline="") as file:
+        names = [(cui, f"{name} {MARKUP}") for cui, name in csv.reader(file)]
+    with (data / "cui_mapping.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(names)
+    report(*runs)
+    for width in (1280, 360):
+        assert_reads_well(browser, width)
+
+
+def test_a_browser_shows_a_caption_report_wide_and_narrow(browser, by_hand):
+    report(table("a.csv", "Caption", [MARKUP, "x" * 300, "chest film"]), data=by_hand)
+    for width in (1280, 360):
+        assert_reads_well(browser, width)

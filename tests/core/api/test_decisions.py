@@ -1,0 +1,216 @@
+"""The decision rules, each held to a slow and obvious search."""
+
+import json
+import math
+from itertools import combinations, product
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clefkit import registry
+from clefkit.api import Affects, ConceptScores, DecisionRule, UsageError
+from clefkit.api.decisions.calibration import calibrated, fit_curve
+from clefkit.api.decisions.expected import expected_f1
+from clefkit.api.decisions.ranking import best_columns
+from clefkit.api.plugin import options_affecting
+from support import build
+from support.toy_scores import cuis, mean_f1, world
+
+CUIS = cuis(6)
+RULES = ["threshold", "per-label", "top-k", "expected-f1"]
+seeds = st.integers(0, 10_000)
+
+
+def small_case(seed, images=12):
+    chance = np.random.default_rng(seed)
+    values = chance.random((images, 5), dtype=np.float32).round(2)
+    # The last CUI is in the gold labels only, as one that training never saw.
+    gold = [tuple(cui for cui in CUIS if chance.random() < 0.3) for _ in values]
+    return ConceptScores(concepts=CUIS[:5], values=values), gold
+
+
+def decide(scores, gold, on=None, **options):
+    rule = DecisionRule(**options)
+    tuned = json.loads(json.dumps(rule.tune(scores, gold), allow_nan=False))
+    return list(rule.assign(on or scores, tuned))
+
+
+def matrix(*rows):
+    return ConceptScores(concepts=cuis(len(rows[0])), values=np.float32(rows))
+
+
+@settings(max_examples=40)
+@given(seeds, st.integers(0, 2))
+def test_the_search_finds_the_best_threshold_of_the_grid(seed, fewest):
+    scores, gold = small_case(seed)
+    rule = DecisionRule(min_concepts=fewest)
+    tried = (rule.assign(scores, {"threshold": step / 100}) for step in range(10, 71))
+    best = max(mean_f1(labels, gold) for labels in tried)
+    assert mean_f1(decide(scores, gold, min_concepts=fewest), gold) == pytest.approx(best)
+
+
+def test_taggers_default_to_a_threshold_and_put_the_surest_first():
+    decided = registry.create("tagger", "cnn").assign(matrix([0.6, 0.5, 0.9]), {"threshold": 0.5})
+    assert list(decided) == [(CUIS[2], CUIS[0])]
+
+
+@given(seeds)
+def test_top_k_finds_the_best_number(seed):
+    scores, gold = small_case(seed)
+    tried = [decide(scores, gold, decide="top-k", top_k=k) for k in range(1, 7)]
+    assert [len(labels[0]) for labels in tried] == [1, 2, 3, 4, 5, 5]
+    best = max(mean_f1(labels, gold) for labels in tried)
+    assert mean_f1(decide(scores, gold, decide="top-k"), gold) == pytest.approx(best)
+
+
+@given(seeds, st.integers(0, 12))
+def test_equal_scores_rank_by_column(seed, count):
+    values = np.random.default_rng(seed).choice(np.float32([-0.0, 0, 1e-30, 0.5, 1]), (300, 9))
+    expected = np.argsort(-values, axis=1, kind="stable")[:, :count]
+    assert best_columns(values, count).tolist() == expected.tolist()
+
+
+@given(seeds, st.sampled_from([0, 5, 50]), st.integers(0, 1))
+def test_each_move_of_per_label_raises_f1_on_tune(seed, shrinkage, fewest):
+    scores, gold = small_case(seed, images=30)
+    rule = DecisionRule(decide="per-label", shrinkage=shrinkage, min_concepts=fewest)
+    tuned = rule.tune(scores, gold)
+    moves = list(tuned["per_label"].items())
+    steps = [tuned | {"per_label": dict(moves[:made])} for made in range(len(moves) + 1)]
+    assert (np.diff([mean_f1(rule.assign(scores, step), gold) for step in steps]) > -1e-12).all()
+
+
+def test_per_label_mends_a_concept_whose_scores_are_too_high():
+    scores, gold = world(seed=0, images=1200, concepts=8)
+    scores.values[:, 0] **= 0.4
+    tune = ConceptScores(concepts=scores.concepts, values=scores.values[:600])
+    tuned = DecisionRule(decide="per-label").tune(tune, gold[:600])
+    assert tuned["per_label"][CUIS[0]] > tuned["threshold"] + 0.1
+    f1 = [mean_f1(decide(tune, gold[:600], scores, decide=r)[600:], gold[600:]) for r in RULES[:2]]
+    assert f1[1] > f1[0]
+
+
+def test_shrinkage_keeps_per_label_from_overfitting():
+    tune, unseen = world(seed=1, images=150, concepts=150), world(seed=2, images=3000, concepts=150)
+    shrunk, free = (
+        mean_f1(decide(*tune, unseen[0], decide="per-label", **options), unseen[1])
+        for options in ({}, {"shrinkage": 0})
+    )
+    assert shrunk > free + 0.005
+
+
+def brute_expected_f1(chosen, chances, unlisted):
+    total = 0
+    for present in product([0, 1], repeat=len(chances)):
+        likelihood = math.prod(p if has else 1 - p for p, has in zip(chances, present, strict=True))
+        for others in range(20 if unlisted else 1):
+            sizes = len(chosen) + sum(present) + others
+            f1 = 2 * sum(present[column] for column in chosen) / sizes if sizes else 1
+            poisson = math.exp(-unlisted) * unlisted**others / math.factorial(others)
+            total += likelihood * poisson * f1
+    return total
+
+
+@settings(max_examples=40)
+@given(st.lists(st.floats(0, 1, width=32), min_size=1, max_size=5), st.sampled_from([0, 0.3, 2]))
+def test_expected_f1_equals_brute_force_over_every_set_and_every_truth(chances, unlisted):
+    columns = range(len(chances))
+    prefixes = [brute_expected_f1(range(k), chances, unlisted) for k in range(len(chances) + 1)]
+    assert expected_f1(np.array([chances]), unlisted)[0] == pytest.approx(prefixes, abs=1e-9)
+
+    calibration = {"curve": [[0, 0], [1, 1]], "unlisted": unlisted, "may_be_empty": True}
+    [label] = DecisionRule(decide="expected-f1").assign(
+        matrix(chances), {"calibration": calibration}
+    )
+    subsets = (one for size in range(len(chances) + 1) for one in combinations(columns, size))
+    best = max(brute_expected_f1(one, chances, unlisted) for one in subsets)
+    chosen = [CUIS.index(cui) for cui in label]
+    assert brute_expected_f1(chosen, chances, unlisted) == pytest.approx(best, abs=1e-9)
+
+
+def test_expected_f1_stays_exact_for_a_hundred_certain_concepts():
+    counts = np.arange(101)
+    assert expected_f1(np.ones((1, 100)), 0)[0] == pytest.approx(2 * counts / (counts + 100))
+
+
+def test_gold_concepts_outside_the_vocabulary_make_longer_sets_pay():
+    scores, gold = world(seed=3, images=400, concepts=10)
+    padded = [(*label, "C9999997", "C9999998", "C9999999") for label in gold]
+    assert DecisionRule(decide="expected-f1").tune(scores, padded)["calibration"]["unlisted"] == 3
+    plain, longer = (decide(scores, one, decide="expected-f1") for one in (gold, padded))
+    assert mean_f1(longer, padded) > mean_f1(plain, padded)
+    assert sum(map(len, longer)) > sum(map(len, plain))
+
+
+def test_expected_f1_is_empty_only_where_gold_labels_can_be():
+    scores = matrix(*[[0.9, 0.1], [0.01, 0.02]] * 20)
+    assert decide(scores, [CUIS[:1], ()] * 20, decide="expected-f1")[1] == ()
+    assert all(decide(scores, [CUIS[:1], CUIS[5:]] * 20, decide="expected-f1"))
+
+
+@pytest.mark.parametrize("distort", [np.sqrt, np.square, lambda p: 0.4 + p / 10])
+def test_calibration_undoes_a_distortion_of_the_scores(distort):
+    tune, unseen = world(seed=4, images=1000, concepts=30), world(seed=5, images=2000, concepts=30)
+    honest = mean_f1(decide(*tune, unseen[0], decide="expected-f1"), unseen[1])
+    assert honest > mean_f1(decide(*tune, unseen[0]), unseen[1])
+    for scores, _ in (tune, unseen):
+        scores.values[:] = distort(scores.values)
+    labels = decide(*tune, unseen[0], decide="expected-f1")
+    assert mean_f1(labels, unseen[1]) == pytest.approx(honest, abs=0.005)
+
+
+@given(seeds)
+def test_the_calibration_curve_rises_within_0_and_1(seed):
+    chance = np.random.default_rng(seed)
+    values = chance.random((20, 4), dtype=np.float32).round(1)
+    curve = fit_curve(values, chance.random((20, 4)) < chance.random())
+    chances = calibrated(np.linspace(0, 1, 50), curve)
+    assert (np.diff([0, *chances, 1]) >= 0).all()
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("value", [0, 0.5, 1])
+@pytest.mark.parametrize("gold", [(), CUIS[:1], CUIS[5:]])
+def test_every_rule_keeps_the_minimum_even_on_one_flat_row(rule, value, gold):
+    scores = matrix([value] * 3)
+    assert decide(scores, [gold], decide=rule, min_concepts=2)[0][:2] == CUIS[:2]
+    assert decide(scores, [gold], decide=rule, min_concepts=9) == [CUIS[:3]]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_an_image_is_decided_alike_in_any_company(rule):
+    scores, gold = world(seed=6, images=300, concepts=120)
+    last = ConceptScores(concepts=scores.concepts, values=scores.values[-3:])
+    assert decide(scores, gold, last, decide=rule) == decide(scores, gold, decide=rule)[-3:]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("decide=expected-f1,threshold=0.3", "add decide=threshold"),
+        ("top_k=3", "add decide=top-k"),
+        ("decide=top-k,top_k=1,min_concepts=2", "less than min_concepts"),
+        ("decide=expected_f1", "expected-f1"),
+    ],
+)
+def test_options_that_would_be_ignored_are_refused(options, message):
+    with pytest.raises(UsageError, match=message):
+        registry.create("tagger", f"cnn:{options}")
+
+
+@pytest.mark.parametrize(
+    "plugin", [("tagger", "frequent"), ("ensembler", "mean"), ("ensembler", "select")]
+)
+def test_no_option_of_a_rule_is_in_the_keys_of_earlier_steps(plugin):
+    earlier = options_affecting(registry.create(*plugin), Affects.PREDICTION)
+    assert not set(earlier) & set(DecisionRule.model_fields)
+
+
+def test_another_rule_neither_trains_nor_scores(sample, toys):
+    build(sample, "nearest")
+    toys.clear()
+    runs = [build(sample, f"nearest:decide={rule}") for rule in RULES[1:]]
+    assert toys == []
+    assert len({(run.folder / "run.csv").read_text() for run in runs}) == 3

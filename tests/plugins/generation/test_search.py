@@ -1,0 +1,159 @@
+"""Search and sampling, on toy models whose every probability can be looked up."""
+
+import random
+from collections import Counter
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clefkit_plugins.generation.options import DecodingOptions
+from clefkit_plugins.generation.search import VocabularyInfo, sample, search
+from clefkit_plugins.text.word_vocabulary import UNKNOWN, WordVocabulary
+
+START, END, A, B, STOP = range(5)
+SYMBOLS = VocabularyInfo.of(["", "", "a", "b", "."], start=START, end=END, banned=[START])
+
+
+def random_logits(image, caption):
+    chance = random.Random(repr((image, caption)))
+    return [chance.gauss(0, 1.5) for _ in range(5)]
+
+
+def always(*probabilities):
+    return lambda image, caption: torch.tensor(probabilities).log().tolist()
+
+
+def stepper(images, logits=random_logits):
+    rows = [(image, None) for image in images]
+
+    def step(parents, tokens):
+        nonlocal rows
+        pairs = zip((rows[at] for at in parents), tokens.tolist(), strict=True)
+        rows = [(image, () if past is None else (*past, token)) for (image, past), token in pairs]
+        return torch.tensor([logits(*row) for row in rows])
+
+    return step
+
+
+def best(logits, **options):
+    return search(stepper([0], logits), 1, SYMBOLS, DecodingOptions(**options))[0][0].tokens
+
+
+def exhaustive(image, options, term=lambda caption: 0):
+    """Score every caption that the options allow, with none of the code under test."""
+    scored = []
+    for length in range(options.min_tokens, options.max_tokens + 1):
+        for words in product((A, B, STOP), repeat=length):
+            size = options.no_repeat_ngram
+            ngrams = [words[at : at + size] for at in range(length - size + 1)] if size else []
+            if set(words) == {STOP} or len(set(ngrams)) < len(ngrams):
+                continue
+            caption = words if length == options.max_tokens else (*words, END)
+            total = sum(
+                torch.tensor(random_logits(image, caption[:at])).log_softmax(0)[token].item()
+                * (options.repetition_penalty if token in caption[:at] else 1)
+                for at, token in enumerate(caption)
+            )
+            score = total / len(caption) ** options.length_penalty + term(caption)
+            scored.append((score, list(caption)))
+    return sorted(scored, reverse=True)
+
+
+@settings(max_examples=25)
+@given(
+    images=st.lists(st.integers(0, 99), min_size=1, max_size=3),
+    length_penalty=st.sampled_from([0, 0.7, 1]),
+    repetition_penalty=st.sampled_from([1, 1.5]),
+    no_repeat_ngram=st.sampled_from([0, 2, 3]),
+    min_tokens=st.integers(1, 3),
+)
+def test_a_wide_beam_equals_exhaustive_search(images, **rules):
+    options = DecodingOptions(beams=200, max_tokens=4, **rules)
+    found = search(stepper(images), len(images), SYMBOLS, options)
+    for image, captions in zip(images, found, strict=True):
+        scores, tokens = zip(*exhaustive(image, options), strict=True)
+        assert [one.tokens for one in captions] == list(tokens)
+        assert [one.score for one in captions] == pytest.approx(scores, abs=1e-4)
+
+
+def test_one_beam_takes_the_likeliest_token_each_time():
+    for image in range(20):
+        (written,) = search(stepper([image]), 1, SYMBOLS, DecodingOptions(max_tokens=30))[0]
+        for at, token in enumerate(written.tokens):
+            past = tuple(written.tokens[:at])
+            allowed = (A, B, STOP, END) if {A, B} & set(past) else (A, B, STOP)
+            assert token == max(allowed, key=random_logits(image, past).__getitem__)
+
+
+def test_a_narrow_search_gives_the_same_captions_alone_and_in_a_batch():
+    options = DecodingOptions(beams=3, max_tokens=12)
+    together = search(stepper(range(9)), 9, SYMBOLS, options)
+    assert together == [search(stepper([image]), 1, SYMBOLS, options)[0] for image in range(9)]
+    assert {len(captions) for captions in together} == {3}
+
+
+def test_a_guide_adds_its_term_once_and_steers_a_narrow_search():
+    def guide(images, captions):
+        return 10.0 * (captions == torch.tensor([A, B])[images, None]).sum(dim=1)
+
+    options = DecodingOptions(beams=200, max_tokens=3)
+    wide = search(stepper([0, 1]), 2, SYMBOLS, options, guide)[1]
+    expected = exhaustive(1, options, lambda caption: 10 * caption.count(B))
+    assert [one.score for one in wide] == pytest.approx([score for score, _ in expected], abs=1e-4)
+    model = stepper([0, 1], always(0, 0.2, 0.4, 0.3, 0.1))
+    narrow = search(model, 2, SYMBOLS, DecodingOptions(beams=2, max_tokens=3), guide)
+    assert [captions[0].tokens for captions in narrow] == [[A, A, A], [B, B, B]]
+
+
+def test_a_caption_has_a_word_and_no_banned_symbol_whatever_the_model_prefers():
+    assert best(always(0.5, 0.4, 0.06, 0.03, 0.01)) == [A, END]
+    assert best(always(0.4, 0.2, 0.04, 0.06, 0.3), max_tokens=3) == [STOP, STOP, B]
+
+
+def test_a_caption_ends_when_blocking_leaves_nothing_else():
+    assert best(always(0, 0.1, 0.4, 0.3, 0.2), no_repeat_ngram=1, min_tokens=9) == [A, B, STOP, END]
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({"top_p": 1}, (5, 3, 2)),
+        ({"top_p": 0.7}, (5, 3, 0)),
+        ({"top_p": 0.01}, (1, 0, 0)),
+        ({"top_k": 2}, (5, 3, 0)),
+        ({"top_k": 99, "temperature": 0.5}, (25, 9, 4)),
+    ],
+)
+def test_samples_follow_the_distribution(options, weights):
+    model = stepper([0], always(0.5, 0, 0.25, 0.15, 0.1))
+    (found,) = sample(model, [range(1500)], SYMBOLS, DecodingOptions(max_tokens=2, **options))
+    counts = Counter(one.tokens[0] for one in found)
+    for token, weight in zip((A, B, STOP), weights, strict=True):
+        assert counts[token] / 1500 == pytest.approx(weight / sum(weights), abs=0.04 * bool(weight))
+    assert found == sorted(found, reverse=True)
+
+
+def test_a_sample_depends_only_on_its_image_and_seed():
+    options = DecodingOptions(top_p=0.95, max_tokens=10)
+
+    def draw(images):
+        seeds = [[image, image + 50] for image in images]
+        return dict(zip(images, sample(stepper(images), seeds, SYMBOLS, options), strict=True))
+
+    assert draw([0, 1, 2, 3, 4]) == draw([4, 2]) | draw([3]) | draw([1, 0])
+
+
+@given(st.text())
+def test_words_come_back_as_they_were_written(text):
+    text = f"T2-weighted (3.5 × 2 cm², p < 0.05), Sjögren's <end> {text}"  # noqa: RUF001
+    vocabulary = WordVocabulary().extended([text], min_count=1)
+    assert vocabulary.decode(vocabulary.encode(text)) == " ".join(text.split())
+
+
+def test_a_rare_spelling_takes_the_common_one_and_a_rare_word_is_never_written():
+    vocabulary = WordVocabulary().extended(["CT Axial axial", "CT ct Axial axial rare"], 2)
+    tokens = vocabulary.encode("ct rare Axial axial")
+    assert (tokens[1], vocabulary.decode(tokens)) == (UNKNOWN, "CT Axial axial")

@@ -1,0 +1,134 @@
+"""The losses and rules inside the trained taggers, against their definitions."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from PIL import Image
+from torch.nn import functional
+
+from clefkit import registry
+from clefkit.api import ImageFile
+from clefkit.nn import Batches
+from clefkit_plugins.taggers.neural.cnn import Classifier
+from clefkit_plugins.taggers.neural.contrastive import JointSpace, centre_on_top_k
+from clefkit_plugins.taggers.neural.heads import asymmetric_loss
+from clefkit_plugins.taggers.neural.multitask import Losses, TwoHeads, adapt_weight, modality_shares
+from clefkit_plugins.taggers.neural.per_modality import route
+from clefkit_plugins.taggers.neural.training import Network, best_micro_f1
+from clefkit_plugins.taggers.neural.tta import views_of
+
+
+def tagger(spec):
+    return registry.create("tagger", spec)
+
+
+@pytest.fixture
+def batch():
+    torch.manual_seed(0)
+    return torch.randn(9, 6), torch.rand(9, 5) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("after", "weight"),
+    [
+        pytest.param((1.5, 9.9), 0.55, id="total rose, only the modality loss rose"),
+        pytest.param((0.9, 11.0), 0.45, id="total rose, only the other loss rose"),
+        pytest.param((1.5, 11.0), 0.525, id="both rose, the modality loss more"),
+        pytest.param((1.1, 15.0), 0.475, id="both rose, the other loss more"),
+        pytest.param((0.9, 5.0), 0.55, id="both fell, the modality loss less"),
+        pytest.param((0.5, 9.0), 0.45, id="both fell, the other loss less"),
+        pytest.param((1.1, 5.0), 0.55, id="total fell, but the modality loss rose"),
+        pytest.param((0.5, 10.1), 0.45, id="total fell, but the other loss rose"),
+        pytest.param((0.5, 5.0), 0.5, id="both fell alike"),
+    ],
+)
+def test_the_adaptive_weight_follows_each_case_of_the_papers_rule(after, weight):
+    assert adapt_weight(0.5, Losses(1, 10), Losses(*after), 0.1) == pytest.approx(weight)
+    assert adapt_weight(0.5, Losses(1, 10), Losses(*after), 0) == 0.5
+
+
+def test_the_adaptive_weight_silences_neither_head():
+    assert adapt_weight(0.95, Losses(0, 1), Losses(2, 1), 0.1) == 0.99
+    assert adapt_weight(0.011, Losses(1, 1), Losses(1, 2), 0.5) == 0.01
+
+
+def test_multitask_mixes_a_softmax_and_sigmoids_and_judges_by_the_first_weight(batch):
+    pooled, targets = batch
+    head = TwoHeads(tagger("multitask:modality_weight=0.3,dropout=0"), 6, 5, [3, 1])
+    found = head.probabilities(pooled)
+    classes = torch.column_stack([found[:, [3, 1]], 1 - found[:, [3, 1]].sum(1)])
+    modality = -(modality_shares(targets[:, [3, 1]]) * classes.log()).sum()
+    rest = functional.binary_cross_entropy(found[:, ::2], targets[:, ::2].float(), reduction="sum")
+    head.weight.fill_(0.8)
+    for training, weight in ((True, 0.8), (False, 0.3)):
+        expected = (weight * modality + (1 - weight) * rest) / len(pooled)
+        torch.testing.assert_close(head.train(training).loss(pooled, targets), expected)
+    torch.testing.assert_close(head.running_sums, torch.stack([modality, rest]))
+
+
+def test_an_image_may_have_no_modality_or_two():
+    present = torch.tensor([[0, 1], [0, 0], [1, 1]]).bool()
+    assert modality_shares(present).tolist() == [[0, 1, 0], [0, 0, 1], [0.5, 0.5, 0]]
+    assert route(np.array([[0.3, 0.4], [0.2, 0.3], [0.9, 0.8]])).tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_contrastive_loss_is_the_papers(batch, mixed):
+    pooled, targets = batch
+    options = tagger(f"contrastive:mixed={mixed},temperature=0.2")
+    head = JointSpace(options, 6, torch.randn(5, 4)).eval()
+
+    def bce(probabilities, gold):
+        return functional.binary_cross_entropy(probabilities, gold.float(), reduction="sum") / 9
+
+    found = (head.cosines(pooled) / 0.2).sigmoid()
+    expected = (bce(found, targets) + bce(found.T, targets.T)) / 2
+    if mixed:
+        head.mix.data = torch.tensor(0.7).logit()
+        found = 0.7 * head.classifier(pooled).sigmoid() + 0.3 * found
+        expected = (expected + bce(found, targets)) / 2
+    torch.testing.assert_close(head.probabilities(pooled), found)
+    torch.testing.assert_close(head.loss(pooled, targets), expected)
+
+
+@given(arrays(np.float32, 7, elements=st.floats(0, 1, width=32)), st.floats(-2, 9))
+def test_exactly_the_top_k_lie_above_one_half(row, count):
+    counts = torch.tensor([count])
+    chosen = centre_on_top_k(torch.tensor(row)[None], counts)[0].numpy() > 0.5
+    assert chosen.sum() == min(max(round(counts.item()), 1), 7)
+    assert row[chosen].min() >= row[~chosen].max(initial=0) - 1e-6
+
+
+@pytest.mark.parametrize(("focus", "clip"), [(4, 0.05), (0.5, 0.2), (0, 0)])
+def test_the_asymmetric_loss_is_the_papers_and_stays_finite(batch, focus, clip):
+    logits, targets = 3 * batch[0][:, :5].double(), batch[1]
+    shifted = (logits.sigmoid() - clip).clamp(min=0)
+    terms = torch.where(targets, logits.sigmoid().log(), shifted**focus * (1 - shifted).log())
+    torch.testing.assert_close(asymmetric_loss(logits, targets, focus, clip), -terms.sum())
+    extreme = torch.tensor([-200.0, 200.0] * 2, requires_grad=True)
+    loss = asymmetric_loss(extreme, torch.tensor([True, True, False, False]), focus, clip)
+    loss.backward()
+    assert loss.isfinite()
+    assert extreme.grad.isfinite().all()
+
+
+def test_micro_f1_pools_all_images_and_takes_the_best_threshold():
+    head = Classifier(tagger("cnn:batch_size=2"), 2, 2)
+    head.probabilities = lambda pooled: pooled
+    found = torch.tensor([[0.42, 0.01], [0.32, 0.32], [0.12, 0.22]])
+    gold = torch.tensor([[1, 1], [1, 0], [0, 1]]).bool()
+    split = Batches(3, lambda at: {"inputs": found[at], "targets": gold[at]})
+    assert best_micro_f1(Network(head.options, None, head), split) == 2 * 3 / (4 + 4)
+
+
+def test_each_view_has_its_own_pixels_and_digest(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 60, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    image = ImageFile(id="a", path=tmp_path / "a.png", digest="d")
+    views = [view for (view,) in views_of([image], ["mirror", "zoom", "rotate", "zoom"])]
+    assert len({view.digest for view in views}) == len({v.open().tobytes() for v in views}) == 5
+    np.testing.assert_array_equal(views[1].open(), pixels[:, ::-1])
+    np.testing.assert_array_equal(views[2].open(), pixels[2:-2, 3:-3])

@@ -1,0 +1,226 @@
+"""The taggers built on `cnn`, and its options, trained on the sample with a tiny backbone."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import clefkit
+from clefkit import registry
+from clefkit.api import Example, TrainingData, UnavailableError, UsageError
+from clefkit.data.sample.cases import CUIS, draw_cases
+from clefkit.nn import Backbone
+from clefkit_plugins.taggers.neural import cnn, concept_vectors, multitask
+from support import build, rows
+from support.tagging import in_step
+from support.tiny_text_models import write_text_model
+
+TINY = "backbone=test_resnet,weights=none,image_size=32,hidden=32,dropout=0"
+FROZEN = f"{TINY},freeze=true,epochs=4,lr=0.01"
+XRAY, CT, UNSEEN = "C1306645", "C0040405", "C9999999"
+TAGGERS = [
+    "multitask:warmup_steps=2,weight_step=0.1",
+    "contrastive:text_weights=none",
+    "contrastive:text_weights=none,mixed=true",
+    "per-modality:seed=0",
+]
+
+
+@pytest.fixture(scope="module")
+def few(sample):
+    """A small fold, with a column for a concept that no image has."""
+    examples = [
+        Example(id=c.id, path=sample / f"train/{c.id}.jpg", digest=c.id, concepts=c.concepts)
+        for c in draw_cases("train")[:90]
+    ]
+    concepts = tuple(sorted([*CUIS.values(), UNSEEN]))
+    names = {cui: name for name, cui in CUIS.items()}
+    return TrainingData(train=examples[:70], tune=examples[70:], concepts=concepts, names=names)
+
+
+def scores_of(spec, data, reporter=None):
+    """Return a tagger's scores on tune, and what its fit recorded."""
+    tagger = registry.create("tagger", spec)
+
+    def work(folder, step):
+        tagger.fit(data, folder, step)
+        return np.array(list(tagger.score(data.tune, folder, step))), step.facts
+
+    return in_step(work, reporter)
+
+
+@pytest.mark.parametrize("spec", [*TAGGERS, "cnn:loss=asymmetric,stop_on=micro-f1,tta=zoom"])
+def test_each_tagger_learns_and_predict_repeats_it(sample, spec):
+    run = build(sample, f"{spec},{FROZEN}")
+    assert run.scores.scores["f1"] > run.scores.baseline.valid["f1"] + 0.25
+    for kind in ("score", "predict", "shared-backbone"):
+        shutil.rmtree(f"runs/.cache/{kind}")
+    predicted = clefkit.predict(run, sample / "valid")
+    assert {key: ";".join(cuis) for key, cuis in predicted.items()} == rows(run.folder / "run.csv")
+
+
+@pytest.mark.parametrize("spec", TAGGERS)
+def test_each_tagger_fine_tunes_though_a_concept_has_no_example(few, spec):
+    scores, _ = scores_of(f"{spec},{TINY},epochs=1,stop_on=micro-f1,tta=zoom", few)
+    assert scores.shape == (20, 17)
+    assert ((scores >= 0) & (scores <= 1)).all()
+    assert scores[:, few.concepts.index(UNSEEN)].mean() < scores.mean() / 2
+
+
+def test_each_tagger_takes_the_encoder_of_a_run(sample):
+    build(sample, f"multitask:{TINY},epochs=1", name="first")
+    specs = [f"{spec},encoder=@first,freeze=true,epochs=1" for spec in TAGGERS]
+    run = build(sample, *specs, "knn:encoder=@first", ensemble="union")
+    assert {stage.facts["weights"] for stage in run.manifest.stages[:5]} == {"@first"}
+    kept = Path("runs/.cache/fit").glob("*/files/model/backbone/backbone.safetensors")
+    assert len({path.read_bytes() for path in kept}) == 1
+
+
+def test_tta_trains_nothing_and_encodes_each_view_once(sample, monkeypatch, reporter):
+    plain = build(sample, f"cnn:{FROZEN}")
+    seen, forward = [], Backbone.forward
+    monkeypatch.setattr(
+        Backbone, "forward", lambda self, x: seen.append(len(x)) or forward(self, x)
+    )
+    run = build(sample, f"cnn:{FROZEN},tta=mirror", ensemble="union", members=2, reporter=reporter)
+    sizes = run.manifest.data.sizes
+    assert run.manifest.stages[0].fit_id == plain.manifest.stages[0].fit_id
+    assert sum(seen) == sizes["tune"] + sizes["valid"] + sizes["test"]
+    assert any("swaps left and right" in warning for warning in reporter.warnings)
+
+
+@pytest.mark.parametrize("options", [FROZEN, f"{TINY},epochs=1"], ids=["frozen", "fine-tuned"])
+def test_tta_is_the_mean_over_views(few, options):
+    image = few.tune[0]
+    image.open().transpose(0).save("mirrored.png")
+    mirrored = replace(image, path=Path("mirrored.png"), digest="mirrored")
+    plain, both = (registry.create("tagger", f"cnn:{options},tta={v}") for v in ("none", "mirror"))
+
+    def work(folder, step):
+        plain.fit(few, folder, step)
+        return [*plain.score([image, mirrored], folder, step), *both.score([image], folder, step)]
+
+    first, second, mean = in_step(work)
+    assert not np.allclose(first, second)
+    np.testing.assert_allclose(mean, (first + second) / 2, atol=1e-5)
+
+
+def test_stop_on_chooses_what_judges_an_epoch(few):
+    _, facts = scores_of(f"cnn:{FROZEN},stop_on=micro-f1", few)
+    assert facts["best_epoch"] == max(facts["history"], key=lambda e: e["tune_score"])["epoch"]
+
+
+def test_the_adaptive_weight_moves_and_outlives_an_interruption(sample, monkeypatch):
+    spec = f"multitask:{FROZEN},weight_step=0.1"
+    whole = build(sample, spec).manifest.stages[0].facts
+    shutil.rmtree("runs")
+    after_epoch = multitask.TwoHeads.after_epoch
+
+    def interrupted(self, epoch):
+        if epoch == 3:
+            raise KeyboardInterrupt
+        after_epoch(self, epoch)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(multitask.TwoHeads, "after_epoch", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            build(sample, spec)
+    assert build(sample, spec).manifest.stages[0].facts == whole
+    assert whole["modality_weights"][:2] == [0.5, 0.5]
+    assert whole["modality_weights"][2] in (0.45, 0.55)
+
+
+@pytest.mark.parametrize("name", ["multitask", "per-modality"])
+def test_modalities_that_the_data_lacks_are_named(few, reporter, name):
+    with pytest.raises(UsageError, match="none of C0000001"):
+        scores_of(f"{name}:{FROZEN},modalities=C0000001", few)
+    with pytest.raises(UsageError, match="each modality once"):
+        registry.create("tagger", f"{name}:modalities={CT},{CT}")
+    scores_of(f"{name}:{FROZEN},modalities={CT},C0000001,{UNSEEN}", few, reporter)
+    assert "lacks: C0000001." in reporter.warnings[0]
+
+
+def test_per_modality_tags_an_image_by_the_classifier_of_its_modality(few, reporter):
+    found, facts = scores_of(f"per-modality:{FROZEN},modalities={XRAY},{UNSEEN}", few, reporter)
+    general, _ = scores_of(f"cnn:{FROZEN}", few)
+    xrays = replace(
+        few,
+        train=[one for one in few.train if XRAY in one.concepts],
+        tune=[one for one in few.tune if XRAY in one.concepts],
+    )
+    options = registry.create("tagger", f"cnn:{FROZEN}")
+
+    def specialist(folder, step):
+        cnn.fit(options, xrays, folder, step)
+        return np.array(list(cnn.score(options, few.tune, folder, step)))
+
+    routed = general[:, [few.concepts.index(XRAY)]] > 0.5
+    assert 0 < routed.sum() < len(routed)
+    np.testing.assert_allclose(found, np.where(routed, in_step(specialist), general), atol=1e-4)
+    assert facts["specialists"] == [XRAY]
+    assert f"{UNSEEN} has too few images" in reporter.warnings[0]
+
+
+def test_a_final_fit_repeats_the_epochs_of_each_specialist(sample):
+    build(sample, f"per-modality:{FROZEN},modalities={XRAY},{CT}", settings={"split.final": True})
+    steps = [json.loads(path.read_text()) for path in Path("runs/.cache/fit").glob("*/step.json")]
+    facts = [step["step"]["facts"] for step in steps if "specialists" in step["step"]["facts"]]
+    final, first = sorted(facts, key=lambda one: "tune_loss" in one["history"][0])
+    for suffix in ("", "_2", "_3"):
+        assert "tune_loss" not in final[f"history{suffix}"][0]
+        assert len(final[f"history{suffix}"]) == first[f"best_epoch{suffix}"]
+
+
+def test_contrastive_assigns_the_learned_number_of_concepts(sample):
+    run = build(sample, f"contrastive:text_weights=none,{FROZEN}")
+    stage = run.manifest.stages[0]
+    counts = [len(cuis.split(";")) for cuis in rows(run.folder / "run.csv").values()]
+    gold = [len(case.concepts) for case in draw_cases("valid")]
+    assert stage.tuned["threshold"] == 0.5
+    assert stage.facts["history_2"][-1]["train_loss"] < stage.facts["history_2"][0]["train_loss"]
+    assert np.mean(counts) == pytest.approx(np.mean(gold), abs=0.5)
+
+
+def vectors_of(data, weights, reporter=None):
+    return in_step(
+        lambda _, step: concept_vectors.concept_vectors("some/bert", weights, data, 0, step),
+        reporter,
+    )
+
+
+def test_concept_vectors_are_the_centred_embeddings_of_the_names(few, reporter):
+    folder = write_text_model("bert", Path("bert").absolute())
+    model = transformers.AutoModel.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = [tokenizer(few.names[cui], return_tensors="pt") for cui in few.concepts[:-1]]
+    means = torch.cat([model(**one).last_hidden_state.mean(1) for one in tokens])
+    expected = torch.nn.functional.normalize(means - means.mean(0))
+    torch.testing.assert_close(vectors_of(few, folder, reporter)[:-1], expected, atol=1e-4, rtol=0)
+    assert "1 of 17 concepts have no name" in reporter.warnings[0]
+    with pytest.raises(UsageError, match=r"cui_mapping\.csv.*text_weights=none"):
+        vectors_of(replace(few, names={}), folder)
+    _, facts = scores_of(f"contrastive:{FROZEN},text_weights=bert", few)
+    assert (facts["weights"], facts["text_weights"]) == ("random", "local")
+
+
+def test_random_concept_vectors_are_never_used_silently(few, reporter, monkeypatch):
+    def unreachable(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", unreachable)
+    with pytest.raises(UnavailableError, match="text_weights=none"):
+        vectors_of(few, "required")
+    assert torch.equal(vectors_of(few, "optional", reporter), vectors_of(few, "none"))
+    assert "RANDOM" in reporter.warnings[0]
+
+
+def test_the_2023_recipe_is_the_union_of_the_papers_three_backbones(cli, sample):
+    flags = ("--recipe", "aueb-2023-concepts", "--data", sample, "--dry-run", "--json")
+    recipe = cli("run", "build", *flags).json["recipe"]
+    assert [one["plugin"] for one in recipe["taggers"]] == ["effnet", "effnet-v2", "densenet"]
+    assert recipe["ensemble"]["plugin"] == "union"

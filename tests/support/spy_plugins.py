@@ -1,0 +1,93 @@
+"""The real trained plugins, made to leave a trace of what each process did."""
+
+import hashlib
+import os
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+from clefkit.api import hookimpl
+from clefkit.nn import rows
+from clefkit.nn.trainer import Trainer
+from clefkit.tasks import TASKS
+from clefkit_plugins.captioners.neural.cnn_rnn import CnnRnn
+from clefkit_plugins.taggers.frequent import Frequent
+from clefkit_plugins.taggers.neural.plugins import Cnn
+
+TINY = "backbone=test_resnet,weights=none,image_size=32,epochs=2,batch_size=50"
+TAGGER = f"spy-tagger:{TINY}"
+CAPTIONER = f"spy-captioner:{TINY},embedding=16,hidden=16,max_tokens=12,beams=1"
+
+
+def use_small_parts():
+    TASKS.update({task: replace(traits, images_per_part=32) for task, traits in TASKS.items()})
+    rows._BLOCK = 64
+
+
+def trace(name, lines):
+    with Path(f"{name}-{os.environ.get('RANK', '0')}.trace").open("a") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def trace_weights(name, folder):
+    files = sorted(folder.rglob("*.safetensors"))
+    trace(f"{name}-weights", [hashlib.sha256(file.read_bytes()).hexdigest() for file in files])
+
+
+def trace_threads():
+    trace("threads", [file.read_text().strip() for file in Path("/proc/self/task").glob("*/comm")])
+
+
+class SpyTagger(Cnn):
+    name = "spy-tagger"
+
+    def fit(self, data, folder, context):
+        super().fit(data, folder, context)
+        trace_weights("concepts", folder)
+
+    def score(self, images, folder, context):
+        trace("concepts-rows", [image.id for image in images])
+        return super().score(images, folder, context)
+
+
+class SpyCaptioner(CnnRnn):
+    name = "spy-captioner"
+
+    def fit(self, data, folder, context):
+        super().fit(data, folder, context)
+        trace_weights("captions", folder)
+
+    def caption(self, images, folder, context):
+        trace("captions-rows", [image.id for image in images])
+        return super().caption(images, folder, context)
+
+
+class Buggy(Frequent):
+    name = "buggy"
+
+    def fit(self, data, folder, context):
+        if os.environ["RANK"] == "1":
+            raise RuntimeError("a bug in process 1")
+
+
+class Dying(Cnn):
+    name = "dying"
+
+    def fit(self, data, folder, context):
+        if os.environ["RANK"] == "1":
+            Trainer.step = self.die
+        else:  # Or torchrun may stop it before it finds process 1 gone.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        super().fit(data, folder, context)
+
+    @staticmethod
+    def die(*_):
+        os.write(2, b"a fault in C\n")
+        signal.raise_signal(signal.SIGKILL)
+
+
+@hookimpl
+def clefkit_plugins():
+    if os.environ.get("SPY_SMALL_PARTS"):
+        use_small_parts()
+    return [SpyTagger, SpyCaptioner, Buggy, Dying]

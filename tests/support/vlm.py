@@ -1,0 +1,48 @@
+"""Fits and runs `vlm` on tiny models and images that are told apart by colour."""
+
+from functools import cache
+from itertools import count
+
+from clefkit.api import TrainingData
+from clefkit.store.steps import StepCache
+from clefkit_plugins.captioners.vlm import files as vlm_files
+from clefkit_plugins.captioners.vlm.plugin import Vlm
+from support import Recorder
+from support.captioning import draw_examples
+from support.tiny_vlms import write_vlm
+
+CAPTIONS = {"red": "CT: 3.5", "green": "Chest X-ray", "blue": "Lung (T2)"}
+TRAINING = {"epochs": 1, "batch_size": 6, "lr": 0.01, "patience": 99}
+
+
+class Workshop:
+    def __init__(self, root):
+        self.root, self.steps = root, count()
+        self.cache = StepCache(root / "cache", Recorder())
+        self.images = draw_examples(root, CAPTIONS, [(32 + at % 2 * 32, 32) for at in range(15)])
+        self.data = TrainingData(train=self.images[:12], tune=self.images[12:])
+        self.pictures = [image.open() for image in self.data.tune]
+        self.checkpoint = cache(lambda family: write_vlm(family, root / family))
+
+    def parts(self, family):
+        folder = self.checkpoint(family)
+        return vlm_files.load_model(folder), vlm_files.load_processor(folder)
+
+    def plugin(self, family, **options):
+        training = TRAINING if "finetune" in options else {}
+        return Vlm(**{"weights": self.checkpoint(family), "max_tokens": 14} | training | options)
+
+    def fit(self, plugin, data=None, key=None):
+        def work(folder, step):
+            plugin.prepare(step)
+            plugin.fit(data or self.data, folder, step)
+
+        return self.cache.run("test", {"step": key or next(self.steps)}, work)
+
+    def within(self, work):
+        found = []
+        self.cache.run("test", {"step": next(self.steps)}, lambda _, step: found.extend(work(step)))
+        return found
+
+    def caption(self, plugin, folder, images=None):
+        return self.within(lambda step: plugin.caption(images or self.data.tune, folder, step))
