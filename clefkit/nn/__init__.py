@@ -2,7 +2,7 @@
 
 from clefkit.nn.backbones import Backbone, FeatureMap
 from clefkit.nn.device import best_device
-from clefkit.nn.encoders import fetch_encoder, keep_encoder, kept_encoder
+from clefkit.nn.encoders import fetch_encoder, keep_encoder, kept_encoder, link_folder
 from clefkit.nn.features import Pooling, frozen_features
 from clefkit.nn.images import augment, image_batches
 from clefkit.nn.loop import train
@@ -27,6 +27,7 @@ __all__ = [
     "image_rows",
     "keep_encoder",
     "kept_encoder",
+    "link_folder",
     "pixel_loader",
     "pretrained_or_none",
     "quiet_transformers",

@@ -27,12 +27,17 @@ def keep_encoder(encoder: Backbone | Path, folder: Path) -> None:
     if isinstance(encoder, Backbone):
         encoder.save(kept_encoder(folder))
     else:
-        shutil.copytree(encoder, kept_encoder(folder), copy_function=_link_or_copy)
+        link_folder(encoder, kept_encoder(folder))
 
 
 def kept_encoder(folder: Path) -> Path:
     """Return where `keep_encoder` put the backbone."""
     return folder / "backbone"
+
+
+def link_folder(source: Path, target: Path) -> None:
+    """Copy a folder as hard links where the disk allows. Neither copy may then be edited."""
+    shutil.copytree(source, target, copy_function=_link_or_copy)
 
 
 def _link_or_copy(source: str, target: str) -> None:

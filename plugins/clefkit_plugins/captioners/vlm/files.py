@@ -1,6 +1,5 @@
 """A vision-language model's files: fetched once, and linked into each fitted folder."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,18 +49,6 @@ def save(model: Any, processor: Any, folder: Path) -> None:
     with quiet_transformers():
         model.save_pretrained(folder)
         processor.save_pretrained(folder)
-
-
-def link(base: Path, folder: Path) -> None:
-    """Hard links take no room, and outlive the cache."""
-
-    def link_or_copy(source: str, target: str) -> None:
-        try:
-            Path(target).hardlink_to(source)
-        except OSError:
-            shutil.copyfile(source, target)
-
-    shutil.copytree(base, folder, copy_function=link_or_copy)
 
 
 def load_processor(folder: Path, *, tiles: bool = False) -> Any:

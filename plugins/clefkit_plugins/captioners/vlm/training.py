@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, distributed
 
 from clefkit.api import ClefkitError, Context, Example, TrainingData, UsageError, brief_cause
-from clefkit.nn import Batches, best_device, fetch_encoder, quiet_transformers, train
+from clefkit.nn import Batches, best_device, fetch_encoder, link_folder, quiet_transformers, train
 from clefkit_plugins.captioners.vlm import files as vlm_files
 from clefkit_plugins.captioners.vlm.decoding import Writer
 from clefkit_plugins.captioners.vlm.loss import ReplyLoss, add_adapters
@@ -40,7 +40,7 @@ def fit(options: Vlm, data: TrainingData, folder: Path, context: Context) -> Non
     CaptionTokenizer.wrap(processor.tokenizer).adapted_to(captions).save(spelling)
     keep_captions(learned, captions, folder)
     if options.finetune != "whole" and _folder_is_kept():
-        vlm_files.link(base, folder / vlm_files.MODEL)
+        link_folder(base, folder / vlm_files.MODEL)
     if options.finetune != "none":
         _finetune(options, base, processor, data, folder, context)
     elif processor.chat_template is None and (options.neighbours or options.concepts is not None):
