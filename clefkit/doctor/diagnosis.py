@@ -8,7 +8,7 @@ from clefkit.api import Reporter
 from clefkit.data.sample.folder import cached_sample
 from clefkit.doctor.machine import Machine, inspect_machine
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.pipeline.job import resolve, stated_data_of
+from clefkit.pipeline.job import resolve_plan, stated_data_of
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.stage import Stage
@@ -42,7 +42,7 @@ def diagnose(
     overrides: Mapping[str, Any] | None = None,
     reporter: Reporter | None = None,
 ) -> Diagnosis:
-    """Look at the machine, and at what a recipe needs. With `download`, fetch that."""
+    """Check the machine, and list a recipe's pretrained models. With `download`, fetch them."""
     root = runs_folder(runs)
     if recipe is None:
         if download:
@@ -51,7 +51,7 @@ def diagnose(
     cache = StepCache(root / CACHE, WarningLog(reporter))
     # The sample's small settings would name other models than a real build needs.
     data = stated_data_of(recipe) or (cached_sample(cache) if recipe.sample else None)
-    plan = resolve(recipe, data, overrides or {}, cache)
+    plan = resolve_plan(recipe, data, overrides or {}, cache)
     stages = [
         make_stage(planned.label, planned.system, plan.task, cache) for planned in plan.stages()
     ]

@@ -1,4 +1,4 @@
-"""What this machine per_image: devices, shared memory, disk, and clefkit's extras."""
+"""What this machine has: devices, shared memory, disk, and clefkit's extras."""
 
 import os
 import platform

@@ -34,12 +34,12 @@ class Preview:
 
     folder: Path
     recipe: Recipe
-    """Fully resolved."""
+    """With every option resolved."""
     sizes: dict[str, int]
     fitted: dict[str, bool]
     """For each member, whether its model is already in the cache."""
     shares: dict[str, str]
-    """For a member that needs no model of its own, the earlier one whose model it uses."""
+    """For a member with the same fit as an earlier member, that member's label."""
 
 
 def build_run(
@@ -117,16 +117,15 @@ def _fit_and_predict(job: Job, reporter: Reporter) -> BuildResults:
         predictor.baseline.fit(fit_data, [])
 
     def predict(split: str, title: str) -> dict[str, Labels]:
-        return predictor.predict(job.targets[split], title) if split in job.targets else {}
+        return predictor.predict(job.to_predict[split], title) if split in job.to_predict else {}
 
     valid = predict("valid", "validation")
     scores = score_stages(job, predict("tune", "tune"), valid)
     if job.recipe.split.final:
         data = fit_data.training
-        all_labelled = fit_data.with_examples(
-            [*data.train, *data.tune, *job.dataset.valid.examples()]
-        )
-        predictor = replace(predictor, chain=predictor.chain.refit_on_all(all_labelled))
+        examples = [*data.train, *data.tune, *job.dataset.valid.examples()]
+        final = predictor.chain.refit_on_all(fit_data.with_examples(examples))
+        predictor = replace(predictor, chain=final)
     test = predict("test", "test")
     last = predictor.last
     return BuildResults(

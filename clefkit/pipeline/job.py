@@ -1,4 +1,4 @@
-"""All that precedes training: find the data, make the plan, fetch models, check every image."""
+"""The steps before training: find the data, make the plan, fetch models and check images."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ from clefkit.pipeline.replacing import manifest_in, refuse_if_used
 from clefkit.pipeline.stages.chain import Chain, make_stage
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import identity_of, metric_models
-from clefkit.pipeline.stored_run import StoredRun, with_sources
+from clefkit.pipeline.stored_run import StoredRun, with_upstream_runs
 from clefkit.scoring.editions import open_data, with_edition
 from clefkit.store.keys import digest
 from clefkit.store.manifest import DataSource, ExtraRecord
@@ -48,10 +48,12 @@ _LONGEST_STEM = 60
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """A build that is ready to train."""
+
     folder: Path
     identity: str
     recipe: Recipe
-    """Fully resolved."""
+    """With every option resolved."""
     task: Task
     data_root: Path
     files: Files
@@ -62,8 +64,8 @@ class Job:
     fit_data: FitData
     predictor: Predictor
     seen_images: SeenImages
-    targets: dict[str, Sequence[ImageFile]]
-    """Those of tune, valid and test for which every member can predict."""
+    to_predict: dict[str, Sequence[ImageFile]]
+    """The images of tune, valid and test. A split that some member has no rows for is left out."""
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -89,17 +91,19 @@ def prepare_job(
         check_name(name)
     stated_data = stated_data_of(recipe)
     data_root = stated_data or _built_in_sample(cache)
-    plan = resolve(recipe, data_root, overrides, cache)
+    plan = resolve_plan(recipe, data_root, overrides, cache)
     upstream = {
         run.folder: run
         for system in plan.systems
         for _, run in system
         if isinstance(run, StoredRun)
     }
-    if name and root / name in with_sources(upstream):
+    if name and root / name in with_upstream_runs(upstream):
         raise UsageError(f"A run cannot replace @{name}, which it uses. Choose another --name.")
 
-    outside = list(dict.fromkeys(Path(one).expanduser().resolve() for one in recipe.extra_train))
+    extra_folders = list(
+        dict.fromkeys(Path(one).expanduser().resolve() for one in recipe.extra_train)
+    )
     own, named = _stated_files(recipe, stated_data)
     files = open_data(
         data_root,
@@ -107,11 +111,11 @@ def prepare_job(
         cache,
         track=recipe.track,
         files=named,
-        excluded=outside,
+        excluded=extra_folders,
         encoding=recipe.encoding,
     )
     files, edition = with_edition(files, recipe.edition)
-    extra = open_extra(outside, files)
+    extra = open_extra(extra_folders, files)
     for one in (files, *extra):
         require_training_files(one)
     sources = sources_of(files, manual_splits(plan.split))
@@ -119,10 +123,11 @@ def prepare_job(
         cache.reporter.note(f"Data in {data_root}:{bullets(as_lines(sources))}")
     if note := other_track_note(files):
         cache.reporter.note(note)
-    predictor = _unfitted(plan, edition, cache)
+    predictor = _unfitted_predictor(plan, edition, cache)
     for stage in predictor.stages if fetch else ():
         stage.prepare()
     loaded = load_data(files, extra, plan.split, recipe.skip_bad_images)
+    cache.splits += loaded.splits
     dataset, fit_data = loaded.dataset, loaded.fit_data
     hashes = {
         "train": fit_data.source,
@@ -145,10 +150,10 @@ def prepare_job(
             data=stated_data,
             sample=stated_data is None,
             track=recipe.track,
-            # The data folder's own entries are read again, and so move with it.
+            # The data folder's own `[files]` are left out, so that the folder can be moved.
             files={key: paths for key, paths in named.items() if own.get(key) != paths},
             encoding=recipe.encoding,
-            extra_train=outside,
+            extra_train=extra_folders,
             edition=edition.name,
             skip_bad_images=recipe.skip_bad_images,
             split=plan.split,
@@ -166,7 +171,7 @@ def prepare_job(
         seen_images=trace_seen_images(
             fit_data.training, dataset, [*upstream.values()], plan.split.final, cache.reporter
         ),
-        targets=_targets(predictor.chain, fit_data, dataset, cache.reporter),
+        to_predict=_splits_to_predict(predictor.chain, fit_data, dataset, cache.reporter),
     )
 
 
@@ -184,7 +189,7 @@ def _stated_files(recipe: Recipe, data: Path | None) -> tuple[Files, Files]:
     return own, own | (located(recipe.files, Path.cwd(), data) or configured_files(data))
 
 
-def resolve(
+def resolve_plan(
     recipe: Recipe, data: Path | None, overrides: Mapping[str, Any], cache: StepCache
 ) -> Plan:
     configs = {
@@ -205,7 +210,7 @@ def _built_in_sample(cache: StepCache) -> Path:
     return cached_sample(cache)
 
 
-def _unfitted(plan: Plan, edition: Edition, cache: StepCache) -> Predictor:
+def _unfitted_predictor(plan: Plan, edition: Edition, cache: StepCache) -> Predictor:
     task = plan.task
     stages = [make_stage(one.label, one.system, task, cache, one.fold) for one in plan.stages()]
     baseline = None
@@ -215,7 +220,7 @@ def _unfitted(plan: Plan, edition: Edition, cache: StepCache) -> Predictor:
     return Predictor(Chain(stages), baseline, edition, cache)
 
 
-def _targets(
+def _splits_to_predict(
     chain: Chain, fit_data: FitData, dataset: DataSet, reporter: Reporter
 ) -> dict[str, Sequence[ImageFile]]:
     splits = {
@@ -223,17 +228,19 @@ def _targets(
         "valid": dataset.valid.images,
         "test": dataset.test.images,
     }
-    losses = {"valid": "no scores on it", "test": "no submission"}
-    targets: dict[str, Sequence[ImageFile]] = {}
+    consequences = {"valid": "no scores on it", "test": "no submission"}
+    to_predict: dict[str, Sequence[ImageFile]] = {}
     for split, images in splits.items():
-        lacking = chain.missing_members([image for image in images if image.digest])
-        if lacking and split in losses:
-            reporter.warn(f"{lacking[0]} has no rows for {split}, so the run has {losses[split]}.")
-        elif images and not lacking:
-            targets[split] = images
-    if not targets:
+        missing = chain.missing_members([image for image in images if image.digest])
+        if missing and split in consequences:
+            reporter.warn(
+                f"{missing[0]} has no rows for {split}, so the run has {consequences[split]}."
+            )
+        elif images and not missing:
+            to_predict[split] = images
+    if not to_predict:
         raise ClefkitError("No split of the data has rows from every member. Check --data.")
-    return targets
+    return to_predict
 
 
 def _identity(plan: Plan, edition: str, hashes: Mapping[str, str], fit_data: FitData) -> str:
@@ -242,11 +249,11 @@ def _identity(plan: Plan, edition: str, hashes: Mapping[str, str], fit_data: Fit
 
 
 def _with_metric_models(identity: str, plan: Plan, folder: Path) -> str:
-    """Add the content of the metrics' local models, which options hold only as text."""
+    """Add the content of the metrics' local models. The options hold only their paths."""
     sources = [one for system in plan.systems for one in metric_models(metrics_of(system))]
     if not (paths := [path for source in sources if (path := local_path(source))]):
         return identity
-    # Release 0.1.0 left them out. Its run stays the same run while the files are older than it.
+    # Release 0.1.0 left them out. Its runs keep their identity until those files change.
     earlier = manifest_in(folder)
     if earlier and earlier.identity == identity and untouched_since(paths, folder / MANIFEST):
         return identity

@@ -1,4 +1,4 @@
-"""Finds the images that would flatter a run's scores, because its models have seen them."""
+"""Finds data leaks: tune and validation images that a run's models have been fitted on."""
 
 from collections.abc import Iterable, Sequence
 
@@ -16,7 +16,7 @@ def trace_seen_images(
     final: bool,
     reporter: Reporter,
 ) -> SeenImages:
-    """Return what the run will have seen, and warn where that touches tune or valid."""
+    """Return the images that the run will have seen, and warn of those in tune or valid."""
     valid = dataset.valid.readable
     trained, tuned = set(map(short_digest, data.train)), set(map(short_digest, data.tune))
     if copies := _among(valid, trained | tuned):

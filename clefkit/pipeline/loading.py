@@ -24,10 +24,12 @@ class LoadedData:
     dataset: DataSet
     fit_data: FitData
     extra: Sequence[ExtraRecord]
+    splits: Sequence[Sequence[ImageFile]]
+    """The readable images of train, valid and test, then of each folder of extra data."""
 
 
 def open_extra(paths: Sequence[Path], main: DataFolder) -> list[DataFolder]:
-    """Open the folders of outside data. The main set's track and `[files]` are not theirs."""
+    """Open the `--extra-train` folders. The main set's track and `[files]` do not apply."""
     folders = []
     for path in paths:
         if not path.is_dir():
@@ -55,7 +57,6 @@ def load_data(
     known: list[Sequence[ImageFile]] = [
         one.readable for one in (dataset.train, dataset.valid, dataset.test)
     ]
-    files.cache.splits += known
     if split.scheme == "merged":
         dataset = redraw_valid(dataset, split.seed)
     elif not dataset.valid.images:
@@ -68,14 +69,13 @@ def load_data(
         )
         records.append(record)
         if examples:
-            known.append(examples)
-            files.cache.splits.append(unlabelled(examples))
+            known.append(unlabelled(examples))
             fit_data = fit_data.with_extra(examples)
-    return LoadedData(dataset, fit_data, records)
+    return LoadedData(dataset, fit_data, records, known)
 
 
 def manual_splits(split: SplitOptions) -> tuple[str, ...]:
-    """Return the splits whose manual concepts are scored against."""
+    """Return the splits whose manual concepts the run needs for scoring."""
     return ("train", "valid") if split.scheme == "merged" else ("valid",)
 
 

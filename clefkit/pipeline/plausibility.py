@@ -17,16 +17,16 @@ from clefkit.scoring.measure import Scores
 from clefkit.scoring.style import is_repetition, words
 
 # Fewer images than this can agree, or differ, by chance.
-_FEWEST_IMAGES = 10
+_MIN_IMAGES = 10
 # Honest members score up to 0.08 higher on tune than on valid, as they choose thresholds there.
-_HONEST_GAP = 0.1
+_MAX_TUNE_GAP = 0.1
 _STANDARD_ERRORS = 3
 _NEARLY_ALL = 0.98
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
-    """What a run did on one split. `rows` and `scores` are by the label of each stage."""
+class SplitResults:
+    """A run's predictions (`rows`) and scores on one split, under each stage's label."""
 
     split: str
     gold: Mapping[str, Label]
@@ -37,15 +37,17 @@ class Outcome:
         return [one for one in self.scores[label].per_image.get(metric, ()) if one is not None]
 
 
-def doubts(job: Job, tune: Outcome, valid: Outcome, metric: str) -> Iterator[str]:
-    """Yield a warning for each thing that needs a second look. No prediction depends on them."""
+def plausibility_warnings(
+    job: Job, tune: SplitResults, valid: SplitResults, metric: str
+) -> Iterator[str]:
+    """Yield a warning for each suspicious result. None changes a prediction."""
     outcomes = [one for one in (tune, valid) if one.rows]
     if not outcomes:
         return
     stages, baseline = job.predictor.chain.stages, job.predictor.baseline
     members = [one for one in stages if isinstance(one.plugin, Member | RunMember | FileMember)]
     trained_on = {
-        _compared(job.dataset.train.labels.get(one.id, "")) for one in job.fit_data.training.train
+        _normalised(job.dataset.train.labels.get(one.id, "")) for one in job.fit_data.training.train
     }
     for member in members:
         # One sign of a leak is enough.
@@ -62,13 +64,13 @@ def doubts(job: Job, tune: Outcome, valid: Outcome, metric: str) -> Iterator[str
     yield from _repetitions(job.predictor.last, outcomes[-1])
 
 
-def _better_on_tune(label: str, tune: Outcome, valid: Outcome, metric: str) -> str | None:
+def _better_on_tune(label: str, tune: SplitResults, valid: SplitResults, metric: str) -> str | None:
     samples = [outcome.values(label, metric) for outcome in (tune, valid)]
-    if min(map(len, samples)) < _FEWEST_IMAGES:
+    if min(map(len, samples)) < _MIN_IMAGES:
         return None
     on_tune, on_valid = map(fmean, samples)
     error = math.sqrt(sum(variance(values) / len(values) for values in samples))
-    if on_tune - on_valid <= _HONEST_GAP + _STANDARD_ERRORS * error:
+    if on_tune - on_valid <= _MAX_TUNE_GAP + _STANDARD_ERRORS * error:
         return None
     return (
         f"{label} is implausibly good on tune: its {metric} is {on_tune:.4f} there, and "
@@ -76,19 +78,19 @@ def _better_on_tune(label: str, tune: Outcome, valid: Outcome, metric: str) -> s
     )
 
 
-def _copies_gold(member: Stage[Any], outcome: Outcome, trained_on: set[object]) -> str | None:
-    """Needs no other split, so it also finds a member that has seen both."""
+def _copies_gold(member: Stage[Any], outcome: SplitResults, trained_on: set[object]) -> str | None:
+    """Looks at one split alone, so it also finds a member that has seen both tune and valid."""
     rows = outcome.rows[member.label]
-    gold = {key: _compared(label) for key, label in outcome.gold.items() if label}
-    exact = {key for key, label in gold.items() if _compared(rows[key]) == label}
+    gold = {key: _normalised(label) for key, label in outcome.gold.items() if label}
+    exact = {key for key, label in gold.items() if _normalised(rows[key]) == label}
     # On easy data an honest model can be perfect, but with labels that it met in training.
     new = {key for key, label in gold.items() if label not in trained_on}
-    foretold = len(new) >= _FEWEST_IMAGES and 2 * len(exact & new) > len(new)
+    predicts_unseen = len(new) >= _MIN_IMAGES and 2 * len(exact & new) > len(new)
     # A perfect file is far more likely the gold table than a model's work.
     copied = isinstance(member.plugin, FileMember) and len(exact) >= max(
-        _NEARLY_ALL * len(gold), _FEWEST_IMAGES
+        _NEARLY_ALL * len(gold), _MIN_IMAGES
     )
-    if not (foretold or copied):
+    if not (predicts_unseen or copied):
         return None
     return (
         f"{member.label} is implausibly good on {outcome.split}: it gives exactly the gold label "
@@ -96,7 +98,7 @@ def _copies_gold(member: Stage[Any], outcome: Outcome, trained_on: set[object]) 
     )
 
 
-def _leak_advice(outcome: Outcome) -> str:
+def _leak_advice(outcome: SplitResults) -> str:
     if outcome.split == "tune":
         return (
             "Tune is cut from the training set. If the member has seen those labels, choices made "
@@ -107,11 +109,11 @@ def _leak_advice(outcome: Outcome) -> str:
 
 
 def _ignores_images(
-    member: Stage[Any], baseline: Stage[Any], outcomes: Sequence[Outcome]
+    member: Stage[Any], baseline: Stage[Any], outcomes: Sequence[SplitResults]
 ) -> Iterator[str]:
     labels = _labels(member.label, outcomes)
     by_design = member.plugin.name == baseline.plugin.name
-    if len(labels) >= _FEWEST_IMAGES and len(set(labels)) == 1 and not by_design:
+    if len(labels) >= _MIN_IMAGES and len(set(labels)) == 1 and not by_design:
         yield (
             f"{member.label} predicts the same for all {len(labels):,} images that were scored. "
             "If it is meant to learn from them, check its options, such as the learning rate."
@@ -119,25 +121,25 @@ def _ignores_images(
 
 
 def _equals_a_member(
-    ensembler: str, members: Sequence[str], outcomes: Sequence[Outcome]
+    ensembler: str, members: Sequence[str], outcomes: Sequence[SplitResults]
 ) -> Iterator[str]:
     merged = _labels(ensembler, outcomes)
     same = [member for member in members if _labels(member, outcomes) == merged]
-    # Members that are right must agree, so only the same mistakes are a sign.
+    # Correct members always agree, so only shared mistakes are suspicious.
     mistakes = sum(
-        _compared(row) != _compared(outcome.gold[key])
+        _normalised(row) != _normalised(outcome.gold[key])
         for outcome in outcomes
         for key, row in outcome.rows[ensembler].items()
     )
-    if same and mistakes >= _FEWEST_IMAGES:
+    if same and mistakes >= _MIN_IMAGES:
         yield (
             f"{ensembler} predicts the same as {name_some(same)} for all {len(merged):,} images "
             "that were scored, so the ensemble adds nothing. Try other members or another rule."
         )
 
 
-def _under_baseline(label: str, baseline: str, outcome: Outcome, metric: str) -> Iterator[str]:
-    # As they are printed, so that the warning never sets a number under itself.
+def _under_baseline(label: str, baseline: str, outcome: SplitResults, metric: str) -> Iterator[str]:
+    # Rounded as printed, so that the warning never calls two equal numbers different.
     own, floor = (round(outcome.scores[one].scores.get(metric, 0), 4) for one in (label, baseline))
     if own < floor:
         yield (
@@ -147,7 +149,7 @@ def _under_baseline(label: str, baseline: str, outcome: Outcome, metric: str) ->
         )
 
 
-def _repetitions(label: str, outcome: Outcome) -> Iterator[str]:
+def _repetitions(label: str, outcome: SplitResults) -> Iterator[str]:
     rows = outcome.rows[label]
     if ids := [key for key, row in rows.items() if isinstance(row, str) and is_repetition(row)]:
         yield (
@@ -157,10 +159,10 @@ def _repetitions(label: str, outcome: Outcome) -> Iterator[str]:
         )
 
 
-def _labels(label: str, outcomes: Sequence[Outcome]) -> list[object]:
-    return [_compared(row) for outcome in outcomes for row in outcome.rows[label].values()]
+def _labels(label: str, outcomes: Sequence[SplitResults]) -> list[object]:
+    return [_normalised(row) for outcome in outcomes for row in outcome.rows[label].values()]
 
 
-def _compared(label: Label) -> object:
-    """The order of concepts, and a caption's case and punctuation, make no other label."""
+def _normalised(label: Label) -> object:
+    """Ignore the order of concepts, and a caption's case and punctuation."""
     return tuple(words(label)) if isinstance(label, str) else frozenset(label)

@@ -84,7 +84,7 @@ def _predict(
                 track=track,
                 files={},
             )
-            found = main_process_first(lambda: _inspect(data, finished, skip_bad_images))
+            found = main_process_first(lambda: _find_images(data, finished, skip_bad_images))
             cache.splits.append([image for image in found if image.digest])
             labels = predictor.predict(found, "given")[predictor.last]
         if destination and group.is_main:
@@ -92,11 +92,11 @@ def _predict(
     return labels
 
 
-def _inspect(data: DataFolder, run: Run, skip_bad_images: bool) -> tuple[ImageFile, ...]:
+def _find_images(data: DataFolder, run: Run, skip_bad_images: bool) -> tuple[ImageFile, ...]:
     folder, cache = data.root, data.cache
     if not holds_images(folder, cache):
         raise ClefkitError(f"{folder} is not a folder, nor a zip of images.")
-    paths = _own_images(data) if folder.is_dir() else {}
+    paths = _top_level_images(data) if folder.is_dir() else {}
     ids = list(paths)
     if not paths:
         data = replace(data, track=data.track or run.manifest.data.track)
@@ -114,8 +114,8 @@ def _inspect(data: DataFolder, run: Run, skip_bad_images: bool) -> tuple[ImageFi
     return found
 
 
-def _own_images(data: DataFolder) -> dict[str, list[Path]]:
-    """Return the images that lie in the folder itself, in official order."""
+def _top_level_images(data: DataFolder) -> dict[str, list[Path]]:
+    """Return the images directly in the folder, in official order."""
     folder = data.root
     names = sorted(path.name for path in folder.glob("[!.]*"))
     files = images_by_id(filter(is_image_name, names))

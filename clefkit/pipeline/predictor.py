@@ -1,4 +1,4 @@
-"""A chain with the last touches that make its predictions fit to upload."""
+"""Runs a chain, and repairs its predictions so that they are a valid submission."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Predictor:
 
     @property
     def stages(self) -> list[Stage[Any]]:
-        """The chain's, and then the baseline."""
+        """The chain's stages, then the baseline."""
         return [*self.chain.stages, *([self.baseline] if self.baseline else [])]
 
     @property
@@ -34,7 +34,7 @@ class Predictor:
         return self.chain.stages[-1].label
 
     def predict(self, images: Sequence[ImageFile], split: str) -> dict[str, Labels]:
-        """Return, by the label of each stage, a row for every image."""
+        """Return each stage's predictions by image ID, under the stage's label."""
         readable = [image for image in images if image.digest]
         fallback = _by_id(self.baseline.predict(images, [])) if self.baseline else {}
         raw: list[Labels] = [{} for _ in self.chain.stages]

@@ -1,4 +1,4 @@
-"""Keeps a build from giving other models to a run that other runs use."""
+"""Stops a build from replacing the models of a run that other runs depend on."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,10 +16,10 @@ def manifest_in(folder: Path) -> Manifest | None:
 
 
 def has_other_fits(folder: Path, keys: Iterable[str]) -> bool:
-    """Say whether the run in this folder holds another fit under one of these keys."""
+    """Say whether a step such as KEY-2 would replace one of the run's fits under KEY."""
     manifest, new = manifest_in(folder), set(keys)
     dropped = {stage.fit_key for stage in manifest.stages} - new if manifest else set()
-    return not {_shared_part(key) for key in dropped}.isdisjoint(map(_shared_part, new))
+    return not {_base_key(key) for key in dropped}.isdisjoint(map(_base_key, new))
 
 
 def refuse_if_used(folder: Path) -> None:
@@ -33,5 +33,5 @@ def refuse_if_used(folder: Path) -> None:
                 )
 
 
-def _shared_part(key: str) -> str:
+def _base_key(key: str) -> str:
     return key.partition("-")[0]

@@ -1,4 +1,4 @@
-"""Scores each stage of a run, and its baseline, with the cheap metrics."""
+"""Scores each stage of a run, and its baseline, with the metrics that need no model."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from clefkit.api.decisions.thresholds import threshold_curve
 from clefkit.pipeline.job import Job
-from clefkit.pipeline.plausibility import Outcome, doubts
+from clefkit.pipeline.plausibility import SplitResults, plausibility_warnings
 from clefkit.pipeline.predictor import Labels
 from clefkit.scoring.measure import Gold, measure
 from clefkit.scoring.style import measure_style
@@ -19,13 +19,10 @@ _THRESHOLDS = np.arange(2, 100, 2) / 100
 
 
 def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Labels]) -> RunScores:
-    """Score, and warn of what is implausible.
-
-    `tune` and `valid` hold each stage's rows by its label, or nothing.
-    """
+    """Score the predictions, which may be empty for a split, and warn of implausible results."""
     predictor, dataset = job.predictor, job.dataset
-    panel = MetricSuite.choose(predictor.edition, job.task)
-    cheap = panel.cheap()
+    suite = MetricSuite.choose(predictor.edition, job.task)
+    cheap = suite.cheap()
     tune_gold = Gold(
         labels={one.id: dataset.train.labels[one.id] for one in job.fit_data.training.tune},
         images=lambda: job.fit_data.tune_images,
@@ -47,13 +44,13 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         label: measure(tune.get(label, {}), tune_gold, on_tune, predictor.cache)
         for label in results
     }
-    for doubt in doubts(
+    for warning in plausibility_warnings(
         job,
-        Outcome(split="tune", gold=tune_gold.labels, rows=tune, scores=tune_results),
-        Outcome(split="valid", gold=valid_gold.labels, rows=valid, scores=results),
+        SplitResults(split="tune", gold=tune_gold.labels, rows=tune, scores=tune_results),
+        SplitResults(split="valid", gold=valid_gold.labels, rows=valid, scores=results),
         metric=cheap.metrics[0].name if cheap.metrics else "",
     ):
-        predictor.cache.reporter.warn(doubt)
+        predictor.cache.reporter.warn(warning)
     is_text = TASKS[job.task].label_is_text
     rows = {
         label: StageScores(
@@ -71,7 +68,7 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         scores=final.scores,
         unavailable=final.unavailable,
         signatures=final.signatures,
-        costly=[metric.name for metric in panel.metrics if valid and not metric.cheap],
+        costly=[metric.name for metric in suite.metrics if valid and not metric.cheap],
         stages=[rows[stage.label] for stage in predictor.chain.stages],
         baseline=rows[predictor.baseline.label] if predictor.baseline else None,
     )

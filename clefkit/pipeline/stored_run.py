@@ -18,7 +18,7 @@ from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import Chain, make_stage
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
-from clefkit.pipeline.stages.outputs import joined
+from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.stage import Stage
 from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data_of
@@ -38,7 +38,7 @@ def restore(run: Run, cache: StepCache) -> Predictor:
     def restored(record: StageRecord) -> Stage[Any]:
         cls = _EXTERNAL_MEMBERS.get(record.kind) or registry.find(record.kind, record.plugin).cls
         upstream = {
-            key: StoredRun(_source(run, record, key), cache, fingerprint)
+            key: StoredRun(_upstream_folder(run, record, key), cache, fingerprint)
             for key, fingerprint in record.upstream.items()
         }
         system: Any = registry.configure(cls, record.options | upstream)
@@ -54,24 +54,26 @@ def restore(run: Run, cache: StepCache) -> Predictor:
     )
 
 
-def with_sources(folders: Iterable[Path]) -> set[Path]:
-    """Return these runs, and all that they use, directly or through others."""
+def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:
+    """Return these runs and all the runs that they use, directly or indirectly."""
     found, pending = set(), list(folders)
     while pending:
         if (folder := pending.pop()) not in found and (folder / MANIFEST).is_file():
             found.add(folder)
             run = open_run(folder)
             pending += [
-                _source(run, one, key) for one in run.manifest.stages for key in one.upstream
+                _upstream_folder(run, one, key)
+                for one in run.manifest.stages
+                for key in one.upstream
             ]
     return found
 
 
-def _source(run: Run, record: StageRecord, option: str) -> Path:
+def _upstream_folder(run: Run, record: StageRecord, option: str) -> Path:
     return run.folder.parent / str(record.options[option]).removeprefix("@")
 
 
-class _UsableRun(FinishedRun):
+class _ChainRun(FinishedRun):
     def __init__(self, name: str, cache: StepCache) -> None:
         self._name = name
         self._cache = cache
@@ -110,7 +112,7 @@ class _UsableRun(FinishedRun):
                 copy = self.chain.refit_excluding(held, fit_data.with_examples(others), self._cache)
                 parts.append(copy.predict(unlabelled(some))[-1].predictions)
                 rest = [image for image in rest if image.digest not in digests]
-        return joined([*parts, *([self.predict(rest)] if rest else [])]).of(images)
+        return concatenate([*parts, *([self.predict(rest)] if rest else [])]).of(images)
 
     def covers(self, images: Sequence[ImageFile]) -> bool:
         return not self.chain.missing_members(images)
@@ -122,12 +124,12 @@ class _UsableRun(FinishedRun):
         return str(self)
 
 
-class StoredRun(_UsableRun):
+class StoredRun(_ChainRun):
     """Opened on first use, so a run that copied what it needed works after this one is deleted."""
 
     def __init__(self, folder: Path, cache: StepCache, fingerprint: str | None = None) -> None:
-        beside = folder.parent == cache.root.parent
-        super().__init__(folder.name if beside else str(folder), cache)
+        same_runs_folder = folder.parent == cache.root.parent
+        super().__init__(folder.name if same_runs_folder else str(folder), cache)
         self.folder = folder
         self._expected = fingerprint
 
@@ -171,9 +173,7 @@ class StoredRun(_UsableRun):
         run, recipe = self.run, Recipe.load(self.run.folder)
         if not run.data_folder.is_dir():
             raise ClefkitError(f"The data of {self} is needed, and is not at {run.data_folder}.")
-        cache = StepCache(
-            self._cache.root, SilentReporter()
-        )  # Its own build has given these warnings.
+        cache = StepCache(self._cache.root, SilentReporter())  # Its build gave the warnings.
         edition = registry.create("edition", run.manifest.edition)
         with single_process():  # Other processes may have read it already.
             files = open_data_of(run, self.task, cache, edition)
@@ -191,8 +191,7 @@ class StoredRun(_UsableRun):
         if self.seen_images.trained.isdisjoint(map(short_digest, held_out)):
             return self
         if self.run.manifest.data.hashes["train"] != fit_data.source:
-            # A run of the other task on the same images is refitted. With more images, it costs
-            # too much.
+            # A run of the other task is refitted, unless it also trained on other images.
             known = {short_digest(image) for split in cache.splits for image in split}
             if not self.seen_images.trained <= known:
                 cache.reporter.warn(
@@ -201,15 +200,15 @@ class StoredRun(_UsableRun):
                 )
                 return self
             kept = {example.digest for example in fit_data.training.train}
-            fit_data = self.fit_data.with_examples(
-                [one for one in self.data.train if one.digest in kept]
-            )
-        return _RefittedRun(
-            self, self.chain.refit_excluding(held_out, fit_data, cache), fit_data, cache
-        )
+            train = [example for example in self.data.train if example.digest in kept]
+            fit_data = self.fit_data.with_examples(train)
+        chain = self.chain.refit_excluding(held_out, fit_data, cache)
+        return _RefittedRun(self, chain, fit_data, cache)
 
 
-class _RefittedRun(_UsableRun):
+class _RefittedRun(_ChainRun):
+    """A stored run that was fitted again without some images, for cross-fitting."""
+
     def __init__(
         self, original: StoredRun, chain: Chain, fit_data: FitData, cache: StepCache
     ) -> None:

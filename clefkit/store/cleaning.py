@@ -24,7 +24,7 @@ class Cleaning:
     size: int
     """The bytes that removing those steps frees."""
     unfinished_size: int
-    """The bytes that are spared for builds that were cut off."""
+    """The bytes that are kept so that interrupted builds can resume."""
     done: bool = False
 
 
@@ -43,26 +43,26 @@ def clean_runs(
     if not cache.is_dir():
         raise ClefkitError(f"{root} has no cache to clean.")
     with cleaning_lock(cache):
-        cut_off = journals(cache)
-        if any(map(is_running, cut_off)):
+        interrupted = journals(cache)
+        if any(map(is_running, interrupted)):
             raise ClefkitError(f"A build or prediction is using {cache}. Clean when it has ended.")
         used = {step for folder in run_folders(root) for step in _steps_of(folder)}
-        resumable = set() if unfinished else set().union(*cut_off.values())
+        resumable = set() if unfinished else set().union(*interrupted.values())
         unused = [
             path
             for path in cache.glob("*/*")
             if _STEP.fullmatch(path.name) and path.is_dir() and _step(path) not in used
         ]
-        doomed = [path for path in unused if _step(path) not in resumable]
-        size = _freed_by(doomed)
+        to_remove = [path for path in unused if _step(path) not in resumable]
+        size = _freed_by(to_remove)
         planned = Cleaning(
-            cache=cache, steps=len(doomed), size=size, unfinished_size=_freed_by(unused) - size
+            cache=cache, steps=len(to_remove), size=size, unfinished_size=_freed_by(unused) - size
         )
         if not confirm(planned):
             return planned
-        for path in doomed:
+        for path in to_remove:
             _remove(path)
-        for journal in cut_off if unfinished else ():
+        for journal in interrupted if unfinished else ():
             delete_journal(journal)
     return replace(planned, done=True)
 
@@ -81,7 +81,7 @@ def _step(path: Path) -> str:
 
 
 def _freed_by(folders: Iterable[Path]) -> int:
-    """A file that is also linked from a step that stays frees nothing."""
+    """Count the bytes. A file with a hard link in a step that stays frees none."""
     links: Counter[tuple[int, int, int]] = Counter()
     for folder in folders:
         for parent, _, names in os.walk(folder):
@@ -91,7 +91,7 @@ def _freed_by(folders: Iterable[Path]) -> int:
 
 
 def _remove(path: Path) -> None:
-    # Renamed first, so that an interruption leaves no step that is half there.
+    # Renamed first, so that an interruption leaves no half-deleted step.
     with FileLock(path.with_suffix(".lock")):
         if path.exists():
             gone = path.with_suffix(".gone")

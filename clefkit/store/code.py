@@ -1,4 +1,4 @@
-"""The source code of other people's plugins, so that an edit to it is noticed.
+"""Hashes the source code of third-party plugins, so that an edit to it is noticed.
 
 Bundled plugins are left out: their `revision` says when results change.
 """
@@ -20,7 +20,7 @@ from clefkit.store.keys import content_of, digest
 from clefkit.store.step_files import Step
 from clefkit.store.versions import untouched_since
 
-_LARGEST_READ = 2**24
+_MAX_HASHED_BYTES = 2**24
 """A larger file in a package, such as weights, counts by its size."""
 
 _last_read: dict[str, str] = {}
@@ -36,7 +36,7 @@ class Code:
     files: Sequence[Path] = ()
 
     def made(self, step: Step) -> bool:
-        """Say whether, for all that is known, the step was made by this code."""
+        """Say whether this code made the step, as far as the step's record can tell."""
         if not step.from_first_release:
             return step.code in (None, self.digest)
         own = [file for file in self.classes if file in self.files]
@@ -58,7 +58,7 @@ class Code:
 
 
 class CodeReader:
-    """Reads each package once in a build, as it may be edited while what was imported runs on."""
+    """Hashes each package once for a build, since an edit does not change the running code."""
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
@@ -68,7 +68,9 @@ class CodeReader:
     def of_plugin(self, plugin: System, metrics: Sequence[Plugin]) -> Code | None:
         """Return the code of a plugin, of the plugins that it inherits from, and of its metrics."""
         classes = [cls for one in (plugin, *metrics) for cls in type(one).__mro__]
-        if not (packages := _outside(one.__module__ for one in classes if issubclass(one, Plugin))):
+        if not (
+            packages := _third_party(one.__module__ for one in classes if issubclass(one, Plugin))
+        ):
             return None
         whole = digest(list(map(self._digest, packages)))
         files = [file for package in packages for file in self._files[package]]
@@ -76,17 +78,17 @@ class CodeReader:
 
     def of_function(self, function: object) -> Code | None:
         """Return the code of a function, and of any that a `partial` hands to it."""
-        packages = _outside(_modules(function))
+        packages = _third_party(_modules(function))
         return Code(packages[0], digest(list(map(self._digest, packages)))) if packages else None
 
     def _digest(self, package: str) -> str:
         if package not in self._digests:
             self._files[package] = files = _read(package)
-            self._digests[package] = digest(sorted(self._running(files)))
+            self._digests[package] = digest(sorted(self._as_imported(files)))
         return self._digests[package]
 
-    def _running(self, files: Mapping[Path, tuple[str, str]]) -> Iterator[tuple[str, str]]:
-        """Count a module that was edited after its import as what Python still runs."""
+    def _as_imported(self, files: Mapping[Path, tuple[str, str]]) -> Iterator[tuple[str, str]]:
+        """Yield each file's name and hash. For an imported module, the hash is from its import."""
         _last_read.update({str(file): content for file, (_, content) in files.items()})
         imported = note_imports()
         for file, (name, content) in files.items():
@@ -99,7 +101,7 @@ class CodeReader:
 
 
 def note_imports() -> dict[str, str]:
-    """Note the files that Python has newly imported. Return the content of those noted earlier."""
+    """Record the hashes of newly imported files, and return those recorded earlier."""
     found = {}
     for module in list(sys.modules.values()) if _last_read else ():
         if type(module) is ModuleType and (file := vars(module).get("__file__")) in _last_read:
@@ -119,28 +121,30 @@ def _modules(function: object) -> Iterator[str]:
         yield getattr(function, "__module__", None) or "builtins"
 
 
-def _outside(modules: Iterable[str]) -> list[str]:
-    return sorted({module.partition(".")[0] for module in modules} - _not_outside())
+def _third_party(modules: Iterable[str]) -> list[str]:
+    return sorted({module.partition(".")[0] for module in modules} - _own_and_stdlib())
 
 
 @cache
-def _not_outside() -> frozenset[str]:
+def _own_and_stdlib() -> frozenset[str]:
     bundled = {entry.module.partition(".")[0] for entry in distribution("clefkit").entry_points}
     return frozenset({"clefkit", *bundled, *sys.stdlib_module_names} - {"__main__"})
 
 
 def _read(package: str) -> dict[Path, tuple[str, str]]:
-    """Name and hash the files of a package or module, and of those beside it that it imports."""
+    """Return the name and hash of each file of a package, and of the siblings that it imports."""
     pending = _roots(package)
     roots, contents = set(pending), {}
     while pending:
         root = pending.pop()
         for file in _files(root):
             size = file.stat().st_size
-            content = content_of(file) if size <= _LARGEST_READ else str(size)
+            content = content_of(file) if size <= _MAX_HASHED_BYTES else str(size)
             contents[file] = file.relative_to(root.parent).as_posix(), content
             names = _imports(file, content) if file.suffix == ".py" else ()
-            found = {one for name in _outside(names) for one in _beside(root, name)} - roots
+            found = {
+                one for name in _third_party(names) for one in _sibling_modules(root, name)
+            } - roots
             roots |= found
             pending += found
     return contents
@@ -180,11 +184,11 @@ def _imports(file: Path, content: str) -> list[str]:
     return plain + [node.module for node in froms if node.module]
 
 
-def _beside(root: Path, name: str) -> list[Path]:
+def _sibling_modules(root: Path, name: str) -> list[Path]:
     found = [one for one in (root.with_name(name), root.with_name(f"{name}.py")) if one.exists()]
     if not found:
         return []
-    # Where pip installs, what lies beside a plugin is mostly libraries.
+    # In site-packages most siblings are libraries, so only the same distribution's count.
     owners = _installed_in(root.parent)
     return [one for one in found if owners.get(one.name) == owners.get(root.name)]
 

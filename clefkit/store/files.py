@@ -47,14 +47,14 @@ def commit_folder(partial: Path, final: Path) -> None:
 
 
 def is_full_disk(error: Exception) -> bool:
-    # safetensors has its own class, and NumPy gives no number.
+    # safetensors raises its own error class, and NumPy sets no errno.
     numbered = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
     return numbered or bool(_FULL_DISK.search(str(error)))
 
 
 @contextmanager
 def explaining_full_disk(path: Path | None = None) -> Iterator[None]:
-    """Give the `path` that the block writes to: the error of a failed write seldom names it."""
+    """Turn a full disk into a plain error that names `path`, which the OS error seldom does."""
     try:
         yield
     except Exception as error:

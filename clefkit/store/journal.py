@@ -1,4 +1,4 @@
-"""Each build notes the steps that it uses, so that cleaning spares those of unfinished builds."""
+"""Each build lists the steps that it uses, so that `run clean` keeps an unfinished build's."""
 
 import uuid
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ def cleaning_lock(cache: Path) -> FileLock:
 
 
 def journals(cache: Path) -> dict[Path, set[str]]:
-    """Return the steps of each build that is running or was cut off, as `kind/key`."""
+    """Return the steps of each build that is running or was interrupted, as `kind/key`."""
     found = {}
     for path in (cache / BUILDS).glob("*.steps"):
         try:
@@ -68,7 +68,7 @@ class Journal:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        """Delete the journals that protect nothing worth resuming, those of earlier tries too."""
+        """Delete this journal unless there is a fit to resume, and those that it completes."""
         self._running.release()
         for path, steps in journals(self._cache).items():
             if path == self._path:

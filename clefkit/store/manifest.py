@@ -34,13 +34,13 @@ class StageRecord(_Record):
     facts: dict[str, Any]
     tuned: dict[str, Any]
     metrics: list[tuple[str, dict[str, Any]]] = []
-    """The name and settings of each metric that it uses. The earliest runs lack this."""
+    """The name and settings of each metric that it uses. Older runs lack this."""
     models: dict[str, str] | None = None
-    """The models, runs and files that the plugin said it uses. Release 0.1.0 did not ask."""
+    """The models, runs and files that the plugin says it uses. None in runs of release 0.1.0."""
     random_weights: list[str] = []
     """The models that started from random weights."""
     versions: dict[str, str] = {}
-    """The revision of each hub model, and the content's hash of each metric's local model."""
+    """The revision of each hub model, and a hash of each metric's local model."""
 
 
 class DataSource(_Record):
@@ -49,9 +49,9 @@ class DataSource(_Record):
     split: str | None
     content: str
     path: str
-    """Relative to the data folder, if it lies there. It may lead through a zip."""
+    """Relative to the data folder, if inside it. It may be a path inside a zip."""
     count: int | None
-    """The rows or images that the split has from it."""
+    """The number of rows or images that the split takes from it."""
 
 
 class ExtraRecord(_Record):
@@ -123,7 +123,7 @@ class StageScores(_Record):
 
 
 class RunScores(_Record):
-    """`scores` is the final result on the validation split; `stages` shows the way there."""
+    """`scores` is the run's result on the validation split, and `stages` has each stage's."""
 
     format: int = RUN_FORMAT
     scores: dict[str, float]

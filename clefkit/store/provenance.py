@@ -8,7 +8,7 @@ from clefkit.errors import ClefkitError
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import RECIPE, PathLike, Run, open_run
-from clefkit.store.stated_models import restated
+from clefkit.store.stated_models import upgraded_record
 from clefkit.store.step_files import fallbacks_in
 from clefkit.store.submissions import Submission, read_submissions
 
@@ -24,9 +24,9 @@ class Provenance:
     upload_edited: bool
     """Whether the upload differs from the one that the build wrote."""
     submissions: list[Submission]
-    """Those of the upload as it is now."""
+    """The submissions of the current upload."""
     earlier_submissions: list[Submission]
-    """Those of uploads that have since been replaced."""
+    """The submissions of uploads that have since been replaced."""
 
 
 def describe_run(run: PathLike, *, runs: PathLike | None = None) -> Provenance:
@@ -57,6 +57,6 @@ def _recipe(run: Run) -> dict[str, Any]:
 
 
 def stages_of(run: Run) -> list[StageRecord]:
-    """Return the run's stages, each with its plugin's statement of its models."""
+    """Return the run's stages, each with its `models` filled in."""
     fallbacks = fallbacks_in(run.manifest.warnings)
-    return [restated(stage, fallbacks) for stage in run.manifest.stages]
+    return [upgraded_record(stage, fallbacks) for stage in run.manifest.stages]

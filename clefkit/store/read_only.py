@@ -15,7 +15,7 @@ _STEPS = "*/" + "[0-9a-f]" * 64 + "*"
 
 @contextmanager
 def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
-    """Yield the run, or its image in a temporary runs folder of links where new steps can go."""
+    """Yield the run or, if its cache is read-only, a temporary copy made of symbolic links."""
     root = run.folder.parent
     folders = [*root.glob(CACHE), *root.glob(f"{CACHE}/*")]
     if all(os.access(folder, os.W_OK) for folder in folders):
@@ -24,7 +24,7 @@ def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
     reporter.note(f"{root} is read-only, so this prediction's steps are not kept.")
     with tempfile.TemporaryDirectory(prefix="clefkit-") as temporary:
         mirror = Path(temporary).resolve()
-        # The runs that it uses lie beside it.
+        # All runs are linked, as this one may use the others.
         files = [file for folder in run_folders(root) for file in folder.iterdir()]
         steps = [path for path in (root / CACHE).glob(_STEPS) if not path.suffix]
         for path in (*files, *steps):

@@ -1,4 +1,4 @@
-"""`--refit`: an ID that marks the steps made afresh, and that outlives an interruption."""
+"""`--refit`: an ID that marks the new steps, kept on disk so that a refit can resume."""
 
 import uuid
 from collections.abc import Iterator

@@ -64,7 +64,7 @@ class Run:
 
     @property
     def fitted_on(self) -> frozenset[str]:
-        """The IDs of the images that the models which predict for them were trained or tuned on."""
+        """The IDs of the images whose predictions come from models trained or tuned on them."""
         return SeenImages.read(self.folder).ids
 
     @property
@@ -83,7 +83,7 @@ def open_run(run: PathLike, *, runs: PathLike | None = None) -> Run:
         restore_runs(folder.parent)
         if (folder / MANIFEST).is_file():
             return _open(folder)
-        _refuse_if_set_aside(folder)
+        _refuse_if_interrupted(folder)
     hint = did_you_mean(str(run), (folder.name for folder in run_folders(root)))
     raise ClefkitError(f"'{run}' is neither a run's folder nor a run in {root}. {hint}")
 
@@ -93,7 +93,7 @@ def list_runs(*, runs: PathLike | None = None, reporter: Reporter | None = None)
     found = []
     for folder in run_folders(runs_folder(runs)):
         try:
-            _refuse_if_set_aside(folder)
+            _refuse_if_interrupted(folder)
             found.append(_open(folder))
         except ClefkitError as error:
             (reporter or Reporter()).warn(str(error))
@@ -101,23 +101,23 @@ def list_runs(*, runs: PathLike | None = None, reporter: Reporter | None = None)
 
 
 def run_folders(root: Path) -> list[Path]:
-    """A run that could not be put back is among them, so that cleaning never takes it for gone."""
-    stranded = restore_runs(root)
-    return sorted({*stranded, *(path.parent for path in root.glob(f"[!.]*/{MANIFEST}"))})
+    """Includes runs that could not be restored, so that `run clean` keeps their steps."""
+    unrestored = restore_runs(root)
+    return sorted({*unrestored, *(path.parent for path in root.glob(f"[!.]*/{MANIFEST}"))})
 
 
 def restore_runs(root: Path) -> list[Path]:
-    """Put back the runs whose replacement was killed halfway. Return those that still are away."""
+    """Restore the runs whose replacement was killed halfway. Return those where that failed."""
     try:
         found = list((root / CACHE / _STAGING).glob(f"*/{PREVIOUS}"))
     except OSError:
         return []  # Someone else's runs can be read without their cache.
-    missing = [folder for one in found if _is_set_aside(folder := root / one.parent.name)]
+    missing = [folder for one in found if _is_interrupted(folder := root / one.parent.name)]
     for folder in missing:
-        # The lock waits for a build that is alive, and about to finish the replacement.
+        # If the build is still running, the lock waits for it to finish the replacement.
         with suppress(OSError), (staging := _staging(folder)).lock():
-            staging.settle()
-    return list(filter(_is_set_aside, missing))
+            staging.recover()
+    return list(filter(_is_interrupted, missing))
 
 
 def check_name(name: str) -> None:
@@ -130,7 +130,7 @@ def check_name(name: str) -> None:
 
 def check_replaceable(folder: Path, identity: str, force: bool) -> None:
     restore_runs(folder.parent)
-    _refuse_if_set_aside(folder)
+    _refuse_if_interrupted(folder)
     _check_identity(folder, identity, force)
 
 
@@ -158,7 +158,7 @@ def publishing(folder: Path, identity: str, force: bool) -> Iterator[Path]:
     staging = _staging(folder)
     staging.home.mkdir(parents=True, exist_ok=True)
     with staging.lock():
-        staging.settle()
+        staging.recover()
         _check_identity(folder, identity, force)
         staging.partial.mkdir()
         try:
@@ -168,7 +168,7 @@ def publishing(folder: Path, identity: str, force: bool) -> Iterator[Path]:
                 folder.rename(staging.previous)
             commit_folder(staging.partial, folder)
         finally:
-            staging.settle()
+            staging.recover()
 
 
 def _open(folder: Path) -> Run:
@@ -180,12 +180,12 @@ def _staging(folder: Path) -> Staging:
     return Staging(folder / MANIFEST, folder.parent / CACHE / _STAGING / folder.name)
 
 
-def _is_set_aside(folder: Path) -> bool:
-    return _staging(folder).holds_the_run()
+def _is_interrupted(folder: Path) -> bool:
+    return _staging(folder).is_interrupted()
 
 
-def _refuse_if_set_aside(folder: Path) -> None:
-    if _is_set_aside(folder):
+def _refuse_if_interrupted(folder: Path) -> None:
+    if _is_interrupted(folder):
         raise ClefkitError(
             f"A build was killed while it replaced the run '{folder.name}', which cannot be put "
             f"back. Move {_staging(folder).previous} to {folder}, in place of anything there."

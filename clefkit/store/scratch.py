@@ -13,7 +13,7 @@ from clefkit.store.files import write_json
 def open_scratch(
     folder: Path, models: Mapping[str, str], code: Code | None, refit: bool, reporter: Reporter
 ) -> Path:
-    """Make the folder, emptied if what is in it began from other versions of these models."""
+    """Make the folder. Empty it if its checkpoints started from other versions of `models`."""
     now = {"models": dict(models), "code": code and code.digest}
     try:
         before = json.loads(_origin(folder).read_bytes()) if folder.is_dir() else None
@@ -28,7 +28,7 @@ def open_scratch(
         else:
             now["models"] = before["models"] | dict(models)
             if code and other_code:
-                # It may be the mended crash that interrupted hours of training.
+                # The checkpoint stays: the edit may just fix the crash that interrupted training.
                 now["code"] = before["code"]
                 reporter.warn(
                     f"The code of '{code.name}' changed while its work was interrupted, and the "
@@ -46,5 +46,5 @@ def remove_scratch(folder: Path) -> None:
 
 
 def _origin(folder: Path) -> Path:
-    """Beside the folder, which a plugin may expect to find empty."""
+    """The record of models and code. It is outside the folder, which plugins expect empty."""
     return folder.with_suffix(".origin")

@@ -15,16 +15,16 @@ _FIELDS = ("ids", "trained", "tuned")
 
 
 def short_digest(image: ImageFile) -> str:
-    """Enough of the pixels' hash to know the image again in another data set."""
+    """Enough of the pixel hash to recognise the image in another data set."""
     return image.digest[:16]
 
 
 @dataclass(frozen=True)
 class SeenImages:
     ids: frozenset[str]
-    """The images of the run's data that the models which predict for them have seen."""
+    """The IDs of the images whose predictions come from models that have seen them."""
     trained: frozenset[str]
-    """The digests of the images that the stored models were trained on, a final fit included."""
+    """The short digests of the images that the stored models, a final fit's too, trained on."""
     tuned: frozenset[str]
 
     @classmethod

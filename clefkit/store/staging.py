@@ -1,4 +1,4 @@
-"""Where a run is written before it is published, and where the one that it replaces waits."""
+"""Holds a new run until it is published, and the old run while it is being replaced."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ class Staging:
     """Replacing a folder takes two renames, and a process can be killed between them."""
 
     manifest: Path
-    """The file by which the published run is known."""
+    """The published run's manifest, which marks its folder as a run."""
     home: Path
 
     @property
@@ -30,15 +30,15 @@ class Staging:
 
         return FileLock(self.home / "lock")
 
-    def holds_the_run(self) -> bool:
-        """Say whether the old run has left its place, and the new one has not arrived."""
+    def is_interrupted(self) -> bool:
+        """Say whether only the first rename happened, so that the run's folder is missing."""
         # Unlike `Path.is_file`, this does not fail on a cache that only its owner may enter.
         is_file = os.path.isfile
         return is_file(self.previous / self.manifest.name) and not is_file(self.manifest)
 
-    def settle(self) -> None:
-        """Under the lock, put back a run whose replacement did not arrive, and clear the rest."""
-        if self.holds_the_run():
+    def recover(self) -> None:
+        """Restore the old run if need be, and delete leftovers. Hold the lock to call this."""
+        if self.is_interrupted():
             self.previous.rename(self.manifest.parent)
         # The manifest goes first, so that a run that is half deleted is never put back.
         (self.previous / self.manifest.name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""What a plugin states about the models that it starts from, in the form of a stage's record."""
+"""Asks a plugin which pretrained models it uses, and writes that into a stage's record."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,14 +22,16 @@ def metrics_of(plugin: System) -> list[Metric]:
     return [registry.create("metric", spec) for spec in plugin.metrics()]
 
 
-def with_statements(record: StageRecord, plugin: System, loaded: Mapping[str, str]) -> StageRecord:
+def with_stated_models(
+    record: StageRecord, plugin: System, loaded: Mapping[str, str]
+) -> StageRecord:
     """Fill in the record's models. `loaded` is what the fit gave to `context.record_model`."""
     facts, random = dict(record.facts), []
     models: dict[str, str] = {}
     stated = plugin.pretrained_models()
     for model in stated:
         origin = _origin(model, loaded)
-        # `weights` is of whichever model was loaded last. Any other fact is the plugin's own word.
+        # The fact `weights` describes the model loaded last, so only other facts are trusted.
         if model.weights_option != "weights":
             origin = facts.get(model.weights_option, origin)
         facts[model.weights_option] = origin
@@ -40,16 +42,17 @@ def with_statements(record: StageRecord, plugin: System, loaded: Mapping[str, st
             is_local = isinstance(model.weights, Path)
             path = record.options.get(model.weights_option, model.weights)
             models[model.weights_option] = str(path) if is_local else origin
-    known = {_plain(model.name) for model in stated if model.name}
+    known = {_without_timm(model.name) for model in stated if model.name}
     unnamed = any(model.name is None for model in stated)
     for name, origin in loaded.items():
-        if _plain(name) not in known and not (unnamed and origin == "local"):
-            known.add(_plain(name))
+        if _without_timm(name) not in known and not (unnamed and origin == "local"):
+            known.add(_without_timm(name))
             models[name] = "random" if origin in _RANDOM else origin
-            random += [name] * (origin in _RANDOM)
+            if origin in _RANDOM:
+                random.append(name)
     if not stated and (random or facts.get("weights") == "random"):
         facts["weights"], random = "random", random or [record.label]
-    if others := [name for name in plugin.models() if _plain(name) not in known]:
+    if others := [name for name in plugin.models() if _without_timm(name) not in known]:
         models["models"] = format_value(others)
     claimed = {model.weights_option for model in stated}
     for key, value in plugin:
@@ -59,8 +62,8 @@ def with_statements(record: StageRecord, plugin: System, loaded: Mapping[str, st
     return record.model_copy(update={"facts": facts, "models": models, "random_weights": random})
 
 
-def restated(record: StageRecord, fallbacks: Mapping[str, str]) -> StageRecord:
-    """Return a record with its models. For one of release 0.1.0, the installed plugin is asked."""
+def upgraded_record(record: StageRecord, fallbacks: Mapping[str, str]) -> StageRecord:
+    """Fill in `models` in a record of release 0.1.0, by asking the installed plugin."""
     if record.models is not None:
         return record
     models = {key: format_value(record.options[key]) for key in record.upstream}
@@ -69,13 +72,13 @@ def restated(record: StageRecord, fallbacks: Mapping[str, str]) -> StageRecord:
         return record.model_copy(update={"models": models})
     try:
         plugin = _plugin_of(record)
-        names = {_plain(model.name or "") for model in plugin.pretrained_models()}
-        names |= set(map(_plain, plugin.models()))
+        names = {_without_timm(model.name or "") for model in plugin.pretrained_models()}
+        names |= set(map(_without_timm, plugin.models()))
         own = {name: origin for name, origin in fallbacks.items() if name in names}
-        return with_statements(record, plugin, own)
-    except Exception:  # The plugin is gone, or its code meets options that it never checked.
+        return with_stated_models(record, plugin, own)
+    except Exception:  # The plugin is uninstalled, or fails on the unvalidated options.
         models["models"] = f"unknown without {record.package} {record.version}"
-        random = [record.label] * (record.facts.get("weights") == "random")
+        random = [record.label] if record.facts.get("weights") == "random" else []
         return record.model_copy(update={"models": models, "random_weights": random})
 
 
@@ -83,7 +86,7 @@ def _plugin_of(record: StageRecord) -> System:
     cls = registry.find(record.kind, record.plugin).cls
     if cls.revision != record.revision or not issubclass(cls, System):
         raise ClefkitError(f"Another revision of '{record.plugin}' is installed.")
-    # Option by option, as the runs that it used may be gone. They stay as the text `@RUN`.
+    # Each option is validated alone: a run that one names may be gone, and stays as `@RUN`.
     types: dict[str, Any] = {key: field.annotation for key, field in cls.model_fields.items()}
     options = {
         key: value if key in record.upstream else TypeAdapter(types[key]).validate_python(value)
@@ -95,7 +98,7 @@ def _plugin_of(record: StageRecord) -> System:
 def _origin(model: PretrainedModel, loaded: Mapping[str, str]) -> str:
     if isinstance(model.weights, Path):
         return "local"
-    if model.weights == "optional" and loaded.get(_plain(model.name or "")) in _RANDOM:
+    if model.weights == "optional" and loaded.get(_without_timm(model.name or "")) in _RANDOM:
         return "random"
     return _ORIGINS.get(str(model.weights), str(model.weights))
 
@@ -114,6 +117,6 @@ def _metric_models(record: StageRecord, plugin: System) -> Iterator[tuple[str, A
             yield f"{metric.name}.{key}", settings[key]
 
 
-def _plain(name: str) -> str:
-    """timm's models go by two names."""
+def _without_timm(name: str) -> str:
+    """`timm/NAME` and `NAME` are the same model."""
     return name.removeprefix("timm/")

@@ -21,7 +21,7 @@ Work = Callable[[Path, Context], None]
 
 
 class StillUnavailable(BaseException):
-    """Ends a second try at a step when the hub fails as before. No plugin should catch it."""
+    """Aborts the retry of a step when the download fails again. Plugins must not catch it."""
 
 
 class _Cache(Protocol):
@@ -62,7 +62,7 @@ class StepContext(Context):
         }
 
     def dependencies(self) -> dict[str, Any]:
-        # A hub model's revision is that of what the work has fetched.
+        # Hub revisions are read again, as the step may just have downloaded the model.
         fetched = {one: version_of(one) for one in self._versions if not local_path(one)}
         return {
             "code": self._depends.code and self._depends.code.digest,
@@ -72,10 +72,10 @@ class StepContext(Context):
             "reusable": self._reusable,
         }
 
-    def note_changes(self, files: Iterable[Path]) -> None:
-        """Keep the step from reuse if these files of its key, or a metric's, have changed."""
+    def note_changes(self, changed: Iterable[Path]) -> None:
+        """Mark the step as not reusable if input files or a metric's model have changed."""
         local = (one for one in self._versions if local_path(one))
-        for source in [*files, *(one for one in local if version_of(one) != self._versions[one])]:
+        for source in [*changed, *(one for one in local if version_of(one) != self._versions[one])]:
             self._reusable = False
             self.warn(
                 f"{source} changed while this command ran, so a result may come from either "
@@ -127,7 +127,7 @@ class StepContext(Context):
                 raise StillUnavailable(self)
 
     def shared(self, kind: str, key: Mapping[str, Any], work: Work) -> Path:
-        # clefkit's own shared work follows from its key, and reads images by `ImageFile.open`.
+        # `code` is None for clefkit's own work, whose result depends on its key alone.
         code = self._cache.code.of_function(work)
         depends = Dependencies(
             code=code,
@@ -137,7 +137,7 @@ class StepContext(Context):
         )
         step = self._cache.run(f"shared-{kind}", key, work, depends)
         if code and not code.made(step):
-            self.warn(code.warning)  # So that it is repeated with the step that rests on it.
+            self.warn(code.warning)  # Stored, so that reusing the outer step repeats it.
         self.facts.update(step.facts)
         self.warnings.update(dict.fromkeys(step.warnings))
         self.uses.update(dict.fromkeys([*step.uses, step.name]))

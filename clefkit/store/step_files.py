@@ -1,4 +1,4 @@
-"""A finished step's folder: `step.json`, and the files that it vouches for."""
+"""A finished step's folder: its files, and `step.json` with their sizes and checksums."""
 
 import json
 import re
@@ -14,8 +14,8 @@ from clefkit.errors import ClefkitError
 from clefkit.store.files import check_format, write_json
 
 STEP_FORMAT = 1
-_LARGEST_CHECKED = 2**28
-"""Larger files are known by their size alone, as reading them would slow every build."""
+_MAX_CHECKSUM_BYTES = 2**28
+"""Only the size of a larger file is checked, as reading it would slow every build."""
 _FALLBACK_WARNING = re.compile(r"'([^']+)' could not be fetched.* As \w*weights=optional, ")
 
 
@@ -26,7 +26,7 @@ class Step:
     kind: str
     key: str
     id: str
-    """Given at commit. The same key can give other weights, so later keys are chained on this."""
+    """Random. Training twice under one key can give other weights, so later keys hold this."""
     folder: Path
     seconds: float
     facts: dict[str, Any]
@@ -34,17 +34,17 @@ class Step:
     uses: list[str]
     """The shared steps that it read, as `kind/key`."""
     from_first_release: bool = False
-    """Release 0.1.0 stored none of what follows."""
+    """Release 0.1.0 stored none of the fields below."""
     code: str | None = None
     """A hash of the code that made it, unless that is clefkit's own."""
     models: dict[str, str] = field(default_factory=dict)
-    """For each model, the weights that `Context.record_model` was told of."""
+    """For each model, the kind of weights given to `Context.record_model`."""
     versions: dict[str, str | None] = field(default_factory=dict)
-    """The version of each model that it read and that its key holds only by name."""
+    """The version of each model that the step read, as the key holds only its name."""
     refit: str | None = None
     """The ID of the refit that made it."""
     reusable: bool = True
-    """False if a file changed under it, so that the key may not be that of the result."""
+    """False if an input file changed while it ran, so that the key may not match the result."""
 
     @property
     def name(self) -> str:
@@ -68,7 +68,7 @@ def seal_step(home: Path, fields: dict[str, Any], basis: dict[str, Any] | None =
     root = home / "files"
     files = {path.relative_to(root).as_posix(): path for path in root.rglob("*") if path.is_file()}
     sizes = {name: path.stat().st_size for name, path in files.items()}
-    sums = {name: _checksum(files[name]) for name in files if sizes[name] <= _LARGEST_CHECKED}
+    sums = {name: _checksum(files[name]) for name in files if sizes[name] <= _MAX_CHECKSUM_BYTES}
     stored = {"format": STEP_FORMAT, "step": fields, "sizes": sizes, "crc32": sums}
     write_json(home / "step.json", stored | ({"basis": basis} if basis else {}))
 

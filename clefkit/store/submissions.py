@@ -21,7 +21,7 @@ class Submission(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     upload_sha256: str
-    """The upload that this is about. The file outlives a rebuild, and the upload may not."""
+    """The upload that was submitted. A rebuild keeps this record, and may change the upload."""
     submission_id: str | None
     scores: dict[str, float]
     recorded: datetime
@@ -45,7 +45,7 @@ def record_submission(
         raise ClefkitError(f"The run '{found.name}' has no upload: its data had no test images.")
     upload = file_digest(found.upload)
     submissions = read_submissions(found)
-    earlier = _continued(submissions, submission_id, upload)
+    earlier = _to_update(submissions, submission_id, upload)
     submission = Submission(
         upload_sha256=earlier.upload_sha256 if earlier else upload,
         submission_id=submission_id or (earlier.submission_id if earlier else None),
@@ -77,7 +77,7 @@ def read_submissions(run: Run) -> list[Submission]:
         raise ClefkitError(f"{path} cannot be read ({reason}). Mend or delete it.") from error
 
 
-def _continued(
+def _to_update(
     submissions: list[Submission], submission_id: str | None, upload: str
 ) -> Submission | None:
     same_id = [one for one in submissions if submission_id and one.submission_id == submission_id]

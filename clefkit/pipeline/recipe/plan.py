@@ -29,8 +29,6 @@ OpenRun = Callable[[str], FinishedRun]
 
 @dataclass(frozen=True)
 class PlannedStage:
-    """One stage of the run."""
-
     label: str
     system: System
     fold: tuple[int, int] | None
@@ -190,7 +188,7 @@ def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run:
 
 
 def _check_configs(configs: Mapping[str, Settings]) -> list[str]:
-    """A file serves many runs, so its keys may belong to any installed plugin."""
+    """A `clefkit.toml` serves many runs, so its keys may belong to any installed plugin."""
     catalogue = registry.list_plugins()
     classes = [plugin.cls for plugin in catalogue.plugins]
     faults = [
@@ -200,7 +198,7 @@ def _check_configs(configs: Mapping[str, Settings]) -> list[str]:
     ]
     if faults and not catalogue.broken:
         raise ClefkitError("\n".join(faults))
-    return faults  # They may be a broken plugin's, which must not stop the others.
+    return faults  # Only warnings: the keys may belong to a plugin that failed to load.
 
 
 def _split(recipe: Recipe, below: Sequence[Settings], above: Sequence[Settings]) -> SplitOptions:

@@ -31,13 +31,13 @@ class Recipe(BaseModel):
     sample: bool = False
     """With no `data`, use the built-in sample even where other data is configured."""
     track: TrackChoice | None = None
-    """Without one, `original` where the data has both."""
+    """Default: `original`, where the data has both tracks."""
     files: Files = {}
     """Tables and image folders by name, in place of the working directory's `[files]`."""
     extra_train: Sequence[Path] = ()
     """Data folders whose labelled images join the train split."""
     encoding: str | None = None
-    """That of the tables which are not Unicode, the members' files too; else Windows-1252."""
+    """The encoding of tables and members' files that are not Unicode. Default: Windows-1252."""
     edition: str | None = None
     skip_bad_images: bool = False
     members: int | None = Field(default=None, ge=1)

@@ -25,7 +25,7 @@ class Settings:
     def options_for(self, cls: type[Plugin]) -> dict[str, Any]:
         """Return what applies to a plugin. The narrower scope wins."""
         options = dict(self._values)
-        for scope in _lineage(cls):
+        for scope in _inherited_names(cls):
             options |= self.scoped(scope)
         return {key: value for key, value in options.items() if key in cls.model_fields}
 
@@ -33,7 +33,7 @@ class Settings:
         """Describe each key that none of these plugins has."""
         known = set(also)
         for cls in classes:
-            prefixes = ["", *(f"{scope}." for scope in _lineage(cls))]
+            prefixes = ["", *(f"{scope}." for scope in _inherited_names(cls))]
             known |= {prefix + option for prefix in prefixes for option in cls.model_fields}
         return [
             f"'{key}'. {did_you_mean(key, (one for one in known if ('.' in one) == ('.' in key)))}"
@@ -42,5 +42,5 @@ class Settings:
         ]
 
 
-def _lineage(cls: type[Plugin]) -> list[str]:
+def _inherited_names(cls: type[Plugin]) -> list[str]:
     return [vars(base)["name"] for base in reversed(cls.__mro__) if "name" in vars(base)]

@@ -26,7 +26,7 @@ from clefkit.pipeline.stages.kinds import (
     ScoreEnsemblerStage,
     TaggerStage,
 )
-from clefkit.pipeline.stages.outputs import joined
+from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.store.keys import digest
 from clefkit.store.steps import StepCache
@@ -43,15 +43,15 @@ _STAGES: Mapping[type[System], type[Stage[Any]]] = {
 
 
 @runtime_checkable
-class Upstream(Protocol):
-    """What a chain needs of a finished run, beyond what a plugin sees."""
+class RefittableRun(Protocol):
+    """The methods of a finished run that only the core uses."""
 
     def covers(self, images: Sequence[ImageFile]) -> bool: ...
 
     def refit_excluding(
-        self, held_out: Sequence[ImageFile], fit_data: FitData, cache: StepCache
+        self, held_out: Sequence[ImageFile], data: FitData, cache: StepCache
     ) -> FinishedRun:
-        """Return the run as it would be had it never been fitted on these images."""
+        """Return the run, fitted again without these images if it was trained on them."""
 
 
 def make_stage(
@@ -69,54 +69,52 @@ class Chain:
         """Return the labels of the members that cannot predict for these images."""
         return [stage.label for stage in self.stages if not _covers(stage, images)]
 
-    def check(self, fit_data: FitData) -> None:
-        """Refuse, before any training, a stage that will not get what it learns from."""
+    def check(self, data: FitData) -> None:
+        """Fail before training if a stage will lack the predictions that it is fitted on."""
         learners = [stage for stage in self.stages if stage.fits_on_predictions]
         tuned = [stage for stage in learners if stage.needs_tune]
-        if tuned and (lacking := self.missing_members(fit_data.tune_images)):
+        if tuned and (missing := self.missing_members(data.tune_images)):
             rule = TASKS[tuned[0].task].untuned_ensembler
             raise ClefkitError(
-                f"{tuned[0].label} learns on the tune split, for which {lacking[0]} has no "
+                f"{tuned[0].label} learns on the tune split, for which {missing[0]} has no "
                 f"rows. Use a fixed rule such as {rule}, or give that member as a finished run."
             )
         drafted = [stage for stage in learners if isinstance(stage.plugin, DraftOptions)]
-        if drafted and (lacking := self.missing_members(fit_data.training.train)):
+        if drafted and (missing := self.missing_members(data.training.train)):
             raise ClefkitError(
                 f"{drafted[0].label} learns from drafts of the training images, for which "
-                f"{lacking[0]} has no rows. Give that member as a finished run."
+                f"{missing[0]} has no rows. Give that member as a finished run."
             )
 
-    def fit(self, fit_data: FitData) -> None:
+    def fit(self, data: FitData) -> None:
         for at, stage in enumerate(self.stages):
             earlier = Chain(self.stages[:at])
             if not stage.fits_on_predictions:
-                stage.fit(fit_data, [])
+                stage.fit(data, [])
             elif isinstance(stage.plugin, DraftOptions):
-                stage.fit(fit_data, _inputs(stage, earlier._drafts(fit_data, stage.plugin, stage)))
+                stage.fit(data, _inputs(stage, earlier._drafts(data, stage.plugin, stage)))
             else:
-                goes_without = not stage.needs_tune and earlier.missing_members(
-                    fit_data.tune_images
-                )
-                images = [] if goes_without else fit_data.tune_images
-                stage.fit(fit_data, _inputs(stage, earlier.predict(images)))
+                skips_tune = not stage.needs_tune and earlier.missing_members(data.tune_images)
+                images = [] if skips_tune else data.tune_images
+                stage.fit(data, _inputs(stage, earlier.predict(images)))
 
     def refit_on_all(self, all_labelled: FitData) -> Self:
         return replace(self, stages=[stage.refit_on_all(all_labelled) for stage in self.stages])
 
     def refit_excluding(
-        self, held_out: Sequence[ImageFile], fit_data: FitData, cache: StepCache
+        self, held_out: Sequence[ImageFile], data: FitData, cache: StepCache
     ) -> Self:
         """Fit a copy on data that lacks these images, and likewise the runs that it uses."""
         stages = []
         for stage in self.stages:
-            runs = {key: run for key, run in stage.upstream.items() if isinstance(run, Upstream)}
-            unseen = {
-                key: run.refit_excluding(held_out, fit_data, cache) for key, run in runs.items()
+            runs = {
+                key: run for key, run in stage.upstream.items() if isinstance(run, RefittableRun)
             }
+            unseen = {key: run.refit_excluding(held_out, data, cache) for key, run in runs.items()}
             plugin = stage.plugin.model_copy(update=unseen)
             stages.append(replace(stage, plugin=plugin, cache=cache))
         copy = replace(self, stages=stages)
-        copy.fit(fit_data)
+        copy.fit(data)
         return copy
 
     def predict(self, images: Sequence[ImageFile]) -> list[Output]:
@@ -126,29 +124,24 @@ class Chain:
             done.append(stage.predict(images, _inputs(stage, done)))
         return done
 
-    def _drafts(
-        self, fit_data: FitData, options: DraftOptions, learner: Stage[Any]
-    ) -> list[Output]:
+    def _drafts(self, data: FitData, options: DraftOptions, learner: Stage[Any]) -> list[Output]:
         """Return each stage's predictions for train and tune."""
-        train, cache = unlabelled(fit_data.training.train), learner.cache
-        parts = [self.predict(fit_data.tune_images)]
+        train, cache = unlabelled(data.training.train), learner.cache
+        parts = [self.predict(data.tune_images)]
         if options.drafts == "in-sample":
             parts.append(self.predict(train))
         for number in range(options.draft_folds if options.drafts == "cross-fitted" else 0):
             cache.reporter.note(
                 f"{learner.label}: drafts for fold {number + 1} of {options.draft_folds}"
             )
-            rest, held = fold(fit_data.training.train, number, options.draft_folds)
+            rest, held = fold(data.training.train, number, options.draft_folds)
             held_out = unlabelled(held)
-            parts.append(
-                self.refit_excluding(held_out, fit_data.with_examples(rest), cache).predict(
-                    held_out
-                )
-            )
+            refitted = self.refit_excluding(held_out, data.with_examples(rest), cache)
+            parts.append(refitted.predict(held_out))
         return [
             Output(
                 digest([part.id for part in outputs]),
-                joined([part.predictions for part in outputs]).of([*train, *fit_data.tune_images]),
+                concatenate([part.predictions for part in outputs]).of([*train, *data.tune_images]),
             )
             for outputs in zip(*parts, strict=True)
         ]
@@ -156,7 +149,7 @@ class Chain:
 
 def _covers(stage: Stage[Any], images: Sequence[ImageFile]) -> bool:
     run = stage.plugin.run if isinstance(stage.plugin, RunMember) else None
-    return run.covers(images) if isinstance(run, Upstream) else stage.covers(images)
+    return run.covers(images) if isinstance(run, RefittableRun) else stage.covers(images)
 
 
 def _inputs(stage: Stage[Any], done: Sequence[Output]) -> Sequence[Output]:

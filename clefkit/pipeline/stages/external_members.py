@@ -68,21 +68,21 @@ class RunStage(_ExternalStage[RunMember]):
     def _fit_plugin(
         self, data: TrainingData, inputs: Sequence[Predictions[Any]], folder: Path, step: Context
     ) -> None:
-        """It is fitted already."""
+        """The run is already fitted."""
 
 
 class FileStage(_ExternalStage[FileMember]):
-    """Its fit keeps a copy of the rows, so that the run outlives the files."""
+    """Its fit stores a copy of the rows, so that the run works after the files are deleted."""
 
     def covers(self, images: Sequence[ImageFile]) -> bool:
         missing = [image.id for image in images if image.id not in self._rows]
         if 0 < len(missing) < len(images):
-            raise self._lacks(missing)
+            raise self._missing_rows_error(missing)
         return not missing
 
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
         if not self.covers(images):
-            raise self._lacks([image.id for image in images])
+            raise self._missing_rows_error([image.id for image in images])
         labels = [self._rows[image.id] for image in images]
         return self._output(self.fitted.id, Predictions(images=images, labels=labels))
 
@@ -114,5 +114,5 @@ class FileStage(_ExternalStage[FileMember]):
             rows |= table.labels
         return rows
 
-    def _lacks(self, ids: Sequence[str]) -> ClefkitError:
+    def _missing_rows_error(self, ids: Sequence[str]) -> ClefkitError:
         return ClefkitError(f"The member {self.label} has no row for {name_some(ids)}.")

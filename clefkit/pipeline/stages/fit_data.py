@@ -14,7 +14,7 @@ from clefkit.store.keys import digest
 
 @dataclass(frozen=True)
 class FitData:
-    """Training data, with the hash that stands for it in keys."""
+    """`TrainingData`, with the hashes that stand for it in cache keys."""
 
     training: TrainingData
     source: str
@@ -77,5 +77,5 @@ class FitData:
 
 
 def unlabelled(examples: Sequence[ImageFile]) -> list[ImageFile]:
-    """A prediction must never see labels."""
+    """Drop the labels, which a plugin must never see when it predicts."""
     return [ImageFile(id=one.id, path=one.path, digest=one.digest) for one in examples]

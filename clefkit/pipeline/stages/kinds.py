@@ -33,24 +33,24 @@ Scored = tuple[str, ConceptScores]
 
 
 class DecidingStage(Stage[D]):
-    """Scores first, and then decides by a rule that it tunes on the tune split."""
+    """Scores each concept, then picks concepts by a decision rule that is tuned on tune."""
 
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
-        scored, scores = self._scores(images, inputs)
+        scores_id, scores = self._scores(images, inputs)
 
         def work(folder: Path, step: Context) -> None:
             decided = self.plugin.assign(scores, self.tuned)
             checked = outputs.one_per_image(decided, images, self.plugin, "Deciding", step)
             outputs.write_labels(folder, checked, self.task, self.plugin)
 
-        done = self._after_fit("predict", Affects.DECISION, [scored, self.tuned], work)
+        done = self._run_step("predict", Affects.DECISION, [scores_id, self.tuned], work)
         labels = outputs.read_labels([done.folder])
         return Output(
             done.id, Predictions(name=self.label, images=images, labels=labels, scores=scores)
         )
 
     def _tune(self, data: FitData, inputs: Sequence[Output]) -> None:
-        scored, scores = self._scores(data.tune_images, inputs)
+        scores_id, scores = self._scores(data.tune_images, inputs)
         gold = [example.concepts for example in data.training.tune]
 
         def work(folder: Path, step: Context) -> None:
@@ -62,7 +62,7 @@ class DecidingStage(Stage[D]):
                     "threshold_range, so a wider range may do better."
                 )
 
-        self.tuned = self._after_fit("tune", Affects.DECISION, scored, work).facts["tuned"]
+        self.tuned = self._run_step("tune", Affects.DECISION, scores_id, work).facts["tuned"]
 
     @abstractmethod
     def _scores(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Scored: ...
@@ -88,7 +88,7 @@ class TaggerStage(DecidingStage[Tagger]):
             rows = outputs.one_per_image(rows, part, self.plugin, title, step)
             outputs.write_scores(folder, rows, len(part), concepts, self.plugin)
 
-        done, folders = self._in_parts("score", Affects.PREDICTION, images, [], work)
+        done, folders = self._run_in_parts("score", Affects.PREDICTION, images, [], work)
         return done, outputs.read_scores(folders, concepts)
 
 
@@ -111,7 +111,7 @@ class ScoreEnsemblerStage(DecidingStage[ScoreEnsembler]):
             write_json(folder / "concepts.json", merged.concepts)
 
         upstream = [[one.id for one in inputs], images_key(images)]
-        done = self._after_fit("score", Affects.PREDICTION, upstream, work, images)
+        done = self._run_step("score", Affects.PREDICTION, upstream, work, images)
         return done.id, outputs.read_scores([done.folder], _concepts_in(done.folder))
 
 
@@ -122,7 +122,7 @@ class CaptionerStage(Stage[Captioner]):
             per_image = outputs.one_per_image(per_image, part, self.plugin, title, step)
             outputs.write_candidates(folder, per_image, self.plugin)
 
-        done, folders = self._in_parts("predict", Affects.DECISION, images, [], work)
+        done, folders = self._run_in_parts("predict", Affects.DECISION, images, [], work)
         per_image = outputs.read_labels(folders)
         labels = [candidates[0] for candidates in per_image]
         return Output(
@@ -156,7 +156,7 @@ class LabelStage(Stage[Ensembler | PostProcessor]):
             labels = outputs.one_per_image(labels, part, self.plugin, title, step)
             outputs.write_labels(folder, labels, self.task, self.plugin)
 
-        done, folders = self._in_parts("predict", Affects.DECISION, images, inputs, work)
+        done, folders = self._run_in_parts("predict", Affects.DECISION, images, inputs, work)
         labels = outputs.read_labels(folders)
         return Output(done, Predictions(name=self.label, images=images, labels=labels))
 

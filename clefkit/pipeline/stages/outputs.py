@@ -21,11 +21,11 @@ _CUI = re.compile(r"C[0-9]+")
 
 
 def one_per_image(
-    results: Iterable[T], images: Sequence[ImageFile], plugin: Plugin, doing: str, to: Reporter
+    results: Iterable[T], images: Sequence[ImageFile], plugin: Plugin, title: str, log: Reporter
 ) -> Iterator[T]:
-    """Pass results through a progress bar, and stop if their number is not the images'."""
+    """Yield the results under a progress bar. Fail unless there is one for each image."""
     count = 0
-    with to.progress(doing, len(images)) as advance:
+    with log.progress(title, len(images)) as advance:
         for count, result in enumerate(results, start=1):
             if count > len(images):
                 raise _fault(plugin, f"gave more results than the {len(images):,} images")
@@ -75,16 +75,16 @@ def read_labels(folders: Sequence[Path]) -> list[Label]:
     return [label if isinstance(label, str) else tuple(label) for label in stored]
 
 
-def joined(parts: Sequence[Predictions[Any]]) -> Predictions[Any]:
-    """Put one stage's predictions for several sets of images end to end."""
+def concatenate(parts: Sequence[Predictions[Any]]) -> Predictions[Any]:
+    """Concatenate one stage's predictions for several sets of images."""
     scores = [part.scores for part in parts if part.scores]
-    alike = len(scores) == len(parts) and len({one.concepts for one in scores}) == 1
+    same_concepts = len(scores) == len(parts) and len({one.concepts for one in scores}) == 1
     return Predictions(
         name=parts[0].name,
         images=[image for part in parts for image in part.images],
         labels=[label for part in parts for label in part.labels],
         scores=replace(scores[0], values=np.vstack([one.values for one in scores]))
-        if alike
+        if same_concepts
         else None,
         candidates=[candidates for part in parts for candidates in part.candidates or ()] or None,
     )

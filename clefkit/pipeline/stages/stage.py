@@ -36,7 +36,7 @@ from clefkit.store.files import write_json
 from clefkit.store.keys import digest
 from clefkit.store.manifest import StageRecord
 from clefkit.store.reuse import Dependencies
-from clefkit.store.stated_models import metrics_of, with_statements
+from clefkit.store.stated_models import metrics_of, with_stated_models
 from clefkit.store.step_context import Work
 from clefkit.store.step_files import Step
 from clefkit.store.steps import StepCache
@@ -163,7 +163,7 @@ class Stage(ABC, Generic[S]):
             metrics=[(one.name, dict(one.settings())) for one in self._metrics],
             versions={source: one for source, one in self.fitted.versions.items() if one},
         )
-        return with_statements(record, self.plugin, first.models)
+        return with_stated_models(record, self.plugin, first.models)
 
     @abstractmethod
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output: ...
@@ -220,7 +220,7 @@ class Stage(ABC, Generic[S]):
         earlier = [self._rehearsal.id] if self._rehearsal else [one.id for one in inputs]
         return fit_key(self.plugin, data, earlier, self.cache, depends), depends
 
-    def _after_fit(
+    def _run_step(
         self,
         kind: str,
         affects: Affects,
@@ -228,7 +228,8 @@ class Stage(ABC, Generic[S]):
         work: Work,
         images: Sequence[ImageFile] = (),
     ) -> Step:
-        # The fit's ID stands for its options, whose files may be gone by now.
+        """Run a cached step that uses the fitted model."""
+        # The fit's ID replaces its options in the key, as files that they name may be gone.
         fit_options = options_affecting(self.plugin, Affects.FIT)
         options = options_affecting(self.plugin, affects)
         key = {
@@ -242,10 +243,10 @@ class Stage(ABC, Generic[S]):
             code=self._code, metric_models=models, images=images, fitted=self.fitted
         )
         step = self.cache.run(kind, key, work, depends)
-        self._warn_of_other_models(step)
+        self._warn_of_changed_models(step)
         return step
 
-    def _warn_of_other_models(self, step: Step) -> None:
+    def _warn_of_changed_models(self, step: Step) -> None:
         fitted = self.fitted
         for source, version in step.versions.items():
             if fitted.from_first_release and not untouched_since([source], fitted.record):
@@ -259,7 +260,7 @@ class Stage(ABC, Generic[S]):
                 "predictions use it as it is now. Build the run again to fit with it too."
             )
 
-    def _in_parts(
+    def _run_in_parts(
         self,
         kind: str,
         affects: Affects,
@@ -278,7 +279,7 @@ class Stage(ABC, Generic[S]):
                 title += f", part {number} of {len(starts)}"
             upstream = [[one.id for one in inputs], images_key(part)]
             steps.append(
-                partial(self._after_fit, kind, affects, upstream, partial(work, part, title), part)
+                partial(self._run_step, kind, affects, upstream, partial(work, part, title), part)
             )
         done = distribute(steps)
         return digest([step.id for step in done]), [step.folder for step in done]
