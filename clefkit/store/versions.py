@@ -1,4 +1,4 @@
-"""Which version of a model is here: a file or folder by its content, a hub model by its commit."""
+"""A model's version: the content hash of a file or folder, or the cached commit of a hub model."""
 
 import os
 from collections.abc import Iterable
@@ -14,12 +14,13 @@ def local_path(source: str | Path) -> Path | None:
 
 
 def version_of(source: str | Path) -> str | None:
-    """Return None for a model that is not on this machine. The network is never asked."""
+    """Return None for a model that is not on this machine. The network is never used."""
     if path := local_path(source):
         return f"sha256-{digest(path)}"
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    # The hub's client rewrites this file whenever it fetches, and has no quick call to read it.
+    # The hub's client rewrites this file whenever it fetches. Its own calls that read it are slow
+    # to import, and need the commit's snapshot folder too, or a version newer than 1.0.
     ref = Path(HF_HUB_CACHE, f"models--{str(source).replace('/', '--')}", "refs", "main")
     try:
         return ref.read_text(encoding="ascii").strip() or None
@@ -28,13 +29,13 @@ def version_of(source: str | Path) -> str | None:
 
 
 def untouched_since(sources: Iterable[str | Path], record: Path) -> bool:
-    """Say whether the local ones among these are older than a file that recorded no versions."""
+    """Say whether no local source changed after `record`, a file that holds no versions."""
     roots = filter(None, map(local_path, sources))
-    paths = [path for root in roots for path in _parts(root)]
-    moment = record.stat().st_mtime_ns
-    return all(max(one.st_mtime_ns, one.st_ctime_ns) <= moment for one in map(Path.stat, paths))
+    paths = [path for root in roots for path in _walk(root)]
+    written = record.stat().st_mtime_ns
+    return all(max(one.st_mtime_ns, one.st_ctime_ns) <= written for one in map(Path.stat, paths))
 
 
-def _parts(path: Path) -> list[Path]:
-    inner = [one for one in path.iterdir() if one.name[0] != "."] if path.is_dir() else []
-    return [path, *(part for one in inner if one.exists() for part in _parts(one))]
+def _walk(path: Path) -> list[Path]:
+    children = [one for one in path.iterdir() if one.name[0] != "."] if path.is_dir() else []
+    return [path, *(found for child in children if child.exists() for found in _walk(child))]

@@ -10,7 +10,7 @@ from clefkit_plugins.metrics.words import content_words, ngrams
 
 
 class Bleu(CaptionMetric):
-    """The BLEU-4 of 2021: on stems, without stop words, and as lenient as NLTK 3.2.2 was."""
+    """The BLEU-4 of 2021, on stems and without stop words, as NLTK 3.2.2 computed it."""
 
     name = "bleu"
 
@@ -20,9 +20,9 @@ class Bleu(CaptionMetric):
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
         stem = _stemmer() if self.stem else str
         for pair in zip(evaluation.predicted, evaluation.gold, strict=True):
-            ours, theirs = ([stem(word) for word in content_words(text)] for text in pair)
+            predicted, gold = ([stem(word) for word in content_words(text)] for text in pair)
             # Here the rule for two empty texts applies after the cleaning.
-            yield _sentence_bleu(ours, theirs, orders=4) if ours or theirs else 1.0
+            yield _sentence_bleu(predicted, gold, orders=4) if predicted or gold else 1.0
 
 
 class Bleu1(CaptionMetric):
@@ -44,12 +44,12 @@ def _stemmer() -> Callable[[str], str]:
 def _sentence_bleu(predicted: Sequence[str], gold: Sequence[str], orders: int) -> float:
     log_precisions = []
     for order in range(1, orders + 1):
-        ours = ngrams(predicted, order)
-        matches = (ours & ngrams(gold, order)).total()
+        counts = ngrams(predicted, order)
+        matches = (counts & ngrams(gold, order)).total()
         if not matches:
             # NLTK 3.2.2 dropped this order and those above; the rest kept their weights.
             break
-        log_precisions.append(math.log(matches / ours.total()))
+        log_precisions.append(math.log(matches / counts.total()))
     if not log_precisions:
         return 0.0
     log_brevity = min(0.0, 1 - len(gold) / len(predicted))

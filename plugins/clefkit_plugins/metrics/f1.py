@@ -74,7 +74,7 @@ class Recall(Metric):
 
 
 def _share_found(concepts: Concepts, among: Concepts) -> float:
-    """An empty set scores as it does in F1, so that F1 stays the harmonic mean of the two."""
+    """An empty set scores as in F1, so that F1 stays the harmonic mean of precision and recall."""
     if not concepts:
         return float(not among)
     return len(set(concepts).intersection(among)) / len(set(concepts))
@@ -84,8 +84,8 @@ def _per_image(
     predicted: Iterable[set[str]], gold: Iterable[set[str]], skip_empty_gold: bool
 ) -> list[float | None]:
     counts = [
-        (len(ours & theirs), len(ours), len(theirs))
-        for ours, theirs in zip(predicted, gold, strict=True)
+        (len(found & true), len(found), len(true))
+        for found, true in zip(predicted, gold, strict=True)
     ]
     hits, predicted_sizes, gold_sizes = zip(*counts, strict=True)
     values = f1_from_counts(hits, predicted_sizes, gold_sizes).tolist()

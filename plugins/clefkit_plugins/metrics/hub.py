@@ -1,26 +1,28 @@
-"""Gets a metric's model from a folder or the Hugging Face hub, saying first how large it is."""
+"""Gets a metric's model from a folder or the Hugging Face hub, announcing a download's size."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from clefkit.api import Reporter, UnavailableError, brief_cause
 
-SETTINGS_FILES = ("*.json", "*.txt", "*.model")
+_CONFIG_FILES = ("*.json", "*.txt", "*.model")
 """The configuration and tokenizer of a transformers model."""
-WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def fetch_model(
     source: str,
     reporter: Reporter,
     *,
-    weights: Sequence[str] = WEIGHT_FILES,
-    settings: Sequence[str] = SETTINGS_FILES,
+    weights: Sequence[str] = _WEIGHT_FILES,
+    settings: Sequence[str] = _CONFIG_FILES,
 ) -> Path:
-    """Return a folder with the files matching `settings` and the first of `weights` that matches.
+    """Return the folder of `source`, which is a local folder or a name on the hub.
 
-    `source` is a local folder or a name on the hub.
+    From the hub come the files that match `settings`, and those of the first pattern in `weights`
+    that matches any. If the hub cannot be reached, an earlier download is used.
     """
     if (local := Path(source).expanduser()).is_dir():
         return local
@@ -44,7 +46,7 @@ def _download(
     formats = ([name for name in names if _matches(name, pattern)] for pattern in weights)
     if not (chosen := next(filter(None, formats), [])):
         raise FileNotFoundError(f"it has no {' or '.join(weights)}")
-    wanted = chosen + [name for name in names if any(_matches(name, one) for one in settings)]
+    wanted = chosen + [name for name in names if any(_matches(name, glob) for glob in settings)]
     files = [hf_hub_download(source, name, dry_run=True) for name in wanted]
     if megabytes := sum(file.file_size or 0 for file in files if file.will_download) / 1e6:
         reporter.note(f"Downloading {source}: {megabytes:,.0f} MB.")
@@ -58,10 +60,11 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _already_downloaded(source: str, weights: Sequence[str]) -> Path | None:
-    from huggingface_hub.constants import HF_HUB_CACHE
+    from huggingface_hub import snapshot_download
 
-    home = Path(HF_HUB_CACHE) / f"models--{source.replace('/', '--')}"
-    if not (home / "refs" / "main").is_file():
-        return None
-    folder = home / "snapshots" / (home / "refs" / "main").read_text().strip()
-    return folder if any(any(folder.glob(pattern)) for pattern in weights) else None
+    with suppress(OSError, ValueError):  # Never downloaded, or not a valid name.
+        # Asking for no file keeps the client from refusing a snapshot that holds only some.
+        folder = Path(snapshot_download(source, local_files_only=True, ignore_patterns="*"))
+        if any(any(folder.glob(pattern)) for pattern in weights):
+            return folder
+    return None

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from zipfile import BadZipFile
 
 from clefkit.api import Evaluation, Reporter, UnavailableError
-from clefkit_plugins.metrics.text import Comparer, PreparedMetric, clean
+from clefkit_plugins.metrics.text import CompareFn, PreparedMetric, clean
 
 
 class Meteor(PreparedMetric):
@@ -15,13 +15,13 @@ class Meteor(PreparedMetric):
     name = "meteor"
     cheap = False
 
-    def comparer(self, references: Sequence[str], reporter: Reporter) -> Comparer:
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         from nltk.corpus import wordnet
         from nltk.stem.porter import PorterStemmer
         from nltk.translate.meteor_score import single_meteor_score
 
         try:
-            # NLTK would look for it only at the first word that has no other match.
+            # Fail now: NLTK would load WordNet only at the first word with no other match.
             wordnet.ensure_loaded()
         except (LookupError, OSError, BadZipFile) as error:
             raise UnavailableError(

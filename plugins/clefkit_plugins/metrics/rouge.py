@@ -13,7 +13,7 @@ from clefkit.api import Evaluation, Reporter
 from clefkit_plugins.metrics.text import CaptionMetric, clean
 from clefkit_plugins.metrics.words import content_words
 
-# As in rouge-score, any other letter parts words: `sjögren` is `sj` and `gren`.
+# As in rouge-score, any other letter splits a word: `sjögren` is `sj` and `gren`.
 _WORD = re.compile(r"[a-z0-9]+")
 
 
@@ -27,9 +27,9 @@ class Rouge1(CaptionMetric):
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
         for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
-            ours, theirs = _occurrences(predicted, self.cleaning), _occurrences(gold, self.cleaning)
-            if ours and theirs:
-                yield 2 * len(ours & theirs) / (len(ours) + len(theirs))
+            left, right = _occurrences(predicted, self.cleaning), _occurrences(gold, self.cleaning)
+            if left and right:
+                yield 2 * len(left & right) / (len(left) + len(right))
             else:
                 # In 2022 the rule for two empty texts applied after the cleaning.
                 yield float(
@@ -38,7 +38,7 @@ class Rouge1(CaptionMetric):
                 )
 
     def table(self, captions: Sequence[str], references: Sequence[str]) -> NDArray[np.float64]:
-        """Return what `measure` gives for every pair, by one product of matrices."""
+        """Return the score of every pair (captions x references), by one matrix product."""
         texts = [*captions, *references]
         found = [_occurrences(text, self.cleaning) for text in texts]
         sizes = np.array([len(words) for words in found])
@@ -46,13 +46,13 @@ class Rouge1(CaptionMetric):
         columns = [column_of.setdefault(word, len(column_of)) for words in found for word in words]
         has = np.zeros((len(texts), len(column_of)), dtype=np.float32)
         has[np.arange(len(texts)).repeat(sizes), columns] = 1
-        kept = content_words if self.cleaning == "stopwords" else str
+        cleaned = content_words if self.cleaning == "stopwords" else str
         empty = np.array(
-            [not (words or kept(text)) for words, text in zip(found, texts, strict=True)]
+            [not (words or cleaned(text)) for words, text in zip(found, texts, strict=True)]
         )
-        ours, theirs = slice(len(captions)), slice(len(captions), None)
-        values = 2 * (has[ours] @ has[theirs].T) / (sizes[ours, None] + sizes[theirs]).clip(min=1)
-        return np.where(empty[ours, None] & empty[theirs], 1.0, values)
+        rows, cols = slice(len(captions)), slice(len(captions), None)
+        values = 2 * (has[rows] @ has[cols].T) / (sizes[rows, None] + sizes[cols]).clip(min=1)
+        return np.where(empty[rows, None] & empty[cols], 1.0, values)
 
 
 # Rewards and consensus compare each text many times in a row.

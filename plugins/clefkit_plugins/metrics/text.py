@@ -10,7 +10,7 @@ from clefkit.api import Evaluation, Metric, Reporter
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
-Comparer: TypeAlias = Callable[[Evaluation[str], Reporter], Iterable[float]]
+CompareFn: TypeAlias = Callable[[Evaluation[str], Reporter], Iterable[float]]
 
 
 def without_punctuation(text: str) -> str:
@@ -29,35 +29,35 @@ class CaptionMetric(Metric):
 
     @abstractmethod
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterable[float]:
-        """Yield a value for every image, from the texts as they were written."""
+        """Yield a value for every image. The texts arrive uncleaned."""
 
     def measure(self, evaluation: Evaluation[str], reporter: Reporter) -> list[float]:
-        return self._settle_empty(self.compare(evaluation, reporter), evaluation)
+        return self._score_empty(self.compare(evaluation, reporter), evaluation)
 
-    def _settle_empty(self, values: Iterable[float], evaluation: Evaluation[str]) -> list[float]:
+    def _score_empty(self, values: Iterable[float], evaluation: Evaluation[str]) -> list[float]:
         rows = zip(values, evaluation.predicted, evaluation.gold, strict=True)
         return [value if predicted or gold else 1.0 for value, predicted, gold in rows]
 
 
 class PreparedMetric(CaptionMetric):
-    """One that must first load a model or count over the references, which a judge does once."""
+    """A metric that first loads a model or counts words in the references."""
 
     @abstractmethod
-    def comparer(self, references: Sequence[str], reporter: Reporter) -> Comparer:
-        """Do that work, and return a function like `compare`."""
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+        """Do that setup, and return a function like `compare`. `judge` calls this only once."""
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterable[float]:
-        return self.comparer(evaluation.gold, reporter)(evaluation, reporter)
+        return self.prepare(evaluation.gold, reporter)(evaluation, reporter)
 
     def judge(
         self, corpus: Sequence[Any], reporter: Reporter
     ) -> Callable[[Evaluation[Any]], list[float]]:
-        compare = self.comparer(corpus, reporter)
-        return lambda evaluation: self._settle_empty(compare(evaluation, _NoWarnings()), evaluation)
+        compare = self.prepare(corpus, reporter)
+        return lambda batch: self._score_empty(compare(batch, _NoWarnings()), batch)
 
 
 class _NoWarnings(Reporter):
-    """A judge often meets empty and overlong candidates, which are no fault of the user."""
+    """For `judge`: sampled captions are often empty or too long, which the user cannot mend."""
 
     def warn(self, message: str) -> None:
         pass

@@ -1,19 +1,19 @@
-"""Loads and runs a network that reads two texts at once and gives one number."""
+"""What BLEURT and AlignScore share: a cross-encoder, which gives a pair of texts one number."""
 
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from clefkit.api import UnavailableError, brief_cause
+from clefkit.api import UnavailableError
 from clefkit.nn import best_device
+from clefkit_plugins.metrics.model_files import REMEDY, loading
 
 MAX_TOKENS = 512
 _BATCH_TOKENS = 4096
@@ -27,10 +27,21 @@ class Pair(NamedTuple):
     """Where token type 1 begins."""
 
 
-def cut_longest_first(
+class CrossEncoder(nn.ModuleDict):
+    """An encoder and a linear head, in that order, under the names that the checkpoint has."""
+
+    def forward(self, tokens: Tensor, mask: Tensor, types: Tensor) -> Tensor:
+        """Return the head's only output, or with several classes the first one's probability."""
+        encoder, head = self.values()
+        output = encoder(input_ids=tokens, attention_mask=mask, token_type_ids=types)
+        logits: Tensor = head(output.pooler_output)
+        return (logits.softmax(dim=-1) if logits.shape[1] > 1 else logits)[:, 0]
+
+
+def truncate_pair(
     first: Sequence[int], second: Sequence[int], room: int
 ) -> tuple[Sequence[int], Sequence[int]]:
-    """Shorten the longer text until both fit. Where both are cut, the first keeps an odd token."""
+    """Cut the longer text until both fit in `room` tokens. An odd token goes to the first text."""
     half = room // 2
     return first[: max(room - len(second), room - half)], second[: max(room - len(first), half)]
 
@@ -71,46 +82,34 @@ def _padded(batch: Sequence[Pair], pad: int) -> tuple[Tensor, Tensor, Tensor]:
     return tokens, mask.long(), (mask & second).long()
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> AbstractContextManager[None]:
     """Report a missing or unusable file of a model by its name."""
-    remedy = "Fetch it again, or give the metric a complete copy as model=FOLDER."
     if not path.is_file():
-        raise UnavailableError(f"{path.parent} has no {path.name}. {remedy}")
-    try:
-        yield
-    except Exception as error:  # Five libraries parse these files, and raise many kinds.
-        cause = brief_cause(error)
-        raise UnavailableError(f"{path} cannot be used ({cause}). {remedy}") from error
+        raise UnavailableError(f"{path.parent} has no {path.name}. {REMEDY}")
+    return loading(f"{path} cannot be used")
 
 
-def read_weights(path: Path) -> Mapping[str, Any]:
+def read_weights(path: Path) -> Any:
     if path.suffix == ".safetensors":
         return load_file(path)
-    try:
-        # Mapping leaves unread whatever else the file holds, such as an optimiser's state.
-        stored: Mapping[str, Any] = torch.load(
-            path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
-        )
-    except UnpicklingError as error:  # Its own message advises loading the file unsafely.
-        raise ValueError("it is damaged, or holds more than tensors and plain values") from error
-    return stored
+    # Memory mapping avoids reading the rest of a checkpoint, such as the optimiser's state.
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
-def fill(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Copy in the weights, which must be exactly those that the network has."""
+def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Load a state dict strictly, with a short error message that names one tensor."""
     # Older versions of transformers stored this constant.
     weights = {key: value for key, value in weights.items() if not key.endswith(".position_ids")}
     wanted = network.state_dict()
-    faults = {
+    problems = {
         "lacks": wanted.keys() - weights.keys(),
         "holds, beyond what config.json describes,": weights.keys() - wanted.keys(),
         "differs from config.json in the shape of": {
             key for key in wanted.keys() & weights.keys() if wanted[key].shape != weights[key].shape
         },
     }
-    for fault, keys in faults.items():
+    for problem, keys in problems.items():
         if keys:
             more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-            raise ValueError(f"it {fault} {min(keys)}{more}")
+            raise ValueError(f"it {problem} {min(keys)}{more}")
     network.load_state_dict(weights)

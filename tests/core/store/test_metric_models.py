@@ -9,9 +9,10 @@ import pytest
 
 import clefkit
 from clefkit import registry
-from clefkit.api import ClefkitError
+from clefkit.api import ClefkitError, Reporter, UnavailableError
 from clefkit.scoring.suite import MetricSuite
-from clefkit_plugins.metrics.image_text.dual_encoder import stamp
+from clefkit_plugins.metrics.hub import fetch_model
+from clefkit_plugins.metrics.model_files import fingerprint
 from stored.record import write_data
 from support import build, write
 from support.cache import as_the_first_release, fit_ids, use_hub_cache
@@ -47,8 +48,8 @@ def data():
 
 
 def signature(spec):
-    panel = MetricSuite.choose(registry.create("edition", "2026"), "captions", [spec])
-    return panel.signature(panel.metrics[0])
+    suite = MetricSuite.choose(registry.create("edition", "2026"), "captions", [spec])
+    return suite.signature(suite.metrics[0])
 
 
 def consensus(data, utility=JUDGE, **more):
@@ -80,6 +81,19 @@ def test_a_hub_model_is_signed_by_its_revision(hub_cache):
         f"alignscore|backbone:FacebookAI/roberta-base@{'b' * 12}|model:yzha/AlignScore@{'a' * 12}"
         "|revision:1|official"
     )
+
+
+def test_offline_a_partial_download_serves_if_it_has_weights(hub_cache):
+    folder = hub_cache("some/model", "a" * 40)
+    # The client refuses a snapshot that lacks a file of this listing, unless told not to look.
+    listing = {name: {"size": 1, "blob_id": "b" * 40} for name in ("model.safetensors", "README")}
+    tree = json.dumps({"format_version": 1, "files": listing})
+    write(folder.parents[1] / "trees" / f"{folder.name}.json", tree)
+    for source in ("some/model", "never/fetched", "not/a/name"):
+        with pytest.raises(UnavailableError, match="could not be fetched"):
+            fetch_model(source, Reporter())
+    write(folder / "model.safetensors", "1")
+    assert fetch_model("some/model", Reporter()).samefile(folder)
 
 
 def test_a_folder_with_the_official_models_name_is_not_official():
@@ -158,8 +172,8 @@ def test_a_link_to_nothing_in_the_folder_does_no_harm():
 
 def test_cached_image_vectors_go_with_weights_that_kept_their_size_and_date():
     file = write("model.safetensors", "old")
-    status, before = file.stat(), stamp([file])
+    status, before = file.stat(), fingerprint([file])
     while file.stat().st_ctime_ns == status.st_ctime_ns:  # The file system's clock is coarse.
         write(file, "new")
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert stamp([file]) != before
+    assert fingerprint([file]) != before

@@ -1,9 +1,10 @@
 import json
 import os
 import shutil
+import sqlite3
 import string
 import weakref
-from pathlib import Path
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -12,10 +13,10 @@ import torch
 from clefkit import registry
 from clefkit.api import Evaluation, Reporter, UnavailableError, UsageError
 from clefkit.data.tables.reader import read_table
-from clefkit_plugins.metrics.bertscore import matching as token_matching
+from clefkit_plugins.metrics.bertscore import matching
 from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder, batches
 from clefkit_plugins.metrics.bertscore.metric import BertScore
-from clefkit_plugins.metrics.bertscore.token_cache import TokenCache
+from clefkit_plugins.metrics.cache import VectorCache
 from support import TESTS, Recorder
 from support.tiny_metric_models.bertscore import DEBERTA, ROBERTA, write_model
 
@@ -43,8 +44,13 @@ def sentences(count, seed):
     return ["".join(random.choice(letters, random.randint(8, 20))) for _ in range(count)]
 
 
+def query(cache, statement, *values):
+    with closing(sqlite3.connect(cache / "references.sqlite")) as database, database:
+        return database.execute(statement, values).fetchall()
+
+
 def entries(cache):
-    return sorted(cache.glob("*.vectors"))
+    return query(cache, "SELECT key, vector FROM vectors")
 
 
 @pytest.fixture(scope="module")
@@ -168,8 +174,8 @@ def test_a_pair_scores_the_same_alone_as_in_a_padded_batch(model):
 
 def test_a_negative_match_stays_negative():
     vectors = {(1,): torch.tensor([[1.0, 0]]), (2, 3): torch.tensor([[-0.6, 0.8], [-0.6, -0.8]])}
-    weights = token_matching.TokenWeights({}, 1.0)
-    assert token_matching.greedy_f1(((1,), (2, 3)), vectors, weights) == pytest.approx(-0.6)
+    weights = matching.TokenWeights({}, 1.0)
+    assert matching.greedy_f1(((1,), (2, 3)), vectors, weights) == pytest.approx(-0.6)
 
 
 def without_a_tensor(folder):
@@ -232,15 +238,15 @@ def test_memory_is_bounded_and_texts_are_still_encoded_once(model, tmp_path, enc
     expected = score(model, predicted, gold)
     encoded.clear()
     alive, held = weakref.WeakValueDictionary(), []
-    greedy_f1 = token_matching.greedy_f1
+    greedy_f1 = matching.greedy_f1
 
     def spy(pair, vectors, weights):
         alive.update({id(one): one for one in vectors.values()})
         held.append(sum(map(len, alive.values())))
         return greedy_f1(pair, vectors, weights)
 
-    monkeypatch.setattr(token_matching, "greedy_f1", spy)
-    monkeypatch.setattr(token_matching, "_TOKENS_IN_MEMORY", 200)
+    monkeypatch.setattr(matching, "greedy_f1", spy)
+    monkeypatch.setattr(matching, "_TOKENS_IN_MEMORY", 200)
     assert score(model, predicted, gold, tmp_path) == pytest.approx(expected, abs=1e-6)
     assert len(encoded) == len({*predicted, *gold})
     assert max(held) < 450 < sum(map(len, encoded)) / 5
@@ -270,10 +276,9 @@ def test_the_cache_serves_no_other_layer_or_changed_model(tmp_path):
 def test_damaged_entries_are_encoded_again_and_mended(model, tmp_path, encoded):
     expected = score(model, cache=tmp_path)
     emptied, cut, zeroed, swapped, whole = entries(tmp_path)
-    os.truncate(emptied, 0)
-    os.truncate(cut, 100)
-    zeroed.write_bytes(bytes(zeroed.stat().st_size))
-    shutil.copyfile(whole, swapped)
+    damage = {emptied: b"", cut: cut[1][:100], zeroed: bytes(len(zeroed[1])), swapped: whole[1]}
+    for (key, _), vector in damage.items():
+        query(tmp_path, "UPDATE vectors SET vector = ? WHERE key = ?", vector, key)
     for encoded_again in (4, 0):
         encoded.clear()
         assert score(model, cache=tmp_path) == pytest.approx(expected, abs=1e-6)
@@ -282,21 +287,19 @@ def test_damaged_entries_are_encoded_again_and_mended(model, tmp_path, encoded):
 
 def test_a_full_cache_keeps_what_fits(model, tmp_path, encoded):
     predicted, gold, reporter = ["ct"] * 10, sentences(10, seed=1), Recorder()
-    score(model, predicted, gold, tmp_path, reporter, cache_gb=25e-6)  # Six disk blocks.
+    score(model, predicted, gold, tmp_path, reporter, cache_gb=31e-6)  # Six entries of 5,000 bytes.
     assert "Raise cache_gb" in reporter.notes[0]
     encoded.clear()
-    score(model, predicted, gold, tmp_path, cache_gb=25e-6)
+    score(model, predicted, gold, tmp_path, cache_gb=31e-6)
     assert (len(entries(tmp_path)), len(encoded)) == (6, 1 + 4)
-    score(model, predicted, gold, tmp_path, cache_gb=9e-6)
+    score(model, predicted, gold, tmp_path, cache_gb=11e-6)
     assert len(entries(tmp_path)) == 2
 
 
 def test_the_longest_unused_references_make_room(model, tmp_path, encoded):
     def encodes(seed):
-        for path in entries(tmp_path):
-            os.utime(path, (0, path.stat().st_mtime - 60))
         encoded.clear()
-        score(model, ["ct"] * 3, sentences(3, seed), tmp_path, cache_gb=25e-6)
+        score(model, ["ct"] * 3, sentences(3, seed), tmp_path, cache_gb=31e-6)
         return len(encoded) - 1
 
     assert [encodes(seed) for seed in (1, 2, 1, 3, 1, 2)] == [3, 3, 0, 3, 0, 3]
@@ -307,13 +310,13 @@ def test_a_size_of_0_turns_the_cache_off(model, tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
-def test_a_second_scorer_reads_while_the_first_writes(model, tmp_path, encoded):
+def test_a_second_scorer_uses_the_cache_while_the_first_has_it_open(model, tmp_path, encoded):
     score(model, CANDIDATES[:2], REFERENCES[:2], tmp_path)
     expected, reporter = score(model), Recorder()
     encoded.clear()
-    with TokenCache(tmp_path, 10**9, "another", [], Reporter()):
+    with closing(VectorCache(tmp_path / "references.sqlite", 10**9, "other", [], Reporter())):
         assert score(model, cache=tmp_path, reporter=reporter) == pytest.approx(expected, abs=1e-6)
-    assert (len(encoded), len(entries(tmp_path)), reporter.warnings) == (5 + 3, 2, [])
+    assert (len(encoded), len(entries(tmp_path)), reporter.warnings) == (5 + 3, 5, [])
 
 
 def test_a_cache_that_cannot_be_made_does_not_lose_the_score(model, tmp_path):
@@ -325,14 +328,31 @@ def test_a_cache_that_cannot_be_made_does_not_lose_the_score(model, tmp_path):
 
 
 def test_a_full_disk_does_not_lose_the_score(model, tmp_path, monkeypatch):
-    def fail(path, content):
-        raise OSError("No space left on device")
+    def connect(*arguments, connect=sqlite3.connect, **options):
+        database = connect(*arguments, **options)
+        database.execute("PRAGMA max_page_count = 8")  # Room for the empty tables only.
+        return database
 
-    monkeypatch.setattr(Path, "write_bytes", fail)
+    monkeypatch.setattr(sqlite3, "connect", connect)
     reporter = Recorder()
     assert score(model, cache=tmp_path, reporter=reporter) == score(model)
     (warning,) = reporter.warnings
-    assert "No space left" in warning
+    assert "disk is full" in warning
+
+
+def test_a_damaged_file_does_not_lose_the_score(model, tmp_path):
+    expected, reporter = score(model, cache=tmp_path), Recorder()
+    os.truncate(tmp_path / "references.sqlite", 5000)
+    assert score(model, cache=tmp_path, reporter=reporter) == expected
+    (warning,) = reporter.warnings
+    assert "delete it" in warning
+
+
+def test_the_cache_files_of_the_first_release_are_removed(model, tmp_path):
+    for name in ("0123.vectors", "writer.lock"):
+        (tmp_path / name).touch()
+    score(model, cache=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["references.sqlite"]
 
 
 def test_a_judge_loads_once_and_takes_idf_from_its_corpus(model, tmp_path):

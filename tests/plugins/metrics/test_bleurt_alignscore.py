@@ -96,7 +96,7 @@ def metric(request):
     return request.getfixturevalue(request.param)
 
 
-class Listener(Reporter):
+class ProgressRecorder(Reporter):
     def __init__(self):
         self.warnings, self.steps, self.total = [], [], None
 
@@ -152,7 +152,7 @@ def test_bleurt_rates_an_empty_candidate_as_upstream_does(bleurt):
 
 
 def test_alignscore_gives_empty_candidates_zero_and_counts_them(align):
-    reporter = Listener()
+    reporter = ProgressRecorder()
     values = score(align, [*EMPTY_CANDIDATES, CASES["same"], ("", "")], reporter)
     assert values == pytest.approx([0, 0, UPSTREAM["alignscore"][0], 1], abs=1e-5)
     assert len(reporter.warnings) == 1
@@ -163,7 +163,7 @@ def test_alignscore_gives_empty_candidates_zero_and_counts_them(align):
 def test_small_windows_and_batches_change_no_value(metric, monkeypatch):
     monkeypatch.setattr(text_pairs, "_WINDOW", 5)
     monkeypatch.setattr(text_pairs, "_BATCH_TOKENS", 512)
-    reporter = Listener()
+    reporter = ProgressRecorder()
     values = score(metric, [case for case in CASES.values() for _ in range(2)], reporter)
     assert values[::2] == upstream(metric.name)
     assert values[1::2] == upstream(metric.name)

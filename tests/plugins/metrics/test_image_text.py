@@ -13,7 +13,6 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from clefkit.api import Evaluation, ImageFile, Reporter, UnavailableError
-from clefkit_plugins.metrics.image_text import vector_store
 from clefkit_plugins.metrics.image_text.clipscore import ClipScore, RefClipScore
 from clefkit_plugins.metrics.image_text.similarity import Similarity
 from support.tiny_metric_models.image_text import (
@@ -60,7 +59,7 @@ def write_split(folder):
     return Evaluation(ids=[one.id for one in images], predicted=predicted, gold=gold, images=images)
 
 
-class Recorder(Reporter):
+class ProgressRecorder(Reporter):
     def __init__(self):
         self.totals, self.warnings = {}, []
 
@@ -72,9 +71,9 @@ class Recorder(Reporter):
         return super().progress(description, total)
 
 
-def work(metric, evaluation):
+def measure_and_count(metric, evaluation):
     """Return the values, and how many images were embedded for them."""
-    recorder = Recorder()
+    recorder = ProgressRecorder()
     return metric.measure(evaluation, recorder), recorder.totals["images"]
 
 
@@ -157,44 +156,44 @@ def test_a_value_depends_on_neither_batch_nor_order(metric, split, monkeypatch):
         "clefkit_plugins.metrics.image_text.medimageinsight.MedImageInsight.image_batch", 3
     )
     rows = [7, 2, 0, 2, 5, 1, 3]
-    recorder = Recorder()
+    recorder = ProgressRecorder()
     assert metric.measure(pick(split, rows), recorder) == close([values[row] for row in rows])
     assert recorder.totals == {"images": 6, "captions": 5}
 
 
 def test_cached_images_are_embedded_again_only_if_they_change(metric, split, tmp_path):
     cached = replace(split, cache=tmp_path / "cache" / "metric")
-    values, embedded = work(metric, cached)
+    values, embedded = measure_and_count(metric, cached)
     assert embedded == len(SHAPES)
-    assert work(metric, cached) == (values, 0)
+    assert measure_and_count(metric, cached) == (values, 0)
     Image.new("L", (9, 9), 70).save(split.images[0].path)
     split.images[0] = replace(split.images[0], digest="grey")
-    assert work(metric, cached) == (close(metric.measure(split, Reporter())), 1)
+    assert measure_and_count(metric, cached) == (close(metric.measure(split, Reporter())), 1)
 
 
 def test_the_cache_tells_weights_and_options_apart(insight, clip, split, tmp_path):
     cached = replace(split, cache=tmp_path / "cache")
     metrics = [Similarity(model=str(insight), stochastic_depth=on) for on in (True, False)]
     metrics.append(ClipScore(model=str(clip)))
-    assert [work(metric, cached)[1] for metric in metrics] == [len(SHAPES)] * 3
+    assert [measure_and_count(metric, cached)[1] for metric in metrics] == [len(SHAPES)] * 3
     write_insight(insight, seed=99)
     write_clip(clip, seed=99)
-    assert [work(metric, cached)[1] for metric in metrics] == [len(SHAPES)] * 3
+    assert [measure_and_count(metric, cached)[1] for metric in metrics] == [len(SHAPES)] * 3
 
 
 def test_the_cache_drops_its_oldest_vectors(insight, split, tmp_path, monkeypatch):
-    monkeypatch.setattr(vector_store, "MOST_VECTORS", 5)
+    monkeypatch.setattr("clefkit_plugins.metrics.image_text.base._CACHE_BYTES", 5 * 5000)
     metric, cached = Similarity(model=str(insight)), replace(split, cache=tmp_path / "cache")
-    work(metric, cached)
-    assert work(metric, pick(cached, range(3, 8)))[1] == 0
-    assert work(metric, cached) == (close(SIMILARITY_2026), 3)
+    measure_and_count(metric, cached)
+    assert measure_and_count(metric, pick(cached, range(3, 8)))[1] == 0
+    assert measure_and_count(metric, cached) == (close(SIMILARITY_2026), 3)
 
 
 @pytest.mark.parametrize("obstacle", ["cache", "cache/images.sqlite"])
 def test_an_unusable_cache_costs_only_a_warning(obstacle, insight, split, tmp_path):
     (tmp_path / obstacle).parent.mkdir(exist_ok=True)
     (tmp_path / obstacle).write_text("not a database " * 20)
-    recorder, cached = Recorder(), replace(split, cache=tmp_path / "cache")
+    recorder, cached = ProgressRecorder(), replace(split, cache=tmp_path / "cache")
     assert Similarity(model=str(insight)).measure(cached, recorder) == close(SIMILARITY_2026)
     assert len(recorder.warnings) == 1
 
@@ -207,7 +206,7 @@ def test_a_cut_off_image_is_named_and_finished_batches_are_kept(insight, split, 
     longer = replace(pick(cached, [*range(8), 0]), images=[*split.images, last])
     with pytest.raises(UnavailableError, match=r"last\.jpg cannot be decoded"):
         metric.measure(longer, Reporter())
-    assert work(metric, cached)[1] == 0
+    assert measure_and_count(metric, cached)[1] == 0
 
 
 def test_unusual_image_files_score_as_what_they_show(insight, split, tmp_path):
@@ -221,7 +220,9 @@ def test_unusual_image_files_score_as_what_they_show(insight, split, tmp_path):
     upright.convert("CMYK").save(split.images[3].path, "TIFF")
     upright.rotate(90).save(split.images[4].path, "PNG", exif=sideways)
     same_caption = replace(pick(split, [0] * 5), images=split.images[:5])
-    values, embedded = work(Similarity(model=str(insight), stochastic_depth=False), same_caption)
+    values, embedded = measure_and_count(
+        Similarity(model=str(insight), stochastic_depth=False), same_caption
+    )
     assert values[0] > 0
     assert (values, embedded) == (close(values[:1] * 5), 5)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from clefkit.api import Evaluation, Reporter, UnavailableError
 from clefkit_plugins.metrics.hub import fetch_model
-from clefkit_plugins.metrics.text import Comparer, PreparedMetric
+from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 _CHECKPOINT = "AlignScore-base.ckpt"
 _BACKBONE = "FacebookAI/roberta-base"
@@ -21,7 +21,7 @@ Splitter = Callable[[str], list[str]]
 
 
 class AlignScore(PreparedMetric):
-    """The probability that the reference supports a sentence of the caption, over its sentences."""
+    """The mean probability that the reference supports each sentence of the caption."""
 
     name = "alignscore"
     cheap = False
@@ -31,31 +31,31 @@ class AlignScore(PreparedMetric):
     tokenizer.json are read from the folder if both are there, and fetched otherwise."""
 
     def model_sources(self) -> dict[str, str]:
-        is_whole = _has_backbone(Path(self.model).expanduser())
-        return {"model": self.model} | ({} if is_whole else {"backbone": _BACKBONE})
+        has_backbone = _has_backbone(Path(self.model).expanduser())
+        return {"model": self.model} | ({} if has_backbone else {"backbone": _BACKBONE})
 
-    def comparer(self, references: Sequence[str], reporter: Reporter) -> Comparer:
-        sentences = _sentence_splitter()
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+        split = _sentence_splitter()
         folder = fetch_model(self.model, reporter, weights=(_CHECKPOINT,), settings=())
         if not (folder / _CHECKPOINT).is_file():
             raise UnavailableError(
                 f"{folder} has no {_CHECKPOINT}. Copy it there from yzha/AlignScore on the hub."
             )
         backbone = _backbone_folder(folder, reporter)
-        from clefkit_plugins.metrics.alignscore.network import Aligner
+        from clefkit_plugins.metrics.alignscore.network import AlignScorer
 
-        aligner = Aligner(folder / _CHECKPOINT, backbone)
+        scorer = AlignScorer(folder / _CHECKPOINT, backbone)
 
         def compare(evaluation: Evaluation[str], reporter: Reporter) -> list[float]:
-            chunks = [_chunks(reference, sentences) for reference in evaluation.gold]
-            claims = [sentences(candidate) for candidate in evaluation.predicted]
+            chunks = [_chunks(reference, split) for reference in evaluation.gold]
+            claims = [split(candidate) for candidate in evaluation.predicted]
             rows = zip(claims, evaluation.predicted, evaluation.gold, strict=True)
-            if empty := sum(not found and bool(ours or theirs) for found, ours, theirs in rows):
+            if empty := sum(not found and bool(caption or gold) for found, caption, gold in rows):
                 reporter.warn(
                     f"alignscore: empty captions score 0 ({empty:,} of {len(claims):,}). "
                     "The organisers' scorer crashes on them."
                 )
-            return aligner.support(chunks, claims, reporter)
+            return scorer.score(chunks, claims, reporter)
 
         return compare
 
@@ -94,8 +94,8 @@ def _backbone_folder(folder: Path, reporter: Reporter) -> Path:
         ) from error
 
 
-def _chunks(reference: str, sentences: Splitter) -> list[str]:
-    """Group equal numbers of sentences, aiming at one group for every 350 words begun."""
-    parts = sentences(reference) or [""]
-    size = max(len(parts) // (len(reference.split()) // _CHUNK_WORDS + 1), 1)
-    return [" ".join(parts[start : start + size]) for start in range(0, len(parts), size)]
+def _chunks(reference: str, split: Splitter) -> list[str]:
+    """Split into chunks of about 350 words at most, with equal numbers of sentences."""
+    sentences = split(reference) or [""]
+    size = max(len(sentences) // (len(reference.split()) // _CHUNK_WORDS + 1), 1)
+    return [" ".join(sentences[start : start + size]) for start in range(0, len(sentences), size)]

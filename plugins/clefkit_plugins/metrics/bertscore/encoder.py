@@ -1,8 +1,6 @@
-"""A text encoder that gives each token a unit vector, as BERTScore compares them."""
+"""BERTScore's text encoder, which gives each token an embedding of unit length."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,57 +11,52 @@ from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from clefkit.api import ClefkitError, UnavailableError, UsageError, brief_cause
+from clefkit.api import UsageError
 from clefkit.nn import best_device, quiet_transformers
+from clefkit_plugins.metrics.model_files import fingerprint, loading
 
 Tokens = tuple[int, ...]
 
-# The organisers cut nothing for DeBERTa, but attention needs memory by the square of the length.
-_LONGEST_TEXT = 4096
-_TEXTS_TOKENIZED_AT_ONCE = 1024
-# Tokens in a batch, and how many may be padding: about what starting another batch would cost.
+# The organisers do not truncate for DeBERTa, but attention's memory is quadratic in the length.
+_MAX_TOKENS = 4096
+_TOKENIZER_BATCH = 1024
+# The most tokens in a batch, and the most padding: about as much as another batch would cost.
 _CPU_BUDGET = (1024, 48)
 _GPU_BUDGET = (4096, 1024)
 
 
 class TokenEncoder:
-    """A transformers model in a folder, up to and including one layer, in fp32."""
+    """The transformers model in `folder`, up to and including `layer`, in fp32."""
 
     def __init__(self, folder: Path, layer: int) -> None:
         self.device = best_device()
-        self.fingerprint = _fingerprint(folder, layer, self.device)
-        """Changes whenever the same tokens could give other vectors."""
-        with _loading(folder):
+        files = fingerprint(folder.glob("*"))
+        self.fingerprint = f"{files} {layer} {self.device.type} {transformers.__version__}"
+        """Changes whenever the same tokens could get other embeddings."""
+        with loading(f"The model in {folder} could not be loaded"), quiet_transformers():
             self.model = _load_model(folder, layer).to(self.device).eval()
             self._tokenizer = _load_tokenizer(folder, self.model.config.vocab_size)
-        self.limit: int = min(self._tokenizer.model_max_length, _positions(self.model))
-        """The number of tokens at which a text is cut."""
-        self.markers = {self._tokenizer.cls_token_id, self._tokenizer.sep_token_id} - {None}
-        """The tokens that open and close every text."""
+        self.max_tokens: int = min(self._tokenizer.model_max_length, _max_positions(self.model))
+        self.special_tokens = {self._tokenizer.cls_token_id, self._tokenizer.sep_token_id} - {None}
         self.empty: Tokens = tuple(self._tokenizer("")["input_ids"])
-        """What a text without words becomes."""
+        """The tokens of an empty text."""
 
     def tokenize(self, texts: Iterable[str]) -> list[Tokens]:
-        # bert-score asks these two for a leading space, which transformers 5 no longer heeds.
+        # bert-score asks these tokenizers for a leading space, but transformers 5 ignores that.
         spaced = type(self._tokenizer).__name__ in ("RobertaTokenizer", "GPT2Tokenizer")
         prepared = [f" {text}" if spaced and text else text for text in map(str.strip, texts)]
         tokens: list[Tokens] = []
-        for start in range(0, len(prepared), _TEXTS_TOKENIZED_AT_ONCE):
-            some = prepared[start : start + _TEXTS_TOKENIZED_AT_ONCE]
-            encoded = self._tokenizer(some, truncation=True, max_length=self.limit)
+        for start in range(0, len(prepared), _TOKENIZER_BATCH):
+            batch = prepared[start : start + _TOKENIZER_BATCH]
+            encoded = self._tokenizer(batch, truncation=True, max_length=self.max_tokens)
             tokens.extend(map(tuple, encoded["input_ids"]))
         return tokens
 
-    def encode(
-        self, texts: Iterable[Tokens], advance: Callable[[int], None] = lambda count: None
-    ) -> dict[Tokens, Tensor]:
-        """Return each distinct text's vectors (tokens x width), on the CPU.
-
-        `advance` is told the number of texts in each finished batch.
-        """
+    def encode(self, texts: list[Tokens], advance: Callable[[int], None]) -> dict[Tokens, Tensor]:
+        """Return each text's embeddings (tokens x width), on the CPU. `advance` counts texts."""
         budget = _CPU_BUDGET if self.device.type == "cpu" else _GPU_BUDGET
         vectors: dict[Tokens, Tensor] = {}
-        for batch in batches(list(dict.fromkeys(texts)), *budget):
+        for batch in batches(texts, *budget):
             vectors.update(zip(batch, self._encode_batch(batch), strict=True))
             advance(len(batch))
         return vectors
@@ -79,13 +72,13 @@ class TokenEncoder:
         return [normalize(states[: len(text)], dim=1) for states, text in rows]
 
 
-def batches(texts: Sequence[Tokens], size: int, most_padding: int) -> Iterator[list[Tokens]]:
-    """Group texts of like length, up to `size` tokens with padding. A longer text goes alone."""
+def batches(texts: Sequence[Tokens], size: int, max_padding: int) -> Iterator[list[Tokens]]:
+    """Batch texts of similar length, up to `size` tokens with padding. Longer texts go alone."""
     batch: list[Tokens] = []
     used = 0
     for text in sorted(texts, key=len, reverse=True):
         padded = len(batch[0]) * (len(batch) + 1) if batch else 0
-        if padded > min(size, used + len(text) + most_padding):
+        if padded > min(size, used + len(text) + max_padding):
             yield batch
             batch, used = [], 0
         batch.append(text)
@@ -132,34 +125,11 @@ def _load_tokenizer(folder: Path, vocabulary_size: int) -> Any:
     return tokenizer
 
 
-def _positions(model: Any) -> int:
-    """Return how many tokens the model can take. DeBERTa's positions are relative: any number."""
+def _max_positions(model: Any) -> int:
+    """Return how many tokens the model takes. Relative positions, as in DeBERTa, set no limit."""
     stated: int = getattr(model.config, "max_position_embeddings", 0)
     if stated <= 0 or not getattr(model.config, "position_biased_input", True):
-        return _LONGEST_TEXT
+        return _MAX_TOKENS
     # RoBERTa counts positions from after its padding token.
     padding: int | None = getattr(getattr(model, "embeddings", None), "padding_idx", None)
-    return min(_LONGEST_TEXT, stated if padding is None else stated - padding - 1)
-
-
-def _fingerprint(folder: Path, layer: int, device: torch.device) -> str:
-    """Go by the files' sizes and times, since hashing gigabytes would undo much of the saving."""
-    files = [(path.name, path.stat()) for path in sorted(folder.glob("*")) if path.is_file()]
-    stamps = [(name, one.st_size, one.st_mtime_ns, one.st_ctime_ns) for name, one in files]
-    facts = (str(folder.resolve()), stamps, layer, device.type, transformers.__version__)
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
-
-
-@contextmanager
-def _loading(folder: Path) -> Iterator[None]:
-    try:
-        with quiet_transformers():
-            yield
-    except ClefkitError:
-        raise
-    except Exception as error:  # transformers, safetensors and torch raise many kinds.
-        cause = brief_cause(error)
-        raise UnavailableError(
-            f"The model in {folder} could not be loaded ({cause}). Give model=FOLDER with a "
-            "complete copy: its configuration, tokenizer and weights."
-        ) from error
+    return min(_MAX_TOKENS, stated if padding is None else stated - padding - 1)

@@ -1,21 +1,14 @@
 """BERTScore: "BERTScore: Evaluating Text Generation with BERT" (Zhang et al., 2020)."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from clefkit.api import Evaluation, Reporter
+from clefkit.api import Reporter
 from clefkit_plugins.metrics.hub import fetch_model
-from clefkit_plugins.metrics.text import Comparer, PreparedMetric, clean
-
-if TYPE_CHECKING:
-    from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder, Tokens
-    from clefkit_plugins.metrics.bertscore.matching import TokenWeights
-    from clefkit_plugins.metrics.bertscore.token_cache import TokenCache
+from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 _OFFICIAL = "microsoft/deberta-xlarge-mnli"
 # The layers that bert-score 0.3.13 uses.
@@ -52,11 +45,11 @@ class BertScore(PreparedMetric):
     model: str = Field(default=_OFFICIAL, min_length=1)
     """The text encoder: a name on the Hugging Face hub, or a folder."""
     layer: int | Literal["auto"] = "auto"
-    """The layer whose output is compared, from 1. `auto` knows it for the usual models."""
+    """The layer whose output is compared, from 1. `auto` is bert-score's choice for the model."""
     idf: bool = True
     """Weigh tokens by their rarity among the references, as the organisers do from 2025."""
     cache_gb: float = Field(default=4, ge=0, le=1e6)
-    """The most disk space for encoded references, in GB. With 0, the cache is not used."""
+    """The disk space for cached embeddings of references, in GB. 0 turns the cache off."""
 
     @field_validator("layer", mode="before")
     @classmethod
@@ -76,76 +69,16 @@ class BertScore(PreparedMetric):
     def model_sources(self) -> dict[str, str]:
         return {"model": self._source()}
 
-    def load_encoder(self, reporter: Reporter) -> "TokenEncoder":
-        """Load the model, for a caller that compares many texts. It takes them cleaned."""
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         folder = fetch_model(self._source(), reporter)
         from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder
+        from clefkit_plugins.metrics.bertscore.matching import BertScorer
 
-        return TokenEncoder(folder, self._layer())
-
-    def comparer(self, references: Sequence[str], reporter: Reporter) -> Comparer:
-        encoder = self.load_encoder(reporter)
-        from clefkit_plugins.metrics.bertscore.matching import TokenWeights
-
-        if self.idf:
-            weights = TokenWeights.idf(encoder.tokenize(map(clean, references)))
-        else:
-            weights = TokenWeights.equal(encoder)
-        return partial(self._match, encoder, weights)
-
-    def _match(
-        self,
-        encoder: "TokenEncoder",
-        weights: "TokenWeights",
-        evaluation: Evaluation[str],
-        reporter: Reporter,
-    ) -> list[float]:
-        from clefkit_plugins.metrics.bertscore.matching import score_pairs
-
-        candidates = encoder.tokenize(map(clean, evaluation.predicted))
-        references = encoder.tokenize(map(clean, evaluation.gold))
-        pairs = list(zip(candidates, references, strict=True))
-        worded = [pair for pair in pairs if encoder.empty not in pair]
-
-        def warn(count: int, problem: str) -> None:
-            if count:
-                reporter.warn(f"BERTScore: in {count:,} of {len(pairs):,} pairs, {problem}.")
-
-        rows = zip(evaluation.predicted, evaluation.gold, strict=True)
-        warn(
-            len(pairs) - len(worded) - sum(row == ("", "") for row in rows),  # Those score 1.
-            "a text is empty after cleaning, so the pair scores 0",
-        )
-        warn(
-            sum(not all(any(weights.of(text)) for text in pair) for pair in worded if self.idf),
-            "a text has only tokens that are in every reference, so with idf the pair scores 0. "
-            "Score more images at once, or pass idf=false",
-        )
-        warn(
-            sum(max(map(len, pair)) >= encoder.limit for pair in worded),
-            f"a text reaches the limit of {encoder.limit:,} tokens, and any more are left out",
-        )
-
-        with self._open_cache(evaluation.cache, encoder, references, reporter) as cache:
-            scores = score_pairs(worded, encoder, weights, reporter, cache)
-        return [scores.get(pair, 0.0) for pair in pairs]
-
-    def _open_cache(
-        self,
-        folder: Path | None,
-        encoder: "TokenEncoder",
-        references: Sequence["Tokens"],
-        reporter: Reporter,
-    ) -> AbstractContextManager["TokenCache | None"]:
-        from clefkit_plugins.metrics.bertscore.token_cache import TokenCache
-
-        if folder is None or not self.cache_gb:
-            return nullcontext()
-        fingerprint = f"{self.revision}:{encoder.fingerprint}"
-        return TokenCache(folder, int(self.cache_gb * 1e9), fingerprint, references, reporter)
+        encoder, corpus = TokenEncoder(folder, self._layer()), references if self.idf else None
+        return BertScorer(encoder, corpus, self.cache_gb, self.revision).compare
 
     def _source(self) -> str:
-        """Return the model's full name, unless a folder goes by the short one."""
+        """Expand a short name such as `roberta-base`, unless a folder has that name."""
         if self.model in _FULL_NAMES and not Path(self.model).is_dir():
             return _FULL_NAMES[self.model]
         return self.model

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from clefkit.api import Evaluation, Reporter, UnavailableError
+from clefkit.api import Reporter, UnavailableError
 from clefkit_plugins.metrics.hub import fetch_model
-from clefkit_plugins.metrics.text import Comparer, PreparedMetric, clean
+from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 
 class Bleurt(PreparedMetric):
@@ -20,7 +20,7 @@ class Bleurt(PreparedMetric):
     def model_sources(self) -> dict[str, str]:
         return {"model": self.model}
 
-    def comparer(self, references: Sequence[str], reporter: Reporter) -> Comparer:
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         if find_spec("sentencepiece") is None:
             raise UnavailableError(
                 "BLEURT's tokenizer needs the package sentencepiece: pip install sentencepiece"
@@ -31,12 +31,6 @@ class Bleurt(PreparedMetric):
             weights=("model.safetensors", "pytorch_model.bin"),
             settings=("config.json", "spm.model"),
         )
-        from clefkit_plugins.metrics.bleurt.network import Rater
+        from clefkit_plugins.metrics.bleurt.network import BleurtScorer
 
-        rater = Rater(folder)
-
-        def compare(evaluation: Evaluation[str], reporter: Reporter) -> list[float]:
-            gold, candidates = map(clean, evaluation.gold), map(clean, evaluation.predicted)
-            return rater.rate(list(zip(gold, candidates, strict=True)), reporter)
-
-        return compare
+        return BleurtScorer(folder).compare

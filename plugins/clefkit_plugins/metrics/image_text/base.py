@@ -1,9 +1,10 @@
-"""What the metrics that look at the image share: unit vectors of images and texts, in batches."""
+"""The base of the metrics that compare a caption's embedding with its image's."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clefkit.api import Evaluation, ImageFile, Reporter, UnavailableError
-from clefkit_plugins.metrics.text import Comparer, PreparedMetric
+from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 if TYPE_CHECKING:
     from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
 
 Floats = NDArray[np.float32]
 
-_WEIGHT = 2.5
+_CACHE_BYTES = 500_000_000  # 100,000 embeddings of up to 1,024 dimensions.
 _TEXT_BATCH = 64
 
 
@@ -28,22 +29,31 @@ class ImageTextMetric(PreparedMetric):
     cheap = False
     needs_images = True
 
+    model: str
+
+    def model_sources(self) -> dict[str, str]:
+        return {"model": self.model}
+
     @abstractmethod
     def load_encoder(self, reporter: Reporter) -> DualEncoder: ...
 
-    @abstractmethod
-    def compare_with(
-        self, encoder: DualEncoder, evaluation: Evaluation[str], reporter: Reporter
-    ) -> Iterable[float]: ...
-
-    def comparer(self, references: Sequence[str], reporter: Reporter) -> Comparer:
-        return partial(self.compare_with, self.load_encoder(reporter))
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+        return partial(self._compare, self.load_encoder(reporter))
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterable[float]:
-        self.images_of(evaluation)  # Before any download.
+        self._images(evaluation)  # Missing images are reported before the model is downloaded.
         return super().compare(evaluation, reporter)
 
-    def images_of(self, evaluation: Evaluation[str]) -> Sequence[ImageFile]:
+    def _compare(
+        self, encoder: DualEncoder, evaluation: Evaluation[str], reporter: Reporter
+    ) -> Iterable[float]:
+        images, captions = self._embed(encoder, evaluation, evaluation.predicted, reporter)
+        return map(float, image_score(images, captions))
+
+    def _prompt(self, text: str) -> str:
+        return text
+
+    def _images(self, evaluation: Evaluation[str]) -> Sequence[ImageFile]:
         if evaluation.images is None:
             raise UnavailableError(f"'{self.name}' needs the images. Pass --data DIR.")
         if absent := [image.path for image in evaluation.images if not image.digest]:
@@ -53,29 +63,40 @@ class ImageTextMetric(PreparedMetric):
             )
         return evaluation.images
 
-    def embed_images(
+    def _embed(
+        self,
+        encoder: DualEncoder,
+        evaluation: Evaluation[str],
+        texts: Sequence[str],
+        reporter: Reporter,
+    ) -> tuple[Floats, Floats]:
+        images = self._embed_images(encoder, evaluation, reporter)
+        return images, self._embed_texts(encoder, list(map(self._prompt, texts)), reporter)
+
+    def _embed_images(
         self, encoder: DualEncoder, evaluation: Evaluation[str], reporter: Reporter
     ) -> Floats:
-        """Embed each distinct image that the cache lacks, and keep each finished batch."""
-        from clefkit_plugins.metrics.image_text.vector_store import VectorStore
+        """Embed each distinct image once. Only images are cached: they cost far more than texts."""
+        from clefkit_plugins.metrics.cache import VectorCache
 
-        images = self.images_of(evaluation)
+        images = self._images(evaluation)
         digests = [image.digest for image in images]
-        owner = [self.revision, encoder.identity]
-        with VectorStore(evaluation.cache, repr(owner), reporter) as store:
-            vectors = store.read(digests)
+        file = evaluation.cache / "images.sqlite" if evaluation.cache else None
+        model = repr([self.revision, encoder.fingerprint])
+        with closing(VectorCache(file, _CACHE_BYTES, model, digests, reporter)) as cache:
+            vectors = cache.read(digests)
             pending = {image.digest: image for image in images if image.digest not in vectors}
             with reporter.progress(f"{self.name}: images", len(pending)) as advance:
                 for batch in _batches(list(pending), encoder.image_batch):
                     rows = encoder.embed_images([pending[digest] for digest in batch])
-                    fresh = dict(zip(batch, rows, strict=True))
-                    store.write(fresh)
-                    vectors |= fresh
+                    embedded = dict(zip(batch, rows, strict=True))
+                    cache.write(embedded)
+                    vectors |= embedded
                     advance(len(batch))
         return np.stack([vectors[digest] for digest in digests])
 
-    def embed_texts(self, encoder: DualEncoder, texts: Sequence[str], reporter: Reporter) -> Floats:
-        """Embed each distinct text once. Texts of like length share a batch, to save padding."""
+    def _embed_texts(self, encoder: DualEncoder, texts: list[str], reporter: Reporter) -> Floats:
+        """Embed each distinct text once, in batches of similar length to save padding."""
         distinct = sorted(dict.fromkeys(texts), key=len)
         vectors: dict[str, Floats] = {}
         with reporter.progress(f"{self.name}: captions", len(distinct)) as advance:
@@ -85,15 +106,15 @@ class ImageTextMetric(PreparedMetric):
         return np.stack([vectors[text] for text in texts])
 
 
-def agreement(first: Floats, second: Floats) -> Floats:
-    """Return the cosine of each pair of unit rows, floored at 0."""
-    floored: Floats = np.einsum("ij,ij->i", first, second).clip(min=0)
-    return floored
+def positive_cosine(first: Floats, second: Floats) -> Floats:
+    """Return max(cosine, 0) of each pair of rows, which have unit length."""
+    cosines: Floats = np.einsum("ij,ij->i", first, second)
+    return cosines.clip(min=0)
 
 
 def image_score(images: Floats, captions: Floats) -> Floats:
-    """Return 2.5 x max(cosine, 0), which can pass 1."""
-    return _WEIGHT * agreement(images, captions)
+    """Return 2.5 x max(cosine, 0), which can exceed 1."""
+    return 2.5 * positive_cosine(images, captions)
 
 
 def _batches(items: list[str], size: int) -> list[list[str]]:

@@ -1,10 +1,9 @@
-"""CLIP from transformers, fed as OpenAI's own package feeds it."""
+"""CLIP from transformers, with the preprocessing of OpenAI's own package."""
 
 import html
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -15,31 +14,32 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from clefkit.api import ImageFile
 from clefkit.nn import quiet_transformers
-from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder, loading, stamp
+from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
+from clefkit_plugins.metrics.model_files import fingerprint, loading
 
 
 class Clip(DualEncoder):
     image_batch = 32
 
     def __init__(self, folder: Path) -> None:
-        with loading("CLIP", folder), quiet_transformers():
+        with loading(f"{folder} holds no usable CLIP model"), quiet_transformers():
             self._model = _load(folder)
             config = self._model.config
             file = folder / "preprocessor_config.json"
             processor = json.loads(file.read_bytes()) if file.is_file() else {}
             super().__init__(
                 tokenizer=folder,
-                vocabulary=config.text_config.vocab_size,
-                context=config.text_config.max_position_embeddings,
+                vocab_size=config.text_config.vocab_size,
+                max_tokens=config.text_config.max_position_embeddings,
                 mean=processor.get("image_mean", OPENAI_CLIP_MEAN),
                 std=processor.get("image_std", OPENAI_CLIP_STD),
             )
         self._model.to(self._device)
         self._side: int = config.vision_config.image_size
-        self.identity = stamp(folder.iterdir())
+        self.fingerprint = fingerprint(folder.iterdir())
 
-    def _repair(self, text: str) -> str:
-        return html.unescape(html.unescape(super()._repair(text)))
+    def _fix_text(self, text: str) -> str:
+        return html.unescape(html.unescape(super()._fix_text(text)))
 
     def _to_square(self, image: Image.Image) -> Image.Image:
         # The processor of transformers rounds the crop's corner down, which can shift it a pixel.
@@ -63,12 +63,9 @@ def _load(folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if not isinstance(config, CLIPConfig):
         raise ValueError(f"its type is '{config.model_type}'")
-    try:
-        loaded: Any = CLIPModel.from_pretrained(
-            folder, config=config, dtype=torch.float32, weights_only=True, output_loading_info=True
-        )
-    except UnpicklingError as error:  # Its message advises loading the file unsafely.
-        raise ValueError("its weights are not a file of plain tensors") from error
+    loaded: Any = CLIPModel.from_pretrained(
+        folder, config=config, dtype=torch.float32, weights_only=True, output_loading_info=True
+    )
     model, report = loaded
     if missing := report["missing_keys"]:
         raise ValueError(f"{len(missing)} tensors are missing, such as {min(missing)}")

@@ -1,13 +1,13 @@
 """CLIPScore and RefCLIPScore: Hessel et al. 2021, https://arxiv.org/abs/2104.08718."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from clefkit.api import Evaluation, Reporter
 from clefkit_plugins.metrics.hub import fetch_model
-from clefkit_plugins.metrics.image_text.base import Floats, ImageTextMetric, agreement, image_score
+from clefkit_plugins.metrics.image_text.base import ImageTextMetric, image_score, positive_cosine
 
 if TYPE_CHECKING:
     from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
@@ -23,33 +23,14 @@ class ClipScore(ImageTextMetric):
     prefix: str = "A photo depicts"
     """Words put before every caption, as the metric's authors do."""
 
-    def model_sources(self) -> dict[str, str]:
-        return {"model": self.model}
-
     def load_encoder(self, reporter: Reporter) -> "DualEncoder":
         folder = fetch_model(self.model, reporter)
         from clefkit_plugins.metrics.image_text.clip import Clip
 
         return Clip(folder)
 
-    def compare_with(
-        self, encoder: "DualEncoder", evaluation: Evaluation[str], reporter: Reporter
-    ) -> Iterable[float]:
-        images, captions = self._embed(encoder, evaluation, evaluation.predicted, reporter)
-        return map(float, image_score(images, captions))
-
-    def _embed(
-        self,
-        encoder: "DualEncoder",
-        evaluation: Evaluation[str],
-        texts: Sequence[str],
-        reporter: Reporter,
-    ) -> tuple[Floats, Floats]:
-        prompts = [f"{self.prefix} {text}" for text in texts]
-        return (
-            self.embed_images(encoder, evaluation, reporter),
-            self.embed_texts(encoder, prompts, reporter),
-        )
+    def _prompt(self, text: str) -> str:
+        return f"{self.prefix} {text}"
 
 
 class RefClipScore(ClipScore):
@@ -57,15 +38,14 @@ class RefClipScore(ClipScore):
 
     name = "refclipscore"
 
-    def compare_with(
+    def _compare(
         self, encoder: "DualEncoder", evaluation: Evaluation[str], reporter: Reporter
     ) -> Iterable[float]:
-        images, texts = self._embed(
-            encoder, evaluation, [*evaluation.predicted, *evaluation.gold], reporter
-        )
+        both = [*evaluation.predicted, *evaluation.gold]
+        images, texts = self._embed(encoder, evaluation, both, reporter)
         captions, references = np.split(texts, 2)
         with_image = image_score(images, captions)
-        # Floored as in the paper. The authors' script omits that, and can then divide by 0.
-        with_reference = agreement(references, captions)
+        # Floored at 0 as in the paper. The authors' script omits the floor, and can divide by 0.
+        with_reference = positive_cosine(references, captions)
         total = with_image + with_reference
         return map(float, 2 * with_image * with_reference / np.where(total, total, 1))

@@ -1,7 +1,7 @@
 """MedImageInsight: Codella et al. 2024, https://arxiv.org/abs/2410.06542.
 
 The image encoder is the DaViT that timm has for Florence-2. The text encoder is like CLIP's, but
-sees the whole text at every position. None of the code that comes with the weights is run.
+without the causal mask. None of the code that comes with the weights is run.
 """
 
 import zlib
@@ -15,8 +15,9 @@ from timm.models.davit import ChannelBlock, DaVit, SpatialBlock
 from torch import Tensor, nn
 
 from clefkit.api import ImageFile
-from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder, loading, stamp
+from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
 from clefkit_plugins.metrics.image_text.medimageinsight_files import Sizes, read_sizes, read_weights
+from clefkit_plugins.metrics.model_files import fingerprint, loading
 
 
 class MedImageInsight(DualEncoder):
@@ -25,20 +26,20 @@ class MedImageInsight(DualEncoder):
     def __init__(
         self, *, config: Path, tokenizer: Path, weights: Path, stochastic_depth: bool
     ) -> None:
-        with loading("MedImageInsight", config.parent):
+        with loading(f"{config.parent} holds no usable MedImageInsight model"):
             sizes = read_sizes(config)
             self._network = _load(sizes, read_weights(weights))
             super().__init__(
                 tokenizer=tokenizer,
-                vocabulary=self._network.text.token_embedding.num_embeddings,
-                context=sizes.context,
+                vocab_size=self._network.text.token_embedding.num_embeddings,
+                max_tokens=sizes.max_tokens,
                 mean=sizes.mean,
                 std=sizes.std,
             )
         self._network.to(self._device)
         self._size = sizes.image_size
-        self._gates = _add_gates(self._network.image, sizes.drop_rate) if stochastic_depth else []
-        self.identity = f"{stamp([config, weights])} {stochastic_depth=}"
+        self._drops = _add_drops(self._network.image, sizes.drop_rate) if stochastic_depth else []
+        self.fingerprint = f"{fingerprint([config, weights])} {stochastic_depth=}"
 
     def _to_square(self, image: Image.Image) -> Image.Image:
         return image.resize(self._size, Image.Resampling.BICUBIC)
@@ -46,9 +47,9 @@ class MedImageInsight(DualEncoder):
     def _encode_images(self, pixels: Tensor, images: Sequence[ImageFile]) -> Tensor:
         # Seeded by the image, so that a value depends on neither the batch, the order nor the run.
         seeds = [zlib.crc32(image.digest.encode()) for image in images]
-        draws = np.stack([np.random.default_rng(seed).random(len(self._gates)) for seed in seeds])
-        for gate, column in zip(self._gates, draws.T, strict=True):
-            gate.kept = torch.from_numpy(column >= gate.rate).to(self._device)
+        draws = np.stack([np.random.default_rng(seed).random(len(self._drops)) for seed in seeds])
+        for drop, column in zip(self._drops, draws.T, strict=True):
+            drop.kept = torch.from_numpy(column >= drop.rate).to(self._device)
         features: Tensor = self._network.image(pixels)
         return features @ self._network.image_projection
 
@@ -58,11 +59,11 @@ class MedImageInsight(DualEncoder):
 
 
 class _TextEncoder(nn.Module):
-    def __init__(self, sizes: Sizes, vocabulary: int) -> None:
+    def __init__(self, sizes: Sizes, vocab_size: int) -> None:
         super().__init__()
         width, epsilon = sizes.text_width, 1e-12
-        self.token_embedding = nn.Embedding(vocabulary, width)
-        self.positional_embedding = nn.Parameter(torch.empty(sizes.context, width))
+        self.token_embedding = nn.Embedding(vocab_size, width)
+        self.positional_embedding = nn.Parameter(torch.empty(sizes.max_tokens, width))
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(
                 width,
@@ -81,13 +82,13 @@ class _TextEncoder(nn.Module):
         hidden = self.token_embedding(ids) + self.positional_embedding[: ids.shape[1]]
         for layer in self.layers:
             hidden = layer(hidden, src_key_padding_mask=mask == 0)
-        # The end token has the highest number, and the first one stands for the text.
+        # Pool at the first end-of-text token, which has the highest ID.
         pooled: Tensor = self.ln_final(hidden[range(len(ids)), ids.argmax(dim=1)])
         return pooled
 
 
 class _Network(nn.Module):
-    def __init__(self, sizes: Sizes, vocabulary: int) -> None:
+    def __init__(self, sizes: Sizes, vocab_size: int) -> None:
         super().__init__()
         self.image = DaVit(
             depths=sizes.depths,
@@ -99,7 +100,7 @@ class _Network(nn.Module):
             named_blocks=True,
             num_classes=0,
         )
-        self.text = _TextEncoder(sizes, vocabulary)
+        self.text = _TextEncoder(sizes, vocab_size)
         self.image_projection = nn.Parameter(torch.empty(sizes.widths[-1], sizes.projection))
         self.lang_projection = nn.Parameter(torch.empty(sizes.text_width, sizes.projection))
 
@@ -112,7 +113,7 @@ def _load(sizes: Sizes, tensors: dict[str, Tensor]) -> _Network:
     return network.eval()
 
 
-class _Gate(nn.Module):
+class _DropPath(nn.Module):
     """Stochastic depth on one residual branch. The caller says which images keep the branch."""
 
     kept: Tensor
@@ -125,12 +126,12 @@ class _Gate(nn.Module):
         return branch * (self.kept.view(-1, 1, 1) / (1 - self.rate))
 
 
-def _add_gates(encoder: nn.Module, last_rate: float) -> list[_Gate]:
-    """Gate both branches of every block, at a rate that rises evenly from 0 to `last_rate`."""
+def _add_drops(encoder: nn.Module, last_rate: float) -> list[_DropPath]:
+    """Add `_DropPath` to both branches of every block. Rates rise linearly to `last_rate`."""
     blocks = [one for one in encoder.modules() if isinstance(one, SpatialBlock | ChannelBlock)]
-    gates = []
+    drops = []
     for block, rate in zip(blocks, np.linspace(0, last_rate, len(blocks)).tolist(), strict=True):
         for branch in ("drop_path1", "drop_path2"):
-            gates.append(_Gate(rate))
-            block.add_module(branch, gates[-1])
-    return gates
+            drops.append(_DropPath(rate))
+            block.add_module(branch, drops[-1])
+    return drops

@@ -23,7 +23,7 @@ _FIXED = {
     "AUG.INTERPOLATION": "bicubic",
     "TEST.CENTER_CROP": False,
 }
-"""The published settings that the network takes for granted."""
+"""The published settings that the network hard-codes."""
 
 _RENAMES = {
     r"^image_encoder\.convs\.0\.proj": "image.stem.conv",
@@ -45,25 +45,25 @@ _RENAMES = {
 }
 
 
-def _at(path: str) -> Any:
+def _field(path: str) -> Any:
     return Field(validation_alias=AliasPath(*path.split(".")))
 
 
 class Sizes(BaseModel):
-    image_size: tuple[int, int] = _at("IMAGE_ENCODER.IMAGE_SIZE")
-    mean: tuple[float, float, float] = _at("IMAGE_ENCODER.IMAGE_MEAN")
-    std: tuple[float, float, float] = _at("IMAGE_ENCODER.IMAGE_STD")
-    depths: tuple[int, ...] = _at(f"{_IMAGE}.DEPTHS")
-    widths: tuple[int, ...] = _at(f"{_IMAGE}.DIM_EMBED")
-    heads: tuple[int, ...] = _at(f"{_IMAGE}.NUM_HEADS")
-    groups: tuple[int, ...] = _at(f"{_IMAGE}.NUM_GROUPS")
-    window: int = _at(f"{_IMAGE}.WINDOW_SIZE")
-    drop_rate: float = _at(f"{_IMAGE}.DROP_PATH_RATE")
-    context: int = _at("LANG_ENCODER.CONTEXT_LENGTH")
-    text_width: int = _at("LANG_ENCODER.WIDTH")
-    text_heads: int = _at("LANG_ENCODER.HEADS")
-    text_layers: int = _at("LANG_ENCODER.LAYERS")
-    projection: int = _at("UNICL_MODEL.DIM_PROJECTION")
+    image_size: tuple[int, int] = _field("IMAGE_ENCODER.IMAGE_SIZE")
+    mean: tuple[float, float, float] = _field("IMAGE_ENCODER.IMAGE_MEAN")
+    std: tuple[float, float, float] = _field("IMAGE_ENCODER.IMAGE_STD")
+    depths: tuple[int, ...] = _field(f"{_IMAGE}.DEPTHS")
+    widths: tuple[int, ...] = _field(f"{_IMAGE}.DIM_EMBED")
+    heads: tuple[int, ...] = _field(f"{_IMAGE}.NUM_HEADS")
+    groups: tuple[int, ...] = _field(f"{_IMAGE}.NUM_GROUPS")
+    window: int = _field(f"{_IMAGE}.WINDOW_SIZE")
+    drop_rate: float = _field(f"{_IMAGE}.DROP_PATH_RATE")
+    max_tokens: int = _field("LANG_ENCODER.CONTEXT_LENGTH")
+    text_width: int = _field("LANG_ENCODER.WIDTH")
+    text_heads: int = _field("LANG_ENCODER.HEADS")
+    text_layers: int = _field("LANG_ENCODER.LAYERS")
+    projection: int = _field("UNICL_MODEL.DIM_PROJECTION")
 
 
 def read_sizes(file: Path) -> Sizes:

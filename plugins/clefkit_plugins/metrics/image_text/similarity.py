@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from clefkit.api import Evaluation, Reporter
 from clefkit_plugins.metrics.hub import fetch_model
-from clefkit_plugins.metrics.image_text.base import ImageTextMetric, image_score
+from clefkit_plugins.metrics.image_text.base import ImageTextMetric
 
 if TYPE_CHECKING:
     from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 _RELEASE = "2024.09.27"
 _CONFIG = "config.yaml"
 _TOKENIZER = "language_model/clip_tokenizer_4.16.2"
-_WEIGHTS = "vision_model/medimageinsigt-v1.0.0.pt"  # So spelt. Safetensors, with both encoders.
+# The misspelt name is the published one. The file is safetensors, and holds both encoders.
+_WEIGHTS = "vision_model/medimageinsigt-v1.0.0.pt"
 
 
 class Similarity(ImageTextMetric):
@@ -22,7 +23,7 @@ class Similarity(ImageTextMetric):
     name = "similarity"
 
     model: str = "lion-ai/MedImageInsights"
-    """A name on the hub, or a folder with the same files."""
+    """MedImageInsight: a name on the hub, or a folder with the same files."""
     stochastic_depth: bool = True
     """Skip layers of the image encoder at random, as the organisers do by leaving it in training
     mode. The draw is fixed for each image. Turn it off for the model's noise-free value."""
@@ -30,11 +31,8 @@ class Similarity(ImageTextMetric):
     """Give an empty caption 0, as the organisers do from 2026. In 2025 they embedded it like any
     other, and gave 1 if the reference was empty too."""
 
-    def model_sources(self) -> dict[str, str]:
-        return {"model": self.model}
-
-    def _settle_empty(self, values: Iterable[float], evaluation: Evaluation[str]) -> list[float]:
-        rows = zip(super()._settle_empty(values, evaluation), evaluation.predicted, strict=True)
+    def _score_empty(self, values: Iterable[float], evaluation: Evaluation[str]) -> list[float]:
+        rows = zip(super()._score_empty(values, evaluation), evaluation.predicted, strict=True)
         return [0.0 if self.zero_if_empty and not caption else value for value, caption in rows]
 
     def load_encoder(self, reporter: Reporter) -> "DualEncoder":
@@ -54,10 +52,3 @@ class Similarity(ImageTextMetric):
             weights=folder / _WEIGHTS,
             stochastic_depth=self.stochastic_depth,
         )
-
-    def compare_with(
-        self, encoder: "DualEncoder", evaluation: Evaluation[str], reporter: Reporter
-    ) -> Iterable[float]:
-        images = self.embed_images(encoder, evaluation, reporter)
-        captions = self.embed_texts(encoder, evaluation.predicted, reporter)
-        return map(float, image_score(images, captions))

@@ -1,7 +1,7 @@
 """Opens a MedCAT model pack and sets it up as the organisers do.
 
 They use MedCAT 1, which cannot be installed beside transformers 5. MedCAT 2 reads its packs, with
-one known difference: it misses a word that is a whole name if its lemma only begins a longer one.
+one known difference: it misses a one-word concept name whose lemma only begins a longer name.
 """
 
 import io
@@ -51,7 +51,7 @@ def load_concept_finder(pack: Path, reporter: Reporter) -> Callable[[str], froze
     if not wanted:
         # To MedCAT, an empty filter would mean every concept.
         raise UnavailableError(f"{pack} has no UMLS semantic types. Use the full UMLS model pack.")
-    # Filtering afterwards would differ: a concept left out must not hide one that it overlaps.
+    # Filtering afterwards would differ: an excluded concept could hide one that it overlaps.
     cat.config.components.linking.filters.cuis = wanted
 
     def concepts_in(text: str) -> frozenset[str]:
@@ -64,7 +64,7 @@ def _load(pack: Path, reporter: Reporter) -> Any:
     if not pack.exists():
         raise UnavailableError(f"There is no MedCAT pack at {pack}. Name its zip or its folder.")
     try:
-        import spacy  # noqa: F401  (MedCAT would miss it only after reading the whole pack.)
+        import spacy  # noqa: F401  (Without it, MedCAT fails only after reading the whole pack.)
         from medcat import __version__ as version
         from medcat.cat import CAT
     except ImportError as error:
