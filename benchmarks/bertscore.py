@@ -4,8 +4,8 @@
     python benchmarks/bertscore.py DATA_FOLDER
 
 Each time covers loading the model from its folder, idf, encoding and matching, on one device.
-Imports, the download and a first small call are outside it for both. bert-score gets all pairs in
-one call, at its default batch size. Each side has its own process, as clefkit tunes the allocator.
+Imports, the download and a warm-up call are not timed. bert-score gets all pairs in one call, at
+its default batch size. Each side has its own process, as clefkit tunes the memory allocator.
 """
 
 import argparse
@@ -31,7 +31,7 @@ from clefkit_plugins.metrics.text import clean
 
 MODEL = "FacebookAI/roberta-base"
 LAYER = 10
-TARGETS = {"nothing cached": 1.8, "references cached": 3.5}
+CASES = ("nothing cached", "references cached")
 WARM_UP = (["chest ct", "knee mri"], ["a liver cyst", "the spine"])
 
 Texts = Sequence[str]
@@ -75,11 +75,11 @@ def one_round(side: str, model: Path, *texts: Texts) -> dict[str, tuple[float, l
     if side == "bert-score":
         return {side: timed(partial(with_bert_score, model, *texts))}
     with tempfile.TemporaryDirectory() as cache:
-        return {name: timed(partial(with_clefkit, model, *texts, Path(cache))) for name in TARGETS}
+        return {name: timed(partial(with_clefkit, model, *texts, Path(cache))) for name in CASES}
 
 
 def fastest(model: Path, texts: tuple[Texts, Texts], rounds: int) -> dict[str, tuple]:
-    """The sides take turns, so that a slow spell of the machine touches both."""
+    """The sides take turns, so that a change in the machine's speed affects both."""
     spawn, results = multiprocessing.get_context("spawn"), []
     with ProcessPoolExecutor(1, spawn) as theirs, ProcessPoolExecutor(1, spawn) as ours:
         for pairs in [WARM_UP, *[texts] * rounds]:
@@ -105,12 +105,12 @@ def main() -> None:
     print(f"{arguments.pairs:,} pairs, {MODEL}, {best_device()}, {torch.get_num_threads()} threads")
     their_seconds, their_values = best["bert-score"]
     print(f"{'bert-score':28}{their_seconds:7.1f} s")
-    for name, target in TARGETS.items():
+    for name in CASES:
         seconds, values = best[name]
         difference = max(abs(a - b) for a, b in zip(values, their_values, strict=True))
         print(
-            f"{'clefkit, ' + name:28}{seconds:7.1f} s {their_seconds / seconds:5.2f}x as fast "
-            f"(target {target}x), largest difference {difference:.1e}"
+            f"{'clefkit, ' + name:28}{seconds:7.1f} s {their_seconds / seconds:5.2f}x as fast, "
+            f"largest difference {difference:.1e}"
         )
 
 

@@ -22,10 +22,10 @@ Labels = dict[str, list[str]]
 
 
 def draw_labels(rows: int, seed: int) -> Labels:
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     return {
-        f"ImageCLEFmedical_Caption_2026_valid_{row}": chance.sample(MANUAL, chance.randint(1, 2))
-        + chance.sample(OTHERS[: chance.choice((20, 2600))], chance.randint(0, 4))
+        f"ImageCLEFmedical_Caption_2026_valid_{row}": rng.sample(MANUAL, rng.randint(1, 2))
+        + rng.sample(OTHERS[: rng.choice((20, 2600))], rng.randint(0, 4))
         for row in range(rows)
     }
 
