@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from clefkit.api import ImageFile, Reporter
 from clefkit.api.pixels import decode
-from clefkit.data.duplicates import NEAR, find_duplicates, sketch
+from clefkit.data.duplicates import NEAR_COSINE, find_duplicates, sketch
 from clefkit.data.ids import is_image_name
 
 SIZES = {"train": 96_000, "valid": 19_000, "test": 15_000}
@@ -51,18 +51,18 @@ def count_copies_found(folder):
         image = decode(folder / name)
         original = sketch(image)
         for label, alter in ALTERATIONS.items():
-            found[label] += int(original @ sketch(alter(image)) >= NEAR)
+            found[label] += int(original @ sketch(alter(image)) >= NEAR_COSINE)
     for label, count in found.items():
         print(f"{label:<26} {count} of {len(names)}")
 
 
 def time_search():
     """Every pair is compared, so random sketches take as long as real ones."""
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     width = len(sketch(Image.new("L", (1, 1))))
     vectors, images = {}, {}
     for split, size in SIZES.items():
-        rows = vectors[split] = chance.standard_normal((size, width), dtype=np.float32)
+        rows = vectors[split] = rng.standard_normal((size, width), dtype=np.float32)
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
         images[split] = [
             ImageFile(id=str(n), path=Path(), digest=f"{split}{n}") for n in range(size)

@@ -10,7 +10,9 @@ class TaskTraits:
     member_kind: str
     """The kind of plugin that predicts from images. With an `s`, its key in a recipe."""
     label_is_text: bool
-    """A caption is one text. Concepts are a set, and come with names and manual labels."""
+    """True for a caption, which is one text. False for concepts, which are a set of CUIs."""
+    extra_tables: tuple[str, ...]
+    """The kinds of table that a data set may have for this task, besides its labels."""
     separator: str
     """Joins a label that is stored as a list."""
     unlabelled: str
@@ -19,7 +21,7 @@ class TaskTraits:
     untuned_ensembler: str
     """An ensembler that needs no predictions for the tune split."""
     images_per_part: int
-    """Predictions are cached, and shared out among processes, in parts of this size."""
+    """Predictions are cached, and divided among processes, in parts of this many images."""
 
     @property
     def empty_label(self) -> Label:
@@ -30,6 +32,7 @@ TASKS: dict[Task, TaskTraits] = {
     "concepts": TaskTraits(
         member_kind="tagger",
         label_is_text=False,
+        extra_tables=("manual_concepts", "concept_names", "attribution"),
         separator=";",
         unlabelled="Images with no concept",
         usual_ensembler="union",
@@ -39,6 +42,7 @@ TASKS: dict[Task, TaskTraits] = {
     "captions": TaskTraits(
         member_kind="captioner",
         label_is_text=True,
+        extra_tables=("attribution",),
         separator=" ",
         unlabelled="Blank captions",
         usual_ensembler="consensus",

@@ -1,4 +1,4 @@
-"""`clefkit.toml`, and where the data is."""
+"""Reads `clefkit.toml`, and works out which data folder and files it configures."""
 
 import os
 import tomllib
@@ -45,9 +45,9 @@ def configured_data(data: PathLike | None) -> Path | None:
 
 
 def configured_files(data: Path, *, own_only: bool = False) -> Files:
-    """Return `[files]` of the data folder's `clefkit.toml` and, over it, the working directory's.
+    """Merge the `[files]` of `clefkit.toml` in the data folder and in the working directory.
 
-    The second does not count where its `data` names another folder, or with `own_only`.
+    The working directory's win, but are ignored with `own_only` or if its `data` is another folder.
     """
     files = located(read_config(data).files, data)
     config = Config() if own_only else read_config(Path.cwd())

@@ -4,14 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clefkit.api import Example, ImageFile, Reporter
-from clefkit.api.records import Label
+from clefkit.api import Example, ImageFile, Label, Reporter
 from clefkit.data.discovery.doubts import doubts_of
-from clefkit.data.discovery.folder import DataFolder, joined
+from clefkit.data.discovery.folder import DataFolder, join_labels
 from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.rows import Rows
 from clefkit.data.discovery.sources import require_training_files
-from clefkit.data.discovery.splits import SplitImages
+from clefkit.data.discovery.split_finder import SplitImages
 from clefkit.data.ids import name_some
 from clefkit.data.scan import scan_images
 from clefkit.data.tables.findings import bullets
@@ -21,7 +20,7 @@ from clefkit.errors import ClefkitError
 
 @dataclass(frozen=True)
 class ImageSet:
-    """A split's images in official order. One that cannot be read has an empty digest."""
+    """A split's images in official order. An unreadable image has an empty digest."""
 
     images: tuple[ImageFile, ...] = ()
     labels: Mapping[str, Label] = field(default_factory=dict)
@@ -57,9 +56,9 @@ class Inspection:
     bad_images: list[str] = field(default_factory=list)
 
     def labels(self, tables: Sequence[Rows]) -> dict[str, Label]:
-        labels, repeated = joined(tables)
+        labels, repeated = join_labels(tables)
         for rows in tables:
-            # A table that pools train and valid is met twice.
+            # A table that pools train and valid is inspected twice, so skip known faults.
             self.faults += [one for one in gold_faults(rows.table) if one not in self.faults]
             for doubt in gold_doubts(rows.table):
                 self.reporter.warn(doubt)
@@ -69,26 +68,25 @@ class Inspection:
     def images(
         self, ids: Collection[str], files: Mapping[str, Sequence[Path]], folder: Path
     ) -> tuple[ImageFile, ...]:
-        """`folder` is where the images that have no file were expected."""
+        """Decode the images of `ids`. Messages name `folder` as the place of a missing image."""
         paths = {image_id: files[image_id][0] for image_id in ids if image_id in files}
         scans = scan_images(list(paths.values()), self.cache, self.reporter)
+        images = []
         for image_id in ids:
-            if image_id not in paths:
+            if (path := paths.get(image_id)) is None:
                 self.bad_images.append(f"{image_id} has no image in {folder}")
-            elif len(files[image_id]) > 1:
-                names = " and ".join(path.name for path in files[image_id])
-                place = paths[image_id].parent
-                self.faults.append(f"{place}: repeated ID: {names} are both {image_id}")
-            elif fault := scans[paths[image_id]].fault:
-                self.bad_images.append(f"{paths[image_id]} cannot be decoded: {fault}")
-        return tuple(
-            ImageFile(id=image_id, path=paths[image_id], digest=scans[paths[image_id]].digest)
-            if image_id in paths
-            else ImageFile(id=image_id, path=folder / image_id, digest="")
-            for image_id in ids
-        )
+                images.append(ImageFile(id=image_id, path=folder / image_id, digest=""))
+                continue
+            if len(files[image_id]) > 1:
+                names = " and ".join(file.name for file in files[image_id])
+                self.faults.append(f"{path.parent}: repeated ID: {names} are both {image_id}")
+            elif fault := scans[path].fault:
+                self.bad_images.append(f"{path} cannot be decoded: {fault}")
+            images.append(ImageFile(id=image_id, path=path, digest=scans[path].digest))
+        return tuple(images)
 
     def conclude(self, skip_bad_images: bool, subject: str = "The data") -> None:
+        """Raise one error that lists every fault, if there is any."""
         faults = self.faults + ([] if skip_bad_images else self.bad_images)
         if not faults:
             return
@@ -103,15 +101,20 @@ def load_dataset(
     folder: DataFolder, *, skip_bad_images: bool, manual_splits: Sequence[str] = ("valid",)
 ) -> DataSet:
     require_training_files(folder)
-    inspection = Inspection(folder.cache.root, folder.cache.reporter)
+    reporter = folder.cache.reporter
+    inspection = Inspection(folder.cache.root, reporter)
     dataset = DataSet(
         train=labelled_split(folder, "train", inspection, "train" in manual_splits),
         valid=labelled_split(folder, "valid", inspection, "valid" in manual_splits),
         test=_test_split(folder, inspection),
     )
     inspection.conclude(skip_bad_images)
-    for warning in [*doubts_of(folder), *_doubts(dataset)]:
-        folder.cache.reporter.warn(warning)
+    for warning in doubts_of(folder):
+        reporter.warn(warning)
+    if skipped := dataset.train.unreadable:
+        reporter.warn(f"Training goes without images that cannot be read: {name_some(skipped)}.")
+    if not dataset.test.images:
+        reporter.warn("The data has no test images, so the run has no submission.")
     return dataset
 
 
@@ -121,14 +124,14 @@ def labelled_split(
     if not (tables := folder.rows(split)):
         return ImageSet()
     labels, manual = inspection.labels(tables), None
-    if with_manual and folder.task == "concepts" and folder.rows(split, "manual_concepts"):
-        manual = inspection.labels(folder.rows(split, "manual_concepts"))
+    if with_manual and (manual_tables := folder.manual_rows(split)):
+        manual = inspection.labels(manual_tables)
     found = folder.images(split)
     if found.unlisted:
         inspection.reporter.warn(
             f"Images with no row in {found.listed_in} are not used: {name_some(found.unlisted)}."
         )
-    return ImageSet(_inspected(found, folder, inspection), labels, manual, found.ids)
+    return ImageSet(_scan_split(found, folder.root, inspection), labels, manual, found.ids)
 
 
 def _test_split(folder: DataFolder, inspection: Inspection) -> ImageSet:
@@ -141,22 +144,11 @@ def _test_split(folder: DataFolder, inspection: Inspection) -> ImageSet:
             f"Test images that {found.listed_in} does not list get no row: "
             f"{name_some(found.unlisted)}."
         )
-    return ImageSet(_inspected(found, folder, inspection), tracks=found.ids)
+    return ImageSet(_scan_split(found, folder.root, inspection), tracks=found.ids)
 
 
-def _inspected(
-    found: SplitImages, folder: DataFolder, inspection: Inspection
-) -> tuple[ImageFile, ...]:
-    return inspection.images(found.ids, found.paths(found.ids), [*found.places, folder.root][0])
-
-
-def _doubts(dataset: DataSet) -> list[str]:
-    doubts = []
-    if skipped := dataset.train.unreadable:
-        doubts.append(f"Training goes without images that cannot be read: {name_some(skipped)}.")
-    if not dataset.test.images:
-        doubts.append("The data has no test images, so the run has no submission.")
-    return doubts
+def _scan_split(found: SplitImages, root: Path, inspection: Inspection) -> tuple[ImageFile, ...]:
+    return inspection.images(found.ids, found.paths(found.ids), [*found.places, root][0])
 
 
 def _example(image: ImageFile, label: Label) -> Example:

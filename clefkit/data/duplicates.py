@@ -1,4 +1,4 @@
-"""Finds the images that are the same picture, though perhaps resized or compressed again."""
+"""Finds duplicate images, also resized or recompressed ones, by the cosine of their sketches."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +16,10 @@ from clefkit.store.steps import StepCache
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-NEAR = 0.9
-"""The least cosine between the sketches of two near duplicates."""
-SAME = 0.98
-"""The least cosine at which one is surely the other, resized or compressed again."""
+NEAR_COSINE = 0.9
+"""From this cosine up, `data check` lists two images as near duplicates."""
+COPY_COSINE = 0.98
+"""From this cosine up, an image is surely a resized or recompressed copy of the other."""
 
 _REVISION = 1
 _SIDE = 16
@@ -30,7 +30,7 @@ Vectors = NDArray[np.float32]
 
 @dataclass(frozen=True, kw_only=True)
 class Duplicate:
-    """An image, and the one most like it in an earlier split, or earlier in its own."""
+    """An image and its closest match, in an earlier split or earlier in the same split."""
 
     split: str
     id: str
@@ -44,7 +44,7 @@ class Duplicate:
 
 
 def sketch(image: "Image") -> Vectors:
-    """Return where a thumbnail is lighter or darker than its neighbourhood, as a unit vector."""
+    """Return a unit vector of the local contrast at each pixel of a 16 x 16 grey thumbnail."""
     from PIL.Image import Resampling
 
     thumbnail = image.convert("L").resize((2 * _SIDE, 2 * _SIDE), Resampling.BILINEAR)
@@ -55,18 +55,18 @@ def sketch(image: "Image") -> Vectors:
     return np.asarray(vector / max(float(np.linalg.norm(vector)), 1), dtype=np.float32)
 
 
-def sketches(images: Sequence[ImageFile], made: Mapping[str, Vectors], cache: StepCache) -> Vectors:
-    """Return a row for each image. `made` holds, by digest, those that need no decoding."""
+def sketches(images: Sequence[ImageFile], done: Mapping[str, Vectors], cache: StepCache) -> Vectors:
+    """Return the images' sketches as rows. `done` holds those already computed, by digest."""
 
-    def one(image: ImageFile) -> Vectors:
-        return made[image.digest] if image.digest in made else sketch(image.open())
+    def sketch_of(image: ImageFile) -> Vectors:
+        return done[image.digest] if image.digest in done else sketch(image.open())
 
     def work(folder: Path, step: Context) -> None:
         rows = np.empty((len(images), _SIDE**2), dtype=np.float32)
         pool = ThreadPoolExecutor()
         try:
             with step.progress("Sketching images", len(images)) as advance:
-                for at, row in enumerate(pool.map(one, images)):
+                for at, row in enumerate(pool.map(sketch_of, images)):
                     rows[at] = row
                     advance(1)
         finally:
@@ -80,21 +80,21 @@ def sketches(images: Sequence[ImageFile], made: Mapping[str, Vectors], cache: St
 def find_duplicates(
     images: Mapping[str, Sequence[ImageFile]], vectors: Mapping[str, Vectors], reporter: Reporter
 ) -> list[Duplicate]:
-    """Name one match for each image and split, so that n copies give n pairs and not n²."""
+    """Return each image's best match in each split, so that n copies give n pairs and not n²."""
     found = []
     for earlier, later in combinations_with_replacement(images, 2):
         within = earlier == later
         with reporter.progress(f"Comparing {later} with {earlier}", len(images[later])) as advance:
             nearest = {}
             for row, other, similarity in _nearest(vectors[later], vectors[earlier], within):
-                if similarity >= NEAR:
+                if similarity >= NEAR_COSINE:
                     nearest[row] = other, min(round(similarity, 4), 1.0)
                 advance(1)
-        first = {image.digest: row for row, image in reversed(list(enumerate(images[earlier])))}
+        first_row = {one.digest: row for row, one in reversed(list(enumerate(images[earlier])))}
         for row, image in enumerate(images[later]):
-            exact = image.digest in first and not (within and first[image.digest] == row)
+            exact = image.digest in first_row and not (within and first_row[image.digest] == row)
             if exact or row in nearest:
-                other, similarity = (first[image.digest], 1.0) if exact else nearest[row]
+                other, similarity = (first_row[image.digest], 1.0) if exact else nearest[row]
                 found.append(
                     Duplicate(
                         split=later,
@@ -107,13 +107,13 @@ def find_duplicates(
                         similarity=similarity,
                     )
                 )
-    return sorted(found, key=lambda one: (one.split == one.other_split, -one.similarity))
+    return sorted(found, key=lambda pair: (pair.split == pair.other_split, -pair.similarity))
 
 
 def find_copies(
     images: Sequence[ImageFile], known: Sequence[Sequence[ImageFile]], cache: StepCache
 ) -> NDArray[np.bool_]:
-    """Say of each image whether one of the known splits has the same picture."""
+    """Return a mask of the images that have a copy in one of the `known` splits."""
 
     def work(folder: Path, step: Context) -> None:
         digests = {image.digest for split in known for image in split}
@@ -121,17 +121,20 @@ def find_copies(
         keys = np.concatenate([sketches(split, {}, cache) for split in known])
         with step.progress("Looking for copies", len(images)) as advance:
             for row, _, similarity in _nearest(sketches(images, {}, cache), keys, within=False):
-                is_copy[row] |= similarity >= SAME
+                is_copy[row] |= similarity >= COPY_COSINE
                 advance(1)
         np.save(folder / "copies.npy", is_copy)
 
-    pixels = [[image.digest for image in split] for split in (images, *known)]
-    step = cache.run("copies", {"revision": _REVISION, "least": SAME, "images": pixels}, work)
-    return np.asarray(np.load(step.folder / "copies.npy"))
+    all_digests = [[image.digest for image in split] for split in (images, *known)]
+    key = {"revision": _REVISION, "least": COPY_COSINE, "images": all_digests}
+    return np.asarray(np.load(cache.run("copies", key, work).folder / "copies.npy"))
 
 
 def _nearest(queries: Vectors, keys: Vectors, within: bool) -> Iterator[tuple[int, int, float]]:
-    """Compare every pair, a block of rows at a time, so that memory grows only linearly."""
+    """Yield each query's row, its nearest key's row and their cosine.
+
+    Queries go in blocks, so memory grows linearly. With `within`, only earlier rows are keys.
+    """
     for start in range(0, len(queries) if len(keys) else 0, _BLOCK):
         end = start + _BLOCK
         cosines = queries[start:end] @ (keys[:end] if within else keys).T

@@ -1,4 +1,4 @@
-"""`--extra-train`: labelled images from outside, which join the train split only."""
+"""`--extra-train`: labelled images from another data set, added to the train split only."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -12,6 +12,7 @@ from clefkit.data.discovery.sources import as_lines, sources_of
 from clefkit.data.duplicates import find_copies
 from clefkit.data.tables.findings import bullets
 from clefkit.store.manifest import ExtraRecord
+from clefkit.tasks import TASKS
 
 
 def load_extra(
@@ -21,7 +22,7 @@ def load_extra(
     concepts: Collection[str],
     skip_bad_images: bool,
 ) -> tuple[list[Example], ExtraRecord]:
-    """Return the folder's train and valid images, less those that copy one of the `known`."""
+    """Return the folder's train and valid examples, less the copies of `known` images."""
     cache = folder.cache
     inspection = Inspection(cache.root, cache.reporter)
     splits = [labelled_split(folder, split, inspection) for split in ("train", "valid")]
@@ -34,7 +35,7 @@ def load_extra(
     ]
     is_copy = find_copies(examples, known, cache)
     new = [examples[at] for at in np.flatnonzero(~is_copy)]
-    kept = _with_concepts(new, set(concepts)) if folder.task == "concepts" else new
+    kept = new if TASKS[folder.task].label_is_text else _with_concepts(new, set(concepts))
     record = ExtraRecord(
         path=str(folder.root),
         added=len(kept),
@@ -50,7 +51,7 @@ def load_extra(
 
 
 def _with_concepts(examples: Sequence[Example], concepts: set[str]) -> list[Example]:
-    """An image with none of the main set's concepts would teach a model to predict nothing."""
+    """Keep only these concepts. Drop images left with none: they would teach empty predictions."""
     narrowed = (
         replace(one, concepts=tuple(cui for cui in one.concepts if cui in concepts))
         for one in examples

@@ -1,4 +1,4 @@
-"""Image IDs: their form, their official order and the year that they name."""
+"""Image IDs: their pattern, their official order and the year that they name."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 
-_NAMED_IN_WARNING = 10
+_IDS_SHOWN = 10
 # ROCOv2's IDs hold the year of that data set, which is not an edition's.
 _CHALLENGE_YEAR = re.compile(r"ImageCLEF\D*?_(20\d\d)_", re.IGNORECASE)
 
@@ -30,8 +30,8 @@ def in_official_order(ids: Iterable[str]) -> list[str]:
     return sorted(ids, key=key)
 
 
-def form_of(image_id: str) -> str:
-    """Return what the IDs of one split have in common: all but their numbers."""
+def id_pattern(image_id: str) -> str:
+    """Return the ID with each number replaced by 0. The IDs of one split share this pattern."""
     return re.sub(r"\d+", "0", image_id)
 
 
@@ -39,12 +39,12 @@ def odd_ones_out(ids: Sequence[str]) -> list[str]:
     """Return the IDs that look like a header, a row number or a piece of a caption."""
     if len(ids) > 1 and all(image_id == str(at) for at, image_id in enumerate(ids)):
         return list(ids)
-    forms = [form_of(image_id) for image_id in ids]
-    usual, count = Counter(forms).most_common(1)[0]
+    patterns = [id_pattern(image_id) for image_id in ids]
+    usual, count = Counter(patterns).most_common(1)[0]
     return [
         image_id
-        for image_id, form in zip(ids, forms, strict=True)
-        if " " in image_id or (2 * count >= len(ids) and form != usual)
+        for image_id, pattern in zip(ids, patterns, strict=True)
+        if " " in image_id or (2 * count >= len(ids) and pattern != usual)
     ]
 
 
@@ -54,5 +54,5 @@ def year_in(ids: Iterable[str]) -> str | None:
 
 
 def name_some(ids: Sequence[str]) -> str:
-    more = len(ids) - _NAMED_IN_WARNING
-    return ", ".join(ids[:_NAMED_IN_WARNING]) + (f" and {more:,} more" if more > 0 else "")
+    more = len(ids) - _IDS_SHOWN
+    return ", ".join(ids[:_IDS_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

@@ -1,4 +1,4 @@
-"""The 75/10/15 split of the 2023 paper, whose valid is drawn from all labelled images."""
+"""`split.scheme=merged`: the 75/10/15 split of Kaliosis et al. (2023), with a redrawn valid."""
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -9,11 +9,11 @@ from clefkit.api import ImageFile
 from clefkit.data.dataset import DataSet, ImageSet
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import tracks_chosen
-from clefkit.data.discovery.rows import Rows, divide_ids, rows_of
-from clefkit.data.discovery.splits import SplitImages
+from clefkit.data.discovery.rows import Rows, rows_with_ids, tracks_by_id
+from clefkit.data.discovery.split_finder import SplitImages
 from clefkit.data.discovery.table_file import Kind
 from clefkit.data.ids import in_official_order, name_some
-from clefkit.data.splits import MERGED_VALID_SHARE, draw
+from clefkit.data.splits import MERGED_VALID_SHARE, hold_out
 from clefkit.errors import ClefkitError
 from clefkit.store.runs import VALID_GOLD, VALID_MANUAL_GOLD
 
@@ -27,31 +27,32 @@ def redraw_valid(dataset: DataSet, seed: int) -> DataSet:
     manual = {**(train.manual or {}), **(valid.manual or {})}
     by_id = {image.id: image for image in (*train.readable, *valid.readable)}
     pool = [by_id[image_id] for image_id in in_official_order(by_id)]
-    rest, drawn = draw(pool, max(1, round(MERGED_VALID_SHARE * len(pool))), ["valid", seed])
+    rest, drawn = hold_out(pool, max(1, round(MERGED_VALID_SHARE * len(pool))), ["valid", seed])
     rest += [image for image in (*train.images, *valid.images) if not image.digest]
 
     def labelled(images: list[ImageFile]) -> ImageSet:
         ids = [image.id for image in images]
-        curated = {key: manual[key] for key in ids if key in manual}
-        own = {key: labels[key] for key in ids}
-        return ImageSet(tuple(images), own, curated or None, {key: tracks[key] for key in ids})
+        own_manual = {key: manual[key] for key in ids if key in manual}
+        own_labels = {key: labels[key] for key in ids}
+        own_tracks = {key: tracks[key] for key in ids}
+        return ImageSet(tuple(images), own_labels, own_manual or None, own_tracks)
 
     return replace(dataset, train=labelled(rest), valid=labelled(drawn))
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergedFolder(DataFolder):
-    """A data folder as a run with this split sees it. The run keeps the labels of its valid."""
+    """A data folder under the merged scheme. The valid labels come from the run's folder."""
 
     run: Path
 
     @classmethod
     def of(cls, folder: DataFolder, run: Path) -> Self:
-        return cls(**_arguments(folder), run=run)
+        return cls(**_init_arguments(folder), run=run)
 
     @cached_property
     def official(self) -> DataFolder:
-        return DataFolder(**_arguments(self))
+        return DataFolder(**_init_arguments(self))
 
     def rows(self, split: str, kind: Kind | None = None) -> list[Rows]:
         if split != "valid":
@@ -60,14 +61,13 @@ class MergedFolder(DataFolder):
         if (file := self.listing.file(self.run / name)) is None:
             return []
         table = file.read(kind or self.task)
-        subsets = divide_ids(table.labels).items()
-        tracks = {image_id: track for (_, track), ids in subsets for image_id in ids}
-        # The data's own tracks may be told by its folders, which the run's copy has lost.
-        for one in ("train", "valid"):
-            for rows in self.official.rows(one):
-                tracks |= rows.tracks
+        tracks = tracks_by_id(table.labels)
+        # The data's folders may name the tracks, and the run's copy of the labels has no folders.
+        for rows in self.official.rows("train") + self.official.rows("valid"):
+            tracks |= rows.tracks
         wanted = tracks_chosen(self.track or "both")
-        return [rows_of(file, table, {key: one for key, one in tracks.items() if one in wanted})]
+        tracks = {image_id: track for image_id, track in tracks.items() if track in wanted}
+        return [rows_with_ids(file, table, tracks)]
 
     def images(self, split: str) -> SplitImages:
         if split != "valid":
@@ -80,5 +80,5 @@ class MergedFolder(DataFolder):
         )
 
 
-def _arguments(folder: DataFolder) -> dict[str, Any]:
+def _init_arguments(folder: DataFolder) -> dict[str, Any]:
     return {one.name: getattr(folder, one.name) for one in fields(DataFolder) if one.init}

@@ -1,4 +1,4 @@
-"""Decodes every image before training, and remembers the result for files that have not changed."""
+"""Decodes every image before training, and caches the pixel hashes of unchanged files."""
 
 import hashlib
 import json
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 _INDEX_FORMAT = 2
 """Raise it whenever the decoder gives other pixels for some file."""
 
-Visit = Callable[[str, "Image"], None]
-"""Gets a freshly decoded image after its digest, in a worker thread."""
+Visitor = Callable[[str, "Image"], None]
+"""Called in a worker thread with the digest and the pixels of each newly decoded image."""
 
 
 class Scan(NamedTuple):
@@ -32,25 +32,25 @@ class Scan(NamedTuple):
 
 
 def scan_images(
-    paths: Sequence[Path], cache: Path, reporter: Reporter, visit: Visit | None = None
+    paths: Sequence[Path], cache: Path, reporter: Reporter, visit: Visitor | None = None
 ) -> dict[Path, Scan]:
     by_folder: dict[Path, list[Path]] = {}
     for path in paths:
         by_folder.setdefault(path.parent, []).append(path)
     scans: dict[Path, Scan] = {}
-    for folder, some in by_folder.items():
-        scans |= _scan_folder(folder, some, cache, reporter, visit)
+    for folder, in_folder in by_folder.items():
+        scans |= _scan_folder(folder, in_folder, cache, reporter, visit)
     return scans
 
 
 def _scan_folder(
-    folder: Path, paths: Sequence[Path], cache: Path, reporter: Reporter, visit: Visit | None
+    folder: Path, paths: Sequence[Path], cache: Path, reporter: Reporter, visit: Visitor | None
 ) -> dict[Path, Scan]:
     index_file = cache / "image-index" / f"{digest([_INDEX_FORMAT, str(folder)])}.json"
     index = _read_index(index_file)
-    before = {path: stamp_of(path) for path in paths}
-    stamps = {path: _entry(path, stamp) for path, stamp in before.items()}
-    scans = {path: Scan(index[stamp], "") for path, stamp in stamps.items() if stamp in index}
+    stamps = {path: stamp_of(path) for path in paths}
+    keys = {path: _index_key(path, stamp) for path, stamp in stamps.items()}
+    scans = {path: Scan(index[key], "") for path, key in keys.items() if key in index}
     if pending := [path for path in paths if path not in scans]:
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
         try:
@@ -61,17 +61,17 @@ def _scan_folder(
                     advance(1)
         finally:
             pool.shutdown(cancel_futures=True)
-            sound = {stamps[path]: scan.digest for path, scan in scans.items() if not scan.fault}
+            good = {keys[path]: scan.digest for path, scan in scans.items() if not scan.fault}
             # The folder may also hold another split, whose entries stay.
             names = {path.name for path in paths}
             kept = {key: one for key, one in index.items() if key.partition("/")[0] not in names}
-            write_bytes(index_file, json.dumps(kept | sound).encode())
+            write_bytes(index_file, json.dumps(kept | good).encode())
     for path, scan in scans.items():
-        remember(path, scan.digest, None if scan.fault else before[path])
+        remember(path, scan.digest, None if scan.fault else stamps[path])
     return scans
 
 
-def _entry(path: Path, stamp: Stamp | None) -> str:
+def _index_key(path: Path, stamp: Stamp | None) -> str:
     return "/".join([path.name, *map(str, stamp)]) if stamp else ""
 
 
@@ -82,7 +82,7 @@ def _read_index(path: Path) -> dict[str, str]:
         return {}  # The index only saves time, so without it every image is decoded again.
 
 
-def _scan(path: Path, visit: Visit | None) -> Scan:
+def _scan(path: Path, visit: Visitor | None) -> Scan:
     from PIL import UnidentifiedImageError  # Most scoring needs no Pillow.
 
     if not is_image_name(path.name):

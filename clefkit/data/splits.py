@@ -1,4 +1,4 @@
-"""Divides the labelled images. Pixels and a seed decide, so copies stay together."""
+"""Draws the tune split and the folds by seeded pixel hashes, so exact copies stay together."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,10 +21,10 @@ class SplitOptions(BaseModel):
     scheme: Literal["official", "merged"] = "official"
     """`merged` pools the official train and valid, and draws 15% of them as a new valid."""
     tune: float = Field(default=0.1, gt=0, lt=1)
-    """The share that is held out for tuning: of the official training set, or of the pool."""
+    """The share held out for tuning: of the official train, or with `merged` of all labelled."""
     seed: int = 0
     folds: int = Field(default=1, ge=1)
-    """Make this many members of each, which stop early on one fold and train on the others."""
+    """Fit each member once per fold: it stops early on that fold and trains on the others."""
     final: bool = False
     """Fit the members once more, on all labelled images, for the submission."""
 
@@ -35,16 +35,16 @@ class SplitOptions(BaseModel):
         return self
 
 
-def draw(images: Sequence[F], count: int, salt: object) -> tuple[list[F], list[F]]:
-    """Return the rest, and `count` images or a few more, each in their given order."""
+def hold_out(images: Sequence[F], count: int, salt: object) -> tuple[list[F], list[F]]:
+    """Return the rest and `count` held-out images, in order. Exact copies can add a few."""
     copies = Counter(image.digest for image in images)
     drawn: set[str] = set()
-    for pixels in _shuffled(images, salt):
+    for image_digest in _shuffled_digests(images, salt):
         if count <= 0:
             break
-        drawn.add(pixels)
-        count -= copies[pixels]
-    return _part(images, drawn)
+        drawn.add(image_digest)
+        count -= copies[image_digest]
+    return _partition(images, drawn)
 
 
 def train_and_tune(
@@ -52,7 +52,7 @@ def train_and_tune(
 ) -> tuple[list[Example], list[Example]]:
     share = options.tune / (1 - MERGED_VALID_SHARE if options.scheme == "merged" else 1)
     ordered = sorted(examples, key=lambda example: example.id)
-    train, tune = draw(ordered, max(1, round(share * len(examples))), options.seed)
+    train, tune = hold_out(ordered, max(1, round(share * len(examples))), options.seed)
     if len(train) < 2:
         raise ClefkitError(
             f"The training set has {len({one.digest for one in examples})} different usable "
@@ -62,18 +62,18 @@ def train_and_tune(
 
 
 def fold(images: Sequence[F], number: int, folds: int) -> tuple[list[F], list[F]]:
-    """Return the other folds, and the one with this number, from 0."""
-    shuffled = _shuffled(images, "folds")
+    """Return the images of the other folds, and those of fold `number`, counted from 0."""
+    shuffled = _shuffled_digests(images, "folds")
     if len(shuffled) < 2 * folds:
         raise ClefkitError(f"{len(shuffled)} different images are too few for {folds} folds.")
-    return _part(images, set(shuffled[number::folds]))
+    return _partition(images, set(shuffled[number::folds]))
 
 
-def _shuffled(images: Sequence[ImageFile], salt: object) -> list[str]:
-    return sorted({image.digest for image in images}, key=lambda pixels: digest([salt, pixels]))
+def _shuffled_digests(images: Sequence[ImageFile], salt: object) -> list[str]:
+    return sorted({image.digest for image in images}, key=lambda one: digest([salt, one]))
 
 
-def _part(images: Sequence[F], drawn: set[str]) -> tuple[list[F], list[F]]:
+def _partition(images: Sequence[F], drawn: set[str]) -> tuple[list[F], list[F]]:
     return (
         [image for image in images if image.digest not in drawn],
         [image for image in images if image.digest in drawn],

@@ -1,4 +1,4 @@
-"""A small data set with both tracks, and the 2026 download's way of laying it out."""
+"""A small data set with both tracks, and helpers that lay it out as the downloads do."""
 
 import csv
 import io
@@ -26,9 +26,9 @@ class Item:
 
 
 def picture(seed, side=48):
-    blots = np.random.default_rng(seed).integers(0, 256, (8, 8), dtype=np.uint8)
+    noise = np.random.default_rng(seed).integers(0, 256, (8, 8), dtype=np.uint8)
     buffer = io.BytesIO()
-    Image.fromarray(blots).resize((side, side)).save(buffer, "PNG")
+    Image.fromarray(noise).resize((side, side)).save(buffer, "PNG")
     return buffer.getvalue()
 
 
@@ -99,7 +99,7 @@ def download_2026(root="d", zipped=False):
 
 
 def by_split(root, some=ORIGINAL):
-    """The layout of 2024."""
+    """Write a folder and tables for each split, as in 2024."""
     root = Path(root)
     for split in SIZES:
         images(root / split, of(some, split))

@@ -1,4 +1,4 @@
-"""The figures by which Kaliosis et al. (2023, section 2) describe the challenge's labels."""
+"""Statistics of the labels, as in section 2 of Kaliosis et al. (2023)."""
 
 import re
 from collections import Counter
@@ -49,7 +49,7 @@ class ConceptStatistics:
     most_per_image: int
     commonest: list[CommonConcept]
     long_tail: list[Band]
-    """The concepts, by the number of images that have them."""
+    """A histogram of the concepts, by their number of images."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,15 +57,15 @@ class CaptionStatistics:
     images: int
     distinct: int
     unique_share: float
-    """The distinct captions over all captions."""
+    """The number of distinct captions divided by the number of captions."""
     fewest_words: int
     median_words: float
     mean_words: float
     most_words: int
     lengths: list[Band]
-    """The captions, by their number of words."""
+    """A histogram of the captions, by their number of words."""
     commonest: dict[str, int]
-    """Among the captions that stand more than once."""
+    """Only captions that occur more than once."""
     commonest_words: dict[str, int]
     """In lower case, without numbers, single letters and stop words."""
 

@@ -37,8 +37,8 @@ def fetch_data(name: str, folder: PathLike, *, reporter: Reporter | None = None)
     reporter = reporter or Reporter()
     with explaining_full_disk(target), zenodo.connect() as client:
         record = zenodo.read_record(client, _RECORDS[name], reporter)
-        reporter.note(_terms(record))
-        kept = [file for file in record.files if _is_there(file, target, reporter)]
+        reporter.note(_licence_note(record))
+        kept = [file for file in record.files if _already_downloaded(file, target, reporter)]
         wanted = [file for file in record.files if file not in kept]
         target.mkdir(parents=True, exist_ok=True)
         _require_room(wanted, target)
@@ -59,7 +59,7 @@ def fetch_data(name: str, folder: PathLike, *, reporter: Reporter | None = None)
     )
 
 
-def _terms(record: zenodo.Record) -> str:
+def _licence_note(record: zenodo.Record) -> str:
     licence = record.licence or "the record names none, so read its page before you use the data"
     terms = f"{record.title}\nhttps://doi.org/{record.doi}\nLicence: {licence}."
     if any(file.name == _IMAGE_LICENCES for file in record.files):
@@ -67,12 +67,12 @@ def _terms(record: zenodo.Record) -> str:
     return terms
 
 
-def _is_there(file: zenodo.RecordFile, folder: Path, reporter: Reporter) -> bool:
+def _already_downloaded(file: zenodo.RecordFile, folder: Path, reporter: Reporter) -> bool:
     path = folder / file.name
     if not path.exists():
         return False
     reporter.note(f"Verifying {file.name}, which is already there.")
-    if not file.is_at(path):
+    if not file.matches(path):
         raise ClefkitError(
             f"{path} is not the record's file of that name, and clefkit will not overwrite it. "
             "Move it away, or name another folder."
@@ -83,7 +83,7 @@ def _is_there(file: zenodo.RecordFile, folder: Path, reporter: Reporter) -> bool
 def _require_room(files: list[zenodo.RecordFile], folder: Path) -> None:
     # Images hardly compress, so a zip takes about its own size again when it is unpacked.
     needed = sum(
-        file.size * (2 if file.name.endswith(".zip") else 1) - file.bytes_held(folder)
+        file.size * (2 if file.name.endswith(".zip") else 1) - file.bytes_received(folder)
         for file in files
     )
     if needed > (free := shutil.disk_usage(folder).free):

@@ -1,4 +1,4 @@
-"""A record of Zenodo's REST API (developers.zenodo.org), and the download of its files."""
+"""Reads a record through Zenodo's REST API (developers.zenodo.org), and downloads its files."""
 
 import hashlib
 import time
@@ -19,7 +19,7 @@ SERVER = "https://zenodo.org"
 MEGABYTE = 10**6
 
 _PAUSES = (2, 10, 30, 60)
-"""Seconds before each further try. They outlast the rate limit, which counts by the minute."""
+"""Seconds to wait before each retry. Together they outlast the per-minute rate limit."""
 
 
 class RecordFile(BaseModel):
@@ -29,18 +29,18 @@ class RecordFile(BaseModel):
     checksum: str = Field(pattern=r"^(md5:)?[0-9a-f]{32}$")
     url: str = Field(validation_alias=AliasPath("links", "self"), pattern=r"^https?://")
 
-    def is_at(self, path: Path) -> bool:
+    def matches(self, path: Path) -> bool:
         if path.stat().st_size != self.size:
             return False
         with path.open("rb") as file:
             found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
         return found.hexdigest() == self.checksum.removeprefix("md5:")
 
-    def unfinished(self, folder: Path) -> Path:
+    def partial_path(self, folder: Path) -> Path:
         return folder / f".{self.name}.partial"
 
-    def bytes_held(self, folder: Path) -> int:
-        path = self.unfinished(folder)
+    def bytes_received(self, folder: Path) -> int:
+        path = self.partial_path(folder)
         return path.stat().st_size if path.exists() else 0
 
 
@@ -52,7 +52,7 @@ class Record(BaseModel):
 
 
 def connect() -> httpx2.Client:
-    # A byte range of a compressed answer would not be a range of the file.
+    # With compression, a byte range of the response would not be that range of the file.
     headers = {"Accept-Encoding": "identity", "User-Agent": "clefkit"}
     try:
         return httpx2.Client(headers=headers, follow_redirects=True, timeout=60)
@@ -65,11 +65,11 @@ def connect() -> httpx2.Client:
 def read_record(client: httpx2.Client, number: int, reporter: Reporter) -> Record:
     url = f"{SERVER}/api/records/{number}"
 
-    def ask() -> bytes:
+    def request() -> bytes:
         return client.get(url, headers={"Accept": "application/json"}).raise_for_status().content
 
     try:
-        return Record.model_validate_json(_persist(ask, url, lambda: 0, reporter))
+        return Record.model_validate_json(_retry(request, url, lambda: 0, reporter))
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"])) or "the answer"
@@ -80,12 +80,12 @@ def read_record(client: httpx2.Client, number: int, reporter: Reporter) -> Recor
 
 
 def download(client: httpx2.Client, file: RecordFile, folder: Path, reporter: Reporter) -> None:
-    """Go on from the bytes already held. The file gets its name only once its checksum is right."""
-    unfinished = file.unfinished(folder)
+    """Resume from the bytes on disk. The file gets its final name once its checksum matches."""
+    unfinished = file.partial_path(folder)
     unfinished.touch()
-    attempt = partial(_append_rest, client, file, folder, reporter)
-    _persist(attempt, file.url, partial(file.bytes_held, folder), reporter)
-    if not file.is_at(unfinished):
+    attempt = partial(_resume, client, file, folder, reporter)
+    _retry(attempt, file.url, partial(file.bytes_received, folder), reporter)
+    if not file.matches(unfinished):
         unfinished.unlink()
         raise ClefkitError(
             f"{file.name} does not match the record's checksum, and was discarded. "
@@ -94,45 +94,45 @@ def download(client: httpx2.Client, file: RecordFile, folder: Path, reporter: Re
     unfinished.replace(folder / file.name)
 
 
-def _append_rest(client: httpx2.Client, file: RecordFile, folder: Path, reporter: Reporter) -> None:
-    held = file.bytes_held(folder)
-    if held >= file.size:
+def _resume(client: httpx2.Client, file: RecordFile, folder: Path, reporter: Reporter) -> None:
+    received = file.bytes_received(folder)
+    if received >= file.size:
         return
-    headers = {"Range": f"bytes={held}-"} if held else {}
+    headers = {"Range": f"bytes={received}-"} if received else {}
     with client.stream("GET", file.url, headers=headers) as response:
         response.raise_for_status()
-        if held and response.status_code != httpx2.codes.PARTIAL_CONTENT:
-            reporter.note(f"The server cannot resume {file.name}, so it starts again.")
-            held = 0
+        if received and response.status_code != httpx2.codes.PARTIAL_CONTENT:
+            reporter.note(f"The server cannot resume {file.name}, so its download restarts.")
+            received = 0
         with (
-            file.unfinished(folder).open("ab" if held else "wb") as copy,
+            file.partial_path(folder).open("ab" if received else "wb") as copy,
             reporter.progress(f"{file.name}, in MB", max(1, file.size // MEGABYTE)) as advance,
         ):
-            advance(held // MEGABYTE)
+            advance(received // MEGABYTE)
             for chunk in response.iter_bytes():
                 copy.write(chunk)
-                advance((held + len(chunk)) // MEGABYTE - held // MEGABYTE)
-                held += len(chunk)
-                if held > file.size:
+                advance((received + len(chunk)) // MEGABYTE - received // MEGABYTE)
+                received += len(chunk)
+                if received > file.size:
                     return
-    if held < file.size:
-        raise httpx2.ReadError(f"the answer ended after {held:,} of {file.size:,} bytes")
+    if received < file.size:
+        raise httpx2.ReadError(f"the answer ended after {received:,} of {file.size:,} bytes")
 
 
-def _persist(attempt: Callable[[], T], url: str, held: Callable[[], int], reporter: Reporter) -> T:
-    """Try again after a passing fault, for as long as the tries get further."""
-    failures, furthest = 0, held()
+def _retry(call: Callable[[], T], url: str, received: Callable[[], int], reporter: Reporter) -> T:
+    """Retry after transient errors. The retry count resets whenever `received()` has grown."""
+    failures, furthest = 0, received()
     while True:
         try:
-            return attempt()
+            return call()
         except httpx2.HTTPStatusError as error:
             status = error.response.status_code
-            cause, passing = f"the server answered {status}", status == 429 or status >= 500
+            cause, transient = f"the server answered {status}", status == 429 or status >= 500
         except httpx2.HTTPError as error:
-            cause, passing = str(error).rstrip(".") or type(error).__name__, True
-        if held() > furthest:
-            failures, furthest = 0, held()
-        if not passing or failures == len(_PAUSES):
+            cause, transient = str(error).rstrip(".") or type(error).__name__, True
+        if received() > furthest:
+            failures, furthest = 0, received()
+        if not transient or failures == len(_PAUSES):
             raise ClefkitError(
                 f"{url} could not be fetched: {cause}. What has arrived is kept: "
                 "repeat the command to go on."

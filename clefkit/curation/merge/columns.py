@@ -15,11 +15,11 @@ _FILE_HEADING = re.compile(r"id|image ?(id|name|index)?|file ?(name)?|path")
 _LABEL_HEADING = re.compile(r"(finding )?labels?|findings?|class(es)?|tags?|concepts?|cuis?")
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null")
 _FAILED_FORMULA = re.compile(r"#(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!|#NAME\?")
-_WORDS = {**dict.fromkeys((*_MISSING, "false", "no"), 0), "true": 1, "yes": 1}
+_FLAG_OF_WORD = {**dict.fromkeys((*_MISSING, "false", "no"), 0), "true": 1, "yes": 1}
 
 
 def plain_name(name: str) -> str:
-    """Return the form in which two spellings of a name are equal."""
+    """Normalise a name's case, underscores and spaces, for comparison."""
     return " ".join(name.casefold().replace("_", " ").split())
 
 
@@ -32,7 +32,7 @@ def file_column(sheet: Sheet, stated: str | None) -> str:
         if 2 * sum(map(is_image_name, cells)) > len(cells)
     ] or [name for name in sheet.columns if _FILE_HEADING.fullmatch(plain_name(name))]
     if len(found) != 1:
-        raise _undecided(sheet, "names the image files", "files=COLUMN")
+        raise _unclear_column(sheet, "names the image files", "files=COLUMN")
     return found[0]
 
 
@@ -45,7 +45,7 @@ def label_columns(sheet: Sheet, files: str, stated: str | None, reporter: Report
     flagged = [name for name in others if _is_mostly_flags(sheet.columns[name])]
     chosen = headed or flagged or others
     if len(chosen) != 1 and (headed or not flagged):
-        raise _undecided(sheet, "holds the labels", "labels=COLUMN,COLUMN")
+        raise _unclear_column(sheet, "holds the labels", "labels=COLUMN,COLUMN")
     unused = [name for name in others if name not in chosen]
     reporter.note(
         f"{sheet.path.name}: labels from {name_some(chosen)}"
@@ -55,19 +55,19 @@ def label_columns(sheet: Sheet, files: str, stated: str | None, reporter: Report
 
 
 def read_labels(
-    sheet: Sheet, column: str, separator: str | None, to: Reporter, *, alone: bool
+    sheet: Sheet, column: str, separator: str | None, reporter: Reporter, *, alone: bool
 ) -> list[list[str]]:
-    """Return the names or CUIs that one column, perhaps the only one of labels, gives each row."""
+    """Return each row's labels from one column. `alone` says that it is the only label column."""
     cells = sheet.columns[column]
     holds_classes = alone and separator is not None and None in map(_flag, cells)
     is_text = holds_classes or _LABEL_HEADING.fullmatch(plain_name(column))
     if _is_mostly_flags(cells) and not is_text:
-        return _read_flags(sheet, column, to)
+        return _read_flags(sheet, column, reporter)
     if separator is None:
         texts = [cell for cell in cells if not _is_list(cell)]
         separator = next((mark for mark in "|;," if any(mark in text for text in texts)), "|")
         if separator == ",":
-            to.note(f"{sheet.path.name}: commas part the labels. If not, add separator=|.")
+            reporter.note(f"{sheet.path.name}: commas separate labels. If not, add separator=|.")
     labels = []
     for line, cell in zip(sheet.lines, cells, strict=True):
         if _FAILED_FORMULA.fullmatch(cell):
@@ -123,8 +123,8 @@ def _is_list(cell: str) -> bool:
 
 
 def _flag(cell: str) -> int | None:
-    if (word := cell.lower()) in _WORDS:
-        return _WORDS[word]
+    if (word := cell.lower()) in _FLAG_OF_WORD:
+        return _FLAG_OF_WORD[word]
     try:
         number = float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
     except ValueError:
@@ -133,7 +133,7 @@ def _flag(cell: str) -> int | None:
 
 
 def _is_mostly_flags(cells: Sequence[str]) -> bool:
-    """One mistyped cell must be an error, and not turn a column of flags into something else."""
+    """Flags are 1, 0 and -1. A majority suffices, so that one mistyped cell gives an error."""
     filled = [cell for cell in cells if cell.lower() not in _MISSING]
     return 2 * sum(_flag(cell) is not None for cell in filled) > len(filled)
 
@@ -146,7 +146,7 @@ def _column(sheet: Sheet, stated: str) -> str:
     return stated if stated in matches else matches[0]
 
 
-def _undecided(sheet: Sheet, what: str, option: str) -> ClefkitError:
+def _unclear_column(sheet: Sheet, what: str, option: str) -> ClefkitError:
     return ClefkitError(
         f"It is not clear which column of {sheet.path} {what}. Say so, as in "
         f"{sheet.path.name}:{option}. Its columns are: {', '.join(sheet.columns)}."

@@ -1,12 +1,11 @@
-"""Merges multi-label image sets into one data folder, as for the medical encoder of CSIRO.
+"""Merges multi-label image sets into one data folder, as CSIRO did to pretrain its encoder.
 
-Nicolson et al., AEHRC CSIRO at ImageCLEFmed Caption 2021, 3.2.1.
+Nicolson et al., AEHRC CSIRO at ImageCLEFmed Caption 2021, section 3.2.1.
 """
 
-import csv
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +15,7 @@ from clefkit.curation.merge.sets import LabelledSet, read_set
 from clefkit.curation.merge.vocabulary import Vocabulary
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.tables.findings import bullets
-from clefkit.data.tables.writer import write_table
+from clefkit.data.tables.writer import write_csv, write_table
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.reporters import WarningLog
 from clefkit.store.files import explaining_full_disk
@@ -32,7 +31,7 @@ class MergedSet:
     images: int
     concepts: int
     skipped: int
-    """The rows that had no image."""
+    """How many rows had no image."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +78,7 @@ def merge_data(
         _require_images(read, skip_bad_images, cache.reporter)
         vocabulary = Vocabulary(read)
         images: dict[Path, _Image] = {}
-        summaries = [_add(one, at + 1, images, vocabulary) for at, one in enumerate(read)]
+        summaries = [_add_set(one, at + 1, images, vocabulary) for at, one in enumerate(read)]
         codes = {code for image in images.values() for code in image.codes}
         folder = Path(staging, "merged")
         copied = _link_images(images, folder / "train", cache)
@@ -112,20 +111,20 @@ def _require_images(sets: Sequence[LabelledSet], skip: bool, reporter: Reporter)
             raise ClefkitError(f"No image of {one.path} has a label.")
 
 
-def _add(
-    one: LabelledSet, number: int, images: dict[Path, _Image], vocabulary: Vocabulary
+def _add_set(
+    source: LabelledSet, number: int, images: dict[Path, _Image], vocabulary: Vocabulary
 ) -> MergedSet:
-    """Add a set's images. A file that stands in several rows or sets gets all their labels."""
-    distinct = dict.fromkeys(label for _, labels in one.rows for label in labels)
-    codes = {label: vocabulary.code(label, one) for label in distinct}
-    for path, labels in one.rows:
-        new = _Image(f"set{number}_{len(images) + 1:07}", one.path)
+    """Add a set's images. A file that appears in several rows or sets gets all their labels."""
+    distinct = dict.fromkeys(label for _, labels in source.rows for label in labels)
+    codes = {label: vocabulary.code(label, source) for label in distinct}
+    for path, labels in source.rows:
+        new = _Image(f"set{number}_{len(images) + 1:07}", source.path)
         images.setdefault(path, new).codes.update(codes[label] for label in labels)
     return MergedSet(
-        path=one.path,
-        images=len({path for path, _ in one.rows}),
+        path=source.path,
+        images=len({path for path, _ in source.rows}),
         concepts=len(set(codes.values())),
-        skipped=len(one.missing),
+        skipped=len(source.missing),
     )
 
 
@@ -135,16 +134,16 @@ def _link_images(images: dict[Path, _Image], folder: Path, cache: StepCache) -> 
     with cache.reporter.progress("Linking images", len(images)) as advance:
         for path, image in images.items():
             link = folder / f"{image.id}{path.suffix.lower()}"
-            if not _link(path, link, lasting=not path.is_relative_to(cache.root)):
+            if not _link(path, link, allow_symlink=not path.is_relative_to(cache.root)):
                 shutil.copyfile(path, link)
                 copied += 1
             advance(1)
     return copied
 
 
-def _link(original: Path, link: Path, lasting: bool) -> bool:
-    """A hard link survives a move of the original, so a symbolic one is the second choice."""
-    for make in (link.hardlink_to, link.symlink_to) if lasting else (link.hardlink_to,):
+def _link(original: Path, link: Path, allow_symlink: bool) -> bool:
+    """Return whether a link was made. A hard link comes first, as it survives a move."""
+    for make in (link.hardlink_to, link.symlink_to) if allow_symlink else (link.hardlink_to,):
         with suppress(OSError):
             make(original.resolve())
             return True
@@ -157,14 +156,9 @@ def _write_tables(
     concepts = {image.id: tuple(sorted(image.codes)) for image in images.values()}
     write_table(folder / "train_concepts.csv", "concepts", concepts, SubmissionFormat())
     named = sorted((code, name) for code, name in names.items() if name)
-    _write_csv(folder / "cui_mapping.csv", [("CUI", "Canonical name"), *named])
+    write_csv(folder / "cui_mapping.csv", ("CUI", "Canonical name"), named)
     sources = [
         (image.id, image.source, path.name if path.is_relative_to(unpacked) else path)
         for path, image in images.items()
     ]
-    _write_csv(folder / "sources.csv", [("ID", "Set", "File"), *sources])
-
-
-def _write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+    write_csv(folder / "sources.csv", ("ID", "Set", "File"), sources)

@@ -27,11 +27,11 @@ _OPTIONS = ("files", "labels", "images", "separator")
 class LabelledSet:
     path: Path
     names: Mapping[str, str] = field(default_factory=dict)
-    """What the set calls its CUIs."""
+    """The set's name for each CUI."""
     rows: list[tuple[Path, list[str]]] = field(default_factory=list)
     """Each image file, with its labels: CUIs or names."""
     missing: list[str] = field(default_factory=list)
-    """Why each of the other rows has no image."""
+    """A message for each row that has no image."""
 
 
 def read_set(
@@ -54,11 +54,11 @@ def read_set(
 def _read_folder(
     root: Path, track: TrackChoice | None, encoding: str | None, cache: StepCache
 ) -> LabelledSet:
-    """Take only the training split, so that the folder's validation scores stay honest."""
+    """Read only the training split, so that the folder's valid images stay unseen."""
     files = configured_files(root, own_only=True)
     data = open_data(root, "concepts", cache, track=track, files=files, encoding=encoding)
     if track and not all(map(data.has_track, TRACKS)):
-        data = replace(data, track=None)  # The choice is for the sets that have both.
+        data = replace(data, track=None)  # `--track` applies only to sets with both tracks.
     require_training_files(data)
     if note := other_track_note(data):
         cache.reporter.note(f"{root}: {note}")
@@ -113,10 +113,10 @@ class _ImageFinder:
         for base in (self.root, self.root.parent) if "/" in name else (self.root,):
             if is_image_name(name) and (base / name).is_file():
                 return [base / name]
-        return self._below.get(name, [])
+        return self._by_name.get(name, [])
 
     @cached_property
-    def _below(self) -> dict[str, list[Path]]:
+    def _by_name(self) -> dict[str, list[Path]]:
         """The images at any depth, by their bare names with and without the ending."""
         index: dict[str, list[Path]] = {}
         for folder, folders, names in os.walk(self.root):

@@ -1,4 +1,4 @@
-"""A table of any columns, as other data sets ship them, by its headings."""
+"""Reads another data set's CSV file, whatever its columns, as cells by heading."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def read_sheet(path: Path, encoding: str | None, reporter: Reporter) -> Sheet:
 
 
 def _after_titles(cells: Cells) -> int:
-    """Return the first row that names an image, or that has the usual width and several cells."""
+    """Skip titles: find the first row with an image, or of the usual width with several cells."""
     widths = Counter(len(row) for row in cells.rows if len(row) > 1)
     usual = max(widths, key=widths.__getitem__, default=0)
     starts = (

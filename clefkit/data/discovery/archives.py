@@ -1,4 +1,4 @@
-"""Data that is still in its zips, unpacked so that no file can land outside its folder."""
+"""Lists and unpacks a zip of data. No file is ever written outside the target folder."""
 
 import errno
 import shutil
@@ -15,46 +15,38 @@ from clefkit.store.steps import StepCache
 class Archive:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._folders: dict[str, dict[str, zipfile.ZipInfo]] = {}
+        self.folders: dict[str, dict[str, zipfile.ZipInfo]] = {}
+        """The zip's entries, by folder and then by file name."""
         try:
             # Kept open: reading the list of 100,000 files again would take a second each time.
             self._zip = zipfile.ZipFile(path)
         except ZIP_ERRORS as error:
-            raise self._damaged(error) from error
+            raise damaged(path, error) from error
         except OSError as error:
             raise ClefkitError(f"{path} cannot be read: {error.strerror}.") from error
         for entry in self._zip.infolist():
             folder, _, name = entry.filename.replace("\\", "/").rpartition("/")
             if name and not name.startswith(".") and ":" not in name:
-                self._folders.setdefault(folder, {})[name] = entry
-
-    def folders(self) -> list[str]:
-        return sorted(self._folders)
-
-    def names(self, folder: str) -> list[str]:
-        return sorted(self._folders[folder])
-
-    def size(self, folder: str, name: str) -> int:
-        return self._folders[folder][name].file_size
+                self.folders.setdefault(folder, {})[name] = entry
 
     def unpack(self, folder: str, names: Sequence[str], cache: StepCache) -> Path:
-        """Return a folder with these files. Only bare names are used, so none can land outside."""
-        entries = {name: self._folders[folder][name] for name in names}
+        """Unpack files of one folder into the cache, under their bare names, and return where."""
+        entries = {name: self.folders[folder][name] for name in names}
 
         def work(target: Path, step: Context) -> None:
             size = self._require_room(entries.values(), target, "put --runs on another disk")
             if len(entries) > 1:
                 step.note(f"Unpacking {size / 1e6:,.0f} MB of {self.path.name} into the cache.")
-            home = target / self.path.stem
-            self._extract({home / name: entry for name, entry in entries.items()}, step)
+            paths = {target / self.path.stem / name: entry for name, entry in entries.items()}
+            self._extract(paths, step)
 
         key = {name: [entry.CRC, entry.file_size] for name, entry in entries.items()}
         step = cache.run("unpack", {"zip": self.path.stem, "files": key}, work)
         return step.folder / self.path.stem
 
     def unpack_in_place(self, reporter: Reporter) -> None:
-        """Write the files that are not yet beside the zip. None is overwritten."""
-        for folder in self._folders:
+        """Unpack beside the zip, skipping the files that are already there."""
+        for folder in self.folders:
             if folder.startswith("/") or ":" in folder or ".." in folder.split("/"):
                 raise ClefkitError(
                     f"{self.path} was not unpacked: its folder '{folder}' would lie outside "
@@ -62,7 +54,7 @@ class Archive:
                 )
         entries = {
             self.path.parent / folder / name: entry
-            for folder, files in self._folders.items()
+            for folder, files in self.folders.items()
             for name, entry in files.items()
         }
         missing = {path: entry for path, entry in entries.items() if not path.exists()}
@@ -100,8 +92,9 @@ class Archive:
                     advance(1)
         except (*ZIP_ERRORS, OSError) as error:
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-                raise  # A fault of the disk.
-            raise self._damaged(error) from error
+                raise  # The disk failed, not the zip.
+            raise damaged(self.path, error) from error
 
-    def _damaged(self, error: Exception) -> ClefkitError:
-        return ClefkitError(f"{self.path} is damaged or cut off ({error}). Download it again.")
+
+def damaged(path: Path, cause: object) -> ClefkitError:
+    return ClefkitError(f"{path} is damaged or cut off ({cause}). Download it again.")

@@ -1,4 +1,4 @@
-"""The files of one folder, on the disk or in a zip."""
+"""One folder, on the disk or in a zip: its files, its image IDs and the split that it names."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,24 +14,22 @@ from clefkit.store.steps import StepCache
 
 TABLE_ENDINGS = (".csv", ".tsv", ".txt")
 
-_UNREAD_IMAGE_ENDINGS = (
+_UNSUPPORTED_IMAGE_ENDINGS = (
     *(".avif", ".dcm", ".dicom", ".heic", ".j2k", ".jfif", ".jp2", ".jpe", ".jxl"),
     *(".nii", ".nii.gz", ".pgm", ".ppm"),
 )
-_NO_IMAGE_ENDINGS = (*TABLE_ENDINGS, ".json", ".md", ".npy", ".npz", ".pt", ".xml", ".zip")
+_NON_IMAGE_ENDINGS = (*TABLE_ENDINGS, ".json", ".md", ".npy", ".npz", ".pt", ".xml", ".zip")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Directory:
     path: Path
-    """As the user would name it. It may lead through a zip."""
+    """The path that messages show. It may lead through a zip, as in `dev.zip/images`."""
     parts: tuple[str, ...]
-    """The names of the folders that lead to it, which may tell its split and its track."""
+    """The folder names from the data folder down, which may tell the split and the track."""
     names: Sequence[str]
-
-    @property
-    def packed(self) -> bool:
-        return False
+    """The names of its files."""
+    packed = False
 
     @cached_property
     def split(self) -> str | None:
@@ -43,7 +41,7 @@ class Directory:
 
     @cached_property
     def unreadable(self) -> set[str]:
-        """The images whose only file has an ending that is not read."""
+        """The IDs of the images whose only file has an unsupported ending."""
         return {key for key, names in self.images.items() if not is_image_name(names[0])}
 
     @cached_property
@@ -52,14 +50,17 @@ class Directory:
 
     @cached_property
     def groups(self) -> list[tuple[str, Track, list[str]]]:
-        """The images' IDs in groups that differ only by number, with their prefix and track."""
+        """The prefix, track and IDs of each group of IDs that differ only in their last number."""
         groups = by_prefix(self.images)
         tracks = tracks_of(groups, self.parts)
         return [(prefix, tracks[prefix], ids) for prefix, ids in groups.items()]
 
+    def ids_in(self, track: Track) -> set[str]:
+        return {image_id for _, own, ids in self.groups if own == track for image_id in ids}
+
     @cached_property
     def image_folder(self) -> Path:
-        """Where the images lie on the disk. Packed ones are unpacked now."""
+        """The folder on the disk that holds the images. Packed images are unpacked now."""
         return self.unpack([name for name in self.names if is_image_name(name)])
 
     def unpack(self, names: Sequence[str]) -> Path:
@@ -70,7 +71,7 @@ class Directory:
         return self.path / name
 
     def size(self, name: str) -> int | None:
-        """Return a file's bytes, or None if they cannot be told."""
+        """Return a file's size in bytes, or None if it is unknown."""
         try:
             return (self.path / name).stat().st_size
         except OSError:
@@ -82,28 +83,25 @@ class ZipDirectory(Directory):
     archive: Archive
     folder: str
     cache: StepCache
-
-    @property
-    def packed(self) -> bool:
-        return True
+    packed = True
 
     def unpack(self, names: Sequence[str]) -> Path:
         return self.archive.unpack(self.folder, names, self.cache)
 
     def size(self, name: str) -> int:
-        return self.archive.size(self.folder, name)
+        return self.archive.folders[self.folder][name].file_size
 
 
-def shared_parts(directories: Sequence[Directory]) -> tuple[str, ...]:
-    """Return the names of the folders that lead to all of these."""
+def common_parts(directories: Sequence[Directory]) -> tuple[str, ...]:
+    """Return the leading folder names that all these directories share."""
     levels = zip(*(one.parts for one in directories), strict=False)
     return tuple(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def images_by_id(names: Iterable[str]) -> dict[str, tuple[str, ...]]:
-    """Return the file names of each image. Two files can claim one ID.
+    """Return the file names of each image ID. Several files can share an ID.
 
-    A file with an ending that is not read counts too if it is of an image format, or is numbered
+    A file with an unsupported ending counts too if it has an image format's ending, or is numbered
     like the images beside it. It is then reported as a fault, instead of being overlooked.
     """
     found: dict[str, tuple[str, ...]] = {}
@@ -112,12 +110,12 @@ def images_by_id(names: Iterable[str]) -> dict[str, tuple[str, ...]]:
         if is_image_name(name):
             image_id = name.rpartition(".")[0]
             found[image_id] = (*found[image_id], name) if image_id in found else (name,)
-        elif not name.lower().endswith(_NO_IMAGE_ENDINGS):
+        elif not name.lower().endswith(_NON_IMAGE_ENDINGS):
             others.append(name)
     prefixes = by_prefix(found) if others else {}
     for name in others:
         image_id = without_ending(name.removesuffix(".gz").rsplit(".", 1)[0])
         numbered_alike = image_id != (prefix := image_id.rstrip(digits)) and prefix in prefixes
-        if numbered_alike or name.lower().endswith(_UNREAD_IMAGE_ENDINGS):
+        if numbered_alike or name.lower().endswith(_UNSUPPORTED_IMAGE_ENDINGS):
             found.setdefault(image_id, (name,))
     return found

@@ -1,4 +1,4 @@
-"""What a user should know about the files that were taken, and those that were not."""
+"""Warnings about what discovery chose: skipped files, unused tables, tracks and odd test IDs."""
 
 from collections.abc import Collection, Iterator
 
@@ -6,17 +6,16 @@ from clefkit.data.discovery import names
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.ids import name_some
 
-# A download has one form of ID for each split and track.
-_MOST_FORMS = 4
+# A download has one ID prefix for each of train and valid in each of two tracks.
+_MAX_ID_PREFIXES = 4
 
 
 def doubts_of(folder: DataFolder) -> list[str]:
-    labelled = {
-        key for one in ("train", "valid") for rows in folder.rows(one) for key in rows.tracks
-    }
+    tables = folder.rows("train") + folder.rows("valid")
+    labelled = {image_id for rows in tables for image_id in rows.tracks}
     found = [
         *_passed_over(folder),
-        *_other_tables(folder, labelled),
+        *_unused_tables(folder, labelled),
         *_missing_tracks(folder),
         *_odd_test_ids(folder, labelled),
     ]
@@ -24,20 +23,21 @@ def doubts_of(folder: DataFolder) -> list[str]:
 
 
 def _passed_over(folder: DataFolder) -> Iterator[str]:
+    """Name a skipped file if a split is missing, it is unreadable, or its path names a split."""
     listing, complete = folder.listing, folder.rows("valid") and folder.images("test").ids
     for path, why in listing.passed_over.items():
         if not complete or path in listing.unreadable or names.split_in(*listing.short(path).parts):
             yield why
 
 
-def _other_tables(folder: DataFolder, labelled: Collection[str]) -> Iterator[str]:
-    """A layout's table wins over any other, which may be a whole download beside it."""
+def _unused_tables(folder: DataFolder, labelled: Collection[str]) -> Iterator[str]:
+    """Name the tables that a layout's table overrides: they may be a whole other download."""
     used = {rows.file.path for split in ("train", "valid") for rows in folder.rows(split)}
     if folder.files or folder.track or not folder.layout.table(folder.task, "train"):
         return
     for file in folder.listing.tables:
-        is_rival = folder.task in file.kinds and names.is_standard(file.stem)
-        if not is_rival or file.path in used or file.is_synthetic:
+        has_labels = folder.task in file.kinds and names.is_standard(file.stem)
+        if not has_labels or file.path in used or file.is_synthetic:
             continue
         if others := [one for one in file.read(folder.task).labels if one not in labelled]:
             yield (
@@ -53,28 +53,29 @@ def _missing_tracks(folder: DataFolder) -> Iterator[str]:
 
 
 def _odd_test_ids(folder: DataFolder, labelled: Collection[str]) -> Iterator[str]:
-    """With no list of the test images, only their numbers can tell of a lost or a stray one."""
+    """With no list of test IDs, only the IDs' pattern can reveal a missing or a stray image."""
     test, groups = folder.images("test"), names.by_prefix(labelled)
-    if test.lists or not groups or len(groups) > _MOST_FORMS:
+    if test.lists or not groups or len(groups) > _MAX_ID_PREFIXES:
         return
     data_sets = set(map(names.data_set_of, groups))
-    numbered_through = all(names.split_in(one) and not _gaps(one, groups[one]) for one in groups)
+    consecutive = all(names.split_in(one) and not _gaps(one, groups[one]) for one in groups)
     strays, gaps = [], []
     for prefix, ids in names.by_prefix(test.ids).items():
         if names.data_set_of(prefix) not in data_sets:
             strays += ids
-        elif numbered_through:
+        elif consecutive:
             gaps += _gaps(prefix, ids)
     if 0 < len(strays) < len(test.ids):
         yield f"Test images that are not named like the others also get a row: {name_some(strays)}."
     if gaps:
         yield (
-            "The test images' numbers have gaps, as those of train do not. The submission has no "
-            f"row for {name_some(gaps)}."
+            "The numbers in the test IDs have gaps, and those in the training IDs do not. "
+            f"The submission has no row for {name_some(gaps)}."
         )
 
 
 def _gaps(prefix: str, ids: Collection[str]) -> list[str]:
+    """Return the IDs that are missing between the lowest number and the highest."""
     numbers = {int(digits) for one in ids if (digits := one[len(prefix) :][:9])}
     if not numbers or max(numbers) - min(numbers) > 10 * len(numbers):
         return [f"many after {min(ids)}"] if numbers else []

@@ -1,15 +1,18 @@
-"""Finds the lists of a split's IDs, which give the official order and what must be there."""
+"""Finds the lists of a split's IDs, which give the official order and the images to expect.
+
+A list is a file such as `test_ids.csv`, or ROCO's table of IDs and file names. A stated list
+wins, then the layout's, then one whose path or IDs name the split.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from clefkit.data.discovery import names
-from clefkit.data.discovery.ambiguity import AmbiguityError
 from clefkit.data.discovery.layouts import LayoutFiles
 from clefkit.data.discovery.listing import Listing
 from clefkit.data.discovery.names import Track
-from clefkit.data.discovery.rows import divide_ids
-from clefkit.data.discovery.stated import StatedFiles
+from clefkit.data.discovery.rows import divide_ids, tracks_by_id
+from clefkit.data.discovery.stated import AmbiguityError, StatedFiles
 from clefkit.data.discovery.table_file import Kind, TableFile
 from clefkit.data.tables.lookups import attributions
 from clefkit.data.tables.reader import gold_faults
@@ -24,19 +27,19 @@ class IdList:
 
 
 @dataclass(frozen=True)
-class ListFinder:
+class IdListFinder:
     listing: Listing
     stated: StatedFiles
     layout: LayoutFiles
     follows_layout: bool
 
     def lists(self, split: str, tracks: Sequence[Track], others: Collection[str]) -> list[IdList]:
-        """`others` are the IDs of the other splits, which one table of file names may have too."""
+        """Return the split's lists. A table of file names loses the other splits' IDs, `others`."""
         chosen: dict[TableFile, tuple[IdList, list[Track]]] = {}
         for track in tracks:
-            for one in self._choose(split, track, others):
-                chosen.setdefault(one.file, (one, []))[1].append(track)
-        return [_of_tracks(one, own) for one, own in chosen.values()]
+            for listed in self._choose(split, track, others):
+                chosen.setdefault(listed.file, (listed, []))[1].append(track)
+        return [_keep_tracks(listed, wanted) for listed, wanted in chosen.values()]
 
     def layout_tracks(self) -> list[Track]:
         """Return the tracks among the test images that the layout names."""
@@ -49,33 +52,35 @@ class ListFinder:
         """Return each image's file name, where a table beside the labels gives one."""
         if named := self.layout.table("file_names", split):
             return named.cells().pairs()
-        for file in () if self.follows_layout else self._found("file_names", split):
-            if file.directory.path == table.directory.path:
-                return file.cells().pairs()
-        return {}
+        found = [] if self.follows_layout else self._found("file_names", split)
+        beside = [file for file in found if file.directory.path == table.directory.path]
+        return beside[0].cells().pairs() if beside else {}
 
     def attributed(self, track: Track, found: Collection[str]) -> list[str]:
-        """Return the IDs in the test split's own table of attributions, as it lists its images."""
+        """Return the test IDs in each table of attributions that has one of the `found` images."""
         files = self._found("attribution", "test") if found else []
         subsets = (divide_ids(attributions(file.cells()), file.parts) for file in files)
         listed = (one.get(("test", track), []) for one in subsets)
         return [key for ids in listed if any(one in found for one in ids) for key in ids]
 
     def _choose(self, split: str, track: Track, others: Collection[str]) -> list[IdList]:
-        def having(lists: Sequence[IdList]) -> list[IdList]:
+        def with_track(lists: Sequence[IdList]) -> list[IdList]:
             # A list with no readable row is kept, so that its faults are reported.
             return [one for one in lists if track in one.tracks.values() or not one.tracks]
 
-        stated = having([_id_list(file) for file in self.stated.tables("ids", split)])
-        named = having(self._in_layout(split, others))
-        if named := stated or (named if self.follows_layout else _of_split(named, split)):
+        stated = with_track([_id_list(file) for file in self.stated.tables("ids", split)])
+        named = with_track(self._in_layout(split, others))
+        if named := stated or (named if self.follows_layout else _only_of_split(named, split)):
             return named
         if self.follows_layout and self.layout.image_folders(split):
             return []
-        found = having(_of_split([_id_list(file) for file in self._found("ids", split)], split))
-        found = found or having([_mapped(one, others) for one in self._found("file_names", split)])
+        found = [_id_list(file) for file in self._found("ids", split)]
+        found = with_track(_only_of_split(found, split))
+        if not found:
+            tables = self._found("file_names", split)
+            found = with_track([_list_of_file_names(file, others) for file in tables])
         for other in found[1:]:
-            if _of_tracks(other, [track]).tracks != _of_tracks(found[0], [track]).tracks:
+            if _keep_tracks(other, [track]).tracks != _keep_tracks(found[0], [track]).tracks:
                 raise AmbiguityError(
                     f"Two lists that differ could be the {split} IDs: {found[0].file.path} and "
                     f"{other.file.path}.",
@@ -86,35 +91,30 @@ class ListFinder:
     def _in_layout(self, split: str, others: Collection[str]) -> list[IdList]:
         if file := self.layout.table("ids", split):
             return [_id_list(file)]
-        return [_mapped(file, others)] if (file := self.layout.table("file_names", split)) else []
+        file = self.layout.table("file_names", split)
+        return [_list_of_file_names(file, others)] if file else []
 
     def _found(self, kind: Kind, split: str) -> list[TableFile]:
         tables = (one for one in self.listing.tables if kind in one.kinds)
         return [one for one in tables if (names.split_in(*one.parts) or one.split_of_ids) == split]
 
 
-def _of_split(lists: Sequence[IdList], split: str) -> list[IdList]:
-    """A team's `test.txt` of training IDs is its own hold-out, and not the test split."""
+def _only_of_split(lists: Sequence[IdList], split: str) -> list[IdList]:
+    """Drop lists whose IDs name another split, such as a `test.txt` held out from train."""
     return [
-        one for one in lists if all(said in (split, None) for said, _ in divide_ids(one.tracks))
+        one for one in lists if all(named in (split, None) for named, _ in divide_ids(one.tracks))
     ]
 
 
 def _id_list(file: TableFile) -> IdList:
     table = file.read("ids")
-    return IdList(file, _with_tracks(list(table.labels), file), gold_faults(table, ids_only=True))
+    return IdList(file, tracks_by_id(table.labels, file.parts), gold_faults(table, ids_only=True))
 
 
-def _mapped(file: TableFile, others: Collection[str]) -> IdList:
+def _list_of_file_names(file: TableFile, others: Collection[str]) -> IdList:
     ids = [image_id for image_id in file.cells().pairs() if image_id and image_id not in others]
-    return IdList(file, _with_tracks(ids, file))
+    return IdList(file, tracks_by_id(ids, file.parts))
 
 
-def _with_tracks(ids: Sequence[str], file: TableFile) -> dict[str, Track]:
-    subsets = divide_ids(ids, file.parts).items()
-    tracks = {image_id: track for (_, track), some in subsets for image_id in some}
-    return {image_id: tracks[image_id] for image_id in ids}
-
-
-def _of_tracks(listed: IdList, tracks: Collection[Track]) -> IdList:
+def _keep_tracks(listed: IdList, tracks: Collection[Track]) -> IdList:
     return replace(listed, tracks={key: one for key, one in listed.tracks.items() if one in tracks})

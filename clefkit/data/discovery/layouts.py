@@ -1,4 +1,4 @@
-"""The files that an edition's `Layout` names. They win over any that a search finds."""
+"""Matches the glob patterns of an edition's `Layout`, on the disk and then in top-level zips."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class LayoutFiles:
         return None
 
     def image_folders(self, split: str) -> list[Directory]:
-        """Return them with the fullest first: an unzip may have stopped half way."""
+        """Return the matching folders, the fullest first: an unzip may have stopped half way."""
         patterns = self.patterns("images", split)
         on_disk = [path for one in patterns for path in self.glob(one) if path.is_dir()]
         found = [
@@ -50,17 +50,17 @@ class LayoutFiles:
         return sorted((one for one in found if one.images), key=lambda one: -len(one.images))
 
     def glob(self, pattern: str) -> list[Path]:
-        root, named = self.listing.root, PurePosixPath(pattern).parts
-        return sorted(
-            path
-            for path in root.glob(pattern)
-            if not any(
-                is_hidden(part) and part not in named for part in path.parts[len(root.parts) :]
-            )
-        )
+        """Return the matches, less the hidden ones that the pattern does not spell out."""
+        root, literal = self.listing.root, PurePosixPath(pattern).parts
+
+        def is_visible(path: Path) -> bool:
+            parts = path.parts[len(root.parts) :]
+            return all(part in literal or not is_hidden(part) for part in parts)
+
+        return sorted(filter(is_visible, root.glob(pattern)))
 
     def _in_zips(self, pattern: str) -> Iterator[ZipDirectory]:
-        """Yield the folders that would match, were a zip unpacked in place or under its name."""
+        """Yield the folders that would match if a zip were unpacked in place or under its name."""
         for file in self.glob("*.zip"):
             for directory in self.listing.zip(file):
                 places = (directory.folder, f"{file.stem}/{directory.folder}")

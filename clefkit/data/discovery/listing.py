@@ -1,4 +1,8 @@
-"""Lists the folders below a data folder, also those inside zips and Parquet files."""
+"""Lists every folder and table below a data folder, also inside zips and Parquet files.
+
+The walk skips hidden folders, clefkit's runs and Python environments. It chooses nothing: the
+finders pick from `Listing.directories` and `Listing.tables`.
+"""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -10,8 +14,8 @@ from pathlib import Path
 
 from clefkit.data.discovery import names
 from clefkit.data.discovery.archives import Archive
-from clefkit.data.discovery.directory import Directory, ZipDirectory, shared_parts
-from clefkit.data.discovery.parquet import by_split, open_parquet
+from clefkit.data.discovery.directory import Directory, ZipDirectory, common_parts
+from clefkit.data.discovery.parquet import group_shards, open_parquet
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.tables.text import checked_encoding
 from clefkit.errors import ClefkitError
@@ -21,9 +25,9 @@ from clefkit.store.steps import StepCache
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir", "lost+found"}
 _OTHER_ARCHIVES = (".7z", ".rar", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".csv.gz", ".tsv.gz")
 _OTHER_TABLES = (".arrow", ".json", ".jsonl", ".ods", ".xls", ".xlsx")
-# More are one text file for each image, and reading them all would take minutes.
+# A folder with more has one text file for each image, and reading them all would take minutes.
 _MOST_TABLES_IN_A_FOLDER = 200
-_SHOWN = 12
+_LINES_SHOWN = 12
 
 
 class Listing:
@@ -53,16 +57,16 @@ class Listing:
     @cached_property
     def all_directories(self) -> list[Directory]:
         found = [one for one in self.below(self.root) if one.names] if self._search else []
-        return _without_outer_folders(found)
+        return _ignore_wrapper_names(found)
 
     @cached_property
     def directories(self) -> list[Directory]:
-        """All that may hold data. Folders of a model's outputs are left out."""
+        """The folders that may hold data: all but those named like a model's output."""
         return [one for one in self.all_directories if not any(map(names.is_output, one.parts))]
 
     @cached_property
     def tables(self) -> list[TableFile]:
-        """The files with a table's ending: those on the disk first, and of those the shallowest."""
+        """The files with a table's ending: unpacked before packed, and then shallow before deep."""
         files = [
             self.table(directory, name)
             for directory in self.directories
@@ -72,9 +76,8 @@ class Listing:
         return sorted(files, key=lambda one: (one.directory.packed, len(one.parts), one.path))
 
     def table(self, directory: Directory, name: str) -> TableFile:
-        return self._tables.setdefault(
-            (directory.path, name), TableFile(directory, name, self.encoding)
-        )
+        file = TableFile(directory, name, self.encoding)
+        return self._tables.setdefault((directory.path, name), file)
 
     def file(self, path: Path) -> TableFile | None:
         """Return the file at a path, which may lead through a zip."""
@@ -98,19 +101,18 @@ class Listing:
                 self.unreadable[path] = str(error)
                 return []
             outer = (*self._parts(path)[:-1], path.stem)
-            for folder in archive.folders():
+            for folder, entries in sorted(archive.folders.items()):
                 inner = [part for part in folder.split("/") if part not in ("", ".", "..")]
                 if not any(map(is_hidden, inner)):
-                    self._zips[path].append(
-                        ZipDirectory(
-                            path=path.joinpath(*inner),
-                            parts=_undoubled((*outer, *inner)),
-                            names=archive.names(folder),
-                            archive=archive,
-                            folder=folder,
-                            cache=self.cache,
-                        )
+                    directory = ZipDirectory(
+                        path=path.joinpath(*inner),
+                        parts=_without_repeats((*outer, *inner)),
+                        names=sorted(entries),
+                        archive=archive,
+                        folder=folder,
+                        cache=self.cache,
                     )
+                    self._zips[path].append(directory)
         return self._zips[path]
 
     def below(self, path: Path) -> list[Directory]:
@@ -119,11 +121,10 @@ class Listing:
             return list(self._walk(path, (path.resolve(),)))
         if path.suffix.lower() == ".parquet":
             # One shard stands for its whole split.
-            groups = by_split(path.parent.glob("*.parquet")).items()
-            parts = self._parts(path)[:-1]
-            return [
-                open_parquet(name, some, parts, self.cache) for name, some in groups if path in some
-            ]
+            for name, shards in group_shards(path.parent.glob("*.parquet")).items():
+                if path in shards:
+                    return [open_parquet(name, shards, self._parts(path)[:-1], self.cache)]
+            return []
         zips = (one for one in (path, *path.parents) if _is_zip(one.name) and one.is_file())
         return [one for file in zips for one in self.zip(file) if one.path.is_relative_to(path)]
 
@@ -145,20 +146,22 @@ class Listing:
             if one.images
         ]
         lines = []
-        for some in (tables, folders, list(dict.fromkeys(self.passed_over.values()))):
-            more = [f"and {len(some) - _SHOWN:,} more"] if len(some) > _SHOWN else []
-            lines += some[:_SHOWN] + more
+        for section in (tables, folders, list(dict.fromkeys(self.passed_over.values()))):
+            lines += section[:_LINES_SHOWN]
+            if len(section) > _LINES_SHOWN:
+                lines.append(f"and {len(section) - _LINES_SHOWN:,} more")
         return lines
 
     @property
     def passed_over(self) -> dict[Path, str]:
-        """What may be data but was not looked into, each with a message."""
+        """The files and folders that may hold data but were not read, each with a message."""
         found = {}
         for directory in self.directories:
-            for name in directory.names if len(directory.names) > len(directory.images) else ():
+            only_images = len(directory.names) <= len(directory.images)
+            for name in () if only_images else directory.names:
                 path, lower = directory.path / name, name.lower()
-                packed_twice = directory.packed and lower.endswith((".zip", ".parquet"))
-                if packed_twice or lower.endswith(_OTHER_ARCHIVES):
+                nested = directory.packed and lower.endswith((".zip", ".parquet"))
+                if nested or lower.endswith(_OTHER_ARCHIVES):
                     found[path] = f"{path} was not opened. Unpack it first."
                 elif lower.endswith(_OTHER_TABLES) and names.words(name) & names.LABEL_WORDS:
                     found[path] = f"{path} was not read. If it holds labels, save it as CSV."
@@ -172,13 +175,13 @@ class Listing:
         packed = [name for name in directory.names if name.lower().endswith((".zip", ".parquet"))]
         for name in filter(_is_zip, packed):
             yield from self.zip(path / name)
-        for name, shards in by_split(path / one for one in packed if not _is_zip(one)).items():
+        for name, shards in group_shards(path / one for one in packed if not _is_zip(one)).items():
             try:
                 yield open_parquet(name, shards, directory.parts, self.cache)
             except ClefkitError as error:
                 self.unreadable[shards[0]] = str(error)
         for name in folders:
-            with suppress(RuntimeError):  # A link to itself.
+            with suppress(RuntimeError):  # Raised for a link to itself.
                 target = (path / name).resolve()
                 leads_back = any(one.is_relative_to(target) for one in visited)
                 if not leads_back and target not in self._excluded:
@@ -201,7 +204,7 @@ class Listing:
 
     def _parts(self, path: Path) -> tuple[str, ...]:
         inside = path.is_relative_to(self.root)
-        return _undoubled(path.relative_to(self.root).parts if inside else path.parts[-2:])
+        return _without_repeats(path.relative_to(self.root).parts if inside else path.parts[-2:])
 
 
 def is_hidden(name: str) -> bool:
@@ -210,7 +213,7 @@ def is_hidden(name: str) -> bool:
 
 
 def _kind_of(entry: os.DirEntry[str]) -> str | None:
-    """A broken link is a file, to be named as a fault. A pipe is neither, as reading it hangs."""
+    """A broken link counts as a file, to be reported. A pipe is skipped, as reading it hangs."""
     with suppress(OSError):
         if entry.is_dir():
             return "folder"
@@ -224,44 +227,43 @@ def _is_zip(name: str) -> bool:
 
 
 def _is_run_or_environment(directory: Directory, folders: Sequence[str]) -> bool:
-    files = directory.names
-    return (
-        (MANIFEST in files and RECIPE in files) or "pyvenv.cfg" in files or "conda-meta" in folders
-    )
+    is_run = MANIFEST in directory.names and RECIPE in directory.names
+    return is_run or "pyvenv.cfg" in directory.names or "conda-meta" in folders
 
 
-def _undoubled(parts: Sequence[str]) -> tuple[str, ...]:
+def _without_repeats(parts: Sequence[str]) -> tuple[str, ...]:
     """Give `a.zip/a/images` and `a/a/images` the parts of `a/images`."""
     return tuple(name for name, _ in groupby(parts))
 
 
-def _speaks_of_training(name: str) -> bool:
+def _names_training(name: str) -> bool:
     return names.split_in(name) == "train" or "dev" in names.words(name)
 
 
-def _without_outer_folders(directories: list[Directory]) -> list[Directory]:
-    """Drop the names of folders around a whole data set, which say nothing about its parts.
+def _ignore_wrapper_names(directories: list[Directory]) -> list[Directory]:
+    """Drop from `parts` the folders that wrap a whole data set, so that their names are ignored.
 
-    `test_area/` around `train/` and `test/` is one. `test/` around only `images/` is not.
+    `test_area/` around `train/` and `test/` is a wrapper. `test/` around only `images/` is not.
     """
-    holding = [one for one in directories if one.images or one.table_names]
-    outer = {
-        one.parts[: at + 1]
-        for one in holding
-        for at, name in enumerate(one.parts)
-        if names.split_in(name) == "test" and any(map(_speaks_of_training, one.parts[at + 1 :]))
+    with_data = [one for one in directories if one.images or one.table_names]
+    wrappers = {
+        directory.parts[: at + 1]
+        for directory in with_data
+        for at, name in enumerate(directory.parts)
+        if names.split_in(name) == "test" and any(map(_names_training, directory.parts[at + 1 :]))
     }
-    shared = shared_parts(holding)
-    inner = (
+    shared = common_parts(with_data)
+    inner_names = (
         name
-        for one in holding
+        for one in with_data
         for name in (*one.parts[len(shared) :], *one.table_names, *(g[0] for g in one.groups))
     )
-    if shared and any(map(_speaks_of_training, inner)):
-        outer |= {shared[: at + 1] for at in range(len(shared))}
+    if shared and any(map(_names_training, inner_names)):
+        wrappers |= {shared[: at + 1] for at in range(len(shared))}
 
-    def without_outer(one: Directory) -> Directory:
-        kept = tuple(name for at, name in enumerate(one.parts) if one.parts[: at + 1] not in outer)
-        return one if kept == one.parts else replace(one, parts=kept)
+    def unwrapped(directory: Directory) -> Directory:
+        parts = directory.parts
+        kept = tuple(name for at, name in enumerate(parts) if parts[: at + 1] not in wrappers)
+        return directory if kept == parts else replace(directory, parts=kept)
 
-    return list(map(without_outer, directories))
+    return list(map(unwrapped, directories))

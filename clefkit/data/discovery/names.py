@@ -1,4 +1,4 @@
-"""What the name of a file, a folder or an image says: its split, its track and its content."""
+"""Reads the split, track and content from the words in a file name, folder name or image ID."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -50,12 +50,12 @@ _OUTPUT_WORDS = frozenset(
     for plural in ("", "s")
 ) | {"predicted"}
 
-_SET_ASIDE_WORDS = frozenset(
+_DISCARD_WORDS = frozenset(
     {"backup", "bad", "broken", "corrupt", "corrupted", "duplicates", "excluded", "old"}
     | {"quarantine", "removed", "skipped", "trash", "unused"}
 )
 
-# The challenge and its caption task have names that say nothing about one file.
+# Words such as "Caption" in the name of the challenge or its task say nothing about a file.
 _CHALLENGE = re.compile(
     r"imageclef(med(ical)?)?([\W_]?caption(?=[\W_]?\d))?|rocov2|"
     r"((?<=caption)|(?<=caption[\W_]))prediction(?!s)",
@@ -75,7 +75,7 @@ def split_in(*names: str) -> str | None:
 
 
 def track_in(*names: str) -> Track | None:
-    """Return the track of the last name that mentions exactly one, unlike `with-synth`."""
+    """Return the track of the last name that mentions exactly one. Skip names like `with-synth`."""
     return _last_mention([one for one in names if not words(one) & _JOINING_WORDS], _TRACK_OF_WORD)
 
 
@@ -84,7 +84,7 @@ def is_standard(name: str) -> bool:
     return words(name) <= _STANDARD_WORDS
 
 
-def own_words(name: str) -> frozenset[str]:
+def custom_words(name: str) -> frozenset[str]:
     """Return the words that a team added to a name, such as `v` and `old` in `concepts_v2_old`."""
     return words(name) - _STANDARD_WORDS
 
@@ -94,13 +94,13 @@ def is_output(name: str) -> bool:
     return not words(name).isdisjoint(_OUTPUT_WORDS)
 
 
-def is_set_aside(*names: str) -> bool:
-    """Say whether a folder is named for images that were taken out on purpose."""
-    return any(words(name) & _SET_ASIDE_WORDS for name in names)
+def is_discarded(*names: str) -> bool:
+    """Say whether a folder name, such as `old` or `removed`, marks images left out on purpose."""
+    return any(words(name) & _DISCARD_WORDS for name in names)
 
 
 def by_prefix(ids: Iterable[str]) -> dict[str, list[str]]:
-    """Group IDs by all but their last number, so that each group's words are read only once."""
+    """Group IDs by the text before their last number, so that each prefix is parsed only once."""
     groups: dict[str, list[str]] = {}
     for image_id in ids:
         groups.setdefault(image_id.rstrip(digits), []).append(image_id)
@@ -108,19 +108,19 @@ def by_prefix(ids: Iterable[str]) -> dict[str, list[str]]:
 
 
 def data_set_of(prefix: str) -> tuple[str, ...]:
-    """Return what IDs share across the splits and tracks of one data set, such as its year."""
+    """Return what names an ID prefix's data set: its words and year, without split and track."""
     parts = re.findall(r"[a-z]+|[0-9]+", prefix.lower())
     return tuple(one for one in parts if one not in _SPLIT_OF_WORD and one not in _TRACK_OF_WORD)
 
 
 def tracks_of(prefixes: Iterable[str], folders: Sequence[str]) -> dict[str, Track]:
-    """Return the track of each group of IDs in one table or folder.
+    """Return the track of each ID prefix in one table or folder.
 
-    Original IDs carry no mark. So where any ID is marked, the path is not asked about the others.
+    Original IDs name no track. So the `folders` decide only if no prefix names one.
     """
-    marked = {prefix: track_in(prefix) for prefix in prefixes}
-    usual = None if any(marked.values()) else track_in(*folders)
-    return {prefix: track or usual or "original" for prefix, track in marked.items()}
+    named = {prefix: track_in(prefix) for prefix in prefixes}
+    folder_track = None if any(named.values()) else track_in(*folders)
+    return {prefix: track or folder_track or "original" for prefix, track in named.items()}
 
 
 def checked_track(choice: TrackChoice | None) -> TrackChoice | None:

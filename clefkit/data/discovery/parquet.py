@@ -1,6 +1,5 @@
-"""Parquet files as Hugging Face publishes a data set, seen as a folder of images and tables."""
+"""Presents the Parquet shards of a Hugging Face split as one folder of images and CSV tables."""
 
-import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from clefkit.api import Context, Task
+from clefkit.data.discovery.archives import damaged
 from clefkit.data.discovery.directory import Directory
 from clefkit.data.ids import without_ending
 from clefkit.data.tables.shape import HEADERS, ID_NAMES, TASK_OF_NAME, plain_heading
+from clefkit.data.tables.writer import write_csv
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.store.steps import StepCache
 from clefkit.tasks import TASKS
 
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)(?:-[0-9a-f]+)?")
-_ROWS_AT_ONCE = 64
+_BATCH_ROWS = 64
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -25,12 +26,9 @@ class ParquetDirectory(Directory):
     ids: Sequence[str]
     image_column: str | None
     tables: dict[str, tuple[Task, str]]
-    """For each table that it offers, the task and the column."""
+    """For each CSV file name, its task and the Parquet column of its labels."""
     cache: StepCache
-
-    @property
-    def packed(self) -> bool:
-        return True
+    packed = True
 
     def path_of(self, name: str) -> Path:
         return self.path
@@ -47,19 +45,18 @@ class ParquetDirectory(Directory):
             else:
                 self._write_images(folder, step)
 
-        # Hashing gigabytes for every command would take minutes. Later keys hold the pixels.
+        # Hashing gigabytes for every command would take minutes. Later steps do hash the pixels.
         stamps = [(one.name, one.stat().st_size, one.stat().st_mtime_ns) for one in self.shards]
         return self.cache.run("unpack", {"parquet": stamps, "table": table}, work).folder
 
     def _write_table(self, path: Path) -> None:
         task, column = self.tables[path.name]
-        with path.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(HEADERS[task])
-            for image_id, cell in zip(self.ids, _cells(self.shards, column), strict=True):
-                if isinstance(cell, list):
-                    cell = TASKS[task].separator.join(map(str, filter(None, cell)))
-                writer.writerow([image_id, cell])
+        join = TASKS[task].separator.join
+        labels = (
+            join(map(str, filter(None, cell))) if isinstance(cell, list) else cell
+            for cell in _cells(self.shards, column)
+        )
+        write_csv(path, HEADERS[task], zip(self.ids, labels, strict=True))
 
     def _write_images(self, folder: Path, step: Context) -> None:
         assert self.image_column
@@ -68,12 +65,12 @@ class ParquetDirectory(Directory):
         with step.progress(f"Unpacking {self.path.name}", len(self.ids)) as advance:
             for image_id, cell in zip(self.ids, cells, strict=True):
                 content = cell["bytes"] if isinstance(cell, dict) else cell
-                # A row with no bytes gives an empty file, which is then named as a fault.
+                # A row with no bytes gives an empty file, which is later reported as a fault.
                 (folder / _image_name(image_id)).write_bytes(content or b"")
                 advance(1)
 
 
-def by_split(files: Iterable[Path]) -> dict[str, list[Path]]:
+def group_shards(files: Iterable[Path]) -> dict[str, list[Path]]:
     """Group shards such as `train-00000-of-00027.parquet` by the name that they share."""
     groups: dict[str, list[Path]] = {}
     for file in sorted(files):
@@ -116,7 +113,7 @@ def open_parquet(
 
 
 def _image_name(image_id: str) -> str:
-    # The decoder goes by a file's content, so one ending serves every format.
+    # The decoder detects the format from the content, so `.jpg` serves for all.
     return f"{image_id}.jpg"
 
 
@@ -138,7 +135,7 @@ def _open(shard: Path) -> Any:
     try:
         return parquet.ParquetFile(shard)
     except (ArrowException, OSError) as error:
-        raise _damaged(shard, error) from error
+        raise damaged(shard, brief_cause(error)) from error
 
 
 def _cells(shards: Sequence[Path], column: str) -> Iterator[Any]:
@@ -149,11 +146,7 @@ def _cells(shards: Sequence[Path], column: str) -> Iterator[Any]:
             if column not in file.schema_arrow.names:
                 raise ClefkitError(f"{shard} lacks the column '{column}' of {shards[0].name}.")
             try:
-                for batch in file.iter_batches(_ROWS_AT_ONCE, columns=[column]):
+                for batch in file.iter_batches(_BATCH_ROWS, columns=[column]):
                     yield from batch.column(0).to_pylist()
             except (ArrowException, OSError) as error:
-                raise _damaged(shard, error) from error
-
-
-def _damaged(shard: Path, error: Exception) -> ClefkitError:
-    return ClefkitError(f"{shard} is damaged or cut off ({brief_cause(error)}). Download it again.")
+                raise damaged(shard, brief_cause(error)) from error

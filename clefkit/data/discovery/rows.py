@@ -1,10 +1,14 @@
-"""Tells the split and the track of each row of a table that may pool several."""
+"""Assigns a split and a track to each row of a table, which may pool several of both.
+
+A row's split comes from the table's name, else a `split` column, else its ID, else the table's
+folders. Its track comes from a `track` column, else its ID, else the table's path.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from clefkit.api.records import Label
+from clefkit.api import Label
 from clefkit.data.discovery import names
 from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.table_file import TableFile
@@ -18,7 +22,7 @@ UNKNOWN_SPLIT = fatal("unknown split: it must be train, valid or test")
 _SPLIT_HEADINGS = ("split", "subset", "partition")
 
 Subsets: TypeAlias = dict[tuple[str | None, Track], list[str]]
-"""IDs by their split, where anything tells it, and their track."""
+"""IDs by split and track. The split is None where nothing names it."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Rows:
     file: TableFile
     table: Table
     tracks: dict[str, Track]
-    """The track of each of their IDs."""
+    """The rows' IDs, each with its track."""
 
     @property
     def labels(self) -> dict[str, Label]:
@@ -36,45 +40,53 @@ class Rows:
 
 
 def divide_ids(ids: Iterable[str], folders: tuple[str, ...] = ()) -> Subsets:
-    """Go by each ID, else by the folders in which it was found."""
+    """Group IDs by the split and track that they name, else that their `folders` name."""
     groups = names.by_prefix(ids)
-    tracks, usual = names.tracks_of(groups, folders), names.split_in(*folders)
+    tracks, folder_split = names.tracks_of(groups, folders), names.split_in(*folders)
     subsets: Subsets = {}
-    for prefix, some in groups.items():
-        subsets.setdefault((names.split_in(prefix) or usual, tracks[prefix]), []).extend(some)
+    for prefix, group in groups.items():
+        split = names.split_in(prefix) or folder_split
+        subsets.setdefault((split, tracks[prefix]), []).extend(group)
     return subsets
+
+
+def tracks_by_id(ids: Collection[str], folders: tuple[str, ...] = ()) -> dict[str, Track]:
+    subsets = divide_ids(ids, folders).items()
+    tracks = {image_id: track for (_, track), group in subsets for image_id in group}
+    return {image_id: tracks[image_id] for image_id in ids}
 
 
 def divide_rows(file: TableFile, table: Table, split: str | None) -> Subsets:
-    """Go by the table's own `split` if it has one, else by its columns, IDs and folders."""
-    splits, unknown = _column(file, table, () if split else _SPLIT_HEADINGS, _split)
-    # A column with no split's name at all, such as one of fold numbers, is about something else.
+    """Group a table's IDs by split and track. A given `split` applies to all rows."""
+    splits, unknown = _read_column(file, table, () if split else _SPLIT_HEADINGS, _parse_split)
+    # A column that never names a split, such as one of fold numbers, is ignored.
     for image_id, text in unknown.items() if splits else ():
         table.findings.add(UNKNOWN_SPLIT, table.lines[image_id], text)
-    tracks, unknown = _column(file, table, ("track",), names.track_in)
+    tracks, unknown = _read_column(file, table, ("track",), names.track_in)
     tracks = {} if unknown else tracks
     subsets: Subsets = {}
-    for (of_id, track), ids in divide_ids(table.labels, file.parts).items():
+    for (id_split, track), ids in divide_ids(table.labels, file.parts).items():
         if not splits and not tracks:
-            subsets.setdefault((split or of_id, track), []).extend(ids)
-        for one in ids if splits or tracks else ():
-            place = (split or splits.get(one, of_id), tracks.get(one, track))
-            subsets.setdefault(place, []).append(one)
+            subsets.setdefault((split or id_split, track), []).extend(ids)
+            continue
+        for image_id in ids:
+            subset = (split or splits.get(image_id, id_split), tracks.get(image_id, track))
+            subsets.setdefault(subset, []).append(image_id)
     return subsets
 
 
-def rows_of(file: TableFile, table: Table, tracks: Mapping[str, Track]) -> Rows:
+def rows_with_ids(file: TableFile, table: Table, tracks: Mapping[str, Track]) -> Rows:
     return Rows(file, table, {key: tracks[key] for key in table.labels if key in tracks})
 
 
-def _split(cell: str) -> str | None:
+def _parse_split(cell: str) -> str | None:
     return "valid" if cell.lower() == "dev" else names.split_in(cell)
 
 
-def _column(
-    file: TableFile, table: Table, headings: Collection[str], meaning: Callable[[str], T | None]
+def _read_column(
+    file: TableFile, table: Table, headings: Collection[str], parse: Callable[[str], T | None]
 ) -> tuple[dict[str, T], dict[str, str]]:
-    """Return what a column means for each ID, and the cells that mean nothing."""
+    """Parse the column with one of `headings`. Return by ID the values, and the unparsed cells."""
     header = [plain_heading(cell) for cell in table.shape.header or ()]
     column = next((at for at, heading in enumerate(header) if heading in headings), None)
     if column is None or table.findings.fatal:
@@ -82,5 +94,5 @@ def _column(
     cells = file.cells()
     pairs = zip(cells.ids, cells.column(column), strict=True)
     texts = {image_id: text for image_id, text in pairs if text and image_id in table.labels}
-    found = {image_id: value for image_id, text in texts.items() if (value := meaning(text))}
+    found = {image_id: value for image_id, text in texts.items() if (value := parse(text))}
     return found, {image_id: text for image_id, text in texts.items() if image_id not in found}

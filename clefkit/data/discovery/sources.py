@@ -1,4 +1,4 @@
-"""Says which files became which split, and what is missing."""
+"""Reports which files became which split, and raises the errors for missing ones."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from pathlib import Path
 from clefkit.api import Task
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import SPLITS, TRACKS
-from clefkit.data.discovery.table_file import Kind
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError
 from clefkit.store.manifest import DataSource
+from clefkit.tasks import TASKS
 
-_NAMING = "Files of any name and place can be given in clefkit.toml, under [files]."
+_FILES_HINT = "Files of any name and place can be given in clefkit.toml, under [files]."
 
 
 def sources_of(folder: DataFolder, manual_splits: Sequence[str] = ("valid",)) -> list[DataSource]:
@@ -28,17 +28,16 @@ def sources_of(folder: DataFolder, manual_splits: Sequence[str] = ("valid",)) ->
         images = folder.images(split)
         if split != "test" and not folder.rows(split):
             continue
-        for one in images.lists:
-            add(split, "IDs" if split == "test" else folder.task, one.file.path, len(one.tracks))
-        manual = folder.task == "concepts" and split in manual_splits
-        for rows in folder.rows(split, "manual_concepts") if manual else ():
+        content = "IDs" if split == "test" else folder.task
+        for listed in images.lists:
+            add(split, content, listed.file.path, len(listed.tracks))
+        for rows in folder.manual_rows(split) if split in manual_splits else ():
             add(split, "manual concepts", rows.file.path, len(rows.tracks))
         folders = Counter(images.folders[one] for one in images.ids if one in images.folders)
         for directory, count in folders.items():
             add(split, "images", directory.path, count)
-    lookups: list[Kind] = ["concept_names"] if folder.task == "concepts" else []
-    for kind in [*lookups, "attribution"]:
-        for file in folder.tables_of(kind):
+    for kind in ("concept_names", "attribution"):
+        for file in folder.tables_of(kind) if kind in TASKS[folder.task].extra_tables else ():
             add(None, kind.replace("_", " "), file.path)
     return found
 
@@ -46,12 +45,12 @@ def sources_of(folder: DataFolder, manual_splits: Sequence[str] = ("valid",)) ->
 def as_lines(sources: Sequence[DataSource]) -> list[str]:
     """Return a line for each split, and one for each other kind of file."""
     lines: dict[str, dict[str, list[str]]] = {}
-    for one in sources:
-        counted = one.path if one.count is None else f"{one.path} ({one.count:,})"
-        title, content = (one.split, f"{one.content} from ") if one.split else (one.content, "")
-        lines.setdefault(title, {}).setdefault(content, []).append(counted)
+    for source in sources:
+        counted = source.path if source.count is None else f"{source.path} ({source.count:,})"
+        content = f"{source.content} from " if source.split else ""
+        lines.setdefault(source.split or source.content, {}).setdefault(content, []).append(counted)
     return [
-        f"{title}: " + "; ".join(content + _some(paths) for content, paths in contents.items())
+        f"{title}: " + "; ".join(content + _first_few(paths) for content, paths in contents.items())
         for title, contents in lines.items()
     ]
 
@@ -59,9 +58,9 @@ def as_lines(sources: Sequence[DataSource]) -> list[str]:
 def other_track_note(folder: DataFolder) -> str | None:
     for track in TRACKS:
         if track not in folder.tracks and folder.has_track(track):
-            tested = " to train on" if folder.tests_on_both else ""
+            purpose = " to train on" if folder.tests_on_both else ""
             return (
-                f"This uses the {folder.tracks[0]} track{tested}. The data also has the {track} "
+                f"This uses the {folder.tracks[0]} track{purpose}. The data also has the {track} "
                 f"one: pass --track {track} or --track both."
             )
     return None
@@ -99,11 +98,12 @@ def expected_tables(folder: DataFolder, tasks: Sequence[Task]) -> str:
 
 
 def lacking(folder: DataFolder, what: str, hint: str) -> ClefkitError:
+    """Return the error for a missing part of the data, with a list of what the folder holds."""
     seen = folder.listing.describe()
     listed = f"Seen there:{bullets(seen)}" if seen else "It holds no tables and no images."
-    return ClefkitError(f"{folder.root} has no {what}. {hint} {listed}\n{_NAMING}")
+    return ClefkitError(f"{folder.root} has no {what}. {hint} {listed}\n{_FILES_HINT}")
 
 
-def _some(paths: Sequence[str], shown: int = 3) -> str:
+def _first_few(paths: Sequence[str], shown: int = 3) -> str:
     more = [f"{len(paths) - shown:,} more"] if len(paths) > shown else []
     return " and ".join([*paths[:shown], *more])

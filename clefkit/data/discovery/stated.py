@@ -1,4 +1,4 @@
-"""`[files]`: the tables and image folders that a user names outright."""
+"""The tables and image folders that the user states under `[files]`. They override all others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +19,16 @@ _KEYS = (
 )
 
 
+class AmbiguityError(ClefkitError):
+    """Several files could be the same part of the data, so the user must state one as `key`."""
+
+    def __init__(self, conflict: str, key: str) -> None:
+        super().__init__(
+            f"{conflict} Move the wrong one out of the data folder, or name the right one in "
+            f'clefkit.toml, under [files] as {key} = "PATH".'
+        )
+
+
 def _as_lists(table: Any) -> Any:
     if not isinstance(table, Mapping):
         return table
@@ -32,7 +42,7 @@ Files: TypeAlias = Annotated[dict[str, list[Path]], BeforeValidator(_as_lists)]
 
 
 def located(files: Files, *bases: Path) -> Files:
-    """Make the paths absolute, each from the first of the folders in which it lies."""
+    """Make each path absolute, from the first of `bases` where it exists, else the first of all."""
 
     def locate(path: Path) -> Path:
         choices = [resolved(base / path.expanduser()) for base in bases]
@@ -42,11 +52,11 @@ def located(files: Files, *bases: Path) -> Files:
 
 
 def resolved(path: Path) -> Path:
-    """Resolve all but a link to a file, whose own name tells what it holds."""
+    """Resolve links, but keep the name of a link to a file: that name tells what it holds."""
     return path.parent.resolve() / path.name if path.is_file() else path.resolve()
 
 
-def key_of(kind: str, split: str | None) -> str:
+def files_key(kind: str, split: str | None) -> str:
     return f"{split}_{kind}" if split else kind
 
 
@@ -56,11 +66,11 @@ class StatedFiles:
     listing: Listing
 
     def tables(self, kind: Kind, split: str | None = None) -> list[TableFile]:
-        key = key_of(kind, split)
+        key = files_key(kind, split)
         return [self._table(key, path, kind) for path in self.files.get(key, ())]
 
     def image_folders(self, split: str | None = None) -> list[Directory]:
-        key, found = key_of("images", split), []
+        key, found = files_key("images", split), []
         for path in self.files.get(key, ()):
             if not (folders := self.listing.image_folders(path)):
                 raise self._error(key, path, "holds no images")
@@ -79,13 +89,10 @@ class StatedFiles:
         return file
 
     def _error(self, key: str, path: Path, fault: str) -> ClefkitError:
-        damaged = [
-            why for file, why in self.listing.unreadable.items() if path.is_relative_to(file)
-        ]
+        causes = [why for file, why in self.listing.unreadable.items() if path.is_relative_to(file)]
         fault = fault if _exists(path) else "does not exist"
-        return ClefkitError(
-            " ".join([f"[files] gives {path} as {key}, and that {fault}.", *damaged])
-        )
+        message = f"[files] gives {path} as {key}, and that {fault}."
+        return ClefkitError(" ".join([message, *causes]))
 
 
 def _exists(path: Path) -> bool:

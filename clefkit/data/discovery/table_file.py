@@ -1,4 +1,4 @@
-"""A file that may be a table of the data set, and what it holds."""
+"""Classifies a table by its name and first rows: as labels, a list of IDs or a lookup table."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ from clefkit.errors import ClefkitError
 Kind: TypeAlias = Literal[
     "concepts", "manual_concepts", "captions", "ids", "file_names", "concept_names", "attribution"
 ]
-"""All but the last are fields of `Layout`."""
+"""What a table can hold. All but `attribution` are fields of `Layout`."""
 
 _LINES_SAMPLED = 50
 _WORDS_FOR_NAMES = {"map", "mapping", "name", "names"}
@@ -36,12 +36,12 @@ class TableFile:
 
     @property
     def path(self) -> Path:
-        """As the user would name it. It may lead through a zip."""
+        """The path that messages show. It may lead through a zip."""
         return self.directory.path_of(self.name)
 
     @cached_property
     def local(self) -> Path:
-        """Where it lies on the disk. A packed file is unpacked now."""
+        """The file on the disk. A packed file is unpacked now."""
         return self.directory.unpack([self.name]) / self.name
 
     @property
@@ -54,17 +54,17 @@ class TableFile:
 
     @property
     def split(self) -> str | None:
-        """The split of all its rows, if it is named as `valid_concepts` or `valid/concepts` is."""
+        """The split that its name or folder gives, as in `valid_concepts` or `valid/concepts`."""
         own_folder = [name for name in self.directory.parts[-1:] if names.is_standard(name)]
         return names.split_in(*own_folder, self.stem)
 
     @property
     def is_named_as_labels(self) -> bool:
-        return names.is_standard(self.stem) or self._says(names.LABEL_WORDS)
+        return names.is_standard(self.stem) or self._name_has(names.LABEL_WORDS)
 
     @property
     def is_synthetic(self) -> bool:
-        """Whether both its path and its first IDs say so, which saves reading all of it."""
+        """Whether both its path and its first IDs say so. This avoids reading the whole table."""
         by_path = names.track_in(*self.parts) == "synthetic"
         return by_path and set(map(names.track_in, self.first_ids)) == {"synthetic"}
 
@@ -82,9 +82,8 @@ class TableFile:
     def read(self, kind: Kind) -> Table:
         task = task_of(kind)
         if task not in self._tables:
-            self._tables[task] = replace(
-                read_table(self.local, task, encoding=self.encoding), path=self.path
-            )
+            table = read_table(self.local, task, encoding=self.encoding)
+            self._tables[task] = replace(table, path=self.path)
         return self._tables[task]
 
     def cells(self, reporter: Reporter | None = None) -> Cells:
@@ -92,7 +91,7 @@ class TableFile:
 
     @cached_property
     def kinds(self) -> frozenset[Kind]:
-        """What it holds, judged by its name and its first rows."""
+        """What the table holds. A file that is named like a model's output is not opened."""
         if names.is_output(self.stem):
             return frozenset()
         if names.split_in(*self.parts) == "test":
@@ -112,27 +111,27 @@ class TableFile:
         return "no table of image IDs with CUIs or captions"
 
     @property
-    def _is_named_as_names(self) -> bool:
-        own = names.own_words(self.stem) - {"to"}
-        return self._says(names.CONCEPT_WORDS) and bool(own) and own <= _WORDS_FOR_NAMES
+    def _is_named_as_concept_names(self) -> bool:
+        custom = names.custom_words(self.stem) - {"to"}
+        return self._name_has(names.CONCEPT_WORDS) and bool(custom) and custom <= _WORDS_FOR_NAMES
 
     @property
     def _is_named_as_list(self) -> bool:
-        return names.own_words(self.stem) <= {"file", "files", "filenames", "name", "names"}
+        return names.custom_words(self.stem) <= {"file", "files", "filenames", "name", "names"}
 
-    def _says(self, words: Iterable[str]) -> bool:
+    def _name_has(self, words: Iterable[str]) -> bool:
         return not names.words(self.stem).isdisjoint(words)
 
     def _kinds_of_test_file(self) -> frozenset[Kind]:
-        """A file that is named as labels stays closed, and no other counts as labels."""
-        may_list_images = self._is_named_as_list or self._says(names.ATTRIBUTION_WORDS)
-        if self._says(names.LABEL_WORDS) or not may_list_images:
+        """Never open a test file that is named as labels, and take no other for labels."""
+        may_list_images = self._is_named_as_list or self._name_has(names.ATTRIBUTION_WORDS)
+        if self._name_has(names.LABEL_WORDS) or not may_list_images:
             return frozenset()
         return frozenset(self._kinds_by_content() & {"ids", "file_names", "attribution"})
 
     @cached_property
     def _first_rows(self) -> Cells | None:
-        # Two lines tell a list of test IDs from a table of labels.
+        # A test file may hold labels, so read just enough to tell it from a list of IDs.
         lines = 2 if names.split_in(*self.parts) == "test" else _LINES_SAMPLED
         try:
             cells = read_cells(self.local, self.encoding, lines=lines)
@@ -143,47 +142,44 @@ class TableFile:
     def _kinds_by_content(self) -> set[Kind]:
         if (cells := self._first_rows) is None:
             return self._kinds_by_name()
-        if name_columns(cells, known=self._is_named_as_names):
+        if name_columns(cells, known=self._is_named_as_concept_names):
             return {"concept_names"}
         if max(map(len, cells.rows)) == 1 and len(cells.headings) < 2:
             return {"ids"} if self._is_named_as_list else set()
         kinds: set[Kind] = {*self._tasks(cells)}
-        if attribution_column(cells) is not None or self._says(names.ATTRIBUTION_WORDS):
+        if attribution_column(cells) is not None or self._name_has(names.ATTRIBUTION_WORDS):
             kinds.add("attribution")
         if mostly(map(is_image_name, cells.column(1))) and not is_image_name(cells.rows[-1][0]):
             kinds.add("file_names")
         return kinds or self._kinds_by_name()
 
     def _kinds_by_name(self) -> set[Kind]:
-        """A damaged `concepts.csv` is still the table of concepts, and its faults must be named."""
-        if self._is_named_as_names:
+        """A damaged `concepts.csv` still counts as concepts, so that its faults are reported."""
+        if self._is_named_as_concept_names:
             return {"concept_names"}
-        if not names.is_standard(self.stem) or self._says(names.LIST_WORDS):
+        if not names.is_standard(self.stem) or self._name_has(names.LIST_WORDS):
             return set()
-        if self._says(names.CONCEPT_WORDS):
+        if self._name_has(names.CONCEPT_WORDS):
             return {"concepts"}
-        return {"captions"} if self._says(names.CAPTION_WORDS) else set()
+        return {"captions"} if self._name_has(names.CAPTION_WORDS) else set()
 
     def _tasks(self, cells: Cells) -> list[Task]:
-        headed = {
-            TASK_OF_NAME[one]: at for at, one in enumerate(cells.headings) if one in TASK_OF_NAME
-        }
+        """Return the tasks that the table has labels for, by its headings or else its cells."""
+        headings = list(enumerate(cells.headings))
+        headed = {TASK_OF_NAME[name]: at for at, name in headings if name in TASK_OF_NAME}
         if "concepts" in headed and not _are_cuis(cells.column(headed["concepts"])):
             del headed["concepts"]
         if headed:
             return list(headed)
-        others = (
-            at for at, one in enumerate(cells.headings) if one and at != cells.shape.id_column
-        )
-        column = next(others, 1)
+        column = next((at for at, name in headings if name and at != cells.shape.id_column), 1)
         values = cells.column(column)
         # ROCO leaves a cell empty before its CUIs.
         if _are_cuis(values if cells.headings else [" ".join(row[1:]) for row in cells.rows]):
             return ["concepts"]
         heading = cells.headings[column : column + 1]
-        may_be_captions = self._says(names.CAPTION_WORDS) or (
+        may_be_captions = self._name_has(names.CAPTION_WORDS) or (
             _TEXT_HEADINGS.issuperset(heading)
-            and not self._says(names.ATTRIBUTION_WORDS | names.CONCEPT_WORDS)
+            and not self._name_has(names.ATTRIBUTION_WORDS | names.CONCEPT_WORDS)
         )
         return ["captions"] if may_be_captions and mostly(" " in one for one in values) else []
 

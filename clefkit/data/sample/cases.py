@@ -34,7 +34,7 @@ class Scene:
     region: str
     openings: tuple[str, ...]
     findings: dict[str, tuple[str, ...]]
-    """Each finding's concept name, and the ways to say it."""
+    """For each finding's concept name, the phrases that a caption may use."""
 
 
 SCENES = (
@@ -105,11 +105,11 @@ def draw_cases(split: str) -> list[Case]:
 
 
 def _draw_case(image_id: str) -> Case:
-    chance = random.Random(image_id)
-    scene = chance.choice(SCENES)
-    findings = tuple(name for name in scene.findings if chance.random() < _FINDING_RATE)
-    side, size = chance.choice(("left", "right")), chance.choice((2.5, 3.0, 3.5))
-    phrases = [chance.choice(scene.findings[name]) for name in findings] or [chance.choice(_NORMAL)]
+    rng = random.Random(image_id)
+    scene = rng.choice(SCENES)
+    findings = tuple(name for name in scene.findings if rng.random() < _FINDING_RATE)
+    side, size = rng.choice(("left", "right")), rng.choice((2.5, 3.0, 3.5))
+    phrases = [rng.choice(scene.findings[name]) for name in findings] or [rng.choice(_NORMAL)]
     seen = " and ".join(phrases).format(side=side, size=size)
-    caption = f"{chance.choice(scene.openings)} {chance.choice(_VERBS)} {seen}."
+    caption = f"{rng.choice(scene.openings)} {rng.choice(_VERBS)} {seen}."
     return Case(id=image_id, scene=scene, findings=findings, side=side, size=size, caption=caption)

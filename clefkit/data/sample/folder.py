@@ -1,6 +1,5 @@
-"""Writes the sample out, laid out like ROCOv2."""
+"""Writes the sample as a data folder with ROCOv2's layout."""
 
-import csv
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from clefkit.api import Context, SubmissionFormat
 from clefkit.data.config import CONFIG_FILE, CONFIG_FORMAT
 from clefkit.data.sample.cases import CUIS, SIZES, draw_cases
-from clefkit.data.tables.writer import write_table
+from clefkit.data.tables.writer import write_csv, write_table
 from clefkit.errors import ClefkitError
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.runs import PathLike
@@ -97,10 +96,10 @@ def write_sample(folder: PathLike) -> Path:
 
 
 def cached_sample(cache: StepCache) -> Path:
-    def draw(folder: Path, step: Context) -> None:
+    def work(folder: Path, step: Context) -> None:
         write_sample(folder)
 
-    return cache.run("sample", {"revision": _REVISION}, draw).folder
+    return cache.run("sample", {"revision": _REVISION}, work).folder
 
 
 def _write_tables(folder: Path) -> None:
@@ -113,9 +112,8 @@ def _write_tables(folder: Path) -> None:
         write_table(folder / f"{split}_concepts.csv", "concepts", concepts, form)
         write_table(folder / f"{split}_concepts_manual.csv", "concepts", manual, form)
         write_table(folder / f"{split}_captions.csv", "captions", captions, form)
-    with (folder / "cui_mapping.csv").open("w", encoding="utf-8", newline="") as file:
-        names = [("CUI", "Canonical name"), *((cui, name) for name, cui in CUIS.items())]
-        csv.writer(file, lineterminator="\n").writerows(names)
+    names = [(cui, name) for name, cui in CUIS.items()]
+    write_csv(folder / "cui_mapping.csv", ("CUI", "Canonical name"), names)
     (folder / "README.md").write_text(_README, encoding="utf-8")
     (folder / CONFIG_FILE).write_text(_CONFIG, encoding="utf-8")
 

@@ -1,4 +1,4 @@
-"""Draws a case of the sample. Positions are shares of the image; the patient's right is left."""
+"""Draws the sample's images. Coordinates run from 0 to 1; the patient's right is on the left."""
 
 import random
 
@@ -11,13 +11,13 @@ _SIZE = 128
 
 
 class _Canvas:
-    def __init__(self, case: Case, chance: random.Random) -> None:
+    def __init__(self, case: Case, rng: random.Random) -> None:
         self.image = Image.new("L", (_SIZE, _SIZE))
         self.pen = ImageDraw.Draw(self.image)
         self.side = 1 if case.side == "left" else -1
         self.lesion_radius = case.size * 0.032
-        self._shift = (chance.uniform(-0.03, 0.03), chance.uniform(-0.03, 0.03))
-        self._scale = chance.uniform(0.92, 1.05)
+        self._shift = (rng.uniform(-0.03, 0.03), rng.uniform(-0.03, 0.03))
+        self._scale = rng.uniform(0.92, 1.05)
 
     def box(self, x: float, y: float, half_width: float, half_height: float) -> list[float]:
         corners = ((x - half_width, y - half_height), (x + half_width, y + half_height))
@@ -87,11 +87,11 @@ _PAINTERS = {"Chest": _chest, "Abdomen": _abdomen, "Brain": _brain, "Kidney": _k
 
 
 def draw_phantom(case: Case) -> Image.Image:
-    chance = random.Random(f"pixels of {case.id}")
-    canvas = _Canvas(case, chance)
+    rng = random.Random(f"pixels of {case.id}")
+    canvas = _Canvas(case, rng)
     _PAINTERS[case.scene.region](canvas, case.findings)
-    image = canvas.image.rotate(chance.uniform(-6, 6)).filter(ImageFilter.GaussianBlur(1))
+    image = canvas.image.rotate(rng.uniform(-6, 6)).filter(ImageFilter.GaussianBlur(1))
     grain = 0.22 if case.scene.modality == "Ultrasonography" else 0.04
-    noise = np.random.default_rng(chance.getrandbits(32)).normal(1, grain, (_SIZE, _SIZE))
-    pixels = np.asarray(image) * noise * chance.uniform(0.9, 1.1)
+    noise = np.random.default_rng(rng.getrandbits(32)).normal(1, grain, (_SIZE, _SIZE))
+    pixels = np.asarray(image) * noise * rng.uniform(0.9, 1.1)
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))

@@ -1,4 +1,4 @@
-"""A table as bare cells, for one that holds something other than one label for each image."""
+"""Reads a table as plain cells, for tables that do not hold one label for each image."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,8 +11,6 @@ from clefkit.data.tables.records import read_records, split_lines
 from clefkit.data.tables.shape import Shape, find_shape, plain_heading
 from clefkit.data.tables.text import read_text
 from clefkit.errors import ClefkitError
-
-_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -34,12 +32,13 @@ class Cells:
         cells = self.column(self.shape.id_column)
         return [without_ending(cell.replace("\\", "/").rpartition("/")[2]) for cell in cells]
 
-    def column(self, index: int, rows: slice = _ALL) -> list[str]:
-        return [row[index] if index < len(row) else "" for row in self.rows[rows]]
+    def column(self, index: int) -> list[str]:
+        return [row[index] if index < len(row) else "" for row in self.rows]
 
     def pairs(self) -> dict[str, str]:
-        """Return the first two columns of a table that has a header."""
-        return {row[0]: row[1] for row in self.rows[not self.header :] if len(row) > 1}
+        """Map the first column to the second. The table must have a header, recognised or not."""
+        rows = self.rows if self.header else self.rows[1:]
+        return {row[0]: row[1] for row in rows if len(row) > 1}
 
 
 def read_cells(
@@ -49,12 +48,13 @@ def read_cells(
     reporter: Reporter | None = None,
     lines: int | None = None,
 ) -> Cells:
-    """Read a file's rows, or only those of its first `lines`, whose faults are then passed over.
+    """Read a file's rows. With `lines`, read only that many lines and ignore their faults.
 
-    `reporter` hears of what had to be judged, such as the encoding.
+    `reporter` is warned of every guess, such as that of the encoding.
     """
     findings = Findings()
-    text = split_lines(read_text(path, findings, encoding).content, findings)[:lines]
+    content, _ = read_text(path, findings, encoding)
+    text = split_lines(content, findings)[:lines]
     shape = find_shape(text, findings)
     # Only the submissions of 2021 to 2023 have no quoting at all.
     quoting = "csv" if shape.quoting == "none" else shape.quoting
@@ -74,6 +74,6 @@ def read_cells(
 
 
 def mostly(answers: Iterable[object]) -> bool:
-    """Say whether at least half are true. One row and an unknown header are half."""
+    """Say whether at least half are true. Half suffices, for one row under an unknown header."""
     listed = list(map(bool, answers))
     return bool(listed) and 2 * sum(listed) >= len(listed)

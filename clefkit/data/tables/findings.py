@@ -1,4 +1,4 @@
-"""What a reader or a check has to say about a file."""
+"""Findings: the faults and doubts that reading or checking a file turns up, grouped by cause."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,9 +23,9 @@ class Cause:
     message: str
     severity: Severity = Severity.REJECTED
     repairable: bool = True
-    """Whether the file's meaning is certain in spite of it."""
+    """Whether the file's meaning is still certain, so that `--fix` can repair it."""
     inferred: bool = False
-    """Whether the reading rests on a judgement, which deserves a warning even in gold labels."""
+    """Whether the reader had to guess, which deserves a warning even in gold labels."""
 
 
 class Place(NamedTuple):
@@ -56,7 +56,7 @@ class Finding:
 
 
 class Findings:
-    """Collects findings, so that thousands alike make one entry."""
+    """Collects findings by cause, so that a fault on thousands of rows makes one entry."""
 
     def __init__(self) -> None:
         self._by_cause: dict[Cause, Finding] = {}
@@ -64,9 +64,7 @@ class Findings:
     def add(self, cause: Cause, line: int | None = None, detail: str = "") -> None:
         if len(detail) > _DETAIL_LENGTH:
             detail = detail[:_DETAIL_LENGTH] + "..."
-        if cause not in self._by_cause:
-            self._by_cause[cause] = Finding(cause)
-        self._by_cause[cause].places.append(Place(line, detail))
+        self._by_cause.setdefault(cause, Finding(cause)).places.append(Place(line, detail))
 
     def count(self, cause: Cause) -> int:
         return len(self._by_cause[cause].places) if cause in self._by_cause else 0

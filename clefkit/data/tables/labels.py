@@ -1,4 +1,4 @@
-"""From a cell to a label: a tuple of CUIs, or a caption."""
+"""Parses a cell into a label: a tuple of CUIs, or a caption."""
 
 import re
 from collections.abc import Sequence
@@ -37,14 +37,14 @@ def guess_task(cells: Sequence[str]) -> Task:
 
 def parse_concepts(cell: str, line: int, findings: Findings) -> Concepts:
     clean = _CLEAN_CONCEPTS.fullmatch(cell)
-    cuis = cell.split(";") if clean else _untangle_concepts(cell, line, findings)
+    cuis = cell.split(";") if clean else _parse_messy_concepts(cell, line, findings)
     unique = tuple(dict.fromkeys(cuis))
     if len(unique) < len(cuis):
         findings.add(REPEATED_CUI, line)
     return unique
 
 
-def _untangle_concepts(cell: str, line: int, findings: Findings) -> list[str]:
+def _parse_messy_concepts(cell: str, line: int, findings: Findings) -> list[str]:
     text = cell.strip()
     if text != cell:
         findings.add(SPACES, line)
@@ -63,8 +63,8 @@ def _untangle_concepts(cell: str, line: int, findings: Findings) -> list[str]:
             findings.add(SPACES, line)
 
     cuis = [part.upper() for part in parts]
-    if strays := [part for part in parts if not _CUI.fullmatch(part.upper())]:
-        findings.add(NOT_CUIS, line, ";".join(strays))
+    if invalid := [part for part in parts if not _CUI.fullmatch(part.upper())]:
+        findings.add(NOT_CUIS, line, ";".join(invalid))
         return []
     if cuis != parts:
         findings.add(LOWER_CASE, line)

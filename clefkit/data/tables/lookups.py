@@ -1,4 +1,4 @@
-"""The tables beside the labels: the name of each concept, and the attribution of each image."""
+"""Reads the lookup tables: the name of each concept, and the attribution of each image."""
 
 import re
 
@@ -15,22 +15,22 @@ _ROWS_SAMPLED = 50
 
 
 def name_columns(cells: Cells, *, known: bool = False) -> tuple[int, int] | None:
-    """Return the columns of CUIs and of their names, if it is such a table.
+    """Return the indices of the CUI column and the name column, or None for any other table.
 
-    Unless that is `known`, names must be headed as such: CUIs also have types and categories.
+    Unless the file is `known` to hold names, a header must say so: the column could hold types.
     """
     rows = cells.rows[:_ROWS_SAMPLED]
     first = next((at for at, row in enumerate(rows) if any(map(_CUI.fullmatch, row))), 0)
     width = max(map(len, rows[first:]), default=0)
-    columns = [cells.column(at, slice(first, _ROWS_SAMPLED)) for at in range(width)]
-    # A title or a second row of headings may stand with the header.
+    columns = [cells.column(at)[first:_ROWS_SAMPLED] for at in range(width)]
+    # The rows above the first CUI count as the header, which may include a title.
     headings = cells.headings or [
-        " ".join(map(plain_heading, cells.column(at, slice(first)))) for at in range(width) if first
+        " ".join(map(plain_heading, cells.column(at)[:first])) for at in range(width) if first
     ]
     cuis = [at for at, column in enumerate(columns) if mostly(map(_CUI.fullmatch, column))]
     texts = [at for at, column in enumerate(columns) if mostly(map(_could_be_name, column))]
     if cells.headings and not known and cells.shape.id_column in texts:
-        return None  # It is headed as a table of images.
+        return None  # Its ID column holds text, so its rows are images.
     others = [at for at in range(width) if at not in cuis and any(columns[at])]
     heading = dict(enumerate(headings))
     named = [at for at in others if _USUAL_HEADING.fullmatch(heading.get(at, ""))]
@@ -59,7 +59,7 @@ def attribution_column(cells: Cells) -> int | None:
 
 
 def attributions(cells: Cells) -> dict[str, str]:
-    """Read the column headed as attribution or, without one, all that a row says of its image."""
+    """Return each image's attribution column or, without one, the rest of its row."""
     if (column := attribution_column(cells)) is not None:
         return dict(zip(cells.ids, cells.column(column), strict=True))
     return {

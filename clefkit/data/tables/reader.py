@@ -1,16 +1,15 @@
-"""The one reader of runs, label tables and ID lists.
+"""The one reader of submissions, label tables and ID lists.
 
-It reads what the file means, and notes each way in which the file is not clean. Callers decide
-what a finding costs.
+It reads what the file means, and records a finding for each departure from the clean format.
+Callers decide which findings are errors.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clefkit.api import Reporter, Task
-from clefkit.api.records import Label
+from clefkit.api import Label, Reporter, Task
 from clefkit.data.ids import without_ending
 from clefkit.data.tables.columns import (
     AMBIGUOUS_COLUMNS,
@@ -26,6 +25,7 @@ from clefkit.data.tables.records import INNER_QUOTES, read_records, split_cells,
 from clefkit.data.tables.shape import DELIMITERS, LINES_SEARCHED, Shape, find_shape, is_header
 from clefkit.data.tables.text import read_text
 from clefkit.errors import ClefkitError
+from clefkit.tasks import TASKS
 
 EMPTY_FILE = fatal("empty file: it has no rows")
 BLANK_LINES = Cause("blank lines")
@@ -45,7 +45,7 @@ REPEATED_ROW = Cause("repeated ID, with the same label")
 CONFLICTING_ROWS = fatal("repeated ID, with different labels; keep one of the rows")
 MISALIGNED = fatal("a row has more cells than the header; quote the field that holds a delimiter")
 
-_ABOUT_LABELS = (NOT_CUIS, NO_LABELS, AMBIGUOUS_COLUMNS, SCORE_COLUMN, UNNAMED_COLUMN)
+_LABEL_FAULTS = (NOT_CUIS, NO_LABELS, AMBIGUOUS_COLUMNS, SCORE_COLUMN, UNNAMED_COLUMN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,16 +65,16 @@ def read_table(
 ) -> Table:
     """Read a table of IDs and labels. Without `task`, the header or else the cells tell it."""
     findings = Findings()
-    text = read_text(path, findings, encoding)
-    lines = split_lines(text.content, findings)
+    text, zip_member = read_text(path, findings, encoding)
+    lines = split_lines(text, findings)
     shape = find_shape(lines, findings)
     head = lines[:LINES_SEARCHED]
-    first = dict(read_records(head, shape.first_row, shape.delimiter, shape.quoting, Findings()))
+    sample = dict(read_records(head, shape.first_row, shape.delimiter, shape.quoting, Findings()))
     if shape.header_line:
-        first.pop(shape.header_line, None)
+        sample.pop(shape.header_line, None)
         header = split_cells(lines[shape.header_line - 1], shape.delimiter)
-        shape = choose_column(shape, header, list(first.values()), task, column, findings)
-    elif column and any(len(cells) > 2 for cells in first.values()):
+        shape = choose_column(shape, header, list(sample.values()), task, column, findings)
+    elif column and any(len(cells) > 2 for cells in sample.values()):
         findings.add(NO_SUCH_COLUMN, 1, "it has no header")
     elif column:
         findings.add(ONLY_COLUMN)
@@ -88,17 +88,17 @@ def read_table(
     found = shape.task or task or guess_task([cell for _, _, cell in rows])
     if found == "captions" and not shape.header and _ends_in_numbers(rows, shape.delimiter):
         findings.add(SCORE_COLUMN)
-    elif _has_unnamed_column([cells[shape.width - 1 :] for cells in first.values()], found, shape):
+    elif _has_unnamed_column(sample.values(), found, shape):
         findings.add(UNNAMED_COLUMN)
     if task and found != task:
         findings.add(fatal(f"the table holds {found}, where {task} are needed"))
 
-    table = Table(path=path, task=found, shape=shape, zip_member=text.zip_member, findings=findings)
-    parse = parse_concepts if found == "concepts" else parse_caption
+    table = Table(path=path, task=found, shape=shape, zip_member=zip_member, findings=findings)
+    parse = parse_caption if TASKS[found].label_is_text else parse_concepts
     for line, image_id, cell in rows:
         label = parse(cell, line, findings)
         if image_id in table.labels:
-            cause = REPEATED_ROW if _same(label, table.labels[image_id]) else CONFLICTING_ROWS
+            cause = REPEATED_ROW if _same_label(label, table.labels[image_id]) else CONFLICTING_ROWS
             findings.add(cause, line, f"{image_id}, first on line {table.lines[image_id]}")
         else:
             table.labels[image_id] = label
@@ -113,7 +113,7 @@ def gold_faults(table: Table, *, ids_only: bool = False) -> list[str]:
         for finding in table.findings
         if (finding.fatal or finding.cause == REPEATED_ROW)
         and finding.cause != RIVAL_COLUMNS
-        and not (ids_only and finding.cause in _ABOUT_LABELS)
+        and not (ids_only and finding.cause in _LABEL_FAULTS)
     ]
 
 
@@ -145,27 +145,27 @@ def _ends_in_numbers(rows: Sequence[tuple[int, str, str]], delimiter: str) -> bo
     return len(rows) > 1 and all(ending.search(cell) for _, _, cell in rows)
 
 
-def _has_unnamed_column(rows: Sequence[Sequence[str]], task: Task, shape: Shape) -> bool:
-    """Tell a further column from a label that holds the delimiter. `rows` start at the label."""
-    filled = [cells for cells in rows if "".join(cells).strip()]
+def _has_unnamed_column(rows: Iterable[list[str]], task: Task, shape: Shape) -> bool:
+    """Tell an extra column from labels that contain the delimiter."""
+    from_label = (cells[shape.width - 1 :] for cells in rows)
+    filled = [cells for cells in from_label if "".join(cells).strip()]
     if len(set(map(len, filled))) != 1 or not any("".join(cells[1:]).strip() for cells in filled):
         return False
     if len({cells[0] for cells in filled}) == 1:
-        return False  # One label for all, as a baseline writes.
+        return False  # Every row has the same label, as in a baseline's predictions.
     if task == "concepts":
         return shape.delimiter != ";" and any(";" in cell for cells in filled for cell in cells)
     # In a sentence, a space follows a comma.
     return not any(cell.startswith(" ") for cells in filled for cell in cells[1:])
 
 
-def _same(one: Label, other: Label) -> bool:
+def _same_label(one: Label, other: Label) -> bool:
     return one == other if isinstance(one, str) else set(one) == set(other)
 
 
 def _rows(lines: Sequence[str], shape: Shape, findings: Findings) -> Iterator[tuple[int, str, str]]:
-    for line, cells in read_records(
-        lines, shape.first_row, shape.delimiter, shape.quoting, findings
-    ):
+    records = read_records(lines, shape.first_row, shape.delimiter, shape.quoting, findings)
+    for line, cells in records:
         if line == shape.header_line:
             if line > shape.first_row + 1:
                 findings.add(REPEATED_HEADER, line)
@@ -174,7 +174,7 @@ def _rows(lines: Sequence[str], shape: Shape, findings: Findings) -> Iterator[tu
         elif "id" in "".join(cells[:3])[:12].lower() and is_header(cells):
             findings.add(REPEATED_HEADER, line)
         elif image_id := _image_id(cells, shape, line, findings):
-            yield line, image_id, _value(cells, shape, line, findings)
+            yield line, image_id, _label_cell(cells, shape, line, findings)
 
 
 def _image_id(cells: list[str], shape: Shape, line: int, findings: Findings) -> str:
@@ -196,7 +196,7 @@ def _image_id(cells: list[str], shape: Shape, line: int, findings: Findings) -> 
     return image_id
 
 
-def _value(cells: list[str], shape: Shape, line: int, findings: Findings) -> str:
+def _label_cell(cells: list[str], shape: Shape, line: int, findings: Findings) -> str:
     if len(cells) <= shape.value_column:
         findings.add(NO_DELIMITER, line)
         return ""

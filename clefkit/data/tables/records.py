@@ -1,10 +1,10 @@
-"""From lines to cells, with the quoting faults of hand-made files found rather than hidden."""
+"""Splits lines into cells, and reports the quoting faults of hand-made files."""
 
 import csv
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from clefkit.data.ids import form_of
+from clefkit.data.ids import id_pattern
 from clefkit.data.tables.findings import Cause, Findings, fatal
 
 MAX_FIELD = 100_000
@@ -34,7 +34,7 @@ def split_lines(text: str, findings: Findings) -> list[str]:
 
 
 def split_cells(line: str, delimiter: str) -> list[str]:
-    """Split one line leniently, to look at it."""
+    """Split one line leniently and with no findings, to inspect it."""
     return next(csv.reader([line[:MAX_FIELD]], delimiter=delimiter, skipinitialspace=True), [])
 
 
@@ -96,12 +96,12 @@ def _quoted_record(
 def _until_next_row(lines: Sequence[str], index: int, end: int, delimiter: str) -> Iterator[str]:
     """Yield a record's lines. An open quote must not swallow the rows after it."""
 
-    def form_of_id(line: str) -> str:
-        return form_of(line.partition(delimiter)[0].strip('"'))
+    def pattern_of(line: str) -> str:
+        return id_pattern(line.partition(delimiter)[0].strip('"'))
 
     yield lines[index] + "\n"
-    own = form_of_id(lines[index])
+    own = pattern_of(lines[index])
     for at in range(index + 1, end):
-        if delimiter in lines[at] and form_of_id(lines[at]) == own:
+        if delimiter in lines[at] and pattern_of(lines[at]) == own:
             return
         yield lines[at] + "\n"

@@ -35,7 +35,7 @@ class Shape:
     header: tuple[str, ...] | None = None
     header_line: int | None = None
     width: int = 2
-    """The columns up to the last named one. A spreadsheet pads the header to its longest row."""
+    """The column count up to the last named column. Spreadsheets pad headers with empty cells."""
     id_column: int = 0
     value_column: int = 1
     task: Task | None = None
@@ -57,21 +57,21 @@ def find_shape(lines: Sequence[str], findings: Findings) -> Shape:
     for at in range(first_row):
         findings.add(ABOVE_HEADER, at + 1)
     quoted_ids = any(line.startswith('"') for line in head[first_row : first_row + 1])
-    # With no header, pipes are the format of 2021 to 2023, and tabs the tables of 2021 or ROCO.
+    # With no header, pipes mean a submission of 2021 to 2023, and tabs a table of 2021 or ROCO.
     by_delimiter: dict[str, Quoting] = {} if quoted_ids else {"|": "none", "\t": "within-line"}
     quoting = by_delimiter.get(delimiter, "csv")
     return Shape(delimiter=delimiter, quoting=quoting, quoted_ids=quoted_ids, first_row=first_row)
 
 
 def _evidence(head: Sequence[str], delimiter: str, after_ids: int) -> tuple[int, int, int]:
-    """Count the lines in which it parts off a file's name, follows an ID, and gives one width."""
+    """Rank a delimiter by three counts of lines: with a file name, after an ID, of equal width."""
     rows = [cells for line in head if len(cells := split_cells(line, delimiter)) > 1]
     with_file = sum(any(map(_FILE_NAME.fullmatch, cells)) for cells in rows)
     return with_file, after_ids, max(Counter(map(len, rows)).values(), default=0)
 
 
 def _after_title(head: Sequence[str], delimiter: str) -> int:
-    """With no header to go by, a title is a leading line of several words and no other cell."""
+    """Return the first line after any title: leading lines of several words and one cell."""
     first_row = 0
     for at, line in enumerate(head):
         if delimiter not in line and " " in line.strip():
@@ -100,7 +100,7 @@ def _shape_from_header(
     first_row = next((at for at in range(index) if _is_row(head[at], delimiter)), index)
     for at in range(first_row):
         findings.add(ABOVE_HEADER, at + 1)
-    # Read again with its spaces, which the official check does not forgive.
+    # Split again to keep the spaces, which the official check rejects.
     header = tuple(cell.strip('"') for cell in head[index].split(delimiter))
     return Shape(
         delimiter=delimiter,
@@ -113,6 +113,6 @@ def _shape_from_header(
 
 
 def _is_row(line: str, delimiter: str) -> bool:
-    """Tell a title from data, which stands above the header when shards were joined."""
+    """Tell a data row from a title. Rows lie above the header where shards were concatenated."""
     match = _DATA_ROW.match(line)
     return bool(match and match[1] == delimiter and line[match.end() :].strip(delimiter + ' "'))

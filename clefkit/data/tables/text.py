@@ -1,4 +1,4 @@
-"""From a file, perhaps zipped and in any usual encoding, to text."""
+"""Decodes a file to text. It may be zipped, and in any common encoding."""
 
 import io
 import lzma
@@ -6,7 +6,6 @@ import re
 import struct
 import zipfile
 import zlib
-from dataclasses import dataclass
 from math import inf
 from pathlib import Path, PurePosixPath
 
@@ -35,7 +34,7 @@ GUESSED_ENCODING = Cause(
 )
 
 _GUESSED = "cp1252"
-_UNMARKED = ("utf_16_le", "utf_16_be")
+_UTF_16_NO_BOM = ("utf_16_le", "utf_16_be")
 _JSON = re.compile(r"""\s*[\[{][\s\[{]*["'\]}]""")
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -45,14 +44,8 @@ _OTHER_FORMATS = {
 }
 
 
-@dataclass(frozen=True)
-class Text:
-    content: str
-    zip_member: str | None
-
-
-def read_text(path: Path, findings: Findings, encoding: str | None = None) -> Text:
-    """Return the file's text. `encoding` is that of a file which is not in UTF-8, 16 or 32."""
+def read_text(path: Path, findings: Findings, encoding: str | None) -> tuple[str, str | None]:
+    """Return the text and, for a zip, its member's name. UTF-8, 16 and 32 override `encoding`."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -63,8 +56,8 @@ def read_text(path: Path, findings: Findings, encoding: str | None = None) -> Te
         member, raw = _unzip(raw, findings)
     if len(raw) > MAX_BYTES:
         findings.add(TOO_LARGE)
-        return Text("", member)
-    return Text(_decode(raw, findings, encoding), member)
+        return "", member
+    return _decode(raw, findings, encoding), member
 
 
 def _unzip(raw: bytes, findings: Findings) -> tuple[str | None, bytes]:
@@ -103,10 +96,10 @@ def _decode(raw: bytes, findings: Findings, stated: str | None) -> str:
         if raw.startswith(magic):
             findings.add(fatal(f"this is {description}; save it as CSV"))
             return ""
-    encodings = ["utf_8", "utf_32", "utf_16", checked_encoding(stated) or _GUESSED, *_UNMARKED]
-    readings = from_bytes(raw, cp_isolation=encodings, threshold=inf, preemptive_behaviour=False)
-    # The library's own best is the least odd text, and for some UTF-8 captions that is cp1252.
-    ranked = sorted(filter(_is_possible, readings), key=lambda one: encodings.index(one.encoding))
+    order = ["utf_8", "utf_32", "utf_16", checked_encoding(stated) or _GUESSED, *_UTF_16_NO_BOM]
+    decodings = from_bytes(raw, cp_isolation=order, threshold=inf, preemptive_behaviour=False)
+    # The library would pick the least odd text, and for some UTF-8 captions that is cp1252.
+    ranked = sorted(filter(_is_possible, decodings), key=lambda one: order.index(one.encoding))
     match = min(ranked, key=lambda one: "\0" in str(one), default=None)
     if match is None:
         findings.add(fatal(f"it is not in {stated}") if stated else UNKNOWN_ENCODING)
@@ -136,9 +129,9 @@ def checked_encoding(name: str | None) -> str | None:
         ) from None
 
 
-def _is_possible(reading: CharsetMatch) -> bool:
-    """Nearly any bytes decode as UTF-16, but only real ones start with a Latin heading or ID."""
-    return reading.encoding not in _UNMARKED or str(reading)[:2].isascii()
+def _is_possible(decoding: CharsetMatch) -> bool:
+    """Nearly any bytes decode as UTF-16, but a real table starts with an ASCII heading or ID."""
+    return decoding.encoding not in _UTF_16_NO_BOM or str(decoding)[:2].isascii()
 
 
 def _show_guessed_words(text: str, findings: Findings) -> None:

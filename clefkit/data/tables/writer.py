@@ -1,13 +1,12 @@
-"""The one writer of runs and label tables."""
+"""The one writer of submissions and label tables."""
 
 import csv
 import io
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from clefkit.api import SubmissionFormat, Task
-from clefkit.api.records import Label
+from clefkit.api import Label, SubmissionFormat, Task
 from clefkit.data.ids import IMAGE_ENDINGS
 from clefkit.data.tables.shape import HEADERS
 from clefkit.errors import ClefkitError, UsageError
@@ -43,13 +42,18 @@ def write_table(
     write_bytes(path, content)
 
 
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([header, *rows])
+
+
 def as_written(label: Label, form: SubmissionFormat) -> Label:
     """Return the label in the form that survives the organisers' reader."""
     if not isinstance(label, str):
         return label
     # The official check rejects a line break of any kind, even inside quotes.
     caption = " ".join(label.replace("\0", " ").split())
-    # An unquoted delimiter would cut the caption. Text cleaning deletes a slash just as a pipe.
+    # An unquoted delimiter would cut the caption. The scorer strips a slash, as it would a pipe.
     return caption if form.quoting else caption.replace(form.delimiters[0], "/")
 
 
@@ -60,20 +64,17 @@ def check_destination(path: Path, form: SubmissionFormat) -> None:
 
 
 def check_table_name(path: Path, *, zipped: bool) -> None:
-    """Refuse a name that promises another format than the CSV text that would be written."""
+    """Refuse a path that cannot be written, or whose ending promises another format than CSV."""
     ending = path.suffix.lower()
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file to write.")
     if file := next((parent for parent in path.parents if parent.is_file()), None):
         raise UsageError(f"{path} cannot be written, as {file} is a file.")
     if ending in (*_ARRAYS, *_OTHER_FORMATS, *IMAGE_ENDINGS) or (ending == ".zip" and not zipped):
-        arrays = (
-            " Scores as an array, with --scores, cannot be written yet."
-            if ending in _ARRAYS
-            else ""
-        )
-        allowed = ".csv or .zip" if zipped else ".csv"
-        raise UsageError(f"{path} would hold CSV text. Name a {allowed} file.{arrays}")
+        message = f"{path} would hold CSV text. Name a {'.csv or .zip' if zipped else '.csv'} file."
+        if ending in _ARRAYS:
+            message += " Scores as an array, with --scores, cannot be written yet."
+        raise UsageError(message)
 
 
 def _zipped(name: str, content: bytes) -> bytes:

@@ -20,7 +20,7 @@ ROCO = REPOSITORY.parent / "shared/data/roco-mini"
 @pytest.fixture
 def tiny():
     """Five training, two validation and one test image, all unlike each other."""
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for name in (
         "train/1",
         "train/2",
@@ -31,9 +31,9 @@ def tiny():
         "valid/7",
         "test/8",
     ):
-        blots = Image.fromarray(chance.integers(0, 256, (12, 12), dtype=np.uint8))
+        noise = Image.fromarray(rng.integers(0, 256, (12, 12), dtype=np.uint8))
         split, number = name.split("/")
-        blots.resize((160, 120)).save(write(f"d/{split}/im_{number}.jpg", ""))
+        noise.resize((160, 120)).save(write(f"d/{split}/im_{number}.jpg", ""))
     concepts = "im_1,C0000001;C0000002\nim_2,C0000001\nim_3,C0000001\nim_4,C0000003\nim_5,C0000001"
     write("d/train_concepts.csv", f"ID,CUIs\n{concepts}\n")
     write("d/valid_concepts.csv", "ID,CUIs\nim_6,C0000002\nim_7,C0000001\n")
@@ -77,7 +77,7 @@ def list_but_lack_the_test_images():
     shutil.rmtree("d/test")
 
 
-HARMS = {
+PROBLEMS = {
     "cut off": (lambda: cut("d/train/im_2.jpg"), "im_2.jpg", True),
     "cut-off test image": (lambda: cut("d/test/im_8.jpg"), "im_8.jpg", True),
     "missing": (lambda: Path("d/valid/im_6.jpg").unlink(), "im_6", True),
@@ -96,9 +96,11 @@ HARMS = {
 }
 
 
-@pytest.mark.parametrize(("harm", "named", "stops"), HARMS.values(), ids=HARMS)
-def test_a_problem_is_named_and_is_a_fault_only_if_it_stops_a_build(tiny, cli, harm, named, stops):
-    harm()
+@pytest.mark.parametrize(("damage", "named", "stops"), PROBLEMS.values(), ids=PROBLEMS)
+def test_a_problem_is_named_and_is_a_fault_only_if_it_stops_a_build(
+    tiny, cli, damage, named, stops
+):
+    damage()
     result = clefkit.check_data(tiny)
     problems = result.faults if stops else result.doubts
     assert any(named in item for problem in problems for item in problem.items)
@@ -163,7 +165,7 @@ def test_real_images_match_their_shrunken_copies_and_no_other():
     for at, path in enumerate(paths):
         pixels.decode(path).reduce(2).save("copy.jpg", quality=40)
         cosines = originals @ duplicates.sketch(pixels.decode(Path("copy.jpg")))
-        assert np.flatnonzero(cosines >= duplicates.NEAR).tolist() == [at]
+        assert np.flatnonzero(cosines >= duplicates.NEAR_COSINE).tolist() == [at]
 
 
 def test_a_folder_that_is_no_data_set_is_named(tmp_path):

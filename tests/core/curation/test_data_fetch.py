@@ -34,17 +34,17 @@ class Handler(BaseHTTPRequestHandler):
         server, wanted = self.server, self.headers["Range"]
         name = self.path.removeprefix(RECORD).removeprefix("/files/").removesuffix("/content")
         server.requests.append((name, wanted))
-        mishap = server.mishaps[name].pop(0) if server.mishaps.get(name) else None
-        if isinstance(mishap, int):
-            self.send_error(mishap)
+        failure = server.failures[name].pop(0) if server.failures.get(name) else None
+        if isinstance(failure, int):
+            self.send_error(failure)
             return
         body = server.files[name] if name else json.dumps(self.record()).encode()
-        start = int(wanted[len("bytes=") : -1]) if wanted and mishap != "no ranges" else 0
-        body = mishap if isinstance(mishap, bytes) else body[start:]
+        start = int(wanted[len("bytes=") : -1]) if wanted and failure != "no ranges" else 0
+        body = failure if isinstance(failure, bytes) else body[start:]
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body[:100] if mishap == "cut" else body)
+        self.wfile.write(body[:100] if failure == "cut" else body)
 
     def record(self):
         files = [
@@ -68,7 +68,7 @@ def server(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         images = {f"train/{number}.jpg": bytes([number]) * 500 for number in range(3)}
         server.files = {"train_concepts.csv": b"ID,CUIs\n", ZIP: zipped(images)}
-        server.requests, server.mishaps = [], {}
+        server.requests, server.failures = [], {}
         monkeypatch.setattr(zenodo, "SERVER", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(zenodo, "_PAUSES", (0, 0))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -114,14 +114,14 @@ def test_a_repeat_downloads_nothing_restores_what_is_lost_and_keeps_edits(server
 
 
 def test_cut_connections_resume_for_as_long_as_they_get_further(server):
-    server.mishaps = {ZIP: ["cut"] * 4}
+    server.failures = {ZIP: ["cut"] * 4}
     fetch()
     assert ranges(server) == [None, "bytes=100-", "bytes=200-", "bytes=300-", "bytes=400-"]
     assert Path("roco", ZIP).read_bytes() == server.files[ZIP]
 
 
 def test_a_failed_command_resumes_when_repeated(server, cli):
-    server.mishaps = {ZIP: ["cut", 503, 503]}
+    server.failures = {ZIP: ["cut", 503, 503]}
     failed = cli("data", "fetch", "rocov2", "roco")
     assert (failed.code, "answered 503" in failed.err) == (1, True)
     assert not Path("roco", ZIP).exists()
@@ -129,16 +129,16 @@ def test_a_failed_command_resumes_when_repeated(server, cli):
     assert ranges(server)[-1] == "bytes=100-"
 
 
-@pytest.mark.parametrize("mishaps", [{ZIP: ["cut", "no ranges"]}, {"": [429], ZIP: [429, 502]}])
-def test_passing_faults_are_outlasted(server, mishaps):
-    server.mishaps = mishaps
+@pytest.mark.parametrize("failures", [{ZIP: ["cut", "no ranges"]}, {"": [429], ZIP: [429, 502]}])
+def test_transient_errors_are_retried(server, failures):
+    server.failures = failures
     fetch()
     assert Path("roco", ZIP).read_bytes() == server.files[ZIP]
 
 
 @pytest.mark.parametrize("extra", [0, 10_000])
 def test_wrong_bytes_are_discarded(server, extra):
-    server.mishaps = {ZIP: [bytes(len(server.files[ZIP]) + extra)]}
+    server.failures = {ZIP: [bytes(len(server.files[ZIP]) + extra)]}
     with pytest.raises(ClefkitError, match="checksum"):
         fetch()
     assert [path.name for path in Path("roco").iterdir()] == ["train_concepts.csv"]
@@ -154,7 +154,7 @@ def test_wrong_bytes_are_discarded(server, extra):
     ],
 )
 def test_an_unusable_record_is_named_and_not_asked_again(server, answer, message):
-    server.mishaps = {"": [answer]}
+    server.failures = {"": [answer]}
     with pytest.raises(ClefkitError, match=message):
         fetch()
     assert (len(server.requests), Path("roco").exists()) == (1, False)

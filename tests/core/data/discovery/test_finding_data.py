@@ -1,4 +1,4 @@
-"""The data is found however it lies, or a message says why not."""
+"""The data is found however it is laid out, or a message says why not."""
 
 import os
 import shutil
@@ -168,8 +168,8 @@ def pack_again(root, some):
         zip_up(root / "again")
 
 
-# Each adds a second reading or hides a part, and gives the words that a message must have.
-HARMS = {
+# Each makes the folder ambiguous or hides a part. The key is a phrase that the message must have.
+FAULTS = {
     "Two tables that differ": lambda root, some: table(root / "old/concepts_v1.csv", some[:5]),
     "have the same names but differ": lambda root, some: images(
         root / "small", [replace(item, image=picture(1, side=9)) for item in some]
@@ -179,11 +179,11 @@ HARMS = {
 
 
 @settings(max_examples=60)
-@given(plan=arrangements(), cause=st.sampled_from(sorted(HARMS)))
+@given(plan=arrangements(), cause=st.sampled_from(sorted(FAULTS)))
 def test_a_harmed_folder_gives_the_same_data_or_a_message_with_the_cause(clean, plan, cause):
     expected, _ = clean
     root = arrange(Path(tempfile.mkdtemp(dir=".")), plan | {"table": "concepts.csv"})
-    HARMS[cause](root / plan["outer"], items(plan["form"]))
+    FAULTS[cause](root / plan["outer"], items(plan["form"]))
     try:
         manifest = baseline(root).manifest
         said = "" if manifest.data.hashes == expected[plan["form"]] else str(manifest.warnings)
@@ -267,7 +267,7 @@ def test_what_a_layout_lacks_is_found_but_never_guessed(expected, reporter):
 
 
 @pytest.mark.parametrize(
-    ("harm", "first", "second"),
+    ("add_fault", "first", "second"),
     [
         (
             lambda: table("d/fixed/concepts.csv", WRONG[:9]),
@@ -283,9 +283,9 @@ def test_what_a_layout_lacks_is_found_but_never_guessed(expected, reporter):
     ],
     ids=["tables", "images", "test images"],
 )
-def test_two_readings_stop_the_build_and_both_are_named(cli, harm, first, second):
+def test_two_readings_stop_the_build_and_both_are_named(cli, add_fault, first, second):
     download_2026()
-    harm()
+    add_fault()
     for command in (("run", "build", "--tagger", "frequent", "--data"), ("data", "check")):
         result = cli(*command, "d")
         assert result.code == 1

@@ -1,4 +1,4 @@
-"""No test image is left out of a submission in silence."""
+"""No test image is left out of a submission without a message."""
 
 import shutil
 from pathlib import Path
@@ -21,7 +21,7 @@ from support.data_sets import (
 )
 
 TEST_IDS = ids(ORIGINAL, "test")
-VICTIM = TEST_IDS[3]
+DAMAGED_ID = TEST_IDS[3]
 
 
 def pooled(root):
@@ -37,14 +37,14 @@ def file_of(image_id):
 
 
 def rename(ending):
-    return lambda: file_of(VICTIM).rename(file_of(VICTIM).with_suffix(ending))
+    return lambda: file_of(DAMAGED_ID).rename(file_of(DAMAGED_ID).with_suffix(ending))
 
 
 def list_and_delete(name, lines):
-    return lambda: (csv_file(name, lines), file_of(VICTIM).unlink())
+    return lambda: (csv_file(name, lines), file_of(DAMAGED_ID).unlink())
 
 
-HARMS = {
+FAULTS = {
     "jfif": (rename(".jfif"), "ending is unknown"),
     "dicom": (rename(".dcm"), "DICOM"),
     "no ending": (rename(""), "ending is unknown"),
@@ -63,14 +63,14 @@ HARMS = {
 
 
 @pytest.mark.parametrize("lay_out", [by_split, download_2026, pooled])
-@pytest.mark.parametrize(("harm", "cause"), HARMS.values(), ids=HARMS)
-def test_one_that_is_absent_or_has_an_unknown_ending_is_a_fault(lay_out, harm, cause):
+@pytest.mark.parametrize(("add_fault", "cause"), FAULTS.values(), ids=FAULTS)
+def test_one_that_is_absent_or_has_an_unknown_ending_is_a_fault(lay_out, add_fault, cause):
     lay_out("d")
-    harm()
+    add_fault()
     with pytest.raises(ClefkitError, match=cause) as caught:
         baseline("d")
-    assert VICTIM in str(caught.value)
-    assert [VICTIM in one.items[0] for one in clefkit.check_data("d").faults] == [True]
+    assert DAMAGED_ID in str(caught.value)
+    assert [DAMAGED_ID in one.items[0] for one in clefkit.check_data("d").faults] == [True]
     run = baseline("d", skip_bad_images=True)
     assert list(rows(run.folder / "submission.csv")) == TEST_IDS
 
@@ -93,7 +93,7 @@ def test_one_that_rocos_table_of_file_names_lists_is_a_fault(root):
 
 def test_files_that_are_no_images_are_no_faults():
     root = by_split("d")
-    for name in ("README", "Thumbs.db", f"{VICTIM}.json", f"{VICTIM}.png:Zone.Identifier"):
+    for name in ("README", "Thumbs.db", f"{DAMAGED_ID}.json", f"{DAMAGED_ID}.png:Zone.Identifier"):
         write(root / "test" / name, "text")
     assert baseline(root).manifest.warnings == []
 
@@ -108,10 +108,10 @@ def test_a_folder_of_dicom_files_is_named():
 def test_those_in_a_folder_below_are_taken_and_those_elsewhere_are_named():
     root = by_split("d")
     (root / "test/late").mkdir()
-    file_of(VICTIM).rename(root / f"test/late/{VICTIM}.png")
+    file_of(DAMAGED_ID).rename(root / f"test/late/{DAMAGED_ID}.png")
     assert list(rows(baseline(root).folder / "submission.csv")) == TEST_IDS
     (root / "test/late").rename(root / "late")
-    assert VICTIM in " ".join(baseline(root).manifest.warnings)
+    assert DAMAGED_ID in " ".join(baseline(root).manifest.warnings)
 
 
 def test_a_build_with_no_submission_says_so_last(cli):
@@ -128,7 +128,7 @@ def test_a_build_with_no_submission_says_so_last(cli):
 def test_a_list_is_known_by_its_ids_or_its_name(name):
     download_2026()
     list_and_delete(f"d/{name}", list(zip(TEST_IDS)))()
-    with pytest.raises(ClefkitError, match=f"{VICTIM} has no image"):
+    with pytest.raises(ClefkitError, match=f"{DAMAGED_ID} has no image"):
         baseline("d")
 
 
@@ -139,18 +139,18 @@ def test_a_teams_own_hold_out_is_not_the_test_split(name):
 
 
 @pytest.mark.parametrize(
-    ("harm", "warning"),
+    ("add_fault", "warning"),
     [
-        (lambda: file_of(VICTIM).unlink(), f"no row for {VICTIM}"),
+        (lambda: file_of(DAMAGED_ID).unlink(), f"no row for {DAMAGED_ID}"),
         (lambda: images("d/test/run2", of(ORIGINAL, "test")[-1:]), None),
-        (lambda: shutil.copy(file_of(VICTIM), "d/test/images/overview.png"), "a row: overview"),
+        (lambda: shutil.copy(file_of(DAMAGED_ID), "d/test/images/overview.png"), "a row: overview"),
         (lambda: write("d/test/part2.tar.gz", b""), "part2.tar.gz was not opened"),
     ],
     ids=["a gap", "a copy in an output folder", "a stray", "an archive"],
 )
-def test_with_no_list_a_lost_or_stray_one_gets_a_warning(harm, warning):
+def test_with_no_list_a_lost_or_stray_one_gets_a_warning(add_fault, warning):
     download_2026()
-    harm()
+    add_fault()
     assert [warning in one for one in baseline("d").manifest.warnings] == [True] * bool(warning)
 
 

@@ -1,4 +1,4 @@
-"""A table is never misread in silence: its columns, its encoding, its format and its damage."""
+"""A table is never misread without a message: its columns, encoding, format and damage."""
 
 import io
 import shutil
@@ -228,15 +228,20 @@ def test_a_sound_file_is_validated_beside_a_damaged_manifest(cli):
     )
 
 
-SOUND = [path.read_bytes() for path in sorted((TESTS / "inputs").glob("*/*"))]
-SOUND += [packed("submission.csv", SOUND[0], one) for one in (zipfile.ZIP_LZMA, zipfile.ZIP_BZIP2)]
-SOUND += [(FAULTS / "cui_mapping_swapped.csv").read_bytes(), b"file,a,b\nx.png,1,0\ny.png,0,1\n"]
+SEED_FILES = [path.read_bytes() for path in sorted((TESTS / "inputs").glob("*/*"))]
+SEED_FILES += [
+    packed("submission.csv", SEED_FILES[0], one) for one in (zipfile.ZIP_LZMA, zipfile.ZIP_BZIP2)
+]
+SEED_FILES += [
+    (FAULTS / "cui_mapping_swapped.csv").read_bytes(),
+    b"file,a,b\nx.png,1,0\ny.png,0,1\n",
+]
 INSERTS = st.binary(max_size=4) | st.sampled_from([b'"', b",", b"\t", b"\r", b"\n", b"ID", b"\xff"])
 
 
 @st.composite
 def damaged(draw):
-    content = bytearray(draw(st.sampled_from(SOUND)))
+    content = bytearray(draw(st.sampled_from(SEED_FILES)))
     for _ in range(draw(st.integers(1, 5))):
         start = draw(st.integers(0, len(content)))
         content[start : start + draw(st.sampled_from([0, 1, 1, 4, 40, 4000]))] = draw(INSERTS)

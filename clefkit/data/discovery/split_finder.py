@@ -1,4 +1,8 @@
-"""Puts each split's images together: those that a table lists, or else all that are found."""
+"""Gathers each split's IDs, in official order, and the folder of each image.
+
+Train and valid take their IDs from their label tables. Test takes them from a list of IDs or, for
+a track that has no list, from the image files that look like test images.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,17 +10,17 @@ from pathlib import Path
 from typing import TypeAlias
 
 from clefkit.data.discovery import names
-from clefkit.data.discovery.ambiguity import AmbiguityError
 from clefkit.data.discovery.directory import Directory
-from clefkit.data.discovery.id_lists import IdList, ListFinder
-from clefkit.data.discovery.images import ImageFinder
+from clefkit.data.discovery.id_lists import IdList, IdListFinder
+from clefkit.data.discovery.image_finder import ImageFinder
 from clefkit.data.discovery.names import TRACKS, Track
 from clefkit.data.discovery.rows import Rows
-from clefkit.data.discovery.unlisted import UnlistedImages
+from clefkit.data.discovery.stated import AmbiguityError
+from clefkit.data.discovery.unlisted import UnlistedImageFinder
 from clefkit.data.ids import in_official_order, is_image_name, without_ending
 
-Labelled: TypeAlias = Mapping[str, Sequence[Rows]]
-"""The rows of train and valid."""
+LabelRows: TypeAlias = Mapping[str, Sequence[Rows]]
+"""The label rows of train and valid, by split."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,17 +32,18 @@ class SplitImages:
     lists: Sequence[Rows | IdList] = ()
     """The tables or lists that gave the IDs."""
     unlisted: Sequence[str] = ()
-    """The images that lie with the split's, and that those lack."""
+    """The IDs of images in the split's folders that no table or list has."""
     file_names: Mapping[str, str] = field(default_factory=dict)
-    """For a data set whose files are not named by their IDs."""
+    """Each ID's file name, in a data set whose files are not named by their IDs."""
 
     @property
     def places(self) -> list[Path]:
+        """The folders that hold the images."""
         return [directory.path for directory in dict.fromkeys(self.folders.values())]
 
     @property
     def faults(self) -> list[str]:
-        """Those of its lists of IDs."""
+        """The faults in the lists of IDs."""
         return [fault for one in self.lists if isinstance(one, IdList) for fault in one.faults]
 
     @property
@@ -46,14 +51,14 @@ class SplitImages:
         return " and ".join(dict.fromkeys(one.file.path.name for one in self.lists))
 
     def paths(self, ids: Iterable[str]) -> dict[str, list[Path]]:
-        """Return the files of those images that have any. Packed ones are unpacked now."""
+        """Return the files of each ID that has any. Packed images are unpacked now."""
         found = {}
         for image_id in ids:
             if directory := self.folders.get(image_id):
-                own = self.file_names.get(image_id)
+                file_name = self.file_names.get(image_id)
                 found[image_id] = [
                     (directory.image_folder if is_image_name(name) else directory.path) / name
-                    for name in ([own] if own else directory.images[image_id])
+                    for name in ([file_name] if file_name else directory.images[image_id])
                 ]
         return found
 
@@ -61,24 +66,24 @@ class SplitImages:
 @dataclass(frozen=True)
 class SplitFinder:
     images: ImageFinder
-    lists: ListFinder
+    lists: IdListFinder
     doubts: dict[str, None]
 
-    def labelled(self, split: str, tracks: Sequence[Track], labelled: Labelled) -> SplitImages:
-        if rows := labelled[split]:
-            return self._listed(split, rows, labelled)
-        taken = _ids(labelled.values())
+    def train_or_valid(self, split: str, tracks: Sequence[Track], tables: LabelRows) -> SplitImages:
+        if rows := tables[split]:
+            return self._listed(split, rows, tables)
+        taken = _ids(tables.values())
         if lists := self.lists.lists(split, tracks, taken):
-            return self._listed(split, lists, labelled)
-        # With no table, its images are only counted, and held against a file's IDs.
+            return self._listed(split, lists, tables)
+        # Unlabelled images serve only to be counted, and to check the IDs of a prediction file.
         folders = self.images.layout.image_folders(split) or self.images.listing.directories
         return self._in_folders(folders, split, tracks, taken)
 
-    def test(self, tracks: Sequence[Track], labelled: Labelled) -> SplitImages:
+    def test(self, tracks: Sequence[Track], labelled: LabelRows) -> SplitImages:
         taken = _ids(labelled.values())
         lists = self.lists.lists("test", tracks, taken)
         listed = self._listed("test", lists, labelled) if lists else SplitImages()
-        finder = UnlistedImages(self.images, taken, self.lists.follows_layout)
+        finder = UnlistedImageFinder(self.images, taken, self.lists.follows_layout)
         ids: dict[str, Track] = {}
         folders = dict(listed.folders)
         for track in tracks:
@@ -93,7 +98,7 @@ class SplitFinder:
             for directory, others in finder.others(track, folders.keys() | files).items():
                 self.doubts[
                     f"Not taken as test images: {len(others):,} in {directory.path}, such as "
-                    f"{min(others)}. If they are some, name every folder of test images in "
+                    f"{min(others)}. If they are test images, name every folder of test images in "
                     "clefkit.toml, under [files] as test_images."
                 ] = None
         return SplitImages(
@@ -105,8 +110,9 @@ class SplitFinder:
         )
 
     def _listed(
-        self, split: str, tables: Sequence[Rows | IdList], labelled: Labelled
+        self, split: str, tables: Sequence[Rows | IdList], labelled: LabelRows
     ) -> SplitImages:
+        """Locate the images that `tables` list, and note the unlisted ones in the same folders."""
         ids = {image_id: track for rows in tables for image_id, track in rows.tracks.items()}
         others = _ids(rows for other, rows in labelled.items() if other != split)
         file_names = self.lists.file_names(split, tables[0].file)
@@ -115,9 +121,7 @@ class SplitFinder:
         for rows in tables:
             for track in dict.fromkeys(rows.tracks.values()):
                 own = {key: stems.get(key, key) for key, one in rows.tracks.items() if one == track}
-                found = self.images.locate(
-                    split, track, own.values(), table=rows.file.directory, of_other_splits=others
-                )
+                found = self.images.locate(split, track, own.values(), rows.file.directory, others)
                 folders |= {key: found[stem] for key, stem in own.items() if stem in found}
         taken = others | {stems.get(image_id, image_id) for image_id in ids}
         if split == "train":
@@ -129,7 +133,7 @@ class SplitFinder:
             lists=tables,
             unlisted=list(rest.ids),
             file_names={
-                key: name if name in (there := folders[key].images[stems[key]]) else there[0]
+                key: name if name in (files := folders[key].images[stems[key]]) else files[0]
                 for key, name in file_names.items()
                 if key in folders
             },
@@ -138,15 +142,15 @@ class SplitFinder:
     def _in_folders(
         self, folders: Iterable[Directory], split: str, tracks: Collection[Track], taken: set[str]
     ) -> SplitImages:
-        """Return the images that are not `taken`, and that their folder or ID gives to a split."""
+        """Return the images that are not `taken`, and whose ID or folder puts them in `split`."""
         named = self.images.layout.image_folders(split) + self.images.stated.image_folders(split)
         found: dict[str, tuple[Track, Directory]] = {}
         for directory in folders:
-            own_folder = directory.split == split or directory in named
+            is_split_folder = directory.split == split or directory in named
             for prefix, track, ids in directory.groups:
-                of_id = names.split_in(prefix)
-                is_own = (of_id or directory.split or "train") == split
-                if track in tracks and (is_own or (own_folder and of_id != "test")):
+                id_split = names.split_in(prefix)
+                in_split = (id_split or directory.split or "train") == split
+                if track in tracks and (in_split or (is_split_folder and id_split != "test")):
                     for image_id in set(ids) - taken:
                         found.setdefault(image_id, (track, directory))
         return SplitImages(
