@@ -17,7 +17,7 @@ class ToyRun(FinishedRun):
 
 
 class Tags(ToyRun):
-    """A tagger whose findings are given. A training image has C1 if `word` is in its caption."""
+    """A tagger's run that predicts `found`. A training image has C1 if its caption has `word`."""
 
     task = "concepts"
 
@@ -29,7 +29,7 @@ class Tags(ToyRun):
 
 
 def draw_examples(folder, captions, sizes):
-    """Draw a noisy image of each size, going round the colours that `captions` describes."""
+    """Draw a noisy image of each size, cycling through `captions`, a dict by colour."""
     examples = []
     for number, size in enumerate(sizes):
         colour = [*captions][number % len(captions)]

@@ -33,7 +33,7 @@ def _tokenizer(*symbols, **named):
         extra_special_tokens=named,
     )
     tokenizer.add_tokens(list(symbols), special_tokens=True)
-    tokenizer.add_tokens(["<tool_call>"])  # Real ones, too, have symbols that are not "special".
+    tokenizer.add_tokens(["<tool_call>"])  # Real tokenizers have unmarked special tokens too.
     return tokenizer
 
 
@@ -71,9 +71,9 @@ def _smolvlm():
 
 
 def _qwen():
-    marks = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
-    marks |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
-    tokenizer = _tokenizer("<|im_start|>", "<|im_end|>", *marks.values())
+    special = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+    special |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+    tokenizer = _tokenizer("<|im_start|>", "<|im_end|>", *special.values())
     image = "<|vision_start|><|image_pad|><|vision_end|>"
     processor = hf.Qwen2VLProcessor(
         hf.Qwen2VLImageProcessor(patch_size=8, min_pixels=256, max_pixels=80 * 80),
@@ -86,13 +86,13 @@ def _qwen():
     return processor, hf.Qwen2VLConfig(
         vision_config=vision,
         text_config={**_text(tokenizer), "rope_parameters": rope},
-        **{f"{key}_token_id": tokenizer.convert_tokens_to_ids(one) for key, one in marks.items()},
+        **{f"{key}_token_id": tokenizer.convert_tokens_to_ids(one) for key, one in special.items()},
     )
 
 
 def _gemma():
-    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
-    tokenizer = _tokenizer("<start_of_turn>", "<end_of_turn>", image_token="<soft>", **marks)
+    special = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    tokenizer = _tokenizer("<start_of_turn>", "<end_of_turn>", image_token="<soft>", **special)
     tokenizer.add_bos_token = True
     processor = hf.Gemma3Processor(
         hf.Gemma3ImageProcessor(size=SQUARE),
@@ -126,7 +126,7 @@ def _paligemma():
 
 def _blip():
     tokenizer = tokenizer_of("bert")
-    # As in the real one, a caption starts with a token that the tokenizer does not know.
+    # As in the real BLIP, a caption starts with a token that the tokenizer does not know.
     ids = {
         "bos_token_id": len(tokenizer),
         "sep_token_id": tokenizer.sep_token_id,

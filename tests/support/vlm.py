@@ -5,7 +5,7 @@ from itertools import count
 
 from clefkit.api import TrainingData
 from clefkit.store.steps import StepCache
-from clefkit_plugins.captioners.vlm import files as vlm_files
+from clefkit_plugins.captioners.vlm import files
 from clefkit_plugins.captioners.vlm.plugin import Vlm
 from support import Recorder
 from support.captioning import draw_examples
@@ -15,7 +15,7 @@ CAPTIONS = {"red": "CT: 3.5", "green": "Chest X-ray", "blue": "Lung (T2)"}
 TRAINING = {"epochs": 1, "batch_size": 6, "lr": 0.01, "patience": 99}
 
 
-class Workshop:
+class VlmHarness:
     def __init__(self, root):
         self.root, self.steps = root, count()
         self.cache = StepCache(root / "cache", Recorder())
@@ -24,9 +24,9 @@ class Workshop:
         self.pictures = [image.open() for image in self.data.tune]
         self.checkpoint = cache(lambda family: write_vlm(family, root / family))
 
-    def parts(self, family):
+    def model_and_processor(self, family):
         folder = self.checkpoint(family)
-        return vlm_files.load_model(folder), vlm_files.load_processor(folder)
+        return files.load_model(folder), files.load_processor(folder)
 
     def plugin(self, family, **options):
         training = TRAINING if "finetune" in options else {}
@@ -39,10 +39,11 @@ class Workshop:
 
         return self.cache.run("test", {"step": key or next(self.steps)}, work)
 
-    def within(self, work):
+    def collect(self, work):
+        """Call `work` with the context of a new step, and list what it yields."""
         found = []
         self.cache.run("test", {"step": next(self.steps)}, lambda _, step: found.extend(work(step)))
         return found
 
     def caption(self, plugin, folder, images=None):
-        return self.within(lambda step: plugin.caption(images or self.data.tune, folder, step))
+        return self.collect(lambda step: plugin.caption(images or self.data.tune, folder, step))

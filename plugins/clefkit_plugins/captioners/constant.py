@@ -1,4 +1,4 @@
-"""The baseline that every captioner must beat."""
+"""The baseline captioner: the same caption for every image."""
 
 import json
 import random
@@ -20,9 +20,9 @@ class Constant(Captioner):
     name = "constant"
 
     metric: str = "rouge1"
-    """The SPEC of the metric that chooses."""
+    """The SPEC of the metric by which the caption is chosen."""
     sample: int = Field(default=500, ge=2)
-    """How many training captions compete. Each is scored against all the others."""
+    """How many training captions to sample as candidates. Each is scored against the others."""
 
     def metrics(self) -> list[str]:
         return [self.metric]
@@ -37,15 +37,15 @@ class Constant(Captioner):
         if len(captions) < 2:
             raise ClefkitError("Fewer than two training images have a caption.")
         pool = random.Random(self.seed).sample(captions, min(self.sample, len(captions)))
-        judge = context.metric(self.metric).judge(captions, context)
+        score = context.metric(self.metric).judge(captions, context)
         ids = [str(number) for number in range(len(pool) - 1)]
 
-        def merit(at: int) -> float:
+        def mean_score(at: int) -> float:
             others = pool[:at] + pool[at + 1 :]
-            values = judge(Evaluation(ids=ids, predicted=[pool[at]] * len(ids), gold=others))
+            values = score(Evaluation(ids=ids, predicted=[pool[at]] * len(ids), gold=others))
             return fmean(value or 0 for value in values)
 
-        (folder / _CAPTION).write_text(json.dumps(pool[max(range(len(pool)), key=merit)]))
+        (folder / _CAPTION).write_text(json.dumps(pool[max(range(len(pool)), key=mean_score)]))
 
     def caption(self, images: Sequence[ImageFile], folder: Path, context: Context) -> Iterable[str]:
         return repeat(json.loads((folder / _CAPTION).read_text()), len(images))

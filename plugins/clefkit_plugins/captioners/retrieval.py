@@ -23,14 +23,14 @@ class Retrieval(BackboneOptions, Captioner):
 
     backbone: str = "facebook/dinov2-small"
     pooling: Literal["max", "mean", "gem"] = "mean"
-    """How the feature map becomes one vector."""
+    """How the feature map is pooled into one vector."""
     neighbours: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
     """Offer this many neighbours' captions to an ensembler, nearest first."""
     consensus: Mix | None = None
-    """Put first the caption that is most like the other neighbours', by this metric or sum."""
+    """Rank first the caption most like the other neighbours', by this metric or sum of metrics."""
 
     @model_validator(mode="after")
-    def _need_a_pool(self) -> Self:
+    def _check_consensus(self) -> Self:
         if self.consensus and self.neighbours < 3:
             raise ValueError("consensus needs three neighbours or more, such as neighbours=40")
         return self
@@ -62,15 +62,15 @@ class Retrieval(BackboneOptions, Captioner):
 
         captions = json.loads((folder / _CAPTIONS).read_text())
         found = find_neighbours(self.pooling, images, self.neighbours, folder, context)
-        offers = ([captions[position] for position in one.positions] for one in found)
+        candidate_lists = ([captions[at] for at in nearest.positions] for nearest in found)
         if self.consensus is None:
-            yield from offers
+            yield from candidate_lists
             return
         mix = parse_mix(self.consensus)
         utility = Utility(mix, captions, context)
-        for image, offer in zip(images, offers, strict=True):
-            pool = Pool([offer])
+        for image, candidates in zip(images, candidate_lists, strict=True):
+            pool = Pool([candidates])
             rated = utility.appraise(image, pool.captions, pool.votes([1]))
             best = rated.captions[winner(rated.expected @ np.array(list(mix.values())))]
-            offer.remove(best)
-            yield [best, *offer]
+            candidates.remove(best)
+            yield [best, *candidates]

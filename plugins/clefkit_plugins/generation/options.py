@@ -1,4 +1,4 @@
-"""How a model that writes token by token chooses its text. These options never train again."""
+"""The decoding options. They affect only prediction, so changing one never refits its model."""
 
 from typing import Annotated, Self
 
@@ -6,28 +6,30 @@ from pydantic import Field, model_validator
 
 from clefkit.api import Affects, Plugin
 
+DMMCS_WEIGHT = 0.15
+
 
 class DecodingOptions(Plugin):
-    """Beam search, of which greedy is the narrowest; or sampling, with `top_k` or `top_p`."""
+    """Beam search by default, or sampling if `top_k` or `top_p` is given."""
 
     beams: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
-    """The width of the search; 1 is greedy."""
+    """The beam width; 1 is greedy."""
     length_penalty: Annotated[float, Affects.PREDICTION] = 1.0
-    """Captions are ranked by log-probability over length to this power; 0 favours short ones."""
+    """Rank captions by log-probability / length ** this; 0 favours short ones."""
     top_k: Annotated[int | None, Affects.PREDICTION] = Field(default=None, ge=1)
-    """Sample, in place of the search, from this many of the likeliest tokens."""
+    """Sample from this many of the likeliest tokens, instead of searching."""
     top_p: Annotated[float | None, Affects.PREDICTION] = Field(default=None, gt=0, le=1)
-    """Sample, in place of the search, from the likeliest tokens with this much probability."""
+    """Sample from the likeliest tokens that add up to this probability, instead of searching."""
     temperature: Annotated[float, Affects.PREDICTION] = Field(default=1.0, gt=0)
     """Below 1, sampling keeps closer to the likeliest tokens."""
     repetition_penalty: Annotated[float, Affects.PREDICTION] = Field(default=1.0, ge=1)
     """Multiply the log-probability of each token that is already in the caption by this."""
     no_repeat_ngram: Annotated[int, Affects.PREDICTION] = Field(default=0, ge=0)
-    """No run of this many tokens may come twice in a caption; 0 allows any."""
+    """Block repeated n-grams of this many tokens; 0 blocks none."""
     min_tokens: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
-    """The fewest tokens to write."""
+    """The fewest tokens in a caption."""
     max_tokens: Annotated[int, Affects.PREDICTION] = Field(default=80, ge=1)
-    """The most tokens to write."""
+    """The most tokens in a caption."""
 
     @property
     def samples(self) -> bool:
@@ -40,3 +42,7 @@ class DecodingOptions(Plugin):
         if self.temperature != 1 and not self.samples:
             raise ValueError("temperature matters only in sampling: give top_k or top_p as well")
         return self
+
+    def _check_candidates(self, count: int) -> None:
+        if count > self.beams and not self.samples:
+            raise ValueError(f"candidates={count} needs as many beams, or top_k or top_p to sample")

@@ -19,7 +19,7 @@ from clefkit.store.steps import StepCache
 from clefkit_plugins.captioners.neural.losses import CaptionLoss
 from clefkit_plugins.captioners.neural.model import CaptionModel, padded
 from clefkit_plugins.generation.options import DecodingOptions
-from clefkit_plugins.generation.search import sample as draw
+from clefkit_plugins.generation.sampling import sample as draw
 from support import Recorder, rows
 from support.captioning import Tags, ToyRun, draw_examples
 from support.tiny_text_models import tokenizer_of, write_text_model
@@ -39,7 +39,7 @@ class Run(ToyRun):
         return CaptionModel.load(self.plugin, self.folder).eval()
 
 
-class Workshop:
+class CaptionerHarness:
     def __init__(self, root):
         self.root, self.steps = root, count()
         self.cache = StepCache(root, Recorder())
@@ -68,7 +68,7 @@ class Workshop:
 
         return Run(plugin, self.step(work))
 
-    def master(self, family):
+    def converged(self, family):
         if family not in self.trained:
             self.trained[family] = self.fit(family, epochs=30, lr_decay=0.5)
         return self.trained[family]
@@ -85,35 +85,35 @@ class Workshop:
 
 
 @pytest.fixture(scope="module")
-def shop(tmp_path_factory):
-    return Workshop(tmp_path_factory.mktemp("captioners"))
+def harness(tmp_path_factory):
+    return CaptionerHarness(tmp_path_factory.mktemp("captioners"))
 
 
-def memory_of(model, images):
+def random_memory(model, images):
     return torch.randn(images, *model.encoder.shape, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("beams", [1, 3])
-def test_a_decoder_uses_the_image_stops_and_writes_readably(shop, family, beams):
-    found = shop.caption(shop.master(family), beams=beams, candidates=beams)
-    assert [captions[0] for captions in found] == [one.caption for one in shop.data.tune]
+def test_a_trained_decoder_reproduces_each_images_caption(harness, family, beams):
+    found = harness.caption(harness.converged(family), beams=beams, candidates=beams)
+    assert [captions[0] for captions in found] == [one.caption for one in harness.data.tune]
     assert {len(captions) for captions in found} == {beams}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_decoder_is_causal(shop, family):
-    model = shop.master(family).model()
+def test_a_decoder_is_causal(harness, family):
+    model = harness.converged(family).model()
     tokens = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 7, 10, 11]])
-    first, second = model.decoder(memory_of(model, 1).expand(2, -1, -1), tokens)
+    first, second = model.decoder(random_memory(model, 1).expand(2, -1, -1), tokens)
     torch.testing.assert_close(first[:3], second[:3])
     assert not torch.allclose(first[3], second[3], atol=1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_stepping_through_reordered_rows_equals_one_pass(shop, family):
-    model = shop.master(family).model()
-    memory = memory_of(model, 2)
+def test_stepping_through_reordered_rows_equals_one_pass(harness, family):
+    model = harness.converged(family).model()
+    memory = random_memory(model, 2)
     step, images, tokens = model.decoder.stepper(memory), torch.arange(2), torch.empty(2, 0).long()
     for parents in ([0, 1], [0, 0, 1, 1], [1, 0, 3, 3], [2, 1, 0, 3], [3, 1]):
         new = torch.arange(len(parents)) + 5 + tokens.shape[1]
@@ -123,54 +123,57 @@ def test_stepping_through_reordered_rows_equals_one_pass(shop, family):
 
 
 @pytest.mark.parametrize("family", ["gru", "gpt2"])
-def test_samples_follow_the_seed_and_not_the_order_of_images(shop, family):
-    run, images = shop.master(family), shop.data.tune
+def test_samples_follow_the_seed_and_not_the_order_of_images(harness, family):
+    run, images = harness.converged(family), harness.data.tune
     options = {"top_p": 0.99, "temperature": 3, "candidates": 4, "max_tokens": 8}
-    found = shop.caption(run, **options)
-    assert shop.caption(run, images[:1:-1], **options) == found[:1:-1]
-    assert shop.caption(run, seed=1, **options) != found
+    found = harness.caption(run, **options)
+    assert harness.caption(run, images[:1:-1], **options) == found[:1:-1]
+    assert harness.caption(run, seed=1, **options) != found
     assert len({caption for captions in found for caption in captions}) > 12
 
 
-def test_a_caption_that_was_cut_still_teaches_the_end(shop):
-    run = shop.fit("gpt2", epochs=20, train_tokens=4)
-    assert shop.caption(run)[:3] == [["CT:"], ["Ches"], ["Left"]]
+def test_a_caption_that_was_cut_still_teaches_the_end(harness):
+    run = harness.fit("gpt2", epochs=20, train_tokens=4)
+    assert harness.caption(run)[:3] == [["CT:"], ["Ches"], ["Left"]]
 
 
-def test_cleaned_text_is_an_option_and_empty_captions_are_left_out(shop):
-    data = shop.relabelled(lambda one: "\u202f" if one.id in ("3", "27") else one.caption)
-    found = shop.caption(shop.fit("gru", data, epochs=20, clean_text=True))
+def test_cleaned_text_is_an_option_and_empty_captions_are_left_out(harness):
+    data = harness.relabelled(lambda one: "\u202f" if one.id in ("3", "27") else one.caption)
+    found = harness.caption(harness.fit("gru", data, epochs=20, clean_text=True))
     assert found[:3] == [["ct numbernumber mass"], ["chest xray"], ["left lung tnumber"]]
 
 
 @pytest.mark.parametrize(("family", "share"), [("gru", 0), ("gru", 0.1), ("bert", 0)])
-def test_self_critical_training_raises_its_reward(shop, family, share):
-    # The start has learned to favour `scan`, which earns nothing.
-    misleading = shop.relabelled(lambda one: "lung" if int(one.id) < 6 else "scan")
-    start = shop.fit(family, misleading, epochs=8)
+def test_self_critical_training_raises_its_reward(harness, family, share):
+    # The starting model has learned to favour `scan`, which earns nothing.
+    misleading = harness.relabelled(lambda one: "lung" if int(one.id) < 6 else "scan")
+    start = harness.fit(family, misleading, epochs=8)
     stage = {"loss": "scst", "cross_entropy_share": share, "epochs": 12, "train_tokens": 4}
-    run = shop.fit(family, shop.relabelled(lambda _: "lung"), init=start, lr=0.003, **stage)
+    run = harness.fit(family, harness.relabelled(lambda _: "lung"), init=start, lr=0.003, **stage)
     rewards = [epoch["tune_score"] for epoch in run.facts["history"]]
     assert (rewards[0], max(rewards)) == (0, 1)
-    assert {captions[0].lower() for captions in shop.caption(run)} == {"lung"}
+    assert {captions[0].lower() for captions in harness.caption(run)} == {"lung"}
     assert not run.warnings
 
 
-def test_self_critical_training_keeps_a_start_that_stays_best(shop):
-    start = shop.master("gru")
-    run = shop.fit("gru", init=start, loss="scst", cross_entropy_share=0.5, lr=1)
+def test_self_critical_training_keeps_a_start_that_stays_best(harness):
+    start = harness.converged("gru")
+    run = harness.fit("gru", init=start, loss="scst", cross_entropy_share=0.5, lr=1)
     assert run.facts["best_epoch"] == 0
     assert "No epoch of self-critical training beat @toy" in run.warnings[0]
     torch.testing.assert_close(run.model().state_dict(), start.model().state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["gru", "bert"])
-def test_a_sample_is_rescored_under_the_distribution_that_drew_it(shop, family):
+def test_a_sample_is_rescored_under_the_distribution_that_drew_it(harness, family):
     """The expected gradient of the log-probability is 0 only for the true distribution."""
-    model = shop.fit(family, lr=1e-9).model()
-    memory, draws = memory_of(model, 1), 3000
+    model = harness.fit(family, lr=1e-9).model()
+    memory, draws = random_memory(model, 1), 3000
     (found,) = draw(
-        model.decoder.stepper(memory), [range(draws)], model.symbols, DecodingOptions(max_tokens=2)
+        model.decoder.stepper(memory),
+        [range(draws)],
+        model.vocabulary,
+        DecodingOptions(max_tokens=2),
     )
     firsts = padded([one.tokens[:1] for one in found])
     assert family == "gru" or len(firsts.unique()) > 50
@@ -178,23 +181,23 @@ def test_a_sample_is_rescored_under_the_distribution_that_drew_it(shop, family):
     bias = next(
         value
         for value in model.decoder.parameters()
-        if value.shape == model.symbols.banned.shape and value.grad is not None
+        if value.shape == model.vocabulary.banned.shape and value.grad is not None
     )
     assert bias.grad.abs().max() < 0.025
-    assert not bias.grad[model.symbols.banned].any()
-    assert bias.grad[model.symbols.end] == 0
+    assert not bias.grad[model.vocabulary.banned].any()
+    assert bias.grad[model.vocabulary.end] == 0
 
 
 @pytest.mark.parametrize("family", ["gru", "bert"])
-def test_concept_guidance_is_plain_search_at_0_and_else_brings_in_a_concept(shop, family):
-    # The mass is not to be seen in the images, and most captions lack it.
-    data = shop.relabelled(lambda one: f"Chest {'mass' if int(one.id) < 9 else 'scan'}.")
-    run, found = shop.fit(family, data, epochs=12), [("C1",), (), ("C9",), ("C9", "C1"), (), ()]
+def test_concept_guidance_is_plain_search_at_0_and_else_brings_in_a_concept(harness, family):
+    # The images do not show the mass, and most captions lack it.
+    data = harness.relabelled(lambda one: f"Chest {'mass' if int(one.id) < 9 else 'scan'}.")
+    run, found = harness.fit(family, data, epochs=12), [("C1",), (), ("C9",), ("C9", "C1"), (), ()]
     tags, wide = Tags(data, found, {"C1": "Mass"}), {"beams": 3, "candidates": 3}
-    plain = shop.caption(run, **wide)
-    assert shop.caption(run, concepts=tags, concept_weight=0, **wide) == plain
+    plain = harness.caption(run, **wide)
+    assert harness.caption(run, concepts=tags, concept_weight=0, **wide) == plain
     # So small a model takes `mass` and `scan` for near synonyms, and so the weight must be high.
-    guided = shop.caption(run, concepts=tags, concept_weight=0.999, **wide)
+    guided = harness.caption(run, concepts=tags, concept_weight=0.999, **wide)
     for concepts, before, after in zip(found, plain, guided, strict=True):
         assert "mass" not in before[0]
         if "C1" in concepts:
@@ -204,52 +207,53 @@ def test_concept_guidance_is_plain_search_at_0_and_else_brings_in_a_concept(shop
 
 
 @pytest.mark.parametrize(("names", "message"), [({"C1": "Spleen"}, "share no training image")])
-def test_concepts_that_cannot_guide_are_refused(shop, names, message):
+def test_concepts_that_cannot_guide_are_refused(harness, names, message):
     with pytest.raises(UsageError, match=message):
-        shop.caption(shop.master("gru"), concepts=Tags(shop.data, [], names))
+        harness.caption(harness.converged("gru"), concepts=Tags(harness.data, [], names))
 
 
-def test_init_takes_the_design_of_its_run_and_learns_new_words(shop):
+def test_init_takes_the_design_of_its_run_and_learns_new_words(harness):
     defaults = {"hidden": 256, "embedding": 256, "backbone": "efficientnet_b0"}
-    data = shop.relabelled(lambda one: one.caption.replace("Chest", "Pelvic"))
-    run = shop.fit("gru", data, init=shop.master("gru"), epochs=12, **defaults)
-    assert shop.caption(run) == [[one.caption] for one in data.tune]
+    data = harness.relabelled(lambda one: one.caption.replace("Chest", "Pelvic"))
+    run = harness.fit("gru", data, init=harness.converged("gru"), epochs=12, **defaults)
+    assert harness.caption(run) == [[one.caption] for one in data.tune]
     assert run.model().decoder.gru.hidden_size == 32
 
 
-def test_the_l2_term_is_half_the_squared_weights_in_training_only(shop):
-    model = shop.fit("gru", dropout=0, l2=0.2).model()
-    batch = {"targets": padded([[5, 1]]), "positions": None, "inputs": memory_of(model, 1)}
+def test_the_l2_term_is_half_the_squared_weights_in_training_only(harness):
+    model = harness.fit("gru", dropout=0, l2=0.2).model()
+    batch = {"targets": padded([[5, 1]]), "positions": None, "inputs": random_memory(model, 1)}
     loss = CaptionLoss(model, 2, None)
     squares = sum(weights.square().sum() for weights in model.parameters())
     torch.testing.assert_close(loss.train()(**batch) - loss.eval()(**batch), 0.1 * squares)
 
 
-def test_stopping_on_a_metric_ignores_the_decoding_options(shop):
+def test_stopping_on_a_metric_ignores_the_decoding_options(harness):
     options = {"epochs": 40, "patience": 6, "stop_on": "rouge1"}
-    facts = shop.fit("gru", **options).facts
+    facts = harness.fit("gru", **options).facts
     assert facts["history"][facts["best_epoch"] - 1]["tune_score"] == 1
     assert len(facts["history"]) == facts["best_epoch"] + 6
-    assert shop.fit("gru", top_k=9, max_tokens=1, **options).facts == facts
+    assert harness.fit("gru", top_k=9, max_tokens=1, **options).facts == facts
 
 
 @pytest.mark.parametrize("freeze", [True, False])
-def test_only_an_unfrozen_backbone_changes(shop, freeze):
-    run = shop.fit("gpt2", freeze=freeze, pool_to=None, rotate=30, short_side=40)
+def test_only_an_unfrozen_backbone_changes(harness, freeze):
+    run = harness.fit("gpt2", freeze=freeze, pool_to=None, rotate=30, short_side=40)
     used, start = (
-        Backbone.load(kept_encoder(one.folder)).state_dict() for one in (run, shop.master("gpt2"))
+        Backbone.load(kept_encoder(one.folder)).state_dict()
+        for one in (run, harness.converged("gpt2"))
     )
     assert all(torch.equal(used[key], start[key]) for key in used) == freeze
     encoder = run.model().encoder.train()
     assert encoder.backbone.training != freeze
-    assert shop.caption(run, max_tokens=5) == shop.caption(run, max_tokens=5)
+    assert harness.caption(run, max_tokens=5) == harness.caption(run, max_tokens=5)
 
 
-def test_the_crop_is_random_in_training_and_central_otherwise(shop):
+def test_the_crop_is_random_in_training_and_central_otherwise(harness):
     wide = np.zeros((40, 120, 3), dtype=np.uint8) + np.arange(120, dtype=np.uint8)[:, None]
     Image.fromarray(wide).save("wide.png")
-    images = [replace(shop.images[0], path=Path("wide.png")), shop.images[1]]
-    encoder = shop.fit("gpt2", short_side=40).model().encoder
+    images = [replace(harness.images[0], path=Path("wide.png")), harness.images[1]]
+    encoder = harness.fit("gpt2", short_side=40).model().encoder
     seen = []
     encoder.backbone.register_forward_pre_hook(lambda _, pixels: seen.append(pixels[0][0, 0, 0]))
     for training in (False, True, True, True, True):
@@ -259,12 +263,14 @@ def test_the_crop_is_random_in_training_and_central_otherwise(shop):
 
 
 @pytest.mark.parametrize(("pool_to", "vectors"), [(1, 2), (2, 5), (None, 17)])
-def test_cached_vectors_equal_those_of_a_running_backbone(shop, pool_to, vectors):
+def test_cached_vectors_equal_those_of_a_running_backbone(harness, pool_to, vectors):
     vit = {"backbone": "test_vit", "image_size": 64, "pool_to": pool_to}
-    run, found = shop.fit("bert", **vit), []
+    run, found = harness.fit("bert", **vit), []
     running = CaptionModel.load(run.plugin.model_copy(update={"freeze": False}), run.folder).eval()
     for encoder in (run.model().encoder, running.encoder):
-        shop.step(lambda _, step, e=encoder: found.append(e(**e.loader(shop.images, step)([7, 2]))))
+        harness.step(
+            lambda _, step, e=encoder: found.append(e(**e.loader(harness.images, step)([7, 2])))
+        )
     assert found[0].shape == (2, vectors, 64)
     torch.testing.assert_close(*found, atol=1e-2, rtol=0)
 
@@ -281,20 +287,20 @@ def test_cached_vectors_equal_those_of_a_running_backbone(shop, pool_to, vectors
         ("gru", {"init": "gru", "hidden": 8}, "whose model has hidden=32"),
     ],
 )
-def test_a_wrong_option_is_named_before_training(shop, family, options, message):
+def test_a_wrong_option_is_named_before_training(harness, family, options, message):
     if "init" in options:
-        options = options | {"init": shop.master(options["init"])}
+        options = options | {"init": harness.converged(options["init"])}
     with pytest.raises(UsageError, match=message):
-        shop.fit(family, **options)
+        harness.fit(family, **options)
 
 
-def test_a_decoder_that_would_ignore_the_image_is_refused(shop, tmp_path):
+def test_a_decoder_that_would_ignore_the_image_is_refused(harness, tmp_path):
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=257, num_hidden_layers=1, **shape)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "llama")
     tokenizer_of("gpt2").save_pretrained(tmp_path / "llama")
     with pytest.raises(UsageError, match="cannot be given cross-attention"):
-        shop.fit("gpt2", decoder_weights=tmp_path / "llama")
+        harness.fit("gpt2", decoder_weights=tmp_path / "llama")
 
 
 @pytest.mark.parametrize(

@@ -16,25 +16,26 @@ from clefkit import registry
 from clefkit.api import ClefkitError, UnavailableError, UsageError
 from clefkit.nn import loop
 from clefkit.pipeline.stored_run import StoredRun
-from clefkit_plugins.captioners.vlm import files as vlm_files
+from clefkit_plugins.captioners.vlm import files
 from clefkit_plugins.captioners.vlm import plugin as vlm
-from clefkit_plugins.captioners.vlm.decoding import Writer
-from clefkit_plugins.captioners.vlm.loss import ReplyLoss, add_adapters
+from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
+from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.plugin import Vlm
 from clefkit_plugins.captioners.vlm.prompt_format import IGNORED, PromptFormat
-from clefkit_plugins.captioners.vlm.prompts import write_prompts
+from clefkit_plugins.captioners.vlm.prompts import build_prompts
+from clefkit_plugins.captioners.vlm.training import add_adapters
 from clefkit_plugins.generation.options import DecodingOptions
 from support import build, rows
 from support.tiny_text_models import write_text_model
 from support.tiny_vlms import FAMILIES
-from support.vlm import Workshop
+from support.vlm import VlmHarness
 
 NEIGHBOURS = {"backbone": "test_resnet", "backbone_weights": "none"}
 
 
 @pytest.fixture(scope="module")
-def shop(tmp_path_factory):
-    return Workshop(tmp_path_factory.mktemp("vlm"))
+def harness(tmp_path_factory):
+    return VlmHarness(tmp_path_factory.mktemp("vlm"))
 
 
 @pytest.fixture(autouse=True)
@@ -51,56 +52,63 @@ def _no_network(monkeypatch):
     assert not tried
 
 
-def prompts_for(dialect):
-    return ["chest", "the left lung shows", "?"] if dialect.pads_left else ["chest"] * 3
+def prompts_for(prompt_format):
+    return ["chest", "the left lung shows", "?"] if prompt_format.can_pad else ["chest"] * 3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("decoding", [{"beams": 3}, {"top_p": 1.0}])
-def test_the_search_scores_a_caption_as_training_does(shop, family, decoding):
-    """One goes by cache and left padding, the other by a single pass and right padding."""
-    model, processor = shop.parts(family)
-    writer = Writer(model, processor)
-    dialect, options = writer.dialect, DecodingOptions(max_tokens=5, length_penalty=0, **decoding)
-    prompts = prompts_for(dialect)
-    found = writer.write(shop.pictures, prompts, options, [[1, 2], [3, 4], [5, 6]])
+def test_the_search_scores_a_caption_as_training_does(harness, family, decoding):
+    """The search uses a cache and left padding; training uses one pass and right padding."""
+    model, processor = harness.model_and_processor(family)
+    generator = VlmGenerator(model, processor)
+    prompt_format, options = (
+        generator.format,
+        DecodingOptions(max_tokens=5, length_penalty=0, **decoding),
+    )
+    prompts = prompts_for(prompt_format)
+    found = generator.generate(harness.pictures, prompts, options, [[1, 2], [3, 4], [5, 6]])
     assert [len(one) for one in found] == [3 if "beams" in decoding else 2] * 3
     last = [captions[-1] for captions in found]
-    lessons = dialect.lessons(shop.pictures, prompts, [one.tokens for one in last])
+    inputs = prompt_format.training_inputs(harness.pictures, prompts, [one.tokens for one in last])
     with torch.no_grad():
-        scores = ReplyLoss(model, 1).logits(**lessons)[..., : dialect.outputs].log_softmax(-1)
-    scores[..., dialect.end] = scores[..., dialect.ends].logsumexp(-1)
-    for row, targets, written in zip(scores, lessons["targets"], last, strict=True):
+        scores = (
+            ReplyLoss(model, 1).logits(**inputs)[..., : prompt_format.vocab_size].log_softmax(-1)
+        )
+    scores[..., prompt_format.end] = scores[..., prompt_format.ends].logsumexp(-1)
+    for row, targets, hypothesis in zip(scores, inputs["targets"], last, strict=True):
         kept = targets != IGNORED
-        assert targets[kept].tolist() == written.tokens
-        assert row[kept, targets[kept]].sum().item() == pytest.approx(written.score, abs=1e-4)
+        assert targets[kept].tolist() == hypothesis.tokens
+        assert row[kept, targets[kept]].sum().item() == pytest.approx(hypothesis.score, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen", "gemma"])
-def test_a_lesson_is_the_chat_template_with_loss_on_the_caption_and_its_end(shop, family):
-    model, processor = shop.parts(family)
-    dialect, picture = PromptFormat(processor, model), shop.pictures[0]
-    reply = [*dialect.tokens("Chest X-ray")[0], dialect.end]
+def test_a_training_example_is_the_chat_template_with_loss_on_the_caption_and_its_end(
+    harness, family
+):
+    model, processor = harness.model_and_processor(family)
+    prompt_format, picture = PromptFormat(processor, model), harness.pictures[0]
+    reply = [*prompt_format.encode("Chest X-ray")[0], prompt_format.end]
     question = [{"type": "image", "image": picture}, {"type": "text", "text": "What?"}]
     answer = [{"type": "text", "text": "Chest X-ray"}]
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     whole = processor.apply_chat_template(
         turns, tokenize=True, return_dict=True, return_tensors="pt"
     )
-    lessons, ids = dialect.lessons([picture], ["What?"], [reply]), whole["input_ids"]
-    length = lessons["input_ids"].shape[1] + 1
-    assert ids[0, :length].tolist() == [*lessons["input_ids"][0].tolist(), dialect.end]
-    assert dialect.end != processor.tokenizer.eos_token_id
+    inputs, ids = prompt_format.training_inputs([picture], ["What?"], [reply]), whole["input_ids"]
+    length = inputs["input_ids"].shape[1] + 1
+    assert ids[0, :length].tolist() == [*inputs["input_ids"][0].tolist(), prompt_format.end]
+    assert prompt_format.end != processor.tokenizer.eos_token_id
     labels = torch.full_like(ids, IGNORED)
     labels[0, length - len(reply) : length] = torch.tensor(reply)
     expected = model(**whole, labels=labels).loss
-    assert ReplyLoss(model, len(reply))(**lessons).item() == pytest.approx(expected.item())
+    assert ReplyLoss(model, len(reply))(**inputs).item() == pytest.approx(expected.item())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_trains_and_no_caption_is_empty_or_holds_a_symbol(shop, family):
-    plugin = shop.plugin(family, finetune="lora", top_p=1.0, candidates=40, max_tokens=4)
-    offers = shop.caption(plugin, shop.fit(plugin).folder)
+def test_every_family_trains_and_no_caption_is_empty_or_holds_a_symbol(harness, family):
+    plugin = harness.plugin(family, finetune="lora", top_p=1.0, candidates=40, max_tokens=4)
+    offers = harness.caption(plugin, harness.fit(plugin).folder)
     assert [len(one) for one in offers] == [40] * 3
     for caption in {caption for one in offers for caption in one}:
         assert any(map(str.isalnum, caption))
@@ -113,28 +121,32 @@ def test_every_family_trains_and_no_caption_is_empty_or_holds_a_symbol(shop, fam
 )
 def test_a_fine_tuned_model_reloads_from_a_moved_folder_with_no_network(tmp_path, family, options):
     (tmp_path / "home").mkdir()
-    home = Workshop(tmp_path / "home")
+    home = VlmHarness(tmp_path / "home")
     plugin = home.plugin(family, **options, epochs=40, lr_decay=0.3)
     moved = shutil.move(home.fit(plugin).folder, tmp_path / "moved")
     shutil.rmtree(home.root)
-    away = Workshop(tmp_path)
+    away = VlmHarness(tmp_path)
     assert away.caption(plugin, moved) == [[one.caption] for one in away.data.tune]
 
 
 @pytest.mark.parametrize("family", ["qwen", "blip"])
-def test_samples_depend_on_neither_order_nor_batch(shop, family):
-    plugin = shop.plugin(family, neighbours=1, **NEIGHBOURS, top_p=0.95, candidates=2, max_tokens=6)
-    folder, images = shop.fit(plugin).folder, shop.images[10:]
-    together = shop.caption(plugin, folder, images)
+def test_samples_depend_on_neither_order_nor_batch(harness, family):
+    plugin = harness.plugin(
+        family, neighbours=1, **NEIGHBOURS, top_p=0.95, candidates=2, max_tokens=6
+    )
+    folder, images = harness.fit(plugin).folder, harness.images[10:]
+    together = harness.caption(plugin, folder, images)
     assert len({caption for one in together for caption in one}) == 10
     alone = plugin.model_copy(update={"predict_batch": 1})
-    assert shop.caption(alone, folder, images[::-1]) == together[::-1]
-    assert shop.caption(plugin.model_copy(update={"seed": 1}), folder, images) != together
+    assert harness.caption(alone, folder, images[::-1]) == together[::-1]
+    assert harness.caption(plugin.model_copy(update={"seed": 1}), folder, images) != together
 
 
-def test_lora_checkpoints_only_its_adapters_resumes_exactly_and_links_the_base(shop, monkeypatch):
-    plugin, saved = shop.plugin("smolvlm", finetune="lora", epochs=2), []
-    whole = shop.fit(plugin)
+def test_lora_checkpoints_only_its_adapters_resumes_exactly_and_links_the_base(
+    harness, monkeypatch
+):
+    plugin, saved = harness.plugin("smolvlm", finetune="lora", epochs=2), []
+    whole = harness.fit(plugin)
 
     def save_and_crash(path, *state, save=loop.save_checkpoint):
         save(path, *state)
@@ -144,10 +156,10 @@ def test_lora_checkpoints_only_its_adapters_resumes_exactly_and_links_the_base(s
     with monkeypatch.context() as patch:
         patch.setattr(loop, "save_checkpoint", save_and_crash)
         with pytest.raises(KeyboardInterrupt):
-            shop.fit(plugin, key="crash")
+            harness.fit(plugin, key="crash")
     assert {name.split("/")[0] for name in saved} == {"model", "best"}
     assert all("lora_" in name and "vision" not in name and "head" not in name for name in saved)
-    resumed = shop.fit(plugin.model_copy(update={"recompute": True}), key="crash")
+    resumed = harness.fit(plugin.model_copy(update={"recompute": True}), key="crash")
     assert resumed.facts["history"] == whole.facts["history"]
     first, second = (step.folder for step in (whole, resumed))
     adapter = "adapter/adapter_model.safetensors"
@@ -156,50 +168,52 @@ def test_lora_checkpoints_only_its_adapters_resumes_exactly_and_links_the_base(s
 
 
 @pytest.mark.parametrize("family", ["qwen", "blip"])
-def test_adapters_train_and_write_on_a_base_in_bfloat16(shop, family, monkeypatch):
-    monkeypatch.setattr(vlm_files, "_compact_type", lambda: torch.bfloat16)
-    plugin = shop.plugin(family, finetune="lora", epochs=2)
-    step = shop.fit(plugin)
+def test_adapters_train_and_write_on_a_base_in_bfloat16(harness, family, monkeypatch):
+    monkeypatch.setattr(files, "_frozen_dtype", lambda: torch.bfloat16)
+    plugin = harness.plugin(family, finetune="lora", epochs=2)
+    step = harness.fit(plugin)
     first, second = (epoch["tune_loss"] for epoch in step.facts["history"])
     assert second < first
-    model = vlm_files.load_model(step.folder / "model", adapter=step.folder / "adapter")
+    model = files.load_model(step.folder / "model", adapter=step.folder / "adapter")
     types = {("lora_" in name, weight.dtype) for name, weight in model.named_parameters()}
     assert types == {(True, torch.float32), (False, torch.bfloat16)}
-    assert all(caption for (caption,) in shop.caption(plugin, step.folder))
+    assert all(caption for (caption,) in harness.caption(plugin, step.folder))
 
 
-def test_recompute_runs_the_layers_again_in_the_backward_pass(shop):
+def test_recompute_runs_the_layers_again_in_the_backward_pass(harness):
     def passes(**options):
         kinds = []
         with register_module_forward_pre_hook(lambda layer, _: kinds.append(type(layer).__name__)):
-            shop.fit(shop.plugin("smolvlm", finetune="lora", **options))
+            harness.fit(harness.plugin("smolvlm", finetune="lora", **options))
         return kinds.count("LlamaAttention")
 
-    shop.fit(shop.plugin("smolvlm"))
+    harness.fit(harness.plugin("smolvlm"))
     layers, steps = 2, 2
     assert passes(recompute=True) - passes() == layers * steps
 
 
-def test_a_frozen_image_encoder_is_never_in_training_mode(shop):
-    model, _ = shop.parts("smolvlm")
+def test_a_frozen_image_encoder_is_never_in_training_mode(harness):
+    model, _ = harness.model_and_processor("smolvlm")
     add_adapters(model, 2)
     ReplyLoss(model, 1).train()
     assert model.model.text_model.training
     assert not model.model.vision_model.training
 
 
-def test_a_prompt_holds_other_images_captions_and_symbols_in_them_stay_text(shop):
-    train = [replace(one, caption=f"No. {one.id} <image>") for one in shop.data.train]
-    plugin = shop.plugin("smolvlm", finetune="lora", neighbours=3, prompt="Go, on.", **NEIGHBOURS)
-    folder = shop.fit(plugin, replace(shop.data, train=train)).folder
-    prompts = shop.within(lambda step: write_prompts(plugin, train, folder, step, chats=True))
+def test_a_prompt_holds_other_images_captions_and_symbols_in_them_stay_text(harness):
+    train = [replace(one, caption=f"No. {one.id} <image>") for one in harness.data.train]
+    plugin = harness.plugin(
+        "smolvlm", finetune="lora", neighbours=3, prompt="Go, on.", **NEIGHBOURS
+    )
+    folder = harness.fit(plugin, replace(harness.data, train=train)).folder
+    prompts = harness.collect(lambda step: build_prompts(plugin, train, folder, step, is_chat=True))
     for number, prompt in enumerate(prompts):
         _, *captions, instruction = prompt.splitlines()
         alike = {f"- No. {at} <image>" for at in range(number % 3, 12, 3) if at != number}
         assert (set(captions), instruction) == (alike, "Go, on.")
 
 
-def test_a_run_gives_concept_names_and_cross_fitted_ones_for_training(shop, sample, monkeypatch):
+def test_a_run_gives_concept_names_and_cross_fitted_ones_for_training(harness, sample, monkeypatch):
     build(sample, "frequent", name="tagger")
     unseen, seen = [], []
     cross_fit, process = StoredRun.predict_unseen, PromptFormat._process
@@ -209,7 +223,9 @@ def test_a_run_gives_concept_names_and_cross_fitted_ones_for_training(shop, samp
     monkeypatch.setattr(
         PromptFormat, "_process", lambda *given: seen.extend(given[2]) or process(*given)
     )
-    spec = f"vlm:weights={shop.checkpoint('blip')},concepts=@tagger,max_tokens=3,predict_batch=64"
+    spec = (
+        f"vlm:weights={harness.checkpoint('blip')},concepts=@tagger,max_tokens=3,predict_batch=64"
+    )
     spec += ",finetune=lora,epochs=1,batch_size=64,train_tokens=4"
     run = clefkit.build_run(clefkit.Recipe(data=sample, captioners=[spec]), name="writer")
     assert {image.id for image in unseen} == set(rows(sample / "train_captions.csv"))
@@ -223,36 +239,38 @@ def test_a_run_gives_concept_names_and_cross_fitted_ones_for_training(shop, samp
         clefkit.build_run(clefkit.Recipe(data=sample, captioners=["vlm:concepts=@writer"]))
 
 
-def test_a_model_that_would_see_the_caption_in_advance_is_refused(shop, monkeypatch):
-    fills = PromptFormat._fills
-    monkeypatch.setattr(PromptFormat, "_fills", lambda self: fills(self) | {"token_type_ids": 0})
+def test_a_model_that_would_see_the_caption_in_advance_is_refused(harness, monkeypatch):
+    values = PromptFormat._reply_values
+    monkeypatch.setattr(
+        PromptFormat, "_reply_values", lambda self: values(self) | {"token_type_ids": 0}
+    )
     with pytest.raises(ClefkitError, match="sees the caption in advance"):
-        shop.fit(shop.plugin("paligemma", finetune="whole"))
+        harness.fit(harness.plugin("paligemma", finetune="whole"))
 
 
-def test_what_is_left_out_or_unlikely_to_work_gets_a_warning(shop):
-    first, second, *rest = shop.data.train
+def test_what_is_left_out_or_unlikely_to_work_gets_a_warning(harness):
+    first, second, *rest = harness.data.train
     train = [replace(first, caption="\u202f"), replace(second, caption="5 \u00b1 2"), *rest]
-    step = shop.fit(shop.plugin("blip", finetune="whole"), replace(shop.data, train=train))
+    step = harness.fit(harness.plugin("blip", finetune="whole"), replace(harness.data, train=train))
     assert "1 train images have an empty caption" in step.warnings[0]
     assert "1 train captions have characters" in step.warnings[1]
-    step = shop.fit(shop.plugin("blip", neighbours=1, **NEIGHBOURS))
+    step = harness.fit(harness.plugin("blip", neighbours=1, **NEIGHBOURS))
     assert "not a chat model" in step.warnings[0]
 
 
-def test_tiles_and_max_side_set_how_much_the_model_sees(shop):
+def test_tiles_and_max_side_set_how_much_the_model_sees(harness):
     def captions(family, **options):
-        plugin = shop.plugin(family, top_p=1.0, temperature=0.2, **options)
-        return shop.caption(plugin, shop.fit(plugin).folder)
+        plugin = harness.plugin(family, top_p=1.0, temperature=0.2, **options)
+        return harness.caption(plugin, harness.fit(plugin).folder)
 
     assert captions("smolvlm", tiles=True) != captions("smolvlm")
     small, full = captions("qwen", max_side=32), captions("qwen")
     assert [one == other for one, other in zip(small, full, strict=True)] == [True, False, True]
 
 
-def test_unusable_models_and_settings_are_refused_before_training(shop, tmp_path, monkeypatch):
+def test_unusable_models_and_settings_are_refused_before_training(harness, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "Trainer", None)
-    partial = Path(shutil.copytree(shop.checkpoint("smolvlm"), tmp_path / "partial"))
+    partial = Path(shutil.copytree(harness.checkpoint("smolvlm"), tmp_path / "partial"))
     tensors = load_file(partial / "model.safetensors")
     save_file(dict(list(tensors.items())[1:]), partial / "model.safetensors")
     for options, message in [
@@ -263,37 +281,37 @@ def test_unusable_models_and_settings_are_refused_before_training(shop, tmp_path
         ({"finetune": "whole", "prompt": "chest " * 250}, "256 positions"),
     ]:
         with pytest.raises(ClefkitError, match=message):
-            shop.fit(shop.plugin("blip", **options))
+            harness.fit(harness.plugin("blip", **options))
     monkeypatch.setattr(vlm, "find_spec", lambda name: None)
     with pytest.raises(UnavailableError, match="needs peft"):
-        shop.fit(shop.plugin("blip", finetune="lora"))
+        harness.fit(harness.plugin("blip", finetune="lora"))
 
 
 @pytest.mark.parametrize("weights", ["required", "optional", "none"])
-def test_the_weights_policy_holds_where_the_weights_cannot_be_had(shop, tmp_path, weights):
-    source = Path(shutil.copytree(shop.checkpoint("blip"), tmp_path / "source"))
+def test_the_weights_policy_holds_where_the_weights_cannot_be_had(harness, tmp_path, weights):
+    source = Path(shutil.copytree(harness.checkpoint("blip"), tmp_path / "source"))
     (source / "model.safetensors").unlink()
 
     def download(folder, step):
-        vlm_files.download(str(source), weights, folder, step)
+        files.download(str(source), weights, folder, step)
 
     if weights == "required":
         with pytest.raises(UnavailableError, match="could not be fetched"):
-            shop.cache.run("test", {"weights": weights}, download)
+            harness.cache.run("test", {"weights": weights}, download)
     else:
-        step = shop.cache.run("test", {"weights": weights}, download)
+        step = harness.cache.run("test", {"weights": weights}, download)
         assert step.facts["weights"] == "random"
         assert len(step.warnings) == (weights == "optional")
 
 
-def test_a_checkpoints_own_decoding_settings_are_dropped(shop, tmp_path):
-    source = Path(shutil.copytree(shop.checkpoint("gemma"), tmp_path / "source"))
+def test_a_checkpoints_own_decoding_settings_are_dropped(harness, tmp_path):
+    source = Path(shutil.copytree(harness.checkpoint("gemma"), tmp_path / "source"))
     file = source / "generation_config.json"
     own = {"num_beams": 3, "cache_implementation": "static", "_from_model_config": False}
     file.write_text(json.dumps(json.loads(file.read_text()) | own))
-    plain, altered = shop.plugin("gemma"), shop.plugin("gemma", weights=source)
-    expected = shop.caption(plain, shop.fit(plain).folder)
-    assert shop.caption(altered, shop.fit(altered).folder) == expected
+    plain, altered = harness.plugin("gemma"), harness.plugin("gemma", weights=source)
+    expected = harness.caption(plain, harness.fit(plain).folder)
+    assert harness.caption(altered, harness.fit(altered).folder) == expected
 
 
 @pytest.mark.parametrize(

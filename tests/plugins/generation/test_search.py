@@ -1,4 +1,4 @@
-"""Search and sampling, on toy models whose every probability can be looked up."""
+"""Beam search and sampling, on toy models whose every probability can be looked up."""
 
 import random
 from collections import Counter
@@ -9,17 +9,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clefkit_plugins.generation.beam_search import search
+from clefkit_plugins.generation.hypotheses import VocabularyInfo
 from clefkit_plugins.generation.options import DecodingOptions
-from clefkit_plugins.generation.search import VocabularyInfo, sample, search
+from clefkit_plugins.generation.sampling import sample
 from clefkit_plugins.text.word_vocabulary import UNKNOWN, WordVocabulary
 
 START, END, A, B, STOP = range(5)
-SYMBOLS = VocabularyInfo.of(["", "", "a", "b", "."], start=START, end=END, banned=[START])
+VOCABULARY = VocabularyInfo.of(["", "", "a", "b", "."], start=START, end=END, banned=[START])
 
 
 def random_logits(image, caption):
-    chance = random.Random(repr((image, caption)))
-    return [chance.gauss(0, 1.5) for _ in range(5)]
+    rng = random.Random(repr((image, caption)))
+    return [rng.gauss(0, 1.5) for _ in range(5)]
 
 
 def always(*probabilities):
@@ -39,7 +41,7 @@ def stepper(images, logits=random_logits):
 
 
 def best(logits, **options):
-    return search(stepper([0], logits), 1, SYMBOLS, DecodingOptions(**options))[0][0].tokens
+    return search(stepper([0], logits), 1, VOCABULARY, DecodingOptions(**options))[0][0].tokens
 
 
 def exhaustive(image, options, term=lambda caption: 0):
@@ -72,7 +74,7 @@ def exhaustive(image, options, term=lambda caption: 0):
 )
 def test_a_wide_beam_equals_exhaustive_search(images, **rules):
     options = DecodingOptions(beams=200, max_tokens=4, **rules)
-    found = search(stepper(images), len(images), SYMBOLS, options)
+    found = search(stepper(images), len(images), VOCABULARY, options)
     for image, captions in zip(images, found, strict=True):
         scores, tokens = zip(*exhaustive(image, options), strict=True)
         assert [one.tokens for one in captions] == list(tokens)
@@ -81,17 +83,17 @@ def test_a_wide_beam_equals_exhaustive_search(images, **rules):
 
 def test_one_beam_takes_the_likeliest_token_each_time():
     for image in range(20):
-        (written,) = search(stepper([image]), 1, SYMBOLS, DecodingOptions(max_tokens=30))[0]
-        for at, token in enumerate(written.tokens):
-            past = tuple(written.tokens[:at])
+        (greedy,) = search(stepper([image]), 1, VOCABULARY, DecodingOptions(max_tokens=30))[0]
+        for at, token in enumerate(greedy.tokens):
+            past = tuple(greedy.tokens[:at])
             allowed = (A, B, STOP, END) if {A, B} & set(past) else (A, B, STOP)
             assert token == max(allowed, key=random_logits(image, past).__getitem__)
 
 
 def test_a_narrow_search_gives_the_same_captions_alone_and_in_a_batch():
     options = DecodingOptions(beams=3, max_tokens=12)
-    together = search(stepper(range(9)), 9, SYMBOLS, options)
-    assert together == [search(stepper([image]), 1, SYMBOLS, options)[0] for image in range(9)]
+    together = search(stepper(range(9)), 9, VOCABULARY, options)
+    assert together == [search(stepper([image]), 1, VOCABULARY, options)[0] for image in range(9)]
     assert {len(captions) for captions in together} == {3}
 
 
@@ -100,11 +102,11 @@ def test_a_guide_adds_its_term_once_and_steers_a_narrow_search():
         return 10.0 * (captions == torch.tensor([A, B])[images, None]).sum(dim=1)
 
     options = DecodingOptions(beams=200, max_tokens=3)
-    wide = search(stepper([0, 1]), 2, SYMBOLS, options, guide)[1]
+    wide = search(stepper([0, 1]), 2, VOCABULARY, options, guide)[1]
     expected = exhaustive(1, options, lambda caption: 10 * caption.count(B))
     assert [one.score for one in wide] == pytest.approx([score for score, _ in expected], abs=1e-4)
     model = stepper([0, 1], always(0, 0.2, 0.4, 0.3, 0.1))
-    narrow = search(model, 2, SYMBOLS, DecodingOptions(beams=2, max_tokens=3), guide)
+    narrow = search(model, 2, VOCABULARY, DecodingOptions(beams=2, max_tokens=3), guide)
     assert [captions[0].tokens for captions in narrow] == [[A, A, A], [B, B, B]]
 
 
@@ -129,7 +131,7 @@ def test_a_caption_ends_when_blocking_leaves_nothing_else():
 )
 def test_samples_follow_the_distribution(options, weights):
     model = stepper([0], always(0.5, 0, 0.25, 0.15, 0.1))
-    (found,) = sample(model, [range(1500)], SYMBOLS, DecodingOptions(max_tokens=2, **options))
+    (found,) = sample(model, [range(1500)], VOCABULARY, DecodingOptions(max_tokens=2, **options))
     counts = Counter(one.tokens[0] for one in found)
     for token, weight in zip((A, B, STOP), weights, strict=True):
         assert counts[token] / 1500 == pytest.approx(weight / sum(weights), abs=0.04 * bool(weight))
@@ -141,7 +143,7 @@ def test_a_sample_depends_only_on_its_image_and_seed():
 
     def draw(images):
         seeds = [[image, image + 50] for image in images]
-        return dict(zip(images, sample(stepper(images), seeds, SYMBOLS, options), strict=True))
+        return dict(zip(images, sample(stepper(images), seeds, VOCABULARY, options), strict=True))
 
     assert draw([0, 1, 2, 3, 4]) == draw([4, 2]) | draw([3]) | draw([1, 0])
 

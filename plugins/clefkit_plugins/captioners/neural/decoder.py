@@ -1,4 +1,4 @@
-"""What training and search ask of a captioner's text decoder."""
+"""The interface of a captioner's text decoder, as training and decoding use it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from clefkit.api import Context
-from clefkit_plugins.generation.search import Step, VocabularyInfo
+from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
 
 
 class Decoder(nn.Module, ABC):
-    """Writes from a `memory` of images x vectors x channels. `shape` is that of one image's."""
+    """`memory` is the encoder's output: images x vectors x channels. `shape` is the last two."""
 
     @classmethod
     def prepare(cls, options: Any, context: Context) -> None:
@@ -23,7 +23,7 @@ class Decoder(nn.Module, ABC):
     def create(
         cls, options: Any, shape: Sequence[int], captions: Sequence[str], context: Context
     ) -> Self:
-        """Return a decoder that has yet to be trained on these captions."""
+        """Return a new decoder, ready to be trained on these captions."""
 
     @classmethod
     @abstractmethod
@@ -33,29 +33,29 @@ class Decoder(nn.Module, ABC):
     def save(self, folder: Path) -> None: ...
 
     def adapt(self, captions: Sequence[str]) -> None:
-        """Get ready to be trained further, on these captions."""
+        """Adapt a loaded decoder's vocabulary to the captions on which it will train further."""
 
     def check_length(self, option: str, tokens: int) -> None:
-        """Refuse a caption length that the decoder cannot reach."""
+        """Raise `UsageError` if `option` asks for more tokens than the decoder has positions."""
 
     @abstractmethod
-    def symbols(self) -> VocabularyInfo: ...
+    def vocabulary_info(self) -> VocabularyInfo: ...
 
     @abstractmethod
-    def token_vectors(self) -> Tensor: ...
+    def embeddings(self) -> Tensor: ...
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Return a text's tokens, with no start or end symbol."""
+        """Return a text's tokens, with no start or end token."""
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:
-        """Return readable text, with no symbols."""
+        """Return readable text, with no special tokens."""
 
     @abstractmethod
     def forward(self, memory: Tensor, tokens: Tensor) -> Tensor:
-        """Return the logits of the token after each. Padding, being last, needs no mask."""
+        """Return next-token logits at each position. Padding is on the right, so needs no mask."""
 
     @abstractmethod
     def stepper(self, memory: Tensor) -> Step:
-        """Return a function that gives the same logits, one token at a time."""
+        """Return a function that gives the logits of `forward`, one token at a time."""

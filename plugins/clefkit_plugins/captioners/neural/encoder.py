@@ -1,4 +1,4 @@
-"""From image files to the vectors that a captioner's decoder reads."""
+"""A captioner's image encoder: from image files to the vectors that the decoder reads."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +18,7 @@ from clefkit.api import ClefkitError, Context, ImageFile, UsageError
 from clefkit.nn import (
     Backbone,
     FeatureMap,
+    ImageRows,
     Pooling,
     augment,
     best_device,
@@ -27,7 +28,7 @@ from clefkit.nn import (
     keep_encoder,
     pixel_loader,
 )
-from clefkit_plugins.captioners.neural.plugins import View
+from clefkit_plugins.captioners.neural.options import EncoderConfig
 
 Loader: TypeAlias = Callable[[Sequence[int]], Mapping[str, Tensor]]
 
@@ -35,114 +36,113 @@ _STANDARDISING_IMAGES = 512
 
 
 class CaptionEncoder(nn.Module):
-    """Takes what its `loader` gives: cached vectors if the view is fixed, and pixels otherwise."""
+    """Encodes the output of `loader`: cached features if the config allows, else pixels."""
 
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, view: View, stored: Path, shape: Sequence[int]) -> None:
+    def __init__(self, config: EncoderConfig, backbone_folder: Path, shape: Sequence[int]) -> None:
         super().__init__()
-        self.view = view
+        self.config = config
         self.shape = tuple(shape)
-        self._stored = stored
-        self.backbone = None if view.is_fixed else Backbone.load(stored)
-        self.requires_grad_(not view.freeze)
+        self._folder = backbone_folder
+        self.backbone = None if config.is_cacheable else Backbone.load(backbone_folder)
+        self.requires_grad_(not config.freeze)
         self.register_buffer("centre", torch.zeros(self.shape))
         self.register_buffer("spread", torch.ones(self.shape))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.backbone and self.view.freeze:  # Or its BatchNorm would go on changing.
+        if self.backbone and self.config.freeze:  # Else BatchNorm's statistics would change.
             self.backbone.eval()
         return self
 
-    def keep_backbone(self, folder: Path) -> None:
-        trained = None if self.view.freeze else self.backbone
-        keep_encoder(trained or self._stored, folder)
+    def save_backbone(self, folder: Path) -> None:
+        trained = None if self.config.freeze else self.backbone
+        keep_encoder(trained or self._folder, folder)
 
     def standardise(self, images: Sequence[ImageFile], context: Context) -> None:
-        """Medical images look much alike to a frozen backbone, so bring out how they differ."""
-        some = range(0, len(images), math.ceil(len(images) / _STANDARDISING_IMAGES))
-        vectors = self.loader(images, context)(some)["inputs"]
-        # Patches share their statistics, so that each still tells its place.
-        over = (0,) if self.view.pool_to == 1 else (0, 1)
-        spread = vectors.std(dim=over, correction=0)
-        self.centre.copy_(vectors.mean(dim=over))
+        """Fit a standardisation, since a frozen backbone gives medical images similar features."""
+        subset = range(0, len(images), math.ceil(len(images) / _STANDARDISING_IMAGES))
+        vectors = self.loader(images, context)(subset)["inputs"]
+        # All patches share one mean and spread, so that a patch keeps its position signal.
+        dims = (0,) if self.config.pool_to == 1 else (0, 1)
+        spread = vectors.std(dim=dims, correction=0)
+        self.centre.copy_(vectors.mean(dim=dims))
         self.spread.copy_(spread.clamp(min=max(0.1 * spread.mean().item(), 1e-12)))
 
     def loader(self, images: Sequence[ImageFile], context: Context, once: bool = False) -> Loader:
-        """Return a function from positions among the images to the arguments of `forward`."""
+        """Return a function from indices into `images` to the arguments of `forward`."""
         if self.backbone is None:
-            rows = self._cached(images, context)
-            return lambda at: {"inputs": torch.from_numpy(rows(list(at))).view(-1, *self.shape)}
-        if (side := self.view.short_side) is not None:
-            return lambda at: _load_uncropped([images[position] for position in at], side)
+            rows, shape = self._cached_features(images, context), (-1, *self.shape)
+            return lambda batch: {"inputs": torch.from_numpy(rows[list(batch)]).view(shape)}
+        if (side := self.config.short_side) is not None:
+            return lambda batch: _load_uncropped([images[at] for at in batch], side)
         size = self.backbone.image_size
-        if once:  # Not worth a place in the image cache.
-            return lambda at: {
-                "inputs": torch.cat([*image_batches([images[position] for position in at], size)])
+        if once:  # Images that are read only once are not worth caching.
+            return lambda batch: {
+                "inputs": torch.cat([*image_batches([images[at] for at in batch], size)])
             }
         pixels = pixel_loader(images, size, context)
-        return lambda at: {"inputs": pixels(at)}
+        return lambda batch: {"inputs": pixels(batch)}
 
     def forward(self, inputs: Tensor, sizes: Tensor | None = None) -> Tensor:
         if self.backbone:
             if sizes is not None:
                 inputs = _crop(inputs, sizes, self.backbone.image_size, at_random=self.training)
             if self.training:
-                inputs = augment(inputs, rotate=self.view.rotate, crop=1)
-            inputs = _vectors(self.backbone(inputs), self.view)
+                inputs = augment(inputs, rotate=self.config.rotate, crop=1)
+            inputs = _to_memory(self.backbone(inputs), self.config)
         return (inputs - self.centre) / self.spread
 
-    def _cached(
+    def _cached_features(
         self, images: Sequence[ImageFile], context: Context
-    ) -> Callable[[list[int]], NDArray[np.float32]]:
-        if self.view.pool_to == 1:  # These are the taggers' features too.
-            pooling = Pooling(self.view.pooling)
-            return frozen_features(self._stored, pooling, images, context).__getitem__
+    ) -> NDArray[np.float32] | ImageRows:
+        if self.config.pool_to == 1:  # Taggers share this cache.
+            return frozen_features(self._folder, Pooling(self.config.pooling), images, context)
 
         @torch.no_grad()
         def compute(block: Sequence[ImageFile]) -> Iterator[NDArray[np.float32]]:
-            backbone = Backbone.load(self._stored).to(device := best_device())
+            backbone = Backbone.load(self._folder).to(device := best_device())
             for pixels in image_batches(block, backbone.image_size):
-                yield _vectors(backbone(pixels.to(device)), self.view).cpu().numpy()
+                yield _to_memory(backbone(pixels.to(device)), self.config).cpu().numpy()
 
-        key = {"backbone": self._stored, "pool_to": self.view.pool_to}
-        return image_rows("patches", key, images, compute, context).__getitem__
+        key = {"backbone": self._folder, "pool_to": self.config.pool_to}
+        return image_rows("patches", key, images, compute, context)
 
 
-def memory_shape(view: View, stored: Path) -> tuple[int, ...]:
-    """Return the vectors x channels of one image, or say why the backbone cannot give this view."""
-    backbone = Backbone.load(stored)
-    if view.short_side is not None and view.short_side < backbone.image_size:
+def memory_shape(config: EncoderConfig, backbone_folder: Path) -> tuple[int, ...]:
+    """Return one image's output shape, vectors x channels. Refuse a config that cannot work."""
+    backbone = Backbone.load(backbone_folder)
+    if config.short_side is not None and config.short_side < backbone.image_size:
         raise UsageError(
-            f"short_side={view.short_side} is less than the {backbone.image_size} px that are "
+            f"short_side={config.short_side} is less than the {backbone.image_size} px that are "
             "cropped from it. Raise it, or lower image_size."
         )
     features = backbone.probe()
     patches = features.grid.shape[2]
-    if view.pool_to and view.pool_to**2 > patches:
+    if config.pool_to and config.pool_to**2 > patches:
         raise UsageError(
-            f"pool_to={view.pool_to} asks for more than the backbone's {patches} patches. "
+            f"pool_to={config.pool_to} asks for more than the backbone's {patches} patches. "
             "To keep them all, use pool_to=none."
         )
-    return tuple(_vectors(features, view).shape[1:])
+    return tuple(_to_memory(features, config).shape[1:])
 
 
-def _vectors(features: FeatureMap, view: View) -> Tensor:
+def _to_memory(features: FeatureMap, config: EncoderConfig) -> Tensor:
     grid, class_token = features
-    if view.pool_to == 1:
-        pooled: Tensor = Pooling(view.pooling).to(grid.device)(features)
+    if config.pool_to == 1:
+        pooled: Tensor = Pooling(config.pooling).to(grid.device)(features)
         return pooled.view(len(grid), -1, grid.shape[1])
-    if view.pool_to:
+    if config.pool_to:
         square = grid.unflatten(2, (math.isqrt(grid.shape[2]), -1))
-        grid = functional.adaptive_avg_pool2d(square, view.pool_to).flatten(2)
+        grid = functional.adaptive_avg_pool2d(square, config.pool_to).flatten(2)
     patches = grid.transpose(1, 2)
     return patches if class_token is None else torch.cat([class_token[:, None], patches], dim=1)
 
 
 def _load_uncropped(images: Sequence[ImageFile], short_side: int) -> dict[str, Tensor]:
-    """The images differ in shape, so their pixels are laid end to end."""
+    """The images differ in shape, so their pixels are flattened into one tensor, with `sizes`."""
     with ThreadPoolExecutor() as pool:
         scaled = list(pool.map(partial(_scale, short_side=short_side), images))
     return {
@@ -164,7 +164,7 @@ def _crop(pixels: Tensor, sizes: Tensor, side: int, *, at_random: bool) -> Tenso
     squares = []
     images = pixels.split((3 * sizes.prod(dim=1)).tolist())
     for image, size in zip(images, sizes.tolist(), strict=True):
-        spare = [length - side for length in size]
-        top, left = (int(torch.randint(room + 1, ())) if at_random else room // 2 for room in spare)
+        margins = [length - side for length in size]
+        top, left = (int(torch.randint(n + 1, ())) if at_random else n // 2 for n in margins)
         squares.append(image.view(*size, 3)[top : top + side, left : left + side])
     return torch.stack(squares).permute(0, 3, 1, 2)

@@ -1,4 +1,4 @@
-"""What a captioner minimises: cross-entropy, or the self-critical loss of Rennie et al., 2017."""
+"""A captioner's loss: cross-entropy, or the self-critical loss of Rennie et al., 2017."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from clefkit_plugins.captioners.neural.model import CaptionModel, padded
+from clefkit_plugins.generation.beam_search import search
 from clefkit_plugins.generation.options import DecodingOptions
-from clefkit_plugins.generation.search import sample, search
+from clefkit_plugins.generation.sampling import sample
 
 Reward: TypeAlias = Callable[[Sequence[int], Sequence[str]], list[float | None]]
-"""Judges captions of the training images at some positions."""
+"""`reward(positions, captions)` scores a caption for each of these training images."""
 
 
 class CaptionLoss(nn.Module):
-    """The loss of a batch for each token of a caption of `mean_length`.
+    """The mean loss of a batch's captions, divided by the training set's `mean_length` in tokens.
 
-    Dividing by the batch's own length would favour short captions, which share their batches.
+    Batches are grouped by length, so dividing by a batch's own would overweight short captions.
     """
 
     def __init__(self, model: CaptionModel, mean_length: float, reward: Reward | None) -> None:
@@ -43,34 +44,34 @@ class CaptionLoss(nn.Module):
         return loss
 
     def _self_critical(self, memory: Tensor, positions: Tensor, reward: Reward) -> Tensor:
-        """Make a sample likelier by as much as its reward exceeds that of the greedy caption."""
-        decoder, symbols = self.model.decoder, self.model.symbols
-        # Any cut or penalty in the sampling would bias the gradient.
+        """REINFORCE on one sample for each image, with the greedy caption's reward as baseline."""
+        decoder, vocabulary = self.model.decoder, self.model.vocabulary
+        # Any truncation or penalty in the sampling would bias the gradient.
         plain = DecodingOptions(max_tokens=self.model.options.train_tokens)
         seeds = torch.randint(2**62, (len(memory), 1)).tolist()
         with _without_dropout(decoder):
             with torch.no_grad():
-                drawn = sample(decoder.stepper(memory), seeds, symbols, plain)
-                greedy = search(decoder.stepper(memory), len(memory), symbols, plain)
-            # Autocast would reuse the weights that it has just cast, which carry no gradient.
+                drawn = sample(decoder.stepper(memory), seeds, vocabulary, plain)
+                greedy = search(decoder.stepper(memory), len(memory), vocabulary, plain)
+            # Autocast would reuse the weights that it cast under no_grad, which carry no gradient.
             torch.clear_autocast_cache()
-            targets = padded([found[0].tokens for found in drawn]).to(memory.device)
+            targets = padded([best.tokens for best, *_ in drawn]).to(memory.device)
             likelihood = self.model.log_likelihood(memory, targets, ban=True)
-        texts = [decoder.decode(found[0].tokens) for found in drawn + greedy]
-        values = reward(2 * positions.tolist(), texts)
+        texts = [decoder.decode(best.tokens) for best, *_ in drawn + greedy]
+        rewards = reward(2 * positions.tolist(), texts)
         advantages = [
-            0.0 if ours is None or baseline is None else ours - baseline
-            for ours, baseline in zip(values[: len(drawn)], values[len(drawn) :], strict=True)
+            0.0 if sampled is None or baseline is None else sampled - baseline
+            for sampled, baseline in zip(rewards[: len(drawn)], rewards[len(drawn) :], strict=True)
         ]
         return -(likelihood.new_tensor(advantages) * likelihood).mean()
 
 
 @contextmanager
 def _without_dropout(decoder: nn.Module) -> Iterator[None]:
-    """Let one and the same model draw a caption and rescore it."""
+    """Turn dropout off, so that a sample is rescored by the same network that drew it."""
     training = decoder.training
     for module in decoder.modules():
-        module.training = isinstance(module, nn.RNNBase)  # cuDNN has no gradient otherwise.
+        module.training = isinstance(module, nn.RNNBase)  # cuDNN's backward needs training mode.
     try:
         yield
     finally:

@@ -1,10 +1,7 @@
-"""A captioner's encoder and decoder together: how they are stored, and how they write."""
-
-from __future__ import annotations
+"""A captioner's encoder and decoder as one model: loading, saving, likelihood and generation."""
 
 import json
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -19,24 +16,27 @@ from clefkit.api import Context, ImageFile
 from clefkit.nn import kept_encoder
 from clefkit_plugins.captioners.neural.decoder import Decoder
 from clefkit_plugins.captioners.neural.encoder import CaptionEncoder
-from clefkit_plugins.captioners.neural.plugins import TrainedCaptioner
-from clefkit_plugins.generation.dmmcs import Lexicon
+from clefkit_plugins.captioners.neural.gru import GruDecoder
+from clefkit_plugins.captioners.neural.options import CaptionerOptions, GruOptions
+from clefkit_plugins.generation.beam_search import search
+from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
+from clefkit_plugins.generation.hypotheses import VocabularyInfo
 from clefkit_plugins.generation.options import DecodingOptions
-from clefkit_plugins.generation.search import Guide, VocabularyInfo, sample, search
+from clefkit_plugins.generation.sampling import sample, sample_seeds
 from clefkit_plugins.metrics.text import clean
 
 PADDING = -100
 
 _DESIGN = "design.json"
 _SCALE = "scale.safetensors"
-# The most captions in progress at once, and the most image vectors that they may read together.
-_ROWS = 128
-_VECTORS = 16_384
+# Limits on a decoding batch: its beams or samples, and the image vectors that they attend to.
+_MAX_ROWS = 128
+_MAX_VECTORS = 16_384
 
 
 class CaptionModel(nn.Module):
     def __init__(
-        self, options: TrainedCaptioner, encoder: CaptionEncoder, decoder: Decoder
+        self, options: CaptionerOptions, encoder: CaptionEncoder, decoder: Decoder
     ) -> None:
         super().__init__()
         self.options = options
@@ -44,91 +44,93 @@ class CaptionModel(nn.Module):
         self.decoder = decoder
 
     @classmethod
-    def load(cls, options: TrainedCaptioner, folder: Path) -> Self:
+    def load(cls, options: CaptionerOptions, folder: Path) -> Self:
         options = with_stored_design(options, folder)
-        scale = load_file(folder / _SCALE)
-        encoder = CaptionEncoder(options.view(), kept_encoder(folder), scale["centre"].shape)
+        config, scale = options.encoder_config(), load_file(folder / _SCALE)
+        encoder = CaptionEncoder(config, kept_encoder(folder), scale["centre"].shape)
         encoder.centre, encoder.spread = scale["centre"], scale["spread"]
-        return cls(options, encoder, options.decoder_class().load(options, encoder.shape, folder))
+        return cls(options, encoder, decoder_class(options).load(options, encoder.shape, folder))
 
     def save(self, folder: Path) -> None:
         design = self.options.model_dump_json(include=set(self.options.design))
         (folder / _DESIGN).write_text(design, encoding="utf-8")
         scale = {"centre": self.encoder.centre.cpu(), "spread": self.encoder.spread.cpu()}
         save_file(scale, folder / _SCALE)
-        self.encoder.keep_backbone(folder)
+        self.encoder.save_backbone(folder)
         self.decoder.save(folder)
 
     @cached_property
     def _vocabulary(self) -> VocabularyInfo:
-        return self.decoder.symbols()
+        return self.decoder.vocabulary_info()
 
     @property
-    def symbols(self) -> VocabularyInfo:
+    def vocabulary(self) -> VocabularyInfo:
         return self._vocabulary.to(self.encoder.centre.device)
 
     def lexicon(self) -> Lexicon:
         return Lexicon(
             encode=self.decoder.encode,
-            vectors=self.decoder.token_vectors(),
-            wordy=self.symbols.wordy,
-            respell=clean if self.options.clean_text else str.lower,
+            embeddings=self.decoder.embeddings(),
+            is_word=self.vocabulary.is_word,
+            normalise=clean if self.options.clean_text else str.lower,
         )
 
     def log_likelihood(self, memory: Tensor, targets: Tensor, *, ban: bool = False) -> Tensor:
-        """Return each padded caption's log-probability; with `ban`, as `sample` would draw it."""
-        symbols = self.symbols
-        tokens = functional.pad(targets[:, :-1], (1, 0), value=symbols.start)
-        logits = self.decoder(memory, tokens.masked_fill(tokens == PADDING, symbols.end)).float()
+        """Return each padded caption's log-probability. `ban` masks the tokens as `sample` does."""
+        vocabulary = self.vocabulary
+        tokens = functional.pad(targets[:, :-1], (1, 0), value=vocabulary.start)
+        logits = self.decoder(memory, tokens.masked_fill(tokens == PADDING, vocabulary.end)).float()
         if ban:
-            logits = logits.masked_fill(symbols.banned, -torch.inf)
-            wordless = symbols.wordy[tokens.clamp(min=0)].cumsum(dim=1) == 0
-            logits[..., symbols.end].masked_fill_(wordless, -torch.inf)
+            logits = logits.masked_fill(vocabulary.banned, -torch.inf)
+            wordless = vocabulary.is_word[tokens.clamp(min=0)].cumsum(dim=1) == 0
+            logits[..., vocabulary.end].masked_fill_(wordless, -torch.inf)
         losses = functional.cross_entropy(
             logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="none"
         )
         return -losses.view_as(targets).sum(dim=1)
 
     @torch.no_grad()
-    def write(
+    def generate(
         self,
         images: Sequence[ImageFile],
         decoding: DecodingOptions,
         context: Context,
         *,
         candidates: int = 1,
-        seed: int = 0,
-        guide_of: Callable[[Sequence[int]], Guide] | None = None,
+        dmmcs: ConceptGuide | None = None,
     ) -> Iterator[list[str]]:
-        """Yield each image's candidates, best first. `guide_of` gets each batch's positions."""
+        """Yield each image's candidates, best first."""
         self.decoder.check_length("max_tokens", decoding.max_tokens)
         load, device = self.encoder.loader(images, context, once=True), self.encoder.centre.device
-        rows = min(_ROWS, _VECTORS // self.encoder.shape[0])
+        rows = min(_MAX_ROWS, _MAX_VECTORS // self.encoder.shape[0])
         size = max(1, rows // (candidates if decoding.samples else decoding.beams))
         for start in range(0, len(images), size):
             batch = range(start, min(start + size, len(images)))
             memory = self.encoder(**{key: value.to(device) for key, value in load(batch).items()})
             step = self.decoder.stepper(memory)
             if decoding.samples:
-                seeds = [sample_seeds(images[at], seed, candidates) for at in batch]
-                found = sample(step, seeds, self.symbols, decoding)
+                seeds = [sample_seeds(images[at], self.options.seed, candidates) for at in batch]
+                hypotheses = sample(step, seeds, self.vocabulary, decoding)
             else:
-                guide = guide_of(batch) if guide_of else None
-                found = search(step, len(batch), self.symbols, decoding, guide)
-            for captions in found:
+                guide = dmmcs.for_batch(batch) if dmmcs else None
+                hypotheses = search(step, len(batch), self.vocabulary, decoding, guide)
+            for captions in hypotheses:
                 yield [self.decoder.decode(caption.tokens) for caption in captions[:candidates]]
 
 
-def with_stored_design(options: TrainedCaptioner, folder: Path) -> TrainedCaptioner:
+def decoder_class(options: CaptionerOptions) -> type[Decoder]:
+    if isinstance(options, GruOptions):
+        return GruDecoder
+    # Imported late, so that `cnn-rnn` does not wait for transformers to load.
+    from clefkit_plugins.captioners.neural.transformer import TransformerDecoder
+
+    return TransformerDecoder
+
+
+def with_stored_design(options: CaptionerOptions, folder: Path) -> CaptionerOptions:
     return options.model_copy(update=json.loads((folder / _DESIGN).read_bytes()))
 
 
 def padded(captions: Sequence[Sequence[int]]) -> Tensor:
     rows = [torch.tensor(caption) for caption in captions]
     return pad_sequence(rows, batch_first=True, padding_value=PADDING)
-
-
-def sample_seeds(image: ImageFile, seed: int, count: int) -> list[int]:
-    """Seed by the pixels, so that a sample depends on no other image, nor on their order."""
-    chance = random.Random(f"{seed}:{image.digest}")
-    return [chance.getrandbits(63) for _ in range(count)]

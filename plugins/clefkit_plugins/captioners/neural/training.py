@@ -1,4 +1,4 @@
-"""Fits a captioner, from the start or from a finished run."""
+"""Trains a neural captioner, either a new one or the model of a finished run (`init`)."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,52 +11,58 @@ from clefkit.api import ClefkitError, Context, Evaluation, Example, Metric, Trai
 from clefkit.nn import Batches, fetch_encoder, train
 from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, memory_shape
 from clefkit_plugins.captioners.neural.losses import CaptionLoss
-from clefkit_plugins.captioners.neural.model import CaptionModel, padded, with_stored_design
-from clefkit_plugins.captioners.neural.plugins import TrainedCaptioner
-from clefkit_plugins.generation.dmmcs import keep_captions
+from clefkit_plugins.captioners.neural.model import (
+    CaptionModel,
+    decoder_class,
+    padded,
+    with_stored_design,
+)
+from clefkit_plugins.captioners.neural.options import CaptionerOptions
+from clefkit_plugins.generation.dmmcs import store_captions
 from clefkit_plugins.generation.options import DecodingOptions
 from clefkit_plugins.metrics.text import clean
 
-Judge = Callable[[Sequence[Example], Sequence[int], Sequence[str]], list[float | None]]
+Scorer = Callable[[Sequence[Example], Sequence[int], Sequence[str]], list[float | None]]
+"""`score(examples, positions, captions)` scores a caption for each of the examples indexed."""
 
 
-def prepare(options: TrainedCaptioner, context: Context) -> None:
-    for spec in filter(None, dict.fromkeys(_metrics(options))):
+def prepare(options: CaptionerOptions, context: Context) -> None:
+    for spec in filter(None, dict.fromkeys(_metric_specs(options))):
         if not (metric := _caption_metric(spec, context)).cheap:
-            metric.judge(["a caption", "another"], context)  # Fetches its model.
+            metric.judge(["a caption", "another"], context)  # This fetches the metric's model.
     if options.init is not None:
-        _starting_folder(options, context)
+        _init_folder(options, context)
     else:
-        memory_shape(options.view(), fetch_encoder(options, context))
-        options.decoder_class().prepare(options, context)
+        memory_shape(options.encoder_config(), fetch_encoder(options, context))
+        decoder_class(options).prepare(options, context)
 
 
-def fit(options: TrainedCaptioner, data: TrainingData, folder: Path, context: Context) -> None:
+def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Context) -> None:
     torch.manual_seed(options.seed)
-    start = None if options.init is None else _starting_folder(options, context)
+    start = None if options.init is None else _init_folder(options, context)
     options = with_stored_design(options, start) if start else options
-    learned, captions = _captioned(data.train, "train", options, context)
-    held_out, held_out_captions = _captioned(data.tune, "tune", options, context)
-    stop_on, reward = _metrics(options)
-    judges = {spec: _judge(spec, learned, context) for spec in {stop_on, reward} if spec}
+    train_images, captions = _captioned(data.train, "train", options, context)
+    tune_images, tune_captions = _captioned(data.tune, "tune", options, context)
+    stop_on, reward = _metric_specs(options)
+    scorers = {spec: _scorer(spec, train_images, context) for spec in {stop_on, reward} if spec}
 
     if start:
         model = CaptionModel.load(options, start)
         model.decoder.adapt(captions)
     else:
-        model = _new_model(options, learned, captions, context)
+        model = _new_model(options, train_images, captions, context)
     model.decoder.check_length("train_tokens", options.train_tokens)
-    batches = _batches(model, learned, captions, context)
+    batches = _batches(model, train_images, captions, context)
     tune: Batches | Callable[[], float]
     if stop_on:
-        tune = partial(_greedy_score, model, held_out, judges[stop_on], context)
+        tune = partial(_greedy_score, model, tune_images, scorers[stop_on], context)
     else:
-        tune = _batches(model, held_out, held_out_captions, context)
+        tune = _batches(model, tune_images, tune_captions, context)
 
     histories: list[Sequence[Mapping[str, float]]] = [[]]
-    rewarding = partial(judges[reward], learned) if reward else None
+    reward_of = partial(scorers[reward], train_images) if reward else None
     train(
-        CaptionLoss(model, fmean(batches.lengths or ()), rewarding),
+        CaptionLoss(model, fmean(batches.lengths or ()), reward_of),
         train=batches,
         tune=tune,
         options=options,
@@ -72,35 +78,35 @@ def fit(options: TrainedCaptioner, data: TrainingData, folder: Path, context: Co
             "kept. Try another lr, or a cross_entropy_share."
         )
     model.save(folder)
-    keep_captions(learned, captions, folder)
+    store_captions(train_images, captions, folder)
 
 
 def _new_model(
-    options: TrainedCaptioner, images: Sequence[Example], captions: Sequence[str], context: Context
+    options: CaptionerOptions, images: Sequence[Example], captions: Sequence[str], context: Context
 ) -> CaptionModel:
-    view, stored = options.view(), fetch_encoder(options, context)
-    encoder = CaptionEncoder(view, stored, memory_shape(view, stored))
-    decoder = options.decoder_class().create(options, encoder.shape, captions, context)
-    if view.is_fixed:
+    config, backbone = options.encoder_config(), fetch_encoder(options, context)
+    encoder = CaptionEncoder(config, backbone, memory_shape(config, backbone))
+    decoder = decoder_class(options).create(options, encoder.shape, captions, context)
+    if config.is_cacheable:
         encoder.standardise(images, context)
-    elif view.freeze:
+    elif config.freeze:
         context.note("With rotate or short_side, the frozen backbone runs in every epoch.")
     return CaptionModel(options, encoder, decoder)
 
 
-def _starting_folder(options: TrainedCaptioner, context: Context) -> Path:
-    """Return the fitted model that `init` names."""
+def _init_folder(options: CaptionerOptions, context: Context) -> Path:
+    """Return the folder of the fitted model that `init` names."""
     run = options.init
-    alike = [
+    folders = [
         member.folder
         for member in (run.members if run else ())
-        if isinstance(member.plugin, TrainedCaptioner) and member.plugin.design == options.design
+        if isinstance(member.plugin, CaptionerOptions) and member.plugin.design == options.design
     ]
-    if not alike:
+    if not folders:
         raise UsageError(f"init={run} cannot be used: that run has no model like '{options.name}'.")
-    if len(alike) > 1:
-        context.warn(f"init={run} has {len(alike)} such models, and its first is used.")
-    stored = with_stored_design(options, alike[0])
+    if len(folders) > 1:
+        context.warn(f"init={run} has {len(folders)} such models, and its first is used.")
+    stored = with_stored_design(options, folders[0])
     for key in options.design:
         given, kept = getattr(options, key), getattr(stored, key)
         if given not in (kept, type(options).model_fields[key].default):
@@ -108,41 +114,40 @@ def _starting_folder(options: TrainedCaptioner, context: Context) -> Path:
                 f"{key}={given} cannot be used with init={run}, whose model has {key}={kept}."
             )
     context.record(weights=str(run))
-    return alike[0]
+    return folders[0]
 
 
 def _captioned(
-    examples: Sequence[Example], split: str, options: TrainedCaptioner, context: Context
+    examples: Sequence[Example], split: str, options: CaptionerOptions, context: Context
 ) -> tuple[list[Example], list[str]]:
-    """Return the examples that have a caption, and the texts to learn."""
-    texts = [clean(one.caption) if options.clean_text else one.caption for one in examples]
-    kept = [(one, " ".join(text.split())) for one, text in zip(examples, texts, strict=True)]
-    kept = [(one, text) for one, text in kept if text]
+    """Return the examples that have a caption, and their target texts."""
+    kept, texts = [], []
+    for example in examples:
+        if words := (clean(example.caption) if options.clean_text else example.caption).split():
+            kept.append(example)
+            texts.append(" ".join(words))
     if not kept:
         raise ClefkitError(f"No image of the {split} split has a caption.")
     if empty := len(examples) - len(kept):
         context.note(f"Leaving out the {split} images that have no caption: {empty:,}.")
-    return [one for one, _ in kept], [text for _, text in kept]
+    return kept, texts
 
 
 def _batches(
     model: CaptionModel, images: Sequence[Example], captions: Sequence[str], context: Context
 ) -> Batches:
-    limit, end = model.options.train_tokens, model.symbols.end
+    limit, end = model.options.train_tokens, model.vocabulary.end
     targets = [[*model.decoder.encode(caption)[:limit], end] for caption in captions]
-    load = model.encoder.loader(images, context)
-    return Batches(
-        len(images),
-        lambda at: {
-            **load(at),
-            "targets": padded([targets[position] for position in at]),
-            "positions": torch.tensor(at),
-        },
-        lengths=[len(target) for target in targets],
-    )
+    load_images = model.encoder.loader(images, context)
+
+    def load(batch: Sequence[int]) -> dict[str, torch.Tensor]:
+        tokens = padded([targets[at] for at in batch])
+        return {**load_images(batch), "targets": tokens, "positions": torch.tensor(batch)}
+
+    return Batches(len(images), load, lengths=[len(target) for target in targets])
 
 
-def _metrics(options: TrainedCaptioner) -> tuple[str | None, str | None]:
+def _metric_specs(options: CaptionerOptions) -> tuple[str | None, str | None]:
     """Return the SPECs of the metric that picks the best epoch, and of the reward."""
     reward = options.reward if options.loss == "scst" else None
     return reward if options.stop_on == "loss" else options.stop_on, reward
@@ -155,10 +160,10 @@ def _caption_metric(spec: str, context: Context) -> Metric:
     return metric
 
 
-def _judge(spec: str, corpus: Sequence[Example], context: Context) -> Judge:
+def _scorer(spec: str, corpus: Sequence[Example], context: Context) -> Scorer:
     measure = _caption_metric(spec, context).judge([one.caption for one in corpus], context)
 
-    def judge(
+    def score(
         examples: Sequence[Example], positions: Sequence[int], captions: Sequence[str]
     ) -> list[float | None]:
         chosen = [examples[position] for position in positions]
@@ -167,14 +172,14 @@ def _judge(spec: str, corpus: Sequence[Example], context: Context) -> Judge:
         with torch.autocast("cuda", enabled=False):
             return list(measure(Evaluation(ids=ids, predicted=captions, gold=gold, images=chosen)))
 
-    return judge
+    return score
 
 
 def _greedy_score(
-    model: CaptionModel, examples: Sequence[Example], judge: Judge, context: Context
+    model: CaptionModel, examples: Sequence[Example], score: Scorer, context: Context
 ) -> float:
-    # The user's decoding options are not in the key of the fit, so they must not sway it.
+    # The user's decoding options are not in the fit's cache key, so they must not affect the fit.
     greedy = DecodingOptions(max_tokens=model.options.train_tokens)
-    captions = [found[0] for found in model.write(examples, greedy, context)]
-    values = [one for one in judge(examples, range(len(examples)), captions) if one is not None]
+    captions = [best for best, *_ in model.generate(examples, greedy, context)]
+    values = [one for one in score(examples, range(len(examples)), captions) if one is not None]
     return fmean(values) if values else 0.0

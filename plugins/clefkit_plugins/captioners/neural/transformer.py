@@ -1,10 +1,8 @@
 """The decoder of `encoder-decoder`: a language model made causal and given cross-attention."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,11 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from clefkit.api import Context, UsageError
 from clefkit_plugins.captioners.neural.decoder import Decoder
-from clefkit_plugins.generation.search import Step, VocabularyInfo
+from clefkit_plugins.captioners.neural.options import TransformerOptions
+from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
 from clefkit_plugins.text.models import TextModel, fetch_text_model
-
-if TYPE_CHECKING:
-    from clefkit_plugins.captioners.neural.encoder_decoder import EncoderDecoder
 
 _DECODER = "decoder"
 _BRIDGE = "bridge.safetensors"
@@ -26,15 +22,15 @@ _BRIDGE = "bridge.safetensors"
 class TransformerDecoder(Decoder):
     def __init__(self, text: TextModel, shape: Sequence[int]) -> None:
         super().__init__()
-        self._text = text
+        self._text_model = text
         self.model: Any = text.model
         channels, width = shape[1], self.model.config.hidden_size
         self.bridge = nn.Identity() if channels == width else nn.Linear(channels, width)
 
     @classmethod
-    def prepare(cls, options: EncoderDecoder, context: Context) -> None:
+    def prepare(cls, options: TransformerOptions, context: Context) -> None:
         text = TextModel.load(_fetch(options, context))
-        # transformers accepts the flag for any model, and most then ignore the image.
+        # transformers accepts `add_cross_attention` for any model, and most then ignore the image.
         if not any("crossattention" in name for name, _ in text.model.named_modules()):
             raise UsageError(
                 f"decoder={options.decoder} is a {text.model.config.model_type} model, which "
@@ -47,46 +43,46 @@ class TransformerDecoder(Decoder):
     @classmethod
     def create(
         cls,
-        options: EncoderDecoder,
+        options: TransformerOptions,
         shape: Sequence[int],
         captions: Sequence[str],
         context: Context,
     ) -> Self:
         text = TextModel.load(_fetch(options, context))
         text.adapt_to(captions)
-        torch.manual_seed(options.seed)  # Whether or not the model had to be fetched.
+        torch.manual_seed(options.seed)  # So the bridge is the same with or without a download.
         return cls(text, shape)
 
     @classmethod
-    def load(cls, options: EncoderDecoder, shape: Sequence[int], folder: Path) -> Self:
+    def load(cls, options: TransformerOptions, shape: Sequence[int], folder: Path) -> Self:
         decoder = cls(TextModel.load(folder / _DECODER), shape)
         decoder.bridge.load_state_dict(load_file(folder / _BRIDGE))
         return decoder
 
     def save(self, folder: Path) -> None:
-        self._text.save(folder / _DECODER)
+        self._text_model.save(folder / _DECODER)
         save_file(self.bridge.cpu().state_dict(), folder / _BRIDGE)
 
     def adapt(self, captions: Sequence[str]) -> None:
-        self._text.adapt_to(captions)
+        self._text_model.adapt_to(captions)
 
     def check_length(self, option: str, tokens: int) -> None:
-        # The start symbol takes one position, and RoBERTa keeps two for itself.
+        # The start token takes one position, and RoBERTa reserves two.
         if tokens > (most := self.model.config.max_position_embeddings - 3):
             raise UsageError(f"{option}={tokens}, but the decoder can write {most} at most.")
 
-    def symbols(self) -> VocabularyInfo:
-        return self._text.symbols()
+    def vocabulary_info(self) -> VocabularyInfo:
+        return self._text_model.symbols()
 
-    def token_vectors(self) -> Tensor:
-        vectors: Tensor = self.model.get_input_embeddings().weight
-        return vectors
+    def embeddings(self) -> Tensor:
+        weight: Tensor = self.model.get_input_embeddings().weight
+        return weight
 
     def encode(self, text: str) -> list[int]:
-        return self._text.tokenizer.encode(text)
+        return self._text_model.tokenizer.encode(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._text.tokenizer.decode(tokens)
+        return self._text_model.tokenizer.decode(tokens)
 
     def forward(self, memory: Tensor, tokens: Tensor) -> Tensor:
         logits: Tensor = self.model(
@@ -97,13 +93,13 @@ class TransformerDecoder(Decoder):
     def stepper(self, memory: Tensor) -> Step:
         memory, cache = self.bridge(memory), None
         images = torch.arange(len(memory), device=memory.device)
-        keyword = self._text.cache_keyword
+        keyword = self._text_model.cache_keyword
 
         def step(parents: Tensor, tokens: Tensor) -> Tensor:
             nonlocal memory, cache, images
             if cache is not None:
                 cache.self_attention_cache.reorder_cache(parents)
-            # An image's keys and values are large, and its beams mostly just change places.
+            # The cross-attention cache is large, so reorder it only if a row changes its image.
             if not torch.equal(images[parents], images):
                 images, memory = images[parents], memory[parents]
                 if cache is not None:
@@ -121,8 +117,8 @@ class TransformerDecoder(Decoder):
         return step
 
 
-def _fetch(options: EncoderDecoder, context: Context) -> Path:
+def _fetch(options: TransformerOptions, context: Context) -> Path:
     weights = options.decoder_source
-    # Without these two, BERT would see the future and not the image.
+    # Without these flags, BERT would attend to later tokens and not to the image.
     flags = {"is_decoder": True, "add_cross_attention": True}
     return fetch_text_model(AutoModelForCausalLM, options.decoder, weights, context, **flags)

@@ -19,13 +19,13 @@ from clefkit.nn import (
 )
 
 MODEL, ADAPTER, SPELLING = "model", "adapter", "spelling"
-"""The parts of a fitted folder."""
+"""The subfolders of a fitted folder."""
 
-_TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 def download(name: str, weights: Weights, folder: Path, context: Context) -> None:
-    """Write a model and its processor into a folder, in the precision that they came in."""
+    """Write a model and its processor into a folder, in the checkpoint's own dtype."""
     source = str(weights) if isinstance(weights, Path) else name
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         with fetching_description(source):
@@ -37,10 +37,10 @@ def download(name: str, weights: Weights, folder: Path, context: Context) -> Non
         with fetching_description(source):
             processor = _read_processor(source)
         torch.manual_seed(0)
-        model = pretrained_or_none(name, weights, lambda: _read(source, "auto"), context)
+        model = pretrained_or_none(name, weights, lambda: _read_model(source, "auto"), context)
         model = model or AutoModelForImageTextToText.from_config(config)
-        # A checkpoint's own beams, sampling and kind of cache must not reach the search.
-        tokens = {key: getattr(model.generation_config, key) for key in _TOKEN_SETTINGS}
+        # Keep only the token IDs: the checkpoint's beams, sampling and cache type must not apply.
+        tokens = {key: getattr(model.generation_config, key) for key in _TOKEN_IDS}
         model.generation_config = GenerationConfig(**tokens)
         save(model, processor, folder)
 
@@ -62,15 +62,15 @@ def load_processor(folder: Path, *, tiles: bool = False) -> Any:
 
 
 def load_model(folder: Path, *, to_train: bool = False, adapter: Path | None = None) -> Any:
-    dtype = torch.float32 if to_train else _compact_type()
+    dtype = torch.float32 if to_train else _frozen_dtype()
     with _reading(folder):
-        model = _read(str(folder), dtype, use_safetensors=True)
+        model = _read_model(str(folder), dtype, use_safetensors=True)
     if adapter is None:
         return model
     from peft import PeftModel
 
     with _reading(adapter):
-        # peft takes a folder that lacks its files for the name of a model on the hub.
+        # If a file is missing, peft treats the path as the name of a model on the hub.
         for name in ("adapter_config.json", "adapter_model.safetensors"):
             (adapter / name).stat()
         adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
@@ -78,12 +78,11 @@ def load_model(folder: Path, *, to_train: bool = False, adapter: Path | None = N
     return adapted.merge_and_unload() if dtype == torch.float32 else adapted.get_base_model()
 
 
-def _compact_type() -> torch.dtype:
-    """Weights that do not change take half the room, on a GPU that has bfloat16."""
-    has_it = best_device().type == "cuda" and torch.cuda.is_bf16_supported(
-        including_emulation=False
-    )
-    return torch.bfloat16 if has_it else torch.float32
+def _frozen_dtype() -> torch.dtype:
+    """Frozen weights take half the memory in bfloat16, so use it where the GPU supports it."""
+    if best_device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32
 
 
 @contextmanager
@@ -91,7 +90,7 @@ def _reading(folder: Path) -> Iterator[None]:
     try:
         with quiet_transformers():
             yield
-    except Exception as error:  # Four libraries read these files, and raise many kinds.
+    except Exception as error:  # Four libraries read these files, each with its own errors.
         raise ClefkitError(f"The model in {folder} cannot be read: {brief_cause(error)}") from error
 
 
@@ -99,13 +98,13 @@ def _read_processor(source: str) -> Any:
     processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
     if not hasattr(processor, "image_processor") or not hasattr(processor, "tokenizer"):
         raise FileNotFoundError("it has no processor for both images and text")
-    # Without the files, transformers makes up a tokenizer that knows next to nothing.
+    # Without the files, transformers silently builds an almost empty tokenizer.
     if len(processor.tokenizer) - len(processor.tokenizer.get_added_vocab()) < 2:
         raise FileNotFoundError("it has no tokenizer files")
     return processor
 
 
-def _read(source: str, dtype: torch.dtype | str, **options: Any) -> Any:
+def _read_model(source: str, dtype: torch.dtype | str, **options: Any) -> Any:
     loaded: Any = AutoModelForImageTextToText.from_pretrained(
         source, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
     )

@@ -1,4 +1,4 @@
-"""What a vision-language model is shown: the image, an instruction, and hints about the image."""
+"""A vision-language model's inputs: the image, and a prompt of hints and an instruction."""
 
 import json
 from collections.abc import Sequence
@@ -7,34 +7,36 @@ from pathlib import Path
 from PIL import Image
 
 from clefkit.api import ClefkitError, Context, Example, ImageFile
-from clefkit_plugins.captioners.vlm.plugin import Vlm
+from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.retrieval.neighbours import find_neighbours, store_images
 from clefkit_plugins.text.concept_names import concept_names
 
 _INSTRUCTION = "Write a short figure caption for this medical image."
 _HINTS = "hints.json"
-_WORDS_OF_A_NEIGHBOUR = 40
+_NEIGHBOUR_WORDS = 40
 
 
-def store_hints(options: Vlm, examples: Sequence[Example], folder: Path, context: Context) -> None:
+def store_hints(
+    options: VlmOptions, examples: Sequence[Example], folder: Path, context: Context
+) -> None:
     names = concept_names(options.concepts, context) if options.concepts is not None else {}
     captions = []
     if options.neighbours:
         store_images(options.retriever(), "mean", examples, folder, context)
-        captions = [" ".join(one.caption.split()[:_WORDS_OF_A_NEIGHBOUR]) for one in examples]
+        captions = [" ".join(one.caption.split()[:_NEIGHBOUR_WORDS]) for one in examples]
     (folder / _HINTS).write_text(json.dumps({"captions": captions, "names": names}))
 
 
-def write_prompts(
-    options: Vlm,
+def build_prompts(
+    options: VlmOptions,
     images: Sequence[ImageFile],
     folder: Path,
     context: Context,
     *,
-    chats: bool,
+    is_chat: bool,
     to_train: bool = False,
 ) -> list[str]:
-    """Return each image's prompt. A training image's hints are no better than a new one's."""
+    """Return each image's prompt. With `to_train`, concepts are cross-fitted, so none leak."""
     stored = json.loads((folder / _HINTS).read_bytes())
     hints: list[list[str]] = [[] for _ in images]
     if options.neighbours:
@@ -48,9 +50,10 @@ def write_prompts(
             if names := [stored["names"][cui] for cui in cuis if cui in stored["names"]]:
                 lines.append(f"Likely concepts: {'; '.join(names)}")
     instruction = options.prompt
-    if instruction == "auto":
-        hinted = options.neighbours or run is not None
-        instruction = _INSTRUCTION if chats else "Caption:" if hinted else ""
+    if instruction == "auto" and is_chat:
+        instruction = _INSTRUCTION
+    elif instruction == "auto":
+        instruction = "Caption:" if options.neighbours or run is not None else ""
     return ["\n".join([*lines, instruction]) for lines in hints]
 
 

@@ -1,0 +1,77 @@
+"""The options of `vlm`. This module loads no torch."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from clefkit.api import Affects, BackboneOptions, Captioner, FinishedRun, TrainingOptions, Weights
+from clefkit_plugins.generation.options import DMMCS_WEIGHT, DecodingOptions
+
+
+class VlmOptions(DecodingOptions, TrainingOptions, Captioner):
+    model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    """A model that transformers loads as AutoModelForImageTextToText."""
+    weights: Weights = "required"
+    """Pretrained weights: `required`, `optional` (else random), `none`, or a local folder."""
+    finetune: Literal["none", "lora", "whole"] = "none"
+    """`none` only prompts; `lora` trains adapters outside the image encoder; `whole` trains all."""
+    lora_rank: int = Field(default=16, ge=1)
+    """The rank of each LoRA adapter."""
+    train_tokens: int = Field(default=80, ge=1)
+    """Cut captions to this many tokens in training."""
+    recompute: Annotated[bool, Affects.NOTHING] = False
+    """Gradient checkpointing: recompute activations in the backward pass, to save memory."""
+
+    prompt: str = "auto"
+    """The instruction; `auto` asks a chat model for a caption, and gives other models none."""
+    neighbours: int = Field(default=0, ge=0)
+    """Put the captions of this many similar training images in the prompt."""
+    backbone: str = "facebook/dinov2-small"
+    """The model whose features find the `neighbours`."""
+    backbone_weights: Literal["auto"] | Weights = Field(default="auto", union_mode="left_to_right")
+    """As `weights`, for the backbone; `auto` follows `weights`, unless that is a path."""
+    concepts: FinishedRun | None = None
+    """@RUN: put the names of the concepts that this run predicts in the prompt."""
+    max_side: int = Field(default=896, ge=32)
+    """Scale an image's longer side down to this many px, before the model's own processing."""
+    tiles: bool = False
+    """Let SmolVLM and Idefics also see enlarged tiles, at up to 17 times the cost."""
+
+    candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
+    """Offer this many beams or samples to an ensembler, best first."""
+    # `exclude_if` keeps these defaults out of cache keys, so that older stored runs stay valid.
+    guide: Annotated[FinishedRun | None, Affects.PREDICTION] = Field(
+        default=None, exclude_if=lambda run: run is None
+    )
+    """@RUN: guide the search towards the concepts that this tagger finds (DMMCS)."""
+    guide_weight: Annotated[float, Affects.PREDICTION] = Field(
+        default=DMMCS_WEIGHT, ge=0, lt=1, exclude_if=lambda weight: weight == DMMCS_WEIGHT
+    )
+    """The share of the guidance by `guide` in a caption's score."""
+    predict_batch: Annotated[int, Affects.NOTHING] = Field(default=8, ge=1)
+    """The batch size in prediction, in images."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        self._check_candidates(self.candidates)
+        if self.guide is not None and self.samples:
+            raise ValueError("guide steers the search, so it cannot go with top_k or top_p")
+        needs = [
+            (("epochs", "lr", "train_tokens"), self.finetune != "none", "finetune=lora or whole"),
+            (("lora_rank",), self.finetune == "lora", "finetune=lora"),
+            (("backbone", "backbone_weights"), self.neighbours > 0, "neighbours=N"),
+            (("guide_weight",), self.guide is not None, "guide=@RUN"),
+        ]
+        for keys, met, condition in needs:
+            for key in keys:
+                if not met and getattr(self, key) != type(self).model_fields[key].default:
+                    raise ValueError(f"{key} matters only with {condition}")
+        return self
+
+    def retriever(self) -> BackboneOptions:
+        """Return the options of the backbone that finds the neighbours."""
+        weights = self.backbone_weights
+        if weights == "auto":
+            weights = "required" if isinstance(self.weights, Path) else self.weights
+        return BackboneOptions(backbone=self.backbone, weights=weights)
