@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clefkit.api import Reporter, UsageError
-from clefkit_plugins.generation.search import Step, VocabularyInfo, sample, search
+from clefkit_plugins.generation.beam_search import search
+from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
+from clefkit_plugins.generation.sampling import sample
 from clefkit_plugins.seq2seq.plugin import Rewriting, Source
 from clefkit_plugins.text.models import TextModel
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from clefkit.api import ClefkitError, Context, UsageError, Weights, brief_cause
 from clefkit.nn import fetching_description, pretrained_or_none, quiet_transformers, refuse_missing
-from clefkit_plugins.generation.search import VocabularyInfo
+from clefkit_plugins.generation.hypotheses import VocabularyInfo
 from clefkit_plugins.text.tokenization import CaptionTokenizer
 
 
