@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from clefkit.api import Context, ImageFile
-from clefkit.nn.backbones import Backbone, FeatureMap
+from clefkit.nn.backbones.backbone import Backbone, FeatureMap
 from clefkit.nn.device import best_device
 from clefkit.nn.images import image_batches
 from clefkit.nn.rows import image_rows

@@ -7,11 +7,11 @@ from typing import get_args
 from clefkit import registry
 from clefkit.api import Edition, Metric, Plugin, Task
 from clefkit.api.systems import System
+from clefkit.testing.assertions import ConformanceError, require
 from clefkit.testing.editions import check_edition
 from clefkit.testing.imports import check_import
 from clefkit.testing.metrics import check_metric
 from clefkit.testing.systems import check_system
-from clefkit.testing.verdict import ConformanceError, require
 
 __all__ = ["ConformanceError", "check_plugin"]
 

@@ -11,7 +11,7 @@ from clefkit.data.tables.writer import as_written, write_table
 from clefkit.scoring.format_check import check_table
 from clefkit.scoring.suite import MetricSuite
 from clefkit.tasks import TASKS
-from clefkit.testing.verdict import blaming, require
+from clefkit.testing.assertions import blaming, require
 
 _AWKWARD: Mapping[Task, Mapping[str, Label]] = {
     "concepts": {"image_1": ("C0040405", "C0000726"), "image_2": (), "image_10": ("C0041618",)},

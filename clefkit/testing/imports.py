@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from clefkit.testing.verdict import require
+from clefkit.testing.assertions import require
 
 _RULE = "light import"
 _HEAVY = {

@@ -11,8 +11,8 @@ from typing import Any
 from clefkit.api import Evaluation, ImageFile, Metric, Reporter
 from clefkit.store.versions import version_of
 from clefkit.tasks import TASKS
-from clefkit.testing import specimens
-from clefkit.testing.verdict import blaming, check_batches, check_order, require, require_same
+from clefkit.testing import sample_data
+from clefkit.testing.assertions import blaming, check_batches, check_order, require, require_same
 
 Measure = Callable[[Evaluation[Any]], Iterable[float | None]]
 
@@ -23,7 +23,7 @@ def check_metric(metric: Metric, work: Path) -> None:
     with blaming("has a signature", "`model_sources` must map settings to paths or hub names"):
         for source in metric.model_sources().values():
             version_of(source)
-    images = specimens.unseen_images(work / "images")
+    images = sample_data.unseen_images(work / "images")
     whole = _evaluation(metric, images)
 
     def measure(evaluation: Evaluation[Any]) -> list[float | None]:
@@ -46,7 +46,7 @@ def check_metric(metric: Metric, work: Path) -> None:
 
     # `measure` may use statistics of the whole split, but a reward must not depend on its batch.
     judge = metric.judge(
-        [specimens.label(one, metric.task) for one in specimens.cases()], Reporter()
+        [sample_data.label(one, metric.task) for one in sample_data.cases()], Reporter()
     )
 
     def judged(some: Sequence[ImageFile]) -> list[float | None]:
@@ -58,8 +58,8 @@ def check_metric(metric: Metric, work: Path) -> None:
 def _evaluation(metric: Metric, images: Sequence[ImageFile]) -> Evaluation[Any]:
     return Evaluation(
         ids=[image.id for image in images],
-        predicted=specimens.drafts(images, metric.task, 0).labels,
-        gold=[specimens.label(image.id, metric.task) for image in images],
+        predicted=sample_data.drafts(images, metric.task, 0).labels,
+        gold=[sample_data.label(image.id, metric.task) for image in images],
         images=images if metric.needs_images else None,
     )
 

@@ -19,8 +19,8 @@ from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.store.steps import StepCache
-from clefkit.testing import specimens
-from clefkit.testing.verdict import (
+from clefkit.testing import sample_data
+from clefkit.testing.assertions import (
     ConformanceError,
     blaming,
     check_batches,
@@ -34,9 +34,9 @@ _MOVED = "reloads from a moved folder"
 
 
 def check_system(plugin: System, task: Task, work: Path) -> None:
-    images = specimens.unseen_images(work / "unseen")
+    images = sample_data.unseen_images(work / "unseen")
     home = work / "fitting"
-    data = specimens.training_data(task, home / "images")
+    data = sample_data.training_data(task, home / "images")
     stage = _fit(plugin, task, data, home / "first")
     results = partial(_results, stage)
     expected = results(images)
@@ -51,7 +51,7 @@ def check_system(plugin: System, task: Task, work: Path) -> None:
     require_same(expected, _results(again, images), rule, "after fitting again")
 
     # Fitting on other data overwrites whatever the plugin keeps in memory.
-    _fit(plugin, task, specimens.training_data(task, home / "images", other=True), home / "other")
+    _fit(plugin, task, sample_data.training_data(task, home / "images", other=True), home / "other")
     stage.fitted = replace(stage.fitted, folder=stage.fitted.folder.rename(work / "moved"))
     shutil.rmtree(home)
     situation = "with the folder moved, another model fitted, and the cache and training set gone"
@@ -85,7 +85,7 @@ def _inputs(stage: Stage[Any], images: Sequence[ImageFile]) -> list[Output]:
     if isinstance(stage.plugin, Member):
         return []
     members = range(_MEMBERS if isinstance(stage.plugin, Ensembler) else 1)
-    return [Output(str(one), specimens.drafts(images, stage.task, one)) for one in members]
+    return [Output(str(one), sample_data.drafts(images, stage.task, one)) for one in members]
 
 
 def _written_since_fit(stage: Stage[Any]) -> list[str]:

@@ -17,7 +17,7 @@ import torch
 import torch._dynamo
 
 import clefkit
-from clefkit.nn import loop
+from clefkit.nn.training import loop
 from support import spy_plugins
 
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clefkit.api import hookimpl
 from clefkit.nn import rows
-from clefkit.nn.trainer import Trainer
+from clefkit.nn.training.trainer import Trainer
 from clefkit.tasks import TASKS
 from clefkit_plugins.captioners.neural.cnn_rnn import CnnRnn
 from clefkit_plugins.taggers.frequent import Frequent

@@ -11,8 +11,9 @@ from safetensors.torch import save_file
 
 import clefkit
 from clefkit.api import ClefkitError, UnavailableError
-from clefkit.nn import Backbone, from_open_clip
-from clefkit.nn.pretrained import fetch_backbone
+from clefkit.nn import Backbone
+from clefkit.nn.backbones import from_open_clip
+from clefkit.nn.backbones.pretrained import fetch_backbone
 from support import build, rows, write
 from support.tagging import in_step
 

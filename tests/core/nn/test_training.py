@@ -8,7 +8,7 @@ from torch import nn
 
 from clefkit.api import ClefkitError, TrainingOptions
 from clefkit.nn import Batches, FeatureMap, Pooling, augment, train
-from clefkit.nn.loop import learning_rate
+from clefkit.nn.training.loop import learning_rate
 from clefkit.store.steps import StepCache
 
 
@@ -122,7 +122,7 @@ def test_a_signal_saves_the_place_within_an_epoch(fit, reporter, number):
 
 
 def test_a_crash_loses_only_the_steps_since_the_last_timed_checkpoint(fit, monkeypatch):
-    monkeypatch.setattr("clefkit.nn.loop._SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("clefkit.nn.training.loop._SECONDS_BETWEEN_CHECKPOINTS", 0)
     alone, resumed = Regression(), Regression()
     fit(alone, "alone")
     with pytest.raises(KeyboardInterrupt):

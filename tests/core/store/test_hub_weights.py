@@ -9,7 +9,7 @@ import transformers
 
 import clefkit
 from clefkit.api import ClefkitError
-from clefkit.nn.loop import _Epochs
+from clefkit.nn.training.loop import _Epochs
 from stored.record import write_data
 from support import Recorder, build, write
 from support.cache import as_the_first_release, fit_ids, use_hub_cache

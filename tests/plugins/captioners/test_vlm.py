@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 import clefkit
 from clefkit import registry
 from clefkit.api import ClefkitError, UnavailableError, UsageError
-from clefkit.nn import loop
+from clefkit.nn.training import loop
 from clefkit.pipeline.stored_run import StoredRun
 from clefkit_plugins.captioners.vlm import files as vlm_files
 from clefkit_plugins.captioners.vlm import plugin as vlm

@@ -9,7 +9,7 @@ from torch import nn
 
 from clefkit.api import Context, UsageError, Weights
 from clefkit.errors import did_you_mean
-from clefkit.nn.backbones import Architecture, Loader
+from clefkit.nn.backbones.backbone import Architecture, Loader
 from clefkit.nn.weights import fetching_description, refuse_missing
 
 

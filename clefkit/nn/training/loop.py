@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from clefkit.api import ClefkitError, Context, TrainingOptions
-from clefkit.nn.checkpoint import TrainingState, load_checkpoint, save_checkpoint, snapshot
-from clefkit.nn.signals import HeldSignals
-from clefkit.nn.trainer import FEWEST, Batches, Trainer, cut
+from clefkit.nn.training.checkpoint import TrainingState, load_checkpoint, save_checkpoint, snapshot
+from clefkit.nn.training.signals import HeldSignals
+from clefkit.nn.training.trainer import FEWEST, Batches, Trainer, cut
 
 # A step may train several models in turn, and each must resume from its own checkpoint.
 _CALLS: WeakKeyDictionary[Context, int] = WeakKeyDictionary()

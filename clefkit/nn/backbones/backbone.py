@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from clefkit.nn.checkpoint import snapshot
-from clefkit.nn.open_clip_tower import build_tower
+from clefkit.nn.backbones.open_clip_tower import build_tower
+from clefkit.nn.training.checkpoint import snapshot
 from clefkit.store.files import check_format, write_json
 
 _FORMAT = 1

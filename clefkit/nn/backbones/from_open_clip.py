@@ -8,8 +8,8 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from clefkit.api import Context, UsageError, Weights
-from clefkit.nn.backbones import Architecture, Loader
-from clefkit.nn.open_clip_tower import build_tower, import_open_clip
+from clefkit.nn.backbones.backbone import Architecture, Loader
+from clefkit.nn.backbones.open_clip_tower import build_tower, import_open_clip
 from clefkit.nn.weights import fetching_description
 
 _CONFIG = "open_clip_config.json"

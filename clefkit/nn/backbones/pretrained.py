@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from clefkit.api import ClefkitError, Context, UnavailableError, Weights
-from clefkit.nn.backbones import Architecture, Backbone, Loader
+from clefkit.nn.backbones.backbone import Architecture, Backbone, Loader
 from clefkit.nn.weights import pretrained_or_none
 
 
@@ -56,13 +56,13 @@ def _describe(
 ) -> tuple[Architecture, Loader]:
     # Each library takes seconds to import.
     if name.startswith("open-clip:"):
-        from clefkit.nn.from_open_clip import describe
+        from clefkit.nn.backbones.from_open_clip import describe
 
         return describe(name, weights, image_size, step)
     if "/" not in name or name.startswith("hf-hub:"):
-        from clefkit.nn.from_timm import describe
+        from clefkit.nn.backbones.from_timm import describe
     else:
-        from clefkit.nn.from_transformers import describe
+        from clefkit.nn.backbones.from_transformers import describe
     try:
         return describe(name, weights, image_size, step)
     except UnavailableError as error:

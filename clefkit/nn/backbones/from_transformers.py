@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel
 from transformers.image_processing_base import ImageProcessingMixin
 
 from clefkit.api import Context, UsageError, Weights
-from clefkit.nn.backbones import Architecture, Loader
+from clefkit.nn.backbones.backbone import Architecture, Loader
 from clefkit.nn.quiet import quiet_transformers
 from clefkit.nn.weights import fetching_description, refuse_missing
 

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from clefkit.api import BackboneOptions, Context, UsageError
-from clefkit.nn.backbones import Backbone
-from clefkit.nn.pretrained import fetch_backbone
+from clefkit.nn.backbones.backbone import Backbone
+from clefkit.nn.backbones.pretrained import fetch_backbone
 
 
 def fetch_encoder(options: BackboneOptions, context: Context) -> Path:

@@ -1,0 +1,1 @@
+"""Image encoders from timm, transformers and open_clip, behind one interface."""

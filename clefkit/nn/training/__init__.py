@@ -1,0 +1,1 @@
+"""The training loop, its optimiser step and its checkpoints."""
