@@ -1,4 +1,4 @@
-"""The faults that a user can mend. The command line prints them without a traceback."""
+"""The errors that a user can fix. The command line prints them without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,12 +13,12 @@ class UsageError(ClefkitError):
 
 
 class UnavailableError(ClefkitError):
-    """A model, licence or file that is needed cannot be had here."""
+    """A model, licence or file that is needed is not available on this machine."""
 
 
 def brief_cause(error: BaseException) -> str:
-    """Put another library's error into a few words, for the middle of a message."""
-    # The hub's client reports a refusal as a lost connection, and keeps the truth as its cause.
+    """Shorten another library's error to a phrase that fits inside a message."""
+    # The hub's client reports an HTTP error as a lost connection. The status is in `__cause__`.
     cause: BaseException | None = error
     while cause:
         if status := getattr(getattr(cause, "response", None), "status_code", None):

@@ -17,7 +17,7 @@ class Spec:
 
 
 def parse_spec(text: str) -> Spec:
-    """Split at the first colon, then only at commas before `key=`, so lists need no quoting."""
+    """Parse a SPEC. Only a comma before `key=` separates options, so lists need no quoting."""
     name, _, rest = text.strip().partition(":")
     if not name:
         raise UsageError(f"'{text}' names no plugin. Write NAME or NAME:key=value,key=value.")

@@ -1,4 +1,4 @@
-"""What the core gives a plugin for one cached step."""
+"""The services that clefkit gives a plugin during one cached step, such as a fit."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -11,19 +11,19 @@ from clefkit.api.reporter import Reporter
 
 
 class Context(Reporter, ABC):
-    """Handed to a plugin for one step. Its warnings are kept, and repeated on every reuse."""
+    """Passed to a plugin's methods. Warnings are cached with the step, and repeated on reuse."""
 
     @property
     @abstractmethod
     def scratch(self) -> Path:
-        """A folder for checkpoints. It outlives a crash, and goes when the step finishes."""
+        """A folder for checkpoints. It survives a crash, and is deleted when the step ends."""
 
     @property
     @abstractmethod
     def rehearsal(self) -> Mapping[str, Any]:
-        """In a final fit on all labelled data, what the first fit recorded; else empty.
+        """The facts that the first fit recorded. Empty, except in a final fit on all labelled data.
 
-        The tune split is then part of `train`, so repeat the choices that were made on it.
+        There the tune split is part of `train`, so reuse the first fit's choices instead of tuning.
         """
 
     @abstractmethod
@@ -32,14 +32,14 @@ class Context(Reporter, ABC):
 
     @abstractmethod
     def whole_splits(self, images: Sequence[ImageFile]) -> Sequence[Sequence[ImageFile]]:
-        """Return the data set's splits that hold these images, and a list of any that none holds.
+        """Return the splits that contain these images, then a list of any images in no split.
 
-        Work that is shared for whole splits also serves every fold and every other seed.
+        Give `shared` whole splits to work on, and every fold and seed can reuse the result.
         """
 
     @abstractmethod
     def record(self, **facts: Any) -> None:
-        """Keep JSON values with the step. Those of `fit` appear in the run's manifest."""
+        """Store JSON values with the step. Facts recorded in `fit` appear in the run's manifest."""
 
     def record_model(
         self,
@@ -48,22 +48,22 @@ class Context(Reporter, ABC):
         *,
         repository: str | None = None,
     ) -> None:
-        """Say which weights a model got. `clefkit.nn.pretrained_or_none` does so for you.
+        """Record where a model's weights came from. `clefkit.nn.pretrained_or_none` calls this.
 
-        `fallback` is random weights for want of the hub, which the next build tries again.
-        `repository` is the hub's `OWNER/NAME` that was read: a new revision redoes the step.
+        `fallback` means random weights after a failed download, which the next build tries again.
+        `repository` is the model's `OWNER/NAME` on the hub. A new revision there redoes the step.
         """
 
     @abstractmethod
     def shared(
         self, kind: str, key: Mapping[str, Any], work: "Callable[[Path, Context], None]"
     ) -> Path:
-        """Return a folder that `work` fills once for every caller with this `kind` and `key`.
+        """Return the cached folder for `kind` and `key`, which `work(folder, context)` fills once.
 
-        The key holds JSON values, and all that the result depends on. A `Path` in it stands for
-        the content of that file or folder. Treat the returned folder as read-only.
+        The key must hold everything that the result depends on, as JSON values. A `Path` in it
+        stands for the content of that file or folder. Treat the returned folder as read-only.
         """
 
     @abstractmethod
     def has_shared(self, kind: str, key: Mapping[str, Any]) -> bool:
-        """Say whether `shared` would find its folder ready."""
+        """Say whether the folder that `shared` would return is already cached."""

@@ -1,4 +1,4 @@
-"""The interface of editions. An edition is data: the core holds the one reader and writer."""
+"""The interface of editions. An edition only states rules: clefkit does the reading and writing."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,10 +10,10 @@ from clefkit.api.records import Task
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """Where a data set usually keeps its files. What it does not name is searched for.
+    """Where a data set usually keeps its files. clefkit searches for files that no pattern finds.
 
-    The tuples list glob patterns below the data folder, tried in order, in which `{split}` stands
-    for the split's name. They also match inside the zips that lie in the data folder.
+    Each tuple lists glob patterns relative to the data folder, which are tried in order. `{split}`
+    stands for the split's name. Patterns also match inside zip files in the data folder.
     """
 
     images: tuple[str, ...]
@@ -21,13 +21,13 @@ class Layout:
     manual_concepts: tuple[str, ...] = ()
     captions: tuple[str, ...] = ()
     ids: tuple[str, ...] = ()
-    """A list of the split's IDs in their official order."""
+    """A file that lists the split's IDs in their official order."""
     file_names: tuple[str, ...] = ()
-    """A CSV file with a header, of ID and file name, where images are not named by their IDs."""
+    """A CSV file of ID and file name, with a header, for images that are not named by their IDs."""
     concept_names: tuple[str, ...] = ()
-    """A CSV file with a header, of CUI and name."""
+    """A CSV file of CUI and name, with a header."""
     split_names: Mapping[str, str] = field(default_factory=dict)
-    """What the data set calls `train`, `valid` and `test`, where it differs."""
+    """The data set's own names for `train`, `valid` and `test`, where they differ."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class SubmissionFormat:
     """What the organisers accept. The defaults are the strictest rules, those of 2026."""
 
     delimiters: str = ","
-    """Each character that may separate the columns. The first is the one written."""
+    """The characters that may separate the columns. clefkit writes the first."""
     quoting: bool = True
     header: Literal["required", "allowed", "forbidden"] = "required"
     zip_member: str | None = "submission.csv"
@@ -43,10 +43,10 @@ class SubmissionFormat:
     ordered: bool = True
     """Whether rows must come in the official order."""
     strict: bool = True
-    """Whether it rejects what the scorer itself would forgive, such as lower-case CUIs."""
+    """Whether to reject faults that the scorer itself would forgive, such as lower-case CUIs."""
     max_concepts: int = 100
     both_tracks: bool = False
-    """Whether it holds the test images of both tracks, whichever the run was trained on."""
+    """Whether a submission covers the test images of both tracks, whichever the run trained on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,16 +56,14 @@ class Scoring:
     metrics: tuple[str, ...]
     """The metrics as SPECs, with the organisers' settings. The primary one comes first."""
     aggregates: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Each is the mean of the named metrics and earlier aggregates."""
+    """Each aggregate's name, and the metrics or earlier aggregates whose mean it is."""
     unconfirmed: tuple[str, ...] = ()
     """The names of the metrics whose settings no source confirms. They are marked unofficial."""
     caveat: str = ""
     """A warning to give with every score."""
     baseline: str | None = None
-    """The SPEC of a system that reads no pixels.
-
-    A run is shown beside it, and an image that cannot be read gets its prediction.
-    """
+    """The SPEC of a system that reads no pixels. Runs are compared with this baseline, and an
+    unreadable image gets the baseline's prediction."""
 
 
 class Edition(Plugin):
@@ -78,7 +76,7 @@ class Edition(Plugin):
     concepts: ClassVar[Scoring]
     captions: ClassVar[Scoring]
     settled: ClassVar[bool] = True
-    """Whether it may be the default: the organisers have fixed its metrics."""
+    """Whether the organisers have fixed the metrics. Only a settled edition can be the default."""
 
     def scoring(self, task: Task) -> Scoring:
         return self.concepts if task == "concepts" else self.captions

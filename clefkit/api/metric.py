@@ -13,7 +13,7 @@ from clefkit.api.reporter import Reporter
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Generic[L]):
-    """A whole split to score. The core has joined predictions and gold labels by ID."""
+    """A whole split to score. Predictions and gold labels are already aligned with `ids`."""
 
     ids: Sequence[str]
     predicted: Sequence[L]
@@ -21,11 +21,11 @@ class Evaluation(Generic[L]):
     images: Sequence[ImageFile] | None = None
     """The images, for a metric that sets `needs_images`."""
     cache: Path | None = None
-    """A folder of the metric's own, perhaps not made yet, for work that is worth keeping."""
+    """A folder in which the metric may cache work between calls. It may not exist yet."""
 
 
 class Metric(Plugin):
-    """Gives each image a value. The score is their mean. Set `task`."""
+    """Gives each image a value, and the score is the mean of the values. Subclasses set `task`."""
 
     kind = "metric"
 
@@ -34,17 +34,17 @@ class Metric(Plugin):
     """Whether the gold labels come from the table of manually curated concepts."""
     needs_images: ClassVar[bool] = False
     cheap: ClassVar[bool] = True
-    """Whether it needs no model and no download. A build scores with the cheap metrics only."""
+    """Whether the metric needs no model and no download. A build runs only the cheap metrics."""
 
     def settings(self) -> Mapping[str, Any]:
         """Return the options that can change a value. They make up the score's signature."""
         return self.model_dump(mode="json")
 
     def model_sources(self) -> Mapping[str, str | Path]:
-        """Return by setting the files, folders and hub models on which the values depend.
+        """Return the files, folders and hub models that the values depend on, keyed by setting.
 
-        Signatures and cached steps hold their content, or a hub model's revision. By default
-        these are the settings of type `Path`.
+        Signatures and cached steps record a hash of each path's content, and each hub model's
+        revision. The default is the settings of type `Path`.
         """
         options, settings = options_affecting(self, Affects.DECISION), self.settings()
         sources: dict[str, str | Path] = {}
@@ -52,12 +52,12 @@ class Metric(Plugin):
             if key in settings and isinstance(value, Path):
                 sources[key] = value
             elif key in settings and isinstance(value, tuple | list):
-                paths = [one for one in value if isinstance(one, Path)]
+                paths = [item for item in value if isinstance(item, Path)]
                 sources |= {f"{key}.{at}": path for at, path in enumerate(paths, start=1)}
         return sources
 
     def is_substitute(self) -> bool:
-        """Say whether something besides the options, such as a user's file, is not official."""
+        """Say whether scores are unofficial whatever the options, as with a user's own model."""
         return False
 
     @abstractmethod
@@ -70,9 +70,9 @@ class Metric(Plugin):
     def judge(
         self, corpus: Sequence[Any], reporter: Reporter
     ) -> Callable[[Evaluation[Any]], Iterable[float | None]]:
-        """Return a function like `measure`, for many small calls such as rewards.
+        """Return a function like `measure` that suits many small calls, such as training rewards.
 
-        Override it to load a model once, and to take statistics such as idf from `corpus`, the
-        gold labels of the training images, rather than from each call's few.
+        `corpus` is the gold labels of the training images. Override this to load a model only
+        once, or to take statistics such as idf from `corpus` instead of each call's few labels.
         """
         return lambda evaluation: self.measure(evaluation, reporter)

@@ -15,14 +15,14 @@ from PIL.ImageFile import ImageFile
 
 from clefkit.errors import ClefkitError, brief_cause
 
-# Pillow warns of an attack from half its limit up, and of each damaged tag, and decodes both well.
-# `catch_warnings` would be narrower, but is not safe in the threads that decode.
+# Pillow warns of images over half its pixel limit, and of damaged tags, yet decodes both correctly.
+# The filters are global because `catch_warnings` is not thread-safe.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
 
-_NATIVE = "L" if sys.byteorder == "little" else "B"
+_NATIVE_ORDER = "L" if sys.byteorder == "little" else "B"
 _SIXTEEN_BITS = re.compile(r"(RGB[AX]?|[RGBA]|LA);16([BLN])")
-_BRIGHTEST_OF_14_BITS = 63
+_MAX_HIGH_BYTE_OF_14_BITS = 63
 _WHITE_IS_ZERO = 0
 _SEPARATE_PLANES = 2
 _UNSIGNED, _SIGNED = (1,), (2,)
@@ -39,8 +39,8 @@ class _NoImageError(DecodingError, UnidentifiedImageError):
 
 
 def decode(path: Path) -> Image.Image:
-    """Decode the whole file, whatever its ending claims, so that a cut-off one fails here."""
-    # Given a path, Pillow maps an uncompressed TIFF with the width that it has only once turned.
+    """Decode the whole file, whatever its extension, so that a truncated image fails here."""
+    # Given a path, Pillow memory-maps a rotated, uncompressed TIFF with the wrong width.
     with Path(path).open("rb") as file:
         try:
             return _decode(file)
@@ -51,7 +51,7 @@ def decode(path: Path) -> Image.Image:
             raise DecodingError(
                 f"it has more than {limit:,} pixels, which is the limit; scale it down"
             ) from None
-        except Exception as error:  # Pillow's decoders raise many kinds.
+        except Exception as error:  # Pillow's decoders raise many types of error.
             raise DecodingError(f"it is damaged or cut off ({brief_cause(error)})") from error
 
 
@@ -61,7 +61,7 @@ def _decode(file: BinaryIO) -> Image.Image:
     image = _upright(opened)
     if image.mode.startswith(("I", "F")) or _sample_format(image) == _SIGNED:
         image = _rescale_to_bytes(_grey_values(image))
-    elif has_16_bits and np.asarray(image)[..., :3].max() <= _BRIGHTEST_OF_14_BITS:
+    elif has_16_bits and np.asarray(image)[..., :3].max() <= _MAX_HIGH_BYTE_OF_14_BITS:
         # Pillow keeps each colour's high byte, which is nearly black if a scanner used fewer bits.
         image = _rescale_to_bytes(_with_low_bytes(image, file))
     if image.has_transparency_data:
@@ -78,12 +78,12 @@ def _open(file: BinaryIO) -> ImageFile:
         file.seek(0)
         if file.read(2) != _JPEG_START:
             raise
-        # Pillow gives up at a damaged resolution in EXIF, which it reads only if JFIF states none.
+        # Pillow fails on a damaged EXIF resolution, but skips it if a JFIF header states one.
         opened = Image.open(io.BytesIO(_JPEG_START + _JFIF_OF_72_DPI + file.read()))
     if opened.format != "TIFF":
         return opened
     if opened.tile[0].codec_name == "libtiff":
-        # libtiff gives the machine's byte order, which Pillow forgets for these.
+        # libtiff returns native byte order, but Pillow reads these modes as big-endian.
         native = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
         _change_raw_modes(opened, lambda mode: native.get(mode, mode))
     elif (
@@ -91,7 +91,7 @@ def _open(file: BinaryIO) -> ImageFile:
         and _tiff_tag(opened, ExifTags.Base.PlanarConfiguration) == _SEPARATE_PLANES
         and _tiff_tag(opened, ExifTags.Base.BitsPerSample) in ((16,) * 3, (16,) * 4)
     ):
-        # Pillow takes every uncompressed plane to have 8 bits.
+        # Pillow assumes that every uncompressed plane has 8 bits.
         file.seek(0)
         order = "L" if file.read(2) == b"II" else "B"
         _change_raw_modes(opened, lambda band: f"{band};16{order}" if len(band) == 1 else band)
@@ -103,8 +103,8 @@ def _upright(image: ImageFile) -> Image.Image:
     try:
         ImageOps.exif_transpose(image, in_place=True)
     except Exception:
-        # It failed to read the tags, or turned the image and then failed to write them back.
-        # They are dropped, so that no model's own preprocessing meets them.
+        # Pillow could not read the EXIF tags, or rotated the image and could not write them back.
+        # Drop the tags, so that a model's own preprocessing does not fail on them too.
         image.info = {key: value for key, value in image.info.items() if key == "transparency"}
     return image
 
@@ -117,13 +117,13 @@ def _grey_values(image: Image.Image) -> NDArray[np.float64]:
     elif image.mode == "I" and _sample_format(image) == _UNSIGNED:
         stored = stored.view(np.uint32)
     values = stored.astype(np.float64)
-    # Pillow inverts only up to 8 bits.
+    # Pillow inverts white-is-zero images only up to 8 bits.
     inverted = _tiff_tag(image, ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
     return -values if inverted else values
 
 
 def _with_low_bytes(high: Image.Image, file: BinaryIO) -> NDArray[np.float64]:
-    """Return all 16 bits of each colour, over black. Pillow has no mode that holds them."""
+    """Return 16-bit colours on a black background. Pillow has no such mode, so decode again."""
     again = _open(file)
     if _raw_mode(again.tile[0].args) == "LA;16B":
         _change_raw_modes(again, lambda _: "RGBA")
@@ -137,7 +137,7 @@ def _with_low_bytes(high: Image.Image, file: BinaryIO) -> NDArray[np.float64]:
 
 
 def _other_byte_order(raw_mode: str) -> str:
-    order = _NATIVE if raw_mode.endswith("N") else raw_mode[-1]
+    order = _NATIVE_ORDER if raw_mode.endswith("N") else raw_mode[-1]
     return raw_mode[:-1] + ("B" if order == "L" else "L")
 
 
@@ -166,7 +166,7 @@ def _raw_mode(arguments: object) -> str:
 
 
 def _change_raw_modes(image: ImageFile, change: Callable[[str], str]) -> None:
-    for at, tile in enumerate(image.tile):
+    for index, tile in enumerate(image.tile):
         mode = change(_raw_mode(tile.args))
         arguments = (mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode
-        image.tile[at] = tile._replace(args=arguments)
+        image.tile[index] = tile._replace(args=arguments)

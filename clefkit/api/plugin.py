@@ -8,16 +8,17 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Affects(IntEnum):
-    """The first step whose result an option changes: `Annotated[int, Affects.PREDICTION]`.
+    """Marks the first step that a change of an option redoes: `Annotated[int, Affects.PREDICTION]`.
 
-    An option without a mark affects `FIT`, so changing it trains again.
+    An unmarked option affects `FIT`, so changing it trains again. `PREDICTION` keeps the fitted
+    model, and `DECISION` also keeps a tagger's scores.
     """
 
     FIT = 1
     PREDICTION = 2
     DECISION = 3
     NOTHING = 4
-    """It changes only the speed or the memory used."""
+    """The option changes only speed or memory use."""
 
 
 class Plugin(BaseModel):
@@ -34,13 +35,13 @@ class Plugin(BaseModel):
 
     kind: ClassVar[str]
     name: ClassVar[str]
-    """What users type."""
+    """The name that users type in a SPEC."""
     revision: ClassVar[int] = 1
-    """Raise it when the same options should give a new result: cached steps are then redone."""
+    """Increase it when the same options should give a new result. Cached steps are then redone."""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        # A preset restates an option only to change its default, so it keeps the rest.
+        # A subclass that changes an option's default keeps its description, limits and mark.
         super().__pydantic_init_subclass__(**kwargs)
         for base in cls.__bases__:
             for key, inherited in getattr(base, "model_fields", {}).items():
@@ -57,7 +58,7 @@ class Plugin(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_typed_text(cls, options: Any) -> Any:
+    def _parse_text_options(cls, options: Any) -> Any:
         """Accept options as the command line gives them: `1024,512` and `none`."""
         if not isinstance(options, dict):
             return options
@@ -69,7 +70,7 @@ class Plugin(BaseModel):
 
 
 def options_affecting(plugin: Plugin, step: Affects) -> dict[str, Any]:
-    """Return the options on which a step, or one before it, depends."""
+    """Return the options that affect this step or an earlier one."""
     fields = type(plugin).model_fields
     return {
         key: value
@@ -96,6 +97,7 @@ def _from_text(value: Any, annotation: Any) -> Any:
 
 
 def alternatives(annotation: Any) -> set[Any]:
+    """Return the types that an annotation allows: `list[int] | None` gives list and NoneType."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return alternatives(arguments[0])

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Task: TypeAlias = Literal["concepts", "captions"]
 Concepts: TypeAlias = tuple[str, ...]
-"""The CUIs of one image. In a prediction, the surest comes first."""
+"""The CUIs of one image. In a prediction, the most confident comes first."""
 
 Label: TypeAlias = Concepts | str
 L = TypeVar("L", bound=Label)
@@ -37,7 +37,7 @@ class ImageFile:
 
         try:
             return decode(self.path)
-        finally:  # Afterwards, or a change between the check and the reading would pass.
+        finally:  # Checking first would miss a change between the check and the read.
             require_unchanged(self.path, self.digest)
 
 
@@ -51,17 +51,17 @@ class Example(ImageFile):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingData:
-    """All that a plugin may learn from: weights from `train`, choices from `tune`."""
+    """The data that a plugin may use. Learn weights on `train`, and choose settings on `tune`."""
 
     train: Sequence[Example]
     tune: Sequence[Example]
     concepts: Concepts = ()
-    """The columns of a tagger's scores: unless given, the concepts of `train`, sorted.
+    """The columns of a tagger's scores. The default is the concepts of `train`, sorted.
 
     All folds have the same columns, so a concept may have no example in a fold's `train`.
     """
     names: Mapping[str, str] = field(default_factory=dict)
-    """The name of each of `concepts` that the data set names."""
+    """Concept names by CUI, where the data set has them."""
 
     def __post_init__(self) -> None:
         if not self.concepts:
@@ -69,7 +69,7 @@ class TrainingData:
             object.__setattr__(self, "concepts", tuple(sorted(found)))
 
     def targets(self, examples: Sequence[Example]) -> NDArray[np.bool_]:
-        """Return which of `concepts` each example has, as images by concepts."""
+        """Return a multi-hot matrix: a row for each example and a column for each of `concepts`."""
         return multi_hot([example.concepts for example in examples], self.concepts)
 
 
@@ -97,7 +97,7 @@ class Predictions(Generic[L]):
     def of(self, images: Sequence[ImageFile]) -> Predictions[L]:
         """Return the predictions for some of the images, found by ID."""
         if images == self.images:
-            return self  # Scores may be large, and mapped from the disk.
+            return self  # Avoids copying the scores, which may be a large memory map.
         row_of = {image.id: row for row, image in enumerate(self.images)}
         rows = [row_of[image.id] for image in images]
         scores, candidates = self.scores, self.candidates

@@ -8,7 +8,7 @@ _log = logging.getLogger("clefkit")
 
 
 class Reporter:
-    """Receives notes, warnings and progress. This one logs to the `clefkit` logger."""
+    """Receives notes, warnings and progress. This base class logs to the `clefkit` logger."""
 
     def note(self, message: str) -> None:
         """Say what is happening."""
@@ -21,5 +21,5 @@ class Reporter:
     def progress(
         self, description: str, total: int
     ) -> AbstractContextManager[Callable[[int], None]]:
-        """Show a bar for a `with` block. Call its value with the number of items just finished."""
+        """Show a bar in `with progress(...) as advance`. Call `advance(n)` after n more items."""
         return nullcontext(lambda count: None)

@@ -1,4 +1,4 @@
-"""A finished run as the value of an option, typed as `encoder=@RUN`."""
+"""A finished run as the value of an option, as in `encoder=@RUN`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,17 +14,17 @@ from clefkit.api.records import ImageFile, Predictions, Task, TrainingData
 
 @dataclass(frozen=True, kw_only=True)
 class FittedModel:
-    """A plugin with its options, and the folder that its `fit` wrote. Only read that folder."""
+    """A plugin with its options, and the folder that its `fit` wrote. The folder is read-only."""
 
     plugin: Plugin
     folder: Path
 
 
 class FinishedRun(ABC):
-    """Give an option this type, and the core opens the run that the user names.
+    """The type of an option that takes `@RUN`. clefkit opens the run that the user names.
 
-    It counts in cache keys by its fitted models, not its name. Copy what prediction needs into
-    your own folder in `fit`, as the run may be deleted later.
+    Cache keys depend on the run's fitted models, not its name. In `fit`, copy what prediction
+    needs into your own folder, as the run may be deleted later.
     """
 
     @property
@@ -44,13 +44,14 @@ class FinishedRun(ABC):
     @property
     @abstractmethod
     def data(self) -> TrainingData:
-        """What the run learned from, read again from its data folder. Store what you need of it."""
+        """The run's training data, read again from its data folder. Save what you need of it."""
 
     @abstractmethod
     def predict_unseen(self, images: Sequence[ImageFile]) -> Predictions[Any]:
         """Like `predict`, but an image of the run's train split gets a cross-fitted prediction.
 
-        That is as poor as a new image's, which is what a model that learns from it must meet.
+        It comes from a refit without that image, so a model that learns from these predictions
+        sees the errors that it will meet on new images.
         """
 
     @abstractmethod

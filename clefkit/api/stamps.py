@@ -7,7 +7,7 @@ from clefkit.errors import ClefkitError
 
 
 class Stamp(NamedTuple):
-    """What the file system says of a file. No copy or restore can set `changed` back."""
+    """A file's size, and its mtime and ctime in ns. No copy or restore can set the ctime back."""
 
     size: int
     modified: int
@@ -21,7 +21,7 @@ class ImageChangedError(ClefkitError):
             "kept. Leave the images alone, and repeat the command."
         )
         self.rewritten = rewritten
-        """False if the cause may be no more than a new owner, mode or link."""
+        """False if only the ctime differs, as after a change of owner or mode, or a new link."""
 
 
 _scanned: dict[Path, tuple[str, Stamp | None]] = {}
@@ -40,7 +40,7 @@ def remember(path: Path, digest: str, stamp: Stamp | None) -> None:
 
 
 def require_unchanged(path: Path, digest: str) -> None:
-    scanned, before = _scanned.get(path, ("", None))
-    # The digest of a turned or mirrored view begins with its image's.
-    if before and digest.startswith(scanned) and (now := stamp_of(path)) != before:
+    scanned_digest, before = _scanned.get(path, ("", None))
+    # The digest of a rotated or mirrored view begins with the original image's digest.
+    if before and digest.startswith(scanned_digest) and (now := stamp_of(path)) != before:
         raise ImageChangedError(path, rewritten=now is None or now[:2] != before[:2])

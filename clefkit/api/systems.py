@@ -1,4 +1,4 @@
-"""The four kinds of plugin that make predictions.
+"""Systems: the four kinds of plugin that make predictions.
 
 Each has a `fit` that writes what it learned into a folder, and a prediction method that only
 reads that folder and yields one result for each image, in order.
@@ -28,38 +28,35 @@ from clefkit.api.training import BackboneOptions, PretrainedModel
 
 
 class System(Plugin):
-    """What the four kinds share."""
+    """The base of taggers, captioners, ensemblers and post-processors."""
 
     tasks: ClassVar[tuple[Task, ...]]
     """The tasks that the plugin serves."""
 
     def models(self) -> Sequence[str]:
-        """Return the names of the pretrained models that `prepare` fetches.
-
-        `doctor` and `run show` list them.
-        """
+        """Return the names of the models that `prepare` fetches, for `doctor` and `run show`."""
         return ()
 
     def pretrained_models(self) -> Sequence[PretrainedModel]:
-        """Return each model that has a `weights` policy, so that the run reports on each.
+        """Return the models that have a `Weights` option. The run reports each one's origin.
 
-        By default that is the backbone of a plugin that inherits `BackboneOptions`.
+        The default is the backbone, if the plugin inherits `BackboneOptions`.
         """
         return [self.pretrained_backbone()] if isinstance(self, BackboneOptions) else []
 
     def metrics(self) -> Sequence[str]:
-        """Return the SPECs that it passes to `context.metric`. A change in one fits again."""
+        """Return the SPECs passed to `context.metric`. If such a metric changes, `fit` reruns."""
         return ()
 
     def prepare(self, context: Context) -> None:
-        """Fetch or check what `fit` needs. Every plugin of a run does so before any trains."""
+        """Fetch or check what `fit` needs. A run prepares all its plugins before it trains any."""
 
 
 class Member(System):
-    """A system that predicts from images alone."""
+    """A tagger or captioner: a system that predicts from images alone."""
 
     seed: int = Field(default=0, ge=0, lt=2**31)
-    """Seed of all that is random. The members of an ensemble count up from it."""
+    """The random seed. The members of an ensemble get consecutive seeds, starting from this one."""
 
     @abstractmethod
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
@@ -67,13 +64,13 @@ class Member(System):
 
 
 class Tagger(DecisionRule, Member):
-    """Tags images with concepts. Scoring is apart from deciding, so a new rule trains nothing."""
+    """Scores concepts. A `DecisionRule` turns scores into labels, so a new rule trains nothing."""
 
     kind = "tagger"
     tasks = ("concepts",)
 
     min_count: int = Field(default=1, ge=1)
-    """Learn only the concepts that this many training images have."""
+    """Learn only the concepts that occur in at least this many training images."""
 
     @abstractmethod
     def score(
@@ -96,17 +93,17 @@ class Captioner(Member):
 
 
 class Ensembler(System):
-    """Merges the predictions of a run's members. Set `tasks`."""
+    """Merges the predictions of a run's members. Subclasses set `tasks`."""
 
     kind = "ensembler"
 
     def check_members(self, count: int) -> None:
-        """Raise `UsageError` if the options do not suit this many members. None has trained yet."""
+        """Raise `UsageError` if the options do not suit `count` members. Runs before training."""
 
     def needs_tune(self) -> bool:
-        """Say whether `fit` needs the members' predictions for tune, which files do not have.
+        """Say whether `fit` needs the members' predictions for the tune split.
 
-        If it does not, and a member lacks them, `fit` gets predictions for no images.
+        A member given as a file may lack them. If one does and this is False, `fit` gets no rows.
         """
         return True
 
@@ -127,7 +124,7 @@ class Ensembler(System):
 
 
 class ScoreEnsembler(DecisionRule, Ensembler):
-    """Merges the members' scores. The core then tunes and applies its rule, as a tagger's."""
+    """Merges the members' scores. A `DecisionRule` turns them into labels, as for a tagger."""
 
     tasks = ("concepts",)
 
@@ -145,17 +142,18 @@ class ScoreEnsembler(DecisionRule, Ensembler):
 class DraftOptions(Plugin):
     """Inherit this beside `PostProcessor` or `Ensembler` to learn from drafts of `data.train`.
 
-    The predictions given to `fit` then cover train and tune. Part them with `Predictions.of`.
+    Drafts are the earlier stages' predictions. `fit` then gets them for both train and tune, and
+    can separate the two with `Predictions.of`.
     """
 
     drafts: Literal["cross-fitted", "in-sample"] = "cross-fitted"
     """`cross-fitted` drafts come from models that never saw the image; `in-sample` is cheaper."""
     draft_folds: int = Field(default=2, ge=2)
-    """For cross-fitting, the earlier stages are fitted this many more times."""
+    """The number of folds for cross-fitted drafts. Each fold fits the earlier stages once more."""
 
 
 class PostProcessor(System):
-    """Rewrites the predictions of the stage before it. Set `tasks`."""
+    """Rewrites drafts: the predictions of the stage before it. Subclasses set `tasks`."""
 
     kind = "post-processor"
 

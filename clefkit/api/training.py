@@ -13,21 +13,21 @@ Weights: TypeAlias = (
     Literal["required", "optional", "none"]
     | Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 )
-"""Where pretrained weights come from: the hub or else stop, the hub or else random, random, or
-a local file or folder."""
+"""Where a model's starting weights come from. `required` and `optional` download them; if that
+fails, `required` stops and `optional` uses random weights. `none` is random. A path is local."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedModel:
-    """A model from which a plugin starts, with the options that choose it."""
+    """A model from which a plugin starts, with the names of the two options that choose it."""
 
     name: str | None
-    """None where a folder of weights takes the place of the name."""
+    """None if the model is given only as a folder of weights."""
     weights: Weights | FinishedRun
-    """The policy that applies to it, or the run from which it is taken."""
+    """Where the weights come from: a `Weights` value, or a finished run."""
     name_option: str
     weights_option: str
-    """The manifest's fact of this name says `pretrained`, `local`, `random` or `@RUN`."""
+    """Under this name, the manifest records `pretrained`, `local`, `random` or `@RUN`."""
 
 
 class BackboneOptions(Plugin):
@@ -36,19 +36,19 @@ class BackboneOptions(Plugin):
     backbone: str = "efficientnet_b0"
     """A timm model such as resnet18, or a transformers one such as facebook/dinov2-small."""
     weights: Weights = "required"
-    """Pretrained weights: `required`, `optional` (else random), `none`, or a local path."""
+    """Pretrained weights: `required`, `optional` (random if unavailable), `none`, or a path."""
     image_size: Annotated[int, Field(ge=16)] | Literal["auto"] = "auto"
-    """The side of the square to which images are scaled; `auto` is the backbone's own."""
+    """Images are resized to a square of this many pixels a side; `auto` is the backbone's size."""
     encoder: FinishedRun | None = None
     """@RUN: take that run's trained backbone, in place of backbone, weights and image_size."""
 
     def backbone_models(self) -> list[str]:
-        """Return the backbone's name, unless its weights come from elsewhere, for `models`."""
+        """For `models`: return the backbone's name if its weights come from the hub."""
         from_hub = self.encoder is None and self.weights in ("required", "optional")
         return [self.backbone] if from_hub else []
 
     def pretrained_backbone(self) -> PretrainedModel:
-        """Return the backbone, for `pretrained_models`."""
+        """For `pretrained_models`: describe the backbone."""
         return PretrainedModel(
             name=self.backbone,
             weights=self.encoder or self.weights,
@@ -69,22 +69,22 @@ class TrainingOptions(Plugin):
     batch_size: int = Field(default=32, ge=2)
     """Images in each optimiser step, over all devices."""
     accumulate: int = Field(default=1, ge=1)
-    """Run each batch in this many parts, to save memory."""
+    """Split each batch into this many micro-batches and add up their gradients, to save memory."""
     lr: float = Field(default=1e-3, gt=0)
-    """The highest learning rate of Adam."""
+    """The peak learning rate of AdamW."""
     lr_decay: float = Field(default=0.05, ge=0, le=1)
-    """The rate falls linearly to this share of `lr` over `epochs`."""
+    """The learning rate falls linearly to this fraction of `lr` over `epochs`."""
     warmup_steps: int = Field(default=0, ge=0)
-    """Steps over which the rate first rises to `lr`."""
+    """Optimiser steps over which the learning rate first rises to `lr`."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Decoupled weight decay, as in AdamW."""
     clip_norm: float | None = Field(default=None, gt=0)
-    """Scale the gradient down to this norm where it is larger."""
+    """Clip the gradient to this norm."""
     compile: Annotated[bool, Affects.NOTHING] = False
-    """Use torch.compile, which takes minutes to start and pays only in long training."""
+    """Use torch.compile, which takes minutes to start and pays off only in long training."""
 
     @model_validator(mode="after")
-    def _check_parts(self) -> Self:
+    def _check_micro_batch_size(self) -> Self:
         if self.batch_size < 2 * self.accumulate:
-            raise ValueError("batch_size must leave two images or more for each accumulated part")
+            raise ValueError("batch_size must be at least 2 * accumulate: two images a micro-batch")
         return self

@@ -11,7 +11,7 @@ from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.runs import PathLike
 
-_USES = {
+_EXAMPLES = {
     "tagger": "run build --tagger {name}",
     "captioner": "run build --captioner {name}",
     "ensembler": "run build --tagger frequent --ensemble {name}",
@@ -24,8 +24,8 @@ _NAME = re.compile(r"[a-z0-9]+([-_][a-z0-9]+)*")
 
 def new_plugin(name: str, kind: str, *, out: PathLike | None = None) -> Path:
     """Write a package with a working plugin into `out`, by default `./clefkit-NAME`."""
-    if kind not in _USES:
-        raise UsageError(f"No kind of plugin is called '{kind}'. {did_you_mean(kind, _USES)}")
+    if kind not in _EXAMPLES:
+        raise UsageError(f"No kind of plugin is called '{kind}'. {did_you_mean(kind, _EXAMPLES)}")
     if not _NAME.fullmatch(name):
         raise UsageError(
             f"'{name}' cannot name a plugin. Use lower-case letters and digits, as in my-tagger."
@@ -72,10 +72,10 @@ def new_plugin(name: str, kind: str, *, out: PathLike | None = None) -> Path:
 def example_commands(name: str, kind: str) -> list[str]:
     """Return command lines that use the plugin on the built-in sample."""
     before = ["run build --captioner constant --name baseline"] if kind == "metric" else []
-    return [f"clefkit {command}" for command in (*before, _USES[kind].format(name=name))]
+    return [f"clefkit {command}" for command in (*before, _EXAMPLES[kind].format(name=name))]
 
 
 def _class_name(name: str, kind: str) -> str:
-    """End in the kind, so that no name can be a keyword or hide a class of the contract."""
-    own, base = (re.sub(r"[-_]", "", words.title()) for words in (name, kind))
-    return base + own if own[0].isdigit() else own + base
+    """Include the kind, so that the name is never a keyword or a class of `clefkit.api`."""
+    name, kind = (re.sub(r"[-_]", "", words.title()) for words in (name, kind))
+    return kind + name if name[0].isdigit() else name + kind
