@@ -1,10 +1,9 @@
 """Times whole builds, each as its own process. Linux only, as it reads memory from /proc.
 
-python benchmarks/builds.py members DATA_FOLDER    three members on a frozen backbone, and one
-python benchmarks/builds.py scale [IMAGES]         a generated data set, and a tenth of it
+python benchmarks/builds.py members DATA_FOLDER    three members on a frozen backbone, against one
+python benchmarks/builds.py scale [IMAGES]         a generated data set, against a tenth of its size
 """
 
-import io
 import re
 import subprocess
 import sys
@@ -23,13 +22,13 @@ SHARES = {"train": 0.72, "valid": 0.14, "test": 0.14}
 
 
 def build(data: Path, runs: Path, *arguments: str) -> tuple[float, float]:
-    """Return the seconds, and the peak gigabytes of memory that is not a mapped file."""
+    """Return the build's seconds, and its peak memory in GB, not counting mapped files."""
     command = [sys.executable, "-m", "clefkit", "run", "build", "--data", data, "--runs", runs]
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([*command, *arguments], stdout=log, stderr=log)
         while process.poll() is None:
-            with suppress(OSError, TypeError):  # It has just ended.
+            with suppress(OSError, TypeError):  # The process has just ended.
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 peak = max(peak, int(re.search(r"RssAnon:\s*(\d+)", status)[1]))
             time.sleep(0.05)
@@ -41,18 +40,15 @@ def build(data: Path, runs: Path, *arguments: str) -> tuple[float, float]:
 
 def generate(folder: Path, images: int) -> None:
     """Write small images, all different, with four concepts each from a long tail."""
-    chance = np.random.default_rng(0)
-    odds = 1 / np.arange(20, CONCEPTS + 20)
+    rng = np.random.default_rng(0)
+    weights = 1 / np.arange(20, CONCEPTS + 20)
     for split, share in SHARES.items():
         (folder / split).mkdir(parents=True)
         lines = ["ID,CUIs"]
-        drawn = chance.choice(CONCEPTS, (round(share * images), 4), p=odds / odds.sum())
+        drawn = rng.choice(CONCEPTS, (round(share * images), 4), p=weights / weights.sum())
         for number, concepts in enumerate(drawn):
-            content = io.BytesIO()
-            Image.fromarray(chance.integers(256, size=(32, 32), dtype=np.uint8)).save(
-                content, "JPEG"
-            )
-            (folder / split / f"{split}_{number}.jpg").write_bytes(content.getvalue())
+            pixels = rng.integers(256, size=(32, 32), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / split / f"{split}_{number}.jpg")
             cuis = {f"C{concept:07}" for concept in (*concepts[1:], number % CONCEPTS)}
             lines.append(f"{split}_{number},{';'.join(sorted(cuis))}")
         if split != "test":
@@ -77,8 +73,8 @@ def scale(work: Path, images: str = "130000") -> None:
 
 
 if __name__ == "__main__":
-    chosen = {"members": members, "scale": scale}.get("".join(sys.argv[1:2]))
-    if chosen is None:
+    benchmarks = {"members": members, "scale": scale}
+    if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         raise SystemExit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
-        chosen(Path(folder), *sys.argv[2:])
+        benchmarks[sys.argv[1]](Path(folder), *sys.argv[2:])

@@ -1,9 +1,9 @@
-"""Times fine-tuning and the input path beside a plain timm and DataLoader script.
+"""Times fine-tuning and image loading against a plain timm and DataLoader script.
 
 Usage: python benchmarks/training.py DATA_FOLDER
 
 The data folder has the ROCOv2 layout. Each side runs in its own process, on the same images and
-batch, from random weights. The first epoch warms both up, and the second is timed.
+batch size, from random weights. The first epoch warms both up, and the second is timed.
 """
 
 import argparse
@@ -53,8 +53,8 @@ class PlainImages(Dataset):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, at: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.transform(Image.open(self.paths[at]).convert("RGB")), self.targets[at]
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.transform(Image.open(self.paths[index]).convert("RGB")), self.targets[index]
 
 
 def plain_rate(data: TrainingData) -> float:
@@ -97,10 +97,8 @@ class EpochClock(Reporter):
 
 
 def clefkit_rate(data: TrainingData) -> float:
-    tagger, clock = (
-        EffNet(weights="none", image_size=SIZE, batch_size=BATCH, epochs=2),
-        EpochClock(),
-    )
+    tagger = EffNet(weights="none", image_size=SIZE, batch_size=BATCH, epochs=2)
+    clock = EpochClock()
     with tempfile.TemporaryDirectory() as cache:
         steps = StepCache(Path(cache), clock)
         steps.run("fit", {}, lambda folder, step: tagger.fit(data, folder, step))
@@ -108,7 +106,7 @@ def clefkit_rate(data: TrainingData) -> float:
 
 
 def input_rates(folder: Path) -> tuple[float, float]:
-    """Return the images a second of decoding on one core, and of reading shuffled batches."""
+    """Return images per second: decoding on one core, and reading random batches from the cache."""
     images = [ImageFile(id=p.name, path=p, digest=p.name) for p in sorted(folder.iterdir())]
     loaders = []
     with tempfile.TemporaryDirectory() as cache:

@@ -19,7 +19,7 @@ from clefkit.spec import Spec, format_value, parse_spec
 
 P = TypeVar("P", bound=Plugin)
 
-# Two groups, so that scoring a file loads nobody's models.
+# Two entry-point groups, so that scoring a file imports no tagger or captioner.
 _GROUPS: Mapping[str, tuple[type[Plugin], ...]] = {
     "clefkit.systems": (Tagger, Captioner, Ensembler, PostProcessor),
     "clefkit.scoring": (Metric, Edition),
@@ -53,7 +53,7 @@ class Catalogue:
 
 
 def list_plugins() -> Catalogue:
-    """Return every installed plugin, and every one that is broken or clashes with another."""
+    """Return the installed plugins. Load failures and name clashes are listed under `broken`."""
     catalogues = [_load_group(group) for group in _GROUPS]
     kinds = list(GROUP_OF_KIND)
     plugins = sorted(
@@ -70,7 +70,7 @@ def list_plugins() -> Catalogue:
 
 
 def recipes() -> dict[str, list[Path]]:
-    """Return by name the TOML files in the packages that the group `clefkit.recipes` lists."""
+    """Return each recipe name's TOML files, from the entry-point group `clefkit.recipes`."""
     found: dict[str, list[Path]] = {}
     for entry in entry_points(group="clefkit.recipes"):
         try:
@@ -111,7 +111,7 @@ def create(kind: str, spec: str | Spec) -> Any:
 
 
 def configure(cls: type[P], options: Mapping[str, Any]) -> P:
-    """Make a plugin with these options, or list all that is wrong with them."""
+    """Make a plugin with these options, or raise a `UsageError` that lists every invalid one."""
     try:
         return cls.model_validate(dict(options))
     except ValidationError as error:
@@ -140,8 +140,7 @@ def _explain(cls: type[Plugin], given: Mapping[str, Any], error: ValidationError
 
 @cache
 def _load_group(group: str) -> Catalogue:
-    # One at a time: pluggy's own loader stops at the first broken entry point, and skips one
-    # whose name it has seen.
+    # pluggy's own loader would stop at the first broken entry point, and skip repeated names.
     plugins: list[InstalledPlugin] = []
     broken: list[BrokenPlugin] = []
     for entry in entry_points(group=group):
@@ -152,8 +151,8 @@ def _load_group(group: str) -> Catalogue:
             broken.append(BrokenPlugin(entry.value, package, f"{type(error).__name__}: {error}"))
             continue
         for cls in classes:
-            if fault := fault_in(cls, group):
-                broken.append(BrokenPlugin(getattr(cls, "__name__", repr(cls)), package, fault))
+            if reason := why_unusable(cls, group):
+                broken.append(BrokenPlugin(getattr(cls, "__name__", repr(cls)), package, reason))
             elif all(cls is not known.cls for known in plugins):
                 plugins.append(InstalledPlugin(cast(type[Plugin], cls), package, version))
     return Catalogue(tuple(plugins), tuple(broken))
@@ -169,7 +168,7 @@ def _announced_by(entry: EntryPoint) -> list[object]:
     return [cls for classes in announcements for cls in classes]
 
 
-def fault_in(cls: object, group: str) -> str | None:
+def why_unusable(cls: object, group: str) -> str | None:
     if not (inspect.isclass(cls) and issubclass(cls, Plugin) and hasattr(cls, "kind")):
         return "it is not a subclass of one of the six kinds in clefkit.api"
     if (expected := GROUP_OF_KIND.get(cls.kind)) != group:

@@ -1,4 +1,4 @@
-"""The torch toolbox for plugins. Import it inside `fit` and `score`, never at a plugin's top."""
+"""Torch tools for plugins. Import it inside methods, so that listing plugins stays quick."""
 
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
 from clefkit.nn.backbones.encoders import fetch_encoder, keep_encoder, kept_encoder, link_folder
@@ -6,11 +6,15 @@ from clefkit.nn.device import best_device
 from clefkit.nn.features import Pooling, frozen_features
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import augment, image_batches
-from clefkit.nn.quiet import quiet_transformers
 from clefkit.nn.rows import ImageRows, image_rows
 from clefkit.nn.training.loop import train
 from clefkit.nn.training.trainer import Batches
-from clefkit.nn.weights import fetching_description, pretrained_or_none, refuse_missing
+from clefkit.nn.weights import (
+    fetching_description,
+    pretrained_or_none,
+    quiet_transformers,
+    refuse_missing,
+)
 
 __all__ = [
     "Backbone",

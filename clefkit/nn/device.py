@@ -1,4 +1,4 @@
-"""Where models run."""
+"""Chooses the device and the training precision."""
 
 import ctypes
 import os
@@ -13,11 +13,11 @@ from clefkit.distributed.group import current_group
 
 _FIRST_WITH_TENSOR_CORES = (7, 0)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_MOST_KEPT_BYTES = 2**31 - 1
+_MAX_KEPT_BYTES = 2**31 - 1
 
 
 def best_device() -> torch.device:
-    """Return CUDA, else Apple's MPS, else the CPU, for which it also tunes the allocator."""
+    """Return CUDA, else Apple's MPS, else the CPU. On the CPU, also tune the memory allocator."""
     if torch.cuda.is_available():
         return torch.device("cuda")
     if torch.backends.mps.is_available():
@@ -29,7 +29,7 @@ def best_device() -> torch.device:
 def make_accelerator() -> Accelerator:
     device = best_device()
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION") or _fastest_precision(device)
-    # Without `cpu`, each process under torchrun would take itself for the only one.
+    # Without `cpu`, each process under torchrun would act as if it were alone.
     accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision=precision)
     if (world_size := current_group().world_size) not in (1, accelerator.num_processes):
         raise ClefkitError(
@@ -46,7 +46,7 @@ def _keep_freed_memory() -> None:
         return
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
+    libc.mallopt(_M_TRIM_THRESHOLD, _MAX_KEPT_BYTES)
 
 
 def _fastest_precision(device: torch.device) -> str:

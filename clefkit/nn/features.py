@@ -16,13 +16,13 @@ from clefkit.nn.images import image_batches
 from clefkit.nn.rows import image_rows
 
 _GEM_FLOOR = 1e-6
-_USUAL_POWER = 3.0
+_DEFAULT_POWER = 3.0
 _KINDS: tuple[Literal["max", "mean", "gem"], ...] = ("max", "mean", "gem")
 _ROWS_AT_ONCE = 4096
 
 
 class Pooling(nn.Module):
-    """Global max, mean or generalised-mean (GeM) pooling. A class token is put in front."""
+    """Global max, mean or generalised-mean (GeM) pooling. Any class token is prepended."""
 
     power: Tensor
 
@@ -36,7 +36,7 @@ class Pooling(nn.Module):
     def forward(self, features: FeatureMap) -> Tensor:
         grid = features.grid.float()  # Powers overflow in half precision.
         if self.kind == "gem":
-            # A zero has no gradient in the power, and dividing by the peak keeps high ones finite.
+            # The floor keeps the gradient finite at zero. Dividing by the peak avoids overflow.
             grid, power = grid.clamp(min=_GEM_FLOOR), self.power.float().clamp(min=1)
             peak = grid.amax(-1, keepdim=True).detach()
             pooled = (grid / peak).pow(power).mean(-1).pow(1 / power) * peak[..., 0]
@@ -50,9 +50,9 @@ class Pooling(nn.Module):
 def frozen_features(
     backbone: Path, pooling: Pooling, images: Sequence[ImageFile], context: Context
 ) -> NDArray[np.float32]:
-    """Return the images' pooled features under a stored backbone, shared by all who ask."""
-    power = pooling.power.item() if pooling.kind == "gem" else _USUAL_POWER
-    # The backbone is the cost, so one pass serves every kind of pooling.
+    """Return each image's pooled features from the backbone in that folder. They are cached."""
+    power = pooling.power.item() if pooling.kind == "gem" else _DEFAULT_POWER
+    # The backbone's pass takes nearly all the time, so cache every kind of pooling from it.
     poolings = [Pooling(kind, power=power) for kind in _KINDS]
 
     @torch.no_grad()
@@ -65,9 +65,10 @@ def frozen_features(
             yield torch.stack(vectors + ([] if token is None else [token]), dim=1).cpu().numpy()
 
     rows = image_rows("features", {"backbone": backbone, "power": power}, images, extract, context)
+    # A row holds a vector for each pooling, then any class token.
     wanted = [*range(len(_KINDS), rows.shape[1]), _KINDS.index(pooling.kind)]
     features = np.empty((len(images), len(wanted), rows.shape[2]), dtype=np.float32)
     for start in range(0, len(images), _ROWS_AT_ONCE):
-        some = slice(start, start + _ROWS_AT_ONCE)
-        features[some] = rows[some][:, wanted]
+        chunk = slice(start, start + _ROWS_AT_ONCE)
+        features[chunk] = rows[chunk][:, wanted]
     return features.reshape(len(images), -1)

@@ -23,13 +23,13 @@ _KIND = "pixels"
 def pixel_loader(
     images: Sequence[ImageFile], size: int, context: Context
 ) -> Callable[[Sequence[int]], Tensor]:
-    """Return a function from positions to 8-bit pixels, as images x 3 x size x size.
+    """Return a function from indices into `images` to 8-bit pixels: images x 3 x size x size.
 
-    Where the cache would take too much disk, it decodes the files each time, to the same pixels.
+    It reads the image cache. If that would take too much disk, it decodes the files on each call.
     """
     key = {"size": size}
     needed, allowed = current_group().from_main(
-        lambda: (count_missing(_KIND, key, images, context) * 3 * size**2, _allowance(context))
+        lambda: (count_missing(_KIND, key, images, context) * 3 * size**2, _byte_limit(context))
     )
     if needed > allowed:
         context.note(
@@ -47,7 +47,7 @@ def pixel_loader(
     return lambda positions: torch.from_numpy(rows[positions]).permute(0, 3, 1, 2)
 
 
-def _allowance(context: Context) -> int:
+def _byte_limit(context: Context) -> int:
     free = shutil.disk_usage(context.scratch).free
     if not (stated := os.environ.get(_LIMIT)):
         return free // 2
@@ -55,6 +55,6 @@ def _allowance(context: Context) -> int:
         gigabytes = float(stated)
     except ValueError:
         gigabytes = math.nan
-    if not gigabytes >= 0:
+    if not gigabytes >= 0:  # True for NaN too.
         raise UsageError(f"{_LIMIT} must be a number of gigabytes, and not '{stated}'.")
     return int(min(free, gigabytes * 1e9))

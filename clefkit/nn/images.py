@@ -1,7 +1,7 @@
 """From image files to batches of pixels.
 
-Decoding runs in threads, as Pillow releases the interpreter lock. Unlike worker processes, they
-need no pickling and no shared memory.
+Decoding runs in threads, as Pillow releases the GIL. Unlike worker processes, threads need no
+pickling and no shared memory.
 """
 
 import math
@@ -28,19 +28,19 @@ _DECODERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), thread_name_prefix=
 
 
 def load_pixels(images: Sequence[ImageFile], size: int) -> Tensor:
-    """Return 8-bit pixels as images x 3 x size x size. Scaling keeps all of a non-square image."""
+    """Return 8-bit pixels as images x 3 x size x size. Non-square images are stretched to fit."""
     squares = np.stack(list(_DECODERS.map(_load_square, images, repeat(size))))
     return torch.from_numpy(squares).permute(0, 3, 1, 2)
 
 
 def image_batches(images: Sequence[ImageFile], size: int) -> Iterator[Tensor]:
-    """Yield the images' pixels in order, in batches."""
+    """Yield the images in order, in batches of 8-bit pixels: images x 3 x size x size."""
     starts = range(0, len(images), _PREDICTION_BATCH)
     return prefetched(lambda at: load_pixels(images[at : at + _PREDICTION_BATCH], size), starts)
 
 
 def prefetched(load: Callable[[T], R], requests: Iterable[T]) -> Iterator[R]:
-    """Yield `load` of each request, while the next one loads."""
+    """Yield `load(request)` for each request, while a thread loads the next."""
     with ThreadPoolExecutor(1) as loader:
         pending = None
         for request in requests:
@@ -52,13 +52,13 @@ def prefetched(load: Callable[[T], R], requests: Iterable[T]) -> Iterator[R]:
 
 
 def augment(pixels: Tensor, *, rotate: float, crop: float) -> Tensor:
-    """Turn each image by up to `rotate` degrees, and zoom in on at least `crop` of its area."""
+    """Randomly rotate images by up to `rotate` degrees, and crop to at least `crop` of the area."""
     if not rotate and crop == 1:
         return pixels
-    turn, area, *place = torch.rand(4, len(pixels))
-    angle = (2 * turn - 1) * math.radians(rotate)
+    rotation, area, *shifts = torch.rand(4, len(pixels))
+    angle = (2 * rotation - 1) * math.radians(rotate)
     side = (crop + (1 - crop) * area).sqrt()
-    x, y = ((2 * share - 1) * (1 - side) for share in place)
+    x, y = ((2 * shift - 1) * (1 - side) for shift in shifts)
     cos, sin = side * angle.cos(), side * angle.sin()
     transform = torch.stack([cos, -sin, x, sin, cos, y], dim=1).view(-1, 2, 3).to(pixels.device)
     with torch.autocast(pixels.device.type, enabled=False):

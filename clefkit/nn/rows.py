@@ -12,14 +12,13 @@ from clefkit.api import Context, ImageFile
 from clefkit.api.stamps import require_unchanged
 from clefkit.distributed.group import distribute
 
-_BLOCK = 4096
-"""The images of one step, and so the most work that an interruption can lose."""
+_BLOCK = 4096  # Images in each cached step. An interruption loses at most one block.
 
 Compute = Callable[[Sequence[ImageFile]], Iterable[NDArray[Any]]]
 
 
 class ImageRows:
-    """Index it with a slice or a list of positions. Only those rows are read into memory."""
+    """A row for each image, on disk. Indexing by a slice or a list reads only those rows."""
 
     def __init__(self, blocks: Sequence[NDArray[Any]], places: Sequence[tuple[int, int]]) -> None:
         self._blocks = blocks
@@ -32,10 +31,10 @@ class ImageRows:
     def __getitem__(self, positions: Sequence[int] | slice) -> NDArray[Any]:
         chosen = positions if isinstance(positions, slice) else list(positions)
         places = self._places[chosen].tolist()
-        found = np.empty((len(places), *self.shape[1:]), dtype=self._blocks[0].dtype)
-        for at, (block, row) in enumerate(places):
-            found[at] = self._blocks[block][row]
-        return found
+        rows = np.empty((len(places), *self.shape[1:]), dtype=self._blocks[0].dtype)
+        for index, (block, row) in enumerate(places):
+            rows[index] = self._blocks[block][row]
+        return rows
 
 
 def image_rows(
@@ -45,9 +44,9 @@ def image_rows(
     compute: Compute,
     context: Context,
 ) -> ImageRows:
-    """Return a row for each image, shared by all members, folds and runs with this kind and key.
+    """Return a row for each image, cached under `kind` and `key` for all members, folds and runs.
 
-    `compute` yields batches of rows for the images that it is given, in order.
+    `compute(images)` must yield the images' rows in order, in batches.
     """
     steps: list[Callable[[], Path]] = []
     places: dict[str, tuple[int, int]] = {}
@@ -57,9 +56,8 @@ def image_rows(
         work = partial(_write, block, compute, title)
         steps.append(partial(context.shared, kind, _key(key, block), work))
         places |= {image.digest: (number, row) for row, image in enumerate(block)}
-    arrays = [
-        np.asarray(np.load(folder / "rows.npy", mmap_mode="r")) for folder in distribute(steps)
-    ]
+    folders = distribute(steps)
+    arrays = [np.asarray(np.load(folder / "rows.npy", mmap_mode="r")) for folder in folders]
     return ImageRows(arrays, [places[image.digest] for image in images])
 
 
@@ -88,7 +86,7 @@ def _key(key: Mapping[str, Any], block: Sequence[ImageFile]) -> dict[str, Any]:
 def _write(
     images: Sequence[ImageFile], compute: Compute, title: str, folder: Path, step: Context
 ) -> None:
-    # Not through a memory map, which would turn a full disk into a bus error.
+    # Writing through a memory map would turn a full disk into a bus error.
     written = 0
     with (folder / "rows.npy").open("wb") as file, step.progress(title, len(images)) as advance:
         for batch in compute(images):

@@ -1,4 +1,4 @@
-"""The `weights` policy, for a model of any library."""
+"""Loads a pretrained model of any library, as its `weights` option asks."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -18,9 +18,10 @@ def pretrained_or_none(
     *,
     repository: str | None = None,
 ) -> Model | None:
-    """Return the model that `load` gives, or None where the policy allows random weights.
+    """Return `load()`, or None if the caller should start from random weights.
 
-    `repository` is the model's `OWNER/NAME` on the hub, where that is not `name`.
+    The result is None for `weights=none`, and for `weights=optional` if `load` fails.
+    `repository` is the model's `OWNER/NAME` on the hub, if that differs from `name`.
     """
     if not repository and "/" in name and not isinstance(weights, Path):
         repository = name
@@ -32,7 +33,7 @@ def pretrained_or_none(
         context.note(f"Fetching the pretrained weights of {name}.")
     try:
         model = load()
-    except Exception as error:  # The hub, its HTTP client and two model libraries: many kinds.
+    except Exception as error:  # The hub, its HTTP client and the model libraries raise many types.
         if isinstance(weights, Path):
             raise ClefkitError(
                 f"{weights} holds no weights for '{name}': {brief_cause(error)}"
@@ -53,14 +54,15 @@ def pretrained_or_none(
 
 
 def refuse_missing(keys: Collection[str]) -> None:
-    """Call this within `load`, with the tensors that a library left random in silence."""
+    """Raise if `keys` names any tensor that a checkpoint lacks. Call it in the `load` function
+    of `pretrained_or_none`, as libraries leave such tensors random without an error."""
     if keys:
         raise ValueError(f"{len(keys)} tensors are missing, such as {min(keys)}")
 
 
 @contextmanager
 def fetching_description(source: str) -> Iterator[None]:
-    """Explain a failure to get a model's settings, which even random weights need."""
+    """Wrap the fetching of a model's config, which even random weights need, to explain errors."""
     try:
         yield
     except Exception as error:
@@ -68,3 +70,18 @@ def fetching_description(source: str) -> Iterator[None]:
             f"The model '{source}' could not be fetched ({brief_cause(error)}). "
             "Check its name and the network, or pass weights=FOLDER for a local copy."
         ) from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide transformers' progress bars and warnings. Check for missing tensors yourself."""
+    from transformers.utils import logging  # Slow to import, and timm backbones do not need it.
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

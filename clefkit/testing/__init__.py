@@ -2,11 +2,11 @@
 
 import tempfile
 from pathlib import Path
-from typing import get_args
 
 from clefkit import registry
-from clefkit.api import Edition, Metric, Plugin, Task
+from clefkit.api import Edition, Metric, Plugin
 from clefkit.api.systems import System
+from clefkit.tasks import TASKS
 from clefkit.testing.assertions import ConformanceError, require
 from clefkit.testing.editions import check_edition
 from clefkit.testing.imports import check_import
@@ -17,17 +17,17 @@ __all__ = ["ConformanceError", "check_plugin"]
 
 
 def check_plugin(plugin: Plugin) -> None:
-    """Try a plugin on a few dozen synthetic images, and raise `ConformanceError` at a fault.
+    """Run a plugin on a few dozen synthetic images. Raise `ConformanceError` if it breaks a rule.
 
-    A system is fitted three times, so give it options that make it tiny and need no network.
+    A plugin with a `fit` is fitted three times, so give it options that make it tiny and offline.
     """
     if not isinstance(plugin, System | Metric | Edition):
         raise TypeError("Pass a plugin made with its options, as in check_plugin(MyTagger()).")
-    fault = registry.fault_in(type(plugin), registry.GROUP_OF_KIND[plugin.kind])
-    require(fault is None, "can be registered", f"{type(plugin).__name__}: {fault}")
+    reason = registry.why_unusable(type(plugin), registry.GROUP_OF_KIND[plugin.kind])
+    require(reason is None, "can be registered", f"{type(plugin).__name__}: {reason}")
     if not isinstance(plugin, Edition):
         tasks = plugin.tasks if isinstance(plugin, System) else (plugin.task,)
-        known = bool(tasks) and set(tasks) <= set(get_args(Task))
+        known = bool(tasks) and set(tasks) <= set(TASKS)
         require(known, "can be registered", f"{tasks!r} is not a tuple of 'concepts' or 'captions'")
     check_import(type(plugin).__module__)
     with tempfile.TemporaryDirectory(prefix="clefkit-") as work:

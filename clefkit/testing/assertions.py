@@ -1,4 +1,4 @@
-"""How a check fails, and when two results count as the same."""
+"""The assertions that the conformance checks share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,11 +11,11 @@ from clefkit.api import ImageFile
 # Sums of floats come out a little differently in batches of other sizes.
 _TOLERANCE = 1e-4
 
-Results = Callable[[Sequence[ImageFile]], list[Any]]
+Predict = Callable[[Sequence[ImageFile]], list[Any]]
 
 
 class ConformanceError(AssertionError):
-    """A plugin broke a rule. The message starts with the rule, which is also `rule`."""
+    """A plugin broke a rule. `rule` holds the rule's name, which also starts the message."""
 
     def __init__(self, rule: str, detail: str) -> None:
         super().__init__(f"{rule}: {detail}")
@@ -28,8 +28,8 @@ def require(holds: bool, rule: str, detail: str) -> None:
 
 
 @contextmanager
-def blaming(rule: str, situation: str) -> Iterator[None]:
-    """Turn an error into a breach of the rule that was being tried."""
+def checking(rule: str, situation: str) -> Iterator[None]:
+    """Report any error in the block as a violation of this rule."""
     try:
         yield
     except ConformanceError:
@@ -44,18 +44,18 @@ def require_same(expected: Sequence[Any], found: Sequence[Any], rule: str, situa
             raise ConformanceError(rule, f"{situation}, {before!r} became {after!r}")
 
 
-def check_order(results: Results, images: Sequence[ImageFile], expected: Sequence[Any]) -> None:
-    # Not a reversal, which would hide results that are themselves reversed.
+def check_order(predict: Predict, images: Sequence[ImageFile], expected: Sequence[Any]) -> None:
+    # Reversing the images would not catch a plugin that reverses its results.
     order = [*range(1, len(images), 2), *range(0, len(images), 2)]
-    found = results([images[at] for at in order])
+    found = predict([images[at] for at in order])
     situation = "with the images in another order"
     require_same([expected[at] for at in order], found, "independent of order", situation)
 
 
-def check_batches(results: Results, images: Sequence[ImageFile], expected: Sequence[Any]) -> None:
+def check_batches(predict: Predict, images: Sequence[ImageFile], expected: Sequence[Any]) -> None:
     rule, situation = "independent of batch", "with one image apart from the others"
-    with blaming(rule, situation):
-        require_same(expected, results(images[:1]) + results(images[1:]), rule, situation)
+    with checking(rule, situation):
+        require_same(expected, predict(images[:1]) + predict(images[1:]), rule, situation)
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Every command that lists or finds a plugin imports its module, so that must be quick."""
+"""Checks that a plugin's module is quick to import, as listing or finding plugins imports it."""
 
 import os
 import subprocess

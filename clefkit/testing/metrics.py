@@ -12,15 +12,15 @@ from clefkit.api import Evaluation, ImageFile, Metric, Reporter
 from clefkit.store.versions import version_of
 from clefkit.tasks import TASKS
 from clefkit.testing import sample_data
-from clefkit.testing.assertions import blaming, check_batches, check_order, require, require_same
+from clefkit.testing.assertions import check_batches, check_order, checking, require, require_same
 
 Measure = Callable[[Evaluation[Any]], Iterable[float | None]]
 
 
 def check_metric(metric: Metric, work: Path) -> None:
-    with blaming("has a signature", "`settings` must return JSON values"):
+    with checking("has a signature", "`settings` must return JSON values"):
         json.dumps(dict(metric.settings()))
-    with blaming("has a signature", "`model_sources` must map settings to paths or hub names"):
+    with checking("has a signature", "`model_sources` must map settings to paths or hub names"):
         for source in metric.model_sources().values():
             version_of(source)
     images = sample_data.unseen_images(work / "images")
@@ -33,24 +33,20 @@ def check_metric(metric: Metric, work: Path) -> None:
     rule = "same input, same result"
     for situation in ("with an empty cache", "with a filled cache"):
         require_same(expected, measure(replace(whole, cache=work / "cache")), rule, situation)
-    check_order(lambda some: measure(_evaluation(metric, some)), images, expected)
+    check_order(lambda batch: measure(_evaluation(metric, batch)), images, expected)
 
     empty = TASKS[metric.task].empty_label
-    with blaming("scores empty labels", "with an empty prediction, gold label, and both"):
-        predicted = [empty, whole.predicted[1], empty, *whole.predicted[3:]]
-        measure(
-            replace(
-                whole, predicted=predicted, gold=[*whole.gold[:1], empty, empty, *whole.gold[3:]]
-            )
-        )
+    predicted = [empty, whole.predicted[1], empty, *whole.predicted[3:]]
+    gold = [whole.gold[0], empty, empty, *whole.gold[3:]]
+    with checking("scores empty labels", "with an empty prediction, gold label, and both"):
+        measure(replace(whole, predicted=predicted, gold=gold))
 
     # `measure` may use statistics of the whole split, but a reward must not depend on its batch.
-    judge = metric.judge(
-        [sample_data.label(one, metric.task) for one in sample_data.cases()], Reporter()
-    )
+    corpus = [sample_data.label(image_id, metric.task) for image_id in sample_data.cases()]
+    judge = metric.judge(corpus, Reporter())
 
-    def judged(some: Sequence[ImageFile]) -> list[float | None]:
-        return _values(judge, _evaluation(metric, some))
+    def judged(batch: Sequence[ImageFile]) -> list[float | None]:
+        return _values(judge, _evaluation(metric, batch))
 
     check_batches(judged, images, judged(images))
 

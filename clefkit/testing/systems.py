@@ -1,4 +1,4 @@
-"""The checks of the four kinds of system. They are fitted and run by a build's own stages."""
+"""The checks of the four kinds of system. They run through the same stages as a build."""
 
 import copy
 import shutil
@@ -22,15 +22,15 @@ from clefkit.store.steps import StepCache
 from clefkit.testing import sample_data
 from clefkit.testing.assertions import (
     ConformanceError,
-    blaming,
     check_batches,
     check_order,
+    checking,
     require,
     require_same,
 )
 
 _MEMBERS = 3
-_MOVED = "reloads from a moved folder"
+_RELOAD_RULE = "reloads from a moved folder"
 
 
 def check_system(plugin: System, task: Task, work: Path) -> None:
@@ -38,41 +38,42 @@ def check_system(plugin: System, task: Task, work: Path) -> None:
     home = work / "fitting"
     data = sample_data.training_data(task, home / "images")
     stage = _fit(plugin, task, data, home / "first")
-    results = partial(_results, stage)
-    expected = results(images)
+    predict = partial(_predict, stage)
+    expected = predict(images)
     written = ", ".join(_written_since_fit(stage))
     require(not written, "only reads its folder", f"predicting wrote {written}")
 
     rule = "same seed, same result"
-    require_same(expected, results(images), rule, "on predicting again")
-    check_order(results, images, expected)
-    check_batches(results, images, expected)
+    require_same(expected, predict(images), rule, "on predicting again")
+    check_order(predict, images, expected)
+    check_batches(predict, images, expected)
     again = _fit(plugin, task, data, home / "second")
-    require_same(expected, _results(again, images), rule, "after fitting again")
+    require_same(expected, _predict(again, images), rule, "after fitting again")
 
     # Fitting on other data overwrites whatever the plugin keeps in memory.
-    _fit(plugin, task, sample_data.training_data(task, home / "images", other=True), home / "other")
+    other_data = sample_data.training_data(task, home / "images", other=True)
+    _fit(plugin, task, other_data, home / "other")
     stage.fitted = replace(stage.fitted, folder=stage.fitted.folder.rename(work / "moved"))
     shutil.rmtree(home)
     situation = "with the folder moved, another model fitted, and the cache and training set gone"
-    with blaming(_MOVED, situation):
-        require_same(expected, results(images), _MOVED, situation)
+    with checking(_RELOAD_RULE, situation):
+        require_same(expected, predict(images), _RELOAD_RULE, situation)
 
 
 def _fit(plugin: System, task: Task, data: TrainingData, cache: Path) -> Stage[Any]:
     stage = make_stage(plugin.name, plugin.model_copy(), task, StepCache(cache, Reporter()))
     drafted = [*data.train, *data.tune] if isinstance(plugin, DraftOptions) else data.tune
     stage.prepare()
-    with _watching_results():
+    with _as_conformance_errors():
         stage.fit(FitData(data, source=""), _inputs(stage, unlabelled(drafted)))
     stage.plugin = plugin
     return stage
 
 
-def _results(fitted: Stage[Any], images: Sequence[ImageFile]) -> list[Any]:
+def _predict(fitted: Stage[Any], images: Sequence[ImageFile]) -> list[Any]:
     """Predict with an empty cache, so that no call can repeat an earlier one's answer."""
     stage = copy.copy(fitted)
-    with tempfile.TemporaryDirectory(prefix="clefkit-") as cache, _watching_results():
+    with tempfile.TemporaryDirectory(prefix="clefkit-") as cache, _as_conformance_errors():
         stage.plugin, stage.cache = fitted.plugin.model_copy(), StepCache(Path(cache), Reporter())
         found = stage.predict(images, _inputs(stage, images)).predictions
         if found.scores is None:
@@ -84,8 +85,8 @@ def _results(fitted: Stage[Any], images: Sequence[ImageFile]) -> list[Any]:
 def _inputs(stage: Stage[Any], images: Sequence[ImageFile]) -> list[Output]:
     if isinstance(stage.plugin, Member):
         return []
-    members = range(_MEMBERS if isinstance(stage.plugin, Ensembler) else 1)
-    return [Output(str(one), sample_data.drafts(images, stage.task, one)) for one in members]
+    count = _MEMBERS if isinstance(stage.plugin, Ensembler) else 1
+    return [Output(str(n), sample_data.drafts(images, stage.task, n)) for n in range(count)]
 
 
 def _written_since_fit(stage: Stage[Any]) -> list[str]:
@@ -94,14 +95,14 @@ def _written_since_fit(stage: Stage[Any]) -> list[str]:
 
 
 @contextmanager
-def _watching_results() -> Iterator[None]:
+def _as_conformance_errors() -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        # The folder has moved once already: when the step that fitted it was committed.
+        # `fit` writes into a `.partial` folder, which is renamed when the step is committed.
         if ".partial" not in str(error):
             raise
-        raise ConformanceError(_MOVED, f"it kept the folder's path: {error}") from error
+        raise ConformanceError(_RELOAD_RULE, f"it kept the folder's path: {error}") from error
     except ClefkitError as error:
         if not str(error).endswith("This is a fault in the plugin."):
             raise

@@ -1,4 +1,4 @@
-"""Strangers' plugins: installing, breaking, clashing and changing."""
+"""Third-party plugins: installing, breaking, clashing and changing."""
 
 import re
 import runpy
@@ -67,7 +67,7 @@ def test_changed_source_warns_and_a_new_revision_refits(install, sample):
         clefkit.predict(clefkit.list_runs()[0], sample / "test")
 
 
-def test_a_strangers_metric_scores_and_is_unofficial(install, sample):
+def test_a_third_party_metric_scores_and_is_unofficial(install, sample):
     install(
         "counting",
         "counting",

@@ -1,7 +1,7 @@
-"""Builds a run left alone, and again under seeded signals. Usage: killed_build.py DATA TASK
+"""Builds a run undisturbed, then again with random kills. Usage: killed_build.py DATA TASK
 
-Each attempt is a fork, so that torch is imported once. A moment is a count of file operations and
-passes through a layer, so it does not depend on the machine's speed.
+Each attempt is a fork, so that torch is imported once. The moment of a kill is a count of file
+operations or of layers' forward passes, so it does not depend on the machine's speed.
 """
 
 import json
@@ -23,8 +23,8 @@ from support import spy_plugins
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGINT)
 
 
-def attempt(recipe, runs, kind=None, moment=None, number=None):
-    """Return the exit status. A build that ends writes how many moments of each kind it had."""
+def attempt(recipe, runs, kind=None, moment=None, signal_number=None):
+    """Return the exit status. A build that finishes writes its count of each kind of event."""
     if child := os.fork():
         return os.waitpid(child, 0)[1]
     counts = {"file": 0, "layer": 0}
@@ -32,7 +32,7 @@ def attempt(recipe, runs, kind=None, moment=None, number=None):
     def tick(seen):
         counts[seen] += 1
         if (seen, counts[seen]) == (kind, moment):
-            os.kill(os.getpid(), number)
+            os.kill(os.getpid(), signal_number)
 
     def audit(event, arguments):
         if event in ("open", "os.rename", "os.mkdir") and f"/{runs}/" in str(arguments[0]):
@@ -60,13 +60,13 @@ def main(data, task):
     recipe = clefkit.Recipe(data=data, **members)
     assert attempt(recipe, "alone") == 0
     counts = json.loads(Path("counts.json").read_text())
-    chance = random.Random(0)
+    rng = random.Random(0)
     for kills in range(40):
-        loop._SECONDS_BETWEEN_CHECKPOINTS = chance.choice((0, 120))
+        loop._SECONDS_BETWEEN_CHECKPOINTS = rng.choice((0, 120))
         kind = ("layer", "file")[kills % 3 == 0]
-        # The first moments are early, and later ones reach to the end of the build.
+        # The first kills come early in the build. Later ones may come anywhere up to its end.
         reach = counts[kind] * (kills + 2) // (12 if kind == "file" else 24)
-        status = attempt(recipe, "killed", kind, chance.randint(1, reach), SIGNALS[kills % 4])
+        status = attempt(recipe, "killed", kind, rng.randint(1, reach), SIGNALS[kills % 4])
         assert os.waitstatus_to_exitcode(status) != 1
         if status == 0:
             Path("kills").write_text(str(kills))

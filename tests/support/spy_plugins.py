@@ -76,7 +76,7 @@ class Dying(Cnn):
     def fit(self, data, folder, context):
         if os.environ["RANK"] == "1":
             Trainer.step = self.die
-        else:  # Or torchrun may stop it before it finds process 1 gone.
+        else:  # Otherwise torchrun may stop process 0 before it notices that process 1 is gone.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         super().fit(data, folder, context)
 

@@ -33,8 +33,8 @@ class Nearest(Tagger):
         if self.seed in INTERRUPTED_SEEDS:
             (folder / "half").write_text("written")
             raise KeyboardInterrupt
-        chance = np.random.default_rng(self.seed)
-        kept = [example for example in data.train if chance.random() < self.share]
+        rng = np.random.default_rng(self.seed)
+        kept = [example for example in data.train if rng.random() < self.share]
         np.savez(folder / "m.npz", x=list(map(thumbnail, kept)), y=data.targets(kept))
 
     def score(self, images, folder, context):
@@ -81,7 +81,7 @@ class LastCandidate(Ensembler):
     tasks = ("captions",)
 
     def combine(self, members, folder, context):
-        return [offer[-1] for offer in members[-1].candidates]
+        return [candidates[-1] for candidates in members[-1].candidates]
 
 
 class Shout(PostProcessor):
@@ -96,7 +96,7 @@ class Shout(PostProcessor):
 
 
 class Memory(Captioner):
-    """Says of each image whether this model, or the one that it started from, trained on it."""
+    """Each caption says whether this model, or its `init` run, was trained on the image."""
 
     name = "memory"
     init: FinishedRun | None = None

@@ -1,4 +1,4 @@
-"""An image encoder of any library behind one interface, stored in a folder of its own."""
+"""`Backbone`: one interface and one stored format for the image encoders of all libraries."""
 
 import inspect
 import json
@@ -26,14 +26,14 @@ Loader = Callable[[], nn.Module]
 
 class FeatureMap(NamedTuple):
     grid: Tensor
-    """Images x channels x positions."""
+    """The spatial features, flattened: images x channels x positions."""
     class_token: Tensor | None
     """Images x channels, if the model has one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """All that is needed to build a backbone again with no network."""
+    """Everything needed to rebuild a backbone offline."""
 
     library: Literal["timm", "transformers", "open_clip"]
     name: str
@@ -44,23 +44,21 @@ class Architecture:
 
     def build(self) -> nn.Module:
         """Return the model with random weights."""
-        model: nn.Module
+        if self.library == "open_clip":
+            return build_tower(self.arguments, self.image_size)
         if self.library == "timm":
             import timm
 
-            model = timm.create_model(self.name, pretrained=False, **self.arguments)
-        elif self.library == "open_clip":
-            model = build_tower(self.arguments, self.image_size)
-        else:
-            from transformers import AutoConfig, AutoModel
+            return timm.create_model(self.name, pretrained=False, **self.arguments)
+        from transformers import AutoConfig, AutoModel
 
-            config = AutoConfig.for_model(**self.arguments)
-            model = AutoModel.from_config(config, dtype=torch.float32)
+        config = AutoConfig.for_model(**self.arguments)
+        model: nn.Module = AutoModel.from_config(config, dtype=torch.float32)
         return model
 
 
 class Backbone(nn.Module):
-    """Takes pixels from 0 to 255, at `image_size`, and returns a `FeatureMap`."""
+    """An image encoder. Maps pixels from 0 to 255, of side `image_size`, to a `FeatureMap`."""
 
     _mean: Tensor
     _std: Tensor
@@ -74,8 +72,8 @@ class Backbone(nn.Module):
         for module in model.modules():
             if isinstance(module, nn.Conv2d):  # Convolutions run faster with channels last.
                 module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
-        accepted = inspect.signature(model.forward).parameters
-        self._any_size = {key: True for key in ("interpolate_pos_encoding",) if key in accepted}
+        can_resize = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        self._forward_kwargs = {"interpolate_pos_encoding": True} if can_resize else {}
 
     @property
     def image_size(self) -> int:
@@ -100,7 +98,7 @@ class Backbone(nn.Module):
     def forward(self, pixels: Tensor) -> FeatureMap:
         inputs = ((pixels - self._mean) / self._std).contiguous(memory_format=torch.channels_last)
         if self._architecture.library == "transformers":
-            output = self._model(pixel_values=inputs, **self._any_size).last_hidden_state
+            output = self._model(pixel_values=inputs, **self._forward_kwargs).last_hidden_state
         else:
             output = self._model.forward_features(inputs)
         if output.dim() == 4:
@@ -109,12 +107,12 @@ class Backbone(nn.Module):
             return FeatureMap((output.movedim(3, 1) if channels_last else output).flatten(2), None)
         # The patches form a square. Class and register tokens come before them.
         tokens = output.shape[1]
-        leading = getattr(self._model, "num_prefix_tokens", tokens - math.isqrt(tokens) ** 2)
-        return FeatureMap(output[:, leading:].transpose(1, 2), output[:, 0] if leading else None)
+        prefix = getattr(self._model, "num_prefix_tokens", tokens - math.isqrt(tokens) ** 2)
+        return FeatureMap(output[:, prefix:].transpose(1, 2), output[:, 0] if prefix else None)
 
     @torch.no_grad()
     def probe(self) -> FeatureMap:
-        """Return the features of one black image, from which to read their shape."""
+        """Return the features of one black image. Use it to find the shape of the features."""
         training = self.training
         features: FeatureMap = self.eval()(self._mean.new_zeros(1, 3, *[self.image_size] * 2))
         self.train(training)

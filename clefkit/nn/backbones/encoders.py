@@ -13,17 +13,17 @@ def fetch_encoder(options: BackboneOptions, context: Context) -> Path:
     if (run := options.encoder) is None:
         size = None if options.image_size == "auto" else options.image_size
         return fetch_backbone(options.backbone, options.weights, size, context)
-    holders = [member for member in run.members if kept_encoder(member.folder).is_dir()]
-    if not holders:
+    found = [path for member in run.members if (path := kept_encoder(member.folder)).is_dir()]
+    if not found:
         raise UsageError(f"encoder={run} cannot be used: no member of that run has a backbone.")
-    if len(holders) > 1:
-        context.warn(f"encoder={run} has {len(holders)} backbones, and its first member's is used.")
+    if len(found) > 1:
+        context.warn(f"encoder={run} has {len(found)} backbones, and its first member's is used.")
     context.record(weights=str(run))
-    return kept_encoder(holders[0].folder)
+    return found[0]
 
 
 def keep_encoder(encoder: Backbone | Path, folder: Path) -> None:
-    """Put a trained backbone, or a stored one, in a model's folder, where `encoder=@RUN` looks."""
+    """Store a backbone, or a backbone's folder, in a model's folder, for `encoder=@RUN` to find."""
     if isinstance(encoder, Backbone):
         encoder.save(kept_encoder(folder))
     else:
@@ -31,12 +31,12 @@ def keep_encoder(encoder: Backbone | Path, folder: Path) -> None:
 
 
 def kept_encoder(folder: Path) -> Path:
-    """Return where `keep_encoder` put the backbone."""
+    """Return the folder, for `Backbone.load`, in which `keep_encoder` stores the backbone."""
     return folder / "backbone"
 
 
 def link_folder(source: Path, target: Path) -> None:
-    """Copy a folder as hard links where the disk allows. Neither copy may then be edited."""
+    """Copy a folder as hard links where the disk allows. Do not edit either copy afterwards."""
     shutil.copytree(source, target, copy_function=_link_or_copy)
 
 

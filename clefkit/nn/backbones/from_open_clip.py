@@ -1,8 +1,7 @@
-"""Backbones from open_clip, such as BiomedCLIP's. The text half is neither built nor kept."""
+"""Backbones from open_clip, such as BiomedCLIP's. The text tower is neither built nor kept."""
 
 import json
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import hf_hub_download
 from torch import nn
@@ -17,13 +16,13 @@ _CHECKPOINTS = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 
 
 def describe(
-    name: str, weights: Weights, image_size: int | None, step: Context
+    name: str, weights: Weights, image_size: int | None, context: Context
 ) -> tuple[Architecture, Loader]:
     open_clip = import_open_clip()
     repository = name.removeprefix("open-clip:").removeprefix("hf-hub:")
     if not isinstance(weights, Path) and Path(repository).is_dir():
         raise UsageError(f"Give a local model as backbone=open-clip:NAME,weights={repository}.")
-    # Beside a lone checkpoint, the settings still come from the hub.
+    # If `weights` is a single file, the config still comes from the hub.
     local = isinstance(weights, Path) and weights.is_dir()
     with fetching_description(str(weights) if local else repository):
         path = Path(weights, _CONFIG) if local else Path(hf_hub_download(repository, _CONFIG))
@@ -44,7 +43,7 @@ def describe(
     def load() -> nn.Module:
         download = open_clip.pretrained.download_pretrained_from_hf
         checkpoint = _checkpoint(weights) if isinstance(weights, Path) else download(repository)
-        tensors: dict[str, Any] = open_clip.factory.load_state_dict(checkpoint, weights_only=True)
+        tensors = open_clip.factory.load_state_dict(checkpoint, weights_only=True)
         visual = {
             key.removeprefix("visual."): value
             for key, value in tensors.items()

@@ -14,13 +14,13 @@ from clefkit.nn.weights import fetching_description, refuse_missing
 
 
 def describe(
-    name: str, weights: Weights, image_size: int | None, step: Context
+    name: str, weights: Weights, image_size: int | None, context: Context
 ) -> tuple[Architecture, Loader]:
     model_name, settings, arguments = _settings(name)
     size = image_size or settings["input_size"][-1]
-    arguments |= {"num_classes": 0}
+    arguments["num_classes"] = 0
     if settings.get("fixed_input_size"):
-        arguments |= {"img_size": size}
+        arguments["img_size"] = size
     architecture = Architecture(
         library="timm",
         name=model_name,
@@ -33,8 +33,7 @@ def describe(
     def load() -> nn.Module:
         if isinstance(weights, Path):
             return _load_file(architecture, weights)
-        model: nn.Module = timm.create_model(name, pretrained=True, **arguments)
-        return model
+        return timm.create_model(name, pretrained=True, **arguments)
 
     return architecture, load
 
@@ -61,20 +60,16 @@ def _load_file(architecture: Architecture, path: Path) -> nn.Module:
     if path.is_dir():
         path /= "model.safetensors"
     torch.manual_seed(0)
-    untouched = architecture.build().state_dict()
+    initial = architecture.build().state_dict()
     torch.manual_seed(0)
-    model: nn.Module = timm.create_model(
+    model = timm.create_model(
         architecture.name,
         pretrained=True,
         pretrained_cfg_overlay={"file": str(path)},
         **architecture.arguments,
     )
-    # timm passes over weights that the file lacks, which leaves them as the seed drew them.
-    refuse_missing(
-        [
-            key
-            for key, value in model.named_parameters()
-            if value.unique().numel() > 1 and torch.equal(value, untouched[key])
-        ]
-    )
+    # timm silently skips tensors that the file lacks, so those keep their seeded random values.
+    loaded = dict(model.named_parameters())
+    unchanged = [key for key, value in loaded.items() if torch.equal(value, initial[key])]
+    refuse_missing([key for key in unchanged if loaded[key].unique().numel() > 1])
     return model

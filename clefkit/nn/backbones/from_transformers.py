@@ -10,15 +10,14 @@ from transformers.image_processing_base import ImageProcessingMixin
 
 from clefkit.api import Context, UsageError, Weights
 from clefkit.nn.backbones.backbone import Architecture, Loader
-from clefkit.nn.quiet import quiet_transformers
-from clefkit.nn.weights import fetching_description, refuse_missing
+from clefkit.nn.weights import fetching_description, quiet_transformers, refuse_missing
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_USUAL_SIZE = 224
+_DEFAULT_SIZE = 224
 
 
 def describe(
-    name: str, weights: Weights, image_size: int | None, step: Context
+    name: str, weights: Weights, image_size: int | None, context: Context
 ) -> tuple[Architecture, Loader]:
     if not isinstance(weights, Path) and Path(name).is_dir():
         raise UsageError(f"Give a local model as backbone=OWNER/NAME,weights={name}.")
@@ -26,7 +25,7 @@ def describe(
     with fetching_description(source):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
-    processor = _preprocessing(source, step)
+    processor = _preprocessing(source, context)
     architecture = Architecture(
         library="transformers",
         name=name,
@@ -49,11 +48,11 @@ def describe(
     return architecture, load
 
 
-def _preprocessing(source: str, step: Context) -> dict[str, Any]:
+def _preprocessing(source: str, context: Context) -> dict[str, Any]:
     try:
         settings, _ = ImageProcessingMixin.get_image_processor_dict(source)
     except OSError:
-        step.warn(f"{source} has no image preprocessor settings, so ImageNet's are used.")
+        context.warn(f"{source} has no image preprocessor settings, so ImageNet's are used.")
         settings = {}
     return _IMAGENET | {key: value for key, value in settings.items() if value is not None}
 
@@ -62,4 +61,4 @@ def _native_size(processor: dict[str, Any], config: Any) -> int:
     size = processor.get("crop_size") or processor.get("size") or getattr(config, "image_size", 0)
     if isinstance(size, dict):
         size = size.get("height") or size.get("shortest_edge")
-    return size if size and isinstance(size, int) else _USUAL_SIZE
+    return size if size and isinstance(size, int) else _DEFAULT_SIZE

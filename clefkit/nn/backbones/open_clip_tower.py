@@ -1,4 +1,4 @@
-"""The image half of an open_clip model, up to its pooling, with the interface of a timm model."""
+"""The image tower of an open_clip model, up to its pooling, with the interface of a timm model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from clefkit.api import UnavailableError, brief_cause
 from clefkit.nn.weights import refuse_missing
 
-# open_clip has no public way to build the image half alone, and BiomedCLIP's own text half would
-# ask the hub for its settings.
+# A stand-in text tower. open_clip has no public way to build the image tower alone, and
+# BiomedCLIP's real text tower would fetch its config from the hub.
 _TINY_TEXT = {"width": 2, "heads": 1, "layers": 1, "vocab_size": 2, "context_length": 2}
 
 
@@ -36,11 +36,10 @@ def build_tower(
     if not vision.get("timm_model_name"):
         is_vit = isinstance(tower, open_clip.transformer.VisionTransformer)
         return _Transformer(tower, image_size) if is_vit else _ResNet(tower)
-    trunk: Any = tower.trunk
+    trunk: nn.Module = tower.trunk
     if hasattr(trunk, "set_input_size") and tuple(tower.image_size) != (image_size, image_size):
-        trunk.set_input_size(img_size=(image_size, image_size))
-    model: nn.Module = trunk
-    return model
+        tower.trunk.set_input_size(img_size=(image_size, image_size))
+    return trunk
 
 
 class _Transformer(nn.Module):
@@ -53,10 +52,9 @@ class _Transformer(nn.Module):
         self.tower = tower
         tower.proj = None
         grid = [image_size // side for side in tower.patch_size]
-        places = tower.positional_embedding.detach()[None]
-        tower.positional_embedding = nn.Parameter(
-            resample_abs_pos_embed(places, grid, list(tower.grid_size))[0].contiguous()
-        )
+        embedding = tower.positional_embedding.detach()[None]
+        resampled = resample_abs_pos_embed(embedding, grid, list(tower.grid_size))
+        tower.positional_embedding = nn.Parameter(resampled[0].contiguous())
 
     def forward_features(self, pixels: Tensor) -> Tensor:
         found = self.tower.forward_intermediates(

@@ -1,4 +1,4 @@
-"""Gets a backbone's starting weights under the `weights` policy."""
+"""Finds a backbone's library from its name, and caches the backbone with its starting weights."""
 
 from pathlib import Path
 
@@ -38,12 +38,12 @@ def fetch_backbone(name: str, weights: Weights, image_size: int | None, context:
 
 
 def _repository(name: str, weights: Weights) -> str | None:
-    """Return the hub's repository from which the weights or the settings come."""
+    """Return the hub's repository from which the weights or the config come, if any."""
     repository = name.removeprefix("open-clip:").removeprefix("hf-hub:")
     if "/" in repository:
-        # Beside a folder, only timm still takes its settings from the hub.
-        is_whole = isinstance(weights, Path) and weights.is_dir() and not name.startswith("hf-hub:")
-        return None if is_whole else repository
+        # A local folder holds the config too. Only timm still reads the config from the hub.
+        is_local = isinstance(weights, Path) and weights.is_dir() and not name.startswith("hf-hub:")
+        return None if is_local else repository
     if name != repository or weights not in ("required", "optional"):
         return None
     from timm.models import get_pretrained_cfg
@@ -57,16 +57,14 @@ def _describe(
     # Each library takes seconds to import.
     if name.startswith("open-clip:"):
         from clefkit.nn.backbones.from_open_clip import describe
-
-        return describe(name, weights, image_size, step)
-    if "/" not in name or name.startswith("hf-hub:"):
+    elif "/" not in name or name.startswith("hf-hub:"):
         from clefkit.nn.backbones.from_timm import describe
     else:
         from clefkit.nn.backbones.from_transformers import describe
     try:
         return describe(name, weights, image_size, step)
     except UnavailableError as error:
-        if "clip" not in name.lower():
+        if name.startswith("open-clip:") or "clip" not in name.lower():
             raise
         hint = f"If it is in open_clip's format, write open-clip:{name.removeprefix('hf-hub:')}."
         raise UnavailableError(f"{error} {hint}") from error

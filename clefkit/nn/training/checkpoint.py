@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from clefkit.api import ClefkitError
 from clefkit.store.files import check_format, replacing
@@ -19,10 +20,8 @@ _FORMAT = 1
 class TrainingState:
     history: list[dict[str, float]] = field(default_factory=list)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
-    steps: int = 0
-    """Those done in the epoch that is under way."""
-    loss: float = 0.0
-    """The sum over their examples."""
+    steps: int = 0  # Done in the current epoch.
+    loss: float = 0.0  # Summed over the current epoch's examples so far.
 
     def end_epoch(self, results: dict[str, float]) -> None:
         self.history.append(results)
@@ -34,8 +33,8 @@ class TrainingState:
 
     @property
     def best_epoch(self) -> int:
-        """The first with the best result on tune; or the last, where there is no such result."""
-        return int(max(self.history, key=_merit)["epoch"]) if self.history else 0
+        """The first epoch with the best result on tune, or the last if none was evaluated."""
+        return int(max(self.history, key=_epoch_score)["epoch"]) if self.history else 0
 
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:
@@ -44,27 +43,25 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
 
 
 def save_checkpoint(
-    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, state: TrainingState
+    path: Path, model: nn.Module, optimizer: Optimizer, state: TrainingState
 ) -> None:
     tensors = {f"model/{name}": tensor for name, tensor in snapshot(model).items()}
     tensors |= {f"best/{name}": tensor for name, tensor in state.best_weights.items()}
     for index, moments in optimizer.state_dict()["state"].items():
         tensors |= {f"optimizer/{index}/{name}": _copy(value) for name, value in moments.items()}
-    place = {"format": _FORMAT, "history": state.history, "steps": state.steps, "loss": state.loss}
+    meta = {"format": _FORMAT, "history": state.history, "steps": state.steps, "loss": state.loss}
     with replacing(path) as temporary:
-        save_file(tensors, temporary, metadata={"place": json.dumps(place)})
+        save_file(tensors, temporary, metadata={"place": json.dumps(meta)})
 
 
-def load_checkpoint(
-    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer
-) -> TrainingState:
+def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> TrainingState:
     """Restore the model and optimiser, if there is a checkpoint."""
     if not path.exists():
         return TrainingState()
     try:
         with safe_open(path, "pt") as file:
-            place = json.loads(file.metadata()["place"])
-        check_format(path, place["format"], _FORMAT)
+            meta = json.loads(file.metadata()["place"])
+        check_format(path, meta["format"], _FORMAT)
         tensors = load_file(path)
         model.load_state_dict(_section(tensors, "model/"))
     except (SafetensorError, RuntimeError, KeyError, ValueError) as error:
@@ -77,16 +74,14 @@ def load_checkpoint(
         moments.setdefault(int(index), {})[name] = tensor
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
     for parameter, restored in optimizer.state.items():
-        # The fused optimiser walks raw memory, so moments must be laid out like their parameter.
+        # Fused AdamW ignores strides, so moments must have their parameter's memory layout.
         for name, tensor in restored.items():
             if tensor.dim():
                 restored[name] = torch.empty_like(parameter).copy_(tensor)
-    return TrainingState(
-        place["history"], _section(tensors, "best/"), place["steps"], place["loss"]
-    )
+    return TrainingState(meta["history"], _section(tensors, "best/"), meta["steps"], meta["loss"])
 
 
-def _merit(epoch: dict[str, float]) -> float:
+def _epoch_score(epoch: dict[str, float]) -> float:
     return -epoch["tune_loss"] if "tune_loss" in epoch else epoch.get("tune_score", epoch["epoch"])
 
 

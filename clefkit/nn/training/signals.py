@@ -1,33 +1,31 @@
-"""Holds back Ctrl-C and SIGTERM until training has saved its place."""
+"""Defers Ctrl-C and SIGTERM until training has saved a checkpoint."""
 
 import signal
 import threading
-from types import FrameType, TracebackType
 from typing import Self
 
 
-class HeldSignals:
+class DeferredSignals:
     """The first signal is raised again when the block ends. A second Ctrl-C acts at once."""
 
     def __enter__(self) -> Self:
         self.received: int | None = None
         # Only the main thread may set handlers, and only it gets signals.
-        main = threading.current_thread() is threading.main_thread()
-        handlers = {one: signal.getsignal(one) for one in (signal.SIGINT, signal.SIGTERM) if main}
-        self._before = {one: h for one, h in handlers.items() if h not in (None, signal.SIG_IGN)}
-        for number in self._before:
-            signal.signal(number, self._hold)
+        is_main = threading.current_thread() is threading.main_thread()
+        self._previous_handlers = {
+            number: signal.signal(number, self._defer)
+            for number in (signal.SIGINT, signal.SIGTERM)
+            if is_main and signal.getsignal(number) not in (None, signal.SIG_IGN)
+        }
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
-    ) -> None:
-        for number, handler in self._before.items():
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
         if self.received:
             signal.raise_signal(self.received)
 
-    def _hold(self, number: int, frame: FrameType | None) -> None:
+    def _defer(self, number: int, frame: object) -> None:
         if self.received == number == signal.SIGINT:
             self.received = None
             raise KeyboardInterrupt

@@ -78,10 +78,10 @@ def test_two_nodes_keep_in_step_write_each_row_once_and_leave_no_gloo_thread(sam
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
-    meeting = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={port}"]
     script = write("both.py", BOTH_TASKS)
     nodes = [
-        subprocess.Popen([*torchrun, *meeting, f"--node-rank={rank}", script, sample])
+        subprocess.Popen([*torchrun, *rendezvous, f"--node-rank={rank}", script, sample])
         for rank in (0, 1)
     ]
     try:
@@ -92,7 +92,7 @@ def test_two_nodes_keep_in_step_write_each_row_once_and_leave_no_gloo_thread(sam
     assert_shared_work("concepts")
     assert_shared_work("captions")
     if sys.platform == "linux":
-        # One that outlives the interpreter aborts a finished build, but only on a busy machine.
+        # A gloo thread that outlives the interpreter aborts a finished build, on a busy machine.
         for names in traces("threads"):
             assert names
             assert [name for name in names if "gloo" in name] == []
@@ -118,14 +118,14 @@ def test_the_cause_of_a_failure_in_one_process_is_shown(tmp_path, sample):
         clefkit.build_run(clefkit.Recipe(data=sample, taggers=["buggy"]), devices=2)
 
 
-def test_the_last_words_of_a_process_that_dies_in_training_are_shown(sample):
+def test_the_last_output_of_a_process_that_dies_in_training_is_shown(sample):
     with pytest.raises(ClefkitError, match=r"(?s)SIGKILL.*Process 1 last wrote:.*a fault in C"):
         clefkit.build_run(clefkit.Recipe(data=sample, taggers=[f"dying:{TINY}"]), devices=2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It forks after importing torch.")
 @pytest.mark.parametrize("task", ["concepts", "captions"])
-def test_a_build_killed_at_random_moments_ends_as_one_left_alone(sample, task):
+def test_a_build_killed_at_random_moments_ends_like_an_uninterrupted_one(sample, task):
     result = python("-m", "support.killed_build", sample, task)
     assert result.returncode == 0, result.stderr
     assert int(Path("kills").read_text()) >= 4

@@ -19,10 +19,10 @@ def images(sample):
 def loader(tmp_path, reporter, images, monkeypatch):
     monkeypatch.setattr("clefkit.nn.rows._BLOCK", 4)
 
-    def loader(some, key):
+    def loader(subset, key):
         cache, made = StepCache(tmp_path, reporter), []
         cache.splits.append(images)
-        cache.run("fit", {"key": key}, lambda _, step: made.append(pixel_loader(some, 20, step)))
+        cache.run("fit", {"key": key}, lambda _, step: made.append(pixel_loader(subset, 20, step)))
         return made[0]
 
     return loader

@@ -1,4 +1,4 @@
-"""Backbones from open_clip, held to open_clip's own output on tiny random models."""
+"""Backbones from open_clip, compared with open_clip's own output on tiny random models."""
 
 import json
 import shutil
@@ -57,7 +57,7 @@ def fetch(weights=Path("local"), size=None):
 
 
 @pytest.mark.parametrize("tower", TOWERS)
-def test_features_are_those_under_open_clips_image_embedding(tower):
+def test_the_features_give_open_clips_own_image_embedding(tower):
     model, backbone = write_model(tower), fetch()
     size = TOWERS[tower]["image_size"]
     pixels = torch.randint(0, 256, (2, 3, size, size), dtype=torch.uint8)

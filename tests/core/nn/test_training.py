@@ -101,7 +101,7 @@ def test_divergence_is_an_error(fit):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_the_place_within_an_epoch(fit, reporter, number):
+def test_a_signal_saves_a_checkpoint_within_an_epoch(fit, reporter, number):
     alone = Regression()
     history = fit(alone, "alone")["history"]
     signalled = Regression()
@@ -132,9 +132,9 @@ def test_a_crash_loses_only_the_steps_since_the_last_timed_checkpoint(fit, monke
     torch.testing.assert_close(resumed.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
 
-def fitting_only(most):
+def with_memory_for(max_images):
     def check(model, arguments, inputs):
-        if len(inputs["x"]) > most:
+        if len(inputs["x"]) > max_images:
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     model = Regression(noisy=False)
@@ -143,16 +143,16 @@ def fitting_only(most):
 
 
 def test_a_batch_that_does_not_fit_is_split_with_a_warning(fit, reporter):
-    whole, split = Regression(noisy=False), fitting_only(3)
+    whole, split = Regression(noisy=False), with_memory_for(3)
     fit(whole, "whole")
     fit(split)
     torch.testing.assert_close(split.state_dict(), whole.state_dict(), rtol=1e-3, atol=1e-4)
     assert "parts of 2" in reporter.warnings[-1]
     with pytest.raises(ClefkitError, match="even on 2 images"):
-        fit(fitting_only(1), "hopeless")
+        fit(with_memory_for(1), "hopeless")
 
 
-def test_a_score_can_judge_and_the_starting_weights_can_win(tmp_path, reporter):
+def test_a_score_can_choose_the_epoch_and_the_starting_weights_can_win(tmp_path, reporter):
     model, scores = Regression(), iter([0.5, 0.4, 0.3, 0.2, 0.1])
 
     def work(folder, step):
@@ -165,7 +165,7 @@ def test_a_score_can_judge_and_the_starting_weights_can_win(tmp_path, reporter):
     torch.testing.assert_close(model.state_dict(), Regression().state_dict(), rtol=0, atol=0)
 
 
-def test_examples_of_like_length_share_a_batch(tmp_path, reporter):
+def test_examples_of_similar_length_share_a_batch(tmp_path, reporter):
     plain, loaded = batches(64), []
     lengths = [position % 8 for position in range(64)]
     data = Batches(64, lambda at: loaded.append(at) or plain.load(at), lengths)
@@ -181,7 +181,7 @@ def test_examples_of_like_length_share_a_batch(tmp_path, reporter):
     assert firsts != sorted(firsts)
 
 
-def test_the_rate_warms_up_and_then_falls_linearly():
+def test_the_learning_rate_warms_up_and_then_falls_linearly():
     options = TrainingOptions(lr=1, lr_decay=0.2, warmup_steps=2)
     rates = [learning_rate(options, step, 7) for step in range(7)]
     assert rates == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4, 0.2])
@@ -204,7 +204,7 @@ def test_gem_stays_finite_in_half_precision_and_on_zeros():
     assert all(value.isfinite().all() for value in (pooled, grid.grad, pooling.power.grad))
 
 
-def test_augmentation_turns_and_crops_each_image_differently():
+def test_augmentation_rotates_and_crops_each_image_differently():
     torch.manual_seed(0)
     ramp = torch.arange(32.0).expand(16, 3, 32, 32) + 100
     assert augment(ramp, rotate=0, crop=1) is ramp

@@ -22,7 +22,7 @@ from clefkit.api import (
 from clefkit.testing import ConformanceError, check_plugin
 from clefkit_plugins.editions.years import Edition2026
 
-# Stands in for an unseeded draw, two of which can agree by chance.
+# Stands in for an unseeded draw, two of which can agree by rng.
 NEVER_THE_SAME = (1 - step * 0.618 % 0.9 for step in count())
 
 
@@ -75,8 +75,8 @@ class Sampler(Captioner):
         pass
 
     def caption(self, images, folder, context):
-        chance = random.Random(self.seed)
-        return [["Same first.", f"Then {chance.random()}"] for _ in images]
+        rng = random.Random(self.seed)
+        return [["Same first.", f"Then {rng.random()}"] for _ in images]
 
 
 class Scaled(ScoreEnsembler):
