@@ -1,10 +1,10 @@
-"""Every command that lists or finds a plugin imports its module, so that must be quick."""
+"""Checks that a plugin's module is quick to import, as listing or finding plugins imports it."""
 
 import os
 import subprocess
 import sys
 
-from clefkit.testing.verdict import require
+from clefkit.testing.assertions import require
 
 _RULE = "light import"
 _HEAVY = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clefkit.api import hookimpl
 from clefkit.nn import rows
-from clefkit.nn.trainer import Trainer
+from clefkit.nn.training.trainer import Trainer
 from clefkit.tasks import TASKS
 from clefkit_plugins.captioners.neural.plugins import CnnRnn
 from clefkit_plugins.taggers.frequent import Frequent
@@ -76,7 +76,7 @@ class Dying(Cnn):
     def fit(self, data, folder, context):
         if os.environ["RANK"] == "1":
             Trainer.step = self.die
-        else:  # Or torchrun may stop it before it finds process 1 gone.
+        else:  # Otherwise torchrun may stop process 0 before it notices that process 1 is gone.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         super().fit(data, folder, context)
 

@@ -1,4 +1,4 @@
-"""Backbones from open_clip, held to open_clip's own output on tiny random models."""
+"""Backbones from open_clip, compared with open_clip's own output on tiny random models."""
 
 import json
 import shutil
@@ -11,8 +11,9 @@ from safetensors.torch import save_file
 
 import clefkit
 from clefkit.api import ClefkitError, UnavailableError
-from clefkit.nn import Backbone, from_open_clip
-from clefkit.nn.pretrained import fetch_backbone
+from clefkit.nn import Backbone
+from clefkit.nn.backbones import from_open_clip
+from clefkit.nn.backbones.pretrained import fetch_backbone
 from support import build, rows, write
 from support.tagging import in_step
 
@@ -56,7 +57,7 @@ def fetch(weights=Path("local"), size=None):
 
 
 @pytest.mark.parametrize("tower", TOWERS)
-def test_features_are_those_under_open_clips_image_embedding(tower):
+def test_the_features_give_open_clips_own_image_embedding(tower):
     model, backbone = write_model(tower), fetch()
     size = TOWERS[tower]["image_size"]
     pixels = torch.randint(0, 256, (2, 3, size, size), dtype=torch.uint8)
