@@ -9,7 +9,7 @@ from support import Recorder
 
 def in_step(work, reporter=None):
     """Return what `work(folder, context)` returns, in a cache of its own."""
-    found = []
+    results = []
     cache = StepCache(Path(tempfile.mkdtemp(dir=".")).resolve(), reporter or Recorder())
-    cache.run("test", {}, lambda folder, step: found.append(work(folder, step)))
-    return found[0]
+    cache.run("test", {}, lambda folder, step: results.append(work(folder, step)))
+    return results[0]

@@ -11,15 +11,15 @@ from pydantic import Field
 
 from clefkit.api import Context, ImageFile, Tagger, TrainingData
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Frequent(Tagger):
-    """Gives every image the most frequent concepts. A concept's score is its share of images."""
+    """Gives every image the most frequent concepts, scored by their frequency in training."""
 
     name = "frequent"
 
-    threshold_range: tuple[Share, Share] = (0.01, 0.99)
+    threshold_range: tuple[Probability, Probability] = (0.01, 0.99)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
         np.save(folder / "shares.npy", data.targets(data.train).mean(axis=0))

@@ -1,4 +1,4 @@
-"""Concepts voted by the most similar training images."""
+"""The k-nearest-neighbours tagger: the most similar training images vote for their concepts."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,15 +20,15 @@ class Knn(BackboneOptions, Tagger):
 
     backbone: str = "facebook/dinov2-small"
     pooling: Literal["max", "mean", "gem"] = "mean"
-    """How the feature map becomes one vector."""
+    """The global pooling of the feature map. `gem` is the generalised mean."""
     centre: bool = True
-    """Take the training images' mean off all features, which spreads out the cosines."""
+    """Subtract the training mean from all features, which spreads out the cosine similarities."""
     neighbours: Annotated[int, Affects.PREDICTION] = Field(default=33, ge=1)
     """How many training images vote."""
     vote: Annotated[Literal["plain", "rank", "similarity"], Affects.PREDICTION] = "similarity"
-    """A neighbour's vote counts 1, or from k for the nearest down to 1, or by its cosine."""
+    """A vote's weight: 1 (`plain`), k for the nearest down to 1 (`rank`), or by `similarity`."""
     similarity_power: Annotated[float, Affects.PREDICTION] = Field(default=8.0, gt=0)
-    """For `similarity`: a vote is the cosine to this power."""
+    """For vote=similarity: a vote's weight is the cosine similarity to this power."""
 
     def models(self) -> list[str]:
         return self.backbone_models()
@@ -54,15 +54,15 @@ class Knn(BackboneOptions, Tagger):
             bits, concepts = stored["bits"], int(stored["concepts"])
         if self.neighbours > len(bits):
             context.warn(f"neighbours={self.neighbours}, but only {len(bits)} images can vote.")
-        for found in find_neighbours(self.pooling, images, self.neighbours, folder, context):
-            votes = self._votes(found.cosines)
-            targets = np.unpackbits(bits[found.positions], axis=1, count=concepts)
+        for nearest in find_neighbours(self.pooling, images, self.neighbours, folder, context):
+            votes = self._vote_weights(nearest.cosines)
+            targets = np.unpackbits(bits[nearest.positions], axis=1, count=concepts)
             yield np.minimum(votes @ targets / votes.sum(), 1)
 
-    def _votes(self, cosines: NDArray[np.float32]) -> NDArray[np.float32]:
+    def _vote_weights(self, cosines: NDArray[np.float32]) -> NDArray[np.float32]:
         if self.vote == "rank":
             return np.arange(len(cosines), 0, -1, dtype=np.float32)
         if self.vote == "similarity" and cosines.max() > 0:
-            shares: NDArray[np.float32] = cosines.clip(min=0) / cosines.max()
-            return shares**self.similarity_power
+            relative: NDArray[np.float32] = cosines.clip(min=0) / cosines.max()
+            return relative**self.similarity_power
         return np.ones_like(cosines)

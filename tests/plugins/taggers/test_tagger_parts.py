@@ -13,12 +13,17 @@ from clefkit import registry
 from clefkit.api import ImageFile
 from clefkit.nn import Batches
 from clefkit_plugins.taggers.neural.cnn import Classifier
-from clefkit_plugins.taggers.neural.contrastive import JointSpace, centre_on_top_k
+from clefkit_plugins.taggers.neural.contrastive import ContrastiveHead, centre_on_top_k
 from clefkit_plugins.taggers.neural.heads import asymmetric_loss
-from clefkit_plugins.taggers.neural.multitask import Losses, TwoHeads, adapt_weight, modality_shares
+from clefkit_plugins.taggers.neural.multitask import (
+    Losses,
+    MultitaskHead,
+    adapt_weight,
+    modality_targets,
+)
 from clefkit_plugins.taggers.neural.per_modality import route
 from clefkit_plugins.taggers.neural.training import Network, best_micro_f1
-from clefkit_plugins.taggers.neural.tta import views_of
+from clefkit_plugins.taggers.neural.tta import tta_views
 
 
 def tagger(spec):
@@ -55,13 +60,13 @@ def test_the_adaptive_weight_silences_neither_head():
     assert adapt_weight(0.011, Losses(1, 1), Losses(1, 2), 0.5) == 0.01
 
 
-def test_multitask_mixes_a_softmax_and_sigmoids_and_judges_by_the_first_weight(batch):
+def test_multitask_mixes_a_softmax_and_sigmoids_and_evaluates_at_the_first_weight(batch):
     pooled, targets = batch
-    head = TwoHeads(tagger("multitask:modality_weight=0.3,dropout=0"), 6, 5, [3, 1])
-    found = head.probabilities(pooled)
-    classes = torch.column_stack([found[:, [3, 1]], 1 - found[:, [3, 1]].sum(1)])
-    modality = -(modality_shares(targets[:, [3, 1]]) * classes.log()).sum()
-    rest = functional.binary_cross_entropy(found[:, ::2], targets[:, ::2].float(), reduction="sum")
+    head = MultitaskHead(tagger("multitask:modality_weight=0.3,dropout=0"), 6, 5, [3, 1])
+    probs = head.probabilities(pooled)
+    classes = torch.column_stack([probs[:, [3, 1]], 1 - probs[:, [3, 1]].sum(1)])
+    modality = -(modality_targets(targets[:, [3, 1]]) * classes.log()).sum()
+    rest = functional.binary_cross_entropy(probs[:, ::2], targets[:, ::2].float(), reduction="sum")
     head.weight.fill_(0.8)
     for training, weight in ((True, 0.8), (False, 0.3)):
         expected = (weight * modality + (1 - weight) * rest) / len(pooled)
@@ -71,7 +76,7 @@ def test_multitask_mixes_a_softmax_and_sigmoids_and_judges_by_the_first_weight(b
 
 def test_an_image_may_have_no_modality_or_two():
     present = torch.tensor([[0, 1], [0, 0], [1, 1]]).bool()
-    assert modality_shares(present).tolist() == [[0, 1, 0], [0, 0, 1], [0.5, 0.5, 0]]
+    assert modality_targets(present).tolist() == [[0, 1, 0], [0, 0, 1], [0.5, 0.5, 0]]
     assert route(np.array([[0.3, 0.4], [0.2, 0.3], [0.9, 0.8]])).tolist() == [1, 2, 0]
 
 
@@ -79,18 +84,18 @@ def test_an_image_may_have_no_modality_or_two():
 def test_the_contrastive_loss_is_the_papers(batch, mixed):
     pooled, targets = batch
     options = tagger(f"contrastive:mixed={mixed},temperature=0.2")
-    head = JointSpace(options, 6, torch.randn(5, 4)).eval()
+    head = ContrastiveHead(options, 6, torch.randn(5, 4)).eval()
 
     def bce(probabilities, gold):
         return functional.binary_cross_entropy(probabilities, gold.float(), reduction="sum") / 9
 
-    found = (head.cosines(pooled) / 0.2).sigmoid()
-    expected = (bce(found, targets) + bce(found.T, targets.T)) / 2
+    probs = (head.cosines(pooled) / 0.2).sigmoid()
+    expected = (bce(probs, targets) + bce(probs.T, targets.T)) / 2
     if mixed:
         head.mix.data = torch.tensor(0.7).logit()
-        found = 0.7 * head.classifier(pooled).sigmoid() + 0.3 * found
-        expected = (expected + bce(found, targets)) / 2
-    torch.testing.assert_close(head.probabilities(pooled), found)
+        probs = 0.7 * head.classifier(pooled).sigmoid() + 0.3 * probs
+        expected = (expected + bce(probs, targets)) / 2
+    torch.testing.assert_close(head.probabilities(pooled), probs)
     torch.testing.assert_close(head.loss(pooled, targets), expected)
 
 
@@ -118,17 +123,17 @@ def test_the_asymmetric_loss_is_the_papers_and_stays_finite(batch, focus, clip):
 def test_micro_f1_pools_all_images_and_takes_the_best_threshold():
     head = Classifier(tagger("cnn:batch_size=2"), 2, 2)
     head.probabilities = lambda pooled: pooled
-    found = torch.tensor([[0.42, 0.01], [0.32, 0.32], [0.12, 0.22]])
+    probs = torch.tensor([[0.42, 0.01], [0.32, 0.32], [0.12, 0.22]])
     gold = torch.tensor([[1, 1], [1, 0], [0, 1]]).bool()
-    split = Batches(3, lambda at: {"inputs": found[at], "targets": gold[at]})
-    assert best_micro_f1(Network(head.options, None, head), split) == 2 * 3 / (4 + 4)
+    split = Batches(3, lambda at: {"inputs": probs[at], "targets": gold[at]})
+    assert best_micro_f1(Network(None, head), split) == 2 * 3 / (4 + 4)
 
 
 def test_each_view_has_its_own_pixels_and_digest(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (40, 60, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(tmp_path / "a.png")
     image = ImageFile(id="a", path=tmp_path / "a.png", digest="d")
-    views = [view for (view,) in views_of([image], ["mirror", "zoom", "rotate", "zoom"])]
+    views = [view for (view,) in tta_views([image], ["mirror", "zoom", "rotate", "zoom"])]
     assert len({view.digest for view in views}) == len({v.open().tobytes() for v in views}) == 5
     np.testing.assert_array_equal(views[1].open(), pixels[:, ::-1])
     np.testing.assert_array_equal(views[2].open(), pixels[2:-2, 3:-3])

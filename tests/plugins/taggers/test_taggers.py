@@ -32,7 +32,7 @@ TAGGERS = [
 
 
 @pytest.fixture(scope="module")
-def few(sample):
+def small_data(sample):
     """A small fold, with a column for a concept that no image has."""
     examples = [
         Example(id=c.id, path=sample / f"train/{c.id}.jpg", digest=c.id, concepts=c.concepts)
@@ -65,11 +65,11 @@ def test_each_tagger_learns_and_predict_repeats_it(sample, spec):
 
 
 @pytest.mark.parametrize("spec", TAGGERS)
-def test_each_tagger_fine_tunes_though_a_concept_has_no_example(few, spec):
-    scores, _ = scores_of(f"{spec},{TINY},epochs=1,stop_on=micro-f1,tta=zoom", few)
+def test_each_tagger_fine_tunes_though_a_concept_has_no_example(small_data, spec):
+    scores, _ = scores_of(f"{spec},{TINY},epochs=1,stop_on=micro-f1,tta=zoom", small_data)
     assert scores.shape == (20, 17)
     assert ((scores >= 0) & (scores <= 1)).all()
-    assert scores[:, few.concepts.index(UNSEEN)].mean() < scores.mean() / 2
+    assert scores[:, small_data.concepts.index(UNSEEN)].mean() < scores.mean() / 2
 
 
 def test_each_tagger_takes_the_encoder_of_a_run(sample):
@@ -95,14 +95,14 @@ def test_tta_trains_nothing_and_encodes_each_view_once(sample, monkeypatch, repo
 
 
 @pytest.mark.parametrize("options", [FROZEN, f"{TINY},epochs=1"], ids=["frozen", "fine-tuned"])
-def test_tta_is_the_mean_over_views(few, options):
-    image = few.tune[0]
+def test_tta_is_the_mean_over_views(small_data, options):
+    image = small_data.tune[0]
     image.open().transpose(0).save("mirrored.png")
     mirrored = replace(image, path=Path("mirrored.png"), digest="mirrored")
     plain, both = (registry.create("tagger", f"cnn:{options},tta={v}") for v in ("none", "mirror"))
 
     def work(folder, step):
-        plain.fit(few, folder, step)
+        plain.fit(small_data, folder, step)
         return [*plain.score([image, mirrored], folder, step), *both.score([image], folder, step)]
 
     first, second, mean = in_step(work)
@@ -110,8 +110,8 @@ def test_tta_is_the_mean_over_views(few, options):
     np.testing.assert_allclose(mean, (first + second) / 2, atol=1e-5)
 
 
-def test_stop_on_chooses_what_judges_an_epoch(few):
-    _, facts = scores_of(f"cnn:{FROZEN},stop_on=micro-f1", few)
+def test_stop_on_chooses_the_early_stopping_metric(small_data):
+    _, facts = scores_of(f"cnn:{FROZEN},stop_on=micro-f1", small_data)
     assert facts["best_epoch"] == max(facts["history"], key=lambda e: e["tune_score"])["epoch"]
 
 
@@ -119,7 +119,7 @@ def test_the_adaptive_weight_moves_and_outlives_an_interruption(sample, monkeypa
     spec = f"multitask:{FROZEN},weight_step=0.1"
     whole = build(sample, spec).manifest.stages[0].facts
     shutil.rmtree("runs")
-    after_epoch = multitask.TwoHeads.after_epoch
+    after_epoch = multitask.MultitaskHead.after_epoch
 
     def interrupted(self, epoch):
         if epoch == 3:
@@ -127,7 +127,7 @@ def test_the_adaptive_weight_moves_and_outlives_an_interruption(sample, monkeypa
         after_epoch(self, epoch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(multitask.TwoHeads, "after_epoch", interrupted)
+        patch.setattr(multitask.MultitaskHead, "after_epoch", interrupted)
         with pytest.raises(KeyboardInterrupt):
             build(sample, spec)
     assert build(sample, spec).manifest.stages[0].facts == whole
@@ -136,30 +136,32 @@ def test_the_adaptive_weight_moves_and_outlives_an_interruption(sample, monkeypa
 
 
 @pytest.mark.parametrize("name", ["multitask", "per-modality"])
-def test_modalities_that_the_data_lacks_are_named(few, reporter, name):
+def test_modalities_that_the_data_lacks_are_named(small_data, reporter, name):
     with pytest.raises(UsageError, match="none of C0000001"):
-        scores_of(f"{name}:{FROZEN},modalities=C0000001", few)
+        scores_of(f"{name}:{FROZEN},modalities=C0000001", small_data)
     with pytest.raises(UsageError, match="each modality once"):
         registry.create("tagger", f"{name}:modalities={CT},{CT}")
-    scores_of(f"{name}:{FROZEN},modalities={CT},C0000001,{UNSEEN}", few, reporter)
+    scores_of(f"{name}:{FROZEN},modalities={CT},C0000001,{UNSEEN}", small_data, reporter)
     assert "lacks: C0000001." in reporter.warnings[0]
 
 
-def test_per_modality_tags_an_image_by_the_classifier_of_its_modality(few, reporter):
-    found, facts = scores_of(f"per-modality:{FROZEN},modalities={XRAY},{UNSEEN}", few, reporter)
-    general, _ = scores_of(f"cnn:{FROZEN}", few)
+def test_per_modality_tags_an_image_by_the_classifier_of_its_modality(small_data, reporter):
+    found, facts = scores_of(
+        f"per-modality:{FROZEN},modalities={XRAY},{UNSEEN}", small_data, reporter
+    )
+    general, _ = scores_of(f"cnn:{FROZEN}", small_data)
     xrays = replace(
-        few,
-        train=[one for one in few.train if XRAY in one.concepts],
-        tune=[one for one in few.tune if XRAY in one.concepts],
+        small_data,
+        train=[one for one in small_data.train if XRAY in one.concepts],
+        tune=[one for one in small_data.tune if XRAY in one.concepts],
     )
     options = registry.create("tagger", f"cnn:{FROZEN}")
 
     def specialist(folder, step):
         cnn.fit(options, xrays, folder, step)
-        return np.array(list(cnn.score(options, few.tune, folder, step)))
+        return np.array(list(cnn.score(options, small_data.tune, folder, step)))
 
-    routed = general[:, [few.concepts.index(XRAY)]] > 0.5
+    routed = general[:, [small_data.concepts.index(XRAY)]] > 0.5
     assert 0 < routed.sum() < len(routed)
     np.testing.assert_allclose(found, np.where(routed, in_step(specialist), general), atol=1e-4)
     assert facts["specialists"] == [XRAY]
@@ -193,29 +195,33 @@ def vectors_of(data, weights, reporter=None):
     )
 
 
-def test_concept_vectors_are_the_centred_embeddings_of_the_names(few, reporter):
+def test_concept_vectors_are_the_centred_embeddings_of_the_names(small_data, reporter):
     folder = write_text_model("bert", Path("bert").absolute())
     model = transformers.AutoModel.from_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokens = [tokenizer(few.names[cui], return_tensors="pt") for cui in few.concepts[:-1]]
+    tokens = [
+        tokenizer(small_data.names[cui], return_tensors="pt") for cui in small_data.concepts[:-1]
+    ]
     means = torch.cat([model(**one).last_hidden_state.mean(1) for one in tokens])
     expected = torch.nn.functional.normalize(means - means.mean(0))
-    torch.testing.assert_close(vectors_of(few, folder, reporter)[:-1], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        vectors_of(small_data, folder, reporter)[:-1], expected, atol=1e-4, rtol=0
+    )
     assert "1 of 17 concepts have no name" in reporter.warnings[0]
     with pytest.raises(UsageError, match=r"cui_mapping\.csv.*text_weights=none"):
-        vectors_of(replace(few, names={}), folder)
-    _, facts = scores_of(f"contrastive:{FROZEN},text_weights=bert", few)
+        vectors_of(replace(small_data, names={}), folder)
+    _, facts = scores_of(f"contrastive:{FROZEN},text_weights=bert", small_data)
     assert (facts["weights"], facts["text_weights"]) == ("random", "local")
 
 
-def test_random_concept_vectors_are_never_used_silently(few, reporter, monkeypatch):
+def test_random_concept_vectors_are_never_used_silently(small_data, reporter, monkeypatch):
     def unreachable(*_, **__):
         raise OSError("no network")
 
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", unreachable)
     with pytest.raises(UnavailableError, match="text_weights=none"):
-        vectors_of(few, "required")
-    assert torch.equal(vectors_of(few, "optional", reporter), vectors_of(few, "none"))
+        vectors_of(small_data, "required")
+    assert torch.equal(vectors_of(small_data, "optional", reporter), vectors_of(small_data, "none"))
     assert "RANDOM" in reporter.warnings[0]
 
 

@@ -1,4 +1,4 @@
-"""A starting vector for each concept, from its name."""
+"""The `contrastive` tagger's initial concept vectors: embeddings of the concepts' names."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel
 
 from clefkit.api import Context, TrainingData, UnavailableError, UsageError, Weights
@@ -14,12 +15,12 @@ from clefkit.nn import best_device
 from clefkit_plugins.text.models import TextModel, fetch_text_model
 
 _RANDOM_WIDTH = 256
-_NAMES_AT_ONCE = 64
-_LONGEST_NAME = 62
+_BATCH_SIZE = 64
+_MAX_NAME_TOKENS = 62
 
 
 def fetch_name_encoder(name: str, weights: Weights, context: Context) -> Path | None:
-    """Return a folder for `TextModel.load`, or None where the policy allows random vectors."""
+    """Return a folder for `TextModel.load`, or None if the vectors are to start random."""
     if weights == "none":
         return None
     try:
@@ -41,7 +42,7 @@ def fetch_name_encoder(name: str, weights: Weights, context: Context) -> Path | 
 def concept_vectors(
     name: str, weights: Weights, data: TrainingData, seed: int, context: Context
 ) -> Tensor:
-    """Return unit vectors as concepts x width. One without a name is random."""
+    """Return a unit vector for each concept. A concept without a name gets a random one."""
     encoder = fetch_name_encoder(name, weights, context)
     named = [row for row, cui in enumerate(data.concepts) if data.names.get(cui, "").strip()]
     if encoder and not named and weights != "optional":
@@ -54,35 +55,34 @@ def concept_vectors(
             f"{unnamed:,} of {len(data.concepts):,} concepts have no name in cui_mapping.csv, "
             "so their vectors start random."
         )
-    known = torch.empty(0, _RANDOM_WIDTH)
+    embedded = torch.empty(0, _RANDOM_WIDTH)
     if encoder and named:
-        known = _embed(encoder, [data.names[data.concepts[row]] for row in named], context)
-    chance = torch.Generator().manual_seed(seed)
-    vectors = torch.randn(len(data.concepts), known.shape[1], generator=chance)
-    if len(known):
-        # BERT's vectors all point much the same way. What tells names apart is the remainder.
-        vectors[named] = known - known.mean(0) if len(known.unique(dim=0)) > 1 else known
+        embedded = _embed(encoder, [data.names[data.concepts[row]] for row in named], context)
+    rng = torch.Generator().manual_seed(seed)
+    vectors = torch.randn(len(data.concepts), embedded.shape[1], generator=rng)
+    if len(embedded):
+        # BERT's embeddings all point much the same way, so centre them to tell the names apart.
+        can_centre = len(embedded.unique(dim=0)) > 1
+        vectors[named] = embedded - embedded.mean(0) if can_centre else embedded
     source = "local" if isinstance(weights, Path) else "pretrained"
-    context.record(text_weights=source if len(known) else "random")
+    context.record(text_weights=source if len(embedded) else "random")
     return functional.normalize(vectors, dim=1)
 
 
 def _embed(encoder: Path, names: Sequence[str], context: Context) -> Tensor:
-    """Return the mean of each name's token vectors."""
+    """Return each name's mean token embedding."""
 
     @torch.no_grad()
     def work(folder: Path, step: Context) -> None:
         text, device = TextModel.load(encoder), best_device()
-        model, words = text.model.to(device), text.tokenizer
-        rows = [
-            torch.tensor([words.start_id, *words.encode(name)[:_LONGEST_NAME], words.end_id])
-            for name in names
-        ]
+        model, tokenizer = text.model.to(device), text.tokenizer
+        encoded = (tokenizer.encode(name)[:_MAX_NAME_TOKENS] for name in names)
+        rows = [torch.tensor([tokenizer.start_id, *ids, tokenizer.end_id]) for ids in encoded]
         means = []
         with step.progress("Embedding the concepts' names", len(rows)) as advance:
-            for start in range(0, len(rows), _NAMES_AT_ONCE):
-                batch = rows[start : start + _NAMES_AT_ONCE]
-                ids = torch.nn.utils.rnn.pad_sequence(batch, True, words.pad_id).to(device)
+            for start in range(0, len(rows), _BATCH_SIZE):
+                batch = rows[start : start + _BATCH_SIZE]
+                ids = pad_sequence(batch, True, tokenizer.pad_id).to(device)
                 lengths = torch.tensor([[len(row)] for row in batch], device=device)
                 mask = torch.arange(ids.shape[1], device=device) < lengths
                 tokens = model(input_ids=ids, attention_mask=mask.long()).last_hidden_state

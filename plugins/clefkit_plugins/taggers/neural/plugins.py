@@ -1,64 +1,36 @@
-"""The CNN+FFNN tagger: Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, 3.1.1."""
+"""The plugin classes of the trained taggers.
 
-from collections.abc import Iterable, Sequence
+Each imports its network inside its methods, so that listing plugins loads no torch.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
 from numpy.typing import ArrayLike
-from pydantic import Field, PositiveInt
 
-from clefkit.api import (
-    Affects,
-    BackboneOptions,
-    Context,
-    ImageFile,
-    Tagger,
-    TrainingData,
-    TrainingOptions,
+from clefkit.api import Concepts, ConceptScores, Context, ImageFile, PretrainedModel, TrainingData
+from clefkit_plugins.taggers.neural.options import (
+    CnnOptions,
+    ContrastiveOptions,
+    ModalityOptions,
+    MultitaskOptions,
 )
+from clefkit_plugins.text.pretrained import transformers_model
 
 
-class Cnn(BackboneOptions, TrainingOptions, Tagger):
+class Cnn(CnnOptions):
     """An image encoder, global pooling and a feed-forward head, trained on binary cross-entropy."""
 
     name = "cnn"
-
-    freeze: bool = False
-    """Train only the head. Features are then computed once, for all members on this backbone."""
-    freeze_layers: int = Field(default=0, ge=0)
-    """Keep this many of the backbone's first layers as they are, counting those with weights."""
-    pooling: Literal["max", "mean", "gem"] = "gem"
-    """How the feature map becomes one vector."""
-    gem_power: float = Field(default=3.0, ge=1)
-    """GeM's power: 1 is the mean, and a high one nears the maximum."""
-    learn_gem_power: bool = False
-    """Train GeM's power, starting from `gem_power`."""
-    hidden: tuple[PositiveInt, ...] = (512,)
-    """The widths of the head's hidden layers, such as 1024,512; `none` for a linear head."""
-    dropout: float = Field(default=0.5, ge=0, lt=1)
-    """Dropout before each layer of the head."""
-    rotate: float = Field(default=0.0, ge=0, le=180)
-    """Augment: turn training images by up to this many degrees."""
-    crop: float = Field(default=1.0, gt=0, le=1)
-    """Augment: crop training images at random, keeping at least this share of their area."""
-    loss: Literal["bce", "asymmetric"] = "bce"
-    """Binary cross-entropy, or the asymmetric loss, which discounts the easy absent concepts."""
-    negative_focus: float = Field(default=4.0, ge=0)
-    """Asymmetric loss: an absent concept counts by its probability to this power."""
-    negative_clip: float = Field(default=0.05, ge=0, lt=1)
-    """Asymmetric loss: this is first taken off an absent concept's probability."""
-    stop_on: Literal["loss", "micro-f1"] = "loss"
-    """What picks the best epoch on tune. Micro F1 is taken at each epoch's best threshold."""
-    tta: Annotated[tuple[Literal["zoom", "rotate", "mirror"], ...], Affects.PREDICTION] = ()
-    """Average the scores with those of these views, such as zoom,rotate. `mirror` swaps sides."""
 
     def models(self) -> list[str]:
         return self.backbone_models()
 
     def prepare(self, context: Context) -> None:
-        from clefkit_plugins.taggers.neural import training as tagging
+        from clefkit_plugins.taggers.neural import training
 
-        tagging.prepare(self, context)
+        training.prepare_backbone(self, context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
         from clefkit_plugins.taggers.neural import cnn
@@ -92,3 +64,77 @@ class DenseNet(Cnn):
 
     name = "densenet"
     backbone: str = "densenet121.ra_in1k"
+
+
+class Multitask(MultitaskOptions, Cnn):
+    """One backbone with two heads: a softmax over the modalities, and sigmoids for the rest."""
+
+    name = "multitask"
+
+    def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
+        from clefkit_plugins.taggers.neural import multitask
+
+        multitask.fit(self, data, folder, context)
+
+    def score(
+        self, images: Sequence[ImageFile], folder: Path, context: Context
+    ) -> Iterable[ArrayLike]:
+        from clefkit_plugins.taggers.neural import multitask
+
+        return multitask.score(self, images, folder, context)
+
+
+class PerModality(ModalityOptions, Cnn):
+    """A `cnn` for each modality, and a general one that routes images to them and tags the rest."""
+
+    name = "per-modality"
+
+    def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
+        from clefkit_plugins.taggers.neural import per_modality
+
+        per_modality.fit(self, data, folder, context)
+
+    def score(
+        self, images: Sequence[ImageFile], folder: Path, context: Context
+    ) -> Iterable[ArrayLike]:
+        from clefkit_plugins.taggers.neural import per_modality
+
+        return per_modality.score(self, images, folder, context)
+
+
+class Contrastive(ContrastiveOptions, Cnn):
+    """Embeds images and concepts in one space. A concept starts as BERT's embedding of its name."""
+
+    name = "contrastive"
+
+    def models(self) -> list[str]:
+        from_hub = self.text_weights in ("required", "optional")
+        return [*super().models(), *([self.text_model] if from_hub else [])]
+
+    def pretrained_models(self) -> list[PretrainedModel]:
+        text = transformers_model(self.text_model, self.text_weights, "text_model", "text_weights")
+        return [*super().pretrained_models(), text]
+
+    def prepare(self, context: Context) -> None:
+        from clefkit_plugins.taggers.neural.concept_vectors import fetch_name_encoder
+
+        fetch_name_encoder(self.text_model, self.text_weights, context)
+        super().prepare(context)
+
+    def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
+        from clefkit_plugins.taggers.neural import contrastive
+
+        contrastive.fit(self, data, folder, context)
+
+    def score(
+        self, images: Sequence[ImageFile], folder: Path, context: Context
+    ) -> Iterable[ArrayLike]:
+        from clefkit_plugins.taggers.neural import contrastive
+
+        return contrastive.score(self, images, folder, context)
+
+    def tune(self, scores: ConceptScores, gold: Sequence[Concepts]) -> Mapping[str, Any]:
+        if self._learns_k and self.decide == "threshold" and self.threshold == "auto":
+            # The head shifts an image's scores so that exactly its top k lie above 0.5.
+            return self.model_copy(update={"threshold": 0.5}).tune(scores, gold)
+        return super().tune(scores, gold)

@@ -1,11 +1,9 @@
-"""How any `Head` is fitted on a frozen or fine-tuned backbone, stored, and run."""
-
-from __future__ import annotations
+"""Trains, saves, loads and runs any `Head`, on a frozen or a fine-tuned backbone."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -27,28 +25,26 @@ from clefkit.nn import (
     pixel_loader,
     train,
 )
-from clefkit_plugins.taggers.neural.heads import Head, pooling_of
-from clefkit_plugins.taggers.neural.tta import views_of
-
-if TYPE_CHECKING:
-    from clefkit_plugins.taggers.neural.plugins import Cnn
+from clefkit_plugins.taggers.neural.heads import Head, make_pooling
+from clefkit_plugins.taggers.neural.options import CnnOptions, ModalityOptions
+from clefkit_plugins.taggers.neural.tta import tta_views
 
 H = TypeVar("H", bound=Head)
 
 _HEAD = "head.safetensors"
-_FEATURE_ROWS = 1024
+_FEATURE_BATCH_SIZE = 1024
 _MICRO_F1_THRESHOLDS = [step / 20 for step in range(1, 20)]
 
 
 class Network(nn.Module):
-    """Takes pixels; or, with no backbone, features that are already pooled."""
+    """A backbone and a head. Its inputs are pixels, or pooled features if there is no backbone."""
 
-    def __init__(self, options: Cnn, backbone: Backbone | None, head: Head) -> None:
+    def __init__(self, backbone: Backbone | None, head: Head) -> None:
         super().__init__()
-        self.options = options
+        self.options = head.options
         self.backbone = backbone
         self.head = head
-        self._frozen = _frozen_layers(options, backbone) if backbone else []
+        self._frozen = _frozen_layers(head.options, backbone) if backbone else []
         for layer in self._frozen:
             for parameter in layer.parameters(recurse=False):
                 parameter.requires_grad_(False)
@@ -71,41 +67,60 @@ class Network(nn.Module):
         return self.head.loss(self.pooled(inputs), targets)
 
 
-def prepare(options: Cnn, context: Context) -> Path:
-    stored = fetch_encoder(options, context)
+def prepare_backbone(options: CnnOptions, context: Context) -> Path:
+    """Fetch the backbone, check `freeze_layers` against it, and return its folder."""
+    encoder = fetch_encoder(options, context)
     if options.freeze_layers:
-        _frozen_layers(options, Backbone.load(stored))
-    return stored
+        _frozen_layers(options, Backbone.load(encoder))
+    return encoder
+
+
+def modality_columns(options: ModalityOptions, data: TrainingData, context: Context) -> list[int]:
+    """Return the position in `data.concepts` of each modality that the data has."""
+    absent = ", ".join(cui for cui in options.modalities if cui not in data.concepts)
+    columns = [data.concepts.index(cui) for cui in options.modalities if cui in data.concepts]
+    if not columns:
+        raise UsageError(
+            f"'{options.name}' needs modalities, but the training data has none of {absent}. "
+            "Give this data set's modalities with modalities=CUI,CUI."
+        )
+    if absent:
+        context.warn(f"'{options.name}' leaves out the modalities that the data lacks: {absent}.")
+    return columns
 
 
 def fit_head(
-    options: Cnn, make_head: Callable[[int], H], data: TrainingData, folder: Path, context: Context
+    options: CnnOptions,
+    make_head: Callable[[int], H],
+    data: TrainingData,
+    folder: Path,
+    context: Context,
 ) -> H:
-    """Train the head that `make_head` builds for a number of features, and keep the backbone."""
-    stored = prepare(options, context)
+    """Train the head that `make_head(feature_width)` builds, and save the backbone in `folder`."""
+    encoder = prepare_backbone(options, context)
     torch.manual_seed(options.seed)
-    if features_are_fixed(options):
-        features = frozen_features(stored, pooling_of(options), data.train, context)
+    if _features_are_fixed(options):
+        features = frozen_features(encoder, make_pooling(options), data.train, context)
         backbone, head = None, make_head(features.shape[1])
-        head.standardise(features)
+        head.fit_standardisation(features)
     else:
         if options.freeze:
-            context.note("Augmentation or a learned power runs the frozen backbone every epoch.")
-        backbone = Backbone.load(stored)
-        head = make_head(pooling_of(options)(backbone.probe()).shape[1])
-    head.start_at_base_rates(data.targets(data.train))
+            context.note("With augmentation or learn_gem_power, a frozen backbone runs each epoch.")
+        backbone = Backbone.load(encoder)
+        head = make_head(make_pooling(options)(backbone.probe()).shape[1])
+    head.init_output_bias(data.targets(data.train))
 
     def batches(examples: Sequence[Example]) -> Batches:
         targets = torch.from_numpy(data.targets(examples))
         if backbone is None:
-            rows = frozen_features(stored, head.pooling, examples, context)
+            rows = frozen_features(encoder, head.pooling, examples, context)
             return Batches(
                 len(examples), lambda at: {"inputs": torch.tensor(rows[at]), "targets": targets[at]}
             )
         pixels = pixel_loader(examples, backbone.image_size, context)
         return Batches(len(examples), lambda at: {"inputs": pixels(at), "targets": targets[at]})
 
-    network, tune = Network(options, backbone, head), batches(data.tune)
+    network, tune = Network(backbone, head), batches(data.tune)
     train(
         network,
         train=batches(data.train),
@@ -115,7 +130,7 @@ def fit_head(
         context=context,
         after_epoch=lambda history: head.after_epoch(len(history)),
     )
-    keep_encoder(backbone or stored, folder)
+    keep_encoder(backbone or encoder, folder)
     return head
 
 
@@ -124,7 +139,7 @@ def save_head(head: Head, folder: Path) -> None:
 
 
 def load_head(make_head: Callable[[dict[str, Tensor]], H], folder: Path) -> H:
-    """Read a head. `make_head` builds one in the shape of the stored weights."""
+    """Load a saved head. `make_head` builds an untrained one to fit the saved state dict."""
     weights = load_file(folder / _HEAD)
     head = make_head(weights)
     head.load_state_dict(weights)
@@ -132,57 +147,58 @@ def load_head(make_head: Callable[[dict[str, Tensor]], H], folder: Path) -> H:
 
 
 @torch.no_grad()
-def score_with(
-    options: Cnn, head: Head, images: Sequence[ImageFile], folder: Path, context: Context
+def score_images(
+    head: Head, images: Sequence[ImageFile], folder: Path, context: Context
 ) -> Iterator[NDArray[np.float32]]:
-    if "mirror" in options.tta:
+    if "mirror" in head.options.tta:
         context.warn("tta=mirror swaps left and right, which blurs the concepts that name a side.")
-    for views in pooled_batches(options, head, views_of(images, options.tta), folder, context):
+    for views in pooled_batches(head, tta_views(images, head.options.tta), folder, context):
         yield from head.scores(views).cpu().numpy()
 
 
 @torch.no_grad()
 def pooled_batches(
-    options: Cnn, head: Head, views: Sequence[Sequence[ImageFile]], folder: Path, context: Context
+    head: Head, views: Sequence[Sequence[ImageFile]], folder: Path, context: Context
 ) -> Iterator[list[Tensor]]:
-    """Yield, a batch of images at a time, each view's pooled features under a fitted model."""
-    backbone = None if features_are_fixed(options) else Backbone.load(kept_encoder(folder))
+    """Yield, for each batch of images, the fitted model's pooled features under each view."""
+    backbone = None if _features_are_fixed(head.options) else Backbone.load(kept_encoder(folder))
 
     def inputs(images: Sequence[ImageFile]) -> Iterator[Tensor]:
         if backbone:
             return image_batches(images, backbone.image_size)
         rows = frozen_features(kept_encoder(folder), head.pooling, images, context)
-        batches: Sequence[Tensor] = torch.from_numpy(rows).split(_FEATURE_ROWS)
+        batches: Sequence[Tensor] = torch.from_numpy(rows).split(_FEATURE_BATCH_SIZE)
         return iter(batches)
 
     streams = [inputs(images) for images in views]
     device = best_device()
-    network = Network(options, backbone, head).to(device).eval()
+    network = Network(backbone, head).to(device).eval()
     for batches in zip(*streams, strict=True):
         yield [network.pooled(batch.to(device)) for batch in batches]
 
 
 def best_micro_f1(network: Network, split: Batches) -> float:
-    """Return the F1 over all images and concepts at once, at its best threshold.
+    """Return the micro-averaged F1 at its best threshold.
 
-    At a fixed one, the first epochs can all score 0, and training would stop there.
+    At a fixed threshold, the first epochs can all score 0, and early stopping would end there.
     """
     device, size = network.head.centre.device, network.options.batch_size
+    # For each threshold: true positives, and predicted plus gold positives.
     counts = torch.zeros(len(_MICRO_F1_THRESHOLDS), 2, dtype=torch.int64)
     for start in range(0, split.size, size):
         batch = split.load(list(range(start, min(start + size, split.size))))
-        found = network.head.probabilities(network.pooled(batch["inputs"].to(device))).cpu()
-        chosen, gold = found > torch.tensor(_MICRO_F1_THRESHOLDS).view(-1, 1, 1), batch["targets"]
+        scores = network.head.probabilities(network.pooled(batch["inputs"].to(device))).cpu()
+        chosen, gold = scores > torch.tensor(_MICRO_F1_THRESHOLDS).view(-1, 1, 1), batch["targets"]
         counts += torch.stack([(chosen & gold).sum((1, 2)), chosen.sum((1, 2)) + gold.sum()], 1)
     return (2 * counts[:, 0] / counts[:, 1].clamp(min=1)).max().item()
 
 
-def features_are_fixed(options: Cnn) -> bool:
+def _features_are_fixed(options: CnnOptions) -> bool:
     learns_power = options.pooling == "gem" and options.learn_gem_power
     return options.freeze and not (options.rotate or options.crop < 1 or learns_power)
 
 
-def _frozen_layers(options: Cnn, backbone: Backbone) -> list[nn.Module]:
+def _frozen_layers(options: CnnOptions, backbone: Backbone) -> list[nn.Module]:
     if options.freeze:
         return list(backbone.modules())
     layers = [layer for layer in backbone.modules() if list(layer.parameters(recurse=False))]

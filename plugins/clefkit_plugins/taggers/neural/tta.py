@@ -1,4 +1,4 @@
-"""Test-time augmentation: each view of an image is an image of its own, and is cached as one."""
+"""Test-time augmentation: each view is an image with its own digest, so it is cached too."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from clefkit.api import ImageFile
 _MARGIN = 0.05
 _DEGREES = 7
 
-Change = Callable[[Image.Image], Image.Image]
+Transform = Callable[[Image.Image], Image.Image]
 
 
 def _zoom(image: Image.Image) -> Image.Image:
@@ -18,35 +18,34 @@ def _zoom(image: Image.Image) -> Image.Image:
     return image.crop((x, y, image.width - x, image.height - y))
 
 
-def _turn(degrees: float) -> Change:
+def _rotation(degrees: float) -> Transform:
     return lambda image: image.rotate(degrees, Image.Resampling.BICUBIC)
 
 
-# The inner names go into cache keys.
-_VIEWS: dict[str, dict[str, Change]] = {
+# For each value of `tta`, its transforms by name. The names are part of cache keys.
+_VIEWS: dict[str, dict[str, Transform]] = {
     "zoom": {f"zoom{_MARGIN}": _zoom},
-    "rotate": {f"rotate{degrees}": _turn(degrees) for degrees in (_DEGREES, -_DEGREES)},
+    "rotate": {f"rotate{degrees}": _rotation(degrees) for degrees in (_DEGREES, -_DEGREES)},
     "mirror": {"mirror": ImageOps.mirror},
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class _View(ImageFile):
-    change: Change
+    transform: Transform
 
     def open(self) -> Image.Image:
-        return self.change(super().open())
+        return self.transform(super().open())
 
 
-def views_of(images: Sequence[ImageFile], kinds: Sequence[str]) -> list[Sequence[ImageFile]]:
-    """Return the images as they are, and then once more for each view of these kinds."""
-    changes = {name: change for kind in kinds for name, change in _VIEWS[kind].items()}
+def tta_views(images: Sequence[ImageFile], kinds: Sequence[str]) -> list[Sequence[ImageFile]]:
+    """Return the original images, then a transformed copy of them for each view."""
+    transforms = {name: transform for kind in kinds for name, transform in _VIEWS[kind].items()}
     views: list[Sequence[ImageFile]] = [images]
-    for name, change in changes.items():
-        views.append(
-            [
-                _View(id=one.id, path=one.path, digest=f"{one.digest}-{name}", change=change)
-                for one in images
-            ]
-        )
+    for name, transform in transforms.items():
+        view = [
+            _View(id=one.id, path=one.path, digest=f"{one.digest}-{name}", transform=transform)
+            for one in images
+        ]
+        views.append(view)
     return views

@@ -1,0 +1,77 @@
+"""The options of the trained taggers, which both the plugin classes and the networks read."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from clefkit.api import Affects, BackboneOptions, Tagger, TrainingOptions, Weights
+
+
+class CnnOptions(BackboneOptions, TrainingOptions, Tagger):
+    freeze: bool = False
+    """Train only the head. Features are then computed once, for all members on this backbone."""
+    freeze_layers: int = Field(default=0, ge=0)
+    """Freeze the backbone's first N layers. Only layers with weights count."""
+    pooling: Literal["max", "mean", "gem"] = "gem"
+    """The global pooling of the feature map. `gem` is the generalised mean."""
+    gem_power: float = Field(default=3.0, ge=1)
+    """GeM's power: 1 gives mean pooling, and a high power approaches max pooling."""
+    learn_gem_power: bool = False
+    """Train GeM's power, starting from `gem_power`."""
+    hidden: tuple[PositiveInt, ...] = (512,)
+    """The widths of the head's hidden layers, such as 1024,512; `none` for a linear head."""
+    dropout: float = Field(default=0.5, ge=0, lt=1)
+    """Dropout before each layer of the head."""
+    rotate: float = Field(default=0.0, ge=0, le=180)
+    """Augmentation: rotate training images by up to this many degrees."""
+    crop: float = Field(default=1.0, gt=0, le=1)
+    """Augmentation: crop training images at random, keeping at least this fraction of the area."""
+    loss: Literal["bce", "asymmetric"] = "bce"
+    """Binary cross-entropy, or the asymmetric loss, which down-weights easy negatives."""
+    negative_focus: float = Field(default=4.0, ge=0)
+    """Asymmetric loss: a negative is weighted by its predicted probability to this power."""
+    negative_clip: float = Field(default=0.05, ge=0, lt=1)
+    """Asymmetric loss: the margin that is first subtracted from a negative's probability."""
+    stop_on: Literal["loss", "micro-f1"] = "loss"
+    """The early-stopping metric on the tune split. Micro F1 uses each epoch's best threshold."""
+    tta: Annotated[tuple[Literal["zoom", "rotate", "mirror"], ...], Affects.PREDICTION] = ()
+    """Test-time augmentation: also score these views and average. `mirror` swaps left and right."""
+
+
+class ModalityOptions(CnnOptions):
+    modalities: tuple[str, ...] = Field(
+        default=("C1306645", "C0040405", "C0024485", "C0041618"), min_length=1
+    )
+    """The CUIs of the modalities. The default is X-ray, CT, MRI and ultrasound."""
+
+    @field_validator("modalities")
+    @classmethod
+    def _check_modalities(cls, modalities: tuple[str, ...]) -> tuple[str, ...]:
+        if len(set(modalities)) < len(modalities):
+            raise ValueError("name each modality once")
+        return modalities
+
+
+class MultitaskOptions(ModalityOptions):
+    warmup_steps: int = 50
+    modality_weight: float = Field(default=0.5, gt=0, lt=1)
+    """The weight of the modality head's loss. The other head's loss gets 1 minus this."""
+    weight_step: float = Field(default=0.0, ge=0, lt=1)
+    """Adapt `modality_weight` by this fraction after each epoch, such as 0.1; 0 keeps it fixed."""
+
+
+class ContrastiveOptions(CnnOptions):
+    text_model: str = "google-bert/bert-base-uncased"
+    """The transformers encoder that embeds the concept names in cui_mapping.csv."""
+    text_weights: Weights = "required"
+    """The text model's weights: `required`, `optional` (else random), `none`, or a local folder."""
+    temperature: float = Field(default=0.1, gt=0)
+    """The cosine similarity of an image and a concept is divided by this."""
+    mixed: bool = False
+    """Also train a classifier head, and mix its probabilities in by a learned weight."""
+    learn_k: bool | Literal["auto"] = "auto"
+    """Assign an image its top k concepts, with k from a regressor. `auto` is on unless `mixed`."""
+
+    @property
+    def _learns_k(self) -> bool:
+        return not self.mixed if self.learn_k == "auto" else self.learn_k
