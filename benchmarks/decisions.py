@@ -1,7 +1,8 @@
 """Times the decision rules and the score ensemblers at the challenge's size.
 
 Each case runs in a process of its own, on memory-mapped scores as in a build. Its peak memory
-counts the mapped pages too. The plain implementations run on the first images, and are scaled up.
+counts the mapped pages too. The plain reference implementations run on the first 200 images, and
+their times are scaled up.
 
 Usage: python benchmarks/decisions.py [IMAGES]
 """
@@ -29,17 +30,17 @@ PLAIN_IMAGES = 200
 
 
 def draw_scores(folder: Path, images: int) -> None:
-    """About five concepts an image, of Zipf's frequencies, seen by members of unequal skill."""
-    chance = np.random.default_rng(0)
+    """Draw about five Zipf-distributed concepts per image, and members of increasing noise."""
+    rng = np.random.default_rng(0)
     shape = (images, len(CONCEPTS))
     prior = np.log(0.08 / np.arange(1, len(CONCEPTS) + 1) ** 1.1).astype(np.float32)
-    logits = prior + 2.5 * chance.standard_normal(shape, dtype=np.float32)
-    truth = chance.random(shape, dtype=np.float32) < 1 / (1 + np.exp(-logits))
+    logits = prior + 2.5 * rng.standard_normal(shape, dtype=np.float32)
+    truth = rng.random(shape, dtype=np.float32) < 1 / (1 + np.exp(-logits))
     gold = [[CONCEPTS[column] for column in np.flatnonzero(row)] for row in truth]
     (folder / "gold.json").write_text(json.dumps(gold))
     for member, noise in enumerate(np.linspace(0.5, 1.5, MEMBERS).tolist()):
-        seen = logits + noise * chance.standard_normal(shape, dtype=np.float32)
-        np.save(folder / f"{member}.npy", 1 / (1 + np.exp(-seen)))
+        noisy = logits + noise * rng.standard_normal(shape, dtype=np.float32)
+        np.save(folder / f"{member}.npy", 1 / (1 + np.exp(-noisy)))
 
 
 def load(folder: Path, member: int, rows: int | None = None) -> ConceptScores:
@@ -95,12 +96,12 @@ def plain_expected_f1(scores: ConceptScores, gold: list, tuned: dict) -> list[se
     poisson = np.exp(-mean) * np.cumprod([1, *(mean / np.arange(1, 20))])
     for row in scores.values:
         columns = np.argsort(-row, kind="stable")[:100]
-        chances = calibrated(row[columns], calibration["curve"])
+        probs = calibrated(row[columns], calibration["curve"])
         outside = [poisson]
-        for p in chances[::-1]:
+        for p in probs[::-1]:
             outside.insert(0, np.convolve(outside[0], [1 - p, p]))
         inside, expected = np.ones(1), [outside[0][0] * calibration["may_be_empty"]]
-        for k, p in enumerate(chances, start=1):
+        for k, p in enumerate(probs, start=1):
             inside = np.convolve(inside, [1 - p, p])
             hits, misses = np.arange(k + 1)[:, None], np.arange(len(outside[k]))
             expected.append(inside @ (2 * hits / (k + hits + misses)) @ outside[k])
@@ -110,14 +111,14 @@ def plain_expected_f1(scores: ConceptScores, gold: list, tuned: dict) -> list[se
 
 def compare(folder: Path, case: str, seconds: float) -> str:
     plain = {"threshold": plain_threshold, "expected-f1": plain_expected_f1}[case]
-    everything = load_gold(folder)
-    scores, gold = load(folder, 0, PLAIN_IMAGES), everything[:PLAIN_IMAGES]
+    all_gold = load_gold(folder)
+    scores, gold = load(folder, 0, PLAIN_IMAGES), all_gold[:PLAIN_IMAGES]
     rule = DecisionRule(decide=case)
     tuned = dict(rule.tune(scores, gold))
     started = time.perf_counter()
-    theirs = plain(scores, gold, tuned)
-    scaled = (time.perf_counter() - started) * len(everything) / len(gold)
-    same = sum(set(a) == b for a, b in zip(rule.assign(scores, tuned), theirs, strict=True))
+    reference = plain(scores, gold, tuned)
+    scaled = (time.perf_counter() - started) * len(all_gold) / len(gold)
+    same = sum(set(a) == b for a, b in zip(rule.assign(scores, tuned), reference, strict=True))
     return f"plain {scaled:.1f} s, ratio {scaled / seconds:.0f}, same sets for {same}/{len(gold)}"
 
 

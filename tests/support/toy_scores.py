@@ -9,13 +9,13 @@ def cuis(count):
     return tuple(f"C{number:07}" for number in range(count))
 
 
-def world(seed, images, concepts):
+def draw_scores(seed, images, concepts):
     """Return true probabilities, and gold labels drawn from them."""
-    chance = np.random.default_rng(seed)
-    odds = 0.5 / np.arange(1, concepts + 1) * np.exp(1.5 * chance.normal(size=(images, concepts)))
+    rng = np.random.default_rng(seed)
+    odds = 0.5 / np.arange(1, concepts + 1) * np.exp(1.5 * rng.normal(size=(images, concepts)))
     values = np.float32(odds / (1 + odds))
     names = cuis(concepts)
-    present = chance.random(values.shape) < values
+    present = rng.random(values.shape) < values
     gold = [tuple(names[column] for column in np.flatnonzero(row)) for row in present]
     return ConceptScores(concepts=names, values=values), gold
 

@@ -1,4 +1,4 @@
-"""From scores to concept sets, and the F1 by which that choice is judged."""
+"""Decision rules, which turn scores into concept sets, and the F1 that they are tuned for."""
 
 from clefkit.api.decisions.f1 import f1_from_counts
 from clefkit.api.decisions.rule import DecisionRule

@@ -1,4 +1,4 @@
-"""From scores to probabilities, by a rising curve that is fitted on the tune split."""
+"""Calibration: isotonic regression from scores to probabilities, fitted on the tune split."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,16 +7,17 @@ from numpy.typing import NDArray
 def fit_curve(values: NDArray[np.float32], correct: NDArray[np.bool_]) -> list[list[float]]:
     """Return the points [score, probability] of an isotonic regression on bins of scores.
 
-    It assumes no shape, so it suits sigmoids, similarities and votes alike. Bins hold equally many
-    correct concepts, as those are what is scarce.
+    The curve need only rise, so it suits sigmoids, similarities and votes alike. Each bin holds
+    equally many positives, because positives are scarce.
     """
-    found = np.sort(values[correct])
-    bins = round(len(found) ** (1 / 3))
-    edges = np.unique(found[np.arange(1, bins + 1) * len(found) // (bins + 1)])
-    places = np.searchsorted(edges, values.ravel(), side="right")
-    tallies = [np.bincount(places, weights) for weights in (None, values.ravel(), correct.ravel())]
+    positives = np.sort(values[correct])
+    bins = round(len(positives) ** (1 / 3))
+    edges = np.unique(positives[np.arange(1, bins + 1) * len(positives) // (bins + 1)])
+    bin_of = np.searchsorted(edges, values.ravel(), side="right")
+    sums = [np.bincount(bin_of, weights) for weights in (None, values.ravel(), correct.ravel())]
+    # Pool adjacent violators. A pool is (count, sum of scores, number of positives).
     pools: list[NDArray[np.float64]] = []
-    for pool in np.column_stack(tallies)[tallies[0] > 0]:
+    for pool in np.column_stack(sums)[sums[0] > 0]:
         while pools and _point(pools[-1])[1] >= _point(pool)[1]:
             pool = pool + pools.pop()
         pools.append(pool)
@@ -32,5 +33,5 @@ def calibrated(values: NDArray[np.float32], curve: list[list[float]]) -> NDArray
 def _point(pool: NDArray[np.float64]) -> list[float]:
     count, total, hits = pool.tolist()
     score = total / count
-    # One imagined example that agrees with the score keeps a small bin from claiming certainty.
+    # One pseudo-count at the mean score keeps a small bin from being overconfident.
     return [score, (hits + score) / (count + 1)]

@@ -1,4 +1,4 @@
-"""The options that choose a decision rule."""
+"""The decision rule of a tagger or score ensembler: its options, tuning and application."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -24,13 +24,13 @@ class DecisionRule(Plugin):
     threshold_range: Annotated[tuple[Probability, Probability], Affects.DECISION] = (0.1, 0.7)
     """The lowest and highest threshold that `auto` and `per-label` try, in steps of 0.01."""
     shrinkage: Annotated[float, Affects.DECISION] = Field(default=50.0, ge=0)
-    """For `per-label`: a concept with this many tune images moves half way to its own threshold."""
+    """For `per-label`: with this many tune images, a concept moves halfway to its own threshold."""
     top_k: Annotated[Count | Literal["auto"], Affects.DECISION] = "auto"
-    """For `top-k`: the concepts of each image; `auto` takes the best number on the tune split."""
+    """For `top-k`: how many concepts each image gets; `auto` takes the best k on the tune split."""
     min_concepts: Annotated[int, Affects.DECISION] = Field(
         default=0, ge=0, le=ranking.MOST_CONCEPTS
     )
-    """Always assign this many of an image's surest concepts."""
+    """Always assign this many of an image's highest-scoring concepts."""
 
     @field_validator("threshold_range")
     @classmethod
@@ -55,27 +55,26 @@ class DecisionRule(Plugin):
         if self.decide == "expected-f1":
             return {"calibration": expected.calibrate(scores, gold)}
         if self.decide == "top-k":
-            top_k = self.top_k
-            return {
-                "top_k": ranking.search_top_k(scores, gold, fewest) if top_k == "auto" else top_k
-            }
+            if self.top_k == "auto":
+                return {"top_k": ranking.search_top_k(scores, gold, fewest)}
+            return {"top_k": self.top_k}
         grid, threshold = thresholds.threshold_grid(*self.threshold_range), self.threshold
         if threshold == "auto":
             threshold = thresholds.search_threshold(scores, gold, grid, fewest)
         if self.decide == "threshold":
             return {"threshold": threshold}
-        moved = thresholds.search_per_label(
+        per_label = thresholds.search_per_label(
             scores, gold, grid, fewest, start=threshold, shrinkage=self.shrinkage
         )
-        return {"threshold": threshold, "per_label": moved}
+        return {"threshold": threshold, "per_label": per_label}
 
     def assign(self, scores: ConceptScores, tuned: Mapping[str, Any]) -> Iterable[Concepts]:
-        """Yield each image's concepts, surest first."""
+        """Yield each image's concepts, highest score first."""
         if self.decide == "expected-f1":
             return list(expected.best_sets(scores, tuned["calibration"], self.min_concepts))
         if self.decide == "top-k":
-            ranked = ranking.best_columns(scores.values, tuned["top_k"])
-            return [ranking.named(scores.concepts, columns) for columns in ranked]
-        moved = tuned.get("per_label", {})
-        limits = [moved.get(cui, tuned["threshold"]) for cui in scores.concepts]
-        return list(thresholds.above(scores, limits, self.min_concepts))
+            ranked = ranking.top_columns(scores.values, tuned["top_k"])
+            return [ranking.cuis_at(scores.concepts, columns) for columns in ranked]
+        per_label = tuned.get("per_label", {})
+        limits = [per_label.get(cui, tuned["threshold"]) for cui in scores.concepts]
+        return list(thresholds.concepts_above(scores, limits, self.min_concepts))

@@ -1,4 +1,4 @@
-"""The usual file names of each year. Any other arrangement is found by searching."""
+"""The usual file names of each year. Any other layout is found by searching the data folder."""
 
 from clefkit.api import Layout
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from clefkit.api import Edition, Scoring, SubmissionFormat
 from clefkit_plugins.editions import layouts
 
-_BARE = SubmissionFormat(header="allowed", zip_member=None, ordered=False, strict=False)
+_UNZIPPED = SubmissionFormat(header="allowed", zip_member=None, ordered=False, strict=False)
 _ALSO_REPORTED = ("bleurt", "bleu1", "meteor", "cider", "clipscore")
 
 
@@ -37,7 +37,7 @@ class Edition2021(Edition):
 
     name = "2021"
     layout = layouts.YEAR_2021
-    submission = replace(_BARE, delimiters="|", quoting=False, header="forbidden")
+    submission = replace(_UNZIPPED, delimiters="|", quoting=False, header="forbidden")
     concepts = _concepts("f1:skip_empty_gold=true")
     captions = _captions("bleu")
 
@@ -59,17 +59,17 @@ class Edition2023(Edition):
 
     name = "2023"
     layout = layouts.YEARS_2022_AND_2023
-    submission = replace(_BARE, delimiters="|\t", quoting=False)
+    submission = replace(_UNZIPPED, delimiters="|\t", quoting=False)
     concepts = Edition2022.concepts
     captions = _bertscore_first(*_ALSO_REPORTED)
 
 
 class Edition2024(Edition):
-    """2024, on ROCOv2: a bare CSV file."""
+    """2024, on ROCOv2: a plain CSV file, not zipped."""
 
     name = "2024"
     layout = layouts.SINCE_2024
-    submission = _BARE
+    submission = _UNZIPPED
     concepts = _concepts("f1", "f1_manual:oct=false")
     captions = _bertscore_first(*_ALSO_REPORTED, "refclipscore")
 

@@ -1,4 +1,4 @@
-"""Exact search by inner product: through FAISS where it is installed, and else in torch."""
+"""Exact inner-product search, with FAISS if it is installed and with torch otherwise."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -12,54 +12,55 @@ from clefkit.api import ClefkitError
 from clefkit.nn import best_device
 
 Vectors = NDArray[np.float32]
-Found = tuple[NDArray[np.int64], NDArray[np.float32]]
-"""Positions among the stored vectors, and their products with the query, highest first."""
+Matches = tuple[NDArray[np.int64], NDArray[np.float32]]
+"""Row numbers of stored vectors, and their inner products with the query, highest first."""
 
-_QUERIES_AT_ONCE = 512
-_LARGEST_K_ON_GPU = 2048
+_QUERY_BATCH_SIZE = 512
+_MAX_K_ON_GPU = 2048
 
 
 def unit_rows(vectors: Vectors) -> Vectors:
+    """Return the rows L2-normalised, so that inner products are cosines."""
     if not np.isfinite(vectors).all():
-        # FAISS would answer with position -1, which reads as the last row.
+        # FAISS would answer with position -1, which would index the last row.
         raise ClefkitError("The backbone gave features that are not finite numbers.")
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     return np.ascontiguousarray(vectors / np.maximum(lengths, 1e-12), dtype=np.float32)
 
 
-def nearest(stored: Vectors, queries: Vectors, k: int) -> Iterator[Found]:
-    """Yield each query's best `k` of the stored vectors, or all of them if there are fewer."""
+def nearest(stored: Vectors, queries: Vectors, k: int) -> Iterator[Matches]:
+    """Yield each query's top `k` stored vectors, or all of them if there are fewer."""
     # On macOS, FAISS and torch each bring an OpenMP library, and together they crash.
     use_faiss = sys.platform != "darwin" and find_spec("faiss") is not None
     search = (faiss_search if use_faiss else torch_search)(stored, min(k, len(stored)))
-    for start in range(0, len(queries), _QUERIES_AT_ONCE):
-        positions, products = search(queries[start : start + _QUERIES_AT_ONCE])
-        # The two libraries put equals in different orders.
+    for start in range(0, len(queries), _QUERY_BATCH_SIZE):
+        positions, products = search(queries[start : start + _QUERY_BATCH_SIZE])
+        # The two libraries break ties differently, so order ties by position.
         order = np.lexsort((positions, -products))
         positions = np.take_along_axis(positions, order, 1)
         products = np.take_along_axis(products, order, 1)
         yield from zip(positions, products, strict=True)
 
 
-def faiss_search(stored: Vectors, k: int) -> Callable[[Vectors], Found]:
+def faiss_search(stored: Vectors, k: int) -> Callable[[Vectors], Matches]:
     import faiss
 
     index: faiss.Index = faiss.IndexFlatIP(stored.shape[1])
-    if faiss.get_num_gpus() and k <= _LARGEST_K_ON_GPU:
+    if faiss.get_num_gpus() and k <= _MAX_K_ON_GPU:
         index = faiss.index_cpu_to_all_gpus(index, ngpu=1)
     index.add(stored)
 
-    def search(queries: Vectors) -> Found:
+    def search(queries: Vectors) -> Matches:
         products, positions = index.search(queries, k)
         return positions, products
 
     return search
 
 
-def torch_search(stored: Vectors, k: int) -> Callable[[Vectors], Found]:
+def torch_search(stored: Vectors, k: int) -> Callable[[Vectors], Matches]:
     index = torch.from_numpy(stored).to(best_device())
 
-    def search(queries: Vectors) -> Found:
+    def search(queries: Vectors) -> Matches:
         products, positions = (torch.from_numpy(queries).to(index.device) @ index.T).topk(k)
         return positions.cpu().numpy(), products.cpu().numpy()
 

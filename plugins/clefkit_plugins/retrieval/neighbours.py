@@ -1,4 +1,4 @@
-"""The stored images that look most like a given one. An image is never its own neighbour."""
+"""Indexes images by their features, and finds an image's nearest neighbours by cosine."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ _INDEX = "neighbours.npz"
 
 class Neighbours(NamedTuple):
     positions: NDArray[np.int64]
-    """Among the stored images, nearest first."""
+    """Indices into the stored images, nearest first."""
     cosines: NDArray[np.float32]
 
 
@@ -32,13 +32,13 @@ def store_images(
     *,
     centred: bool = False,
 ) -> None:
-    """Write into a model's folder all that `find_neighbours` needs.
+    """Save the encoder and the images' features in a model's folder, for `find_neighbours`.
 
-    If `centred`, cosines are taken about the mean of these images' features.
+    If `centred`, the mean of these features is subtracted from them and from every query.
     """
     digests = [image.digest for image in images]
     if len(set(digests)) < 2:
-        raise ClefkitError("A search for neighbours needs two different labelled images or more.")
+        raise ClefkitError("Neighbour search needs at least two different labelled images.")
     encoder = fetch_encoder(options, context)
     keep_encoder(encoder, folder)
     features = frozen_features(encoder, Pooling(pooling), images, context)
@@ -54,14 +54,14 @@ def store_images(
 def find_neighbours(
     pooling: PoolingKind, images: Sequence[ImageFile], k: int, folder: Path, context: Context
 ) -> Iterator[Neighbours]:
-    """Yield each image's `k` neighbours, or all there are, leaving out any with its own pixels."""
+    """Yield up to `k` neighbours for each image, never the image itself or an exact copy."""
     with np.load(folder / _INDEX) as stored:
         vectors, digests, centre = stored["vectors"], stored["digests"], stored.get("centre", 0)
-    asked = [image.digest.encode() for image in images]
+    query_digests = [image.digest.encode() for image in images]
     copies = Counter(digests.tolist())
     features = frozen_features(kept_encoder(folder), Pooling(pooling), images, context)
     queries = unit_rows(features - centre)
-    found = nearest(vectors, queries, k + max(copies[digest] for digest in asked))
-    for digest, (positions, cosines) in zip(asked, found, strict=True):
+    found = nearest(vectors, queries, k + max(copies[digest] for digest in query_digests))
+    for digest, (positions, cosines) in zip(query_digests, found, strict=True):
         others = digests[positions] != digest
         yield Neighbours(positions[others][:k], cosines[others][:k])

@@ -1,4 +1,4 @@
-"""The decision rules, each held to a slow and obvious search."""
+"""The decision rules, each checked against a brute-force search."""
 
 import json
 import math
@@ -13,10 +13,10 @@ from clefkit import registry
 from clefkit.api import Affects, ConceptScores, DecisionRule, UsageError
 from clefkit.api.decisions.calibration import calibrated, fit_curve
 from clefkit.api.decisions.expected import expected_f1
-from clefkit.api.decisions.ranking import best_columns
+from clefkit.api.decisions.ranking import top_columns
 from clefkit.api.plugin import options_affecting
 from support import build
-from support.toy_scores import cuis, mean_f1, world
+from support.toy_scores import cuis, draw_scores, mean_f1
 
 CUIS = cuis(6)
 RULES = ["threshold", "per-label", "top-k", "expected-f1"]
@@ -24,10 +24,10 @@ seeds = st.integers(0, 10_000)
 
 
 def small_case(seed, images=12):
-    chance = np.random.default_rng(seed)
-    values = chance.random((images, 5), dtype=np.float32).round(2)
+    rng = np.random.default_rng(seed)
+    values = rng.random((images, 5), dtype=np.float32).round(2)
     # The last CUI is in the gold labels only, as one that training never saw.
-    gold = [tuple(cui for cui in CUIS if chance.random() < 0.3) for _ in values]
+    gold = [tuple(cui for cui in CUIS if rng.random() < 0.3) for _ in values]
     return ConceptScores(concepts=CUIS[:5], values=values), gold
 
 
@@ -51,7 +51,7 @@ def test_the_search_finds_the_best_threshold_of_the_grid(seed, fewest):
     assert mean_f1(decide(scores, gold, min_concepts=fewest), gold) == pytest.approx(best)
 
 
-def test_taggers_default_to_a_threshold_and_put_the_surest_first():
+def test_taggers_default_to_a_threshold_and_put_the_highest_score_first():
     decided = registry.create("tagger", "cnn").assign(matrix([0.6, 0.5, 0.9]), {"threshold": 0.5})
     assert list(decided) == [(CUIS[2], CUIS[0])]
 
@@ -69,7 +69,7 @@ def test_top_k_finds_the_best_number(seed):
 def test_equal_scores_rank_by_column(seed, count):
     values = np.random.default_rng(seed).choice(np.float32([-0.0, 0, 1e-30, 0.5, 1]), (300, 9))
     expected = np.argsort(-values, axis=1, kind="stable")[:, :count]
-    assert best_columns(values, count).tolist() == expected.tolist()
+    assert top_columns(values, count).tolist() == expected.tolist()
 
 
 @given(seeds, st.sampled_from([0, 5, 50]), st.integers(0, 1))
@@ -82,8 +82,8 @@ def test_each_move_of_per_label_raises_f1_on_tune(seed, shrinkage, fewest):
     assert (np.diff([mean_f1(rule.assign(scores, step), gold) for step in steps]) > -1e-12).all()
 
 
-def test_per_label_mends_a_concept_whose_scores_are_too_high():
-    scores, gold = world(seed=0, images=1200, concepts=8)
+def test_per_label_corrects_a_concept_whose_scores_are_too_high():
+    scores, gold = draw_scores(seed=0, images=1200, concepts=8)
     scores.values[:, 0] **= 0.4
     tune = ConceptScores(concepts=scores.concepts, values=scores.values[:600])
     tuned = DecisionRule(decide="per-label").tune(tune, gold[:600])
@@ -93,7 +93,10 @@ def test_per_label_mends_a_concept_whose_scores_are_too_high():
 
 
 def test_shrinkage_keeps_per_label_from_overfitting():
-    tune, unseen = world(seed=1, images=150, concepts=150), world(seed=2, images=3000, concepts=150)
+    tune, unseen = (
+        draw_scores(seed=1, images=150, concepts=150),
+        draw_scores(seed=2, images=3000, concepts=150),
+    )
     shrunk, free = (
         mean_f1(decide(*tune, unseen[0], decide="per-label", **options), unseen[1])
         for options in ({}, {"shrinkage": 0})
@@ -101,10 +104,10 @@ def test_shrinkage_keeps_per_label_from_overfitting():
     assert shrunk > free + 0.005
 
 
-def brute_expected_f1(chosen, chances, unlisted):
+def brute_expected_f1(chosen, probs, unlisted):
     total = 0
-    for present in product([0, 1], repeat=len(chances)):
-        likelihood = math.prod(p if has else 1 - p for p, has in zip(chances, present, strict=True))
+    for present in product([0, 1], repeat=len(probs)):
+        likelihood = math.prod(p if has else 1 - p for p, has in zip(probs, present, strict=True))
         for others in range(20 if unlisted else 1):
             sizes = len(chosen) + sum(present) + others
             f1 = 2 * sum(present[column] for column in chosen) / sizes if sizes else 1
@@ -115,19 +118,17 @@ def brute_expected_f1(chosen, chances, unlisted):
 
 @settings(max_examples=40)
 @given(st.lists(st.floats(0, 1, width=32), min_size=1, max_size=5), st.sampled_from([0, 0.3, 2]))
-def test_expected_f1_equals_brute_force_over_every_set_and_every_truth(chances, unlisted):
-    columns = range(len(chances))
-    prefixes = [brute_expected_f1(range(k), chances, unlisted) for k in range(len(chances) + 1)]
-    assert expected_f1(np.array([chances]), unlisted)[0] == pytest.approx(prefixes, abs=1e-9)
+def test_expected_f1_equals_brute_force_over_every_set_and_every_truth(probs, unlisted):
+    columns = range(len(probs))
+    prefixes = [brute_expected_f1(range(k), probs, unlisted) for k in range(len(probs) + 1)]
+    assert expected_f1(np.array([probs]), unlisted)[0] == pytest.approx(prefixes, abs=1e-9)
 
     calibration = {"curve": [[0, 0], [1, 1]], "unlisted": unlisted, "may_be_empty": True}
-    [label] = DecisionRule(decide="expected-f1").assign(
-        matrix(chances), {"calibration": calibration}
-    )
-    subsets = (one for size in range(len(chances) + 1) for one in combinations(columns, size))
-    best = max(brute_expected_f1(one, chances, unlisted) for one in subsets)
+    [label] = DecisionRule(decide="expected-f1").assign(matrix(probs), {"calibration": calibration})
+    subsets = (one for size in range(len(probs) + 1) for one in combinations(columns, size))
+    best = max(brute_expected_f1(one, probs, unlisted) for one in subsets)
     chosen = [CUIS.index(cui) for cui in label]
-    assert brute_expected_f1(chosen, chances, unlisted) == pytest.approx(best, abs=1e-9)
+    assert brute_expected_f1(chosen, probs, unlisted) == pytest.approx(best, abs=1e-9)
 
 
 def test_expected_f1_stays_exact_for_a_hundred_certain_concepts():
@@ -135,8 +136,8 @@ def test_expected_f1_stays_exact_for_a_hundred_certain_concepts():
     assert expected_f1(np.ones((1, 100)), 0)[0] == pytest.approx(2 * counts / (counts + 100))
 
 
-def test_gold_concepts_outside_the_vocabulary_make_longer_sets_pay():
-    scores, gold = world(seed=3, images=400, concepts=10)
+def test_gold_concepts_outside_the_vocabulary_favour_longer_sets():
+    scores, gold = draw_scores(seed=3, images=400, concepts=10)
     padded = [(*label, "C9999997", "C9999998", "C9999999") for label in gold]
     assert DecisionRule(decide="expected-f1").tune(scores, padded)["calibration"]["unlisted"] == 3
     plain, longer = (decide(scores, one, decide="expected-f1") for one in (gold, padded))
@@ -152,22 +153,25 @@ def test_expected_f1_is_empty_only_where_gold_labels_can_be():
 
 @pytest.mark.parametrize("distort", [np.sqrt, np.square, lambda p: 0.4 + p / 10])
 def test_calibration_undoes_a_distortion_of_the_scores(distort):
-    tune, unseen = world(seed=4, images=1000, concepts=30), world(seed=5, images=2000, concepts=30)
-    honest = mean_f1(decide(*tune, unseen[0], decide="expected-f1"), unseen[1])
-    assert honest > mean_f1(decide(*tune, unseen[0]), unseen[1])
+    tune, unseen = (
+        draw_scores(seed=4, images=1000, concepts=30),
+        draw_scores(seed=5, images=2000, concepts=30),
+    )
+    undistorted = mean_f1(decide(*tune, unseen[0], decide="expected-f1"), unseen[1])
+    assert undistorted > mean_f1(decide(*tune, unseen[0]), unseen[1])
     for scores, _ in (tune, unseen):
         scores.values[:] = distort(scores.values)
     labels = decide(*tune, unseen[0], decide="expected-f1")
-    assert mean_f1(labels, unseen[1]) == pytest.approx(honest, abs=0.005)
+    assert mean_f1(labels, unseen[1]) == pytest.approx(undistorted, abs=0.005)
 
 
 @given(seeds)
 def test_the_calibration_curve_rises_within_0_and_1(seed):
-    chance = np.random.default_rng(seed)
-    values = chance.random((20, 4), dtype=np.float32).round(1)
-    curve = fit_curve(values, chance.random((20, 4)) < chance.random())
-    chances = calibrated(np.linspace(0, 1, 50), curve)
-    assert (np.diff([0, *chances, 1]) >= 0).all()
+    rng = np.random.default_rng(seed)
+    values = rng.random((20, 4), dtype=np.float32).round(1)
+    curve = fit_curve(values, rng.random((20, 4)) < rng.random())
+    probs = calibrated(np.linspace(0, 1, 50), curve)
+    assert (np.diff([0, *probs, 1]) >= 0).all()
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -180,8 +184,8 @@ def test_every_rule_keeps_the_minimum_even_on_one_flat_row(rule, value, gold):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_an_image_is_decided_alike_in_any_company(rule):
-    scores, gold = world(seed=6, images=300, concepts=120)
+def test_an_images_concepts_do_not_depend_on_the_other_images(rule):
+    scores, gold = draw_scores(seed=6, images=300, concepts=120)
     last = ConceptScores(concepts=scores.concepts, values=scores.values[-3:])
     assert decide(scores, gold, last, decide=rule) == decide(scores, gold, decide=rule)[-3:]
 

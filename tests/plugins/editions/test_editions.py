@@ -94,8 +94,8 @@ def test_scores_of_2027_say_that_its_metrics_are_not_settled(reporter):
     assert "not settled" in reporter.warnings[0]
 
 
-def ship(sample, images, table, line, header="", names=None, file_name="{}"):
-    """Lay a part of the sample out as an edition ships its data."""
+def write_layout(sample, images, table, line, header="", names=None, file_name="{}"):
+    """Write a part of the sample in the layout of an edition's download."""
     for split in ("train", "valid", "test"):
         name = (names or {}).get(split, split)
         folder = Path("shipped") / images.format(name)
@@ -112,8 +112,8 @@ def ship(sample, images, table, line, header="", names=None, file_name="{}"):
     return Path("shipped")
 
 
-def ship_roco(sample):
-    root = ship(
+def write_roco(sample):
+    root = write_layout(
         *(sample, "data/{}/radiology/images", "data/{}/radiology/cuis.txt"),
         line=lambda key, cuis: "\t".join([key, "", *cuis.split(";")]) + "\t\n",
         names={"valid": "validation"},
@@ -125,8 +125,8 @@ def ship_roco(sample):
     return root
 
 
-def ship_2021(sample):
-    root = ship(
+def write_2021(sample):
+    root = write_layout(
         *(sample, "ImageCLEF2021_{0}-Set/{0}-Images", "ImageCLEF2021_{0}-Set/{0}_Set_Concepts.csv"),
         line="{}\t{}\n".format,
         header="\ufeff",
@@ -138,24 +138,24 @@ def ship_2021(sample):
 
 TABS = {"line": "{}\t{}\n".format, "header": "ID\tcuis\n"}
 COMMAS = {"line": "{},{}\n".format, "header": "ID,CUIs\n"}
-SHIPMENTS = {
-    "2021": ship_2021,
-    "2022": lambda sample: ship(
+LAYOUTS = {
+    "2021": write_2021,
+    "2022": lambda sample: write_layout(
         sample, "{0}/{0}", "0a1b_ImageCLEFmedCaption_2022_concept_detection_{}.csv", **TABS
     ),
-    "2023": lambda sample: ship(
+    "2023": lambda sample: write_layout(
         sample, "{}", "ImageCLEFmedical_Caption_2023_concept_detection_{}_labels.csv", **TABS
     ),
-    "2024": lambda sample: ship(sample, "{}", "{}_concepts.csv", **COMMAS),
-    "2026": lambda sample: ship(sample, "{}/images", "{}/concepts.csv", **COMMAS),
-    "roco": ship_roco,
+    "2024": lambda sample: write_layout(sample, "{}", "{}_concepts.csv", **COMMAS),
+    "2026": lambda sample: write_layout(sample, "{}/images", "{}/concepts.csv", **COMMAS),
+    "roco": write_roco,
 }
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["unpacked", "zipped"])
-@pytest.mark.parametrize("year", SHIPMENTS)
+@pytest.mark.parametrize("year", LAYOUTS)
 def test_a_run_builds_from_each_layout(sample, year, packed):
-    root = SHIPMENTS[year](sample)
+    root = LAYOUTS[year](sample)
     for folder in [path for path in root.iterdir() if packed and path.is_dir()]:
         shutil.make_archive(f"{folder.resolve()}_images", "zip", root, folder.name)
         shutil.rmtree(folder)
@@ -169,7 +169,7 @@ def test_a_run_builds_from_each_layout(sample, year, packed):
 
 
 def test_test_rows_follow_the_list_of_ids_else_their_numbers(sample):
-    root = SHIPMENTS["2026"](sample)
+    root = LAYOUTS["2026"](sample)
     for number, file in enumerate(sorted(root.glob("test/images/*"))):
         file.rename(file.with_name(f"test_{number}.jpg"))
     by_number = [f"test_{number}" for number in range(12)]
@@ -181,7 +181,7 @@ def test_test_rows_follow_the_list_of_ids_else_their_numbers(sample):
 
 
 def test_a_part_of_the_test_images_is_never_taken_for_all(sample):
-    root = SHIPMENTS["2024"](sample)
+    root = LAYOUTS["2024"](sample)
     shutil.make_archive(root.resolve() / "test_images", "zip", root, "test")
     for file in sorted((root / "test").iterdir())[3:]:
         file.unlink()
@@ -192,7 +192,7 @@ def test_a_part_of_the_test_images_is_never_taken_for_all(sample):
 
 
 def test_a_cut_off_data_zip_is_named(sample):
-    root = SHIPMENTS["2024"](sample)
+    root = LAYOUTS["2024"](sample)
     archive = Path(shutil.make_archive(root.resolve() / "train_images", "zip", root, "train"))
     shutil.rmtree(root / "train")
     archive.write_bytes(archive.read_bytes()[:5000])

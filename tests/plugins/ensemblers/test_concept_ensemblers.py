@@ -12,7 +12,7 @@ from clefkit import registry
 from clefkit.api import ClefkitError, ConceptScores, Example, Predictions, TrainingData, UsageError
 from clefkit_plugins.ensemblers.concepts.selection import clear_winner
 from support import build, rows
-from support.toy_scores import cuis, mean_f1, world
+from support.toy_scores import cuis, draw_scores, mean_f1
 
 A, B, C, D = cuis(4)
 
@@ -23,7 +23,7 @@ def member(values, concepts=None, name=""):
     return Predictions(name=name, images=[], labels=[()] * len(values), scores=scores)
 
 
-def blurred(scores, noise, seed, name=""):
+def noisy_member(scores, noise, seed, name=""):
     factors = np.exp(noise * np.random.default_rng(seed).normal(size=scores.values.shape))
     odds = scores.values / (1 - scores.values) * factors
     return member(odds / (1 + odds), name=name)
@@ -83,9 +83,9 @@ def test_a_label_without_a_column_is_left_out_with_a_warning():
     assert f"@theirs.csv, such as {D}" in fitted.context.warn.call_args[0][0]
 
 
-def test_learned_weights_follow_skill_and_are_shared_by_twins():
-    truth, gold = world(seed=0, images=600, concepts=30)
-    good, poor = blurred(truth, 0.3, seed=1), blurred(truth, 1.5, seed=2)
+def test_learned_weights_follow_skill_and_are_shared_by_identical_members():
+    truth, gold = draw_scores(seed=0, images=600, concepts=30)
+    good, poor = noisy_member(truth, 0.3, seed=1), noisy_member(truth, 1.5, seed=2)
     useless = [member(np.random.default_rng(3).random((600, 30))), member(np.zeros((600, 30)))]
     twin, other_twin, weak, *rest = Fitted("mean", [good, good, poor, *useless], gold).weights
     assert twin == pytest.approx(other_twin)
@@ -98,13 +98,13 @@ def test_members_that_know_nothing_weigh_the_same():
 
 
 def test_select_drops_noise_and_beats_each_member_on_unseen_images():
-    def team(truth, seed):
+    def members_for(truth, seed):
         noise = np.random.default_rng(seed).random((4, *truth.values.shape))
-        skilled = [blurred(truth, 1, seed + at, f"skilled #{at}") for at in (1, 2, 3)]
+        skilled = [noisy_member(truth, 1, seed + at, f"skilled #{at}") for at in (1, 2, 3)]
         return skilled + [member(values, name="noise") for values in noise]
 
-    (tune, gold), (unseen, unseen_gold) = world(1, 400, 30), world(2, 1500, 30)
-    fitted = Fitted("select", team(tune, 10), gold)
+    (tune, gold), (unseen, unseen_gold) = draw_scores(1, 400, 30), draw_scores(2, 1500, 30)
+    fitted = Fitted("select", members_for(tune, 10), gold)
     assert sum(fitted.weights[3:]) < 0.05
     assert "skilled #2" in fitted.context.note.call_args[0][0]
     tried = fitted.facts["cross_validated"]
@@ -114,15 +114,17 @@ def test_select_drops_noise_and_beats_each_member_on_unseen_images():
         tuned = json.loads(json.dumps(rule.tune(on_tune, gold)))
         return mean_f1(rule.assign(on_unseen, tuned), unseen_gold)
 
-    ours = unseen_f1(fitted.plugin, fitted.merge(team(tune, 10)), fitted.merge(team(unseen, 20)))
-    for alone, later in zip(team(tune, 10)[:3], team(unseen, 20), strict=False):
+    ours = unseen_f1(
+        fitted.plugin, fitted.merge(members_for(tune, 10)), fitted.merge(members_for(unseen, 20))
+    )
+    for alone, later in zip(members_for(tune, 10)[:3], members_for(unseen, 20), strict=False):
         assert ours > unseen_f1(fitted.plugin, alone.scores, later.scores) + 0.02
 
 
 def test_select_finds_no_skill_in_noise_although_weights_can_be_fitted_to_it():
-    chance = np.random.default_rng(0)
-    gold = [(cuis(10)[column],) for column in chance.integers(10, size=30)]
-    members = [member(values) for values in chance.random((150, 30, 10))]
+    rng = np.random.default_rng(0)
+    gold = [(cuis(10)[column],) for column in rng.integers(10, size=30)]
+    members = [member(values) for values in rng.random((150, 30, 10))]
     fitted = Fitted("select", members, gold)
     merged = fitted.merge(members)
     in_sample = mean_f1(fitted.plugin.assign(merged, fitted.plugin.tune(merged, gold)), gold)
@@ -130,7 +132,7 @@ def test_select_finds_no_skill_in_noise_although_weights_can_be_fitted_to_it():
 
 
 def test_select_leaves_its_usual_rule_for_a_clearly_better_one():
-    # Each concept is certain above its own cut, which no shared curve can express.
+    # Each concept is certain above its own threshold, which no shared curve can express.
     values = np.random.default_rng(0).random((400, 2))
     gold = [(A,) * (a > 0.2) + (B,) * (b > 0.6) for a, b in values.tolist()]
     scores, select = member(values).scores, registry.create("ensembler", "select")

@@ -1,4 +1,4 @@
-"""Exact search, and the `knn` tagger and `retrieval` captioner that stand on it."""
+"""Exact search, and the `knn` tagger and `retrieval` captioner that use it."""
 
 import sys
 from dataclasses import replace
@@ -32,13 +32,13 @@ def library(request, monkeypatch):
 
 @settings(max_examples=25)
 @given(st.integers(0, 99), st.integers(1, 60), st.sampled_from([1, 7, 600]), st.integers(1, 70))
-def test_search_is_exact_for_any_k(library, seed, stored, asked, k):
-    chance = np.random.default_rng(seed)
-    vectors, queries = (unit_rows(chance.normal(size=(n, 12))) for n in (stored, asked))
+def test_search_is_exact_for_any_k(library, seed, n_stored, n_queries, k):
+    rng = np.random.default_rng(seed)
+    vectors, queries = (unit_rows(rng.normal(size=(n, 12))) for n in (n_stored, n_queries))
     truth = queries.astype(np.float64) @ vectors.T
     positions, products = map(np.array, zip(*nearest(vectors, queries, k), strict=True))
     best = -np.sort(-truth, axis=1)[:, :k]
-    assert all(len(set(row)) == min(k, stored) for row in positions.tolist())
+    assert all(len(set(row)) == min(k, n_stored) for row in positions.tolist())
     assert positions.min() >= 0
     np.testing.assert_allclose(products, best, atol=1e-6)
     np.testing.assert_allclose(np.take_along_axis(truth, positions, 1), best, atol=1e-6)
@@ -65,7 +65,7 @@ def test_features_that_are_not_finite_are_refused(bad):
 
 @pytest.fixture
 def at_angles(monkeypatch):
-    """Make examples whose features are unit vectors at the angle that is their digest."""
+    """Make examples whose features are unit vectors at given angles. The digest holds the angle."""
 
     def features(backbone, pooling, images, context):
         angles = np.radians([float(image.digest) for image in images])
@@ -78,13 +78,13 @@ def at_angles(monkeypatch):
     ]
 
 
-def fit_and_ask(kind, spec, train, asked, reporter, concepts=()):
+def fit_and_predict(kind, spec, train, queries, reporter, concepts=()):
     plugin = registry.create(kind, f"{spec},{TINY}")
     data = TrainingData(train=train, tune=[], concepts=concepts)
 
     def work(folder, step):
         plugin.fit(data, folder, step)
-        return list((plugin.score if kind == "tagger" else plugin.caption)(asked, folder, step))
+        return list((plugin.score if kind == "tagger" else plugin.caption)(queries, folder, step))
 
     return in_step(work, reporter)
 
@@ -99,39 +99,41 @@ def fit_and_ask(kind, spec, train, asked, reporter, concepts=()):
     ],
 )
 def test_votes_are_weighted_as_named(at_angles, reporter, vote, angle, weights):
-    train, asked = at_angles({"a": 30, "b": 60, "c": 140, "d": 170}), at_angles({"x": angle})
+    train, queries = at_angles({"a": 30, "b": 60, "c": 140, "d": 170}), at_angles({"x": angle})
     spec = f"knn:neighbours=3,vote={vote},similarity_power=2,centre=false"
-    (scores,) = fit_and_ask("tagger", spec, train, asked, reporter, tuple("abcde"))
+    (scores,) = fit_and_predict("tagger", spec, train, queries, reporter, tuple("abcde"))
     np.testing.assert_allclose(scores, np.array([*weights, 0]) / sum(weights), atol=1e-6)
 
 
 def test_centred_cosines_are_taken_about_the_training_mean(at_angles, reporter):
-    train, asked = at_angles({"a": -10, "b": 10}), at_angles({"x": 2})
-    (centred,) = fit_and_ask("tagger", "knn:neighbours=2", train, asked, reporter)
-    (plain,) = fit_and_ask("tagger", "knn:neighbours=2,centre=false", train, asked, reporter)
+    train, queries = at_angles({"a": -10, "b": 10}), at_angles({"x": 2})
+    (centred,) = fit_and_predict("tagger", "knn:neighbours=2", train, queries, reporter)
+    (plain,) = fit_and_predict("tagger", "knn:neighbours=2,centre=false", train, queries, reporter)
     assert centred.tolist() == [0, 1]
     assert plain[0] > 0.4
 
 
 def test_neither_an_image_nor_its_copy_is_its_own_neighbour(at_angles, library, reporter):
     train = at_angles({"a": 0, "copy": 0, "b": 20, "c": 50})
-    asked = [replace(train[0], id="renamed"), train[2]]
-    captions = fit_and_ask("captioner", "retrieval:neighbours=2", train, asked, reporter)
+    queries = [replace(train[0], id="renamed"), train[2]]
+    captions = fit_and_predict("captioner", "retrieval:neighbours=2", train, queries, reporter)
     assert captions == [["b", "c"], ["a", "copy"]]
 
 
 def test_more_neighbours_than_images_warns_and_all_others_vote(at_angles, library, reporter):
     train = at_angles({"a": 0, "b": 20, "c": 50})
-    (scores,) = fit_and_ask("tagger", "knn:neighbours=9,vote=plain", train, train[:1], reporter)
+    (scores,) = fit_and_predict("tagger", "knn:neighbours=9,vote=plain", train, train[:1], reporter)
     assert scores.tolist() == [0, 0.5, 0.5]
     assert "only 3 images can vote" in reporter.warnings[0]
 
 
 def test_retrieval_passes_over_blank_captions_and_needs_two_images(at_angles, reporter):
-    train, asked = at_angles({" ": 1, "b": 20, "c": 50}), at_angles({"x": 0})
-    assert fit_and_ask("captioner", "retrieval:neighbours=1", train, asked, reporter) == [["b"]]
+    train, queries = at_angles({" ": 1, "b": 20, "c": 50}), at_angles({"x": 0})
+    assert fit_and_predict("captioner", "retrieval:neighbours=1", train, queries, reporter) == [
+        ["b"]
+    ]
     with pytest.raises(ClefkitError, match="two different"):
-        fit_and_ask("captioner", "retrieval:neighbours=1", train[:2], asked, reporter)
+        fit_and_predict("captioner", "retrieval:neighbours=1", train[:2], queries, reporter)
 
 
 def test_knn_learns_and_a_new_vote_fits_nothing(sample):
@@ -146,6 +148,8 @@ def test_retrieval_finds_captions_of_the_same_modality(sample, reporter):
         Example(id=c.id, path=sample / f"train/{c.id}.jpg", digest=c.id, caption=c.concepts[0])
         for c in draw_cases("train")[:80]
     ]
-    found = fit_and_ask("captioner", "retrieval:neighbours=1", examples, examples, reporter)
+    found = fit_and_predict("captioner", "retrieval:neighbours=1", examples, examples, reporter)
     assert len({one.caption for one in examples}) == 4
-    assert sum(offer == [one.caption] for offer, one in zip(found, examples, strict=True)) > 70
+    assert (
+        sum(captions == [one.caption] for captions, one in zip(found, examples, strict=True)) > 70
+    )

@@ -1,1 +1,1 @@
-"""The ensemblers of taggers."""
+"""The ensemblers for concept detection."""

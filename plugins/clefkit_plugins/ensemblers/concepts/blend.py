@@ -1,4 +1,4 @@
-"""Members' scores on common columns, their weighted mean, and the weights that fit best."""
+"""Aligns the members' scores by concept, averages them, and fits the weights of the average."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from clefkit.api import Concepts, ConceptScores, Predictions
 
-Shares: TypeAlias = NDArray[np.float64]
+Mix: TypeAlias = NDArray[np.float64]
+"""A weight for each member. The weights sum to 1."""
 Members: TypeAlias = Sequence[Predictions[Concepts]]
 
-_ROWS_AT_ONCE = 64
+_BLOCK_ROWS = 64
 _RIDGE = 0.01
 
 
@@ -24,97 +25,98 @@ def common_columns(members: Members, known: Concepts) -> Concepts:
     return tuple(sorted(found))
 
 
-def blend(members: Members, weights: Shares, concepts: Concepts) -> ConceptScores:
-    """Return the weighted mean. The weights sum to 1."""
+def blend(members: Members, weights: Mix, concepts: Concepts) -> ConceptScores:
+    """Return the weighted mean of the members' scores."""
     rows = len(members[0].labels)
     values = np.zeros((rows, len(concepts)), dtype=np.float32)
     for member, weight in zip(members, weights.astype(np.float32), strict=True):
         if weight:
-            read = _Reader(member.scores or member.labels, concepts)
+            aligned = _AlignedScores(member.scores or member.labels, concepts)
             for block in _blocks(range(rows)):
-                values[block] += weight * read[block]
+                values[block] += weight * aligned[block]
     # Rounding can carry a mean of ones past 1.
     return ConceptScores(concepts=concepts, values=values.clip(max=1, out=values))
 
 
 @dataclass(frozen=True)
-class Agreement:
-    """How the members' scores and the gold labels vary together, over images and concepts.
+class Moments:
+    """The second moments of the members' scores and the gold labels, over images and concepts.
 
-    That is all that least squares needs, so the members are read once however much is tried.
+    Least squares needs nothing else, so the scores are read once however many mixes are tried.
     """
 
     products: NDArray[np.float64]
-    """Sums of the pairwise products of: each member's score, the gold label, and 1."""
+    """The Gram matrix of these vectors: each member's scores, the gold labels, and all ones."""
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
+    def pooled(cls, parts: Sequence[Self]) -> Self:
         return cls(np.sum([part.products for part in parts], axis=0))
 
     @property
     def members(self) -> int:
         return len(self.products) - 2
 
-    def best_weights(self) -> Shares:
-        """Return the weights whose mean correlates best with the gold labels.
+    def best_weights(self) -> Mix:
+        """Return the non-negative weights whose mean correlates best with the gold labels.
 
         Correlation ignores a common scale and offset, which the decision rule adapts to anyway.
         """
         from scipy.optimize import nnls
 
-        among, with_gold = self._covariances()
-        # A little ridge shares the weight among members that are alike. It is relative to each
-        # member's variance, and the floor serves one whose scores are constant.
-        root = np.linalg.cholesky(among + np.diag(_RIDGE * np.diag(among) + 1e-12))
+        covariance, with_gold = self._covariances()
+        # A small ridge penalty spreads the weight over similar members. It is relative to each
+        # member's variance; the 1e-12 covers a member whose scores are constant.
+        root = np.linalg.cholesky(covariance + np.diag(_RIDGE * np.diag(covariance) + 1e-12))
         weights = nnls(root.T, np.linalg.solve(root, with_gold))[0]
         return normalised(weights if weights.any() else np.ones(len(weights)))
 
-    def best_team(self, most: int) -> Shares:
-        """Add members at equal weight, the most helpful first, for as long as one helps."""
-        among, with_gold = self._covariances()
-        team, best = np.zeros(len(among)), -np.inf
-        for _ in range(most):
-            teams = team + np.eye(len(among))[team == 0]
-            spreads = np.sqrt(((teams @ among) * teams).sum(axis=1).clip(min=1e-12))
-            fits = teams @ with_gold / spreads
-            if fits.max() <= best:
+    def greedy_subset(self, limit: int) -> Mix:
+        """Return equal weights on members that are added greedily while the correlation rises."""
+        covariance, with_gold = self._covariances()
+        chosen, best = np.zeros(len(covariance)), -np.inf
+        for _ in range(limit):
+            candidates = chosen + np.eye(len(covariance))[chosen == 0]
+            stds = np.sqrt(((candidates @ covariance) * candidates).sum(axis=1).clip(min=1e-12))
+            correlations = candidates @ with_gold / stds
+            if correlations.max() <= best:
                 break
-            team, best = teams[fits.argmax()], fits.max()
-        return normalised(team)
+            chosen, best = candidates[correlations.argmax()], correlations.max()
+        return normalised(chosen)
 
     def _covariances(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Return the members' covariance matrix, and each member's covariance with the labels."""
         moments = self.products / self.products[-1, -1]
         covariances = moments - np.outer(moments[-1], moments[-1])
         return covariances[:-2, :-2], covariances[:-2, -2]
 
 
-def measure_agreement(
+def compute_moments(
     members: Members, gold: Sequence[Concepts], concepts: Concepts, rows: range
-) -> Agreement:
-    readers = [_Reader(member.scores or member.labels, concepts) for member in members]
-    readers.append(_Reader(gold, concepts))
-    products = np.zeros((len(readers) + 1, len(readers) + 1))
+) -> Moments:
+    vectors = [_AlignedScores(member.scores or member.labels, concepts) for member in members]
+    vectors.append(_AlignedScores(gold, concepts))
+    products = np.zeros((len(vectors) + 1, len(vectors) + 1))
     for block in _blocks(rows):
         stack = np.ones((len(products), len(gold[block]) * len(concepts)))
-        for at, read in enumerate(readers):
-            stack[at] = read[block].ravel()
+        for row, vector in enumerate(vectors):
+            stack[row] = vector[block].ravel()
         products += stack @ stack.T
-    return Agreement(products)
+    return Moments(products)
 
 
-def normalised(weights: Sequence[float] | Shares) -> Shares:
+def normalised(weights: Sequence[float] | Mix) -> Mix:
     return np.asarray(weights, dtype=np.float64) / float(np.sum(weights))
 
 
-class _Reader:
-    """Rows on the common columns. A concept that a member lacks scores 0, and a bare label 1."""
+class _AlignedScores:
+    """Scores or labels on the given columns. A missing concept scores 0, and a label scores 1."""
 
     def __init__(self, source: ConceptScores | Sequence[Concepts], concepts: Concepts) -> None:
         self._source = source
         self._concepts = concepts
         self._column_of = {cui: column for column, cui in enumerate(concepts)}
         own = source.concepts if isinstance(source, ConceptScores) else ()
-        self._places = np.array([self._column_of[cui] for cui in own], dtype=int)
+        self._columns = np.array([self._column_of[cui] for cui in own], dtype=int)
 
     def __getitem__(self, block: slice) -> NDArray[np.float32]:
         source = self._source
@@ -123,7 +125,7 @@ class _Reader:
             if source.concepts == self._concepts:
                 return scores
             values = np.zeros((len(scores), len(self._concepts)), dtype=np.float32)
-            values[:, self._places] = scores
+            values[:, self._columns] = scores
             return values
         values = np.zeros((len(source[block]), len(self._concepts)), dtype=np.float32)
         for row, label in zip(values, source[block], strict=True):
@@ -132,6 +134,6 @@ class _Reader:
 
 
 def _blocks(rows: range) -> Iterator[slice]:
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        some = rows[start : start + _ROWS_AT_ONCE]
-        yield slice(some.start, some.stop, some.step)
+    for start in range(0, len(rows), _BLOCK_ROWS):
+        block = rows[start : start + _BLOCK_ROWS]
+        yield slice(block.start, block.stop, block.step)

@@ -10,10 +10,10 @@ from pydantic import NonNegativeFloat, field_validator
 from clefkit.api import ConceptScores, Context, ScoreEnsembler, TrainingData, UsageError
 from clefkit_plugins.ensemblers.concepts.blend import (
     Members,
-    Shares,
+    Mix,
     blend,
     common_columns,
-    measure_agreement,
+    compute_moments,
     normalised,
 )
 
@@ -21,20 +21,20 @@ _MODEL = "weights.json"
 
 
 class WeightedMean(ScoreEnsembler):
-    """Stores a weight for each member, and merges by them. Subclasses choose the weights."""
+    """Merges scores by a saved weight for each member. Subclasses choose the weights."""
 
     decide: Literal["threshold", "per-label", "top-k", "expected-f1"] = "expected-f1"
 
-    def keep(
-        self, weights: Shares, data: TrainingData, members: Members, folder: Path, context: Context
+    def _save_weights(
+        self, weights: Mix, data: TrainingData, members: Members, folder: Path, context: Context
     ) -> str:
-        """Store the weights, and return them in words."""
+        """Save and record the weights. Return them as text, such as "0.7 cnn + 0.3 knn"."""
         model = {"weights": weights.tolist(), "concepts": common_columns(members, data.concepts)}
         (folder / _MODEL).write_text(json.dumps(model), encoding="ascii")
         pairs = zip(members, weights, strict=True)
-        words = " + ".join(f"{weight:.2g} {member.name}" for member, weight in pairs if weight)
-        context.record(mix=words, member_weights=weights.tolist())
-        return words
+        summary = " + ".join(f"{weight:.2g} {member.name}" for member, weight in pairs if weight)
+        context.record(mix=summary, member_weights=weights.tolist())
+        return summary
 
     def merge(self, members: Members, folder: Path, context: Context) -> ConceptScores:
         model = json.loads((folder / _MODEL).read_bytes())
@@ -49,7 +49,7 @@ class WeightedMean(ScoreEnsembler):
 
 
 class Mean(WeightedMean):
-    """Averages the members' scores, with weights learned on the tune split, and then decides."""
+    """Averages the members' scores with weights learned on tune, then applies a decision rule."""
 
     name = "mean"
 
@@ -58,13 +58,13 @@ class Mean(WeightedMean):
 
     @field_validator("weighting", mode="before")
     @classmethod
-    def _read_list(cls, typed: Any) -> Any:
-        is_list = isinstance(typed, str) and typed not in ("learned", "equal")
-        return typed.split(",") if is_list else typed
+    def _split_commas(cls, value: Any) -> Any:
+        is_list = isinstance(value, str) and value not in ("learned", "equal")
+        return value.split(",") if is_list else value
 
     @field_validator("weighting")
     @classmethod
-    def _need_some_weight(cls, weighting: Any) -> Any:
+    def _check_not_all_zero(cls, weighting: Any) -> Any:
         if not any(weighting):
             raise ValueError("give some member a weight above 0")
         return weighting
@@ -81,9 +81,10 @@ class Mean(WeightedMean):
         if self.weighting == "learned":
             gold = [example.concepts for example in data.tune]
             concepts = common_columns(members, data.concepts)
-            weights = measure_agreement(members, gold, concepts, range(len(gold))).best_weights()
+            weights = compute_moments(members, gold, concepts, range(len(gold))).best_weights()
+        elif self.weighting == "equal":
+            weights = normalised([1] * len(members))
         else:
-            weights = normalised(
-                [1] * len(members) if self.weighting == "equal" else self.weighting
-            )
-        context.note(f"{self.name}: {self.keep(weights, data, members, folder, context)}")
+            weights = normalised(self.weighting)
+        summary = self._save_weights(weights, data, members, folder, context)
+        context.note(f"{self.name}: {summary}")

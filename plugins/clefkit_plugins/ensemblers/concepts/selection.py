@@ -17,25 +17,25 @@ from clefkit.api import (
     f1_from_counts,
 )
 from clefkit_plugins.ensemblers.concepts.blend import (
-    Agreement,
     Members,
-    Shares,
+    Mix,
+    Moments,
     blend,
     common_columns,
-    measure_agreement,
+    compute_moments,
     normalised,
 )
 from clefkit_plugins.ensemblers.concepts.mean import WeightedMean
 
 _FOLDS = 5
 
-# The first of each list is the one to beat. So few candidates cannot fit the tune split's noise.
+# The first candidate of each list is the default. The lists are short to avoid overfitting tune.
 _RULES = ("expected-f1", "threshold", "per-label", "top-k")
-_MIXES: Mapping[str, Callable[[Agreement], Shares]] = {
-    "learned weights": Agreement.best_weights,
-    "equal weights": lambda seen: normalised([1] * seen.members),
-    "the best team": lambda seen: seen.best_team(most=seen.members),
-    "the best member": lambda seen: seen.best_team(most=1),
+_MIXES: Mapping[str, Callable[[Moments], Mix]] = {
+    "learned weights": Moments.best_weights,
+    "equal weights": lambda moments: normalised([1] * moments.members),
+    "the best team": lambda moments: moments.greedy_subset(moments.members),
+    "the best member": lambda moments: moments.greedy_subset(limit=1),
 }
 
 
@@ -55,73 +55,74 @@ class Select(WeightedMean):
                 "Raise split.tune, or use the ensembler mean."
             )
         concepts = common_columns(members, data.concepts)
-        parts = [measure_agreement(members, gold, concepts, rows) for rows in _folds(len(gold))]
-        # Not this plugin's own rule: changing that must not change the fit.
+        parts = [compute_moments(members, gold, concepts, rows) for rows in _folds(len(gold))]
+        # A fixed rule, because the option `decide` must not affect the fit.
         rule = DecisionRule(decide="expected-f1")
         f1 = {name: np.empty(len(gold)) for name in _MIXES}
         with context.progress("select: trying mixes", _FOLDS * len(_MIXES)) as advance:
-            for at, held in enumerate(_folds(len(gold))):
-                seen = Agreement.joined(parts[:at] + parts[at + 1 :])
+            for fold, held_out in enumerate(_folds(len(gold))):
+                moments = Moments.pooled(parts[:fold] + parts[fold + 1 :])
                 for name, mix in _MIXES.items():
-                    scores = blend(members, mix(seen), concepts)
-                    f1[name][held] = _held_out_f1(rule, scores, gold, held)
+                    scores = blend(members, mix(moments), concepts)
+                    f1[name][held_out] = _held_out_f1(rule, scores, gold, held_out)
                     advance(1)
         chosen = clear_winner(f1)
-        words = self.keep(_MIXES[chosen](Agreement.joined(parts)), data, members, folder, context)
+        weights = _MIXES[chosen](Moments.pooled(parts))
+        summary = self._save_weights(weights, data, members, folder, context)
         context.record(chosen=chosen, cross_validated=_means(f1))
         tried = ", ".join(f"{name} {mean:.4f}" for name, mean in _means(f1).items())
         context.note(f"select: cross-validated F1 on tune: {tried}")
-        context.note(f"select: chose {chosen}: {words}")
+        context.note(f"select: chose {chosen}: {summary}")
 
     def tune(self, scores: ConceptScores, gold: Sequence[Concepts]) -> Mapping[str, Any]:
         if self.decide != "auto":
             return super().tune(scores, gold)
         f1 = {name: np.empty(len(gold)) for name in _RULES}
-        for held in _folds(len(gold)):
+        for held_out in _folds(len(gold)):
             for name in _RULES:
-                f1[name][held] = _held_out_f1(self._under(name), scores, gold, held)
+                f1[name][held_out] = _held_out_f1(self._with_rule(name), scores, gold, held_out)
         chosen = clear_winner(f1)
-        tuned = self._under(chosen).tune(scores, gold)
+        tuned = self._with_rule(chosen).tune(scores, gold)
         return {"decide": chosen, **tuned, "cross_validated": _means(f1)}
 
     def assign(self, scores: ConceptScores, tuned: Mapping[str, Any]) -> Iterable[Concepts]:
         if self.decide != "auto":
             return super().assign(scores, tuned)
-        return self._under(tuned["decide"]).assign(scores, tuned)
+        return self._with_rule(tuned["decide"]).assign(scores, tuned)
 
-    def _under(self, rule: str) -> DecisionRule:
+    def _with_rule(self, rule: str) -> DecisionRule:
         return self.model_copy(update={"decide": rule})
 
 
 def clear_winner(f1: Mapping[str, NDArray[np.float64]]) -> str:
     """Return the first candidate, unless another beats it by more than a paired standard error."""
-    usual = next(iter(f1.values()))
+    default = next(iter(f1.values()))
 
-    def sure_gain(name: str) -> float:
-        gains = f1[name] - usual
+    def gain_lower_bound(name: str) -> float:
+        gains = f1[name] - default
         return float(gains.mean() - gains.std(ddof=1) / np.sqrt(len(gains)))
 
-    return max(f1, key=sure_gain)
+    return max(f1, key=gain_lower_bound)
 
 
 def _folds(images: int) -> list[range]:
-    # Dealt out in turn, since neighbouring IDs often come from one article or modality.
+    # Interleaved, because neighbouring IDs often come from the same article or modality.
     return [range(first, images, _FOLDS) for first in range(_FOLDS)]
 
 
 def _held_out_f1(
-    rule: DecisionRule, scores: ConceptScores, gold: Sequence[Concepts], held: range
+    rule: DecisionRule, scores: ConceptScores, gold: Sequence[Concepts], held_out: range
 ) -> NDArray[np.float64]:
-    """Tune the rule on the other images, and return its F1 on each of these."""
+    """Tune the rule on the other rows, and return its F1 on each held-out image."""
 
     def part(rows: Sequence[int]) -> ConceptScores:
         return ConceptScores(concepts=scores.concepts, values=scores.values[list(rows)])
 
-    rest = [row for row in range(len(gold)) if row not in held]
-    labels = rule.assign(part(held), rule.tune(part(rest), [gold[row] for row in rest]))
+    rest = [row for row in range(len(gold)) if row not in held_out]
+    labels = rule.assign(part(held_out), rule.tune(part(rest), [gold[row] for row in rest]))
     counts = [
         (len(set(label).intersection(gold[row])), len(label), len(gold[row]))
-        for label, row in zip(labels, held, strict=True)
+        for label, row in zip(labels, held_out, strict=True)
     ]
     return f1_from_counts(*np.transpose(counts))
 

@@ -1,4 +1,4 @@
-"""The voting rules of Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, 4.1."""
+"""Voting rules: Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 4.1."""
 
 from abc import abstractmethod
 from collections import Counter
