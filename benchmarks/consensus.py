@@ -1,4 +1,4 @@
-"""Times the choice by ROUGE-1 from pools of 100 real captions: consensus.py CAPTIONS.csv"""
+"""Times consensus by ROUGE-1 on pools of 100 real captions. Usage: consensus.py CAPTIONS.csv"""
 
 import csv
 import random
@@ -17,10 +17,10 @@ IMAGES, POOL, FULL_SIZE = 500, 100, 19_000
 def main(table: Path, cache: Path) -> None:
     with table.open(encoding="utf-8", newline="") as file:
         captions = [row[1] for row in csv.reader(file)][1:]
-    chance = random.Random(0)
-    offers = [chance.sample(captions, POOL) for _ in range(IMAGES)]
+    rng = random.Random(0)
+    pools = [rng.sample(captions, POOL) for _ in range(IMAGES)]
     images = [ImageFile(id=str(number), path=Path(), digest="") for number in range(IMAGES)]
-    members = [Predictions(images=images, labels=[one[0] for one in offers], candidates=offers)]
+    members = [Predictions(images=images, labels=[one[0] for one in pools], candidates=pools)]
 
     def work(folder: Path, context: Context) -> None:
         for splices in (0, 2):
@@ -28,10 +28,10 @@ def main(table: Path, cache: Path) -> None:
             plugin.fit(TrainingData(train=[], tune=[]), members, folder, context)
             started = time.process_time()
             list(plugin.combine(members, folder, context))
-            each = (time.process_time() - started) / IMAGES
+            seconds = (time.process_time() - started) / IMAGES
             print(
-                f"splices={splices}: {each * 1000:.1f} ms of CPU for an image, "
-                f"so {each * FULL_SIZE:.0f} s for {FULL_SIZE:,}"
+                f"splices={splices}: {seconds * 1000:.1f} ms of CPU for an image, "
+                f"so {seconds * FULL_SIZE:.0f} s for {FULL_SIZE:,}"
             )
 
     StepCache(cache, Reporter()).run("benchmark", {}, work)

@@ -1,1 +1,1 @@
-"""The bundled plugins. They reach the core through entry points, as a stranger's do."""
+"""The bundled plugins. The core finds them through entry points, like third-party plugins."""

@@ -1,16 +1,10 @@
-"""Runs `consensus` on captions that are given, with no build."""
+"""Runs `consensus` on given captions, without a build."""
 
 import random
 from pathlib import Path
 
 from clefkit import registry
-from clefkit.api import (
-    Example,
-    ImageFile,
-    Predictions,
-    Reporter,
-    TrainingData,
-)
+from clefkit.api import Example, ImageFile, Predictions, Reporter, TrainingData
 from clefkit.store.steps import StepCache
 
 WORDS = ["ct", "of", "the", "chest", "mass", "left", "lung", "shows", "3", "cm"]
@@ -20,21 +14,22 @@ def image(number):
     return ImageFile(id=f"i{number}", path=Path(), digest=str(number))
 
 
-def sentence(chance):
-    return " ".join(chance.choices(WORDS, k=chance.randint(2, 9)))
+def sentence(rng):
+    return " ".join(rng.choices(WORDS, k=rng.randint(2, 9)))
 
 
 def random_members(seed, sizes, images=8):
-    chance = random.Random(seed)
-    return [[[sentence(chance) for _ in range(size)] for _ in range(images)] for size in sizes]
+    rng = random.Random(seed)
+    return [[[sentence(rng) for _ in range(size)] for _ in range(images)] for size in sizes]
 
 
 CORPUS = random_members(0, [30])[0][0]
 
 
 def choose(options, *members, gold=None):
-    """Return the choices and the fit's facts. A member is each image's candidates, or label."""
-    plugin = registry.create("ensembler", f"consensus:{options}{',tune_for=none' * (not gold)}")
+    """Return the choices and the fit's facts. A member lists candidates or a label by image."""
+    spec = f"consensus:{options}" if gold else f"consensus:{options},tune_for=none"
+    plugin = registry.create("ensembler", spec)
     images = [image(number) for number in range(len(members[0]))]
     given = [
         Predictions(images=images, labels=one)
@@ -51,5 +46,5 @@ def choose(options, *members, gold=None):
         plugin.fit(data, given, folder, context)
         context.record(chosen=list(plugin.combine(given, folder, context)))
 
-    facts = StepCache(Path("cache"), Reporter()).run("fit", {"of": [options, members, gold]}, work)
-    return facts.facts["chosen"], facts.facts
+    step = StepCache(Path("cache"), Reporter()).run("fit", {"of": [options, members, gold]}, work)
+    return step.facts["chosen"], step.facts

@@ -45,7 +45,7 @@ def _model_of(family, size):
         return hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=size, **shape, **ends))
     if family == "t5":
         shape = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
-        size += 4  # The real one has rows to spare too.
+        size += 4  # Real T5 also has more embedding rows than tokens.
         config = hf.T5Config(vocab_size=size, decoder_start_token_id=0, dropout_rate=0.0, **shape)
         return hf.T5ForConditionalGeneration(config)
     half = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}

@@ -1,4 +1,4 @@
-"""Removes the two commonest faults of generated captions, by rule."""
+"""Rules for the two commonest faults of generated captions: repeats and cut-off endings."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,13 +17,11 @@ class Dedupe(PostProcessor):
     """Keep a last sentence that has no full stop. A caption's only sentence is always kept."""
 
     def revise(self, drafts: Predictions[str], folder: Path, context: Context) -> Iterable[str]:
-        return map(self._tidied, drafts.labels)
-
-    def _tidied(self, caption: str) -> str:
-        sentences = split_sentences(caption)
-        if len(sentences) > 1 and not self.keep_tail and not is_finished(sentences[-1]):
-            sentences.pop()
-        first: dict[str, str] = {}
-        for sentence in sentences:
-            first.setdefault(sentence.casefold().rstrip(".!? "), sentence)
-        return " ".join(first.values())
+        for caption in drafts.labels:
+            sentences = split_sentences(caption)
+            if len(sentences) > 1 and not self.keep_tail and not is_finished(sentences[-1]):
+                sentences.pop()
+            distinct: dict[str, str] = {}
+            for sentence in sentences:
+                distinct.setdefault(sentence.casefold().rstrip(".!? "), sentence)
+            yield " ".join(distinct.values())

@@ -1,4 +1,4 @@
-"""The denoiser: Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, 3.2.3."""
+"""The denoiser: Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 3.2.3."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,10 +7,11 @@ from typing import Self
 from pydantic import model_validator
 
 from clefkit.api import Context, PostProcessor, Predictions, TrainingData
-from clefkit_plugins.seq2seq.plugin import Rewriting, Source
+from clefkit_plugins.seq2seq.options import Source
+from clefkit_plugins.seq2seq.plugin import Seq2SeqPlugin
 
 
-class Denoiser(Rewriting, PostProcessor):
+class Denoiser(Seq2SeqPlugin, PostProcessor):
     """A sequence-to-sequence model, trained to turn each draft into its reference caption."""
 
     name = "denoiser"
@@ -19,10 +20,10 @@ class Denoiser(Rewriting, PostProcessor):
     def fit(
         self, data: TrainingData, drafts: Predictions[str], folder: Path, context: Context
     ) -> None:
-        self._learn(data, _sources(drafts.of([*data.train, *data.tune])), folder, context)
+        self._train(data, _sources(drafts.of([*data.train, *data.tune])), folder, context)
 
     def revise(self, drafts: Predictions[str], folder: Path, context: Context) -> Iterable[str]:
-        return self._write(_sources(drafts), folder, context)
+        return self._generate(_sources(drafts), folder, context)
 
 
 class Bart(Denoiser):

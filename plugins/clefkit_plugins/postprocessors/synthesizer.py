@@ -1,7 +1,7 @@
-"""Rewrites a draft in the light of similar images' captions and a tagger's concepts."""
+"""Rewrites a draft, given the captions of similar images and a tagger's concepts as hints."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -19,20 +19,21 @@ from clefkit.api import (
     TrainingData,
     Weights,
 )
-from clefkit_plugins.seq2seq.plugin import Rewriting, Source
+from clefkit_plugins.seq2seq.options import Source
+from clefkit_plugins.seq2seq.plugin import Seq2SeqPlugin
 from clefkit_plugins.text.concept_names import concept_names
 
 _HINTS = "hints.json"
 
 
-class Synthesizer(Rewriting, PostProcessor):
+class Synthesizer(Seq2SeqPlugin, PostProcessor):
     """Writes a caption from a draft, neighbours' captions and the names of predicted concepts."""
 
     name = "synthesizer"
     tasks = ("captions",)
 
     concepts: FinishedRun | None = None
-    """@RUN: read the names of the concepts that this tagger predicts. Keep that run."""
+    """@RUN: read the names of this tagger's predicted concepts. Prediction needs that run too."""
     neighbours: int = Field(default=3, ge=0)
     """Read the captions of this many of the most similar training images."""
     backbone: str = "facebook/dinov2-small"
@@ -40,7 +41,7 @@ class Synthesizer(Rewriting, PostProcessor):
     backbone_weights: Literal["auto"] | Weights = Field(default="auto", union_mode="left_to_right")
     """As `weights`, for the backbone; `auto` follows `weights`, unless that is a path."""
     image_size: Annotated[int, Field(ge=16)] | Literal["auto"] = "auto"
-    """The side of the square to which images are scaled; `auto` is the backbone's own."""
+    """Scale images to a square of this many pixels a side; `auto` is the backbone's own size."""
     encoder: FinishedRun | None = None
     """@RUN: take that run's trained backbone, in place of the three options above."""
 
@@ -49,7 +50,7 @@ class Synthesizer(Rewriting, PostProcessor):
     @model_validator(mode="after")
     def _check_hints(self) -> Self:
         if self.concepts is None and not self.neighbours:
-            raise ValueError("with neighbours=0 it needs concepts=@RUN; or else use denoiser")
+            raise ValueError("neighbours=0 needs concepts=@RUN; for no hints at all, use denoiser")
         return self
 
     def models(self) -> list[str]:
@@ -74,33 +75,33 @@ class Synthesizer(Rewriting, PostProcessor):
         from clefkit_plugins.retrieval.neighbours import store_images
 
         drafts = drafts.of([*data.train, *data.tune])
-        names: Mapping[str, str] = {}
+        names: dict[str, str] = {}
         tags: Sequence[Concepts] = ()
         if (tagger := self.concepts) is not None:
             predict = tagger.predict if self.drafts == "in-sample" else tagger.predict_unseen
             names, tags = concept_names(tagger, context), predict(drafts.images).labels
-        known = [one for one in data.train if one.caption.strip()] if self.neighbours else []
+        indexed = [one for one in data.train if one.caption.strip()] if self.neighbours else []
         if self.neighbours and self.encoder is not None and self.drafts == "cross-fitted":
             context.warn(
-                f"encoder={self.encoder} is not cross-fitted. If it was fine-tuned on these "
-                "images, their neighbours are better than a new image's, and are trusted too much."
+                f"encoder={self.encoder} is not cross-fitted. If it was fine-tuned on the training "
+                "images, their neighbours are too good, and the model learns to overtrust them."
             )
         if self.neighbours:
-            store_images(self._backbone, "mean", known, folder, context)
-        hints = {"names": dict(names), "captions": [one.caption for one in known]}
+            store_images(self._backbone, "mean", indexed, folder, context)
+        hints = {"names": names, "captions": [example.caption for example in indexed]}
         (folder / _HINTS).write_text(json.dumps(hints))
-        self._learn(data, self._sources(drafts, tags, folder, context), folder, context)
+        self._train(data, self._sources(drafts, tags, folder, context), folder, context)
 
     def revise(self, drafts: Predictions[str], folder: Path, context: Context) -> Iterable[str]:
         tags = self.concepts.predict(drafts.images).labels if self.concepts else ()
-        return self._write(self._sources(drafts, tags, folder, context), folder, context)
+        return self._generate(self._sources(drafts, tags, folder, context), folder, context)
 
     @property
     def _backbone(self) -> BackboneOptions:
-        followed = "required" if isinstance(self.weights, Path) else self.weights
+        auto = "required" if isinstance(self.weights, Path) else self.weights
         return BackboneOptions(
             backbone=self.backbone,
-            weights=followed if self.backbone_weights == "auto" else self.backbone_weights,
+            weights=auto if self.backbone_weights == "auto" else self.backbone_weights,
             image_size=self.image_size,
             encoder=self.encoder,
         )
@@ -117,7 +118,7 @@ class Synthesizer(Rewriting, PostProcessor):
             hints[row].append("concepts: " + "; ".join(names[cui] for cui in cuis if cui in names))
         if self.neighbours:
             found = find_neighbours("mean", drafts.images, self.neighbours, folder, context)
-            for own, nearest in zip(hints, found, strict=True):
-                own += [f"similar: {captions[at]}" for at in nearest.positions]
+            for image_hints, nearest in zip(hints, found, strict=True):
+                image_hints += [f"similar: {captions[at]}" for at in nearest.positions]
         rows = zip(drafts.labels, hints, strict=True)
-        return [Source((f"draft: {draft}",), tuple(own)) for draft, own in rows]
+        return [Source((f"draft: {draft}",), tuple(image_hints)) for draft, image_hints in rows]

@@ -1,4 +1,4 @@
-"""A sequence-to-sequence model that writes a caption from a text, such as a draft of it."""
+"""A sequence-to-sequence model that writes a caption from a text, such as a draft caption."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -12,17 +12,17 @@ from torch.nn import functional
 
 from clefkit.api import Reporter, UsageError
 from clefkit_plugins.generation.search import Step, VocabularyInfo, sample, search
-from clefkit_plugins.seq2seq.plugin import Rewriting, Source
+from clefkit_plugins.seq2seq.options import Seq2SeqOptions, Source
 from clefkit_plugins.text.models import TextModel
 
-Rows = Sequence[Sequence[int]]
+TokenRows = Sequence[Sequence[int]]
 
 _FOLDER = "rewriter"
-_CAPTIONS_AT_ONCE = 96
+_HYPOTHESES_PER_BATCH = 96
 
 
-class Rewriter(nn.Module):
-    def __init__(self, options: Rewriting, text: TextModel) -> None:
+class Seq2Seq(nn.Module):
+    def __init__(self, options: Seq2SeqOptions, text: TextModel) -> None:
         super().__init__()
         self.options = options
         self.tokenizer = text.tokenizer
@@ -35,68 +35,68 @@ class Rewriter(nn.Module):
         self._check_lengths()
 
     @classmethod
-    def load(cls, options: Rewriting, folder: Path) -> Self:
+    def load(cls, options: Seq2SeqOptions, folder: Path) -> Self:
         return cls(options, TextModel.load(folder / _FOLDER))
 
     def save(self, folder: Path) -> None:
         self._text.save(folder / _FOLDER)
 
-    def read(self, sources: Sequence[Source], reporter: Reporter) -> list[list[int]]:
-        """Return the sources' tokens, and warn if the model will miss drafts or most hints."""
-        most, encode = self.options.source_tokens, self.tokenizer.encode
-        room = most - len(self.tokenizer.frame([], most))
-        rows, cut, crowded = [], 0, 0
+    def tokenize(self, sources: Sequence[Source], reporter: Reporter) -> list[list[int]]:
+        """Return each source's token IDs. Warn if drafts, or most hints, are truncated."""
+        limit, encode = self.options.source_tokens, self.tokenizer.encode
+        budget = limit - len(self.tokenizer.frame([], limit))
+        rows, drafts_cut, hints_halved = [], 0, 0
         for source in sources:
             drafts = [encode(draft) for draft in source.drafts]
-            cut += sum(map(len, drafts)) > room
-            row = _fitted(drafts, room)
+            drafts_cut += sum(map(len, drafts)) > budget
+            row = _join_truncated(drafts, budget)
             hints = [encode(hint) for hint in source.hints]
-            crowded += sum(map(len, hints)) > 2 * (room - len(row))
-            rows.append(row + _fitted(hints, room - len(row)))
-        if 2 * crowded > len(rows):
+            hints_halved += sum(map(len, hints)) > 2 * (budget - len(row))
+            rows.append(row + _join_truncated(hints, budget - len(row)))
+        if 2 * hints_halved > len(rows):
             reporter.warn(
-                f"For most images, source_tokens={most} leaves room for less than half of the "
+                f"For most images, source_tokens={limit} leaves room for less than half of the "
                 "concepts and similar captions. Raise it, or lower neighbours."
             )
-        if cut:
+        if drafts_cut:
             reporter.warn(
-                f"The drafts of {cut:,} of {len(rows):,} images are longer than "
-                f"source_tokens={most}, and their ends are not read."
+                f"The drafts of {drafts_cut:,} of {len(rows):,} images are longer than "
+                f"source_tokens={limit}, and are truncated."
             )
         return rows
 
-    def log_likelihood(self, sources: Rows, targets: Rows) -> Tensor:
+    def log_likelihood(self, sources: TokenRows, targets: TokenRows) -> Tensor:
         """Return the log-probability of each target, given its source."""
-        tokens, _ = self._padded([[*self._prompt, *target[:-1]] for target in targets])
-        wanted, real = self._padded(targets)
-        output = self.model(**self._encoded(sources), decoder_input_ids=tokens, use_cache=False)
+        inputs, _ = self._pad([[*self._prompt, *target[:-1]] for target in targets])
+        labels, mask = self._pad(targets)
+        output = self.model(**self._encode(sources), decoder_input_ids=inputs, use_cache=False)
         logits = output.logits[:, len(self._prompt) - 1 :].float()
-        losses = functional.cross_entropy(logits.flatten(0, 1), wanted.flatten(), reduction="none")
-        return -(losses.view_as(wanted) * real).sum(dim=1)
+        losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        return -(losses.view_as(labels) * mask).sum(dim=1)
 
     @torch.no_grad()
-    def write(self, sources: Sequence[Source], reporter: Reporter) -> Iterator[str]:
-        """Yield a caption for each source. Those that are alike, as drafts often are, share one."""
-        tokens = dict(zip(sources, self.read(sources, reporter), strict=True))
+    def generate(self, sources: Sequence[Source], reporter: Reporter) -> Iterator[str]:
+        """Yield a caption for each source. Equal sources, which are common, are decoded once."""
+        tokens = dict(zip(sources, self.tokenize(sources, reporter), strict=True))
         distinct, options = list(tokens), self.options
-        size = max(1, _CAPTIONS_AT_ONCE // (1 if options.samples else options.beams))
-        written: dict[Source, str] = {}
+        batch_size = max(1, _HYPOTHESES_PER_BATCH // (1 if options.samples else options.beams))
+        captions: dict[Source, str] = {}
         for source in sources:
-            if source not in written:
-                batch = distinct[len(written) : len(written) + size]
-                step = self.stepper([tokens[one] for one in batch])
+            if source not in captions:
+                batch = distinct[len(captions) : len(captions) + batch_size]
+                step = self.decoder_step([tokens[one] for one in batch])
                 if options.samples:
-                    seeds = [[_seed(options.seed, one)] for one in batch]
-                    found = sample(step, seeds, self._symbols, options)
+                    seeds = [[_sampling_seed(options.seed, one)] for one in batch]
+                    hypotheses = sample(step, seeds, self._vocabulary, options)
                 else:
-                    found = search(step, len(batch), self._symbols, options)
-                captions = (self.tokenizer.decode(best.tokens) for best, *_ in found)
-                written.update(zip(batch, captions, strict=True))
-            yield written[source]
+                    hypotheses = search(step, len(batch), self._vocabulary, options)
+                texts = (self.tokenizer.decode(best.tokens) for best, *_ in hypotheses)
+                captions.update(zip(batch, texts, strict=True))
+            yield captions[source]
 
-    def stepper(self, sources: Rows) -> Step:
-        """Return a function that gives the logits of one token at a time."""
-        encoded, cache = self._encoded(sources), None
+    def decoder_step(self, sources: TokenRows) -> Step:
+        """Encode the sources, and return a function that gives the next token's logits."""
+        encoded, cache = self._encode(sources), None
         memory, mask = encoded["encoder_outputs"][0], encoded["attention_mask"]
         keyword = self._text.cache_keyword
 
@@ -121,17 +121,17 @@ class Rewriter(nn.Module):
         return step
 
     @cached_property
-    def _symbols(self) -> VocabularyInfo:
+    def _vocabulary(self) -> VocabularyInfo:
         return self._text.symbols().to(self.model.device)
 
-    def _encoded(self, sources: Rows) -> dict[str, Any]:
+    def _encode(self, sources: TokenRows) -> dict[str, Any]:
         framed = [self.tokenizer.frame(source, self.options.source_tokens) for source in sources]
-        tokens, real = self._padded(framed)
-        memory = self.model.get_encoder()(input_ids=tokens, attention_mask=real).last_hidden_state
-        return {"encoder_outputs": (memory,), "attention_mask": real}
+        tokens, mask = self._pad(framed)
+        memory = self.model.get_encoder()(input_ids=tokens, attention_mask=mask).last_hidden_state
+        return {"encoder_outputs": (memory,), "attention_mask": mask}
 
-    def _padded(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Return rows of one length, and which of their places are not padding."""
+    def _pad(self, rows: TokenRows) -> tuple[Tensor, Tensor]:
+        """Return the rows padded to one length, and their attention mask."""
         width, device = max(map(len, rows)), self.model.device
         tokens = [[*row, *[self.tokenizer.pad_id] * (width - len(row))] for row in rows]
         lengths = torch.tensor([[len(row)] for row in rows], device=device)
@@ -139,21 +139,21 @@ class Rewriter(nn.Module):
 
     def _check_lengths(self) -> None:
         if not (positions := getattr(self.model.config, "max_position_embeddings", None)):
-            return  # T5's positions are relative.
-        most = positions - len(self._prompt)
+            return  # T5's positions are relative, so it has no limit.
+        limit = positions - len(self._prompt)
         for option in ("source_tokens", "train_tokens", "max_tokens"):
-            if (tokens := getattr(self.options, option)) > most:
-                raise UsageError(f"{option}={tokens}, but this model takes {most} at most.")
+            if (tokens := getattr(self.options, option)) > limit:
+                raise UsageError(f"{option}={tokens}, but this model takes {limit} at most.")
 
 
-def _fitted(parts: Rows, room: int) -> list[int]:
-    """Join the parts. If they lack room, cut the longest, so that none crowds out the others."""
-    most = room
-    while sum(min(len(part), most) for part in parts) > room:
-        most -= 1
-    return [token for part in parts for token in part[:most]]
+def _join_truncated(parts: TokenRows, budget: int) -> list[int]:
+    """Join the parts within `budget` tokens, cutting the longest so none displaces the others."""
+    cap = budget
+    while sum(min(len(part), cap) for part in parts) > budget:
+        cap -= 1
+    return [token for part in parts for token in part[:cap]]
 
 
-def _seed(seed: int, source: Source) -> int:
-    """Seed by the text, so that a sample depends on no other, nor on their order."""
+def _sampling_seed(seed: int, source: Source) -> int:
+    """Seed by the text, so that a sample does not depend on the other sources or their order."""
     return random.Random(repr((seed, *source.drafts, *source.hints))).getrandbits(63)

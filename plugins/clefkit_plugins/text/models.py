@@ -1,4 +1,4 @@
-"""A transformers text model with its tokenizer: fetched once, then kept in a folder."""
+"""A transformers text model with its tokenizer, downloaded once and cached in a folder."""
 
 import copy
 from collections.abc import Sequence
@@ -28,10 +28,10 @@ class TextModel:
         try:
             with quiet_transformers():
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-                kind = getattr(transformers, config.architectures[0])
-                model = _read(kind, str(folder), config, use_safetensors=True)
+                model_class = getattr(transformers, config.architectures[0])
+                model = _load(model_class, str(folder), config, use_safetensors=True)
             return cls(model, CaptionTokenizer.load(folder))
-        except Exception as error:  # Three libraries read these files, and raise many kinds.
+        except Exception as error:  # Three libraries read these files, each with its own errors.
             raise ClefkitError(
                 f"The text model in {folder} is damaged ({brief_cause(error)}). "
                 "Delete it and build again."
@@ -51,31 +51,26 @@ class TextModel:
                 self.model.resize_token_embeddings(len(self.tokenizer))
 
     @property
-    def banned_ids(self) -> list[int]:
-        """The outputs that decoding must never choose: padding, unknown words and the like."""
-        return self.tokenizer.banned_ids(self.model.get_input_embeddings().num_embeddings)
-
-    @property
     def cache_keyword(self) -> str:
-        """What the model calls its past keys and values, which transformers 5 has renamed."""
+        """The name of the model's key-value cache argument, which transformers 5 has renamed."""
         return "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
 
     def symbols(self) -> VocabularyInfo:
-        """Describe the vocabulary for `caption_search`."""
-        tokenizer, outputs = self.tokenizer, self.model.get_input_embeddings().num_embeddings
-        texts = (tokenizer.decode([token]) for token in range(outputs))
+        """Describe the vocabulary for beam search and sampling."""
+        tokenizer, size = self.tokenizer, self.model.get_input_embeddings().num_embeddings
+        texts = (tokenizer.decode([token]) for token in range(size))
         return VocabularyInfo.of(
-            texts, start=tokenizer.start_id, end=tokenizer.end_id, banned=self.banned_ids
+            texts, start=tokenizer.start_id, end=tokenizer.end_id, banned=tokenizer.banned_ids(size)
         )
 
 
 def fetch_text_model(
     auto_class: Any, name: str, weights: Weights, context: Context, **overrides: Any
 ) -> Path:
-    """Return a shared folder for `TextModel.load`, with a model such as `AutoModelForCausalLM`.
+    """Cache the model as an `auto_class`, and return the folder for `TextModel.load`.
 
-    `overrides` change its configuration. Only the tensors that they add may be missing from the
-    checkpoint, and those start random.
+    `overrides` change the configuration. Only the tensors that they add may be missing from the
+    checkpoint. Those tensors are initialised at random.
     """
     if not isinstance(weights, Path) and Path(name).is_dir():
         raise UsageError(f"Give the local model {name} as weights={name}, not by name.")
@@ -83,15 +78,15 @@ def fetch_text_model(
 
     def fetch(folder: Path, step: Context) -> None:
         with quiet_transformers(), torch.random.fork_rng(devices=[]):
-            plain, tokenizer = _describe(source)
-            config = copy.deepcopy(plain)
+            original, tokenizer = _config_and_tokenizer(source)
+            config = copy.deepcopy(original)
             config.update(overrides)
-            added = _tensors(auto_class, config, source) - _tensors(auto_class, plain, source)
+            added = _keys(auto_class, config, source) - _keys(auto_class, original, source)
             torch.manual_seed(0)
             model = pretrained_or_none(
-                name, weights, lambda: _read(auto_class, source, config, added), step
+                name, weights, lambda: _load(auto_class, source, config, added), step
             ) or auto_class.from_config(config, dtype=torch.float32)
-        # A checkpoint's own beams and forced tokens would fill in whatever a caller leaves unset.
+        # Otherwise the checkpoint's generation settings (beams, forced tokens) become defaults.
         model.generation_config = GenerationConfig()
         TextModel(model, tokenizer).save(folder)
 
@@ -99,31 +94,32 @@ def fetch_text_model(
     return context.shared("text-model", key, fetch)
 
 
-def _describe(source: str) -> tuple[Any, CaptionTokenizer]:
+def _config_and_tokenizer(source: str) -> tuple[Any, CaptionTokenizer]:
     with fetching_description(source):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        # Without the files, transformers makes up a tokenizer that knows next to nothing.
+        # Without the files, transformers silently builds a tokenizer with no real vocabulary.
         if len(set(tokenizer.get_vocab()) - set(tokenizer.get_added_vocab())) < 2:
             raise FileNotFoundError("it has no tokenizer files")
         return config, CaptionTokenizer.wrap(tokenizer)
 
 
-def _tensors(auto_class: Any, config: Any, source: str) -> frozenset[str]:
+def _keys(auto_class: Any, config: Any, source: str) -> frozenset[str]:
+    """Return the keys of the model's state dict, without allocating its weights."""
     try:
         with torch.device("meta"):
             return frozenset(auto_class.from_config(copy.deepcopy(config)).state_dict())
     except ValueError as error:
         raise UsageError(
-            f"'{source}' is a {config.model_type} model, which transformers cannot make into "
+            f"'{source}' is a {config.model_type} model, which transformers cannot load as "
             f"the {auto_class.__name__} that is needed here."
         ) from error
 
 
-def _read(
-    kind: Any, source: str, config: Any, added: frozenset[str] = frozenset(), **options: Any
+def _load(
+    cls: Any, source: str, config: Any, added: frozenset[str] = frozenset(), **options: Any
 ) -> Any:
-    model, report = kind.from_pretrained(
+    model, report = cls.from_pretrained(
         source, config=config, dtype=torch.float32, output_loading_info=True, **options
     )
     # The pooler is never used, and masked language models have none.

@@ -1,4 +1,4 @@
-"""For the plugins that start from a transformers model, beside or without a backbone."""
+"""Describes a transformers model for a plugin's `pretrained_models`."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from clefkit.api import FinishedRun, PretrainedModel, Weights
 def transformers_model(
     name: str, weights: Weights | FinishedRun, name_option: str, weights_option: str
 ) -> PretrainedModel:
-    """A folder of weights brings its own settings, so the name then plays no part."""
+    """A folder of weights holds its own configuration, so `name` is then ignored."""
     return PretrainedModel(
         name=None if isinstance(weights, Path) else name,
         weights=weights,

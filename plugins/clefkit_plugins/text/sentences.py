@@ -1,4 +1,4 @@
-"""Finds the sentences of a caption. In doubt it does not split, which loses no text."""
+"""Splits a caption into sentences. A doubtful boundary is not split, so no text is dropped."""
 
 import re
 from itertools import pairwise
@@ -12,13 +12,13 @@ _LABEL = re.compile(r"(fig|figure|case|patient)?\W*\d*[a-z]?\W*", re.IGNORECASE)
 
 
 def split_sentences(caption: str) -> list[str]:
-    """Split at the spaces between sentences. A label such as `Figure 2.` stays with the next."""
+    """Split at the spaces between sentences. A label such as `Figure 2.` joins the next one."""
     words = caption.split()
     cased = caption != caption.lower()
     sentences: list[str] = []
     start = 0
     for end, (word, following) in enumerate(pairwise(words), start=1):
-        if _parts(word, following, cased):
+        if _is_boundary(word, following, cased):
             sentence = " ".join(words[start:end])
             if not _LABEL.fullmatch(sentence):
                 sentences.append(sentence)
@@ -30,10 +30,10 @@ def is_finished(sentence: str) -> bool:
     return bool(_ENDING.search(sentence)) and not _NEVER_LAST.fullmatch(sentence.split()[-1])
 
 
-def _parts(word: str, following: str, cased: bool) -> bool:
+def _is_boundary(word: str, following: str, cased: bool) -> bool:
     if not is_finished(word):
         return False
     if _ABBREVIATION.fullmatch(word):
         return following[0].isupper()
-    # Where a caption uses capitals at all, a small letter shows an abbreviation not listed here.
+    # In a caption that has capitals, a lower-case word after a stop marks an unlisted abbreviation.
     return not (cased and following.islower() and following[0].isalpha())

@@ -1,4 +1,4 @@
-"""Puts back the spacing, case and accents that a BERT tokenizer throws away."""
+"""Restores the spacing, case and accents that a BERT tokenizer discards."""
 
 import re
 from collections import Counter, defaultdict
@@ -23,20 +23,20 @@ _SPACING = [
 
 
 def restore_spacing(text: str) -> str:
-    """Join punctuation that stands between spaces: `3 . 5` and `x - ray`."""
+    """Remove the spaces around punctuation, as in `3 . 5` and `x - ray`."""
     for pattern, replacement in _SPACING:
         text = pattern.sub(replacement, text)
     return text
 
 
-def learn_spellings(captions: Iterable[str], flatten: Callable[[str], str]) -> dict[str, str]:
-    """Return the commonest spelling of each word that `flatten` changes: `ct` to `CT`."""
+def learn_spellings(captions: Iterable[str], normalise: Callable[[str], str]) -> dict[str, str]:
+    """Map normalised words to their commonest spelling where that differs: `ct` to `CT`."""
     spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for caption in captions:
-        for word in _WORD.findall(_FIRST_WORD.sub(_without_opening_capital, caption)):
-            spellings[flatten(word)][word] += 1
-    commonest = {flat: counts.most_common(1)[0][0] for flat, counts in spellings.items()}
-    return {flat: word for flat, word in commonest.items() if flat != word}
+        for word in _WORD.findall(_FIRST_WORD.sub(_drop_if_capitalised, caption)):
+            spellings[normalise(word)][word] += 1
+    commonest = {key: counts.most_common(1)[0][0] for key, counts in spellings.items()}
+    return {key: word for key, word in commonest.items() if key != word}
 
 
 def restore_case(text: str, spellings: Mapping[str, str]) -> str:
@@ -47,6 +47,6 @@ def restore_case(text: str, spellings: Mapping[str, str]) -> str:
     )
 
 
-def _without_opening_capital(word: re.Match[str]) -> str:
-    """A capital that merely opens a sentence says nothing about the word."""
+def _drop_if_capitalised(word: re.Match[str]) -> str:
+    """Drop a capitalised first word: its capital says nothing about its usual spelling."""
     return "" if word[0].istitle() and word[0].isalpha() else word[0]

@@ -1,28 +1,28 @@
-"""A vocabulary of whole words that gives back case, digits, punctuation and spacing."""
+"""A word-level vocabulary that preserves case, digits, punctuation and spacing."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 START, END, UNKNOWN = range(3)
-_SYMBOLS = ("<start>", "<end>", "<unknown>")
+_SPECIAL_TOKENS = ("<start>", "<end>", "<unknown>")
 
-# A mark carries the spaces beside it, so `3.5`, `x-ray` and `mass (arrow)` come back as written.
+# A punctuation token includes the spaces beside it, so `3.5` and `mass (arrow)` decode as written.
 _TOKEN = re.compile(r"\w+| ?[^\w\s] ?")
 _WORD = re.compile(r"\w")
 
 
 class WordVocabulary:
-    def __init__(self, tokens: Sequence[str] = _SYMBOLS) -> None:
+    def __init__(self, tokens: Sequence[str] = _SPECIAL_TOKENS) -> None:
         self.tokens = list(tokens)
-        self._numbers = {token: number for number, token in enumerate(tokens)}
-        self._any_case = {token.lower(): self._numbers[token] for token in reversed(tokens)}
+        self._ids = {token: token_id for token_id, token in enumerate(tokens)}
+        self._uncased_ids = {token.lower(): self._ids[token] for token in reversed(tokens)}
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def extended(self, captions: Iterable[str], min_count: int) -> "WordVocabulary":
-        """Add the frequent tokens. A word's rare spellings count towards its commonest."""
+        """Add tokens seen `min_count` times. Rare casings count towards a word's commonest."""
         spellings: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
         counts = Counter(token for caption in captions for token in _split(caption))
         for token, count in counts.most_common():
@@ -38,13 +38,13 @@ class WordVocabulary:
 
     def encode(self, text: str) -> list[int]:
         return [
-            self._numbers.get(token, self._any_case.get(token.lower(), UNKNOWN))
+            self._ids.get(token, self._uncased_ids.get(token.lower(), UNKNOWN))
             for token in _split(text)
         ]
 
-    def decode(self, numbers: Iterable[int]) -> str:
+    def decode(self, ids: Iterable[int]) -> str:
         text = ""
-        for token in (self.tokens[number] for number in numbers if number > UNKNOWN):
+        for token in (self.tokens[token_id] for token_id in ids if token_id > UNKNOWN):
             text += f" {token}" if _WORD.match(text[-1:]) and _WORD.match(token) else token
         return " ".join(text.split())
 

@@ -1,4 +1,4 @@
-"""The ensembler `consensus`, held to a choice made pair by pair."""
+"""The ensembler `consensus`, compared with a brute-force choice that scores pair by pair."""
 
 import math
 from collections import Counter
@@ -8,12 +8,8 @@ import numpy as np
 import pytest
 
 from clefkit import registry
-from clefkit.api import (
-    ClefkitError,
-    Evaluation,
-    Reporter,
-)
-from clefkit_plugins.ensemblers.captions.pool import Pool, thinned
+from clefkit.api import ClefkitError, Evaluation, Reporter
+from clefkit_plugins.ensemblers.captions.pool import Pool, subsample
 from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder
 from support.consensus import CORPUS, choose, random_members
 from support.tiny_metric_models.bertscore import write_model
@@ -58,26 +54,29 @@ def pair_scorer(spec):
     )
 
 
-def brute_force(members, mix, votes, length=0.0):
+def brute_force(members, mix, member_weights, length=0.0):
     scorers = [(pair_scorer(spec), weight) for spec, weight in mix.items()]
 
-    def merit(caption, offers):
+    def expected_utility(caption, offers):
         expected = sum(
-            weight * vote * fmean(score(caption, other) for other in offer)
+            weight * member_weight * fmean(score(caption, other) for other in offer)
             for score, weight in scorers
-            for offer, vote in zip(offers, votes, strict=True)
+            for offer, member_weight in zip(offers, member_weights, strict=True)
         )
-        return round(expected / sum(votes) + length * math.log(len(caption.split())), 9)
+        return round(expected / sum(member_weights) + length * math.log(len(caption.split())), 9)
 
     return [
-        max((one for offer in offers for one in offer), key=lambda one: merit(one, offers))
+        max(
+            (one for offer in offers for one in offer),
+            key=lambda one: expected_utility(one, offers),
+        )
         for offers in zip(*members, strict=True)
     ]
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
-    ("options", "mix", "votes", "length"),
+    ("options", "mix", "member_weights", "length"),
     [
         ("weighting=equal", {"rouge1": 1}, (1, 1, 1), 0),
         ("weighting=0,3,1,length=-0.1", {"rouge1": 1}, (0, 3, 1), -0.1),
@@ -90,9 +89,9 @@ def brute_force(members, mix, votes, length=0.0):
         ),
     ],
 )
-def test_it_makes_the_brute_force_choice(seed, options, mix, votes, length):
+def test_it_makes_the_brute_force_choice(seed, options, mix, member_weights, length):
     members = random_members(seed, [7, 4, 2])
-    assert choose(options, *members)[0] == brute_force(members, mix, votes, length)
+    assert choose(options, *members)[0] == brute_force(members, mix, member_weights, length)
 
 
 def test_bertscore_makes_the_brute_force_choice_and_encodes_each_caption_once(
@@ -117,11 +116,11 @@ def test_bertscore_makes_the_brute_force_choice_and_encodes_each_caption_once(
     assert sorted(encoded.values()) == [1] * 2 + [2] * 14
 
 
-def test_a_caption_offered_twice_has_two_votes():
+def test_a_caption_given_twice_counts_twice():
     assert choose("length=0", [["left lung", "ct", "ct"]])[0] == ["ct"]
 
 
-def test_members_with_only_labels_vote_and_the_first_wins_a_tie():
+def test_members_with_only_labels_count_and_the_first_wins_a_tie():
     members = [["ct", "ct"], ["left lung", "mass"], ["left lung mass", "chest"]]
     assert choose("length=0", *members)[0] == ["left lung", "ct"]
     assert choose("weighting=1,1,3", *members)[0] == ["left lung mass", "chest"]
@@ -143,21 +142,21 @@ def test_the_shortlist_bounds_the_pairs_that_a_metric_sees(monkeypatch):
     assert chosen == brute_force(members, {"rouge1": 1}, [1])
 
 
-def test_a_candidate_gains_nothing_by_being_drawn_as_a_voter(install):
+def test_a_candidate_gains_nothing_by_being_sampled_as_a_pseudo_reference(install):
     install("metrics", "consensus_metrics", METRICS, "clefkit.scoring")
     offers = [["a b", "a b", "a c", "a c", "a c", "d", "e", "f"]]
-    assert set(thinned(Pool(offers).votes([1]), 2)) == {"a b", "d"}
+    assert set(subsample(Pool(offers).votes([1]), 2)) == {"a b", "d"}
     assert choose("utility=same,shortlist=2", offers)[0] == ["a c"]
 
 
-def test_tuning_learns_whose_votes_to_trust():
+def test_tuning_learns_which_member_to_trust():
     gold = [f"mass in lobe {'x' * number}" for number in range(1, 21)]
     good = [[caption] for caption in gold]
-    stubborn = [["normal chest"]] * 20
-    chosen, facts = choose("length=0", stubborn, stubborn, good, gold=gold)
+    constant = [["normal chest"]] * 20
+    chosen, facts = choose("length=0", constant, constant, good, gold=gold)
     assert chosen == gold
     assert facts["member_weights"][2] > sum(facts["member_weights"][:2])
-    assert choose("length=0,weighting=equal", stubborn, stubborn, good, gold=gold)[0] != gold
+    assert choose("length=0,weighting=equal", constant, constant, good, gold=gold)[0] != gold
 
 
 @pytest.mark.parametrize(("best", "sign"), [("ct", -1), ("ct of the left lung shows a mass", 1)])

@@ -6,10 +6,7 @@ import pytest
 
 import clefkit
 from clefkit import registry
-from clefkit.api import (
-    ClefkitError,
-    UsageError,
-)
+from clefkit.api import ClefkitError, UsageError
 from support import build, rows, write
 from support.consensus import choose
 
@@ -48,7 +45,7 @@ def test_members_that_all_agree_are_warned_of():
     assert "has no choice" in step.read_text()
 
 
-def test_files_of_captions_vote_without_rows_for_tune(sample, toys, reporter):
+def test_files_of_captions_are_pooled_without_rows_for_tune(sample, toys, reporter):
     ids = [*rows(sample / "valid_captions.csv"), *(one.stem for one in (sample / "test").iterdir())]
     files = [
         "@" + str(write(f"{at}.csv", "ID,Caption\n" + "".join(f"{one},{text}\n" for one in ids)))
@@ -64,7 +61,7 @@ def test_files_of_captions_vote_without_rows_for_tune(sample, toys, reporter):
     assert not any("too few" in warning for warning in reporter.warnings)
 
 
-def test_a_taggers_concepts_sway_a_build(sample, toys):
+def test_a_taggers_concepts_improve_a_build(sample, toys):
     def score(ensemble, name):
         members = [f"parrot:seed={seed}" for seed in range(8)]
         run = build(sample, captioners=members, ensemble=ensemble, name=name)

@@ -1,4 +1,4 @@
-"""What `consensus` is made of: its table of ROUGE, thinning, splices, concept terms and mixes."""
+"""The parts of `consensus`: the ROUGE table, subsampling, splices, concept terms and mixes."""
 
 import json
 from collections import Counter
@@ -8,18 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clefkit.api import (
-    Evaluation,
-    Example,
-    Predictions,
-    Reporter,
-    TrainingData,
-)
+from clefkit.api import Evaluation, Example, Predictions, Reporter, TrainingData
 from clefkit.store.steps import StepCache
+from clefkit_plugins.ensemblers.captions.concept_match import by_keywords, by_names, learn_keywords
 from clefkit_plugins.ensemblers.captions.consensus import Consensus
-from clefkit_plugins.ensemblers.captions.mentions import cued, learn_cues, mentions
 from clefkit_plugins.ensemblers.captions.mix import parse_mix
-from clefkit_plugins.ensemblers.captions.pool import thinned
+from clefkit_plugins.ensemblers.captions.pool import subsample
 from clefkit_plugins.ensemblers.captions.splices import splices
 from clefkit_plugins.metrics.rouge import Rouge1
 from support import write
@@ -37,41 +31,41 @@ def test_the_table_of_rouge_holds_what_it_measures(captions, references, old):
     assert rouge.table(captions, references).ravel().tolist() == rouge.measure(pairs, Reporter())
 
 
-def test_thinned_votes_keep_their_proportions():
-    votes = {"heavy": 0.5} | {str(number): 0.01 for number in range(50)}
-    few = thinned(votes, 10)
-    assert few.pop("heavy") == 0.5
-    assert list(few.values()) == [0.1] * 5
+def test_subsampled_references_keep_their_proportions():
+    references = {"heavy": 0.5} | {str(number): 0.01 for number in range(50)}
+    sample = subsample(references, 10)
+    assert sample.pop("heavy") == 0.5
+    assert list(sample.values()) == [0.1] * 5
 
 
 def test_a_splice_can_beat_every_caption_that_was_offered():
     offers = [["chest ct left large shows a dog", "one cat shows a mass"]]
-    voters = [["mass large left ct chest" + f" {'z' * size}" * 9 for size in range(1, 31)]]
-    spliced, _ = choose("weighting=0,1,splices=2", offers, voters)
+    references = [["mass large left ct chest" + f" {'z' * size}" * 9 for size in range(1, 31)]]
+    spliced, _ = choose("weighting=0,1,splices=2", offers, references)
     assert spliced == ["chest ct left large shows a mass"]
-    assert choose("weighting=0,1", offers, voters)[0] == offers[0][:1]
+    assert choose("weighting=0,1", offers, references)[0] == offers[0][:1]
 
 
 PHRASES = st.lists(st.sampled_from(["a", "b", "c", "(d", "e)"]), min_size=3, max_size=12)
 
 
 @given(PHRASES, PHRASES, PHRASES)
-def test_a_splice_has_only_runs_of_three_words_that_were_written(start, shared, end):
-    def runs(words):
+def test_a_splice_has_only_trigrams_of_its_two_captions(start, shared, end):
+    def trigrams(words):
         padded = ["^", *words, "$"]
         return Counter(zip(padded, padded[1:], padded[2:], strict=False))
 
     first, second = [*start, *shared[:2], "x"], ["y", *shared[:2], *end]
     for text in splices(" ".join(first), " ".join(second)):
-        assert runs(text.split()).keys() <= (runs(first) | runs(second)).keys()
-        assert max(runs(text.split()).values()) == 1
+        assert trigrams(text.split()).keys() <= (trigrams(first) | trigrams(second)).keys()
+        assert max(trigrams(text.split()).values()) == 1
         assert text.count("(") == text.count(")")
 
 
-def test_mentions_count_the_words_of_each_named_concept():
+def test_matching_by_names_counts_the_words_of_each_concepts_name():
     names = {"C1": "Plain x-ray", "C2": "Lobe of the lung"}
     captions = ["X-Ray, plain: lung lobe.", "of the", "left lung"]
-    assert mentions(captions, ("C1", "C2", "C3"), names).tolist() == [1, 0, 0.25]
+    assert by_names(captions, ("C1", "C2", "C3"), names).tolist() == [1, 0, 0.25]
 
 
 def test_a_concept_is_known_by_the_words_of_its_captions_and_not_by_its_name():
@@ -79,14 +73,18 @@ def test_a_concept_is_known_by_the_words_of_its_captions_and_not_by_its_name():
         return [Example(**vars(image(at)), **{label: one}) for at, one in enumerate(values)]
 
     captioned = examples("caption", ["CT of a lung"] * 15 + ["X-ray of a lung"] * 15 + ["Rare"])
-    cues = learn_cues(captioned, examples("concepts", [("CT",)] * 15 + [("XR",)] * 15 + [("CT",)]))
+    keywords = learn_keywords(
+        captioned, examples("concepts", [("CT",)] * 15 + [("XR",)] * 15 + [("CT",)])
+    )
     captions = ["Lung CT", "X-ray computed tomography", "lung", "rare"]
-    assert cued(captions, ("CT", "new"), cues).tolist() == [15 / 20, 0, 15 / 35, 1 / 6]
-    assert cued(captions[:1], ("CT", "XR"), cues) == pytest.approx((15 / 20 + 15 / 35) / 2)
-    assert learn_cues(captioned, []) == {}
+    assert by_keywords(captions, ("CT", "new"), keywords).tolist() == [15 / 20, 0, 15 / 35, 1 / 6]
+    assert by_keywords(captions[:1], ("CT", "XR"), keywords) == pytest.approx(
+        (15 / 20 + 15 / 35) / 2
+    )
+    assert learn_keywords(captioned, []) == {}
 
 
-def test_a_model_that_was_stored_without_cues_goes_by_the_names(tmp_path):
+def test_a_model_that_was_stored_without_keywords_matches_by_the_names(tmp_path):
     model = {"corpus": CORPUS, "names": {"C1": "Mass"}, "votes": None, "weights": [1, 0, 9]}
     write(tmp_path / "consensus.json", json.dumps(model))
     tags = Tags(TrainingData(train=[], tune=[]), [("C1",), ()], {})

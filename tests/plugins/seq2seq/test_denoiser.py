@@ -13,9 +13,9 @@ from transformers import AutoModel, AutoModelForCausalLM
 from clefkit.api import ClefkitError, Example, Predictions, TrainingData, UsageError
 from clefkit.store.steps import StepCache
 from clefkit_plugins.postprocessors.denoiser import ClinicalBart, ClinicalT5, Denoiser
-from clefkit_plugins.seq2seq import training as rewriter_training
-from clefkit_plugins.seq2seq.model import Rewriter
-from clefkit_plugins.seq2seq.plugin import Source
+from clefkit_plugins.seq2seq import training
+from clefkit_plugins.seq2seq.model import Seq2Seq
+from clefkit_plugins.seq2seq.options import Source
 from clefkit_plugins.text.models import TextModel, fetch_text_model
 from support import Recorder, rows
 from support.tiny_text_models import write_text_model
@@ -31,7 +31,9 @@ DRAFTS = Predictions(images=EXAMPLES[::-1], labels=([*FIXES] * 9)[::-1])
 FAMILIES = ["bart", "t5"]
 
 
-class Workshop:
+class Harness:
+    """Runs calls as cached steps, and keeps one checkpoint and trained model per family."""
+
     def __init__(self, root):
         self.root, self.steps, self.models = root, count(), {}
         self.cache = StepCache(root / "cache", Recorder())
@@ -61,8 +63,8 @@ class Workshop:
 
 
 @pytest.fixture(scope="module")
-def shop(tmp_path_factory):
-    return Workshop(tmp_path_factory.mktemp("denoiser"))
+def harness(tmp_path_factory):
+    return Harness(tmp_path_factory.mktemp("denoiser"))
 
 
 def revise(plugin, folder, drafts, reporter=None, **options):
@@ -73,63 +75,63 @@ def revise(plugin, folder, drafts, reporter=None, **options):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("options", [{"beams": 1}, {"beams": 3}, {"top_k": 1}])
-def test_it_turns_each_draft_into_its_caption_and_stops(shop, family, options):
+def test_it_turns_each_draft_into_its_caption_and_stops(harness, family, options):
     drafts = [*FIXES, *reversed(FIXES)]
-    assert revise(*shop.trained(family), drafts, **options) == [FIXES[one] for one in drafts]
+    assert revise(*harness.trained(family), drafts, **options) == [FIXES[one] for one in drafts]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_training_and_decoding_agree_with_the_librarys_own_loss(shop, family):
-    plugin = Denoiser(weights=shop.checkpoint(family))
-    rewriter = shop.call(lambda context: rewriter_training.start(plugin, [], context))
-    tokenizer = rewriter.tokenizer
+def test_training_and_decoding_agree_with_the_librarys_own_loss(harness, family):
+    plugin = Denoiser(weights=harness.checkpoint(family))
+    seq2seq = harness.call(lambda context: training.initial_model(plugin, [], context))
+    tokenizer = seq2seq.tokenizer
     sources = [tokenizer.encode(text) for text in ("ct", "the left lung shows a mass")]
     targets = [[*tokenizer.encode(text), tokenizer.end_id] for text in ("Q", "Chest X-ray")]
-    ours = rewriter.log_likelihood(sources, targets)
+    ours = seq2seq.log_likelihood(sources, targets)
     for row, (source, target) in enumerate(zip(sources, targets, strict=True)):
         labels = torch.tensor([tokenizer.frame(target[:-1], 99)])
-        logits = rewriter.model(torch.tensor([tokenizer.frame(source, 99)]), labels=labels).logits
+        logits = seq2seq.model(torch.tensor([tokenizer.frame(source, 99)]), labels=labels).logits
         expected = logits.log_softmax(2).gather(2, labels[..., None]).flatten()[-len(target) :]
         assert ours[row].item() == pytest.approx(expected.sum().item(), abs=1e-3)
         # One token at a time, the model cannot see the future. The rows swap at every step.
-        step, swap = rewriter.stepper(sources), torch.tensor([1, 0])
+        step, swap = seq2seq.decoder_step(sources), torch.tensor([1, 0])
         for at, (last, token) in enumerate(zip([0, *target], target, strict=False)):
             scores = step(swap, torch.tensor([last, last])).log_softmax(1)
             assert abs(scores[(row + at + 1) % 2, token] - expected[at]) < 1e-3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_model_that_wants_to_say_nothing_still_writes_a_word(shop, family):
-    plugin, folder = shop.trained(family)
-    rewriter = Rewriter.load(plugin, folder)
-    tokenizer = rewriter.tokenizer
-    bias = torch.zeros(rewriter.model.config.vocab_size)
+def test_a_model_biased_towards_special_tokens_still_writes_a_word(harness, family):
+    plugin, folder = harness.trained(family)
+    seq2seq = Seq2Seq.load(plugin, folder)
+    tokenizer = seq2seq.tokenizer
+    bias = torch.zeros(seq2seq.model.config.vocab_size)
     bias[[tokenizer.end_id, tokenizer.pad_id, tokenizer.mask_id]] = 100
-    rewriter.model.lm_head.register_forward_hook(lambda _, __, logits: logits + bias)
-    for caption in rewriter.write([Source((text,)) for text in ("", "肺", "ct ct")], Recorder()):
+    seq2seq.model.lm_head.register_forward_hook(lambda _, __, logits: logits + bias)
+    for caption in seq2seq.generate([Source((text,)) for text in ("", "肺", "ct ct")], Recorder()):
         assert any(map(str.isalnum, caption))
 
 
-def test_a_sample_depends_on_its_own_draft_and_the_seed_alone(shop, monkeypatch):
-    trained, wild = shop.trained("t5"), {"top_p": 1.0, "temperature": 5.0, "max_tokens": 8}
-    together = revise(*trained, [*FIXES], **wild)
-    assert revise(*trained, [*FIXES], **wild, seed=1) != together
-    monkeypatch.setattr("clefkit_plugins.seq2seq.model._CAPTIONS_AT_ONCE", 2)
-    assert revise(*trained, [*reversed(FIXES)], **wild) == together[::-1]
+def test_a_sample_depends_on_its_own_draft_and_the_seed_alone(harness, monkeypatch):
+    trained, sampling = harness.trained("t5"), {"top_p": 1.0, "temperature": 5.0, "max_tokens": 8}
+    together = revise(*trained, [*FIXES], **sampling)
+    assert revise(*trained, [*FIXES], **sampling, seed=1) != together
+    monkeypatch.setattr("clefkit_plugins.seq2seq.model._HYPOTHESES_PER_BATCH", 2)
+    assert revise(*trained, [*reversed(FIXES)], **sampling) == together[::-1]
 
 
-def test_a_draft_too_long_for_the_model_is_cut_with_a_warning(shop, reporter):
-    assert all(revise(*shop.trained("bart"), ["ct " * 200, "9"], reporter))
+def test_a_draft_too_long_for_the_model_is_cut_with_a_warning(harness, reporter):
+    assert all(revise(*harness.trained("bart"), ["ct " * 200, "9"], reporter))
     assert "1 of 2 images" in reporter.warnings[0]
 
 
-def test_long_parts_of_a_source_share_the_room_and_drafts_come_first(shop, reporter):
-    plugin, folder = shop.trained("bart")
-    rewriter = Rewriter.load(plugin.model_copy(update={"source_tokens": 14}), folder)
+def test_long_parts_of_a_source_share_the_room_and_drafts_come_first(harness, reporter):
+    plugin, folder = harness.trained("bart")
+    seq2seq = Seq2Seq.load(plugin.model_copy(update={"source_tokens": 14}), folder)
 
     def read(*source):
-        return rewriter.tokenizer.decode(*rewriter.read([Source(*source)], reporter))
+        return seq2seq.tokenizer.decode(*seq2seq.tokenize([Source(*source)], reporter))
 
     assert read(("dddd",), ("a" * 20, "bb", "c" * 9)) == "ddddaaabbccc"
     assert "less than half" in reporter.warnings.pop()
@@ -139,41 +141,41 @@ def test_long_parts_of_a_source_share_the_room_and_drafts_come_first(shop, repor
     assert reporter.warnings
 
 
-def test_clinical_bart_reads_fresh_noisy_references_and_then_drafts(shop, monkeypatch):
-    read, likelihood = [], Rewriter.log_likelihood
+def test_clinical_bart_reads_fresh_noisy_references_and_then_drafts(harness, monkeypatch):
+    read, likelihood = [], Seq2Seq.log_likelihood
 
-    def spy(rewriter, sources, targets):
-        if rewriter.training:
+    def spy(seq2seq, sources, targets):
+        if seq2seq.training:
             read.append(sorted(map(tuple, sources)))
-        return likelihood(rewriter, sources, targets)
+        return likelihood(seq2seq, sources, targets)
 
-    monkeypatch.setattr(Rewriter, "log_likelihood", spy)
+    monkeypatch.setattr(Seq2Seq, "log_likelihood", spy)
     options = {"pretrain_epochs": 2, "epochs": 1, "batch_size": 24}
-    plugin = ClinicalBart(weights=shop.checkpoint("bart"), **options)
-    tokenizer = Rewriter.load(plugin, shop.fit(plugin).folder).tokenizer
+    plugin = ClinicalBart(weights=harness.checkpoint("bart"), **options)
+    tokenizer = Seq2Seq.load(plugin, harness.fit(plugin).folder).tokenizer
     first, second, last = read
     assert first != second
     assert any(tokenizer.mask_id in source for source in first)
     assert {*sum(first, ())} <= {tokenizer.mask_id, *tokenizer.encode(" ".join(FIXES.values()))}
     assert set(map(tokenizer.decode, last)) == set(FIXES)
-    shop.fit(plugin)
+    harness.fit(plugin)
     assert read[3:] == read[:3]
 
 
-def test_blank_references_teach_nothing(shop):
+def test_blank_references_teach_nothing(harness):
     blank = replace(DATA, train=[replace(one, caption="\u202f") for one in DATA.train])
     with pytest.raises(ClefkitError, match="No image of the train split has a caption"):
-        shop.fit(Denoiser(weights=shop.checkpoint("t5")), blank)
+        harness.fit(Denoiser(weights=harness.checkpoint("t5")), blank)
 
 
-def test_clinical_t5_needs_a_folder_and_reads_one_in_the_old_format(shop, tmp_path):
+def test_clinical_t5_needs_a_folder_and_reads_one_in_the_old_format(harness, tmp_path):
     with pytest.raises(ValueError, match=r"PhysioNet.*weights=FOLDER"):
         ClinicalT5()
-    folder = shutil.copytree(shop.checkpoint("t5"), tmp_path / "Clinical-T5-Base")
+    folder = shutil.copytree(harness.checkpoint("t5"), tmp_path / "Clinical-T5-Base")
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     plugin = ClinicalT5(weights=folder, epochs=1, max_tokens=4)
-    step = shop.fit(plugin)
+    step = harness.fit(plugin)
     shutil.rmtree(folder)
     assert step.facts["weights"] == "local"
     assert {path.suffix for path in step.folder.rglob("*.*")} == {".json", ".safetensors"}
@@ -187,29 +189,29 @@ def test_clinical_t5_needs_a_folder_and_reads_one_in_the_old_format(shop, tmp_pa
         ("bart", {"max_tokens": 500}, "max_tokens=500, but this model takes 158"),
     ],
 )
-def test_a_model_that_cannot_serve_is_refused_before_training(shop, family, options, message):
+def test_a_model_that_is_unsuitable_is_refused_before_training(harness, family, options, message):
     with pytest.raises(UsageError, match=message):
-        shop.call(Denoiser(weights=shop.checkpoint(family), **options).prepare)
+        harness.call(Denoiser(weights=harness.checkpoint(family), **options).prepare)
 
 
 @pytest.mark.parametrize(
     ("lost", "message"),
     [("tokenizer.json", "no tokenizer files"), ("model.safetensors", "holds no weights")],
 )
-def test_an_incomplete_folder_is_refused(shop, tmp_path, lost, message):
-    folder = shutil.copytree(shop.checkpoint("t5"), tmp_path / "model")
+def test_an_incomplete_folder_is_refused(harness, tmp_path, lost, message):
+    folder = shutil.copytree(harness.checkpoint("t5"), tmp_path / "model")
     (folder / lost).unlink()
     with pytest.raises(ClefkitError, match=message):
-        shop.call(Denoiser(weights=folder).prepare)
+        harness.call(Denoiser(weights=folder).prepare)
 
 
-def test_only_the_tensors_that_overrides_add_may_be_missing(shop, tmp_path):
+def test_only_the_tensors_that_overrides_add_may_be_missing(harness, tmp_path):
     def fetch(kind, folder, **flags):
         return TextModel.load(
-            shop.call(lambda context: fetch_text_model(kind, "tiny", folder, context, **flags))
+            harness.call(lambda context: fetch_text_model(kind, "tiny", folder, context, **flags))
         ).model
 
-    folder = shutil.copytree(shop.checkpoint("bert"), tmp_path / "model")
+    folder = shutil.copytree(harness.checkpoint("bert"), tmp_path / "model")
     stored, key = load_file(folder / "model.safetensors"), "encoder.layer.0.output.dense.weight"
     flags = {"is_decoder": True, "add_cross_attention": True}
     decoder = fetch(AutoModelForCausalLM, folder, **flags).bert
@@ -222,19 +224,19 @@ def test_only_the_tensors_that_overrides_add_may_be_missing(shop, tmp_path):
         fetch(AutoModelForCausalLM, folder, **flags)
 
 
-def test_a_model_grows_to_hold_new_characters(shop, tmp_path):
-    plugin, caption = Denoiser(weights=shop.checkpoint("t5")), "± µ ° < > = ²"
-    started = shop.call(lambda context: rewriter_training.start(plugin, [caption], context))
+def test_a_model_grows_to_hold_new_characters(harness, tmp_path):
+    plugin, caption = Denoiser(weights=harness.checkpoint("t5")), "± µ ° < > = ²"
+    started = harness.call(lambda context: training.initial_model(plugin, [caption], context))
     started.save(tmp_path)
-    rewriter = Rewriter.load(plugin, tmp_path)
-    tokens = rewriter.tokenizer.encode(caption)
-    assert rewriter.tokenizer.decode(tokens) == caption
-    assert rewriter.log_likelihood([tokens], [tokens]).isfinite().all()
+    seq2seq = Seq2Seq.load(plugin, tmp_path)
+    tokens = seq2seq.tokenizer.encode(caption)
+    assert seq2seq.tokenizer.decode(tokens) == caption
+    assert seq2seq.log_likelihood([tokens], [tokens]).isfinite().all()
 
 
-def test_a_build_runs_both_post_processors_and_new_beams_train_nothing(shop, cli, sample):
+def test_a_build_runs_both_post_processors_and_new_beams_train_nothing(harness, cli, sample):
     def build(beams):
-        spec = f"t5:weights={shop.checkpoint('t5')},epochs=1,max_tokens=6,beams={beams}"
+        spec = f"t5:weights={harness.checkpoint('t5')},epochs=1,max_tokens=6,beams={beams}"
         stages = ["--captioner", "constant", "--post", spec, "--post", "dedupe"]
         result = cli("run", "build", "--data", sample, "--name", f"beams{beams}", *stages)
         assert result.code == 0, result.err

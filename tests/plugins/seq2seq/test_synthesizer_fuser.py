@@ -6,7 +6,7 @@ import pytest
 
 import clefkit
 from clefkit.api import ClefkitError, UsageError
-from clefkit_plugins.seq2seq.model import Rewriter
+from clefkit_plugins.seq2seq.model import Seq2Seq
 from support import build, rows
 from support.tiny_text_models import write_text_model
 
@@ -22,13 +22,13 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def read(monkeypatch):
     """The sources of each call: the first is for training, and the others for predictions."""
-    calls, original = [], Rewriter.read
+    calls, original = [], Seq2Seq.tokenize
 
-    def spy(rewriter, sources, reporter):
+    def spy(seq2seq, sources, reporter):
         calls.append(sources)
-        return original(rewriter, sources, reporter)
+        return original(seq2seq, sources, reporter)
 
-    monkeypatch.setattr(Rewriter, "read", spy)
+    monkeypatch.setattr(Seq2Seq, "tokenize", spy)
     return calls
 
 
@@ -107,7 +107,7 @@ def test_the_synthesizer_refuses_hints_that_say_nothing(data, tiny):
 
 
 @pytest.mark.usefixtures("toys")
-def test_the_fuser_reads_each_members_honest_draft_in_order(sample, tiny, read):
+def test_the_fuser_reads_each_members_cross_fitted_draft_in_order(sample, tiny, read):
     run = captions(sample, "memory", "constant", ensemble=f"fuser:{tiny}")
     sources = [source for call in read for source in call]
     assert {source.drafts[0].rsplit(" ", 1)[0] for source in sources} == {"draft 1: new"}

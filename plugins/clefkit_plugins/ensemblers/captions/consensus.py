@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
@@ -14,32 +15,28 @@ from clefkit.api import (
     Context,
     Ensembler,
     FinishedRun,
-    ImageFile,
-    Predictions,
     TrainingData,
     UsageError,
 )
-from clefkit_plugins.ensemblers.captions.mentions import cued, learn_cues, mentions
+from clefkit_plugins.ensemblers.captions import concept_match, weight_search
 from clefkit_plugins.ensemblers.captions.mix import Mix, parse_mix
-from clefkit_plugins.ensemblers.captions.pool import Floats, pools, with_splices
+from clefkit_plugins.ensemblers.captions.pool import Floats, Members, pools
+from clefkit_plugins.ensemblers.captions.splices import with_splices
 from clefkit_plugins.ensemblers.captions.utility import (
     SHORTLIST,
-    Appraisal,
-    Judge,
+    PairScorer,
+    ScoredCandidates,
     Utility,
     fetch_metrics,
     winner,
 )
-from clefkit_plugins.ensemblers.captions.weight_search import Trials, learn_votes
 from clefkit_plugins.text.concept_names import concept_names
-
-Members: TypeAlias = Sequence[Predictions[Any]]
 
 _MODEL = "consensus.json"
 
 
 class Consensus(Ensembler):
-    """Pools the members' candidates, and picks the one with the best expected metric."""
+    """Pools the members' candidates, and picks the one with the best expected utility."""
 
     name = "consensus"
     tasks = ("captions",)
@@ -47,25 +44,25 @@ class Consensus(Ensembler):
     utility: Mix = "rouge1"
     """A metric, or a sum such as rouge1+bertscore:model=roberta-base:idf=false:weight=3."""
     tune_for: Mix | None = "utility"
-    """The metric or sum that tuning raises: `utility` as given, another, or `none`."""
+    """The metric or sum that tuning maximises; `utility` is the one above, `none` tunes nothing."""
     weighting: Literal["learned", "equal"] | tuple[NonNegativeFloat, ...] = "learned"
-    """The members' votes: `learned`, `equal`, or a weight each. With 0, a member only offers."""
+    """Each member's weight: `learned`, `equal`, or a list. 0: candidates, no pseudo-references."""
     length: float | Literal["auto"] = "auto"
-    """Add this times the logarithm of a caption's number of words; `auto` is tuned."""
+    """The weight of log(number of words) in a candidate's score; `auto` is tuned."""
     concepts: FinishedRun | None = None
     """@RUN: prefer captions that name the concepts which this tagger run predicts."""
     concept_weight: NonNegativeFloat | Literal["auto"] = "auto"
-    """Add this times how surely a caption's words point to those concepts; `auto` is tuned."""
+    """The weight of the match between a candidate's words and those concepts; `auto` is tuned."""
     splices: int = Field(default=0, ge=0)
     """Rounds of adding candidates that begin as one caption and end as another."""
     shortlist: int | None = Field(default=SHORTLIST, ge=2)
-    """Metrics other than rouge1 judge this many candidates against this many votes."""
+    """Metrics other than rouge1 score this many candidates against as many pseudo-references."""
 
     @field_validator("weighting", mode="before")
     @classmethod
-    def _read_list(cls, typed: Any) -> Any:
-        is_list = isinstance(typed, str) and typed not in ("learned", "equal")
-        return typed.split(",") if is_list else typed
+    def _split_list(cls, value: Any) -> Any:
+        is_list = isinstance(value, str) and value not in ("learned", "equal")
+        return value.split(",") if is_list else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -93,100 +90,102 @@ class Consensus(Ensembler):
     def prepare(self, context: Context) -> None:
         if self.concepts:
             concept_names(self.concepts, context)
-        fetch_metrics(parse_mix(self.utility) | self._goal(), context)
+        fetch_metrics(self.metrics(), context)
 
     def fit(self, data: TrainingData, members: Members, folder: Path, context: Context) -> None:
         if members[0].images and not _warn_if_too_few(members, context):
             _warn_if_all_agree(members, context)
-        stated = [0 if one == "auto" else one for one in (self.length, self.concept_weight)]
+        tagger = self.concepts
+        given = [0 if weight == "auto" else weight for weight in (self.length, self.concept_weight)]
         model: dict[str, Any] = {
             "corpus": [example.caption for example in data.train if example.caption.strip()],
-            "names": concept_names(self.concepts, context) if self.concepts else {},
-            "cues": learn_cues(data.train, self.concepts.data.train) if self.concepts else {},
-            "votes": None if isinstance(self.weighting, str) else self.weighting,
-            "weights": [*parse_mix(self.utility).values(), *stated],
+            "names": concept_names(tagger, context) if tagger else {},
+            "cues": concept_match.learn_keywords(data.train, tagger.data.train) if tagger else {},
+            "votes": None if isinstance(self.weighting, str) else self.weighting,  # By member.
+            "weights": [*parse_mix(self.utility).values(), *given],  # By term.
         }
         if self.tune_for is not None:
             if len(data.tune) < 2:
                 raise ClefkitError(
-                    "consensus needs two tune images or more. Raise split.tune, or give "
-                    "tune_for=none."
+                    "consensus needs 2 tune images or more. Raise split.tune or give tune_for=none."
                 )
             gold = [example.caption for example in data.tune]
             if self.weighting == "learned" and len(members) > 1:
-                model["votes"] = learn_votes(pools(members), len(members), gold)
+                model["votes"] = weight_search.learn_member_weights(members, gold)
             model["weights"] = self._tune(model, members, gold, context)
-        self._describe(model, members, context)
+        self._report(model, context)
         (folder / _MODEL).write_text(json.dumps(model), encoding="ascii")
 
     def combine(self, members: Members, folder: Path, context: Context) -> Iterable[str]:
         model = json.loads((folder / _MODEL).read_bytes())
         images = members[0].images
-        _warn_if_too_few(members, context)  # `fit` sees no captions if a member lacks tune.
+        _warn_if_too_few(members, context)  # `fit` skips this when a member has no tune rows.
         tags = self.concepts.predict(images).labels if self.concepts else [()] * len(images)
-        for found, terms in self._appraise(model, members, tags, [None] * len(images), context):
-            yield found.captions[winner(terms @ np.array(model["weights"]))]
+        for scored, terms in self._terms(model, members, tags, [None] * len(images), context):
+            yield scored.captions[winner(terms @ np.array(model["weights"]))]
 
-    def _appraise(
+    def _terms(
         self,
         model: Mapping[str, Any],
         members: Members,
         tags: Sequence[Concepts],
         gold: Sequence[str | None],
         context: Context,
-    ) -> Iterator[tuple[Appraisal, Floats]]:
-        """Yield each image's candidates and their terms: the metrics, the length, the concepts."""
+    ) -> Iterator[tuple[ScoredCandidates, Floats]]:
+        """Yield each image's candidates with their terms: expected scores, length and concepts."""
         utility = Utility(parse_mix(self.utility), model["corpus"], context, self.shortlist)
         rows = zip(members[0].images, pools(members), tags, gold, strict=True)
-        for image, pool, concepts, reference in rows:
-            votes = pool.votes(model["votes"] or [1] * len(members))
-            captions = with_splices(pool.captions, votes, self.splices)
-            found = utility.appraise(image, captions, votes, reference)
-            lengths = np.log([len(caption.split()) or 1 for caption in found.captions])
-            # The earliest runs stored no cues, and a tagger of other images gives none.
-            if cues := model.get("cues"):
-                named = cued(found.captions, concepts, cues)
+        for image, pool, concepts, gold_caption in rows:
+            references = pool.votes(model["votes"] or [1] * len(members))
+            candidates = with_splices(pool.captions, references, self.splices)
+            scored = utility.appraise(image, candidates, references, gold_caption)
+            lengths = np.log([len(caption.split()) or 1 for caption in scored.captions])
+            # Older runs, and those whose tagger was trained on other images, have no keywords.
+            if keywords := model.get("cues"):
+                match = concept_match.by_keywords(scored.captions, concepts, keywords)
             else:
-                named = mentions(found.captions, concepts, model["names"])
-            yield found, np.column_stack([found.expected, lengths, named])
+                match = concept_match.by_names(scored.captions, concepts, model["names"])
+            yield scored, np.column_stack([scored.expected, lengths, match])
 
     def _tune(
         self, model: Mapping[str, Any], members: Members, gold: Sequence[str], context: Context
     ) -> list[float]:
-        images: Sequence[ImageFile] = members[0].images
+        images = members[0].images
         tags = self.concepts.predict_unseen(images).labels if self.concepts else [()] * len(images)
-        mix, goal, trials = parse_mix(self.utility), self._goal(), Trials()
-        others = {spec: Judge(spec, model["corpus"], context) for spec in goal if spec not in mix}
-        rows = zip(images, gold, self._appraise(model, members, tags, gold, context), strict=True)
+        mix, goal, tune = parse_mix(self.utility), self._goal(), []
+        extra = {one: PairScorer(one, model["corpus"], context) for one in goal if one not in mix}
+        rows = zip(images, gold, self._terms(model, members, tags, gold, context), strict=True)
         with context.progress("consensus: tuning", len(images)) as advance:
-            for image, reference, (found, terms) in rows:
-                for spec, judge in others.items():
-                    found.actual[spec] = judge.table(image, found.captions, [reference])[:, 0]
-                trials.add(terms, np.sum([found.actual[one] * goal[one] for one in goal], axis=0))
+            for image, reference, (scored, terms) in rows:
+                for spec, scorer in extra.items():
+                    scored.actual[spec] = scorer.table(image, scored.captions, [reference])[:, 0]
+                weighted = [scored.actual[spec] * weight for spec, weight in goal.items()]
+                tune.append((terms, np.sum(weighted, axis=0)))
                 advance(1)
         start, metrics = np.array(model["weights"], dtype=np.float64), len(mix)
-        grids = {term: trials.grid(start, term) for term in range(metrics) if metrics > 1}
+        grid = partial(weight_search.grid, tune, start)
+        grids = {term: grid(term) for term in range(metrics)} if metrics > 1 else {}
         if self.length == "auto":
-            grids[metrics] = trials.grid(start, metrics, signed=True)
+            grids[metrics] = grid(metrics, signed=True)
         if self.concept_weight == "auto":
-            grids[metrics + 1] = trials.grid(start, metrics + 1)
-        weights = trials.search(start, grids, core=metrics)
-        before, after = (round(trials.outcome(one).mean(), 4) for one in (start, weights))
-        context.record(goal_on_tune={"as_given": before, "tuned": after})
+            grids[metrics + 1] = grid(metrics + 1)
+        weights = weight_search.ascend(tune, start, grids, main=metrics)
+        before, after = (weight_search.chosen_scores(tune, one).mean() for one in (start, weights))
+        context.record(goal_on_tune={"as_given": round(before, 4), "tuned": round(after, 4)})
         return list(map(float, weights))
 
     def _goal(self) -> dict[str, float]:
         goal = self.utility if self.tune_for == "utility" else self.tune_for
         return parse_mix(goal) if goal else {}
 
-    def _describe(self, model: Mapping[str, Any], members: Members, context: Context) -> None:
+    def _report(self, model: Mapping[str, Any], context: Context) -> None:
         terms = [*parse_mix(self.utility), "length", "concepts"]
         weights = dict(zip(terms, model["weights"], strict=True))
-        words = ", ".join(f"{term} {weight:g}" for term, weight in weights.items() if weight)
+        summary = ", ".join(f"{term} {weight:g}" for term, weight in weights.items() if weight)
         if model["votes"]:
-            words += "; votes " + ",".join(f"{weight:g}" for weight in model["votes"])
-        context.record(mix=words, term_weights=weights, member_weights=model["votes"])
-        context.note(f"consensus: {words}")
+            summary += "; votes " + ",".join(f"{weight:g}" for weight in model["votes"])
+        context.record(mix=summary, term_weights=weights, member_weights=model["votes"])
+        context.note(f"consensus: {summary}")
 
 
 def _warn_if_too_few(members: Members, context: Context) -> bool:
@@ -201,6 +200,6 @@ def _warn_if_too_few(members: Members, context: Context) -> bool:
 def _warn_if_all_agree(members: Members, context: Context) -> None:
     if all(len(pool.captions) == 1 for pool in pools(members)):
         context.warn(
-            "The members all offer the same caption, so consensus has no choice. "
+            "The members all give the same caption, so consensus has no choice. "
             "Give a captioner candidates=N, or retrieval neighbours=N."
         )

@@ -1,13 +1,15 @@
 """Merges several captioners' drafts with a sequence-to-sequence model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
-from clefkit.api import Context, Ensembler, Predictions, TrainingData, UsageError
-from clefkit_plugins.seq2seq.plugin import Rewriting, Source
+from clefkit.api import Context, Ensembler, TrainingData, UsageError
+from clefkit_plugins.ensemblers.captions.pool import Members
+from clefkit_plugins.seq2seq.options import Source
+from clefkit_plugins.seq2seq.plugin import Seq2SeqPlugin
 
 
-class Fuser(Rewriting, Ensembler):
+class Fuser(Seq2SeqPlugin, Ensembler):
     """A sequence-to-sequence model, trained to write one caption from all the members' captions."""
 
     name = "fuser"
@@ -19,23 +21,15 @@ class Fuser(Rewriting, Ensembler):
         if count < 2:
             raise UsageError("fuser needs two members or more. For one, use --post denoiser.")
 
-    def fit(
-        self,
-        data: TrainingData,
-        members: Sequence[Predictions[str]],
-        folder: Path,
-        context: Context,
-    ) -> None:
+    def fit(self, data: TrainingData, members: Members, folder: Path, context: Context) -> None:
         examples = [*data.train, *data.tune]
-        self._learn(data, _sources([member.of(examples) for member in members]), folder, context)
+        self._train(data, _sources([member.of(examples) for member in members]), folder, context)
 
-    def combine(
-        self, members: Sequence[Predictions[str]], folder: Path, context: Context
-    ) -> Iterable[str]:
-        return self._write(_sources(members), folder, context)
+    def combine(self, members: Members, folder: Path, context: Context) -> Iterable[str]:
+        return self._generate(_sources(members), folder, context)
 
 
-def _sources(members: Sequence[Predictions[str]]) -> list[Source]:
+def _sources(members: Members) -> list[Source]:
     # The numbers let the model learn which member to trust.
     return [
         Source(tuple(f"draft {number}: {draft}" for number, draft in enumerate(drafts, start=1)))

@@ -7,7 +7,7 @@ from typing import Annotated, TypeAlias
 from pydantic import AfterValidator
 
 _BEFORE_METRIC = re.compile(r"\+(?!\d)")
-# Colons part the options, since a comma would end the value inside another plugin's SPEC.
+# Colons separate the options, since a comma would end the value inside another plugin's SPEC.
 _BEFORE_OPTION = re.compile(r"[:,](?=\s*[A-Za-z_][\w-]*=)")
 
 
@@ -19,8 +19,8 @@ def parse_mix(text: str) -> dict[str, float]:
         if not name:
             raise ValueError("should be metrics joined by +, such as rouge1+bleu:weight=2")
         weights = [one.removeprefix("weight=") for one in options if one.startswith("weight=")]
-        own = ",".join(one for one in options if not one.startswith("weight="))
-        spec = f"{name}:{own}" if own else name
+        rest = ",".join(one for one in options if not one.startswith("weight="))
+        spec = f"{name}:{rest}" if rest else name
         if spec in mix or len(weights) > 1:
             raise ValueError(f"gives {spec} more than one weight")
         mix[spec] = _weight(weights[0]) if weights else 1.0

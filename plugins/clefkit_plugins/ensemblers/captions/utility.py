@@ -1,4 +1,4 @@
-"""What each metric expects of each candidate, if the votes stand for the reference."""
+"""Each candidate's expected score under each metric, with the pool as pseudo-references."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -6,71 +6,73 @@ from typing import NamedTuple
 import numpy as np
 
 from clefkit.api import ClefkitError, Context, Evaluation, ImageFile, UsageError
-from clefkit_plugins.ensemblers.captions.pool import Floats, Votes, best_by_rouge, thinned
+from clefkit_plugins.ensemblers.captions.pool import Floats, References, best_by_rouge, subsample
 from clefkit_plugins.metrics.rouge import Rouge1
 
 SHORTLIST = 20
 
 
-class Judge:
-    """One metric, with its model loaded."""
+class PairScorer:
+    """Scores candidates against references under one metric, whose model stays loaded."""
 
     def __init__(self, spec: str, corpus: Sequence[str], context: Context) -> None:
         self._metric = context.metric(spec)
         if self._metric.task != "captions":
             raise UsageError(f"The metric '{self._metric.name}' does not score captions.")
-        self._judge = self._metric.judge(corpus, context)
-        # Not a subclass, which may score in another way.
-        self._rouge = self._metric if type(self._metric) is Rouge1 else None
-        self.is_quick = self._rouge is not None
+        self._score = self._metric.judge(corpus, context)
+        # Only ROUGE-1 itself has the fast matrix form: a subclass may score in another way.
+        self.rouge = self._metric if type(self._metric) is Rouge1 else None
 
     def table(
         self,
         image: ImageFile,
-        captions: Sequence[str],
+        candidates: Sequence[str],
         references: Sequence[str],
         *,
-        and_itself: bool = False,
+        with_self: bool = False,
     ) -> Floats:
-        """Score all pairs in one call, within which a model encodes each text once.
+        """Score all pairs in one call to the metric, so that its model encodes each text once.
 
-        `and_itself` adds a last column, of each caption against itself.
+        `with_self` adds a last column: each candidate's score against itself.
         """
-        if self._rouge is not None and not and_itself:
-            return self._rouge.table(captions, references)
-        pairs = [(one, other) for one in captions for other in [*references, *[one] * and_itself]]
-        count = len(pairs)
+        if self.rouge is not None and not with_self:
+            return self.rouge.table(candidates, references)
+        pairs = [
+            (candidate, reference)
+            for candidate in candidates
+            for reference in ([*references, candidate] if with_self else references)
+        ]
         evaluation = Evaluation(
-            ids=[f"{image.id} {number}" for number in range(count)],
-            predicted=[caption for caption, _ in pairs],
+            ids=[f"{image.id} {number}" for number in range(len(pairs))],
+            predicted=[candidate for candidate, _ in pairs],
             gold=[reference for _, reference in pairs],
-            images=[image] * count if self._metric.needs_images else None,
+            images=[image] * len(pairs) if self._metric.needs_images else None,
         )
-        values = np.array([value or 0.0 for value in self._judge(evaluation)], dtype=np.float64)
-        if len(values) != count or not np.isfinite(values).all():
+        values = np.array([value or 0.0 for value in self._score(evaluation)], dtype=np.float64)
+        if len(values) != len(pairs) or not np.isfinite(values).all():
             raise ClefkitError(
                 f"The metric '{self._metric.name}' did not give a number for every pair of "
                 f"captions of {image.id}. This is a fault in the plugin."
             )
-        return values.reshape(len(captions), -1)
+        return values.reshape(len(candidates), -1)
 
 
 def fetch_metrics(specs: Iterable[str], context: Context) -> None:
     """Check the metrics and download their models."""
     for spec in specs:
-        Judge(spec, ["One caption.", "Another."], context)
+        PairScorer(spec, ["One caption.", "Another."], context)
 
 
-class Appraisal(NamedTuple):
+class ScoredCandidates(NamedTuple):
     captions: Sequence[str]
     expected: Floats
-    """Captions by the metrics of the utility."""
+    """The expected scores. Shape: (captions, metrics)."""
     actual: dict[str, Floats]
-    """Each metric's values against the true reference, if that was given."""
+    """Each metric's scores against the gold caption, if one was given."""
 
 
 class Utility:
-    """The metrics of a mix. `corpus` holds the training captions, for statistics such as idf."""
+    """The utility's metrics. `corpus` holds the training captions, for statistics such as idf."""
 
     def __init__(
         self,
@@ -79,49 +81,52 @@ class Utility:
         context: Context,
         shortlist: int | None = SHORTLIST,
     ) -> None:
-        self._judges = {spec: Judge(spec, corpus, context) for spec in specs}
-        is_quick = all(judge.is_quick for judge in self._judges.values())
-        self._shortlist = None if is_quick else shortlist
+        self._scorers = {spec: PairScorer(spec, corpus, context) for spec in specs}
+        only_rouge = all(scorer.rouge for scorer in self._scorers.values())
+        self._shortlist = None if only_rouge else shortlist
 
     def appraise(
-        self, image: ImageFile, captions: Sequence[str], votes: Votes, gold: str | None = None
-    ) -> Appraisal:
-        few = votes
-        if self._shortlist:
-            few = thinned(votes, self._shortlist)
-            if len(captions) > self._shortlist:
-                captions = best_by_rouge(captions, votes, self._shortlist)
+        self,
+        image: ImageFile,
+        candidates: Sequence[str],
+        references: References,
+        gold: str | None = None,
+    ) -> ScoredCandidates:
+        sample = subsample(references, self._shortlist) if self._shortlist else references
+        if self._shortlist and len(candidates) > self._shortlist:
+            candidates = best_by_rouge(candidates, references, self._shortlist)
         expected, actual = [], {}
-        for spec, judge in self._judges.items():
-            voters = votes if judge.is_quick else few
-            is_thinned = voters is not votes
-            references = [*voters, *([] if gold is None else [gold])]
-            table = judge.table(image, captions, references, and_itself=is_thinned)
-            against = table[:, : len(voters)]
-            if is_thinned:
-                expected.append(_estimate(captions, votes, few, against, itself=table[:, -1]))
+        for spec, scorer in self._scorers.items():
+            used = references if scorer.rouge else sample
+            is_sampled = used is not references
+            columns = [*used] if gold is None else [*used, gold]
+            table = scorer.table(image, candidates, columns, with_self=is_sampled)
+            if is_sampled:
+                expected.append(_estimate(candidates, references, sample, table))
             else:
-                expected.append(against @ np.array(list(votes.values())))
+                expected.append(table[:, : len(used)] @ np.array(list(used.values())))
             if gold is not None:
-                actual[spec] = table[:, len(voters)].copy()
-        return Appraisal(captions, np.column_stack(expected), actual)
+                actual[spec] = table[:, len(used)].copy()
+        return ScoredCandidates(candidates, np.column_stack(expected), actual)
 
 
 def _estimate(
-    captions: Sequence[str], votes: Votes, few: Votes, against: Floats, *, itself: Floats
+    candidates: Sequence[str], references: References, sample: References, table: Floats
 ) -> Floats:
-    """Estimate the mean over all votes from a few, with a caption's own at its true share.
+    """Estimate the expected score over all `references` from the `table` against a `sample`.
 
-    A caption matches itself perfectly, so it would otherwise gain much by being among the few.
+    A candidate matches itself perfectly, so being in the sample would give it a large advantage.
+    Its self-score, the last column, therefore always counts at its probability in `references`.
     """
-    shares = np.array([[share * (one != own) for one, share in few.items()] for own in captions])
-    drawn = shares.sum(axis=1)
-    others = np.divide((against * shares).sum(axis=1), drawn, out=itself.copy(), where=drawn > 0)
-    own_shares = np.array([votes.get(caption, 0.0) for caption in captions])
-    estimates: Floats = own_shares * itself + (1 - own_shares) * others
+    scores, self_scores = table[:, : len(sample)], table[:, -1]
+    weights = np.array([[0.0 if ref == c else p for ref, p in sample.items()] for c in candidates])
+    mass = weights.sum(axis=1)
+    others = np.divide((scores * weights).sum(axis=1), mass, out=self_scores.copy(), where=mass > 0)
+    self_weights = np.array([references.get(candidate, 0.0) for candidate in candidates])
+    estimates: Floats = self_weights * self_scores + (1 - self_weights) * others
     return estimates
 
 
 def winner(scores: Floats) -> int:
-    """Return the first of the best. Rounding in the sums must not break a tie."""
+    """Return the index of the first best score. Rounding errors do not break a tie."""
     return int(np.argmax(scores >= scores.max() - 1e-9))
