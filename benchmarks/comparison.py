@@ -17,12 +17,12 @@ ERROR_RATES = {"gold": 0, "a": 0.5, "b": 0.49, "c": 0.45}
 
 
 def main() -> None:
-    chance = np.random.default_rng(0)
-    gold = chance.integers(CONCEPTS, size=(IMAGES, PER_IMAGE))
+    rng = np.random.default_rng(0)
+    gold = rng.integers(CONCEPTS, size=(IMAGES, PER_IMAGE))
     with tempfile.TemporaryDirectory() as folder:
         for name, rate in ERROR_RATES.items():
-            wrong = chance.random(gold.shape) < rate
-            labels = np.where(wrong, chance.integers(CONCEPTS, size=gold.shape), gold)
+            wrong = rng.random(gold.shape) < rate
+            labels = np.where(wrong, rng.integers(CONCEPTS, size=gold.shape), gold)
             cells = (";".join(f"C{cui:07}" for cui in np.unique(row)) for row in labels)
             rows = "".join(f"image_{at},{cell}\n" for at, cell in enumerate(cells))
             Path(folder, f"{name}.csv").write_text(f"ID,CUIs\n{rows}")

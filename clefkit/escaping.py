@@ -1,10 +1,10 @@
-"""Keeps text from users' files as text, in each language that clefkit writes."""
+"""Escapes text from users' files for the terminal, CSV, Markdown and LaTeX."""
 
 import re
 import unicodedata
 
-# Controls, the marks that set the direction of writing, and those that hide in text. The joiners
-# U+200C and U+200D stay, as Persian and the scripts of India are spelled with them.
+# Control characters, bidirectional marks and invisible characters. The joiners U+200C and U+200D
+# stay, as Persian and the scripts of India are spelled with them.
 _CONTROL = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ud800-\udfff"
     r"\ufeff\ufff9-\ufffb\ufffe\uffff\U000e0000-\U000e007f]"
@@ -34,17 +34,17 @@ _LATEX_ACCENTS = dict(
 
 
 def one_line(text: str) -> str:
-    """Spell out line breaks and all else that steers a display."""
+    """Replace line breaks and other control characters with their backslash escapes."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def for_terminal(text: str) -> str:
-    """Messages are laid out with line breaks and tabs, so those stay."""
+    """Like `one_line`, but keep line breaks and tabs, which messages use for layout."""
     return re.sub(r"[^\n\t]+", lambda match: one_line(match[0]), text)
 
 
 def for_csv(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quote a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

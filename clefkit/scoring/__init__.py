@@ -1,1 +1,1 @@
-"""Validating and scoring files. Nothing here loads a model of its own."""
+"""Validates and scores prediction files. The metrics and their models are plugins."""

@@ -1,4 +1,4 @@
-"""Which edition's rules apply, and a data folder under the editions' layouts."""
+"""Chooses the edition whose rules apply, and opens data folders with the editions' layouts."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -16,15 +16,17 @@ from clefkit.errors import ClefkitError
 from clefkit.store.runs import Run
 from clefkit.store.steps import StepCache
 
+_NO_EDITION = "No edition is installed. See `clefkit plugins list`."
+
 
 def choose_edition(stated: str | int | None, ids: Iterable[str]) -> Edition:
-    """Return the stated edition, else the year in the IDs, else the newest that is settled."""
+    """Return the stated edition, else the year in the IDs, else the newest with final metrics."""
     name = str(stated) if stated else year_in(ids)
     known = _newest_first()
     if name is None:
         settled = [edition for edition in known if edition.settled]
         if not settled:
-            raise ClefkitError("No edition is installed. See `clefkit plugins list`.")
+            raise ClefkitError(_NO_EDITION)
         name = settled[0].name
     elif not stated and all(edition.name != name for edition in known):
         raise ClefkitError(
@@ -47,9 +49,9 @@ def open_data(
     search: bool = True,
     encoding: str | None = None,
 ) -> DataFolder:
-    """Open a data folder. Without `files`, those of `clefkit.toml` apply.
+    """Open a data folder. `files` defaults to the `[files]` table of `clefkit.toml`.
 
-    The `excluded` folders hold other data. Without `search`, only the layouts are tried.
+    `excluded` folders hold other data sets. Without `search`, only the layouts' paths are tried.
     """
     return DataFolder(
         listing=Listing(root, cache, excluded=excluded, search=search, encoding=encoding),
@@ -79,7 +81,7 @@ def open_data_of(
 
 
 def with_edition(folder: DataFolder, stated: str | int | None) -> tuple[DataFolder, Edition]:
-    """Return the edition that applies to a data folder, and the folder with its layout first."""
+    """Return the folder, set to try its edition's layout first, and that edition."""
     tables = [] if stated else folder.rows("train")
     edition = choose_edition(stated, (image_id for rows in tables for image_id in rows.tracks))
     layouts, both = _layouts(edition), edition.submission.both_tracks
@@ -91,7 +93,7 @@ def with_edition(folder: DataFolder, stated: str | int | None) -> tuple[DataFold
 def _layouts(first: Edition | None) -> list[Layout]:
     layouts = [one.layout for one in ([first] if first else []) + [*_newest_first()]]
     if not layouts:
-        raise ClefkitError("No edition is installed. See `clefkit plugins list`.")
+        raise ClefkitError(_NO_EDITION)
     return [layout for at, layout in enumerate(layouts) if layout not in layouts[:at]]
 
 

@@ -1,4 +1,8 @@
-"""Holds a table to an edition's submission format and to the list of IDs."""
+"""The format check: does a table meet an edition's submission format and have the expected IDs?
+
+Each edition states its rules as a `SubmissionFormat`, in `clefkit_plugins/editions/years.py`.
+Faults that need no edition, such as a malformed CUI, are found by `clefkit.data.tables.reader`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,55 +26,55 @@ UNUSUAL_ORDER = Cause("the row order is not by number, as the official one is", 
 
 
 def check_table(table: Table, form: SubmissionFormat, ids: Sequence[str] | None) -> list[Finding]:
-    """Return all that reading and checking found, the gravest first."""
+    """Return the reader's findings and those of the format check, the most severe first."""
     findings = Findings()
     if table.labels:
         _check_columns(table, form, findings)
         _check_zip(table, form, findings)
-        _check_sizes(table, form, findings)
+        _check_concept_counts(table, form, findings)
         if ids is not None:
             _check_ids(table, ids, findings)
         else:
-            _check_look_of_ids(table, findings)
+            _check_id_pattern(table, findings)
         if form.ordered:
             _check_order(table, ids, findings)
-    forgiven = _forgiven(table, form)
-    read = [
+    tolerated = _tolerated(table, form)
+    from_reader = [
         replace(one, cause=replace(one.cause, severity=Severity.DOUBT))
-        if one.cause in forgiven
+        if one.cause in tolerated
         else one
         for one in table.findings
     ]
     severities = list(Severity)
     return sorted(
-        [*read, *findings],
+        [*from_reader, *findings],
         key=lambda finding: (severities.index(finding.cause.severity), not finding.fatal),
     )
 
 
 def official_order(table: Table, ids: Sequence[str] | None) -> Sequence[str]:
-    """Return the list of IDs. Without one, only the challenge's own IDs tell their order."""
+    """Return `ids` if given. Else sort the table's IDs, but only if they are the challenge's."""
     if ids is not None:
         return ids
     return in_official_order(table.labels) if year_in(table.labels) else list(table.labels)
 
 
-def _forgiven(table: Table, form: SubmissionFormat) -> set[Cause]:
-    """Return the faults that this edition's scorer reads past."""
+def _tolerated(table: Table, form: SubmissionFormat) -> set[Cause]:
+    """Return the faults that this edition's scorer accepts."""
     if form.strict:
         return set()
-    forgiven = {LOWER_CASE, SPACES, LINE_BREAK if form.quoting else INNER_QUOTES}
+    tolerated = {LOWER_CASE, SPACES, LINE_BREAK if form.quoting else INNER_QUOTES}
     if table.task == "concepts":
-        # The scorer skips any line whose first cell holds "ID", with or without a mark before it.
-        forgiven |= {NO_DELIMITER, BYTE_ORDER_MARK} if table.shape.header else {NO_DELIMITER}
-    return forgiven
+        # The scorer skips any line whose first cell contains "ID", even after a byte order mark.
+        tolerated |= {NO_DELIMITER, BYTE_ORDER_MARK} if table.shape.header else {NO_DELIMITER}
+    return tolerated
 
 
 def _check_columns(table: Table, form: SubmissionFormat, findings: Findings) -> None:
     shape, wanted, delimiter = table.shape, HEADERS[table.task], form.delimiters[0]
     if shape.delimiter not in form.delimiters:
-        used, due = DELIMITERS[shape.delimiter], DELIMITERS.get(delimiter, delimiter)
-        findings.add(Cause(f"columns are separated by {used}, not {due}"))
+        used, expected = DELIMITERS[shape.delimiter], DELIMITERS.get(delimiter, delimiter)
+        findings.add(Cause(f"columns are separated by {used}, not {expected}"))
     if shape.quoted_ids and not form.quoting:
         findings.add(Cause("fields are quoted, and this edition has no quoting"))
     header = delimiter.join(wanted)
@@ -92,7 +96,7 @@ def _check_zip(table: Table, form: SubmissionFormat, findings: Findings) -> None
         findings.add(cause, detail=table.zip_member)
 
 
-def _check_sizes(table: Table, form: SubmissionFormat, findings: Findings) -> None:
+def _check_concept_counts(table: Table, form: SubmissionFormat, findings: Findings) -> None:
     too_many = fatal(f"more than {form.max_concepts} concepts for one image")
     for image_id, label in table.labels.items():
         if not isinstance(label, str) and len(label) > form.max_concepts:
@@ -109,7 +113,7 @@ def _check_ids(table: Table, ids: Sequence[str], findings: Findings) -> None:
             findings.add(MISSING_IDS, detail=image_id)
 
 
-def _check_look_of_ids(table: Table, findings: Findings) -> None:
+def _check_id_pattern(table: Table, findings: Findings) -> None:
     of_the_challenge = year_in(table.labels) is not None
     for image_id in odd_ones_out(list(table.labels)):
         foreign = of_the_challenge and not year_in([image_id])

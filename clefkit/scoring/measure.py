@@ -28,7 +28,7 @@ class Gold:
     tracks: Mapping[str, str] = field(default_factory=dict)
     """The track of each image."""
     other_track: Collection[str] = ()
-    """The split's IDs that are left out because one track was asked for."""
+    """The split's IDs that are left out because the user chose one track."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,40 +38,40 @@ class Scores:
     ids: Sequence[str] = field(repr=False)
     scores: dict[str, float] = field(default_factory=dict)
     unavailable: dict[str, str] = field(default_factory=dict)
-    """Metric name to the reason and the remedy."""
+    """For each metric that could not be computed, the reason and the remedy."""
     signatures: dict[str, str] = field(default_factory=dict)
     """Scores can be compared only if their signatures are equal."""
     per_image: dict[str, PerImage] = field(default_factory=dict, repr=False)
     """Metric name to a value for each of `ids`; None where the metric leaves the image out."""
     tracks: dict[str, dict[str, float]] = field(default_factory=dict)
-    """Where the images are of both tracks, the mean of each track's values."""
+    """The scores on each track. Empty unless the images come from both."""
 
     @property
     def images(self) -> int:
         return len(self.ids)
 
 
-def measure(predicted: Labels, gold: Gold, panel: MetricSuite, cache: StepCache) -> Scores:
-    result = Scores(task=panel.task, edition=panel.edition.name, ids=list(gold.labels))
-    if panel.rules.caveat:
-        cache.reporter.warn(panel.rules.caveat)
-    for metric in panel.metrics:
+def measure(predicted: Labels, gold: Gold, suite: MetricSuite, cache: StepCache) -> Scores:
+    result = Scores(task=suite.task, edition=suite.edition.name, ids=list(gold.labels))
+    if suite.rules.caveat:
+        cache.reporter.warn(suite.rules.caveat)
+    for metric in suite.metrics:
         try:
-            values = _values(metric, result.ids, predicted, gold, cache)
+            values = _per_image(metric, result.ids, predicted, gold, cache)
         except UnavailableError as reason:
             result.unavailable[metric.name] = str(reason)
             continue
         result.scores[metric.name] = fmean(value for value in values if value is not None)
         result.per_image[metric.name] = values
-        result.signatures[metric.name] = panel.signature(metric)
-    for name, parts in panel.aggregates.items():
+        result.signatures[metric.name] = suite.signature(metric)
+    for name, parts in suite.aggregates.items():
         if missing := [part for part in parts if part not in result.scores]:
             result.unavailable[name] = f"It needs {' and '.join(missing)}."
             continue
         rows = zip(*(result.per_image[part] for part in parts), strict=True)
         result.scores[name] = fmean(result.scores[part] for part in parts)
         result.per_image[name] = [None if None in row else fmean(row) for row in rows]
-        result.signatures[name] = panel.aggregate_signature(name, result.signatures)
+        result.signatures[name] = suite.aggregate_signature(name, result.signatures)
     if len(tracks := sorted(set(gold.tracks.values()))) > 1:
         for track in tracks:
             result.tracks[track] = _means(result, [gold.tracks[one] == track for one in result.ids])
@@ -83,10 +83,10 @@ def _means(result: Scores, counted: Sequence[bool]) -> dict[str, float]:
         name: [value for value in compress(row, counted) if value is not None]
         for name, row in result.per_image.items()
     }
-    return {name: fmean(some) for name, some in values.items() if some}
+    return {name: fmean(row) for name, row in values.items() if row}
 
 
-def _values(
+def _per_image(
     metric: Metric, ids: Sequence[str], predicted: Labels, gold: Gold, cache: StepCache
 ) -> PerImage:
     labels = gold.manual if metric.manual_gold else gold.labels

@@ -1,7 +1,7 @@
-"""The one guard of every file that a user asks clefkit to write.
+"""Checks every output path that a user gives, before anything is written.
 
-It protects the command's inputs, runs with their cache, and data sets. An earlier output is none
-of these, so a command can be repeated.
+The command's inputs, runs, their cache and data sets are never overwritten. An earlier output may
+be, so that a command can be repeated.
 """
 
 import os
@@ -9,7 +9,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from clefkit.api import Task
 from clefkit.data.config import configured_data, configured_files
 from clefkit.data.discovery import names
 from clefkit.data.discovery.directory import TABLE_ENDINGS
@@ -17,13 +16,13 @@ from clefkit.data.discovery.listing import Listing
 from clefkit.data.discovery.sources import sources_of
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.scoring.editions import open_data
-from clefkit.scoring.pooled import open_table
+from clefkit.scoring.pooled import manual_table_beside, open_table
 from clefkit.store import runs
 from clefkit.store.seen_images import SEEN_IMAGES
 from clefkit.store.steps import StepCache
 from clefkit.store.submissions import SUBMISSIONS
+from clefkit.tasks import TASKS
 
-_TASKS: tuple[Task, ...] = ("concepts", "captions")
 _OUTPUT_ENDINGS = (*TABLE_ENDINGS, "", ".zip", ".html", ".htm", ".pdf")
 _RUN_FILES = {
     *(runs.MANIFEST, runs.RECIPE, runs.SCORES, SEEN_IMAGES, SUBMISSIONS),
@@ -35,14 +34,13 @@ _RUN_FILES = {
 def protect(
     output: Path, inputs: Collection[Path], data: Collection[Path], cache: StepCache
 ) -> None:
-    """Refuse an output that is not free. `data` are the data folders and files in use."""
-    data = [*data, *_configured()]
-    # The manual concepts beside a gold table are read with it.
-    inputs = [*inputs, *(one.parent / f"{one.stem}_manual{one.suffix}" for one in data)]
-    # A link is replaced by a file, and a folder on the way to it may be a link too.
+    """Raise if `output` is a protected file. `data` lists the data folders and files in use."""
+    data = [*data, *_configured_paths()]
+    inputs = [*inputs, *map(manual_table_beside, data)]
+    # Check both a link and its target. The folders above it may be links too.
     for path in dict.fromkeys([_real(output.parent) / output.name, _real(output)]):
-        if owner := _owner(path, inputs, data, cache):
-            raise UsageError(f"Writing {output} would overwrite {owner}. Name another file.")
+        if what := _protected_as(path, inputs, data, cache):
+            raise UsageError(f"Writing {output} would overwrite {what}. Name another file.")
         if not path.exists() and _would_be_taken_as_labels(path, data, cache):
             raise UsageError(
                 f"{output} would then be read as the data set's own labels. Name another file."
@@ -56,30 +54,30 @@ def data_paths_of(run: runs.Run) -> list[Path]:
 
 
 def is_run(folder: Path) -> bool:
-    """Say whether a folder is a run's, even a damaged one's. Other tools write manifests too."""
+    """Recognise a run, even a damaged one. A manifest is no proof: other tools write them too."""
     manifest = folder / runs.MANIFEST
     if not manifest.is_file():
         return False
     return (folder / runs.RECIPE).is_file() or b'"identity"' in manifest.read_bytes()
 
 
-def _owner(
+def _protected_as(
     path: Path, inputs: Collection[Path], data: Collection[Path], cache: StepCache
 ) -> str | None:
     if not path.is_file():
         return None
-    if any(_is_or_holds(path, one) for one in inputs):
+    if any(_is_or_contains(path, one) for one in inputs):
         return "an input"
     if path.name in _RUN_FILES and is_run(path.parent):
         return f"a file of the run '{path.parent.name}'"
     if any(one.name == runs.CACHE and (one / "fit").is_dir() for one in path.parents):
         return "a file of the runs' cache"
-    is_data = any(_is_or_holds(path, one) for one in data) or _is_data(path, data, cache)
+    is_data = any(_is_or_contains(path, one) for one in data) or _is_data(path, data, cache)
     return "a file of a data set" if is_data else None
 
 
-def _is_or_holds(file: Path, path: Path) -> bool:
-    """A path may lead through a zip."""
+def _is_or_contains(file: Path, path: Path) -> bool:
+    """Say whether `file` is `path`, or the zip that `path` leads into."""
     return any(one.is_file() and file.samefile(one) for one in (path, *path.parents))
 
 
@@ -98,21 +96,21 @@ def _is_data(file: Path, data: Collection[Path], cache: StepCache) -> bool:
         return True  # No command writes these.
     if roots and _is_named_as_labels(file):
         # Predictions for the test images may be called `concepts.csv` too.
-        said = {names.split_in(one) for one in table.first_ids} - {None, "test"}
-        if said or names.split_in(*table.parts):
+        labelled_splits = {names.split_in(one) for one in table.first_ids} - {None, "test"}
+        if labelled_splits or names.split_in(*table.parts):
             return True
     # The command may not have been told of the data set, so the folders above are tried too.
     near = file.parents[:2] if table.is_named_as_labels else ()
-    # Only the file's own folder is searched: the one above may be a home folder.
+    # Only the file's own folder is searched in depth: its parent may be a home folder.
     searched = {root: root == file.parent for root in near} | dict.fromkeys(roots, True)
     return any(_is_table_of(root, file, search, cache) for root, search in searched.items())
 
 
 def _is_table_of(root: Path, file: Path, search: bool, cache: StepCache) -> bool:
-    for task in _TASKS:
+    for task in TASKS:
         with suppress(ClefkitError):
             folder = open_data(root, task, cache, files={}, search=search)
-            # Predictions beside their images look like labels too, but tell of no split.
+            # Predictions beside their images look like labels too, but name no split.
             train, valid = folder.rows("train"), folder.rows("valid")
             is_valid = valid and valid[0].file.split and folder.images("valid").folders
             if is_valid or (train and (valid or train[0].file.split)):
@@ -123,7 +121,7 @@ def _is_table_of(root: Path, file: Path, search: bool, cache: StepCache) -> bool
 
 
 def _lies_in(file: Path, folder: Path) -> bool:
-    """Also where the folder holds a link to the file, or to its folder."""
+    """Also true if `folder` holds a link to the file, or to a folder above the file."""
     if file.is_relative_to(folder):
         return True
     with os.scandir(folder) as entries:
@@ -131,15 +129,15 @@ def _lies_in(file: Path, folder: Path) -> bool:
 
 
 def _is_named_as_labels(path: Path) -> bool:
-    said = names.words(path.stem) & (names.LABEL_WORDS | names.LIST_WORDS)
-    return bool(said) and names.is_standard(path.stem) and path.suffix.lower() in TABLE_ENDINGS
+    words = names.words(path.stem) & (names.LABEL_WORDS | names.LIST_WORDS)
+    return bool(words) and names.is_standard(path.stem) and path.suffix.lower() in TABLE_ENDINGS
 
 
 def _would_be_taken_as_labels(path: Path, data: Collection[Path], cache: StepCache) -> bool:
     if not _is_named_as_labels(path):
         return False
     with suppress(ClefkitError):
-        own = (open_data(path.parent, task, cache, files={}, search=False) for task in _TASKS)
+        own = (open_data(path.parent, task, cache, files={}, search=False) for task in TASKS)
         data = [*data, *(one.root for one in own if one.rows("train"))]
     inside = [path.relative_to(one).parts for one in data if path.is_relative_to(one)]
     return any(
@@ -148,10 +146,10 @@ def _would_be_taken_as_labels(path: Path, data: Collection[Path], cache: StepCac
 
 
 def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # `resolve` raises at a link to itself.
+    return Path(os.path.realpath(path))  # `resolve` raises on a symlink loop.
 
 
-def _configured() -> list[Path]:
+def _configured_paths() -> list[Path]:
     with suppress(ClefkitError):  # Data that cannot be found cannot be overwritten.
         if root := configured_data(None):
             return [root, *(path for some in configured_files(root).values() for path in some)]

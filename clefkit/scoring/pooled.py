@@ -1,4 +1,4 @@
-"""Takes, from a table or folder that pools splits and tracks, the IDs that a file is about."""
+"""Opens gold tables and ID lists, and selects the split and tracks that predictions cover."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -20,9 +20,9 @@ class Selection:
     ids: dict[str, Track]
     """In their given order, each with its track."""
     split: str | None
-    """Their split, if others were left out."""
+    """The split of `ids`, if other splits were left out."""
     other_track: set[str]
-    """The IDs that were left out because another track was asked for."""
+    """The IDs that were left out because they belong to another track."""
 
     def __str__(self) -> str:
         tracks = set(self.ids.values())
@@ -31,7 +31,7 @@ class Selection:
 
 
 def holds_images(path: Path, cache: StepCache) -> bool:
-    """Tell a folder, a zip of one or a Parquet file from a table, which may be zipped too."""
+    """True for a folder, a Parquet file or a zip with images; false for a table, zipped or not."""
     if path.is_dir() or (path.suffix.lower() == ".parquet" and path.is_file()):
         return True
     is_zip = path.suffix.lower() == ".zip"
@@ -45,10 +45,15 @@ def open_table(path: Path, cache: StepCache, encoding: str | None) -> TableFile:
     return in_zip or TableFile(folder, path.name, encoding)
 
 
+def manual_table_beside(gold: Path) -> Path:
+    """Return where the manual concepts that go with a gold table would be."""
+    return gold.parent / f"{gold.stem}_manual{gold.suffix}"
+
+
 def select_rows(
     file: TableFile, table: Table, predicted: Collection[str], track: TrackChoice | None
 ) -> Selection:
-    # A table that is named for the file's split is one split, whatever its IDs once were.
+    # A table named after the predictions' split is taken whole, whatever split its IDs name.
     is_whole = any(split in (file.split, None) for split, _ in divide_ids(predicted))
     subsets = divide_rows(file, table, file.split if is_whole else None)
     return select(list(table.labels), subsets, predicted, track, file.path)
@@ -61,22 +66,22 @@ def select(
     track: TrackChoice | None,
     source: Path,
 ) -> Selection:
-    """Take the split that has most of the file's rows, and any other that the file mostly covers.
+    """Select the split with the most predicted IDs, and any other that is over half predicted.
 
-    Of those, take the stated tracks, or else each of which the file has a row.
+    Within those splits, keep `track` if given, or else each track that has a predicted ID.
     """
     shared: Counter[str | None] = Counter()
     sizes: Counter[str | None] = Counter()
-    for (split, _), some in subsets.items():
-        shared[split] += sum(image_id in predicted for image_id in some)
-        sizes[split] += len(some)
+    for (split, _), subset in subsets.items():
+        shared[split] += sum(image_id in predicted for image_id in subset)
+        sizes[split] += len(subset)
     most = max(shared.values(), default=0)
-    # Rows whose split nothing tells are never left out.
+    # Rows of an unknown split are never left out.
     splits = {one for one, n in shared.items() if n == most or 2 * n > sizes[one] or one is None}
     tracks = {key: own for (one, own), some in subsets.items() if one in splits for key in some}
     present = set(tracks.values())
-    touched = {tracks[image_id] for image_id in predicted if image_id in tracks}
-    wanted = set(tracks_chosen(track)) if track else touched or present
+    covered = {tracks[image_id] for image_id in predicted if image_id in tracks}
+    wanted = set(tracks_chosen(track)) if track else covered or present
     if absent := wanted - present:
         raise ClefkitError(
             f"{source} has no {absent.pop()} track for this file. Leave out --track."

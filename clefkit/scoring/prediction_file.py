@@ -1,4 +1,4 @@
-"""A file to score or validate, with what can be found out about it: run, edition and data."""
+"""A file to score or validate, with the run, edition and data that it belongs to."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clefkit.api import Edition, Reporter
-from clefkit.data.config import configured_data, configured_files
+from clefkit.data.config import configured_data
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TRACKS, Track, TrackChoice, checked_track
 from clefkit.data.discovery.rows import divide_ids
+from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.merged import MergedFolder
 from clefkit.data.sample.cases import ID_PREFIX
 from clefkit.data.sample.folder import cached_sample
@@ -18,9 +19,11 @@ from clefkit.errors import ClefkitError
 from clefkit.reporters import WarningLog
 from clefkit.scoring.editions import choose_edition, open_data, open_data_of
 from clefkit.scoring.overwriting import data_paths_of, is_run, protect
+from clefkit.scoring.pooled import open_table
 from clefkit.store.runs import (
     CACHE,
     VALID_GOLD,
+    VALID_PREDICTIONS,
     PathLike,
     Run,
     open_run,
@@ -32,10 +35,10 @@ from clefkit.store.steps import StepCache
 
 
 class Split(NamedTuple):
-    """The part of a data set that a file is about."""
+    """The part of a data set that a prediction file covers."""
 
     folder: DataFolder
-    """With the file's tracks."""
+    """Set to the file's tracks."""
     name: str
     ids: dict[str, Track]
 
@@ -45,13 +48,23 @@ class PredictionFile:
     table: Table
     edition: Edition
     run: Run | None
+    """The run in whose folder the file lies."""
     cache: StepCache
     track: TrackChoice | None
-    """As the user stated it. Without one, the file's IDs tell."""
+    """The user's choice. If None, the file's IDs decide."""
     encoding: str | None
 
+    @property
+    def reporter(self) -> Reporter:
+        return self.cache.reporter
+
+    @property
+    def valid_run(self) -> Run | None:
+        """`run`, if this file is its predictions for the validation split."""
+        return self.run if self.table.path.name == VALID_PREDICTIONS else None
+
     def data(self, data: PathLike | None) -> DataFolder | None:
-        """Return the stated data, else the run's, else the configured, else the sample."""
+        """Return the stated data, else the run's, else the configured data, else the sample."""
         run, task = self.run, self.table.task
         root = run.data_folder if run and not data and run.data_folder.is_dir() else None
         root = root or configured_data(data)
@@ -69,18 +82,19 @@ class PredictionFile:
         return folder
 
     def open_data(self, root: Path, *, search: bool = True) -> DataFolder:
-        task = self.table.task
-        files = configured_files(root) if search else {}
         return open_data(
             root,
-            task,
+            self.table.task,
             self.cache,
             self.edition,
             track=self.track,
-            files=files,
+            files=None if search else {},
             search=search,
             encoding=self.encoding,
         )
+
+    def open_table(self, path: Path) -> TableFile:
+        return open_table(path, self.cache, self.encoding)
 
     def check_output(
         self, path: Path, inputs: Iterable[Path], data: Iterable[PathLike | None]
@@ -91,22 +105,22 @@ class PredictionFile:
         protect(path, [self.table.path, *inputs], [*folders, *run_data], self.cache)
 
     def split_in(self, folder: DataFolder) -> Split | None:
-        """Return the split, in the tracks, that has most of the file's IDs."""
+        """Return the split and tracks of `folder` that have the most of this file's IDs."""
         predicted = self.table.labels.keys()
         choices: list[TrackChoice] = [] if self.track else [*TRACKS, "both"]
-        readings = [folder, *(replace(folder, track=one) for one in choices if one != folder.track)]
+        variants = [folder, *(replace(folder, track=one) for one in choices if one != folder.track)]
         is_test = any(split == "test" for split, _ in divide_ids(predicted))
         best, most = None, 0
         for split in ("test", "valid", "train") if is_test else ("valid", "test", "train"):
-            for reading in readings:
+            for variant in variants:
                 try:
-                    ids = reading.ids(split)
+                    ids = variant.ids(split)
                 except ClefkitError:
-                    if reading is folder or reading.tracks == self._tracks != folder.tracks:
+                    if variant is folder or variant.tracks == self._tracks != folder.tracks:
                         raise
-                    continue  # A fault in a track that the file is not about.
+                    continue  # The error is in a track that the file does not cover.
                 if (shared := len(predicted & ids)) > most:
-                    best, most = Split(reading, split, ids), shared
+                    best, most = Split(variant, split, ids), shared
                 if most == len(predicted):
                     return best
             if 2 * most > len(predicted):
@@ -119,21 +133,21 @@ class PredictionFile:
         return tuple(track for track in TRACKS if track in marked)
 
 
-def open_subject(
+def open_prediction_file(
     file: PathLike,
     edition: str | int | None,
-    in_run: tuple[str, ...],
     runs: PathLike | None,
     reporter: Reporter | None,
     *,
     track: TrackChoice | None,
     encoding: str | None,
     column: str | None,
+    in_run: tuple[str, ...] = (VALID_PREDICTIONS,),
 ) -> PredictionFile:
-    """Open a file or, given a run, the first of the files `in_run` that it has."""
+    """Open a file. If `file` names a run, open the first of `in_run` that the run has."""
     path = Path(file).expanduser()
     if not path.exists():
-        restore_runs(path.parent.parent)  # It may be a file of a run that a killed build set aside.
+        restore_runs(path.parent.parent)  # A killed build may have moved the file's run aside.
     if not path.exists() or path.is_dir():
         path = _file_of_run(path, in_run, runs)
     reporter = reporter or Reporter()
@@ -148,13 +162,13 @@ def open_subject(
 
 
 def _run_beside(file: Path, reporter: Reporter) -> Run | None:
-    """A file needs nothing from its run, so a damaged run costs only what it would have told."""
+    """A damaged run gives only a warning, as a file can be scored without its run."""
     if not is_run(file.parent):
         return None
     try:
         return open_run(file.parent)
     except ClefkitError as error:
-        reporter.warn(f"{file.name} is taken as a file of no run. {error}")
+        reporter.warn(f"{file.name} is read without its run. {error}")
         return None
 
 

@@ -1,7 +1,7 @@
 """`clefkit score`: a file's official scores."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from clefkit.escaping import for_csv
 from clefkit.scoring.format_check import check_table
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Gold, Scores, measure
-from clefkit.scoring.prediction_file import PredictionFile, open_subject
+from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
 from clefkit.scoring.suite import MetricSuite
 from clefkit.store.files import replacing
 from clefkit.store.keys import digest
-from clefkit.store.runs import VALID_PREDICTIONS, PathLike
+from clefkit.store.runs import PathLike
 
 _CONSEQUENCES = {
     Severity.REJECTED: "As it is, the upload would be rejected or misread",
@@ -44,45 +44,35 @@ def score(
 ) -> Scores:
     """Score a file, or a run's predictions for the validation split.
 
-    `metrics` are SPECs; with none, the edition's are used. `per_image` names a CSV file to write.
-    With a `track`, the file's rows of the other one are left out. `column` names the column
-    of predictions, where several could be. `encoding` is that of tables that are not Unicode.
+    `metrics` are SPECs, by default the edition's. `per_image` names a CSV file to write.
+    `track` leaves out the file's rows of the other track. `column` picks the predictions if
+    several columns could hold them. `encoding` applies to tables that are not Unicode.
     """
-    subject = open_subject(
-        file_or_run,
-        edition,
-        (VALID_PREDICTIONS,),
-        runs,
-        reporter,
-        track=track,
-        encoding=encoding,
-        column=column,
+    file = open_prediction_file(
+        file_or_run, edition, runs, reporter, track=track, encoding=encoding, column=column
     )
-    table = subject.table
-    refuse_fatal(table.path, list(table.findings))
-    panel = MetricSuite.choose(
-        subject.edition, table.task, [metrics] if isinstance(metrics, str) else metrics
-    )
-    labels = find_gold(subject, gold, manual_gold, data)
+    table = file.table
+    refuse_fatal(table.path, table.findings)
+    suite = MetricSuite.choose(file.edition, table.task, metrics)
+    found = find_gold(file, gold, manual_gold, data)
     if output := Path(per_image).expanduser() if per_image else None:
         check_table_name(output, zipped=False)
-        subject.check_output(output, labels.files, [gold, data])
+        file.check_output(output, found.files, [gold, data])
 
-    check_predictions(subject, labels)
-    run = subject.run if table.path.name == VALID_PREDICTIONS else None
-    if seen := run and run.fitted_on.intersection(labels.labels):
-        subject.cache.reporter.warn(
+    check_predictions(file, found)
+    if seen := file.valid_run and file.valid_run.fitted_on.intersection(found.labels):
+        file.reporter.warn(
             f"The run was fitted on {len(seen):,} of these images, which flatters its scores."
         )
-    result = measure(table.labels, labels, panel, subject.cache)
+    result = measure(table.labels, found, suite, file.cache)
     if output:
         _write_per_image(output, result)
     return result
 
 
-def check_predictions(subject: PredictionFile, gold: Gold, prefix: str = "") -> None:
+def check_predictions(file: PredictionFile, gold: Gold, prefix: str = "") -> None:
     """Refuse a file that cannot be scored on these labels, and warn of lesser faults."""
-    table, cache = subject.table, subject.cache
+    table, run = file.table, file.valid_run
     if gold.other_track:
         kept = [image_id for image_id in table.labels if image_id not in gold.other_track]
         table = replace(
@@ -91,21 +81,20 @@ def check_predictions(subject: PredictionFile, gold: Gold, prefix: str = "") -> 
             lines={image_id: table.lines[image_id] for image_id in kept},
         )
         if not kept:
-            raise ClefkitError(f"{table.path} has no row of the {subject.track} track.")
-    findings = check_table(table, subject.edition.submission, list(gold.labels))
+            raise ClefkitError(f"{table.path} has no row of the {file.track} track.")
+    findings = check_table(table, file.edition.submission, list(gold.labels))
     refuse_fatal(table.path, findings)
     for finding in findings:
-        cache.reporter.warn(f"{prefix}{_CONSEQUENCES[finding.cause.severity]}: {finding}")
-    run = subject.run if table.path.name == VALID_PREDICTIONS else None
-    is_whole = len(table.labels) == len(subject.table.labels)
+        file.reporter.warn(f"{prefix}{_CONSEQUENCES[finding.cause.severity]}: {finding}")
+    is_whole = len(table.labels) == len(file.table.labels)
     if run and is_whole and run.manifest.data.valid_labels != digest(gold.labels):
         source = gold.files[0]
-        cache.reporter.warn(
+        file.reporter.warn(
             f"{prefix}{source} differs from the labels that the build scored against."
         )
 
 
-def refuse_fatal(path: Path, findings: Sequence[Finding]) -> None:
+def refuse_fatal(path: Path, findings: Iterable[Finding]) -> None:
     if fatal := [finding for finding in findings if finding.fatal]:
         raise ClefkitError(f"{path} cannot be scored:{bullets(fatal)}")
 

@@ -1,11 +1,11 @@
-"""How captions read. A system can score well by repeating itself, or one caption for all."""
+"""Length and diversity of captions, which show up a system that scores by repeating itself."""
 
 import re
 from collections.abc import Iterable
 
 WORD = re.compile(r"\w+")
 STYLE_HEADINGS = ("mean words", "distinct captions", "repeated words")
-# Eight times in a row or more. It goes by letters, as a model's tokens may come without spaces.
+# The same characters 8 or more times in a row. Not words, as a model may leave out the spaces.
 _REPETITION = re.compile(r"(.{1,40}?)\1{7,}")
 
 
@@ -20,7 +20,7 @@ def is_repetition(caption: str) -> bool:
 
 
 def measure_style(captions: Iterable[object]) -> dict[str, float]:
-    """A word counts as repeated when its caption has had it before."""
+    """A word counts as repeated if it occurs earlier in the same caption."""
     texts = [tuple(words(caption)) for caption in captions]
     total = sum(map(len, texts))
     return {

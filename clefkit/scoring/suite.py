@@ -12,7 +12,7 @@ from clefkit.spec import Spec, format_value, parse_spec
 from clefkit.store.keys import digest
 from clefkit.store.versions import local_path, version_of
 
-_SIGNED_DIGITS = 12
+_HASH_DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,19 @@ class MetricSuite:
 
     @classmethod
     def choose(cls, edition: Edition, task: Task, specs: Sequence[str] = ()) -> Self:
-        """Take the named metrics and aggregates, or all. Options not stated are the edition's."""
+        """Take the named metrics and aggregates, or all. Options default to the edition's."""
         rules = edition.scoring(task)
+        specs = [specs] if isinstance(specs, str) else specs
         stated: dict[str, Spec] = {}
         for spec in map(parse_spec, specs or rules.metrics):
             if stated.setdefault(spec.name, spec) != spec:
                 raise UsageError(f"The metric '{spec.name}' is given twice. Score once for each.")
             if spec.name in rules.aggregates and spec.options:
                 raise UsageError(f"'{spec.name}' has no options. Give them to its parts.")
-        names = dict.fromkeys(part for name in stated for part in _parts(name, rules))
+        names = dict.fromkeys(part for name in stated for part in _metrics_in(name, rules))
         metrics = [_configure(stated.get(name, Spec(name)), rules) for name in names]
-        if strays := [metric.name for metric in metrics if metric.task != task]:
-            raise UsageError(f"The metric '{strays[0]}' does not score {task}.")
+        if wrong_task := [metric.name for metric in metrics if metric.task != task]:
+            raise UsageError(f"The metric '{wrong_task[0]}' does not score {task}.")
         return cls(edition, task, metrics)
 
     @property
@@ -43,12 +44,12 @@ class MetricSuite:
 
     @property
     def aggregates(self) -> dict[str, tuple[str, ...]]:
-        """The edition's aggregates of which every part is asked for."""
+        """The edition's aggregates whose parts are all in this suite."""
         asked = {metric.name for metric in self.metrics}
         return {
             name: parts
             for name, parts in self.rules.aggregates.items()
-            if asked.issuperset(_parts(name, self.rules))
+            if asked.issuperset(_metrics_in(name, self.rules))
         }
 
     def cheap(self) -> Self:
@@ -60,34 +61,34 @@ class MetricSuite:
             metric.name in _official_specs(self.rules)
             and metric.name not in self.rules.unconfirmed
             and not metric.is_substitute()
-            # A folder can go by the name of the official model.
+            # A local folder may be named like the official model and hold anything.
             and not any(isinstance(one, str) and local_path(one) for one in sources.values())
             and _configure(Spec(metric.name), self.rules).settings() == settings
         )
-        signed = {**settings, **{key: _signed(source) for key, source in sources.items()}}
+        signed = {**settings, **{key: _model_id(source) for key, source in sources.items()}}
         details = [f"{key}:{format_value(signed[key])}" for key in sorted(signed)]
         return _join(metric.name, [*details, f"revision:{metric.revision}"], official)
 
     def aggregate_signature(self, name: str, signatures: Mapping[str, str]) -> str:
         parts = self.rules.aggregates[name]
-        below = [signatures[part] for part in parts]
-        official = all(signature.endswith("|official") for signature in below)
-        return _join(name, [f"mean:{','.join(parts)}", f"parts:{digest(below)[:8]}"], official)
+        signed = [signatures[part] for part in parts]
+        official = all(signature.endswith("|official") for signature in signed)
+        return _join(name, [f"mean:{','.join(parts)}", f"parts:{digest(signed)[:8]}"], official)
 
 
-def _signed(source: str | Path) -> str:
-    """A local model goes by its content, wherever it lies, and a hub model by its revision."""
+def _model_id(source: str | Path) -> str:
+    """Identify a local model by the hash of its content, and a hub model by its revision."""
     if path := local_path(source):
-        return f"sha256-{digest(path)[:_SIGNED_DIGITS]}"
+        return f"sha256-{digest(path)[:_HASH_DIGITS]}"
     version = version_of(source)
-    return f"{source}@{version[:_SIGNED_DIGITS]}" if version else str(source)
+    return f"{source}@{version[:_HASH_DIGITS]}" if version else str(source)
 
 
-def _parts(name: str, rules: Scoring) -> Iterator[str]:
+def _metrics_in(name: str, rules: Scoring) -> Iterator[str]:
     if name not in rules.aggregates:
         yield name
     for part in rules.aggregates.get(name, ()):
-        yield from _parts(part, rules)
+        yield from _metrics_in(part, rules)
 
 
 def _official_specs(rules: Scoring) -> dict[str, Spec]:

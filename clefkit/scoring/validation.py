@@ -1,4 +1,4 @@
-"""`clefkit validate`: would the organisers take this file, and can it be mended?"""
+"""`clefkit validate`: would the organisers accept this file, and can it be repaired?"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,8 +15,8 @@ from clefkit.data.tables.findings import Cause, Finding, Findings, Severity
 from clefkit.data.tables.reader import read_table, usable_as_ids
 from clefkit.data.tables.writer import as_written, check_destination, write_table
 from clefkit.scoring.format_check import ODD_IDS, check_table, official_order
-from clefkit.scoring.pooled import holds_images, open_table, select, select_rows
-from clefkit.scoring.prediction_file import PredictionFile, open_subject
+from clefkit.scoring.pooled import holds_images, select, select_rows
+from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
 from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, PathLike
 
 _Ids = tuple[str | None, dict[str, Track]]
@@ -34,12 +34,12 @@ class Validation:
     edition: str
     rows: int
     split: str | None
-    """The split of the data whose IDs it was held to, if that is known."""
+    """The split of the data whose IDs the file was checked against, if known."""
     findings: list[Finding]
     unchecked: list[str]
     """What could not be checked, and how to have it checked."""
     tracks: list[str] = field(default_factory=list)
-    """The tracks of those IDs."""
+    """The tracks of the expected IDs."""
     written: bool = False
     repaired: list[Finding] = field(default_factory=list)
     """The faults of the input that the written file no longer has."""
@@ -64,28 +64,22 @@ def validate(
 ) -> Validation:
     """Check a CSV file, a zip or a run's upload, and list every fault.
 
-    `ids` is a table that lists the expected IDs, a folder of the images, or a data folder. Of
-    one that pools splits or tracks, those that the file is about count, or the stated `track`.
+    `ids` is a table of the expected IDs, a folder of the images, or a data folder. If `ids` pools
+    splits or tracks, only those that the file covers are expected, or the given `track`.
     `fix` names a CSV file or zip to write in the edition's format. Nothing is written if a
     prediction would have to be guessed. `column` and `encoding` are as in `score`.
     """
-    subject = open_subject(
-        file,
-        edition,
-        (SUBMISSION_ZIP, SUBMISSION_TABLE),
-        runs,
-        reporter,
-        track=track,
-        encoding=encoding,
-        column=column,
+    in_run = (SUBMISSION_ZIP, SUBMISSION_TABLE)
+    opened = open_prediction_file(
+        file, edition, runs, reporter, track=track, encoding=encoding, column=column, in_run=in_run
     )
-    table, form = subject.table, subject.edition.submission
+    table, form = opened.table, opened.edition.submission
     source = Path(ids).expanduser() if ids else None
     if output := Path(fix).expanduser() if fix else None:
         check_destination(output, form)
-        subject.check_output(output, [source] if source else [], [source])
-    folder = None if source else subject.data(None)
-    found = _stated_ids(subject, source) if source else folder and _ids_in(subject, folder)
+        opened.check_output(output, [source] if source else [], [source])
+    folder = None if source else opened.data(None)
+    found = _stated_ids(opened, source) if source else folder and _ids_in(opened, folder)
     split, tracks = found or (None, {})
     expected = list(tracks) if found else None
     unchecked = []
@@ -95,7 +89,7 @@ def validate(
     result = Validation(
         file=table.path,
         task=table.task,
-        edition=subject.edition.name,
+        edition=opened.edition.name,
         rows=len(table.labels),
         split=split,
         tracks=sorted(set(tracks.values())),
@@ -103,14 +97,14 @@ def validate(
         unchecked=unchecked,
     )
     if output and not any(one.fatal or one.cause == ODD_IDS for one in result.findings):
-        return _repair(subject, result, expected, output)
+        return _repair(opened, result, expected, output)
     return result
 
 
 def _repair(
-    subject: PredictionFile, before: Validation, expected: Sequence[str] | None, output: Path
+    file: PredictionFile, before: Validation, expected: Sequence[str] | None, output: Path
 ) -> Validation:
-    table, form = subject.table, subject.edition.submission
+    table, form = file.table, file.edition.submission
     order = official_order(table, expected) if form.ordered else table.labels
     write_table(output, table.task, {key: table.labels[key] for key in order}, form)
     rewritten = Findings()
@@ -128,37 +122,37 @@ def _repair(
     )
 
 
-def _stated_ids(subject: PredictionFile, source: Path) -> _Ids:
-    predicted, track = subject.table.labels, subject.track
-    if not holds_images(source, subject.cache):
-        file = open_table(source, subject.cache, subject.encoding)
-        chosen = select_rows(file, usable_as_ids(file.read("ids")), predicted, track)
+def _stated_ids(file: PredictionFile, source: Path) -> _Ids:
+    predicted, track = file.table.labels, file.track
+    if not holds_images(source, file.cache):
+        listed = file.open_table(source)
+        chosen = select_rows(listed, usable_as_ids(listed.read("ids")), predicted, track)
         return chosen.split, chosen.ids
     source = resolved(source)
     # The data folder above a split's images may have a list in the official order.
     for root in source.parents[:2]:
         if splits := set(SPLITS).intersection(source.relative_to(root).parts):
-            found = _ids_in(subject, subject.open_data(root, search=False))
+            found = _ids_in(file, file.open_data(root, search=False))
             if found and found[0] in splits:
                 return found
-    folder = subject.open_data(source)
-    own = in_official_order(folder.listing.folder(source).images) if source.is_dir() else []
-    is_data_folder = predicted.keys().isdisjoint(own) or any(t.kinds for t in folder.listing.tables)
-    if is_data_folder and (found := _ids_in(subject, folder)):
+    folder = file.open_data(source)
+    images = in_official_order(folder.listing.folder(source).images) if source.is_dir() else []
+    is_data = predicted.keys().isdisjoint(images) or any(one.kinds for one in folder.listing.tables)
+    if is_data and (found := _ids_in(file, folder)):
         return found
-    if not own:
+    if not images:
         raise lacking(
             folder,
-            f"split with the IDs of {subject.table.path}",
+            f"split with the IDs of {file.table.path}",
             "Give --ids a table of the IDs, or the folder of the images.",
         )
-    chosen = select(own, divide_ids(own), predicted, track, source)
+    chosen = select(images, divide_ids(images), predicted, track, source)
     return chosen.split, chosen.ids
 
 
-def _ids_in(subject: PredictionFile, folder: DataFolder) -> _Ids | None:
-    if (split := subject.split_in(folder)) is None:
+def _ids_in(file: PredictionFile, folder: DataFolder) -> _Ids | None:
+    if (split := file.split_in(folder)) is None:
         return None
-    # Images that nothing describes count as train, but that is no name to show.
+    # Images of an unknown split count as train, so show that name only if they have labels.
     is_known = split.name != "train" or split.folder.rows("train")
     return split.name if is_known else None, split.ids

@@ -1,4 +1,4 @@
-"""From runs and files to a comparison."""
+"""Scores runs and files on the same images, and tests each against the first."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,10 +7,10 @@ import numpy as np
 
 from clefkit.analysis.comparison.entries import (
     Entry,
-    choose_panel,
-    holder_of_gold,
+    choose_main_file,
+    choose_suite,
     open_entries,
-    repeat_warnings_of_builds,
+    repeat_build_warnings,
     require_same_signatures,
     score_entries,
     warn_of_fitted_images,
@@ -43,22 +43,16 @@ def compare(
 ) -> Comparison:
     """Score runs and files on the same images, and test each against the first.
 
-    `metrics` are SPECs; with none, the edition's that need no model are used. With a `track`,
-    the rows of the other one are left out.
+    `metrics` are SPECs, by default the edition's that need no model. `track` leaves out the rows
+    of the other track. The arguments that say where to find labels are those of `score`.
     """
     resampling = Resampling(resamples=resamples, seed=seed)
     entries = open_entries(
-        runs_or_files,
-        edition,
-        runs,
-        reporter or Reporter(),
-        track=track,
-        encoding=encoding,
-        column=column,
+        runs_or_files, edition, runs, reporter, track=track, encoding=encoding, column=column
     )
-    panel = choose_panel(entries, metrics)
-    holder = holder_of_gold(entries, stated=bool(gold or data or track))
-    scores = score_entries(entries, find_gold(holder, gold, manual_gold, data), panel)
+    suite = choose_suite(entries, metrics)
+    main_file = choose_main_file(entries, stated=bool(gold or data or track))
+    scores = score_entries(entries, find_gold(main_file, gold, manual_gold, data), suite)
     return compare_scores(entries, scores, resampling)
 
 
@@ -76,9 +70,9 @@ def compare_scores(
         reasons = "".join(f"\n  - {name}: {why}" for name, why in unavailable.items())
         raise ClefkitError(f"There is no metric to compare by. Name one with --metric.{reasons}")
     warn_of_fitted_images(entries)
-    repeat_warnings_of_builds(entries)
+    repeat_build_warnings(entries)
     by_metric = {}
-    with entries[0].subject.cache.reporter.progress("Resampling", len(signatures[0])) as advance:
+    with entries[0].file.reporter.progress("Resampling", len(signatures[0])) as advance:
         for metric in signatures[0]:
             by_metric[metric] = _estimates(metric, scores, resampling)
             advance(1)
@@ -89,7 +83,7 @@ def compare_scores(
         systems=[
             ComparedSystem(
                 name=entry.name,
-                file=entry.subject.table.path,
+                file=entry.file.table.path,
                 estimates={metric: estimates[at] for metric, estimates in by_metric.items()},
                 fitted_on=entry.fitted_on(),
                 tracks=scores[at].tracks,
@@ -111,21 +105,21 @@ def _estimates(metric: str, scores: Sequence[Scores], resampling: Resampling) ->
     values = np.array([one.per_image[metric] for one in scores], dtype=np.float64)
     values = values[:, np.argsort(scores[0].ids)]
     p_values = {}
-    for at, row in enumerate(values):
-        if len(counted := _counted(row)) > 1:
-            estimates[at] = replace(estimates[at], interval=resampling.interval(counted))
-        if at and len(differences := _counted(row - values[0])) > 1:
-            p_values[at] = resampling.p_value(differences)
-            estimates[at] = replace(
-                estimates[at],
+    for system, row in enumerate(values):
+        if len(counted := _without_nan(row)) > 1:
+            estimates[system] = replace(estimates[system], interval=resampling.interval(counted))
+        if system > 0 and len(differences := _without_nan(row - values[0])) > 1:
+            p_values[system] = resampling.p_value(differences)
+            estimates[system] = replace(
+                estimates[system],
                 difference=float(differences.mean()),
                 difference_interval=resampling.interval(differences),
             )
-    for at, corrected in zip(p_values, holm(list(p_values.values())), strict=True):
-        estimates[at] = replace(estimates[at], p_value=p_values[at], p_holm=corrected)
+    for system, corrected in zip(p_values, holm(list(p_values.values())), strict=True):
+        estimates[system] = replace(estimates[system], p_value=p_values[system], p_holm=corrected)
     return estimates
 
 
-def _counted(values: Values) -> Values:
-    """Drop the images that the metric leaves out."""
+def _without_nan(values: Values) -> Values:
+    """NaN marks an image that the metric leaves out."""
     return values[~np.isnan(values)]

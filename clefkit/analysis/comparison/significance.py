@@ -1,4 +1,4 @@
-"""Intervals and tests on per-image values. Each call is seeded by itself."""
+"""Confidence intervals and paired tests on per-image values. Every call restarts from the seed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from clefkit.errors import UsageError
 
 Values = NDArray[np.float64]
 
-_FEWEST_RESAMPLES = 99
-_VALUES_AT_ONCE = 250_000
+_MIN_RESAMPLES = 99
+_VALUES_PER_BATCH = 250_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +22,8 @@ class Resampling:
     seed: int
 
     def __post_init__(self) -> None:
-        if self.resamples < _FEWEST_RESAMPLES:
-            raise UsageError(f"A 95% interval needs {_FEWEST_RESAMPLES} resamples or more.")
+        if self.resamples < _MIN_RESAMPLES:
+            raise UsageError(f"A 95% interval needs {_MIN_RESAMPLES} resamples or more.")
         if self.seed < 0:
             raise UsageError("The seed cannot be negative.")
 
@@ -36,19 +36,19 @@ class Resampling:
             method="percentile",
             confidence_level=CONFIDENCE,
             n_resamples=self.resamples,
-            batch=_batch(values),
+            batch=_batch_size(values),
             rng=np.random.default_rng(self.seed),
         ).confidence_interval
         return float(low), float(high)
 
     def p_value(self, differences: Values) -> float:
         """Return the two-sided p-value of the paired randomisation test of the mean."""
-        chance = np.random.default_rng(self.seed)
+        rng = np.random.default_rng(self.seed)
 
         # Swapping two systems on an image flips the sign of their difference. SciPy's
         # `permutation_test` does the same, but loops over the images in Python.
         def swapped(size: tuple[int, int]) -> Values:
-            return differences * (2 * chance.integers(2, size=size, dtype=np.int8) - 1)
+            return differences * (2 * rng.integers(2, size=size, dtype=np.int8) - 1)
 
         # F1 takes few values, so ties are common, and rounding errors must not break them.
         def distance(sample: Values, axis: int) -> Values:
@@ -61,7 +61,7 @@ class Resampling:
             distance,
             alternative="greater",
             n_resamples=self.resamples,
-            batch=_batch(differences),
+            batch=_batch_size(differences),
         )
         return float(result.pvalue)
 
@@ -74,5 +74,5 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return [float(value) for value in adjusted[np.argsort(order)]]
 
 
-def _batch(values: Values) -> int:
-    return max(1, _VALUES_AT_ONCE // len(values))
+def _batch_size(values: Values) -> int:
+    return max(1, _VALUES_PER_BATCH // len(values))

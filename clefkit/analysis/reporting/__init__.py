@@ -1,1 +1,1 @@
-"""`clefkit report`: one self-contained HTML page about some runs."""
+"""`clefkit report`: one self-contained HTML page about runs and prediction files."""

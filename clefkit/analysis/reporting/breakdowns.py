@@ -22,67 +22,66 @@ _SEVERAL, _NO_MODALITY, _NO_CONCEPT = "several", "none given", "no concept"
 _BANDS = {"1,000 or more": 1000, "100 to 999": 100, "10 to 99": 10, "1 to 9": 1, "never": 0}
 
 
-def by_modality(material: ReportData) -> Section:
-    groups = {image_id: _modality(cuis) for image_id, cuis in material.concepts.items()}
+def by_modality(data: ReportData) -> Section:
+    groups = {image_id: _modality(cuis) for image_id, cuis in data.concepts.items()}
     if set(groups.values()) == {_NO_MODALITY}:
         raise UnavailableError("No image has a modality among its gold concepts.")
-    return _image_groups(
-        material,
+    return _group_means(
+        data,
         "modality",
         groups,
         [*_MODALITIES.values(), _SEVERAL, _NO_MODALITY],
-        f"Mean {material.metric} of the images whose gold concepts name each modality.",
+        f"Mean {data.metric} of the images whose gold concepts name each modality.",
     )
 
 
-def by_frequency(material: ReportData) -> Section:
-    if material.task == "concepts":
-        return _concept_bands(material)
-    concepts, counts = material.concepts, material.training_counts
+def by_rarest_concept(data: ReportData) -> Section:
+    concepts, counts = data.concepts, data.training_counts
     groups = {
         image_id: _band(min(counts[cui] for cui in cuis)) if cuis else _NO_CONCEPT
         for image_id, cuis in concepts.items()
     }
-    return _image_groups(
-        material,
+    return _group_means(
+        data,
         "training images",
         groups,
         [*_BANDS, _NO_CONCEPT],
-        f"Mean {material.metric} of the images, grouped by how many training images have their "
+        f"Mean {data.metric} of the images, grouped by how many training images have their "
         "rarest gold concept.",
     )
 
 
-def _image_groups(
-    material: ReportData, heading: str, groups: Mapping[str, str], order: Sequence[str], text: str
+def _group_means(
+    data: ReportData, heading: str, groups: Mapping[str, str], order: Sequence[str], text: str
 ) -> Section:
-    sizes = Counter(groups[image_id] for image_id in set().union(*material.values.values()))
+    sizes = Counter(groups[image_id] for image_id in set().union(*data.values.values()))
     means = {}
-    for system, values in material.values.items():
+    for system, values in data.values.items():
         grouped: dict[str, list[float]] = {}
         for image_id, value in values.items():
             grouped.setdefault(groups[image_id], []).append(value)
         means[system] = {group: fmean(members) for group, members in grouped.items()}
     shown = {group: sizes[group] for group in order if sizes[group]}
-    return _section(text, (heading, "images"), material.metric, shown, means)
+    return _section(text, (heading, "images"), data.metric, shown, means)
 
 
-def _concept_bands(material: ReportData) -> Section:
-    gold, counts = material.concepts, material.training_counts
-    wanted = Counter(_band(counts[cui]) for cuis in gold.values() for cui in cuis)
+def by_concept_frequency(data: ReportData) -> Section:
+    gold, counts = data.concepts, data.training_counts
+    in_gold = Counter(_band(counts[cui]) for cuis in gold.values() for cui in cuis)
     pooled = {}
-    for system, labels in material.predictions.items():
+    for system, labels in data.predictions.items():
         given = [(_band(counts[cui]), cui in gold[key]) for key in gold for cui in labels[key]]
-        sizes = Counter(band for band, _ in given)
-        hits = Counter(band for band, right in given if right)
+        predicted = Counter(band for band, _ in given)
+        hits = Counter(band for band, correct in given if correct)
         pooled[system] = {
-            band: float(f1_from_counts(hits[band], sizes[band], wanted[band])) for band in wanted
+            band: float(f1_from_counts(hits[band], predicted[band], size))
+            for band, size in in_gold.items()
         }
     text = (
         "Concepts are grouped by how many training images have them. F1 is pooled over each "
         "group's labels, so it does not average to the score, which is a mean over images."
     )
-    shown = {band: wanted[band] for band in _BANDS if wanted[band]}
+    shown = {band: in_gold[band] for band in _BANDS if in_gold[band]}
     if not shown:
         raise UnavailableError("No image has a gold concept.")
     return _section(text, ("training images", "gold labels"), "pooled F1", shown, pooled)
@@ -124,4 +123,4 @@ def _modality(cuis: Concepts) -> str:
 
 
 def _band(count: int) -> str:
-    return next(band for band, fewest in _BANDS.items() if count >= fewest)
+    return next(band for band, minimum in _BANDS.items() if count >= minimum)

@@ -1,4 +1,4 @@
-"""The curves that builds recorded. They need no data folder."""
+"""Learning curves and threshold curves. Runs store them, so they need no data folder."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,16 +13,10 @@ _HISTORY = "history"
 _MEASURES = {"loss": ("tune_loss", "train_loss"), "score on tune": ("tune_score",)}
 
 
-def learning_curves(material: ReportData) -> Section:
+def learning_curves(data: ReportData) -> Section:
     charts = [
-        Chart(
-            name=f"learning {name} {measure}",
-            title=name,
-            x_label="epoch",
-            y_label=measure,
-            series=series,
-        )
-        for name, run in _runs(material)
+        Chart(f"learning {name} {measure}", name, "epoch", measure, series)
+        for name, run in _runs(data)
         for measure, keys in _MEASURES.items()
         if (series := list(_histories(run, keys)))
     ]
@@ -32,9 +26,9 @@ def learning_curves(material: ReportData) -> Section:
     return Section(text=text, charts=charts)
 
 
-def threshold_curves(material: ReportData) -> Section:
+def threshold_curves(data: ReportData) -> Section:
     charts = []
-    for name, run in _runs(material):
+    for name, run in _runs(data):
         chosen = {stage.label: stage.tuned.get("threshold") for stage in run.manifest.stages}
         series = [
             Series(stage.label, stage.threshold_curve, colour, chosen=_number(chosen[stage.label]))
@@ -42,15 +36,7 @@ def threshold_curves(material: ReportData) -> Section:
             if stage.threshold_curve
         ]
         if series:
-            charts.append(
-                Chart(
-                    name=f"threshold {name}",
-                    title=name,
-                    x_label="threshold",
-                    y_label="F1 on tune",
-                    series=series,
-                )
-            )
+            charts.append(Chart(f"threshold {name}", name, "threshold", "F1 on tune", series))
     if not charts:
         raise UnavailableError("No stage of these runs gives scores to which a threshold applies.")
     text = (
@@ -60,8 +46,8 @@ def threshold_curves(material: ReportData) -> Section:
     return Section(text=text, charts=charts)
 
 
-def _runs(material: ReportData) -> list[tuple[str, Run]]:
-    return [(entry.name, entry.maker) for entry in material.entries if entry.maker]
+def _runs(data: ReportData) -> list[tuple[str, Run]]:
+    return [(entry.name, entry.source_run) for entry in data.entries if entry.source_run]
 
 
 def _histories(run: Run, keys: Sequence[str]) -> Iterator[Series]:
@@ -74,11 +60,11 @@ def _histories(run: Run, keys: Sequence[str]) -> Iterator[Series]:
     ]
     for colour, (stage, suffix) in enumerate(trainings):
         label = f"{stage.label} {suffix.strip('_ ')}".strip()
-        kept = _number(stage.facts.get(f"best_epoch{suffix}"))
+        best_epoch = _number(stage.facts.get(f"best_epoch{suffix}"))
         for key in keys:
             if points := _points(stage.facts[_HISTORY + suffix], key):
                 on_train = key.startswith("train")
-                yield Series(label, points, colour, on_train, None if on_train else kept)
+                yield Series(label, points, colour, on_train, None if on_train else best_epoch)
 
 
 def _points(history: Sequence[Any], key: str) -> list[tuple[float, float]]:
@@ -88,5 +74,5 @@ def _points(history: Sequence[Any], key: str) -> list[tuple[float, float]]:
 
 
 def _number(value: object) -> float | None:
-    """Plugins record what they like."""
+    """Return a finite number or None, as a plugin may have recorded a value of any type."""
     return value if isinstance(value, int | float) and math.isfinite(value) else None

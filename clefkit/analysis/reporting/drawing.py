@@ -1,6 +1,7 @@
 """Draws charts with matplotlib, leaving the caller's own settings and figures alone."""
 
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#
 _MARKERS = ("", "s", "^", "D")
 _HATCHES = ("", "////", "....", "xxxx")
 _STYLE: dict[str, Any] = {
-    "text.parse_math": False,  # A name between dollar signs is no formula.
+    "text.parse_math": False,  # Dollar signs in a name must not start a formula.
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
     "svg.fonttype": "none",
     "svg.hashsalt": "clefkit",
@@ -35,10 +36,10 @@ _STYLE: dict[str, Any] = {
     "legend.frameon": False,
 }
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
-_WIDTH = 4.2
-_LINE = 0.18
-_LETTERS_ACROSS = 44
-_LETTERS_OF_A_KEY = 7
+_WIDTH_INCHES = 4.2
+_LEGEND_ROW_INCHES = 0.18
+_WIDTH_CHARS = 44
+_LEGEND_HANDLE_CHARS = 7
 
 
 def draw(chart: Chart, formats: Sequence[str], reporter: Reporter) -> dict[str, bytes]:
@@ -51,7 +52,7 @@ def draw(chart: Chart, formats: Sequence[str], reporter: Reporter) -> dict[str, 
             buffer = io.BytesIO()
             figure.savefig(buffer, format=form, metadata=_UNDATED[form])
             files[form] = buffer.getvalue()
-    # A browser brings its own fonts to an SVG.
+    # Only PDFs are affected: a browser draws an SVG with its own fonts.
     if "pdf" in formats and any("missing from" in str(one.message) for one in caught):
         reporter.warn("The PDF figures' font lacks some letters of the names, and shows boxes.")
     return files
@@ -62,15 +63,16 @@ def _figure(chart: Chart) -> Figure:
     axes = figure.subplots()
     drawn = _bars(axes, chart) if chart.groups else _lines(axes, chart)
     axes.set(title=_wrapped(chart.title), xlabel=one_line(chart.x_label), ylabel=chart.y_label)
-    # A dashed line stands in the legend only where it has no solid twin.
+    # One legend entry for each label. Solid lines come first, so they win over dashed ones.
     legend: dict[str, Artist] = {}
     for series, artist in zip(chart.series, drawn, strict=True):
         legend.setdefault(_wrapped(series.label), artist)
-    columns = max(1, _LETTERS_ACROSS // (max(map(len, legend)) + _LETTERS_OF_A_KEY))
+    columns = max(1, _WIDTH_CHARS // (max(map(len, legend)) + _LEGEND_HANDLE_CHARS))
     figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=columns)
-    lines = -(-sum(label.count("\n") + 1 for label in legend) // columns)
-    plot = max(2.0, 0.6 + len(chart.groups) * (0.1 + 0.07 * len(chart.series)))
-    figure.set_size_inches(_WIDTH, (plot if chart.groups else 2.6) + _LINE * lines)
+    rows = math.ceil(sum(label.count("\n") + 1 for label in legend) / columns)
+    bars_height = max(2.0, 0.6 + len(chart.groups) * (0.1 + 0.07 * len(chart.series)))
+    height = bars_height if chart.groups else 2.6
+    figure.set_size_inches(_WIDTH_INCHES, height + _LEGEND_ROW_INCHES * rows)
     return figure
 
 
@@ -125,4 +127,4 @@ def _pattern(series: Series, patterns: Sequence[str]) -> str:
 
 
 def _wrapped(text: str) -> str:
-    return textwrap.fill(one_line(text), _LETTERS_ACROSS)
+    return textwrap.fill(one_line(text), _WIDTH_CHARS)

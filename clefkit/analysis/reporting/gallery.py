@@ -8,40 +8,40 @@ from pathlib import Path
 from statistics import fmean
 
 from clefkit.analysis.reporting.report_data import ReportData
-from clefkit.analysis.reporting.sections import Card, Gallery, Piece, Section
+from clefkit.analysis.reporting.sections import Card, Gallery, Section, Token
 from clefkit.api.pixels import decode
 from clefkit.api.records import Label
 from clefkit.data.ids import name_some
 from clefkit.scoring.style import WORD, words
 
-_AT_EACH_END = 4
-_SIDE = 280
+_IMAGES_PER_END = 4
+_THUMBNAIL_PIXELS = 280
 
 
-def galleries(material: ReportData) -> Section:
-    best_first = sorted(material.values.items(), key=lambda item: -fmean(item[1].values()))
-    ends = {system: _ends(material, values) for system, values in best_first}
+def galleries(data: ReportData) -> Section:
+    best_first = sorted(data.values.items(), key=lambda item: -fmean(item[1].values()))
+    ends = {system: _best_and_worst(data, values) for system, values in best_first}
     ids = list(dict.fromkeys(key for best, worst in ends.values() for key in (*best, *worst)))
-    pictures = {key: _thumbnail(path) for key, path in material.image_files(ids).items()}
+    pictures = {key: _thumbnail(path) for key, path in data.image_files(ids).items()}
 
     def card(system: str, image_id: str) -> Card:
-        gold, predicted = material.gold[image_id], material.predictions[system][image_id]
+        gold, predicted = data.gold[image_id], data.predictions[system][image_id]
         return Card(
             id=image_id,
-            value=material.values[system][image_id],
+            value=data.values[system][image_id],
             picture=pictures.get(image_id),
-            attribution=material.attributions.get(image_id, ""),
-            gold=_pieces(material, gold, predicted),
-            predicted=_pieces(material, predicted, gold),
+            attribution=data.attributions.get(image_id, ""),
+            gold=_tokens(data, gold, predicted),
+            predicted=_tokens(data, predicted, gold),
         )
 
-    gap = ""
-    if material.folder is None:
-        gap = f"The pictures are left out. {material.why_no_data}"
-    elif lacking := [image_id for image_id in ids if not pictures.get(image_id)]:
-        gap = f"These images are missing or cannot be decoded: {name_some(lacking)}."
+    left_out = ""
+    if data.folder is None:
+        left_out = f"The pictures are left out. {data.why_no_data}"
+    elif missing := [image_id for image_id in ids if not pictures.get(image_id)]:
+        left_out = f"These images are missing or cannot be decoded: {name_some(missing)}."
     return Section(
-        text=f"By {material.metric}, the best system first. What both labels share is marked.",
+        text=f"By {data.metric}, the best system first. What gold and prediction share is marked.",
         galleries=[
             Gallery(
                 system=system,
@@ -52,25 +52,25 @@ def galleries(material: ReportData) -> Section:
             )
             for system, (best, worst) in ends.items()
         ],
-        gap=gap,
+        left_out=left_out,
     )
 
 
-def _ends(material: ReportData, values: Mapping[str, float]) -> tuple[list[str], list[str]]:
-    # Among equals, the image with the longer label shows more.
-    ids = sorted(values, key=lambda key: (-len(material.gold[key]), key))
-    count = min(_AT_EACH_END, (len(ids) + 1) // 2)
+def _best_and_worst(data: ReportData, values: Mapping[str, float]) -> tuple[list[str], list[str]]:
+    # Ties go to the longer gold label, which makes the more telling example.
+    ids = sorted(values, key=lambda key: (-len(data.gold[key]), key))
+    count = min(_IMAGES_PER_END, (len(ids) + 1) // 2)
     best = sorted(ids, key=lambda key: -values[key])[:count]
     worst = sorted((key for key in ids if key not in best), key=values.__getitem__)[:count]
     return best, worst
 
 
-def _pieces(material: ReportData, label: Label, other: Label) -> Sequence[Piece]:
+def _tokens(data: ReportData, label: Label, other: Label) -> Sequence[Token]:
     if not isinstance(label, str):
-        return [Piece(material.name_of(cui), cui in other) for cui in label]
-    theirs = set(words(other))
+        return [Token(data.name_of(cui), cui in other) for cui in label]
+    other_words = set(words(other))
     parts = re.split(f"({WORD.pattern})", label)
-    return [Piece(part, part.lower() in theirs) for part in parts if part]
+    return [Token(part, part.lower() in other_words) for part in parts if part]
 
 
 def _thumbnail(path: Path) -> str | None:
@@ -78,7 +78,7 @@ def _thumbnail(path: Path) -> str | None:
         image = decode(path)
     except Exception:  # Pillow's decoders raise errors of many types.
         return None
-    image.thumbnail((_SIDE, _SIDE))
+    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=80, comment=b"")
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"

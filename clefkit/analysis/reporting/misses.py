@@ -1,4 +1,4 @@
-"""What the systems most often leave out, and what they add."""
+"""The concepts and words that the systems most often miss, and the concepts they wrongly add."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Set
@@ -14,90 +14,88 @@ Sets: TypeAlias = Mapping[str, Set[str]]
 """Concepts or words, by image."""
 
 _ROWS = 12
-_SHORTEST_WORD = 5
+_MIN_WORD_LENGTH = 5
 
 
-def commonest_misses(material: ReportData) -> Section:
-    return _of_concepts(material) if material.task == "concepts" else _of_captions(material)
-
-
-def _of_concepts(material: ReportData) -> Section:
-    gold = {key: set(cuis) for key, cuis in material.gold.items()}
+def concept_misses(data: ReportData) -> Section:
+    gold = {key: set(cuis) for key, cuis in data.gold.items()}
     missed, added = {}, {}
-    for system, labels in material.predictions.items():
+    for system, labels in data.predictions.items():
         missed[system] = Counter(cui for key in gold for cui in gold[key].difference(labels[key]))
         added[system] = Counter(cui for key in gold for cui in set(labels[key]) - gold[key])
     return Section(
-        text="The number of images on which each system went wrong with a concept.",
+        text="The number of images for which each system missed a concept, or wrongly added it.",
         tables=[
-            _table("Missed", "concept", gold, missed, material.name_of),
-            _table("Wrongly added", "concept", gold, added, material.name_of),
+            _table("Missed", "concept", gold, missed, data.name_of),
+            _table("Wrongly added", "concept", gold, added, data.name_of),
         ],
-        gap="" if material.names else f"Concepts are shown by CUI. {_why_no_names(material)}",
+        left_out="" if data.names else f"Concepts are shown by CUI. {_why_no_names(data)}",
     )
 
 
-def _of_captions(material: ReportData) -> Section:
+def caption_misses(data: ReportData) -> Section:
     def vocabulary(labels: Labels) -> Sets:
         return {key: set(words(caption)) for key, caption in labels.items()}
 
-    gold = vocabulary(material.gold)
-    said = {system: vocabulary(labels) for system, labels in material.predictions.items()}
-    long = {key: {word for word in gold[key] if len(word) >= _SHORTEST_WORD} for key in gold}
+    gold = vocabulary(data.gold)
+    predicted = {system: vocabulary(labels) for system, labels in data.predictions.items()}
+    long = {key: {word for word in gold[key] if len(word) >= _MIN_WORD_LENGTH} for key in gold}
     missed = {
-        system: Counter(word for key in gold for word in long[key] - theirs[key])
-        for system, theirs in said.items()
+        system: Counter(word for key in gold for word in long[key] - captions[key])
+        for system, captions in predicted.items()
     }
-    tables = [_table(f"Words of {_SHORTEST_WORD} letters or more", "word", long, missed, str)]
-    gap = ""
+    tables = [_table(f"Words of {_MIN_WORD_LENGTH} letters or more", "word", long, missed, str)]
+    left_out = ""
     try:
-        tables.insert(0, _unnamed_concepts(material, gold, said))
+        tables.insert(0, _unmentioned_concepts(data, gold, predicted))
     except UnavailableError as reason:
-        gap = f"The table of concepts is left out. {reason}"
+        left_out = f"The table of concepts is left out. {reason}"
     text = (
         "The number of images whose gold caption has a word, or all the words of a gold concept's "
         "name, where the system's caption does not."
     )
-    return Section(text=text, tables=tables, gap=gap)
+    return Section(text=text, tables=tables, left_out=left_out)
 
 
-def _unnamed_concepts(material: ReportData, gold: Sets, said: Mapping[str, Sets]) -> Table:
-    if not material.names:
-        raise UnavailableError(_why_no_names(material))
+def _unmentioned_concepts(data: ReportData, gold: Sets, predicted: Mapping[str, Sets]) -> Table:
+    if not data.names:
+        raise UnavailableError(_why_no_names(data))
 
-    def named(captions: Sets) -> Sets:
+    def mentioned(captions: Sets) -> Sets:
         return {
-            key: {cui for cui in cuis if captions[key] >= set(words(material.name_of(cui)))}
-            for key, cuis in material.concepts.items()
+            key: {cui for cui in cuis if captions[key] >= set(words(data.name_of(cui)))}
+            for key, cuis in data.concepts.items()
         }
 
-    wanted = named(gold)
+    wanted = mentioned(gold)
     missed = {
-        system: Counter(cui for key, cuis in named(captions).items() for cui in wanted[key] - cuis)
-        for system, captions in said.items()
+        system: Counter(
+            cui for key, cuis in mentioned(captions).items() for cui in wanted[key] - cuis
+        )
+        for system, captions in predicted.items()
     }
-    return _table("Concepts", "concept", wanted, missed, material.name_of)
+    return _table("Concepts", "concept", wanted, missed, data.name_of)
 
 
 def _table(
     title: str,
     heading: str,
     gold: Sets,
-    faults: Mapping[str, Counter[str]],
+    errors: Mapping[str, Counter[str]],
     name_of: Callable[[str], str],
 ) -> Table:
     in_gold = Counter(item for items in gold.values() for item in items)
-    total = sum(faults.values(), Counter[str]())
+    total = sum(errors.values(), Counter[str]())
     commonest = sorted(total, key=lambda item: (-total[item], item))[:_ROWS]
     return Table(
         title=title,
-        headings=[heading, "in gold", *faults],
+        headings=[heading, "in gold", *errors],
         rows=[
-            [name_of(item), *(f"{counts[item]:,}" for counts in (in_gold, *faults.values()))]
+            [name_of(item), *(f"{counts[item]:,}" for counts in (in_gold, *errors.values()))]
             for item in commonest
         ],
     )
 
 
-def _why_no_names(material: ReportData) -> str:
-    return "The data has no table of concept names." if material.folder else material.why_no_data
+def _why_no_names(data: ReportData) -> str:
+    return "The data has no table of concept names." if data.folder else data.why_no_data

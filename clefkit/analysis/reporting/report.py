@@ -1,4 +1,4 @@
-"""From runs to a report: gathers what can be had, and says what is left out."""
+"""Builds a report. A part whose inputs are missing is left out, and the page says why."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -8,8 +8,8 @@ from pathlib import Path
 from clefkit.analysis.comparison.compare import compare_scores
 from clefkit.analysis.comparison.entries import (
     Entry,
-    choose_panel,
-    holder_of_gold,
+    choose_main_file,
+    choose_suite,
     open_entries,
     score_entries,
 )
@@ -32,14 +32,24 @@ from clefkit.scoring.prediction_file import PredictionFile
 from clefkit.store.files import write_bytes
 from clefkit.store.runs import PathLike
 
-_SECTIONS: dict[str, tuple[Callable[[ReportData], Section], Task | None]] = {
-    "Caption style": (captions.caption_style, "captions"),
-    "Learning curves": (curves.learning_curves, None),
-    "F1 against threshold": (curves.threshold_curves, "concepts"),
-    "By modality": (breakdowns.by_modality, None),
-    "By concept frequency": (breakdowns.by_frequency, None),
-    "Commonest misses": (misses.commonest_misses, None),
-    "Best and worst images": (gallery.galleries, None),
+_TITLES: dict[Task, str] = {"concepts": "Concept detection", "captions": "Caption prediction"}
+_SECTIONS: dict[Task, dict[str, Callable[[ReportData], Section]]] = {
+    "concepts": {
+        "Learning curves": curves.learning_curves,
+        "F1 against threshold": curves.threshold_curves,
+        "By modality": breakdowns.by_modality,
+        "By concept frequency": breakdowns.by_concept_frequency,
+        "Commonest misses": misses.concept_misses,
+        "Best and worst images": gallery.galleries,
+    },
+    "captions": {
+        "Caption style": captions.caption_style,
+        "Learning curves": curves.learning_curves,
+        "By modality": breakdowns.by_modality,
+        "By concept frequency": breakdowns.by_rarest_concept,
+        "Commonest misses": misses.caption_misses,
+        "Best and worst images": gallery.galleries,
+    },
 }
 
 
@@ -79,22 +89,16 @@ def report(
     resampling = Resampling(resamples=resamples, seed=seed)
     log = WarningLog(reporter)
     entries = open_entries(
-        runs_or_files,
-        edition,
-        runs,
-        log,
-        track=track,
-        encoding=encoding,
-        column=column,
+        runs_or_files, edition, runs, log, track=track, encoding=encoding, column=column
     )
-    panel = choose_panel(entries, metrics)
-    holder = holder_of_gold(entries, stated=bool(gold or data or track))
-    place = data or (holder.run.data_folder if holder.run else None)
+    suite = choose_suite(entries, metrics)
+    main_file = choose_main_file(entries, stated=bool(gold or data or track))
+    place = data or (main_file.run.data_folder if main_file.run else None)
     why_no_data = f"The data was not found{f' at {place}' if place else ''}. Pass --data DIR."
     left_out = {}
     inputs: list[Path] = []
     try:
-        found = find_gold(holder, gold, manual_gold, data)
+        found = find_gold(main_file, gold, manual_gold, data)
     except ClefkitError as error:
         # The builds' own scores can stand in only if no other scoring was asked for.
         stated = gold or manual_gold or data or track or edition or metrics
@@ -105,15 +109,14 @@ def report(
         labels, scores, data_folder = None, _stored_scores(entries), None
         left_out["Intervals and tests"] = f"The scores are those of the builds. {why_no_data}"
     else:
-        labels, scores = found.labels, score_entries(entries, found, panel)
-        data_folder = _data_behind(
-            holder, data or (gold if gold and Path(gold).expanduser().is_dir() else None)
-        )
+        labels, scores = found.labels, score_entries(entries, found, suite)
+        gold_folder = gold if gold and Path(gold).expanduser().is_dir() else None
+        data_folder = _data_folder(main_file, data or gold_folder)
         inputs += found.files
-    inputs += [entry.subject.table.path for entry in entries]
-    holder.check_output(page, inputs, [gold, data])
+    inputs += [entry.file.table.path for entry in entries]
+    main_file.check_output(page, inputs, [gold, data])
     comparison = compare_scores(entries, scores, resampling)
-    material = ReportData(
+    report_data = ReportData(
         entries=entries,
         scores=scores,
         metric=next(iter(comparison.signatures)),
@@ -121,13 +124,14 @@ def report(
         folder=data_folder,
         why_no_data=why_no_data,
     )
-    sections, gaps = _make_sections(material)
-    left_out |= {**comparison.unavailable, **gaps}
+    sections, incomplete = _make_sections(report_data)
+    left_out |= comparison.unavailable | incomplete
 
     formats = ["svg", "pdf"] if folder else ["svg"]
     charts = [chart for section in sections.values() for chart in section.charts]
     drawn = {chart.name: draw(chart, formats, log) for chart in charts}
     html = render_page(
+        _TITLES[comparison.task],
         comparison,
         sections,
         {name: one["svg"] for name, one in drawn.items()},
@@ -137,7 +141,7 @@ def report(
     )
     pdfs = [folder / f"{stem}.pdf" for stem in _stems(drawn)] if folder else []
     for path in pdfs:
-        holder.check_output(path, inputs, [gold, data])
+        main_file.check_output(path, inputs, [gold, data])
     write_bytes(page, html.encode())
     for path, files in zip(pdfs, drawn.values(), strict=False):
         write_bytes(path, files["pdf"])
@@ -153,10 +157,10 @@ def _destinations(out: PathLike, figures: PathLike | None) -> tuple[Path, Path |
     return page, folder
 
 
-def _data_behind(holder: PredictionFile, data: PathLike | None) -> DataFolder | None:
-    """Return the data set in its official splits, unless it is not the one of these images."""
-    folder = holder.data(data)
-    if folder is None or (split := holder.split_in(folder)) is None:
+def _data_folder(file: PredictionFile, data: PathLike | None) -> DataFolder | None:
+    """Return the data set in its official splits, or None if it has none of the file's images."""
+    folder = file.data(data)
+    if folder is None or (split := file.split_in(folder)) is None:
         return None
     return split.folder.official if isinstance(split.folder, MergedFolder) else split.folder
 
@@ -166,7 +170,7 @@ def _stored_scores(entries: Sequence[Entry]) -> list[Scores]:
         Scores(
             task=entry.run.manifest.task,
             edition=entry.run.manifest.edition,
-            ids=list(entry.subject.table.labels),
+            ids=list(entry.file.table.labels),
             scores=entry.run.scores.scores,
             unavailable=entry.run.scores.unavailable,
             signatures=entry.run.scores.signatures,
@@ -176,18 +180,16 @@ def _stored_scores(entries: Sequence[Entry]) -> list[Scores]:
     ]
 
 
-def _make_sections(material: ReportData) -> tuple[dict[str, Section], dict[str, str]]:
-    sections, gaps = {}, {}
-    for title, (make, task) in _SECTIONS.items():
-        if task not in (None, material.task):
-            continue
+def _make_sections(report_data: ReportData) -> tuple[dict[str, Section], dict[str, str]]:
+    """Return the sections and the reasons for what is left out, both by title."""
+    sections, left_out = {}, {}
+    for title, make in _SECTIONS[report_data.task].items():
         try:
-            sections[title] = make(material)
-        except ClefkitError as reason:  # A damaged table costs only the parts that read it.
-            gaps[title] = str(reason)
-        else:
-            gaps[title] = sections[title].gap
-    return sections, {title: gap for title, gap in gaps.items() if gap}
+            sections[title] = make(report_data)
+            left_out[title] = sections[title].left_out
+        except ClefkitError as reason:  # A damaged table drops only the sections that read it.
+            left_out[title] = str(reason)
+    return sections, {title: reason for title, reason in left_out.items() if reason}
 
 
 def _stems(names: Iterable[str]) -> list[str]:

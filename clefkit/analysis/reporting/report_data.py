@@ -1,4 +1,4 @@
-"""What a report is made from. Whatever cannot be had raises `UnavailableError`, with the reason."""
+"""The inputs of a report's sections. A missing input raises `UnavailableError` with the reason."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,9 @@ from clefkit.data.discovery.folder import DataFolder
 from clefkit.errors import UnavailableError
 from clefkit.scoring.measure import Labels, Scores
 from clefkit.store.runs import VALID_GOLD
+from clefkit.tasks import TASKS
 
-# A run's validation images can come from both, as with the merged split.
+# With the merged split, a run's validation images come from both official splits.
 _LABELLED_SPLITS = ("valid", "train")
 
 
@@ -39,14 +40,14 @@ class ReportData:
 
     @cached_property
     def predictions(self) -> dict[str, Labels]:
-        """Of the scored images only, which may be those of one track."""
+        """Each system's labels for the scored images, which may be only one track's."""
         scored = self.scores[0].ids
-        tables = {entry.name: entry.subject.table.labels for entry in self.entries}
+        tables = {entry.name: entry.file.table.labels for entry in self.entries}
         return {name: {key: labels[key] for key in scored} for name, labels in tables.items()}
 
     @cached_property
     def values(self) -> dict[str, dict[str, float]]:
-        """For each system, `metric` on each image that it counts."""
+        """For each system, the value of `metric` on each image that the metric counts."""
         return {
             entry.name: {
                 image_id: value
@@ -60,7 +61,7 @@ class ReportData:
     def concepts(self) -> dict[str, Concepts]:
         """The gold concepts of each scored image, whatever the task."""
         gold = self.gold
-        if self.task == "concepts":
+        if not TASKS[self.task].label_is_text:
             return {image_id: tuple(label) for image_id, label in gold.items()}
         found: dict[str, Concepts] = {}
         for split in _LABELLED_SPLITS:

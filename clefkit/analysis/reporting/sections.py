@@ -1,4 +1,4 @@
-"""The parts of which the page is made."""
+"""The parts of a report page: sections with their charts, tables and galleries."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,19 +11,18 @@ class Series(NamedTuple):
     colour: int
     dashed: bool = False
     chosen: float | None = None
-    """The x at which to mark the line."""
+    """The x value to mark with a ring."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Chart:
+class Chart(NamedTuple):
     name: str
-    """What its file is called."""
+    """Unique within a report. The PDF file is named after it."""
     title: str
     x_label: str
-    y_label: str = ""
+    y_label: str
     series: Sequence[Series]
     groups: Sequence[str] = ()
-    """Where given, the chart has bars, and each point is a group's index and its value."""
+    """If given, this is a bar chart, and each point is (index of a group, value)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +32,8 @@ class Table:
     rows: Sequence[Sequence[str]]
 
 
-class Piece(NamedTuple):
-    """A concept or a word, and whether the label beside it has it too."""
+class Token(NamedTuple):
+    """A concept or a word, and whether both the gold and the predicted label have it."""
 
     text: str
     shared: bool
@@ -47,8 +46,8 @@ class Card:
     picture: str | None
     """A data URI."""
     attribution: str
-    gold: Sequence[Piece]
-    predicted: Sequence[Piece]
+    gold: Sequence[Token]
+    predicted: Sequence[Token]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,5 +62,5 @@ class Section:
     charts: Sequence[Chart] = ()
     tables: Sequence[Table] = ()
     galleries: Sequence[Gallery] = ()
-    gap: str = ""
-    """What it lacks, and why."""
+    left_out: str = ""
+    """What the section lacks, and why."""

@@ -11,14 +11,14 @@ from scipy import stats
 from clefkit.analysis.comparison.significance import Resampling, holm
 
 
-def f1_of_systems(chance, skills, images=200):
+def f1_of_systems(rng, skills, images=200):
     """Per-image F1 as it comes: few values, many ties, and hard images that are hard for all."""
-    gold = chance.integers(1, 6, images)
-    ease = chance.beta(2, 2, images)
+    gold = rng.integers(1, 6, images)
+    ease = rng.beta(2, 2, images)
     values = []
     for skill in skills:
-        hits = chance.binomial(gold, np.clip(ease + skill, 0, 1))
-        values.append(2 * hits / (gold + hits + chance.poisson(1, images)))
+        hits = rng.binomial(gold, np.clip(ease + skill, 0, 1))
+        values.append(2 * hits / (gold + hits + rng.poisson(1, images)))
     return values
 
 
@@ -47,9 +47,9 @@ def test_holm_holds_a_family_of_nulls_to_five_percent():
 
 
 def test_intervals_cover_the_true_mean_about_95_times_in_100():
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     intervals = [
-        Resampling(resamples=499, seed=seed).interval(chance.beta(2, 6, 150)) for seed in range(500)
+        Resampling(resamples=499, seed=seed).interval(rng.beta(2, 6, 150)) for seed in range(500)
     ]
     covered = np.mean([low <= 0.25 <= high for low, high in intervals])
     assert covered == pytest.approx(0.95, abs=0.03)
