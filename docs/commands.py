@@ -14,8 +14,9 @@ _OPENING = """\
 
 # Commands
 
-Every command takes `--help`. With `--json` it prints one object, and its progress goes to standard
-error. The exit code is 0 on success, 1 for a fault in your files or models, and 2 for wrong usage.
+Every command takes `--help`. With `--json` it prints one JSON object, and its progress goes to
+standard error. The exit code is 0 on success, 1 for a fault in your files or models, and 2 for
+wrong usage.
 """
 
 

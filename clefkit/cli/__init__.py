@@ -1,1 +1,1 @@
-"""The command line: each command parses, makes one Python call and prints."""
+"""The command line: each command makes one call to the Python API and prints the result."""

@@ -1,5 +1,6 @@
 """The `clefkit` command."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from clefkit.cli import (
     clean,
     compare,
     data,
+    data_check,
     doctor,
     plugins,
     predict,
@@ -18,39 +20,50 @@ from clefkit.cli import (
     score,
     validate,
 )
-from clefkit.cli.terminal import printing
+from clefkit.cli.terminal import guarding_stdout
 
 
-def _group(help_text: str) -> typer.Typer:
-    return typer.Typer(
+def _group(help_text: str, **commands: Callable[..., None]) -> typer.Typer:
+    group = typer.Typer(
         help=help_text, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
+    for name, command in commands.items():
+        group.command(name)(command)
+    return group
 
 
-app = _group("From the ImageCLEFmedical Caption data folder to a scored, validated upload.")
-app.command("score")(score.score)
-app.command("validate")(validate.validate)
-app.command("compare")(compare.compare)
-app.command("report")(report.report)
-app.command("doctor")(doctor.doctor)
-
-run_group = _group("Build runs, predict with them and look at them.")
-run_group.command("build")(build.build)
-run_group.command("predict")(predict.predict)
-run_group.command("list")(runs.list_runs)
-run_group.command("show")(runs.show)
-run_group.command("record")(runs.record)
-run_group.command("clean")(clean.clean)
+app = _group(
+    "From the ImageCLEFmedical Caption data folder to a scored, validated upload.",
+    score=score.score,
+    validate=validate.validate,
+    compare=compare.compare,
+    report=report.report,
+    doctor=doctor.doctor,
+)
+run_group = _group(
+    "Build runs, predict with them and inspect them.",
+    build=build.build,
+    predict=predict.predict,
+    list=runs.list_runs,
+    show=runs.show,
+    record=runs.record,
+    clean=clean.clean,
+)
+data_group = _group(
+    "Check, download and merge data sets.",
+    check=data_check.check,
+    fetch=data.fetch,
+    merge=data.merge,
+    sample=data.sample,
+)
+plugins_group = _group(
+    "See what is installed, and start a plugin of your own.",
+    list=plugins.list_plugins,
+    show=plugins.show,
+    new=plugins.new,
+)
 app.add_typer(run_group, name="run")
-
-data_group = _group("Work with data sets.")
-for name, command in data.COMMANDS.items():
-    data_group.command(name)(command)
 app.add_typer(data_group, name="data")
-
-plugins_group = _group("See what is installed, and start a plugin of your own.")
-for name, command in plugins.COMMANDS.items():
-    plugins_group.command(name)(command)
 app.add_typer(plugins_group, name="plugins")
 
 
@@ -73,5 +86,5 @@ def _root(
 
 
 def main() -> None:
-    with printing():
+    with guarding_stdout():
         app(prog_name="clefkit")

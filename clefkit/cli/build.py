@@ -1,50 +1,38 @@
 """`clefkit run build`."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Data, Devices, Encoding, Runs, SkipBadImages, Track, Year
-from clefkit.cli.recipe import (
-    Assignments,
-    Captioners,
-    Ensemble,
-    ExtraTrain,
-    Members,
-    Post,
-    RecipeName,
-    Taggers,
-    compose,
-)
+from clefkit.cli import options
 from clefkit.cli.runs import print_results, run_as_json
-from clefkit.cli.terminal import TerminalReporter, print_json, say, short, working
+from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say, short_path
 from clefkit.distributed.torchrun import is_main_process
-
-if TYPE_CHECKING:
-    from clefkit.pipeline.build import Preview
+from clefkit.errors import UsageError
+from clefkit.spec import parse_assignments
 
 
 def build(
-    taggers: Taggers = None,
-    captioners: Captioners = None,
-    recipe: RecipeName = None,
-    ensemble: Ensemble = None,
-    members: Members = None,
-    post: Post = None,
-    settings: Assignments = None,
-    data: Data = None,
-    track: Track = None,
-    extra_train: ExtraTrain = None,
-    encoding: Encoding = None,
-    edition: Year = None,
+    taggers: options.Taggers = None,
+    captioners: options.Captioners = None,
+    recipe: options.RecipeName = None,
+    ensemble: options.Ensemble = None,
+    members: options.Members = None,
+    post: options.Post = None,
+    settings: options.Settings = None,
+    data: options.Data = None,
+    track: options.Track = None,
+    extra_train: options.ExtraTrain = None,
+    encoding: options.Encoding = None,
+    edition: options.Year = None,
     name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="The run's name; else one is made.")
+        str | None, Option("--name", metavar="NAME", help="The run's name. Default: generated.")
     ] = None,
-    runs: Runs = None,
-    skip_bad_images: SkipBadImages = False,
-    devices: Devices = 1,
+    runs: options.Runs = None,
+    skip_bad_images: options.SkipBadImages = False,
+    devices: options.Devices = 1,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the recipe and data, and show the plan.")
     ] = False,
@@ -52,16 +40,16 @@ def build(
     refit: Annotated[
         bool, Option("--refit", help="Train every stage again. Other runs keep their models.")
     ] = False,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Train, score and write a validated submission.
 
-    A SPEC is NAME or NAME:key=value,key=value; see `clefkit plugins list`. A member may also be
-    @RUN or @FILE.csv. With no data, the built-in synthetic sample is used. Repeat an interrupted
-    command to go on.
+    A SPEC is NAME or NAME:key=value,key=value; see `clefkit plugins list`. A tagger or captioner
+    may also be @RUN or @FILE.csv. With no data, the built-in synthetic sample is used. Repeat an
+    interrupted command to resume.
     """
-    with working(as_json):
-        planned, overrides = compose(
+    with handling_errors(as_json):
+        planned, overrides = recipe_from_flags(
             recipe,
             settings,
             taggers=taggers,
@@ -97,7 +85,19 @@ def build(
         print_results(result)
 
 
-def _print_preview(preview: "Preview", as_json: bool) -> None:
+def recipe_from_flags(
+    source: str | None, settings: list[str] | None, **flags: Any
+) -> tuple["clefkit.Recipe", dict[str, Any]]:
+    """Return the recipe with the flags applied, and the `--set` values that override its file."""
+    if source and (flags["taggers"] or flags["captioners"]):
+        raise UsageError("Give --recipe, or --tagger or --captioner, but not both.")
+    assigned = parse_assignments(settings or [])
+    base = clefkit.Recipe.load(source) if source else clefkit.Recipe(settings=assigned)
+    stated = {key: value for key, value in flags.items() if value}
+    return base.model_copy(update=stated), assigned if source else {}
+
+
+def _print_preview(preview: "clefkit.Preview", as_json: bool) -> None:
     if as_json:
         print_json(vars(preview) | {"recipe": preview.recipe.model_dump(mode="json")})
         return
@@ -107,6 +107,6 @@ def _print_preview(preview: "Preview", as_json: bool) -> None:
         state = "already fitted" if fitted else "would be trained"
         shared = preview.shares.get(label)
         say(f"{label}: {f'uses the model of {shared}' if shared else state}")
-    say(f"The run would go to {short(preview.folder)}")
+    say(f"The run would go to {short_path(preview.folder)}")
     if not preview.sizes["test"]:
         say("It would have no submission: no test images were found.", "bold yellow")

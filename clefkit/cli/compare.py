@@ -1,29 +1,23 @@
 """`clefkit compare`."""
 
 from dataclasses import asdict
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option, echo
 
 import clefkit
-from clefkit.analysis.comparison import tables
-from clefkit.analysis.comparison.results import RESAMPLES, Comparison
+from clefkit.analysis.comparison.results import RESAMPLES, Comparison, table_notes, table_rows
+from clefkit.analysis.comparison.tables import HEADINGS
 from clefkit.cli import options
-from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, working
+from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, print_table, say
 from clefkit.errors import UsageError
 
-
-class Format(StrEnum):
-    TABLE = "table"
-    MARKDOWN = "markdown"
-    LATEX = "latex"
-    CSV = "csv"
+Format = Literal["table", "markdown", "latex", "csv"]
 
 
 def compare(
     systems: options.RunsOrFiles,
-    form: Annotated[Format, Option("--format", help="How to print the table.")] = Format.TABLE,
+    form: Annotated[Format, Option("--format", help="How to print the table.")] = "table",
     gold: options.Gold = None,
     manual_gold: options.ManualGold = None,
     data: options.Data = None,
@@ -37,10 +31,13 @@ def compare(
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Compare runs or files, with bootstrap intervals and paired tests against the first."""
+    """Compare runs or files with the first one.
+
+    Gives each score's bootstrap interval, and a paired test of each difference.
+    """
     reporter = TerminalReporter()
-    with working(as_json):
-        if as_json and form is not Format.TABLE:
+    with handling_errors(as_json):
+        if as_json and form != "table":
             raise UsageError("Give --format or --json, but not both.")
         result = clefkit.compare(
             systems,
@@ -61,15 +58,15 @@ def compare(
         reporter.note(f"{name} is unavailable. {reason}")
     if as_json:
         print_json(asdict(result))
-    elif form is Format.TABLE:
+    elif form == "table":
         _print(result)
     else:
-        echo(tables.render(result, form), nl=False)
+        echo(result.render(form), nl=False)
 
 
 def _print(result: Comparison) -> None:
-    for metric in result.signatures:
-        print_table([metric, *tables.HEADINGS], (row.cells for row in tables.rows(result, metric)))
+    for metric, rows in table_rows(result).items():
+        print_table([metric, *HEADINGS], (row.cells for row in rows))
         say()
     if tracks := result.systems[0].tracks:
         columns = [(name, track) for name in result.signatures for track in tracks]
@@ -81,5 +78,5 @@ def _print(result: Comparison) -> None:
             ),
         )
         say("\nFor intervals and tests on one track, pass --track.\n")
-    for note in tables.notes(result):
+    for note in table_notes(result):
         say(note)

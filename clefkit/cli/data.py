@@ -1,6 +1,5 @@
 """`clefkit data`."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -8,37 +7,43 @@ from typing import Annotated
 from typer import Argument, Option
 
 import clefkit
-from clefkit.cli.data_check import check
 from clefkit.cli.options import AsJson, Encoding, Track
-from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, short, working
+from clefkit.cli.terminal import (
+    TerminalReporter,
+    handling_errors,
+    print_json,
+    print_table,
+    say,
+    short_path,
+)
 
 
 def sample(
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     as_json: AsJson = False,
 ) -> None:
-    """Write out the built-in sample of synthetic phantoms, in the challenge's layout."""
-    with working(as_json):
+    """Write the built-in synthetic sample, in the challenge's layout."""
+    with handling_errors(as_json):
         written = clefkit.write_sample(folder)
     if as_json:
         print_json({"folder": written})
     else:
-        say(f"Wrote the synthetic sample to {short(written)}. Pass it to --data.")
+        say(f"Wrote the synthetic sample to {short_path(written)}. Pass it to --data.")
 
 
 def fetch(
     name: Annotated[str, Argument(metavar="NAME", help="The data set: rocov2.")],
-    folder: Annotated[Path, Argument(metavar="DIR", help="The data folder to fill.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="The folder to download into.")],
     as_json: AsJson = False,
 ) -> None:
     """Download a public data set, verify it and unpack it. Repeat the command to resume."""
-    with working(as_json):
+    with handling_errors(as_json):
         fetched = clefkit.fetch_data(name, folder, reporter=TerminalReporter())
     if as_json:
         print_json(asdict(fetched))
     else:
         say(
-            f"{short(fetched.folder)} is complete and verified. Pass it to --data. "
+            f"{short_path(fetched.folder)} is complete and verified. Pass it to --data. "
             f"Licence: {fetched.licence or 'not stated'}; see https://doi.org/{fetched.doi}."
         )
 
@@ -48,8 +53,8 @@ def merge(
         list[str],
         Argument(
             metavar="SET...",
-            help="A data folder, or a CSV file of image files and their labels, perhaps with "
-            "options: FILE:files=COLUMN,labels=COLUMNS,images=DIR,separator=MARK.",
+            help="A data folder, or a CSV file that lists image files and their labels. A file "
+            "takes options: FILE:files=COLUMN,labels=COLUMNS,images=DIR,separator=MARK.",
         ),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
@@ -61,7 +66,7 @@ def merge(
     as_json: AsJson = False,
 ) -> None:
     """Merge multi-label image sets into one data folder. Their labels need not be CUIs."""
-    with working(as_json):
+    with handling_errors(as_json):
         merged = clefkit.merge_data(
             sets,
             out,
@@ -73,18 +78,10 @@ def merge(
     if as_json:
         print_json(asdict(merged))
         return
-    rows = [[short(one.path), one.images, one.concepts, one.skipped] for one in merged.sets]
+    rows = [[short_path(one.path), one.images, one.concepts, one.skipped] for one in merged.sets]
     print_table(["set", "images", "concepts", "rows left out"], rows)
     copies = f" Images that had to be copied: {merged.copied:,}." if merged.copied else ""
     say(
         f"\nWrote {merged.images:,} images with {merged.concepts:,} concepts, {merged.stand_ins:,} "
-        f"under stand-in codes, to {short(merged.folder)}. Pass it to --data.{copies}"
+        f"under stand-in codes, to {short_path(merged.folder)}. Pass it to --data.{copies}"
     )
-
-
-COMMANDS: dict[str, Callable[..., None]] = {
-    "check": check,
-    "fetch": fetch,
-    "merge": merge,
-    "sample": sample,
-}

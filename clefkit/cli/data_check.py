@@ -11,8 +11,15 @@ import typer
 from typer import Argument
 
 import clefkit
-from clefkit.cli.options import AsJson, Encoding, Runs, Track
-from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, short, working
+from clefkit.cli.options import DATA_HELP, AsJson, Encoding, Runs, Track
+from clefkit.cli.terminal import (
+    TerminalReporter,
+    handling_errors,
+    print_json,
+    print_table,
+    say,
+    short_path,
+)
 
 if TYPE_CHECKING:
     from clefkit.api import Task
@@ -28,17 +35,14 @@ _CAPTION_WIDTH = 70
 
 
 def check(
-    folder: Annotated[
-        Path | None,
-        Argument(metavar="[DIR]", help="The data folder; else CLEFKIT_DATA or ./clefkit.toml's."),
-    ] = None,
+    folder: Annotated[Path | None, Argument(metavar="[DIR]", help=DATA_HELP)] = None,
     track: Track = None,
     encoding: Encoding = None,
     runs: Runs = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find a data set's faults and duplicate images, and describe its labels."""
-    with working(as_json):
+    """List a data set's faults, duplicates and label statistics."""
+    with handling_errors(as_json):
         result = clefkit.check_data(
             folder, track=track, encoding=encoding, runs=runs, reporter=TerminalReporter()
         )
@@ -58,16 +62,16 @@ def check(
         _print_problems("These would stop a build", "bold red", result.faults)
         sizes = ", ".join(f"{count:,} {split}" for split, count in result.images.items())
         verdict = "can be built on" if result.usable else "has faults"
-        say(f"{short(result.folder)} {verdict}. Readable images: {sizes}.", "bold")
+        say(f"{short_path(result.folder)} {verdict}. Readable images: {sizes}.", "bold")
     raise typer.Exit(0 if result.usable else 1)
 
 
 def _print_sources(sources: Mapping["Task", Sequence["DataSource"]]) -> None:
-    for task, some in sources.items():
+    for task, files in sources.items():
         say(f"Files for {task}", "bold")
         _table(
             ["split", "takes", "from", "count"],
-            [[one.split or "", one.content, one.path, one.count or ""] for one in some],
+            [[one.split or "", one.content, one.path, one.count or ""] for one in files],
         )
 
 
@@ -80,15 +84,15 @@ def _print_concepts(splits: Mapping[str, "ConceptStatistics"]) -> None:
             for split, one in splits.items()
         ],
     )
-    whole = splits["all"]
+    overall = splits["all"]
     _table(
         ["CUI", "name", "images", "share"],
         [
-            [one.cui, one.name or "", one.images, f"{one.images / whole.images:.1%}"]
-            for one in whole.commonest
+            [one.cui, one.name or "", one.images, f"{one.images / overall.images:.1%}"]
+            for one in overall.commonest
         ],
     )
-    _histogram("images that have it", "concepts", whole.long_tail)
+    _histogram("images that have it", "concepts", overall.long_tail)
 
 
 def _print_captions(splits: Mapping[str, "CaptionStatistics"]) -> None:
@@ -103,11 +107,11 @@ def _print_captions(splits: Mapping[str, "CaptionStatistics"]) -> None:
             for split, one in splits.items()
         ],
     )
-    whole = splits["all"]
-    _histogram("words", "captions", whole.lengths)
-    repeated = [[n, shorten(text, _CAPTION_WIDTH)] for text, n in whole.commonest.items()]
+    overall = splits["all"]
+    _histogram("words", "captions", overall.lengths)
+    repeated = [[n, shorten(text, _CAPTION_WIDTH)] for text, n in overall.commonest.items()]
     _table(["images", "commonest captions"], repeated)
-    words = ", ".join(f"{word} ({count:,})" for word, count in whole.commonest_words.items())
+    words = ", ".join(f"{word} ({count:,})" for word, count in overall.commonest_words.items())
     say(f"Commonest words: {words}\n")
 
 
@@ -152,17 +156,12 @@ def _print_problems(heading: str, style: str, problems: Sequence["Problem"]) -> 
 
 def _histogram(measure: str, counted: str, bands: Sequence["Band"]) -> None:
     peak = max((band.count for band in bands), default=0)
-    _table(
-        [measure, counted, ""],
-        [
-            [
-                f"{band.lowest:,}" + f" to {band.highest:,}" * (band.highest > band.lowest),
-                band.count,
-                "#" * round(_BAR_WIDTH * band.count / peak),
-            ]
-            for band in bands
-        ],
-    )
+    rows = []
+    for band in bands:
+        upper = f" to {band.highest:,}" if band.highest > band.lowest else ""
+        bar = "#" * round(_BAR_WIDTH * band.count / peak)
+        rows.append([f"{band.lowest:,}{upper}", band.count, bar])
+    _table([measure, counted, ""], rows)
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,54 +1,42 @@
 """`clefkit doctor`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 from typer import Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Data, Runs, Track
-from clefkit.cli.recipe import (
-    Assignments,
-    Captioners,
-    Ensemble,
-    ExtraTrain,
-    Members,
-    Post,
-    RecipeName,
-    Taggers,
-    compose,
-)
-from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, working
-
-if TYPE_CHECKING:
-    from clefkit import Diagnosis
+from clefkit.cli import options
+from clefkit.cli.build import recipe_from_flags
+from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, print_table, say
 
 
 def doctor(
-    taggers: Taggers = None,
-    captioners: Captioners = None,
-    recipe: RecipeName = None,
-    ensemble: Ensemble = None,
-    members: Members = None,
-    post: Post = None,
-    settings: Assignments = None,
-    data: Data = None,
-    track: Track = None,
-    extra_train: ExtraTrain = None,
+    taggers: options.Taggers = None,
+    captioners: options.Captioners = None,
+    recipe: options.RecipeName = None,
+    ensemble: options.Ensemble = None,
+    members: options.Members = None,
+    post: options.Post = None,
+    settings: options.Settings = None,
+    data: options.Data = None,
+    track: options.Track = None,
+    extra_train: options.ExtraTrain = None,
     download: Annotated[
         bool, Option("--download", help="Fetch the models, so that the build needs no network.")
     ] = False,
-    runs: Runs = None,
-    as_json: AsJson = False,
+    runs: options.Runs = None,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Check the device, memory, disk and extras, and list the models that a build would need.
+    """Check this machine, and list the models that a build would need.
 
-    Describe the build as you would to `run build`.
+    Reports the device, memory, disk and installed extras. Describe the build with the options of
+    `run build`.
     """
-    with working(as_json):
-        planned, overrides = compose(
+    with handling_errors(as_json):
+        planned, overrides = recipe_from_flags(
             recipe,
             settings,
             taggers=taggers,
@@ -75,16 +63,15 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _print(found: "Diagnosis") -> None:
+def _print(found: "clefkit.Diagnosis") -> None:
     machine = found.machine
     extras = (f"{name} ({'yes' if there else 'no'})" for name, there in machine.extras.items())
+    shared_memory = "none" if machine.shared_memory is None else decimal(machine.shared_memory)
     facts = {
         "Versions": ", ".join(f"{name} {number}" for name, number in machine.versions.items()),
         "Device": "; ".join(machine.devices) or "the CPU",
         "Cores": machine.cores,
-        "Shared memory": "none"
-        if machine.shared_memory is None
-        else decimal(machine.shared_memory),
+        "Shared memory": shared_memory,
         "Free disk": decimal(machine.disk),
         "Extras": ", ".join(extras),
     }

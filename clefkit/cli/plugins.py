@@ -2,7 +2,6 @@
 
 import inspect
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,20 +12,20 @@ import clefkit
 from clefkit import registry
 from clefkit.api.plugin import first_affected
 from clefkit.cli.options import AsJson
-from clefkit.cli.terminal import print_json, print_table, say, short, working
+from clefkit.cli.terminal import handling_errors, print_json, print_table, say, short_path
 from clefkit.errors import UsageError, did_you_mean
 from clefkit.spec import format_value
 
 
 def list_plugins(as_json: AsJson = False) -> None:
-    """List the installed plugins and recipes, and the plugins that fail to load."""
-    with working(as_json):
+    """List the installed plugins and recipes, and any broken plugins."""
+    with handling_errors(as_json):
         catalogue = clefkit.list_plugins()
         recipes = [_recipe(file) for files in registry.recipes().values() for file in files]
     plugins = [_summary(plugin) for plugin in catalogue.plugins]
     if as_json:
-        broken_ones = [vars(one) for one in catalogue.broken]
-        print_json({"plugins": plugins, "recipes": recipes, "broken": broken_ones})
+        failed = [vars(one) for one in catalogue.broken]
+        print_json({"plugins": plugins, "recipes": recipes, "broken": failed})
         return
     columns = ("kind", "name", "package", "summary")
     print_table(columns, ([plugin[column] for column in columns] for plugin in plugins))
@@ -42,7 +41,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a plugin's options, with their defaults."""
-    with working(as_json):
+    with handling_errors(as_json):
         installed = clefkit.list_plugins().plugins
         if not (matches := [plugin for plugin in installed if plugin.cls.name == name]):
             hint = did_you_mean(name, (plugin.cls.name for plugin in installed))
@@ -63,7 +62,7 @@ def show(
 
 
 def new(
-    name: Annotated[str, Argument(metavar="NAME", help="What users will type, as in my-tagger.")],
+    name: Annotated[str, Argument(metavar="NAME", help="The plugin's name, such as my-tagger.")],
     kind: Annotated[
         str,
         Option(
@@ -73,17 +72,17 @@ def new(
         ),
     ],
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="A new or empty folder; else ./clefkit-NAME.")
+        Path | None, Option(metavar="DIR", help="A new or empty folder. Default: ./clefkit-NAME.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write an installable package with a working plugin and its test."""
     from clefkit.scaffold.package import example_commands  # Only this command needs Jinja.
 
-    with working(as_json):
+    with handling_errors(as_json):
         folder = clefkit.new_plugin(name, kind, out=out)
     commands = [
-        f"cd {shlex.quote(str(short(folder)))}",
+        f"cd {shlex.quote(str(short_path(folder)))}",
         'pip install -e ".[test]"',
         "pytest",
         *example_commands(name, kind),
@@ -96,7 +95,8 @@ def new(
 
 def _recipe(file: Path) -> dict[str, Any]:
     first = file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
-    return {"name": file.stem, "file": file, "summary": first.strip("# ") * first.startswith("#")}
+    summary = first.strip("# ") if first.startswith("#") else ""
+    return {"name": file.stem, "file": file, "summary": summary}
 
 
 def _summary(plugin: registry.InstalledPlugin) -> dict[str, Any]:
@@ -120,6 +120,3 @@ def _options(plugin: registry.InstalledPlugin) -> dict[str, dict[str, Any]]:
             option["default"] = to_jsonable_python(field.get_default(call_default_factory=True))
         options[key] = option
     return options
-
-
-COMMANDS: dict[str, Callable[..., None]] = {"list": list_plugins, "show": show, "new": new}

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import clefkit
 from clefkit.cli.options import AsJson, Devices, RunName, Runs, SkipBadImages
-from clefkit.cli.terminal import TerminalReporter, print_json, say, working
+from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.distributed.torchrun import is_main_process
 
@@ -21,14 +21,14 @@ def predict(
         ),
     ],
     out: Annotated[Path, Option(metavar="FILE", help="The CSV file or zip to write.")],
-    track: Annotated[TrackChoice | None, Option(help="Only this track's images.")] = None,
+    track: Annotated[TrackChoice | None, Option(help="Predict only this track's images.")] = None,
     skip_bad_images: SkipBadImages = False,
     runs: Runs = None,
     devices: Devices = 1,
     as_json: AsJson = False,
 ) -> None:
-    """Predict for any folder of images with a finished run. Its fitted models need no network."""
-    with working(as_json):
+    """Predict on new images with a finished run. Its fitted models need no network access."""
+    with handling_errors(as_json):
         labels = clefkit.predict(
             run,
             images,

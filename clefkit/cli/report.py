@@ -9,7 +9,7 @@ from typer import Option
 import clefkit
 from clefkit.analysis.comparison.results import RESAMPLES
 from clefkit.cli import options
-from clefkit.cli.terminal import TerminalReporter, print_json, say, working
+from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say
 
 
 def report(
@@ -31,8 +31,8 @@ def report(
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write one self-contained HTML page: the comparison, curves, misses and a gallery."""
-    with working(as_json):
+    """Write one HTML page of scores, curves, misses and examples."""
+    with handling_errors(as_json):
         result = clefkit.report(
             systems,
             out=out,

@@ -3,25 +3,29 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 import clefkit
-from clefkit.cli.options import AsJson, RunName, Runs
-from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, short, working
+from clefkit.cli.options import AsJson, RunName, Runs, repeatable
+from clefkit.cli.terminal import (
+    TerminalReporter,
+    handling_errors,
+    print_json,
+    print_table,
+    say,
+    short_path,
+)
 from clefkit.scoring.style import STYLE_HEADINGS, style_cells
 from clefkit.spec import format_value, parse_assignments
 from clefkit.store.provenance import stages_of
 from clefkit.store.runs import SUBMISSION_TABLE
 
-if TYPE_CHECKING:
-    from clefkit import Provenance, Run, Submission
-
 
 def list_runs(runs: Runs = None, as_json: AsJson = False) -> None:
-    """List the finished runs, oldest first, with their scores on the validation split."""
-    with working(as_json):
+    """List the finished runs, oldest first, with validation scores."""
+    with handling_errors(as_json):
         found = clefkit.list_runs(runs=runs, reporter=TerminalReporter())
     if as_json:
         print_json({"runs": [_summary(run) for run in found]})
@@ -40,40 +44,40 @@ def list_runs(runs: Runs = None, as_json: AsJson = False) -> None:
 
 
 def show(run: RunName, runs: Runs = None, as_json: AsJson = False) -> None:
-    """Show how a run was made, its scores, and what the platform said about its upload."""
-    with working(as_json):
-        about = clefkit.describe_run(run, runs=runs)
+    """Show how a run was built, its scores and its submissions."""
+    with handling_errors(as_json):
+        provenance = clefkit.describe_run(run, runs=runs)
     if as_json:
-        facts = {key: value for key, value in vars(about).items() if key != "run"}
+        facts = {key: value for key, value in vars(provenance).items() if key != "run"}
         for key in ("submissions", "earlier_submissions"):
             facts[key] = [one.model_dump(mode="json") for one in facts[key]]
-        print_json(run_as_json(about.run) | facts)
+        print_json(run_as_json(provenance.run) | facts)
         return
-    _print_making(about)
+    _print_provenance(provenance)
     say()
-    for warning in about.run.manifest.warnings:
+    for warning in provenance.run.manifest.warnings:
         say(f"Warning: {warning}\n", "yellow")
-    print_results(about.run)
-    if about.upload_sha256:
-        say(f"SHA-256: {about.upload_sha256}")
-    if about.upload_edited:
+    print_results(provenance.run)
+    if provenance.upload_sha256:
+        say(f"SHA-256: {provenance.upload_sha256}")
+    if provenance.upload_edited:
         say("The upload has been changed since the build.", "yellow")
-    _print_submissions(about.submissions, about.earlier_submissions)
+    _print_submissions(provenance.submissions, provenance.earlier_submissions)
 
 
 def record(
     run: RunName,
     submission_id: Annotated[
-        str | None, Option(metavar="ID", help="The platform's ID of the upload.")
+        str | None, Option(metavar="ID", help="The ID that the platform gave the upload.")
     ] = None,
     score: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="An official score. Repeat for more.")
+        list[str] | None, repeatable("--score", "NAME=VALUE", "An official score.")
     ] = None,
     runs: Runs = None,
     as_json: AsJson = False,
 ) -> None:
-    """Keep the platform's submission ID and official scores with a run's upload."""
-    with working(as_json):
+    """Record the submission ID and official scores of a run's upload."""
+    with handling_errors(as_json):
         submission = clefkit.record_submission(
             run,
             submission_id=submission_id,
@@ -87,20 +91,20 @@ def record(
         _print_submissions([submission])
 
 
-def _print_making(about: "Provenance") -> None:
-    run, manifest = about.run, about.run.manifest
+def _print_provenance(provenance: "clefkit.Provenance") -> None:
+    run, manifest = provenance.run, provenance.run.manifest
     sizes = ", ".join(f"{size:,} {split}" for split, size in manifest.data.sizes.items())
     say(f"{run.name}: {manifest.task}, edition {manifest.edition}, built {_when(run)}", "bold")
-    say(f"Recipe: {short(run.folder / 'recipe.toml')}")
+    say(f"Recipe: {short_path(run.folder / 'recipe.toml')}")
     say(f"Data: {_data_name(run) if manifest.data.sample else run.data_folder} ({sizes})")
     if manifest.data.track:
         say(f"Track: {manifest.data.track}")
     for extra in manifest.data.extra:
         say(f"Extra training data: {extra}")
-    say(f"Split: {_assignments(about.recipe.get('split', {}))}")
-    fits = {stage.fit_id: stage.fit_seconds for stage in manifest.stages}  # Members may share one.
+    say(f"Split: {_assignments(provenance.recipe.get('split', {}))}")
+    fits = {stage.fit_id: stage.fit_seconds for stage in manifest.stages}  # Stages may share a fit.
     say(f"Fitting took {sum(fits.values()):,.0f} s.")
-    models = dict.fromkeys(map(_assignments, about.outside_models.values()))
+    models = dict.fromkeys(map(_assignments, provenance.outside_models.values()))
     say("Outside models:" + ("".join(f"\n  {line}" for line in models) or " none"))
     for stage in stages_of(run):
         say(f"\n{stage.label} ({stage.kind}, fitted in {stage.fit_seconds:,.0f} s)", "bold")
@@ -112,14 +116,16 @@ def _print_making(about: "Provenance") -> None:
                 say(f"  {title}: {_assignments(values)}")
 
 
-def _print_submissions(now: Sequence["Submission"], earlier: Sequence["Submission"] = ()) -> None:
+def _print_submissions(
+    now: Sequence["clefkit.Submission"], earlier: Sequence["clefkit.Submission"] = ()
+) -> None:
     for one in [*now, *earlier]:
         stale = "" if one in now else f", of an earlier upload ({one.upload_sha256[:12]})"
         scores = _assignments(one.scores) or "no official score yet"
         say(f"Submission {one.submission_id or 'with no ID'}{stale}: {scores}")
 
 
-def print_results(run: "Run") -> None:
+def print_results(run: "clefkit.Run") -> None:
     scores = run.scores
     rows = [*scores.stages, *([scores.baseline] if scores.baseline else [])]
     tuned = {stage.label: stage.tuned for stage in run.manifest.stages}
@@ -131,7 +137,7 @@ def print_results(run: "Run") -> None:
             "system",
             *(f"valid {name}" for name in scores.scores),
             *(f"{track} {name}" for track, name in by_track),
-            *(f"tune {n}" for n in on_tune),
+            *(f"tune {name}" for name in on_tune),
             *(STYLE_HEADINGS if rows[0].style else ()),
             "",
         ],
@@ -149,20 +155,20 @@ def print_results(run: "Run") -> None:
     for name, reason in scores.unavailable.items():
         say(f"{name} is unavailable. {reason}")
     if scores.costly:
-        command = f"clefkit score {shlex.quote(str(short(run.folder)))}"
+        command = f"clefkit score {shlex.quote(str(short_path(run.folder)))}"
         say(f"For {', '.join(scores.costly)}, which need models, run: {command}")
     if run.manifest.data.sample:
         say("These scores are on the built-in synthetic sample.")
     if random := dict.fromkeys(name for one in stages_of(run) for name in one.random_weights):
         say(f"A model started from random weights, not pretrained ones: {', '.join(random)}.")
-    say(f"Run:    {short(run.folder)}")
+    say(f"Run:    {short_path(run.folder)}")
     if run.upload:
-        say(f"Upload: {short(run.upload)}", "bold")
+        say(f"Upload: {short_path(run.upload)}", "bold")
     else:
         say(f"Upload: none. {_why_no_submission(run)}", "bold yellow")
 
 
-def _why_no_submission(run: "Run") -> str:
+def _why_no_submission(run: "clefkit.Run") -> str:
     if SUBMISSION_TABLE in run.manifest.files:
         return "The run's submission has been deleted. Build the run again."
     if run.manifest.data.sizes["test"]:
@@ -173,12 +179,12 @@ def _why_no_submission(run: "Run") -> str:
     )
 
 
-def run_as_json(run: "Run") -> dict[str, Any]:
+def run_as_json(run: "clefkit.Run") -> dict[str, Any]:
     scores = run.scores.model_dump(mode="json", exclude={"format"})
     return _summary(run) | scores | {"manifest": run.manifest.model_dump(mode="json")}
 
 
-def _summary(run: "Run") -> dict[str, Any]:
+def _summary(run: "clefkit.Run") -> dict[str, Any]:
     return {
         "name": run.name,
         "folder": run.folder,
@@ -204,11 +210,11 @@ def _assignments(values: dict[str, Any]) -> str:
     return " ".join(f"{key}={format_value(value)}" for key, value in values.items())
 
 
-def _when(run: "Run") -> str:
+def _when(run: "clefkit.Run") -> str:
     return f"{run.manifest.created.astimezone():%Y-%m-%d %H:%M}"
 
 
-def _data_name(run: "Run") -> str:
+def _data_name(run: "clefkit.Run") -> str:
     data = run.manifest.data
     name = "synthetic sample" if data.sample else run.data_folder.name
     if data.track:

@@ -1,51 +1,41 @@
 """`clefkit score`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 import clefkit
-from clefkit.cli.options import (
-    AsJson,
-    Column,
-    Data,
-    Encoding,
-    Gold,
-    ManualGold,
-    Runs,
-    ScoredTrack,
-    Year,
-)
-from clefkit.cli.terminal import TerminalReporter, print_json, print_table, say, working
-
-if TYPE_CHECKING:
-    from clefkit.scoring.measure import Scores
+from clefkit.cli import options
+from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, print_table, say
 
 _JSON_KEYS = ("task", "edition", "images", "scores", "tracks", "unavailable", "signatures")
 
 
 def score(
-    file: Annotated[Path, Argument(metavar="FILE_OR_RUN", help="A CSV file, a zip or a run.")],
-    gold: Gold = None,
-    manual_gold: ManualGold = None,
-    data: Data = None,
-    track: ScoredTrack = None,
-    edition: Year = None,
+    file: options.FileOrRun,
+    gold: options.Gold = None,
+    manual_gold: options.ManualGold = None,
+    data: options.Data = None,
+    track: options.ScoredTrack = None,
+    edition: options.Year = None,
     metric: Annotated[
         list[str] | None,
-        Option(metavar="SPEC", help="A metric, instead of the edition's. Repeat for more."),
+        options.repeatable("--metric", "SPEC", "A metric, in place of the edition's."),
     ] = None,
     per_image: Annotated[
-        Path | None, Option(metavar="FILE", help="Write each image's values to this CSV file.")
+        Path | None, Option(metavar="FILE", help="Write each image's scores to this CSV file.")
     ] = None,
-    encoding: Encoding = None,
-    column: Column = None,
-    runs: Runs = None,
-    as_json: AsJson = False,
+    encoding: options.Encoding = None,
+    column: options.Column = None,
+    runs: options.Runs = None,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Score predictions with the official metrics."""
-    with working(as_json):
+    """Score predictions with the official metrics.
+
+    A SPEC is NAME or NAME:key=value,key=value; see `clefkit plugins list`.
+    """
+    with handling_errors(as_json):
         result = clefkit.score(
             file,
             gold=gold,
@@ -67,7 +57,7 @@ def score(
     raise Exit(0 if result.scores else 1)
 
 
-def _print(result: "Scores") -> None:
+def _print(result: "clefkit.Scores") -> None:
     say(f"{result.images:,} images, {result.task}, edition {result.edition}\n")
     if result.scores:
         columns = {"score": result.scores, **result.tracks}

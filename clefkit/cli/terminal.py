@@ -23,11 +23,11 @@ from clefkit.store.files import explaining_full_disk, is_full_disk
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_UNWRAPPED = 10_000
+_UNLIMITED_WIDTH = 10_000
 
 
 def plain(text: object, style: str = "") -> Text:
-    """Text from files is never markup, and cannot steer the terminal."""
+    """Return text that Rich will not parse as markup, with control characters escaped."""
     return Text(for_terminal(str(text)), style=style)
 
 
@@ -45,18 +45,18 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_column(plain(heading), overflow="fold")
     for row in rows:
         table.add_row(*(plain(f"{cell:.4f}" if isinstance(cell, float) else cell) for cell in row))
-    Console(width=None if sys.stdout.isatty() else _UNWRAPPED).print(table)
+    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
 
 
-def short(path: Path) -> Path:
+def short_path(path: Path) -> Path:
     with suppress(ValueError):
         return path.relative_to(Path.cwd())
     return path
 
 
 @contextmanager
-def working(as_json: bool) -> Iterator[None]:
-    """Keep standard output for the result, and turn a user's fault into one plain message."""
+def handling_errors(as_json: bool) -> Iterator[None]:
+    """Turn a user error into a message and an exit code. Stray prints go to standard error."""
     try:
         with redirect_stdout(sys.stderr), explaining_full_disk():
             yield
@@ -66,15 +66,15 @@ def working(as_json: bool) -> Iterator[None]:
             print_json({"error": str(error)})
         raise typer.Exit(2 if isinstance(error, UsageError) else 1) from None
     except KeyboardInterrupt:
-        typer.echo("Interrupted. Finished steps are kept: repeat the command to go on.", err=True)
+        typer.echo("Interrupted. Finished steps are kept: repeat the command to resume.", err=True)
         raise typer.Exit(130) from None
 
 
 @contextmanager
-def printing() -> Iterator[None]:
-    """Keep the encoding of standard output, or its disk, from crashing a command."""
+def guarding_stdout() -> Iterator[None]:
+    """Avoid a traceback if standard output cannot encode a character, or its disk is full."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # As Python sets standard error.
+        sys.stdout.reconfigure(errors="backslashreplace")  # As standard error does by default.
     try:
         yield
     except OSError as error:

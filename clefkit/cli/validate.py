@@ -1,18 +1,15 @@
 """`clefkit validate`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Column, Encoding, Runs, ScoredTrack, Year
-from clefkit.cli.terminal import TerminalReporter, print_json, say, short, working
+from clefkit.cli import options
+from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say, short_path
 from clefkit.data.tables.findings import Severity
-
-if TYPE_CHECKING:
-    from clefkit.scoring.validation import Validation
 
 _HEADINGS = {
     Severity.REJECTED: ("The upload would be rejected or misread:", "bold red"),
@@ -22,24 +19,24 @@ _HEADINGS = {
 
 
 def validate(
-    file: Annotated[Path, Argument(metavar="FILE", help="A CSV file, a zip or a run.")],
+    file: options.FileOrRun,
     ids: Annotated[
         Path | None,
         Option(metavar="FILE_OR_DIR", help="The expected IDs: a table, images or a data folder."),
     ] = None,
-    track: ScoredTrack = None,
-    edition: Year = None,
+    track: options.ScoredTrack = None,
+    edition: options.Year = None,
     fix: Annotated[
         Path | None,
         Option(metavar="OUT", help="Write a repaired CSV file or zip, in the edition's format."),
     ] = None,
-    encoding: Encoding = None,
-    column: Column = None,
-    runs: Runs = None,
-    as_json: AsJson = False,
+    encoding: options.Encoding = None,
+    column: options.Column = None,
+    runs: options.Runs = None,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Check a submission as the organisers would, and list every fault."""
-    with working(as_json):
+    """Check a submission's format and IDs, and list every fault."""
+    with handling_errors(as_json):
         result = clefkit.validate(
             file,
             ids=ids,
@@ -58,12 +55,10 @@ def validate(
     raise typer.Exit(0 if result.valid else 1)
 
 
-def _print(result: "Validation", fix: Path | None) -> None:
+def _print(result: "clefkit.Validation", fix: Path | None) -> None:
     if result.written:
-        say(
-            f"Wrote {fix}"
-            + (", with these repaired:" if result.repaired else "; nothing to repair.")
-        )
+        ending = ", with these repaired:" if result.repaired else "; nothing to repair."
+        say(f"Wrote {fix}{ending}")
         for finding in result.repaired:
             say(f"  - {finding}")
     for severity, (heading, style) in _HEADINGS.items():
@@ -82,13 +77,13 @@ def _print(result: "Validation", fix: Path | None) -> None:
         split += " in both tracks"
     verdict = "valid" if result.valid else "not valid"
     say(
-        f"{short(result.file)} is {verdict}: {result.rows:,} rows of {result.task}{split}, "
+        f"{short_path(result.file)} is {verdict}: {result.rows:,} rows of {result.task}{split}, "
         f"edition {result.edition}.",
         "bold",
     )
 
 
-def _as_json(result: "Validation") -> dict[str, Any]:
+def _as_json(result: "clefkit.Validation") -> dict[str, Any]:
     listed = {
         key: [
             {

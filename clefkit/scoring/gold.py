@@ -101,7 +101,7 @@ def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: b
 
 def _test_split_error(file: PredictionFile) -> ClefkitError:
     return ClefkitError(
-        f"{file.table.path} is for the test split, whose labels are not published. Score "
+        f"{file.table.path} is about the test split, whose labels are not public. Score "
         f"the run's {VALID_PREDICTIONS} instead, or pass --gold FILE with those labels."
     )
 

@@ -1,4 +1,4 @@
-"""No text crashes the output, or steers the terminal."""
+"""Output survives any encoding, and control characters never reach the terminal."""
 
 import json
 
