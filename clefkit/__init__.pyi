@@ -19,7 +19,7 @@ from .pipeline.recipe.recipe import Recipe as Recipe
 from .registry import list_plugins as list_plugins
 from .scaffold.package import new_plugin as new_plugin
 from .scoring.measure import Scores as Scores
-from .scoring.scores import score as score
+from .scoring.score import score as score
 from .scoring.validation import Validation as Validation
 from .scoring.validation import validate as validate
 from .store.cleaning import Cleaning as Cleaning

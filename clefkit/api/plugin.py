@@ -84,7 +84,7 @@ def first_affected(marks: list[Any]) -> Affects:
 
 
 def _from_text(value: Any, annotation: Any) -> Any:
-    allowed = alternatives(annotation)
+    allowed = allowed_types(annotation)
     is_none = isinstance(value, str) and value.strip().lower() == "none"
     if is_none and NoneType in allowed:
         return None
@@ -96,11 +96,11 @@ def _from_text(value: Any, annotation: Any) -> Any:
     return value
 
 
-def alternatives(annotation: Any) -> set[Any]:
+def allowed_types(annotation: Any) -> set[Any]:
     """Return the types that an annotation allows: `list[int] | None` gives list and NoneType."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return alternatives(arguments[0])
+        return allowed_types(arguments[0])
     if origin in (Union, UnionType):
-        return {kind for argument in arguments for kind in alternatives(argument)}
+        return {kind for argument in arguments for kind in allowed_types(argument)}
     return {origin or annotation}

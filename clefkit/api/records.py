@@ -33,7 +33,7 @@ class ImageFile:
 
     def open(self) -> Image:
         """Decode to upright 8-bit RGB."""
-        from clefkit.api.pixels import decode  # Scoring never needs Pillow.
+        from clefkit.api.decoding import decode  # Scoring never needs Pillow.
 
         try:
             return decode(self.path)

@@ -35,7 +35,7 @@ def stamp_of(path: Path) -> Stamp | None:
     return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def remember(path: Path, digest: str, stamp: Stamp | None) -> None:
+def record_stamp(path: Path, digest: str, stamp: Stamp | None) -> None:
     _scanned[path] = digest, stamp
 
 

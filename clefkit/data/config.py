@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from clefkit.data.discovery.stated import Files, located
+from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.errors import ClefkitError, did_you_mean
 from clefkit.store.files import check_format
 from clefkit.store.runs import PathLike
@@ -49,10 +49,10 @@ def configured_files(data: Path, *, own_only: bool = False) -> Files:
 
     The working directory's win, but are ignored with `own_only` or if its `data` is another folder.
     """
-    files = located(read_config(data).files, data)
+    files = with_absolute_paths(read_config(data).files, data)
     config = Config() if own_only else read_config(Path.cwd())
     if config.data is None or config.data.expanduser().resolve() == data:
-        files |= located(config.files, Path.cwd(), data)
+        files |= with_absolute_paths(config.files, Path.cwd(), data)
     return files
 
 
@@ -67,10 +67,10 @@ def read_toml(path: Path, model: type[M], supported_format: int) -> M:
     try:
         return model.model_validate(content)
     except ValidationError as error:
-        raise ClefkitError(f"{path}: {explain(error, model)}") from None
+        raise ClefkitError(f"{path}: {describe_errors(error, model)}") from None
 
 
-def explain(error: ValidationError, model: type[BaseModel]) -> str:
+def describe_errors(error: ValidationError, model: type[BaseModel]) -> str:
     faults: dict[str, str] = {}
     for detail in error.errors():
         key = str(detail["loc"][0]) if detail["loc"] else ""

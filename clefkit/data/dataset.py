@@ -11,7 +11,7 @@ from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.rows import Rows
 from clefkit.data.discovery.sources import require_training_files
 from clefkit.data.discovery.split_finder import SplitImages
-from clefkit.data.ids import name_some
+from clefkit.data.ids import first_few
 from clefkit.data.scan import scan_images
 from clefkit.data.tables.findings import bullets
 from clefkit.data.tables.reader import gold_doubts, gold_faults
@@ -85,7 +85,7 @@ class Inspection:
             images.append(ImageFile(id=image_id, path=path, digest=scans[path].digest))
         return tuple(images)
 
-    def conclude(self, skip_bad_images: bool, subject: str = "The data") -> None:
+    def raise_faults(self, skip_bad_images: bool, subject: str = "The data") -> None:
         """Raise one error that lists every fault, if there is any."""
         faults = self.faults + ([] if skip_bad_images else self.bad_images)
         if not faults:
@@ -108,11 +108,11 @@ def load_dataset(
         valid=labelled_split(folder, "valid", inspection, "valid" in manual_splits),
         test=_test_split(folder, inspection),
     )
-    inspection.conclude(skip_bad_images)
+    inspection.raise_faults(skip_bad_images)
     for warning in doubts_of(folder):
         reporter.warn(warning)
     if skipped := dataset.train.unreadable:
-        reporter.warn(f"Training goes without images that cannot be read: {name_some(skipped)}.")
+        reporter.warn(f"Training goes without images that cannot be read: {first_few(skipped)}.")
     if not dataset.test.images:
         reporter.warn("The data has no test images, so the run has no submission.")
     return dataset
@@ -129,7 +129,7 @@ def labelled_split(
     found = folder.images(split)
     if found.unlisted:
         inspection.reporter.warn(
-            f"Images with no row in {found.listed_in} are not used: {name_some(found.unlisted)}."
+            f"Images with no row in {found.listed_in} are not used: {first_few(found.unlisted)}."
         )
     return ImageSet(_scan_split(found, folder.root, inspection), labels, manual, found.ids)
 
@@ -142,13 +142,13 @@ def _test_split(folder: DataFolder, inspection: Inspection) -> ImageSet:
     if found.unlisted:
         inspection.reporter.warn(
             f"Test images that {found.listed_in} does not list get no row: "
-            f"{name_some(found.unlisted)}."
+            f"{first_few(found.unlisted)}."
         )
     return ImageSet(_scan_split(found, folder.root, inspection), tracks=found.ids)
 
 
 def _scan_split(found: SplitImages, root: Path, inspection: Inspection) -> tuple[ImageFile, ...]:
-    return inspection.images(found.ids, found.paths(found.ids), [*found.places, root][0])
+    return inspection.images(found.ids, found.paths(found.ids), [*found.folder_paths, root][0])
 
 
 def _example(image: ImageFile, label: Label) -> Example:

@@ -26,7 +26,7 @@ def load_extra(
     cache = folder.cache
     inspection = Inspection(cache.root, cache.reporter)
     splits = [labelled_split(folder, split, inspection) for split in ("train", "valid")]
-    inspection.conclude(skip_bad_images, f"The extra data {folder.root}")
+    inspection.raise_faults(skip_bad_images, f"The extra data {folder.root}")
     # The same ID may name another image in the main set, or in the folder's other split.
     examples = [
         replace(example, id=f"extra{number}_{name}_{example.id}")

@@ -35,7 +35,7 @@ def id_pattern(image_id: str) -> str:
     return re.sub(r"\d+", "0", image_id)
 
 
-def odd_ones_out(ids: Sequence[str]) -> list[str]:
+def implausible_ids(ids: Sequence[str]) -> list[str]:
     """Return the IDs that look like a header, a row number or a piece of a caption."""
     if len(ids) > 1 and all(image_id == str(at) for at, image_id in enumerate(ids)):
         return list(ids)
@@ -53,6 +53,6 @@ def year_in(ids: Iterable[str]) -> str | None:
     return years.most_common(1)[0][0] if years else None
 
 
-def name_some(ids: Sequence[str]) -> str:
+def first_few(ids: Sequence[str]) -> str:
     more = len(ids) - _IDS_SHOWN
     return ", ".join(ids[:_IDS_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

@@ -12,7 +12,7 @@ from clefkit.data.discovery.names import tracks_chosen
 from clefkit.data.discovery.rows import Rows, rows_with_ids, tracks_by_id
 from clefkit.data.discovery.split_finder import SplitImages
 from clefkit.data.discovery.table_file import Kind
-from clefkit.data.ids import in_official_order, name_some
+from clefkit.data.ids import first_few, in_official_order
 from clefkit.data.splits import MERGED_VALID_SHARE, hold_out
 from clefkit.errors import ClefkitError
 from clefkit.store.runs import VALID_GOLD, VALID_MANUAL_GOLD
@@ -21,7 +21,7 @@ from clefkit.store.runs import VALID_GOLD, VALID_MANUAL_GOLD
 def redraw_valid(dataset: DataSet, seed: int) -> DataSet:
     train, valid = dataset.train, dataset.valid
     if shared := [image_id for image_id in valid.labels if image_id in train.labels]:
-        raise ClefkitError(f"Train and valid cannot be merged: both have {name_some(shared)}.")
+        raise ClefkitError(f"Train and valid cannot be merged: both have {first_few(shared)}.")
     labels = {**train.labels, **valid.labels}
     tracks = {**train.tracks, **valid.tracks}
     manual = {**(train.manual or {}), **(valid.manual or {})}

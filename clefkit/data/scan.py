@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from clefkit.api import ImageFile, Reporter
-from clefkit.api.stamps import Stamp, remember, stamp_of
+from clefkit.api.stamps import Stamp, record_stamp, stamp_of
 from clefkit.data.ids import IMAGE_ENDINGS, is_image_name
 from clefkit.store.files import write_bytes
 from clefkit.store.keys import digest
@@ -67,7 +67,7 @@ def _scan_folder(
             kept = {key: one for key, one in index.items() if key.partition("/")[0] not in names}
             write_bytes(index_file, json.dumps(kept | good).encode())
     for path, scan in scans.items():
-        remember(path, scan.digest, None if scan.fault else stamps[path])
+        record_stamp(path, scan.digest, None if scan.fault else stamps[path])
     return scans
 
 

@@ -18,7 +18,7 @@ from clefkit.data.discovery.sources import (
     require_training_files,
     sources_of,
 )
-from clefkit.data.discovery.stated import Files, located
+from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.data.sample.folder import cached_sample
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError, UsageError
@@ -186,7 +186,9 @@ def _stated_files(recipe: Recipe, data: Path | None) -> tuple[Files, Files]:
     if data is None:
         return {}, {}
     own = configured_files(data, own_only=True)
-    return own, own | (located(recipe.files, Path.cwd(), data) or configured_files(data))
+    return own, own | (
+        with_absolute_paths(recipe.files, Path.cwd(), data) or configured_files(data)
+    )
 
 
 def resolve_plan(

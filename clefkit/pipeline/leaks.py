@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from clefkit.api import ImageFile, Reporter, TrainingData
 from clefkit.data.dataset import DataSet
-from clefkit.data.ids import name_some
+from clefkit.data.ids import first_few
 from clefkit.pipeline.stored_run import StoredRun
 from clefkit.store.seen_images import SeenImages, short_digest
 
@@ -22,14 +22,14 @@ def trace_seen_images(
     if copies := _among(valid, trained | tuned):
         reporter.warn(
             "These validation images are also in the training set, which flatters their scores: "
-            f"{name_some(copies)}."
+            f"{first_few(copies)}."
         )
     for run in upstream:
         seen = run.seen_images
         if ids := _among(valid, seen.trained | seen.tuned, but=trained | tuned):
             reporter.warn(
                 f"{run} was fitted on {len(ids):,} of the validation images, which flatters "
-                f"their scores: {name_some(ids)}."
+                f"their scores: {first_few(ids)}."
             )
         if ids := _among(data.tune, seen.trained):
             reporter.warn(

@@ -9,7 +9,7 @@ from typing import Any
 from clefkit.api import Ensembler
 from clefkit.api.records import Label
 from clefkit.api.systems import Member
-from clefkit.data.ids import name_some
+from clefkit.data.ids import first_few
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
 from clefkit.pipeline.stages.stage import Stage
@@ -133,7 +133,7 @@ def _equals_a_member(
     )
     if same and mistakes >= _MIN_IMAGES:
         yield (
-            f"{ensembler} predicts the same as {name_some(same)} for all {len(merged):,} images "
+            f"{ensembler} predicts the same as {first_few(same)} for all {len(merged):,} images "
             "that were scored, so the ensemble adds nothing. Try other members or another rule."
         )
 
@@ -154,7 +154,7 @@ def _repetitions(label: str, outcome: SplitResults) -> Iterator[str]:
     if ids := [key for key, row in rows.items() if isinstance(row, str) and is_repetition(row)]:
         yield (
             f"{len(ids):,} of the {len(rows):,} captions for {outcome.split} repeat one token or "
-            f"phrase over and over: {name_some(ids)}. Check the captioner's training and its "
+            f"phrase over and over: {first_few(ids)}. Check the captioner's training and its "
             "decoding options."
         )
 

@@ -11,9 +11,9 @@ from clefkit.data.discovery.directory import images_by_id
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TrackChoice, checked_track, tracks_chosen
 from clefkit.data.discovery.rows import divide_ids
-from clefkit.data.discovery.sources import lacking
-from clefkit.data.discovery.stated import resolved
-from clefkit.data.ids import IMAGE_ENDINGS, in_official_order, is_image_name, name_some
+from clefkit.data.discovery.sources import missing_data_error
+from clefkit.data.discovery.stated import resolve_keeping_name
+from clefkit.data.ids import IMAGE_ENDINGS, first_few, in_official_order, is_image_name
 from clefkit.data.tables.writer import check_destination, write_table
 from clefkit.distributed.group import main_process_first, single_process
 from clefkit.distributed.launch import launch, needs_launch
@@ -21,8 +21,8 @@ from clefkit.distributed.torchrun import join_group
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stored_run import restore
 from clefkit.scoring.editions import open_data
-from clefkit.scoring.overwriting import data_paths_of, protect
-from clefkit.scoring.pooled import holds_images
+from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
+from clefkit.scoring.selection import holds_images
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.journal import Journal
 from clefkit.store.read_only import writable
@@ -46,7 +46,7 @@ def predict(
     `images` is a folder of images, or else a zip or data folder whose test split is taken.
     """
     finished = run if isinstance(run, Run) else open_run(run, runs=runs)
-    folder = resolved(Path(images).expanduser())
+    folder = resolve_keeping_name(Path(images).expanduser())
     destination = Path(out).expanduser() if out else None
     with writable(finished, reporter or Reporter()) as usable:
         if not needs_launch(devices):
@@ -75,7 +75,7 @@ def _predict(
             if destination and group.is_main:
                 check_destination(destination, predictor.edition.submission)
                 with single_process():
-                    protect(destination, [folder], data_paths_of(finished), cache)
+                    refuse_overwrite(destination, [folder], data_paths_of(finished), cache)
             data = open_data(
                 folder,
                 finished.manifest.task,
@@ -103,14 +103,16 @@ def _find_images(data: DataFolder, run: Run, skip_bad_images: bool) -> tuple[Ima
         test = data.images("test")
         if not test.folders:
             endings = f"It holds no files ending in {', '.join(IMAGE_ENDINGS)} itself."
-            raise lacking(data, "test images", endings)
-        cache.reporter.note(f"Taking the test images in {' and '.join(map(str, test.places))}.")
+            raise missing_data_error(data, "test images", endings)
+        cache.reporter.note(
+            f"Taking the test images in {' and '.join(map(str, test.folder_paths))}."
+        )
         for doubt in data.doubts:
             cache.reporter.warn(doubt)
         ids, paths = list(data.ids("test")), test.paths(test.ids)
     inspection = Inspection(cache.root, cache.reporter)
     found = inspection.images(ids, paths, folder)
-    inspection.conclude(skip_bad_images)
+    inspection.raise_faults(skip_bad_images)
     return found
 
 
@@ -121,7 +123,7 @@ def _top_level_images(data: DataFolder) -> dict[str, list[Path]]:
     files = images_by_id(filter(is_image_name, names))
     if files and (others := [name for name in names if not is_image_name(name)]):
         data.cache.reporter.warn(
-            f"Folders, and files with no image's ending, get no row: {name_some(others)}."
+            f"Folders, and files with no image's ending, get no row: {first_few(others)}."
         )
     wanted = tracks_chosen(data.track or "both")
     subsets = divide_ids(files, (folder.name,)).items()

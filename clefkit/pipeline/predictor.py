@@ -6,7 +6,7 @@ from typing import Any
 
 from clefkit.api import Edition, ImageFile
 from clefkit.api.records import Label
-from clefkit.data.ids import name_some
+from clefkit.data.ids import first_few
 from clefkit.data.tables.writer import as_written
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stages.chain import Chain
@@ -81,7 +81,7 @@ class Predictor:
         for what, ids in repairs.items():
             if ids:
                 self.cache.reporter.warn(
-                    f"{len(ids):,} of the {split} images {what}: {name_some(ids)}."
+                    f"{len(ids):,} of the {split} images {what}: {first_few(ids)}."
                 )
 
 

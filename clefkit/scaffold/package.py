@@ -7,8 +7,8 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from clefkit import registry
-from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.store.files import explaining_full_disk
+from clefkit.errors import UsageError, did_you_mean
+from clefkit.store.files import empty_folder, explaining_full_disk
 from clefkit.store.runs import PathLike
 
 _EXAMPLES = {
@@ -37,9 +37,7 @@ def new_plugin(name: str, kind: str, *, out: PathLike | None = None) -> Path:
     if find_spec(module):
         raise UsageError(f"A module called {module} is already installed. Choose another name.")
     package = module.replace("_", "-")
-    target = Path(out or package).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ClefkitError(f"{target} exists and is not an empty folder. Name a new one.")
+    target = empty_folder(out or package)
 
     values = {
         "name": name,

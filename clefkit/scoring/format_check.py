@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from clefkit.api import SubmissionFormat
-from clefkit.data.ids import in_official_order, odd_ones_out, year_in
+from clefkit.data.ids import implausible_ids, in_official_order, year_in
 from clefkit.data.tables.findings import Cause, Finding, Findings, Severity, doubt, fatal
 from clefkit.data.tables.labels import LINE_BREAK, LOWER_CASE, SPACES
 from clefkit.data.tables.reader import NO_DELIMITER, Table
@@ -115,7 +115,7 @@ def _check_ids(table: Table, ids: Sequence[str], findings: Findings) -> None:
 
 def _check_id_pattern(table: Table, findings: Findings) -> None:
     of_the_challenge = year_in(table.labels) is not None
-    for image_id in odd_ones_out(list(table.labels)):
+    for image_id in implausible_ids(list(table.labels)):
         foreign = of_the_challenge and not year_in([image_id])
         findings.add(FOREIGN_IDS if foreign else ODD_IDS, table.lines[image_id], image_id)
 

@@ -10,14 +10,14 @@ from clefkit.data.dataset import Inspection
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TRACKS
 from clefkit.data.discovery.rows import divide_ids
-from clefkit.data.discovery.sources import lacking
-from clefkit.data.discovery.stated import resolved
+from clefkit.data.discovery.sources import missing_data_error
+from clefkit.data.discovery.stated import resolve_keeping_name
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.tables.reader import usable_as_gold
 from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.scoring.measure import Gold
-from clefkit.scoring.pooled import holds_images, manual_table_beside, select_rows
 from clefkit.scoring.prediction_file import PredictionFile
+from clefkit.scoring.selection import holds_images, manual_table_beside, select_rows
 from clefkit.store.runs import VALID_PREDICTIONS, PathLike
 from clefkit.tasks import TASKS
 
@@ -32,7 +32,7 @@ def find_gold(
     manual = file.open_table(Path(manual_gold).expanduser()) if manual_gold else None
     uses_manual = not TASKS[file.table.task].label_is_text
     if path is None or holds_images(path, file.cache):
-        folder = file.open_data(resolved(path)) if path else file.data(data)
+        folder = file.open_data(resolve_keeping_name(path)) if path else file.data(data)
         found = _from_folder(file, folder, with_manual=uses_manual and not manual)
     else:
         found = _from_table(file, file.open_table(path), data)
@@ -77,7 +77,7 @@ def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: b
     for doubt in (split.folder if split else folder).doubts:
         file.reporter.warn(doubt)
     if not split or not (tables := split.folder.rows(split.name)):
-        raise lacking(folder, f"gold {task} for the IDs of {path}", _REMEDY)
+        raise missing_data_error(folder, f"gold {task} for the IDs of {path}", _REMEDY)
     found = split.folder
     for rows in tables:
         if rows.file.local.samefile(path) and not (found.files or found.in_layout(path.resolve())):
@@ -113,7 +113,7 @@ def _images(
     if not (split and (found := split.folder.images(split.name)).folders):
         raise UnavailableError("It needs the images, which were not found. Pass --data DIR.")
     inspection = Inspection(file.cache.root, file.reporter)
-    images = inspection.images(ids, found.paths(ids), found.places[0])
+    images = inspection.images(ids, found.paths(ids), found.folder_paths[0])
     if faults := inspection.faults + inspection.bad_images:
         raise UnavailableError(f"It needs every image, but {len(faults):,} fail: {faults[0]}.")
     return images

@@ -16,7 +16,7 @@ from clefkit.data.discovery.listing import Listing
 from clefkit.data.discovery.sources import sources_of
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.scoring.editions import open_data
-from clefkit.scoring.pooled import manual_table_beside, open_table
+from clefkit.scoring.selection import manual_table_beside, open_table
 from clefkit.store import runs
 from clefkit.store.seen_images import SEEN_IMAGES
 from clefkit.store.steps import StepCache
@@ -31,7 +31,7 @@ _RUN_FILES = {
 }
 
 
-def protect(
+def refuse_overwrite(
     output: Path, inputs: Collection[Path], data: Collection[Path], cache: StepCache
 ) -> None:
     """Raise if `output` is a protected file. `data` lists the data folders and files in use."""
@@ -84,7 +84,7 @@ def _is_or_contains(file: Path, path: Path) -> bool:
 def _is_data(file: Path, data: Collection[Path], cache: StepCache) -> bool:
     roots = [one for one in data if one.is_dir() and _lies_in(file, one)]
     if file.suffix.lower() == ".zip":
-        inside = Listing(file, cache).below(file)
+        inside = Listing(file, cache).directories_under(file)
         tables = (Path(name) for one in inside for name in one.table_names)
         return any(one.images for one in inside) or any(map(_is_named_as_labels, tables))
     if roots and file.suffix.lower() not in _OUTPUT_ENDINGS:

@@ -18,8 +18,8 @@ from clefkit.data.tables.reader import Table, read_table
 from clefkit.errors import ClefkitError
 from clefkit.reporters import WarningLog
 from clefkit.scoring.editions import choose_edition, open_data, open_data_of
-from clefkit.scoring.overwriting import data_paths_of, is_run, protect
-from clefkit.scoring.pooled import open_table
+from clefkit.scoring.overwriting import data_paths_of, is_run, refuse_overwrite
+from clefkit.scoring.selection import open_table
 from clefkit.store.runs import (
     CACHE,
     VALID_GOLD,
@@ -102,7 +102,7 @@ class PredictionFile:
         """Refuse to write over this file, the other inputs, a run or the data."""
         folders = [Path(one).expanduser().resolve() for one in data if one]
         run_data = data_paths_of(self.run) if self.run else []
-        protect(path, [self.table.path, *inputs], [*folders, *run_data], self.cache)
+        refuse_overwrite(path, [self.table.path, *inputs], [*folders, *run_data], self.cache)
 
     def split_in(self, folder: DataFolder) -> Split | None:
         """Return the split and tracks of `folder` that have the most of this file's IDs."""

@@ -8,15 +8,15 @@ from clefkit.api import Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import SPLITS, Track, TrackChoice
 from clefkit.data.discovery.rows import divide_ids
-from clefkit.data.discovery.sources import lacking
-from clefkit.data.discovery.stated import resolved
+from clefkit.data.discovery.sources import missing_data_error
+from clefkit.data.discovery.stated import resolve_keeping_name
 from clefkit.data.ids import in_official_order
 from clefkit.data.tables.findings import Cause, Finding, Findings, Severity
 from clefkit.data.tables.reader import read_table, usable_as_ids
 from clefkit.data.tables.writer import as_written, check_destination, write_table
 from clefkit.scoring.format_check import ODD_IDS, check_table, official_order
-from clefkit.scoring.pooled import holds_images, select, select_rows
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
+from clefkit.scoring.selection import holds_images, select, select_rows
 from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, PathLike
 
 _Ids = tuple[str | None, dict[str, Track]]
@@ -128,7 +128,7 @@ def _stated_ids(file: PredictionFile, source: Path) -> _Ids:
         listed = file.open_table(source)
         chosen = select_rows(listed, usable_as_ids(listed.read("ids")), predicted, track)
         return chosen.split, chosen.ids
-    source = resolved(source)
+    source = resolve_keeping_name(source)
     # The data folder above a split's images may have a list in the official order.
     for root in source.parents[:2]:
         if splits := set(SPLITS).intersection(source.relative_to(root).parts):
@@ -141,7 +141,7 @@ def _stated_ids(file: PredictionFile, source: Path) -> _Ids:
     if is_data and (found := _ids_in(file, folder)):
         return found
     if not images:
-        raise lacking(
+        raise missing_data_error(
             folder,
             f"split with the IDs of {file.table.path}",
             "Give --ids a table of the IDs, or the folder of the images.",

@@ -46,6 +46,14 @@ def commit_folder(partial: Path, final: Path) -> None:
     partial.rename(final)
 
 
+def empty_folder(name: str | os.PathLike[str]) -> Path:
+    """Return the absolute path of a folder to write, which must be new or empty."""
+    folder = Path(name).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ClefkitError(f"{folder} exists and is not an empty folder. Name a new one.")
+    return folder
+
+
 def is_full_disk(error: Exception) -> bool:
     # safetensors raises its own error class, and NumPy sets no errno.
     numbered = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

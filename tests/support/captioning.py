@@ -16,7 +16,7 @@ class ToyRun(FinishedRun):
         return "@toy"
 
 
-class Tags(ToyRun):
+class FakeTaggerRun(ToyRun):
     """A tagger's run that predicts `found`. A training image has C1 if its caption has `word`."""
 
     task = "concepts"

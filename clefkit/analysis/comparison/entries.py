@@ -6,12 +6,12 @@ from pathlib import Path
 
 from clefkit.api import Reporter
 from clefkit.data.discovery.names import TrackChoice
-from clefkit.data.ids import name_some
+from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.escaping import one_line
 from clefkit.scoring.measure import Gold, Scores, measure
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
-from clefkit.scoring.scores import check_predictions, refuse_fatal
+from clefkit.scoring.score import check_predictions, refuse_fatal
 from clefkit.scoring.suite import MetricSuite
 from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, PathLike, Run
 
@@ -131,7 +131,7 @@ def warn_of_fitted_images(entries: Sequence[Entry]) -> None:
         if seen := entry.fitted_on():
             entry.file.reporter.warn(
                 f"'{entry.name}' was fitted or tuned on {len(seen):,} of these images, which "
-                f"flatters its scores: {name_some(seen)}."
+                f"flatters its scores: {first_few(seen)}."
             )
 
 

@@ -9,9 +9,9 @@ from statistics import fmean
 
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Card, Gallery, Section, Token
-from clefkit.api.pixels import decode
+from clefkit.api.decoding import decode
 from clefkit.api.records import Label
-from clefkit.data.ids import name_some
+from clefkit.data.ids import first_few
 from clefkit.scoring.style import WORD, words
 
 _IMAGES_PER_END = 4
@@ -39,7 +39,7 @@ def galleries(data: ReportData) -> Section:
     if data.folder is None:
         left_out = f"The pictures are left out. {data.why_no_data}"
     elif missing := [image_id for image_id in ids if not pictures.get(image_id)]:
-        left_out = f"These images are missing or cannot be decoded: {name_some(missing)}."
+        left_out = f"These images are missing or cannot be decoded: {first_few(missing)}."
     return Section(
         text=f"By {data.metric}, the best system first. What gold and prediction share is marked.",
         galleries=[

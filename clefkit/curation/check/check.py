@@ -105,7 +105,7 @@ def _open_per_task(
         sources.require_track(one)
     if not labelled:
         hint = sources.expected_tables(first, list(TASKS))
-        raise sources.lacking(first, "table of concepts or captions", hint)
+        raise sources.missing_data_error(first, "table of concepts or captions", hint)
     return labelled
 
 

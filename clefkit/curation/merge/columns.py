@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from clefkit.api import Reporter
 from clefkit.curation.merge.sheet import Sheet
-from clefkit.data.ids import is_image_name, name_some
+from clefkit.data.ids import first_few, is_image_name
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 
 CUI = re.compile(r"C[0-9]{7}", re.IGNORECASE)
@@ -48,8 +48,8 @@ def label_columns(sheet: Sheet, files: str, stated: str | None, reporter: Report
         raise _unclear_column(sheet, "holds the labels", "labels=COLUMN,COLUMN")
     unused = [name for name in others if name not in chosen]
     reporter.note(
-        f"{sheet.path.name}: labels from {name_some(chosen)}"
-        + (f"; not from {name_some(unused)}." if unused else ".")
+        f"{sheet.path.name}: labels from {first_few(chosen)}"
+        + (f"; not from {first_few(unused)}." if unused else ".")
     )
     return chosen
 

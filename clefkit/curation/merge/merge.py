@@ -18,7 +18,7 @@ from clefkit.data.tables.findings import bullets
 from clefkit.data.tables.writer import write_csv, write_table
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.reporters import WarningLog
-from clefkit.store.files import explaining_full_disk
+from clefkit.store.files import empty_folder, explaining_full_disk
 from clefkit.store.runs import PathLike
 from clefkit.store.steps import StepCache
 
@@ -65,9 +65,7 @@ def merge_data(
     """Write the sets, each a data folder or `FILE.csv:key=value,...`, as one training split."""
     if isinstance(sets, str) or not sets:
         raise UsageError("Give a list of the sets to merge.")
-    target = Path(out).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ClefkitError(f"{target} exists and is not an empty folder. Name a new one.")
+    target = empty_folder(out)
     target.parent.mkdir(parents=True, exist_ok=True)
     with (
         explaining_full_disk(target),

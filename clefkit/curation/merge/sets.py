@@ -70,7 +70,9 @@ def _read_folder(
         if len(own) == 1:
             found.rows.append((own[0], list(cuis)))
         else:
-            found.missing.append(f"{image_id} has {len(own) or 'no'} images in {images.places[0]}")
+            found.missing.append(
+                f"{image_id} has {len(own) or 'no'} images in {images.folder_paths[0]}"
+            )
     return found
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from clefkit.data.discovery import names
 from clefkit.data.discovery.folder import DataFolder
-from clefkit.data.ids import name_some
+from clefkit.data.ids import first_few
 
 # A download has one ID prefix for each of train and valid in each of two tracks.
 _MAX_ID_PREFIXES = 4
@@ -66,11 +66,11 @@ def _odd_test_ids(folder: DataFolder, labelled: Collection[str]) -> Iterator[str
         elif consecutive:
             gaps += _gaps(prefix, ids)
     if 0 < len(strays) < len(test.ids):
-        yield f"Test images that are not named like the others also get a row: {name_some(strays)}."
+        yield f"Test images that are not named like the others also get a row: {first_few(strays)}."
     if gaps:
         yield (
             "The numbers in the test IDs have gaps, and those in the training IDs do not. "
-            f"The submission has no row for {name_some(gaps)}."
+            f"The submission has no row for {first_few(gaps)}."
         )
 
 

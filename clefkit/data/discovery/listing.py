@@ -56,7 +56,9 @@ class Listing:
 
     @cached_property
     def all_directories(self) -> list[Directory]:
-        found = [one for one in self.below(self.root) if one.names] if self._search else []
+        found = (
+            [one for one in self.directories_under(self.root) if one.names] if self._search else []
+        )
         return _ignore_wrapper_names(found)
 
     @cached_property
@@ -83,7 +85,7 @@ class Listing:
         """Return the file at a path, which may lead through a zip."""
         if path.is_file():
             return self.table(self.folder(path.parent), path.name)
-        for directory in () if path.parent.is_dir() else self.below(path.parent):
+        for directory in () if path.parent.is_dir() else self.directories_under(path.parent):
             if directory.path == path.parent and path.name in directory.names:
                 return self.table(directory, path.name)
         return None
@@ -115,7 +117,7 @@ class Listing:
                     self._zips[path].append(directory)
         return self._zips[path]
 
-    def below(self, path: Path) -> list[Directory]:
+    def directories_under(self, path: Path) -> list[Directory]:
         """Return the folders at or below a path, which may be a zip or lead through one."""
         if path.is_dir():
             return list(self._walk(path, (path.resolve(),)))
@@ -130,7 +132,7 @@ class Listing:
 
     def image_folders(self, path: Path) -> list[Directory]:
         if path not in self._image_folders:
-            self._image_folders[path] = [one for one in self.below(path) if one.images]
+            self._image_folders[path] = [one for one in self.directories_under(path) if one.images]
         return self._image_folders[path]
 
     def short(self, path: Path) -> Path:

@@ -69,13 +69,17 @@ def other_track_note(folder: DataFolder) -> str | None:
 def require_track(folder: DataFolder) -> None:
     for track in folder.tracks if folder.track else ():
         if not folder.has_track(track) and replace(folder, track=None).rows("train"):
-            raise lacking(folder, f"{track} track of {folder.task}", "Leave out --track.")
+            raise missing_data_error(
+                folder, f"{track} track of {folder.task}", "Leave out --track."
+            )
 
 
 def require_training_files(folder: DataFolder) -> None:
     require_track(folder)
     if not folder.rows("train"):
-        raise lacking(folder, f"training {folder.task}", expected_tables(folder, [folder.task]))
+        raise missing_data_error(
+            folder, f"training {folder.task}", expected_tables(folder, [folder.task])
+        )
     for train, valid in product(folder.rows("train"), folder.rows("valid")):
         if train.file.path == valid.file.path and train.tracks.keys() & valid.tracks:
             raise ClefkitError(
@@ -87,7 +91,7 @@ def require_training_files(folder: DataFolder) -> None:
             images = folder.images(split)
             first = next(iter(images.ids))
             hint = f"No image is named like an ID of {images.listed_in}, such as {first}."
-            raise lacking(folder, f"{split} images", hint)
+            raise missing_data_error(folder, f"{split} images", hint)
 
 
 def expected_tables(folder: DataFolder, tasks: Sequence[Task]) -> str:
@@ -97,7 +101,7 @@ def expected_tables(folder: DataFolder, tasks: Sequence[Task]) -> str:
     )
 
 
-def lacking(folder: DataFolder, what: str, hint: str) -> ClefkitError:
+def missing_data_error(folder: DataFolder, what: str, hint: str) -> ClefkitError:
     """Return the error for a missing part of the data, with a list of what the folder holds."""
     seen = folder.listing.describe()
     listed = f"Seen there:{bullets(seen)}" if seen else "It holds no tables and no images."

@@ -37,7 +37,7 @@ class SplitImages:
     """Each ID's file name, in a data set whose files are not named by their IDs."""
 
     @property
-    def places(self) -> list[Path]:
+    def folder_paths(self) -> list[Path]:
         """The folders that hold the images."""
         return [directory.path for directory in dict.fromkeys(self.folders.values())]
 

@@ -41,17 +41,17 @@ def _as_lists(table: Any) -> Any:
 Files: TypeAlias = Annotated[dict[str, list[Path]], BeforeValidator(_as_lists)]
 
 
-def located(files: Files, *bases: Path) -> Files:
+def with_absolute_paths(files: Files, *bases: Path) -> Files:
     """Make each path absolute, from the first of `bases` where it exists, else the first of all."""
 
     def locate(path: Path) -> Path:
-        choices = [resolved(base / path.expanduser()) for base in bases]
+        choices = [resolve_keeping_name(base / path.expanduser()) for base in bases]
         return next(filter(_exists, choices), choices[0])
 
     return {key: list(map(locate, paths)) for key, paths in files.items()}
 
 
-def resolved(path: Path) -> Path:
+def resolve_keeping_name(path: Path) -> Path:
     """Resolve links, but keep the name of a link to a file: that name tells what it holds."""
     return path.parent.resolve() / path.name if path.is_file() else path.resolve()
 
@@ -79,7 +79,7 @@ class StatedFiles:
 
     def _table(self, key: str, path: Path, kind: Kind) -> TableFile:
         if path.suffix.lower() == ".parquet":
-            for directory in self.listing.below(path):
+            for directory in self.listing.directories_under(path):
                 for name in directory.table_names:
                     if name.endswith(f"_{task_of(kind)}.csv"):
                         return self.listing.table(directory, name)

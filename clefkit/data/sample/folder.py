@@ -8,8 +8,7 @@ from clefkit.api import Context, SubmissionFormat
 from clefkit.data.config import CONFIG_FILE, CONFIG_FORMAT
 from clefkit.data.sample.cases import CUIS, SIZES, draw_cases
 from clefkit.data.tables.writer import write_csv, write_table
-from clefkit.errors import ClefkitError
-from clefkit.store.files import explaining_full_disk
+from clefkit.store.files import empty_folder, explaining_full_disk
 from clefkit.store.runs import PathLike
 from clefkit.store.steps import StepCache
 
@@ -82,9 +81,7 @@ epochs = 2
 
 def write_sample(folder: PathLike) -> Path:
     """Write the synthetic sample into a new or empty folder, and return that folder."""
-    target = Path(folder).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ClefkitError(f"{target} exists and is not an empty folder. Name a new one.")
+    target = empty_folder(folder)
     with explaining_full_disk(target):
         target.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target, prefix=".drawing-") as staging:

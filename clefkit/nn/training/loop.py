@@ -74,9 +74,9 @@ def train(
         context.note(f"Resuming after epoch {state.epochs_done}.")
     elif judge_start and fixed_epochs is None:
         end_epoch(0, {})
-    epochs = _Epochs(trainer, train, seed, state, save)
+    epochs = _EpochRunner(trainer, train, seed, state, save)
     while not _finished(state, options, fixed_epochs):
-        end_epoch(state.epochs_done + 1, {"train_loss": epochs.learn()})
+        end_epoch(state.epochs_done + 1, {"train_loss": epochs.train_epoch()})
     trainer.unwrap()
     if state.best_weights:
         model.load_state_dict(state.best_weights)
@@ -100,14 +100,14 @@ def _finished(state: TrainingState, options: TrainingOptions, fixed_epochs: int 
 
 
 @dataclass
-class _Epochs:
+class _EpochRunner:
     trainer: Trainer
     data: Batches
     seed: int
     state: TrainingState
     save: Callable[[], None]
 
-    def learn(self) -> float:
+    def train_epoch(self) -> float:
         """Train one epoch, or the rest of an interrupted one, and return its mean loss."""
         state, trainer, group = self.state, self.trainer, self.trainer.group
         epoch, options = state.epochs_done + 1, trainer.options

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from clefkit import registry
 from clefkit.api import Ensembler, FinishedRun, Plugin, Task
-from clefkit.api.plugin import alternatives
+from clefkit.api.plugin import allowed_types
 from clefkit.api.systems import Member, System
-from clefkit.data.config import explain
+from clefkit.data.config import describe_errors
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
@@ -171,7 +171,7 @@ def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run:
     runs = {
         key: open_run(value)
         for key, field in cls.model_fields.items()
-        if FinishedRun in alternatives(field.annotation)
+        if FinishedRun in allowed_types(field.annotation)
         and isinstance(value := options.get(key), str)
         and value.startswith("@")
     }
@@ -210,7 +210,9 @@ def _split(recipe: Recipe, below: Sequence[Settings], above: Sequence[Settings])
     try:
         return SplitOptions.model_validate({k: v for one in sources for k, v in one.items()})
     except ValidationError as error:
-        raise UsageError(f"The split cannot be made. {explain(error, SplitOptions)}") from None
+        raise UsageError(
+            f"The split cannot be made. {describe_errors(error, SplitOptions)}"
+        ) from None
 
 
 def _label(system: System) -> str:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from clefkit import registry
 from clefkit.data.config import read_toml
 from clefkit.data.discovery.names import TrackChoice
-from clefkit.data.discovery.stated import Files, located
+from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.spec import Spec, parse_spec
@@ -66,7 +66,7 @@ class Recipe(BaseModel):
         data = file.parent / recipe.data.expanduser() if recipe.data else None
         paths = {
             "data": data,
-            "files": located(recipe.files, file.parent, data or file.parent),
+            "files": with_absolute_paths(recipe.files, file.parent, data or file.parent),
             "extra_train": [file.parent / path.expanduser() for path in recipe.extra_train],
         }
         return recipe.model_copy(update={key: value for key, value in paths.items() if value})

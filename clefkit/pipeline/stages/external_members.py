@@ -13,7 +13,7 @@ from pydantic import Field
 from clefkit.api import Context, FinishedRun, ImageFile, Predictions, TrainingData
 from clefkit.api.records import Label
 from clefkit.api.systems import System
-from clefkit.data.ids import name_some
+from clefkit.data.ids import first_few
 from clefkit.data.tables.columns import EXTRA_COLUMNS
 from clefkit.data.tables.findings import bullets
 from clefkit.data.tables.reader import gold_doubts, read_table
@@ -110,9 +110,9 @@ class FileStage(_ExternalStage[FileMember]):
                         f"{finding.places[0].detail}."
                     )
             if clashes := [key for key, row in table.labels.items() if rows.get(key, row) != row]:
-                raise ClefkitError(f"The files of {self.label} differ on {name_some(clashes)}.")
+                raise ClefkitError(f"The files of {self.label} differ on {first_few(clashes)}.")
             rows |= table.labels
         return rows
 
     def _missing_rows_error(self, ids: Sequence[str]) -> ClefkitError:
-        return ClefkitError(f"The member {self.label} has no row for {name_some(ids)}.")
+        return ClefkitError(f"The member {self.label} has no row for {first_few(ids)}.")

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from clefkit.api import Affects, BackboneOptions, Captioner, Context, ImageFile, TrainingData
 from clefkit_plugins.ensemblers.captions.mix import Mix, parse_mix
 from clefkit_plugins.ensemblers.captions.pool import Pool
-from clefkit_plugins.ensemblers.captions.utility import Utility, fetch_metrics, winner
+from clefkit_plugins.ensemblers.captions.utility import Utility, fetch_metrics, first_argmax
 
 _CAPTIONS = "captions.json"
 
@@ -49,10 +49,10 @@ class Retrieval(BackboneOptions, Captioner):
         fetch_encoder(self, context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit_plugins.retrieval.neighbours import store_images
+        from clefkit_plugins.retrieval.neighbours import index_images
 
         captioned = [example for example in data.train if example.caption.strip()]
-        store_images(self, self.pooling, captioned, folder, context)
+        index_images(self, self.pooling, captioned, folder, context)
         (folder / _CAPTIONS).write_text(json.dumps([example.caption for example in captioned]))
 
     def caption(
@@ -70,7 +70,7 @@ class Retrieval(BackboneOptions, Captioner):
         utility = Utility(mix, captions, context)
         for image, candidates in zip(images, candidate_lists, strict=True):
             pool = Pool([candidates])
-            rated = utility.appraise(image, pool.captions, pool.votes([1]))
-            best = rated.captions[winner(rated.expected @ np.array(list(mix.values())))]
+            rated = utility.score(image, pool.captions, pool.pseudo_references([1]))
+            best = rated.captions[first_argmax(rated.expected @ np.array(list(mix.values())))]
             candidates.remove(best)
             yield [best, *candidates]

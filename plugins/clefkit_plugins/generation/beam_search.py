@@ -18,7 +18,7 @@ _GUIDED_SHORTLIST = 50
 
 
 @torch.no_grad()
-def search(
+def beam_search(
     step: Step,
     batch_size: int,
     vocabulary: VocabularyInfo,

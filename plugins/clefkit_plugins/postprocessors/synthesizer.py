@@ -72,7 +72,7 @@ class Synthesizer(Seq2SeqPlugin, PostProcessor):
     def fit(
         self, data: TrainingData, drafts: Predictions[str], folder: Path, context: Context
     ) -> None:
-        from clefkit_plugins.retrieval.neighbours import store_images
+        from clefkit_plugins.retrieval.neighbours import index_images
 
         drafts = drafts.of([*data.train, *data.tune])
         names: dict[str, str] = {}
@@ -87,7 +87,7 @@ class Synthesizer(Seq2SeqPlugin, PostProcessor):
                 "images, their neighbours are too good, and the model learns to overtrust them."
             )
         if self.neighbours:
-            store_images(self._backbone, "mean", indexed, folder, context)
+            index_images(self._backbone, "mean", indexed, folder, context)
         hints = {"names": names, "captions": [example.caption for example in indexed]}
         (folder / _HINTS).write_text(json.dumps(hints))
         self._train(data, self._sources(drafts, tags, folder, context), folder, context)

@@ -19,7 +19,7 @@ _QUERY_BATCH_SIZE = 512
 _MAX_K_ON_GPU = 2048
 
 
-def unit_rows(vectors: Vectors) -> Vectors:
+def l2_normalise(vectors: Vectors) -> Vectors:
     """Return the rows L2-normalised, so that inner products are cosines."""
     if not np.isfinite(vectors).all():
         # FAISS would answer with position -1, which would index the last row.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from clefkit.api import BackboneOptions, ClefkitError, Context, ImageFile
 from clefkit.nn import Pooling, fetch_encoder, frozen_features, keep_encoder, kept_encoder
-from clefkit_plugins.retrieval.exact_search import nearest, unit_rows
+from clefkit_plugins.retrieval.exact_search import l2_normalise, nearest
 
 PoolingKind = Literal["max", "mean", "gem"]
 
@@ -23,7 +23,7 @@ class Neighbours(NamedTuple):
     cosines: NDArray[np.float32]
 
 
-def store_images(
+def index_images(
     options: BackboneOptions,
     pooling: PoolingKind,
     images: Sequence[ImageFile],
@@ -45,7 +45,7 @@ def store_images(
     centre = features.mean(axis=0, dtype=np.float64).astype(np.float32) if centred else 0
     np.savez(
         folder / _INDEX,
-        vectors=unit_rows(features - centre),
+        vectors=l2_normalise(features - centre),
         digests=np.array(digests, dtype=np.bytes_),
         centre=centre,
     )
@@ -60,7 +60,7 @@ def find_neighbours(
     query_digests = [image.digest.encode() for image in images]
     copies = Counter(digests.tolist())
     features = frozen_features(kept_encoder(folder), Pooling(pooling), images, context)
-    queries = unit_rows(features - centre)
+    queries = l2_normalise(features - centre)
     found = nearest(vectors, queries, k + max(copies[digest] for digest in query_digests))
     for digest, (positions, cosines) in zip(query_digests, found, strict=True):
         others = digests[positions] != digest

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clefkit.api import Reporter, UsageError
-from clefkit_plugins.generation.beam_search import search
+from clefkit_plugins.generation.beam_search import beam_search
 from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
 from clefkit_plugins.generation.sampling import sample
 from clefkit_plugins.seq2seq.options import Seq2SeqOptions, Source
@@ -91,7 +91,7 @@ class Seq2Seq(nn.Module):
                     seeds = [[_sampling_seed(options.seed, one)] for one in batch]
                     hypotheses = sample(step, seeds, self._vocabulary, options)
                 else:
-                    hypotheses = search(step, len(batch), self._vocabulary, options)
+                    hypotheses = beam_search(step, len(batch), self._vocabulary, options)
                 texts = (self.tokenizer.decode(best.tokens) for best, *_ in hypotheses)
                 captions.update(zip(batch, texts, strict=True))
             yield captions[source]
@@ -124,7 +124,7 @@ class Seq2Seq(nn.Module):
 
     @cached_property
     def _vocabulary(self) -> VocabularyInfo:
-        return self._text.symbols().to(self.model.device)
+        return self._text.vocabulary_info().to(self.model.device)
 
     def _encode(self, sources: TokenRows) -> dict[str, Any]:
         framed = [self.tokenizer.frame(source, self.options.source_tokens) for source in sources]

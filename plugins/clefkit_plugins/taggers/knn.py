@@ -39,9 +39,9 @@ class Knn(BackboneOptions, Tagger):
         fetch_encoder(self, context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit_plugins.retrieval.neighbours import store_images
+        from clefkit_plugins.retrieval.neighbours import index_images
 
-        store_images(self, self.pooling, data.train, folder, context, centred=self.centre)
+        index_images(self, self.pooling, data.train, folder, context, centred=self.centre)
         bits = np.packbits(data.targets(data.train), axis=1)
         np.savez(folder / _TARGETS, bits=bits, concepts=len(data.concepts))
 

@@ -55,7 +55,7 @@ class TextModel:
         """The name of the model's key-value cache argument, which transformers 5 has renamed."""
         return "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
 
-    def symbols(self) -> VocabularyInfo:
+    def vocabulary_info(self) -> VocabularyInfo:
         """Describe the vocabulary for beam search and sampling."""
         tokenizer, size = self.tokenizer, self.model.get_input_embeddings().num_embeddings
         texts = (tokenizer.decode([token]) for token in range(size))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import clefkit
-from clefkit_plugins.retrieval.exact_search import nearest, unit_rows
+from clefkit_plugins.retrieval.exact_search import l2_normalise, nearest
 from support import build
 
 pytestmark = [
@@ -44,7 +44,7 @@ def test_a_batch_too_large_for_the_card_is_split(sample, reporter):
 
 
 def test_the_search_for_neighbours_is_exact():
-    stored = unit_rows(np.random.default_rng(0).normal(size=(500, 16)).astype(np.float32))
+    stored = l2_normalise(np.random.default_rng(0).normal(size=(500, 16)).astype(np.float32))
     found = [positions.tolist() for positions, _ in nearest(stored, stored[:20], 5)]
     assert found == np.argsort(-stored[:20] @ stored.T)[:, :5].tolist()
 

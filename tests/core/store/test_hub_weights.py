@@ -9,7 +9,7 @@ import transformers
 
 import clefkit
 from clefkit.api import ClefkitError
-from clefkit.nn.training.loop import _Epochs
+from clefkit.nn.training.loop import _EpochRunner
 from stored.record import write_data
 from support import Recorder, build, write
 from support.cache import as_the_first_release, fit_ids, use_hub_cache
@@ -88,17 +88,17 @@ def test_doctor_downloads_what_fell_back(hub):
 
 
 def test_a_checkpoint_from_random_weights_is_not_resumed_as_pretrained(hub, monkeypatch):
-    learn = _Epochs.learn
+    train_epoch = _EpochRunner.train_epoch
 
     def one_epoch(self):
-        monkeypatch.setattr(_Epochs, "learn", interrupt)
-        return learn(self)
+        monkeypatch.setattr(_EpochRunner, "train_epoch", interrupt)
+        return train_epoch(self)
 
     def interrupt(self):
-        monkeypatch.setattr(_Epochs, "learn", learn)
+        monkeypatch.setattr(_EpochRunner, "train_epoch", train_epoch)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(_Epochs, "learn", one_epoch)
+    monkeypatch.setattr(_EpochRunner, "train_epoch", one_epoch)
     with pytest.raises(KeyboardInterrupt):
         build("data", OPTIONAL)
     hub.online, reporter = True, Recorder()

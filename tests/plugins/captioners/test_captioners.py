@@ -21,7 +21,7 @@ from clefkit_plugins.captioners.neural.model import CaptionModel, padded
 from clefkit_plugins.generation.options import DecodingOptions
 from clefkit_plugins.generation.sampling import sample as draw
 from support import Recorder, rows
-from support.captioning import Tags, ToyRun, draw_examples
+from support.captioning import FakeTaggerRun, ToyRun, draw_examples
 from support.tiny_text_models import tokenizer_of, write_text_model
 
 CAPTIONS = {"red": "CT: 3.5 mass.", "green": "Chest X-ray", "blue": "Left lung (T2)"}
@@ -193,7 +193,7 @@ def test_concept_guidance_is_plain_search_at_0_and_else_brings_in_a_concept(harn
     # The images do not show the mass, and most captions lack it.
     data = harness.relabelled(lambda one: f"Chest {'mass' if int(one.id) < 9 else 'scan'}.")
     run, found = harness.fit(family, data, epochs=12), [("C1",), (), ("C9",), ("C9", "C1"), (), ()]
-    tags, wide = Tags(data, found, {"C1": "Mass"}), {"beams": 3, "candidates": 3}
+    tags, wide = FakeTaggerRun(data, found, {"C1": "Mass"}), {"beams": 3, "candidates": 3}
     plain = harness.caption(run, **wide)
     assert harness.caption(run, concepts=tags, concept_weight=0, **wide) == plain
     # So small a model takes `mass` and `scan` for near synonyms, and so the weight must be high.
@@ -209,7 +209,7 @@ def test_concept_guidance_is_plain_search_at_0_and_else_brings_in_a_concept(harn
 @pytest.mark.parametrize(("names", "message"), [({"C1": "Spleen"}, "share no training image")])
 def test_concepts_that_cannot_guide_are_refused(harness, names, message):
     with pytest.raises(UsageError, match=message):
-        harness.caption(harness.converged("gru"), concepts=Tags(harness.data, [], names))
+        harness.caption(harness.converged("gru"), concepts=FakeTaggerRun(harness.data, [], names))
 
 
 def test_init_takes_the_design_of_its_run_and_learns_new_words(harness):

@@ -7,7 +7,7 @@ import pytest
 import clefkit
 from clefkit.api import ClefkitError, TrainingData, UsageError
 from support import build, rows
-from support.captioning import Tags
+from support.captioning import FakeTaggerRun
 from support.tiny_vlms import FAMILIES
 from support.vlm import VlmHarness
 
@@ -23,7 +23,7 @@ def with_masses(harness):
         replace(one, caption=f"a {'m' if int(one.id) < 4 else 's'}") for one in harness.images
     ]
     data = TrainingData(train=images[:12], tune=images[12:])
-    return data, Tags(data, [(), ("C9",), ("C9", "C1")], {"C1": "M"}, word="m")
+    return data, FakeTaggerRun(data, [(), ("C9",), ("C9", "C1")], {"C1": "M"}, word="m")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

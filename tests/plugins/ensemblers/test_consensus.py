@@ -145,7 +145,7 @@ def test_the_shortlist_bounds_the_pairs_that_a_metric_sees(monkeypatch):
 def test_a_candidate_gains_nothing_by_being_sampled_as_a_pseudo_reference(install):
     install("metrics", "consensus_metrics", METRICS, "clefkit.scoring")
     offers = [["a b", "a b", "a c", "a c", "a c", "d", "e", "f"]]
-    assert set(subsample(Pool(offers).votes([1]), 2)) == {"a b", "d"}
+    assert set(subsample(Pool(offers).pseudo_references([1]), 2)) == {"a b", "d"}
     assert choose("utility=same,shortlist=2", offers)[0] == ["a c"]
 
 

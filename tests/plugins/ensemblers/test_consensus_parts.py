@@ -17,7 +17,7 @@ from clefkit_plugins.ensemblers.captions.pool import subsample
 from clefkit_plugins.ensemblers.captions.splices import splices
 from clefkit_plugins.metrics.rouge import Rouge1
 from support import write
-from support.captioning import Tags
+from support.captioning import FakeTaggerRun
 from support.consensus import CORPUS, WORDS, choose, image
 
 TEXTS = st.lists(st.sampled_from([*WORDS, "T2", "x-ray", ".", "é"]), max_size=6).map(" ".join)
@@ -87,7 +87,7 @@ def test_a_concept_is_known_by_the_words_of_its_captions_and_not_by_its_name():
 def test_a_model_that_was_stored_without_keywords_matches_by_the_names(tmp_path):
     model = {"corpus": CORPUS, "names": {"C1": "Mass"}, "votes": None, "weights": [1, 0, 9]}
     write(tmp_path / "consensus.json", json.dumps(model))
-    tags = Tags(TrainingData(train=[], tune=[]), [("C1",), ()], {})
+    tags = FakeTaggerRun(TrainingData(train=[], tune=[]), [("C1",), ()], {})
     members = [Predictions(images=[image(0), image(1)], labels=[one] * 2) for one in ("ct", "mass")]
 
     def work(_, context):

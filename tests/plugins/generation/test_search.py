@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clefkit_plugins.generation.beam_search import search
+from clefkit_plugins.generation.beam_search import beam_search
 from clefkit_plugins.generation.hypotheses import VocabularyInfo
 from clefkit_plugins.generation.options import DecodingOptions
 from clefkit_plugins.generation.sampling import sample
@@ -41,7 +41,7 @@ def stepper(images, logits=random_logits):
 
 
 def best(logits, **options):
-    return search(stepper([0], logits), 1, VOCABULARY, DecodingOptions(**options))[0][0].tokens
+    return beam_search(stepper([0], logits), 1, VOCABULARY, DecodingOptions(**options))[0][0].tokens
 
 
 def exhaustive(image, options, term=lambda caption: 0):
@@ -74,7 +74,7 @@ def exhaustive(image, options, term=lambda caption: 0):
 )
 def test_a_wide_beam_equals_exhaustive_search(images, **rules):
     options = DecodingOptions(beams=200, max_tokens=4, **rules)
-    found = search(stepper(images), len(images), VOCABULARY, options)
+    found = beam_search(stepper(images), len(images), VOCABULARY, options)
     for image, captions in zip(images, found, strict=True):
         scores, tokens = zip(*exhaustive(image, options), strict=True)
         assert [one.tokens for one in captions] == list(tokens)
@@ -83,7 +83,7 @@ def test_a_wide_beam_equals_exhaustive_search(images, **rules):
 
 def test_one_beam_takes_the_likeliest_token_each_time():
     for image in range(20):
-        (greedy,) = search(stepper([image]), 1, VOCABULARY, DecodingOptions(max_tokens=30))[0]
+        (greedy,) = beam_search(stepper([image]), 1, VOCABULARY, DecodingOptions(max_tokens=30))[0]
         for at, token in enumerate(greedy.tokens):
             past = tuple(greedy.tokens[:at])
             allowed = (A, B, STOP, END) if {A, B} & set(past) else (A, B, STOP)
@@ -92,8 +92,10 @@ def test_one_beam_takes_the_likeliest_token_each_time():
 
 def test_a_narrow_search_gives_the_same_captions_alone_and_in_a_batch():
     options = DecodingOptions(beams=3, max_tokens=12)
-    together = search(stepper(range(9)), 9, VOCABULARY, options)
-    assert together == [search(stepper([image]), 1, VOCABULARY, options)[0] for image in range(9)]
+    together = beam_search(stepper(range(9)), 9, VOCABULARY, options)
+    assert together == [
+        beam_search(stepper([image]), 1, VOCABULARY, options)[0] for image in range(9)
+    ]
     assert {len(captions) for captions in together} == {3}
 
 
@@ -102,11 +104,11 @@ def test_a_guide_adds_its_term_once_and_steers_a_narrow_search():
         return 10.0 * (captions == torch.tensor([A, B])[images, None]).sum(dim=1)
 
     options = DecodingOptions(beams=200, max_tokens=3)
-    wide = search(stepper([0, 1]), 2, VOCABULARY, options, guide)[1]
+    wide = beam_search(stepper([0, 1]), 2, VOCABULARY, options, guide)[1]
     expected = exhaustive(1, options, lambda caption: 10 * caption.count(B))
     assert [one.score for one in wide] == pytest.approx([score for score, _ in expected], abs=1e-4)
     model = stepper([0, 1], always(0, 0.2, 0.4, 0.3, 0.1))
-    narrow = search(model, 2, VOCABULARY, DecodingOptions(beams=2, max_tokens=3), guide)
+    narrow = beam_search(model, 2, VOCABULARY, DecodingOptions(beams=2, max_tokens=3), guide)
     assert [captions[0].tokens for captions in narrow] == [[A, A, A], [B, B, B]]
 
 

@@ -13,7 +13,7 @@ from clefkit import registry
 from clefkit.api import ClefkitError, Example, TrainingData
 from clefkit.data.sample.cases import draw_cases
 from clefkit_plugins.retrieval import exact_search, neighbours
-from clefkit_plugins.retrieval.exact_search import nearest, unit_rows
+from clefkit_plugins.retrieval.exact_search import l2_normalise, nearest
 from support import build, rows
 from support.tagging import in_step
 
@@ -34,7 +34,7 @@ def library(request, monkeypatch):
 @given(st.integers(0, 99), st.integers(1, 60), st.sampled_from([1, 7, 600]), st.integers(1, 70))
 def test_search_is_exact_for_any_k(library, seed, n_stored, n_queries, k):
     rng = np.random.default_rng(seed)
-    vectors, queries = (unit_rows(rng.normal(size=(n, 12))) for n in (n_stored, n_queries))
+    vectors, queries = (l2_normalise(rng.normal(size=(n, 12))) for n in (n_stored, n_queries))
     truth = queries.astype(np.float64) @ vectors.T
     positions, products = map(np.array, zip(*nearest(vectors, queries, k), strict=True))
     best = -np.sort(-truth, axis=1)[:, :k]
@@ -45,7 +45,7 @@ def test_search_is_exact_for_any_k(library, seed, n_stored, n_queries, k):
 
 
 def test_equal_neighbours_come_in_stored_order(library):
-    vectors = unit_rows(np.array([[0, 1], [1, 0], [1, 0], [1, 0]]))
+    vectors = l2_normalise(np.array([[0, 1], [1, 0], [1, 0], [1, 0]]))
     ((positions, _),) = nearest(vectors, vectors[1:2], 3)
     assert positions.tolist() == [1, 2, 3]
 
@@ -60,7 +60,7 @@ def test_macos_never_imports_faiss(monkeypatch):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_features_that_are_not_finite_are_refused(bad):
     with pytest.raises(ClefkitError, match="not finite"):
-        unit_rows(np.array([[1, bad]]))
+        l2_normalise(np.array([[1, bad]]))
 
 
 @pytest.fixture

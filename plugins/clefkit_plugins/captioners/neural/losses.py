@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from clefkit_plugins.captioners.neural.model import CaptionModel, padded
-from clefkit_plugins.generation.beam_search import search
+from clefkit_plugins.generation.beam_search import beam_search
 from clefkit_plugins.generation.options import DecodingOptions
 from clefkit_plugins.generation.sampling import sample
 
@@ -52,7 +52,7 @@ class CaptionLoss(nn.Module):
         with _without_dropout(decoder):
             with torch.no_grad():
                 drawn = sample(decoder.stepper(memory), seeds, vocabulary, plain)
-                greedy = search(decoder.stepper(memory), len(memory), vocabulary, plain)
+                greedy = beam_search(decoder.stepper(memory), len(memory), vocabulary, plain)
             # Autocast would reuse the weights that it cast under no_grad, which carry no gradient.
             torch.clear_autocast_cache()
             targets = padded([best.tokens for best, *_ in drawn]).to(memory.device)

@@ -18,7 +18,7 @@ from clefkit_plugins.captioners.neural.decoder import Decoder
 from clefkit_plugins.captioners.neural.encoder import CaptionEncoder
 from clefkit_plugins.captioners.neural.gru import GruDecoder
 from clefkit_plugins.captioners.neural.options import CaptionerOptions, GruOptions
-from clefkit_plugins.generation.beam_search import search
+from clefkit_plugins.generation.beam_search import beam_search
 from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
 from clefkit_plugins.generation.hypotheses import VocabularyInfo
 from clefkit_plugins.generation.options import DecodingOptions
@@ -113,7 +113,7 @@ class CaptionModel(nn.Module):
                 hypotheses = sample(step, seeds, self.vocabulary, decoding)
             else:
                 guide = dmmcs.for_batch(batch) if dmmcs else None
-                hypotheses = search(step, len(batch), self.vocabulary, decoding, guide)
+                hypotheses = beam_search(step, len(batch), self.vocabulary, decoding, guide)
             for captions in hypotheses:
                 yield [self.decoder.decode(caption.tokens) for caption in captions[:candidates]]
 

@@ -72,7 +72,7 @@ class TransformerDecoder(Decoder):
             raise UsageError(f"{option}={tokens}, but the decoder can write {most} at most.")
 
     def vocabulary_info(self) -> VocabularyInfo:
-        return self._text_model.symbols()
+        return self._text_model.vocabulary_info()
 
     def embeddings(self) -> Tensor:
         weight: Tensor = self.model.get_input_embeddings().weight

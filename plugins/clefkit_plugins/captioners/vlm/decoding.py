@@ -19,7 +19,7 @@ from clefkit_plugins.captioners.vlm import files
 from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
 from clefkit_plugins.captioners.vlm.prompts import build_prompts, open_images
-from clefkit_plugins.generation.beam_search import Guide, search
+from clefkit_plugins.generation.beam_search import Guide, beam_search
 from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
 from clefkit_plugins.generation.hypotheses import Hypothesis
 from clefkit_plugins.generation.options import DecodingOptions
@@ -84,7 +84,7 @@ class VlmGenerator:
             step = _Stepper(model, input_ids, state, self.format)
             if options.samples:
                 return sample(step, seeds, self._vocabulary, options)
-            return search(step, len(images), self._vocabulary, options, guide)
+            return beam_search(step, len(images), self._vocabulary, options, guide)
 
         with quiet_transformers():
             inputs = self.format.generation_inputs(images, prompts, options.max_tokens)

@@ -8,7 +8,7 @@ from PIL import Image
 
 from clefkit.api import ClefkitError, Context, Example, ImageFile
 from clefkit_plugins.captioners.vlm.options import VlmOptions
-from clefkit_plugins.retrieval.neighbours import find_neighbours, store_images
+from clefkit_plugins.retrieval.neighbours import find_neighbours, index_images
 from clefkit_plugins.text.concept_names import concept_names
 
 _INSTRUCTION = "Write a short figure caption for this medical image."
@@ -22,7 +22,7 @@ def store_hints(
     names = concept_names(options.concepts, context) if options.concepts is not None else {}
     captions = []
     if options.neighbours:
-        store_images(options.retriever(), "mean", examples, folder, context)
+        index_images(options.retriever(), "mean", examples, folder, context)
         captions = [" ".join(one.caption.split()[:_NEIGHBOUR_WORDS]) for one in examples]
     (folder / _HINTS).write_text(json.dumps({"captions": captions, "names": names}))
 

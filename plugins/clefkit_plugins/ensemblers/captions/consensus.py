@@ -28,7 +28,7 @@ from clefkit_plugins.ensemblers.captions.utility import (
     ScoredCandidates,
     Utility,
     fetch_metrics,
-    winner,
+    first_argmax,
 )
 from clefkit_plugins.text.concept_names import concept_names
 
@@ -122,7 +122,7 @@ class Consensus(Ensembler):
         _warn_if_too_few(members, context)  # `fit` skips this when a member has no tune rows.
         tags = self.concepts.predict(images).labels if self.concepts else [()] * len(images)
         for scored, terms in self._terms(model, members, tags, [None] * len(images), context):
-            yield scored.captions[winner(terms @ np.array(model["weights"]))]
+            yield scored.captions[first_argmax(terms @ np.array(model["weights"]))]
 
     def _terms(
         self,
@@ -136,9 +136,9 @@ class Consensus(Ensembler):
         utility = Utility(parse_mix(self.utility), model["corpus"], context, self.shortlist)
         rows = zip(members[0].images, pools(members), tags, gold, strict=True)
         for image, pool, concepts, gold_caption in rows:
-            references = pool.votes(model["votes"] or [1] * len(members))
+            references = pool.pseudo_references(model["votes"] or [1] * len(members))
             candidates = with_splices(pool.captions, references, self.splices)
-            scored = utility.appraise(image, candidates, references, gold_caption)
+            scored = utility.score(image, candidates, references, gold_caption)
             lengths = np.log([len(caption.split()) or 1 for caption in scored.captions])
             # Older runs, and those whose tagger was trained on other images, have no keywords.
             if keywords := model.get("cues"):

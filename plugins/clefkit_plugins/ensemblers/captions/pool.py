@@ -29,7 +29,7 @@ class Pool:
         self.frequencies: Floats = counts / counts.sum(axis=0).clip(min=1)
         """Each caption's relative frequency in each member. Shape: (captions, members)."""
 
-    def votes(self, member_weights: Sequence[float]) -> References:
+    def pseudo_references(self, member_weights: Sequence[float]) -> References:
         """Mix the members' frequencies, equally if every member with a weight is blank."""
         mixed = self.frequencies @ np.array(member_weights)
         if not mixed.any():

@@ -85,7 +85,7 @@ class Utility:
         only_rouge = all(scorer.rouge for scorer in self._scorers.values())
         self._shortlist = None if only_rouge else shortlist
 
-    def appraise(
+    def score(
         self,
         image: ImageFile,
         candidates: Sequence[str],
@@ -127,6 +127,6 @@ def _estimate(
     return estimates
 
 
-def winner(scores: Floats) -> int:
+def first_argmax(scores: Floats) -> int:
     """Return the index of the first best score. Rounding errors do not break a tie."""
     return int(np.argmax(scores >= scores.max() - 1e-9))

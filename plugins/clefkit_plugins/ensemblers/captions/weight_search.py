@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from clefkit_plugins.ensemblers.captions.pool import Floats, Members, pools
-from clefkit_plugins.ensemblers.captions.utility import winner
+from clefkit_plugins.ensemblers.captions.utility import first_argmax
 from clefkit_plugins.ensemblers.concepts.selection import clear_winner
 from clefkit_plugins.metrics.rouge import Rouge1
 
@@ -19,7 +19,7 @@ TuneSet = Sequence[tuple[Floats, Floats]]
 
 def chosen_scores(tune: TuneSet, weights: Floats) -> Floats:
     """Return the true score of the candidate that these weights choose for each image."""
-    return np.array([scores[winner(terms @ weights)] for terms, scores in tune])
+    return np.array([scores[first_argmax(terms @ weights)] for terms, scores in tune])
 
 
 def grid(tune: TuneSet, start: Floats, term: int, *, signed: bool = False) -> list[float]:

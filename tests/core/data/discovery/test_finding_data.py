@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clefkit
-from clefkit.api import ClefkitError, pixels
+from clefkit.api import ClefkitError, decoding
 from support import REPOSITORY, python, rows, write
 from support.data_sets import (
     CHALLENGE,
@@ -329,8 +329,8 @@ def test_an_image_of_another_split_never_stands_in_for_its_namesake():
 
 
 def test_train_and_valid_in_one_folder_are_decoded_once(monkeypatch):
-    decoded, decode = [], pixels.decode
-    monkeypatch.setattr(pixels, "decode", lambda path: decoded.append(path) or decode(path))
+    decoded, decode = [], decoding.decode
+    monkeypatch.setattr(decoding, "decode", lambda path: decoded.append(path) or decode(path))
     baseline(download_2026())
     baseline("d")
     assert len(decoded) == len(ORIGINAL)

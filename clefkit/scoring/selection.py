@@ -35,7 +35,7 @@ def holds_images(path: Path, cache: StepCache) -> bool:
     if path.is_dir() or (path.suffix.lower() == ".parquet" and path.is_file()):
         return True
     is_zip = path.suffix.lower() == ".zip"
-    return is_zip and any(one.images for one in Listing(path, cache).below(path))
+    return is_zip and any(one.images for one in Listing(path, cache).directories_under(path))
 
 
 def open_table(path: Path, cache: StepCache, encoding: str | None) -> TableFile:
