@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from clefkit.api import DraftOptions, Ensembler, ImageFile, Reporter, Task, TrainingData
+from clefkit.api import DraftOptions, Ensembler, ImageFile, Task, TrainingData
 from clefkit.api.systems import Member, System
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.reporters import WarningLog
 from clefkit.store.steps import StepCache
 from clefkit.testing import sample_data
 from clefkit.testing.assertions import (
@@ -61,7 +62,7 @@ def check_system(plugin: System, task: Task, work: Path) -> None:
 
 
 def _fit(plugin: System, task: Task, data: TrainingData, cache: Path) -> Stage[Any]:
-    stage = make_stage(plugin.name, plugin.model_copy(), task, StepCache(cache, Reporter()))
+    stage = make_stage(plugin.name, plugin.model_copy(), task, StepCache(cache, WarningLog(None)))
     drafted = [*data.train, *data.tune] if isinstance(plugin, DraftOptions) else data.tune
     stage.prepare()
     with _as_conformance_errors():
@@ -74,7 +75,8 @@ def _predict(fitted: Stage[Any], images: Sequence[ImageFile]) -> list[Any]:
     """Predict with an empty cache, so that no call can repeat an earlier one's answer."""
     stage = copy.copy(fitted)
     with tempfile.TemporaryDirectory(prefix="clefkit-") as cache, _as_conformance_errors():
-        stage.plugin, stage.cache = fitted.plugin.model_copy(), StepCache(Path(cache), Reporter())
+        stage.plugin = fitted.plugin.model_copy()
+        stage.cache = StepCache(Path(cache), WarningLog(None))
         found = stage.predict(images, _inputs(stage, images)).predictions
         if found.scores is None:
             return list(found.candidates or found.labels)

@@ -27,6 +27,7 @@ _SETUP = f"""
     INSERT OR IGNORE INTO entries SELECT key, {_PAGE + _OVERHEAD}, NULL, 0 FROM vectors;
 """
 _READ = "SELECT vector, checksum FROM vectors JOIN entries USING (key) WHERE key = ?"
+_READ_WITHOUT_ENTRIES = "SELECT vector, NULL FROM vectors WHERE key = ?"
 _WRITE = "REPLACE INTO vectors SELECT key, ? FROM entries WHERE key = ?"  # Unless evicted.
 
 
@@ -47,6 +48,7 @@ class VectorCache(Generic[Item]):
     ) -> None:
         self.is_full = False
         self._failed = False
+        self._query = _READ_WITHOUT_ENTRIES  # A read-only file of release 0.1.0 cannot be set up.
         self._file, self._max_bytes, self._reporter = file, max_bytes, reporter
         self._keys = {one: hashlib.sha256(repr((model, one)).encode()).digest() for one in items}
         self._database: sqlite3.Connection | None = None
@@ -55,7 +57,10 @@ class VectorCache(Generic[Item]):
         with self._warning_on_error("written"):
             file.parent.mkdir(parents=True, exist_ok=True)
             self._database = database = sqlite3.connect(file, timeout=60)
+            if database.execute("PRAGMA table_info(entries)").fetchall():
+                self._query = _READ
             database.executescript(_SETUP)
+            self._query = _READ
             # `used` is a counter, since the clocks of machines that share a folder can differ.
             (latest,) = database.execute("SELECT IFNULL(MAX(used), 0) FROM entries").fetchone()
             self._now: int = latest + 1
@@ -75,7 +80,7 @@ class VectorCache(Generic[Item]):
         if database := self._database:
             with self._warning_on_error("read"):
                 for item in items:
-                    for blob, checksum in database.execute(_READ, [self._keys[item]]):
+                    for blob, checksum in database.execute(self._query, [self._keys[item]]):
                         if isinstance(blob, bytes) and checksum in (None, zlib.crc32(blob)):
                             found[item] = np.frombuffer(blob, np.float32)
         return found
