@@ -26,7 +26,13 @@ from clefkit.api.systems import (
     ScoreEnsembler,
     Tagger,
 )
-from clefkit.api.training import BackboneOptions, PretrainedModel, TrainingOptions, Weights
+from clefkit.api.training import (
+    BackboneOptions,
+    PrecisionOptions,
+    PretrainedModel,
+    TrainingOptions,
+    Weights,
+)
 from clefkit.errors import ClefkitError, UnavailableError, UsageError, brief_cause
 
 __all__ = [
@@ -51,6 +57,7 @@ __all__ = [
     "Metric",
     "Plugin",
     "PostProcessor",
+    "PrecisionOptions",
     "Predictions",
     "PretrainedModel",
     "Reporter",

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from clefkit.api.metric import Metric
 from clefkit.api.records import ImageFile
 from clefkit.api.reporter import Reporter
+
+T = TypeVar("T")
 
 
 class Context(Reporter, ABC):
@@ -53,6 +55,13 @@ class Context(Reporter, ABC):
         `fallback` means random weights after a failed download, which the next build tries again.
         `repository` is the model's `OWNER/NAME` on the hub. A new revision there redoes the step.
         """
+
+    def load_once(self, name: str, load: Callable[[], T]) -> T:
+        """Return `load()`, such as the fitted model, and keep it for the split's other parts.
+
+        A large split is predicted in several calls. What is kept is freed after the last.
+        """
+        return load()
 
     @abstractmethod
     def shared(

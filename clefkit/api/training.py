@@ -30,7 +30,16 @@ class PretrainedModel:
     """Under this name, the manifest records `pretrained`, `local`, `random` or `@RUN`."""
 
 
-class BackboneOptions(Plugin):
+class PrecisionOptions(Plugin):
+    """The option of `clefkit.nn.choose_precision`. The two classes below inherit it."""
+
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+        default="auto", exclude_if=lambda precision: precision == "auto"
+    )
+    """The floating-point format of the networks; `auto` is the fastest on the fitting device."""
+
+
+class BackboneOptions(PrecisionOptions):
     """The options of `clefkit.nn.fetch_encoder`. Inherit them beside a plugin kind."""
 
     backbone: str = "efficientnet_b0"
@@ -57,7 +66,7 @@ class BackboneOptions(Plugin):
         )
 
 
-class TrainingOptions(Plugin):
+class TrainingOptions(PrecisionOptions):
     """The options of `clefkit.nn.train`. Inherit them beside a plugin kind."""
 
     epochs: int = Field(default=10, ge=1)

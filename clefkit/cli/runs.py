@@ -111,6 +111,7 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
         facts = {key: value for key, value in stage.facts.items() if key != "source"}
         outcome = _scalars(facts | stage.tuned)
         rows = {"options": stage.options, "outcome": outcome, "versions": stage.versions}
+        rows[f"precision on {stage.device}"] = stage.precision
         for title, values in rows.items():
             if values:
                 say(f"  {title}: {_assignments(values)}")

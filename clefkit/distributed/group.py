@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 from clefkit.errors import ClefkitError, brief_cause
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 class ProcessLostError(ClefkitError):
@@ -31,6 +32,10 @@ class ProcessGroup:
     def from_main(self, compute: Callable[[], T]) -> T:
         """Compute a value in the main process only, and return it in all."""
         return cast(T, self.broadcast(compute() if self.is_main else None))
+
+    def all_gather(self, value: T) -> list[T]:
+        """Return every process's value, in order of rank."""
+        return [value]
 
     def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
         return list(values)
@@ -94,3 +99,16 @@ def distribute(steps: Sequence[Callable[[], T]]) -> list[T]:
         own = {at: steps[at]() for at in range(first, end)}
         group.barrier()
         return [own[at] if at in own else step() for at, step in enumerate(steps)]
+
+
+def map_over_processes(work: Callable[[Sequence[T]], Sequence[R]], items: Sequence[T]) -> list[R]:
+    """Have each process call `work` on its share of the items, and return all results in each.
+
+    `work` gives one small result for each item. Use it to evaluate on tune during training.
+    """
+    group = current_group()
+    ranks = (group.rank, group.rank + 1)
+    first, end = (ceil(len(items) * rank / group.world_size) for rank in ranks)
+    with single_process():
+        own = list(work(items[first:end])) if first < end else []
+    return [result for share in group.all_gather(own) for result in share]

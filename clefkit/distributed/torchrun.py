@@ -46,6 +46,14 @@ class _TorchGroup(ProcessGroup):
             distributed.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
 
+    def all_gather(self, value: T) -> list[T]:
+        from torch import distributed
+
+        values = [value] * self.world_size
+        with collective_call():
+            distributed.all_gather_object(values, value, group=self._group)
+        return values
+
     def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
         import torch
 

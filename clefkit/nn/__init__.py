@@ -1,16 +1,20 @@
 """Torch tools for plugins. Import it inside methods, so that listing plugins stays quick."""
 
+from clefkit.distributed.group import map_over_processes
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
 from clefkit.nn.backbones.encoders import fetch_encoder, keep_encoder, kept_encoder, link_folder
+from clefkit.nn.batching import map_in_batches
 from clefkit.nn.device import best_device
 from clefkit.nn.features import Pooling, frozen_features
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import augment, image_batches
+from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.rows import ImageRows, image_rows
 from clefkit.nn.training.loop import train
 from clefkit.nn.training.trainer import Batches
 from clefkit.nn.weights import (
     fetching_description,
+    from_pretrained,
     pretrained_or_none,
     quiet_transformers,
     refuse_missing,
@@ -23,15 +27,20 @@ __all__ = [
     "ImageRows",
     "Pooling",
     "augment",
+    "autocast",
     "best_device",
+    "choose_precision",
     "fetch_encoder",
     "fetching_description",
+    "from_pretrained",
     "frozen_features",
     "image_batches",
     "image_rows",
     "keep_encoder",
     "kept_encoder",
     "link_folder",
+    "map_in_batches",
+    "map_over_processes",
     "pixel_loader",
     "pretrained_or_none",
     "quiet_transformers",

@@ -1,8 +1,9 @@
-"""Chooses the device and the training precision."""
+"""Chooses the device, and describes it."""
 
 import ctypes
 import os
 import platform
+import shutil
 from functools import cache
 
 import torch
@@ -24,6 +25,29 @@ def best_device() -> torch.device:
         return torch.device("mps")
     _keep_freed_memory()
     return torch.device("cpu")
+
+
+def device_name() -> str:
+    device = best_device()
+    if device.type == "cuda":
+        return torch.cuda.get_device_name()
+    return "Apple's MPS" if device.type == "mps" else "the CPU"
+
+
+def unusable_gpu() -> str | None:
+    """Explain why the machine's GPU goes unused, unless it has none or the user has hidden it."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if torch.cuda.is_available() or hidden or not shutil.which("nvidia-smi"):
+        return None
+    return (
+        "This machine has NVIDIA's tools, but torch sees no GPU, so the CPU is used. Check the "
+        "driver, the job's allocation, and that torch is a CUDA build: `clefkit doctor` helps."
+    )
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    # Only CUDA raises `torch.OutOfMemoryError`, so go by the message.
+    return "out of memory" in str(error) or "can't allocate memory" in str(error)
 
 
 def make_accelerator() -> Accelerator:

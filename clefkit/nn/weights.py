@@ -1,9 +1,10 @@
 """Loads a pretrained model of any library, as its `weights` option asks."""
 
+import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from clefkit.api import ClefkitError, Context, UnavailableError, Weights, brief_cause
 
@@ -51,6 +52,24 @@ def pretrained_or_none(
     context.record(weights=origin)
     context.record_model(name, origin, repository=repository)
     return model
+
+
+def from_pretrained(cls: Any, source: str | Path, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """Call a transformers class's `from_pretrained`. Return the model and its loading info.
+
+    It runs no code from the hub, and asks the hub for nothing but the model's files.
+    """
+    # For a model with only .bin weights, transformers would ask the hub to convert them.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    with quiet_transformers():
+        loaded: tuple[Any, dict[str, Any]] = cls.from_pretrained(
+            source,
+            output_loading_info=True,
+            trust_remote_code=False,
+            use_kernels=False,  # They are fetched at the first `train()` on CUDA, even offline.
+            **options,
+        )
+    return loaded
 
 
 def refuse_missing(keys: Collection[str]) -> None:

@@ -41,6 +41,10 @@ class StageRecord(_Record):
     """The models that started from random weights."""
     versions: dict[str, str] = {}
     """The revision of each hub model, and a hash of each metric's local model."""
+    device: str | None = None
+    """The device that fitted its networks. None if it has none, and in runs of release 0.1.0."""
+    precision: dict[str, str] = {}
+    """The precision of its frozen `features` and of its own `model`, where it has them."""
 
 
 class DataSource(_Record):

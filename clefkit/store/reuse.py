@@ -7,6 +7,7 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from clefkit.api import ImageFile
 from clefkit.store.code import Code
@@ -29,6 +30,10 @@ class Dependencies:
     """For a step that applies a fitted model, the step that fitted it."""
     rehearsal: Step | None = None
     """For a final fit on all labelled data, the first fit."""
+    precision: str | None = None
+    """The plugin's option, if it has it. What `auto` gives depends on the device."""
+    loaded: dict[str, Any] = field(default_factory=dict)
+    """What `Context.load_once` keeps. The parts of a split share it."""
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 from pydantic_core import to_jsonable_python
 
@@ -17,6 +17,7 @@ from clefkit.store.splits import KnownSplits
 from clefkit.store.step_files import Step
 from clefkit.store.versions import local_path, version_of
 
+T = TypeVar("T")
 Work = Callable[[Path, Context], None]
 
 
@@ -47,6 +48,10 @@ class StepContext(Context):
         self.facts: dict[str, Any] = {}
         self.warnings: dict[str, None] = {}
         self.uses: dict[str, None] = {}
+        self.stated_precision = depends.precision
+        self.fitted_precision = depends.fitted.precision if depends.fitted else None
+        self.precision: dict[str, str] = {}
+        self.device: str | None = None
         self._models: dict[str, str] = {}
         self._versions: dict[str, str | None] = {}
         self._reusable = True
@@ -68,6 +73,8 @@ class StepContext(Context):
             "code": self._depends.code and self._depends.code.digest,
             "models": self._models,
             "versions": self._versions | {one: new for one, new in fetched.items() if new},
+            "device": self.device,
+            "precision": self.precision,
             "refit": self._cache.reuse.refit,
             "reusable": self._reusable,
         }
@@ -125,6 +132,15 @@ class StepContext(Context):
             self._cache.reuse.unavailable.add(name)
             if self._retry and self._retry <= self._cache.reuse.unavailable:
                 raise StillUnavailable(self)
+
+    def load_once(self, name: str, load: Callable[[], T]) -> T:
+        if name not in self._depends.loaded:
+            known = set(self.warnings)
+            value = load()
+            self._depends.loaded[name] = value, [one for one in self.warnings if one not in known]
+        value, warnings = self._depends.loaded[name]
+        self.warnings.update(dict.fromkeys(warnings))  # Each part may be reused by itself.
+        return cast(T, value)
 
     def shared(self, kind: str, key: Mapping[str, Any], work: Work) -> Path:
         # `code` is None for clefkit's own work, whose result depends on its key alone.

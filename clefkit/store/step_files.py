@@ -41,6 +41,10 @@ class Step:
     """For each model, the kind of weights given to `Context.record_model`."""
     versions: dict[str, str | None] = field(default_factory=dict)
     """The version of each model that the step read, as the key holds only its name."""
+    device: str | None = None
+    """The name of the device that ran its networks."""
+    precision: dict[str, str] = field(default_factory=dict)
+    """For each part given to `clefkit.nn.choose_precision`, the result."""
     refit: str | None = None
     """The ID of the refit that made it."""
     reusable: bool = True

@@ -1,7 +1,7 @@
 """Backbones from transformers."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -10,7 +10,7 @@ from transformers.image_processing_base import ImageProcessingMixin
 
 from clefkit.api import Context, UsageError, Weights
 from clefkit.nn.backbones.backbone import Architecture, Loader
-from clefkit.nn.weights import fetching_description, quiet_transformers, refuse_missing
+from clefkit.nn.weights import fetching_description, from_pretrained, refuse_missing
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _DEFAULT_SIZE = 224
@@ -36,14 +36,10 @@ def describe(
     )
 
     def load() -> nn.Module:
-        model: nn.Module
-        with quiet_transformers():
-            model, report = AutoModel.from_pretrained(
-                source, config=config, dtype=torch.float32, output_loading_info=True
-            )
+        model, report = from_pretrained(AutoModel, source, config=config, dtype=torch.float32)
         # The pooler is never used, and classification checkpoints have none.
         refuse_missing([key for key in report["missing_keys"] if "pooler" not in key])
-        return model
+        return cast(nn.Module, model)
 
     return architecture, load
 

@@ -13,7 +13,7 @@ from torch.optim import AdamW, Optimizer
 
 from clefkit.api import ClefkitError, Context, TrainingOptions
 from clefkit.distributed.group import collective_call, current_group
-from clefkit.nn.device import make_accelerator
+from clefkit.nn.device import is_out_of_memory, make_accelerator
 from clefkit.nn.images import prefetched
 
 Inputs = Mapping[str, Tensor]
@@ -85,7 +85,7 @@ class Trainer:
         try:
             self._update(lr)
         except RuntimeError as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             raise ClefkitError(
                 f"The {self.device.type} device has no memory left for the optimiser. Choose a "
@@ -141,7 +141,7 @@ class Trainer:
                 self._accelerator.backward(loss * size / batch_size)
                 total += loss.detach() * size
         except RuntimeError as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             return None
         return total
@@ -191,8 +191,3 @@ class Trainer:
                 contiguous = tensor.detach().contiguous()
                 with collective_call():
                     tensor.copy_(broadcast(contiguous))
-
-
-def _is_out_of_memory(error: RuntimeError) -> bool:
-    # Only CUDA raises `torch.OutOfMemoryError`, so go by the message.
-    return "out of memory" in str(error) or "can't allocate memory" in str(error)

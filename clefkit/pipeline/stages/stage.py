@@ -16,6 +16,7 @@ from clefkit.api import (
     FinishedRun,
     ImageFile,
     Metric,
+    PrecisionOptions,
     Predictions,
     Task,
     TrainingData,
@@ -162,6 +163,8 @@ class Stage(ABC, Generic[S]):
             tuned=self.tuned,
             metrics=[(one.name, dict(one.settings())) for one in self._metrics],
             versions={source: one for source, one in self.fitted.versions.items() if one},
+            device=self.fitted.device,
+            precision=self.fitted.precision,
         )
         return with_stated_models(record, self.plugin, first.models)
 
@@ -197,6 +200,12 @@ class Stage(ABC, Generic[S]):
         if not step.context:
             self.cache.reporter.note(f"{self.label}: reusing the fitted model")
 
+    @property
+    def _precision(self) -> str | None:
+        stated = self.plugin.precision if isinstance(self.plugin, PrecisionOptions) else None
+        # An older plugin may have an option of its own under this name.
+        return stated if stated in ("auto", "fp32", "bf16", "fp16") else None
+
     def _package(self) -> tuple[str, str]:
         installed = registry.find(self.plugin.kind, self.plugin.name)
         return installed.package, installed.version
@@ -216,6 +225,7 @@ class Stage(ABC, Generic[S]):
             images=[*data.training.train, *data.training.tune],
             refits=True,
             rehearsal=self._rehearsal,
+            precision=self._precision,
         )
         earlier = [self._rehearsal.id] if self._rehearsal else [one.id for one in inputs]
         return fit_key(self.plugin, data, earlier, self.cache, depends), depends
@@ -227,6 +237,7 @@ class Stage(ABC, Generic[S]):
         upstream: Any,
         work: Work,
         images: Sequence[ImageFile] = (),
+        loaded: dict[str, Any] | None = None,
     ) -> Step:
         """Run a cached step that uses the fitted model."""
         # The fit's ID replaces its options in the key, as files that they name may be gone.
@@ -238,9 +249,13 @@ class Stage(ABC, Generic[S]):
             "options": {key: value for key, value in options.items() if key not in fit_options},
             "upstream": upstream,
         }
-        models = metric_models(self._metrics)
         depends = Dependencies(
-            code=self._code, metric_models=models, images=images, fitted=self.fitted
+            code=self._code,
+            metric_models=metric_models(self._metrics),
+            images=images,
+            fitted=self.fitted,
+            precision=self._precision,
+            loaded={} if loaded is None else loaded,
         )
         step = self.cache.run(kind, key, work, depends)
         self._warn_of_changed_models(step)
@@ -272,14 +287,15 @@ class Stage(ABC, Generic[S]):
         size = TASKS[self.task].images_per_part
         starts = range(0, len(images), size)
         steps = []
+        loaded: dict[str, Any] = {}
         for number, start in enumerate(starts, start=1):
             part = images[start : start + size]
             title = f"{self.label}: predicting"
             if len(starts) > 1:
                 title += f", part {number} of {len(starts)}"
             upstream = [[one.id for one in inputs], images_key(part)]
-            steps.append(
-                partial(self._run_step, kind, affects, upstream, partial(work, part, title), part)
-            )
+            on_part = partial(work, part, title)
+            steps.append(partial(self._run_step, kind, affects, upstream, on_part, part, loaded))
         done = distribute(steps)
+        loaded.clear()
         return digest([step.id for step in done]), [step.folder for step in done]

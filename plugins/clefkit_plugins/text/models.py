@@ -12,7 +12,13 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from clefkit.api import ClefkitError, Context, UsageError, Weights, brief_cause
-from clefkit.nn import fetching_description, pretrained_or_none, quiet_transformers, refuse_missing
+from clefkit.nn import (
+    fetching_description,
+    from_pretrained,
+    pretrained_or_none,
+    quiet_transformers,
+    refuse_missing,
+)
 from clefkit_plugins.generation.hypotheses import VocabularyInfo
 from clefkit_plugins.text.tokenization import CaptionTokenizer
 
@@ -119,9 +125,7 @@ def _keys(auto_class: Any, config: Any, source: str) -> frozenset[str]:
 def _load(
     cls: Any, source: str, config: Any, added: frozenset[str] = frozenset(), **options: Any
 ) -> Any:
-    model, report = cls.from_pretrained(
-        source, config=config, dtype=torch.float32, output_loading_info=True, **options
-    )
+    model, report = from_pretrained(cls, source, config=config, dtype=torch.float32, **options)
     # The pooler is never used, and masked language models have none.
     refuse_missing({key for key in report["missing_keys"] if "pooler" not in key} - added)
     return model

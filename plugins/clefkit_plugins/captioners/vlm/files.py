@@ -13,6 +13,7 @@ from clefkit.api import ClefkitError, Context, UsageError, Weights, brief_cause
 from clefkit.nn import (
     best_device,
     fetching_description,
+    from_pretrained,
     pretrained_or_none,
     quiet_transformers,
     refuse_missing,
@@ -105,9 +106,6 @@ def _read_processor(source: str) -> Any:
 
 
 def _read_model(source: str, dtype: torch.dtype | str, **options: Any) -> Any:
-    loaded: Any = AutoModelForImageTextToText.from_pretrained(
-        source, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
-    )
-    model, report = loaded
+    model, report = from_pretrained(AutoModelForImageTextToText, source, dtype=dtype, **options)
     refuse_missing(report["missing_keys"])
     return model

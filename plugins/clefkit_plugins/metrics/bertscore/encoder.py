@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from clefkit.api import UsageError
-from clefkit.nn import best_device, quiet_transformers
+from clefkit.nn import best_device, from_pretrained, quiet_transformers
 from clefkit_plugins.metrics.model_files import fingerprint, loading
 
 Tokens = tuple[int, ...]
@@ -99,13 +99,12 @@ def _load_model(folder: Path, layer: int) -> Any:
             f"{layer}. Give a lower one as layer=N."
         )
     config.num_hidden_layers = layer  # The layers above are neither built nor run.
-    model, report = AutoModel.from_pretrained(
+    model, report = from_pretrained(
+        AutoModel,
         folder,
         config=config,
         dtype=torch.float32,
         weights_only=True,
-        trust_remote_code=False,
-        output_loading_info=True,
         ignore_mismatched_sizes=True,  # Refused below, with a message that names one.
     )
     # The pooler's output is never used, and many checkpoints have none.

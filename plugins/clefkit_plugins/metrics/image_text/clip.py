@@ -13,7 +13,7 @@ from transformers import AutoConfig, CLIPConfig, CLIPModel
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from clefkit.api import ImageFile
-from clefkit.nn import quiet_transformers
+from clefkit.nn import from_pretrained, quiet_transformers
 from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
 from clefkit_plugins.metrics.model_files import fingerprint, loading
 
@@ -63,10 +63,9 @@ def _load(folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if not isinstance(config, CLIPConfig):
         raise ValueError(f"its type is '{config.model_type}'")
-    loaded: Any = CLIPModel.from_pretrained(
-        folder, config=config, dtype=torch.float32, weights_only=True, output_loading_info=True
+    model, report = from_pretrained(
+        CLIPModel, folder, config=config, dtype=torch.float32, weights_only=True
     )
-    model, report = loaded
     if missing := report["missing_keys"]:
         raise ValueError(f"{len(missing)} tensors are missing, such as {min(missing)}")
     return model.eval()

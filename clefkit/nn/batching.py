@@ -1,0 +1,65 @@
+"""Batches for prediction that grow to fill a GPU, and shrink when its memory runs out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+from clefkit.api import ClefkitError
+from clefkit.nn.device import best_device, device_name, is_out_of_memory
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# The rest is for fragmentation, and for a batch with longer captions than the last.
+_SHARE_OF_FREE_MEMORY = 0.7
+
+
+def map_in_batches(
+    work: Callable[[Sequence[T]], Sequence[R]],
+    items: Sequence[T],
+    size: int,
+    *,
+    grow: bool = True,
+) -> Iterator[R]:
+    """Yield `work(batch)`'s results, one for each item, in order.
+
+    The first batch has `size` items. With `grow`, on CUDA, each batch's peak memory sizes the next.
+    A batch that runs out of memory is tried again in halves, so `work` must be safe to repeat.
+    """
+    grow = grow and best_device().type == "cuda"
+    start = 0
+    while start < len(items):
+        batch = items[start : start + size]
+        if grow:
+            torch.cuda.reset_peak_memory_stats()
+        results = _try(work, batch)
+        if results is None:
+            size, grow = len(batch) // 2, False
+            continue
+        if grow:
+            size = _next_size(len(batch))
+        start += len(batch)
+        yield from results
+
+
+def _try(work: Callable[[Sequence[T]], Sequence[R]], batch: Sequence[T]) -> Sequence[R] | None:
+    """Return None if memory ran out. Leaving this function frees the failed batch's tensors."""
+    try:
+        return work(batch)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        if len(batch) == 1:
+            raise ClefkitError(
+                f"Predicting runs out of memory on {device_name()}, even for one image at a time. "
+                "Lower beams, candidates or max_tokens; the model will not be trained again."
+            ) from error
+        return None
+
+
+def _next_size(last: int) -> int:
+    held = torch.cuda.memory_allocated()
+    per_item = max(1, torch.cuda.max_memory_allocated() - held) / last
+    free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - held
+    return max(last, min(4 * last, int(_SHARE_OF_FREE_MEMORY * free / per_item)))

@@ -1,0 +1,122 @@
+"""Turns a plugin's `precision` option into a dtype, for this device and this model."""
+
+import math
+import os
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Literal
+
+import torch
+from safetensors import safe_open
+from torch import nn
+
+from clefkit.api import Context, UsageError
+from clefkit.nn.device import best_device, device_name, unusable_gpu
+from clefkit.store.step_context import StepContext
+
+Part = Literal["features", "model"]
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TITLES = {"features": "frozen features", "model": "the model"}
+_FIRST_WITH_FP16, _FIRST_WITH_BF16 = (7, 0), (8, 0)
+# On a CPU, smaller models gain little from bf16. docs/results.md has the measurements.
+_FEWEST_WEIGHTS_FOR_CPU_BF16 = 5_000_000
+_MOST_WEIGHTS_FOR_GPU_FP32 = 1_000_000_000
+
+
+def choose_precision(part: Part, model: nn.Module | Path, context: Context) -> torch.dtype:
+    """Return the dtype in which to run a network: a module, or a folder of safetensors files.
+
+    `part` is `features` for a frozen backbone whose output is cached, and `model` for the plugin's
+    own network. In `fit`, the first call for a part resolves the option `precision`, and records
+    the result. Later calls, and those in prediction, return what was recorded.
+    """
+    if not isinstance(context, StepContext):
+        return torch.float32
+    if part not in context.precision:
+        fitted = context.fitted_precision
+        if fitted is None:
+            name = _for_fitting(part, model, context.stated_precision)
+            context.note(f"  {_TITLES[part]} in {name}, on {device_name()}")
+        else:
+            name = _for_predicting(fitted.get(part), model, context)
+        if problem := unusable_gpu():
+            context.warn(problem)
+        context.precision[part], context.device = name, device_name()
+    return _DTYPES[context.precision[part]]
+
+
+def autocast(dtype: torch.dtype) -> AbstractContextManager[object]:
+    """Run a block in mixed precision on the device. `torch.float32` turns mixed precision off.
+
+    Do not `yield` inside the block, as the caller's code would then run in it too.
+    """
+    enabled = dtype != torch.float32
+    return torch.autocast(best_device().type, dtype if enabled else None, enabled)
+
+
+def _for_fitting(part: Part, model: nn.Module | Path, stated: str | None) -> str:
+    device = best_device().type
+    if stated not in (None, "auto"):
+        if stated == "bf16" and device == "cuda" and not _has_bf16():
+            raise UsageError(f"precision=bf16, but {device_name()} has no bf16. Use auto or fp16.")
+        return stated
+    if part == "model" and (variable := os.environ.get("ACCELERATE_MIXED_PRECISION")):
+        return variable.lower() if variable.lower() in _DTYPES else "fp32"
+    # A plugin without the option has not agreed to more than mixed-precision training on CUDA.
+    if device == "cuda" and (stated or part == "model"):
+        return _fastest_on_cuda()
+    if device == "cpu" and stated and _has_bf16() and _gains_on_cpu(part, model):
+        return "bf16"
+    return "fp32"
+
+
+def _for_predicting(fitted: str | None, model: nn.Module | Path, context: StepContext) -> str:
+    """`fitted` is None for a fit of release 0.1.0, which did not record it."""
+    on_cuda = best_device().type == "cuda"
+    if fitted == "fp32" or (fitted == "bf16" and _has_bf16()) or (fitted == "fp16" and on_cuda):
+        return fitted
+    if fitted and fitted == context.stated_precision and not on_cuda:
+        return fitted  # The user chose it, and it can be emulated.
+    too_large = on_cuda and _count_weights(model) > _MOST_WEIGHTS_FOR_GPU_FP32
+    name = _fastest_on_cuda() if too_large else "fp32"
+    if fitted:
+        context.warn(
+            f"A model was fitted in {fitted}, which {device_name()} lacks, so it predicts in "
+            f"{name}. A few predictions may differ from those on the device that fitted it."
+        )
+    return name
+
+
+def _fastest_on_cuda() -> str:
+    if _has_bf16():
+        return "bf16"
+    return "fp16" if torch.cuda.get_device_capability() >= _FIRST_WITH_FP16 else "fp32"
+
+
+def _has_bf16() -> bool:
+    """Say whether the device computes in bf16 natively. Emulating it is slower than fp32."""
+    device = best_device().type
+    if device == "cuda":
+        return torch.cuda.get_device_capability() >= _FIRST_WITH_BF16
+    return device == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def _gains_on_cpu(part: Part, model: nn.Module | Path) -> bool:
+    if _count_weights(model) < _FEWEST_WEIGHTS_FOR_CPU_BF16:
+        return False
+    layers = list(model.modules()) if isinstance(model, nn.Module) and part == "model" else []
+    # EfficientNets and MobileNets, which have both, train more slowly in bf16.
+    depthwise = any(isinstance(one, nn.Conv2d) and one.groups == one.in_channels for one in layers)
+    return not (depthwise and any(isinstance(one, nn.BatchNorm2d) for one in layers))
+
+
+def _count_weights(model: nn.Module | Path) -> int:
+    if isinstance(model, nn.Module):
+        return sum(parameter.numel() for parameter in model.parameters())
+    count = 0
+    for path in model.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            count += sum(math.prod(file.get_slice(name).get_shape()) for name in names)
+    return count
