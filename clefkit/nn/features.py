@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from clefkit.api import Context, ImageFile
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
-from clefkit.nn.device import best_device
-from clefkit.nn.images import image_batches
+from clefkit.nn.precision import choose_precision
 from clefkit.nn.rows import image_rows
 
 _GEM_FLOOR = 1e-6
@@ -55,16 +54,18 @@ def frozen_features(
     # The backbone's pass takes nearly all the time, so cache every kind of pooling from it.
     poolings = [Pooling(kind, power=power) for kind in _KINDS]
 
+    dtype = choose_precision("features", backbone, context)
+
     @torch.no_grad()
     def extract(block: Sequence[ImageFile]) -> Iterator[NDArray[np.float32]]:
-        device = best_device()
-        encoder = Backbone.load(backbone).to(device)
-        for pixels in image_batches(block, encoder.image_size):
-            grid, token = encoder(pixels.to(device))
+        for grid, token in Backbone.load(backbone).run_frozen(block, dtype):
             vectors = [pool(FeatureMap(grid, None)) for pool in poolings]
             yield torch.stack(vectors + ([] if token is None else [token]), dim=1).cpu().numpy()
 
-    rows = image_rows("features", {"backbone": backbone, "power": power}, images, extract, context)
+    key: dict[str, object] = {"backbone": backbone, "power": power}
+    if dtype != torch.float32:  # Release 0.1.0's features, all in fp32, keep their keys.
+        key["dtype"] = str(dtype)
+    rows = image_rows("features", key, images, extract, context)
     # A row holds a vector for each pooling, then any class token.
     wanted = [*range(len(_KINDS), rows.shape[1]), _KINDS.index(pooling.kind)]
     features = np.empty((len(images), len(wanted), rows.shape[2]), dtype=np.float32)

@@ -3,7 +3,7 @@
 import inspect
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -12,13 +12,18 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from clefkit.api import ClefkitError, ImageFile
 from clefkit.nn.backbones.open_clip_tower import build_tower
+from clefkit.nn.device import best_device
+from clefkit.nn.images import image_batches
+from clefkit.nn.precision import autocast
 from clefkit.nn.training.checkpoint import snapshot
 from clefkit.store.files import check_format, write_json
 
 _FORMAT = 1
 _DESCRIPTION = "backbone.json"
 _WEIGHTS = "backbone.safetensors"
+_CPU_BATCH_SIZE = 8
 
 Loader = Callable[[], nn.Module]
 """Returns an architecture's model with its pretrained weights."""
@@ -109,6 +114,35 @@ class Backbone(nn.Module):
         tokens = output.shape[1]
         prefix = getattr(self._model, "num_prefix_tokens", tokens - math.isqrt(tokens) ** 2)
         return FeatureMap(output[:, prefix:].transpose(1, 2), output[:, 0] if prefix else None)
+
+    @torch.no_grad()
+    def run_frozen(self, images: Sequence[ImageFile], dtype: torch.dtype) -> Iterator[FeatureMap]:
+        """Move to the device, and yield the images' feature maps in batches, as fp32."""
+        device = best_device()
+        self.to(device).eval()
+        if device.type == "cpu" and dtype == torch.bfloat16:
+            self._unfuse_attention()
+        for pixels in image_batches(images, self.image_size):
+            # On a CPU, small batches are faster, as their activations stay in its cache.
+            is_small = device.type == "cpu" and dtype != torch.float32
+            for batch in pixels.split(_CPU_BATCH_SIZE) if is_small else [pixels]:
+                with autocast(dtype):
+                    grid, token = self(batch.to(device))
+                if dtype == torch.float16 and not grid.isfinite().all():
+                    raise ClefkitError(
+                        f"{self._architecture.name} overflows in fp16. Use precision=fp32."
+                    )
+                yield FeatureMap(grid.float(), None if token is None else token.float())
+
+    def _unfuse_attention(self) -> None:
+        """Without AMX, torch's fused attention takes nearly twice as long in bf16 as plain."""
+        if torch.cpu.get_capabilities().get("amx_bf16"):
+            return
+        if self._architecture.library == "transformers":
+            self._model.set_attn_implementation("eager")
+        for module in self._model.modules():
+            if getattr(module, "fused_attn", False):  # timm's switch.
+                module.fused_attn = False
 
     @torch.no_grad()
     def probe(self) -> FeatureMap:

@@ -1,12 +1,14 @@
-"""Exact inner-product search, with FAISS if it is installed and with torch otherwise."""
+"""Exact inner-product search, with FAISS where it can serve and with torch otherwise."""
 
 import sys
 from collections.abc import Callable, Iterator
+from importlib.metadata import packages_distributions
 from importlib.util import find_spec
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from packaging.utils import canonicalize_name
 
 from clefkit.api import ClefkitError
 from clefkit.nn import best_device
@@ -17,6 +19,7 @@ Matches = tuple[NDArray[np.int64], NDArray[np.float32]]
 
 _QUERY_BATCH_SIZE = 512
 _MAX_K_ON_GPU = 2048
+_VOLTA = (7, 0)  # The oldest card for which faiss-gpu has code.
 
 
 def l2_normalise(vectors: Vectors) -> Vectors:
@@ -30,9 +33,8 @@ def l2_normalise(vectors: Vectors) -> Vectors:
 
 def nearest(stored: Vectors, queries: Vectors, k: int) -> Iterator[Matches]:
     """Yield each query's top `k` stored vectors, or all of them if there are fewer."""
-    # On macOS, FAISS and torch each bring an OpenMP library, and together they crash.
-    use_faiss = sys.platform != "darwin" and find_spec("faiss") is not None
-    search = (faiss_search if use_faiss else torch_search)(stored, min(k, len(stored)))
+    k = min(k, len(stored))
+    search = (faiss_search if _faiss_can_serve(k) else torch_search)(stored, k)
     for start in range(0, len(queries), _QUERY_BATCH_SIZE):
         positions, products = search(queries[start : start + _QUERY_BATCH_SIZE])
         # The two libraries break ties differently, so order ties by position.
@@ -42,12 +44,25 @@ def nearest(stored: Vectors, queries: Vectors, k: int) -> Iterator[Matches]:
         yield from zip(positions, products, strict=True)
 
 
+def _faiss_can_serve(k: int) -> bool:
+    # On macOS, FAISS and torch each bring an OpenMP library, and together they crash.
+    if sys.platform == "darwin" or find_spec("faiss") is None:
+        return False
+    if best_device().type != "cuda":
+        return True
+    # Other GPU builds have no code for newer cards, and abort the process there.
+    builds = packages_distributions().get("faiss", [])
+    is_metas_build = {canonicalize_name(build) for build in builds} == {"faiss-gpu"}
+    return is_metas_build and k <= _MAX_K_ON_GPU and torch.cuda.get_device_capability() >= _VOLTA
+
+
 def faiss_search(stored: Vectors, k: int) -> Callable[[Vectors], Matches]:
     import faiss
 
     index: faiss.Index = faiss.IndexFlatIP(stored.shape[1])
-    if faiss.get_num_gpus() and k <= _MAX_K_ON_GPU:
-        index = faiss.index_cpu_to_all_gpus(index, ngpu=1)
+    if best_device().type == "cuda" and faiss.get_num_gpus():
+        torch.cuda.empty_cache()  # FAISS cannot use the memory that torch holds in reserve.
+        index = faiss.index_cpu_to_gpus_list(index, gpus=[torch.cuda.current_device()])
     index.add(stored)
 
     def search(queries: Vectors) -> Matches:

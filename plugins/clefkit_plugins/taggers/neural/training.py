@@ -16,12 +16,14 @@ from clefkit.nn import (
     Backbone,
     Batches,
     augment,
+    autocast,
     best_device,
+    choose_precision,
     fetch_encoder,
     frozen_features,
-    image_batches,
     keep_encoder,
     kept_encoder,
+    map_over_processes,
     pixel_loader,
     train,
 )
@@ -124,7 +126,7 @@ def fit_head(
     train(
         network,
         train=batches(data.train),
-        tune=tune if options.stop_on == "loss" else partial(best_micro_f1, network, tune),
+        tune=tune if options.stop_on == "loss" else partial(best_micro_f1, network, tune, context),
         options=options,
         seed=options.seed,
         context=context,
@@ -160,36 +162,49 @@ def score_images(
 def pooled_batches(
     head: Head, views: Sequence[Sequence[ImageFile]], folder: Path, context: Context
 ) -> Iterator[list[Tensor]]:
-    """Yield, for each batch of images, the fitted model's pooled features under each view."""
-    backbone = None if _features_are_fixed(head.options) else Backbone.load(kept_encoder(folder))
+    """Yield, for each batch of images, the fitted model's pooled features under each view.
 
-    def inputs(images: Sequence[ImageFile]) -> Iterator[Tensor]:
-        if backbone:
-            return image_batches(images, backbone.image_size)
-        rows = frozen_features(kept_encoder(folder), head.pooling, images, context)
-        batches: Sequence[Tensor] = torch.from_numpy(rows).split(_FEATURE_BATCH_SIZE)
-        return iter(batches)
+    They are in fp32, and so is the head that scores them: in bf16, many scores would tie.
+    """
+    encoder = kept_encoder(folder)
+    head.to(device := best_device()).eval()
 
-    streams = [inputs(images) for images in views]
-    device = best_device()
-    network = Network(backbone, head).to(device).eval()
+    def from_cache(images: Sequence[ImageFile]) -> Iterator[Tensor]:
+        rows = frozen_features(encoder, head.pooling, images, context)
+        return (batch.to(device) for batch in torch.from_numpy(rows).split(_FEATURE_BATCH_SIZE))
+
+    if _features_are_fixed(head.options):
+        streams = [from_cache(images) for images in views]
+    else:
+        backbone = context.load_once(str(encoder), partial(Backbone.load, encoder))
+        dtype = choose_precision("model", backbone, context)
+        streams = [map(head.pooling, backbone.run_frozen(images, dtype)) for images in views]
     for batches in zip(*streams, strict=True):
-        yield [network.pooled(batch.to(device)) for batch in batches]
+        yield list(batches)
 
 
-def best_micro_f1(network: Network, split: Batches) -> float:
+def best_micro_f1(network: Network, split: Batches, context: Context) -> float:
     """Return the micro-averaged F1 at its best threshold.
 
     At a fixed threshold, the first epochs can all score 0, and early stopping would end there.
     """
     device, size = network.head.centre.device, network.options.batch_size
-    # For each threshold: true positives, and predicted plus gold positives.
-    counts = torch.zeros(len(_MICRO_F1_THRESHOLDS), 2, dtype=torch.int64)
-    for start in range(0, split.size, size):
-        batch = split.load(list(range(start, min(start + size, split.size))))
-        scores = network.head.probabilities(network.pooled(batch["inputs"].to(device))).cpu()
-        chosen, gold = scores > torch.tensor(_MICRO_F1_THRESHOLDS).view(-1, 1, 1), batch["targets"]
-        counts += torch.stack([(chosen & gold).sum((1, 2)), chosen.sum((1, 2)) + gold.sum()], 1)
+    dtype = choose_precision("model", network, context)
+
+    def count(starts: Sequence[int]) -> list[Tensor]:
+        """For each batch and threshold: true positives, and predicted plus gold positives."""
+        counted = []
+        for start in starts:
+            batch = split.load(list(range(start, min(start + size, split.size))))
+            with autocast(dtype):
+                pooled = network.pooled(batch["inputs"].to(device))
+            scores, gold = network.head.probabilities(pooled).cpu(), batch["targets"]
+            chosen = scores > torch.tensor(_MICRO_F1_THRESHOLDS).view(-1, 1, 1)
+            hits, positives = (chosen & gold).sum((1, 2)), chosen.sum((1, 2)) + gold.sum()
+            counted.append(torch.stack([hits, positives], 1))
+        return counted
+
+    counts = torch.stack(map_over_processes(count, range(0, split.size, size))).sum(0)
     return (2 * counts[:, 0] / counts[:, 1].clamp(min=1)).max().item()
 
 
