@@ -158,6 +158,8 @@ def print_results(run: "clefkit.Run") -> None:
     if scores.costly:
         command = f"clefkit score {shlex.quote(str(short_path(run.folder)))}"
         say(f"For {', '.join(scores.costly)}, which need models, run: {command}")
+    for line in _devices_and_precisions(run):
+        say(line)
     if run.manifest.data.sample:
         say("These scores are on the built-in synthetic sample.")
     if random := dict.fromkeys(name for one in stages_of(run) for name in one.random_weights):
@@ -167,6 +169,15 @@ def print_results(run: "clefkit.Run") -> None:
         say(f"Upload: {short_path(run.upload)}", "bold")
     else:
         say(f"Upload: none. {_why_no_submission(run)}", "bold yellow")
+
+
+def _devices_and_precisions(run: "clefkit.Run") -> list[str]:
+    used: dict[str, dict[str, None]] = {}
+    for stage in run.manifest.stages:
+        for part, precision in stage.precision.items():
+            what = "frozen features" if part == "features" else "models"
+            used.setdefault(str(stage.device), {})[f"{what} in {precision}"] = None
+    return [f"Fitted on {device}: {', '.join(sorted(parts))}." for device, parts in used.items()]
 
 
 def _why_no_submission(run: "clefkit.Run") -> str:

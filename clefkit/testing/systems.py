@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from clefkit.api import DraftOptions, Ensembler, ImageFile, Task, TrainingData
+from clefkit.api import DraftOptions, Ensembler, ImageFile, PrecisionOptions, Task, TrainingData
 from clefkit.api.systems import Member, System
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stages.chain import make_stage
@@ -62,7 +62,10 @@ def check_system(plugin: System, task: Task, work: Path) -> None:
 
 
 def _fit(plugin: System, task: Task, data: TrainingData, cache: Path) -> Stage[Any]:
-    stage = make_stage(plugin.name, plugin.model_copy(), task, StepCache(cache, WarningLog(None)))
+    # In half precision, rounding alone makes results depend on the batch.
+    is_auto = isinstance(plugin, PrecisionOptions) and plugin.precision == "auto"
+    to_fit = plugin.model_copy(update={"precision": "fp32"} if is_auto else {})
+    stage = make_stage(plugin.name, to_fit, task, StepCache(cache, WarningLog(None)))
     drafted = [*data.train, *data.tune] if isinstance(plugin, DraftOptions) else data.tune
     stage.prepare()
     with _as_conformance_errors():

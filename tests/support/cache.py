@@ -24,7 +24,7 @@ def as_the_first_release(**facts):
         stored = json.loads(file.read_text())
         for stage in stored["stages"]:
             stage["facts"] |= facts
-            for key in ("models", "random_weights", "versions"):
+            for key in ("models", "random_weights", "versions", "device", "precision"):
                 stage.pop(key, None)
         file.write_text(json.dumps(stored))
 

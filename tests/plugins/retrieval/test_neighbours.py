@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -55,6 +56,37 @@ def test_macos_never_imports_faiss(monkeypatch):
     monkeypatch.delattr(exact_search, "faiss_search")
     vectors = np.eye(2, dtype=np.float32)
     assert [found[0].tolist() for found in nearest(vectors, vectors, 1)] == [[0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("builds", "capability", "k", "serves"),
+    [
+        (["faiss-gpu"], (9, 0), 2048, True),
+        (["faiss_gpu"], (7, 5), 5, True),
+        (["faiss-gpu"], (9, 0), 2049, False),
+        (["faiss-gpu"], (6, 0), 5, False),
+        (["faiss-gpu-cu12"], (9, 0), 5, False),
+        (["faiss-gpu", "faiss-gpu-cu12"], (9, 0), 5, False),
+        (["faiss-cpu"], (8, 0), 5, False),
+    ],
+)
+def test_on_cuda_only_metas_build_searches_and_on_the_processes_own_card(
+    monkeypatch, builds, capability, k, serves
+):
+    faiss, cards = pytest.importorskip("faiss"), []
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(exact_search, "best_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(exact_search, "packages_distributions", lambda: {"faiss": builds})
+    monkeypatch.setattr(exact_search, "torch_search", lambda stored, k: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(faiss, "get_num_gpus", lambda: 4)
+    monkeypatch.setattr(
+        faiss, "index_cpu_to_gpus_list", lambda index, gpus: cards.extend(gpus) or index
+    )
+    stored = np.ones((3000, 2), dtype=np.float32)
+    assert list(nearest(stored, stored[:0], k)) == []
+    assert cards == ([3] if serves else [])
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

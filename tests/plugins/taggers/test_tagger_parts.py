@@ -24,6 +24,7 @@ from clefkit_plugins.taggers.neural.multitask import (
 from clefkit_plugins.taggers.neural.per_modality import route
 from clefkit_plugins.taggers.neural.training import Network, best_micro_f1
 from clefkit_plugins.taggers.neural.tta import tta_views
+from support.tagging import in_step
 
 
 def tagger(spec):
@@ -126,7 +127,9 @@ def test_micro_f1_pools_all_images_and_takes_the_best_threshold():
     probs = torch.tensor([[0.42, 0.01], [0.32, 0.32], [0.12, 0.22]])
     gold = torch.tensor([[1, 1], [1, 0], [0, 1]]).bool()
     split = Batches(3, lambda at: {"inputs": probs[at], "targets": gold[at]})
-    assert best_micro_f1(Network(None, head), split) == 2 * 3 / (4 + 4)
+    assert in_step(lambda _, step: best_micro_f1(Network(None, head), split, step)) == 2 * 3 / (
+        4 + 4
+    )
 
 
 def test_each_view_has_its_own_pixels_and_digest(tmp_path):
