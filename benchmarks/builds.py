@@ -1,6 +1,7 @@
 """Times whole builds, each as its own process. Linux only, as it reads memory from /proc.
 
 python benchmarks/builds.py members DATA_FOLDER    three members on a frozen backbone, against one
+python benchmarks/builds.py precision DATA_FOLDER  cpu-concepts from an empty cache, against fp32
 python benchmarks/builds.py scale [IMAGES]         a generated data set, against a tenth of its size
 """
 
@@ -14,6 +15,8 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+import clefkit
 
 FROZEN = "cnn:backbone=resnet18,freeze=true"
 TINY = "cnn:backbone=test_resnet,weights=none,image_size=32,hidden=none,epochs=1,batch_size=256"
@@ -61,6 +64,19 @@ def members(work: Path, data: str) -> None:
     print(f"one member {one:.0f} s, three {three:.0f} s; ratio {three / one:.2f}")
 
 
+def precision(work: Path, data: str) -> None:
+    results = {}
+    for name in ("auto", "fp32"):
+        options = ["--recipe", "cpu-concepts", "--set", f"precision={name}", "--name", name]
+        seconds, _ = build(Path(data), work / name, *options)
+        run = clefkit.open_run(name, runs=work / name)
+        results[name] = seconds, run.scores.scores["f1"]
+        used = sorted({one for stage in run.manifest.stages for one in stage.precision.items()})
+        print(f"precision={name} {dict(used)}: {seconds:.0f} s, F1 {results[name][1]:.4f}")
+    (fast, fast_f1), (exact, exact_f1) = results.values()
+    print(f"ratio of times {fast / exact:.2f}; difference in F1 {fast_f1 - exact_f1:+.4f}")
+
+
 def scale(work: Path, images: str = "130000") -> None:
     seconds = []
     for count in (int(images) // 10, int(images)):
@@ -73,7 +89,7 @@ def scale(work: Path, images: str = "130000") -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {"members": members, "scale": scale}
+    benchmarks = {"members": members, "precision": precision, "scale": scale}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         raise SystemExit(__doc__)
     with tempfile.TemporaryDirectory() as folder:

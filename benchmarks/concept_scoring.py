@@ -4,11 +4,13 @@ Usage: python benchmarks/concept_scoring.py [ROWS]
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
@@ -49,9 +51,13 @@ def time_clefkit(tables: dict[str, Labels]) -> tuple[float, dict[str, float]]:
         for name, labels in tables.items():
             lines = [f"{key},{';'.join(cuis)}\n" for key, cuis in labels.items()]
             Path(folder, f"{name}.csv").write_text("".join(["ID,CUIs\n", *lines]))
+        # pip compiles a package as it installs it, so time clefkit with its bytecode cached too.
+        variables = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        run = partial(subprocess.run, cwd=folder, env=variables, capture_output=True, check=True)
+        run(command)
         for _ in range(REPEATS):
             started = time.perf_counter()
-            output = subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout
+            output = run(command).stdout
             seconds.append(time.perf_counter() - started)
     return median(seconds), json.loads(output)["scores"]
 

@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 
 from clefkit.api import ImageFile
-from clefkit.data.dataset import Inspection
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TRACKS
 from clefkit.data.discovery.rows import divide_ids
@@ -109,6 +108,8 @@ def _test_split_error(file: PredictionFile) -> ClefkitError:
 def _images(
     file: PredictionFile, data: DataFolder | None, ids: Sequence[str]
 ) -> Sequence[ImageFile]:
+    from clefkit.data.dataset import Inspection  # Most scores need no images.
+
     split = file.split_in(data) if data else None
     if not (split and (found := split.folder.images(split.name)).folders):
         raise UnavailableError("It needs the images, which were not found. Pass --data DIR.")

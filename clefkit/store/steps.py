@@ -7,7 +7,7 @@ import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clefkit.api import ImageFile, Reporter
 from clefkit.api.stamps import ImageChangedError, require_unchanged
@@ -15,13 +15,15 @@ from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
 from clefkit.store.code import CodeReader, note_imports
 from clefkit.store.files import commit_folder, explaining_full_disk
-from clefkit.store.journal import Journal
 from clefkit.store.keys import digest, paths_in
 from clefkit.store.reuse import Dependencies, ReusePolicy, next_name
 from clefkit.store.scratch import remove_scratch
 from clefkit.store.splits import KnownSplits
 from clefkit.store.step_context import StepContext, StillUnavailable, Work
 from clefkit.store.step_files import Step, read_step, seal_step
+
+if TYPE_CHECKING:
+    from clefkit.store.journal import Journal
 
 _KEY_ONLY = Dependencies()
 
@@ -46,7 +48,7 @@ class StepCache:
         *,
         splits: KnownSplits | None = None,
         reuse: ReusePolicy | None = None,
-        journal: Journal | None = None,
+        journal: "Journal | None" = None,
     ) -> None:
         self.root = root
         self.reporter = reporter
