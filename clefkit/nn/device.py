@@ -3,13 +3,14 @@
 import ctypes
 import os
 import platform
+import re
 import shutil
 from functools import cache
 
 import torch
 from accelerate import Accelerator
 
-from clefkit.api import ClefkitError
+from clefkit.api import ClefkitError, UnavailableError, brief_cause
 from clefkit.distributed.group import current_group
 
 _FIRST_WITH_TENSOR_CORES = (7, 0)
@@ -20,6 +21,8 @@ _MAX_KEPT_BYTES = 2**31 - 1
 def best_device() -> torch.device:
     """Return CUDA, else Apple's MPS, else the CPU. On the CPU, also tune the memory allocator."""
     if torch.cuda.is_available():
+        if problem := missing_kernels():
+            raise UnavailableError(problem)
         return torch.device("cuda")
     if torch.backends.mps.is_available():
         return torch.device("mps")
@@ -40,9 +43,50 @@ def unusable_gpu() -> str | None:
     if torch.cuda.is_available() or hidden or not shutil.which("nvidia-smi"):
         return None
     return (
-        "This machine has NVIDIA's tools, but torch sees no GPU, so the CPU is used. Check the "
-        "driver, the job's allocation, and that torch is a CUDA build: `clefkit doctor` helps."
+        "This machine has NVIDIA's tools, but torch sees no GPU, so the CPU is used. "
+        + _why_no_gpu()
     )
+
+
+def missing_kernels() -> str | None:
+    """Explain why this build of torch cannot run on the current card, unless it can.
+
+    It runs no kernel, as that would take memory on card 0 in processes that will use another.
+    """
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not (built and torch.version.cuda):
+        return None
+    card = torch.cuda.get_device_capability()
+    targets = [(kind, (int(major), int(minor))) for kind, major, minor in built]
+    # Machine code (sm) serves later cards of its own major version, and PTX (compute) all of them.
+    if any(one <= card and (kind == "compute" or one[0] == card[0]) for kind, one in targets):
+        return None
+    remedy = "Install a newer torch"
+    if card < min(one for _, one in targets):
+        remedy = "Choose a newer GPU, such as a T4, or install torch's build for CUDA 12.6"
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()}, which "
+        f"is sm_{card[0]}{card[1]}: it was built for {', '.join(torch.cuda.get_arch_list())}. "
+        f"{remedy}. To use the CPU instead, set CUDA_VISIBLE_DEVICES=-1."
+    )
+
+
+def _why_no_gpu() -> str:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA: install a CUDA build."
+    remedy = "Check the driver and the job's allocation."
+    try:
+        torch.cuda.init()  # `is_available` only warns of the cause, and only once.
+    except RuntimeError as error:
+        if not (old := re.search(r"too old \(found version (\d+)\)", str(error))):
+            return f"CUDA does not start ({brief_cause(error)}). {remedy}"
+        major, minor = divmod(int(old[1]) // 10, 100)
+        return (
+            f"The driver is too old: it supports CUDA {major}.{minor}, and torch was built for "
+            f"CUDA {torch.version.cuda}. Update the driver, or install a build of torch for "
+            f"CUDA {major}."
+        )
+    return remedy
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
