@@ -28,6 +28,7 @@ from clefkit.api.systems import (
 )
 from clefkit.api.training import (
     BackboneOptions,
+    LoadedModel,
     PrecisionOptions,
     PretrainedModel,
     TrainingOptions,
@@ -54,6 +55,7 @@ __all__ = [
     "ImageFile",
     "Label",
     "Layout",
+    "LoadedModel",
     "Metric",
     "Plugin",
     "PostProcessor",

@@ -24,7 +24,7 @@ from clefkit.api.records import (
     Task,
     TrainingData,
 )
-from clefkit.api.training import BackboneOptions, PretrainedModel
+from clefkit.api.training import BackboneOptions, LoadedModel, PretrainedModel
 
 
 class System(Plugin):
@@ -43,6 +43,15 @@ class System(Plugin):
         The default is the backbone, if the plugin inherits `BackboneOptions`.
         """
         return [self.pretrained_backbone()] if isinstance(self, BackboneOptions) else []
+
+    def loaded_models(self) -> Sequence[Sequence[LoadedModel]]:
+        """Return the models that `fit` loads, in groups that are on the device at the same time.
+
+        The default is a frozen backbone, if the plugin inherits `BackboneOptions`.
+        """
+        if isinstance(self, BackboneOptions):
+            return [[LoadedModel(self.pretrained_backbone())]]
+        return []
 
     def metrics(self) -> Sequence[str]:
         """Return the SPECs passed to `context.metric`. If such a metric changes, `fit` reruns."""

@@ -1,8 +1,9 @@
 """Options for plugins that use `clefkit.nn`. They live here so that listing them needs no torch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -28,6 +29,28 @@ class PretrainedModel:
     name_option: str
     weights_option: str
     """Under this name, the manifest records `pretrained`, `local`, `random` or `@RUN`."""
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """How a plugin holds a pretrained model on the device. `doctor` computes its memory from it."""
+
+    model: PretrainedModel
+    _: KW_ONLY
+    auto_class: str | None = None
+    """The transformers class that loads it, such as `AutoModel`. None for a backbone."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """Changes to a transformers model's config, such as added cross-attention."""
+    trained: bool = False
+    """Whether its own weights are trained: in fp32, with AdamW."""
+    frozen_layers: int = 0
+    """If it is trained, how many of its first layers with weights stay frozen."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
+    """The format in which frozen weights are stored. Autocast alone leaves them in fp32."""
+    quantize: Literal["none", "4bit", "8bit"] = "none"
+    """bitsandbytes' format of the linear layers outside the image encoder and the LM head."""
+    lora_rank: int = 0
+    """The rank of the adapters that are trained on those same layers, if any."""
 
 
 class PrecisionOptions(Plugin):

@@ -11,6 +11,9 @@ import clefkit
 from clefkit.cli import options
 from clefkit.cli.build import recipe_from_flags
 from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, print_table, say
+from clefkit.doctor.units import gibibytes
+
+_TITLE_WIDTH = 15
 
 
 def doctor(
@@ -30,10 +33,10 @@ def doctor(
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Check this machine, and list the models that a build would need.
+    """Check this machine, and list the models and memory that a build would need.
 
-    Reports the device, memory, disk and installed extras. Describe the build with the options of
-    `run build`.
+    Runs one operation on each device, and reports its memory and precision, the disk and the
+    installed extras. Describe the build with the options of `run build`.
     """
     with handling_errors(as_json):
         planned, overrides = recipe_from_flags(
@@ -67,25 +70,45 @@ def _print(found: "clefkit.Diagnosis") -> None:
     machine = found.machine
     extras = (f"{name} ({'yes' if there else 'no'})" for name, there in machine.extras.items())
     shared_memory = "none" if machine.shared_memory is None else decimal(machine.shared_memory)
+    devices = (
+        f"{one.name}, {gibibytes(one.memory)}: "
+        + (f"works, and precision=auto gives {one.precision}" if one.precision else "FAILS")
+        for one in machine.device_checks
+    )
     facts = {
         "Versions": ", ".join(f"{name} {number}" for name, number in machine.versions.items()),
-        "Device": "; ".join(machine.devices) or "the CPU",
+        "Device": ("\n" + " " * _TITLE_WIDTH).join(devices),
         "Cores": machine.cores,
         "Shared memory": shared_memory,
         "Free disk": decimal(machine.disk),
         "Extras": ", ".join(extras),
     }
     for title, fact in facts.items():
-        say(f"{title + ':':15}{fact}")
-    if found.needs:
-        say()
-        rows = (
-            [one.stage, ", ".join(one.models), "ready" if one.ready else "not fetched"]
-            for one in found.needs
-        )
-        print_table(["stage", "models", ""], rows)
+        say(f"{title + ':':{_TITLE_WIDTH}}{fact}")
+    if found.needs or found.memory:
+        _print_stages(found)
+    if found.stated_memory_gib:
+        say(f"The recipe states {found.stated_memory_gib:g} GiB, for its own options on a GPU.")
     if any(not (one.ready or one.problem) for one in found.needs):
-        say("\nAdd --download to fetch them now.")
-    for problem in dict.fromkeys([*machine.problems, *(one.problem for one in found.needs)]):
-        if problem:
-            say(f"\n{problem}", "yellow")
+        say("\nAdd --download to fetch the models now.")
+    problems = [*machine.problems, *found.memory_problems, *(one.problem for one in found.needs)]
+    for problem in dict.fromkeys(filter(None, problems)):
+        say(f"\n{problem}", "yellow")
+
+
+def _print_stages(found: "clefkit.Diagnosis") -> None:
+    models = {
+        one.stage: [", ".join(one.models), "ready" if one.ready else "not fetched"]
+        for one in found.needs
+    }
+    memory = {
+        one.stage: "unknown" if one.bytes is None else gibibytes(one.bytes) for one in found.memory
+    }
+    rows = (
+        [stage, memory.get(stage, ""), *models.get(stage, ["", ""])] for stage in memory | models
+    )
+    say()
+    print_table(["stage", "memory", "models", ""], rows)
+    say("\nMemory is a computed lower bound: weights and optimiser state, without activations.")
+    for reason in dict.fromkeys(one.why_unknown for one in found.memory if one.why_unknown):
+        say(f"Unknown: {reason}")

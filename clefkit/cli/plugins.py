@@ -2,6 +2,8 @@
 
 import inspect
 import shlex
+import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,7 +33,9 @@ def list_plugins(as_json: AsJson = False) -> None:
     print_table(columns, ([plugin[column] for column in columns] for plugin in plugins))
     if recipes:
         say()
-        print_table(["recipe", "summary"], ([one["name"], one["summary"]] for one in recipes))
+        rows = ([one["name"], str(one["memory_gib"] or ""), one["summary"]] for one in recipes)
+        print_table(["recipe", "GiB", "summary"], rows)
+        say("GiB: the computed memory of weights and optimiser state, without activations.")
     for broken in catalogue.broken:
         say(f"\nBroken: {broken.name}, of the package {broken.package}: {broken.error}", "red")
 
@@ -94,9 +98,12 @@ def new(
 
 
 def _recipe(file: Path) -> dict[str, Any]:
-    first = file.read_text(encoding="utf-8-sig", errors="replace").partition("\n")[0]
+    text, memory = file.read_text(encoding="utf-8-sig", errors="replace"), None
+    with suppress(tomllib.TOMLDecodeError):  # A broken recipe is explained when it is used.
+        memory = tomllib.loads(text).get("memory_gib")
+    first = text.partition("\n")[0]
     summary = first.strip("# ") if first.startswith("#") else ""
-    return {"name": file.stem, "file": file, "summary": summary}
+    return {"name": file.stem, "file": file, "summary": summary, "memory_gib": memory}
 
 
 def _summary(plugin: registry.InstalledPlugin) -> dict[str, Any]:

@@ -1,12 +1,14 @@
-"""`clefkit doctor`: is this machine ready, and are a recipe's models here?"""
+"""`clefkit doctor`: is this machine ready, are a recipe's models here, and do they fit?"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from clefkit.api import Reporter
 from clefkit.data.sample.folder import cached_sample
+from clefkit.doctor.devices import check_devices
 from clefkit.doctor.machine import Machine, inspect_machine
+from clefkit.doctor.memory import StageMemory, memory_problems, stage_memory
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.pipeline.job import resolve_plan, stated_data_of
 from clefkit.pipeline.recipe.recipe import Recipe
@@ -32,6 +34,12 @@ class Needs:
 class Diagnosis:
     machine: Machine
     needs: list[Needs]
+    memory: list[StageMemory] = field(default_factory=list)
+    """The computed need of each stage that has pretrained models."""
+    stated_memory_gib: float | None = None
+    """The recipe's `memory_gib`."""
+    memory_problems: list[str] = field(default_factory=list)
+    """Why the build cannot fit this machine's device, with the remedy."""
 
 
 def diagnose(
@@ -42,12 +50,15 @@ def diagnose(
     overrides: Mapping[str, Any] | None = None,
     reporter: Reporter | None = None,
 ) -> Diagnosis:
-    """Check the machine, and list a recipe's pretrained models. With `download`, fetch them."""
+    """Check the machine, and list a recipe's pretrained models with the memory that they need.
+
+    With `download`, fetch them, after warning of any that cannot fit.
+    """
     root = runs_folder(runs)
     if recipe is None:
         if download:
             raise UsageError("Say what to download for, with --recipe, --tagger or --captioner.")
-        return Diagnosis(machine=inspect_machine(root), needs=[])
+        return Diagnosis(machine=inspect_machine(root, check_devices()), needs=[])
     cache = StepCache(root / CACHE, WarningLog(reporter))
     # The sample's small settings would name other models than a real build needs.
     data = stated_data_of(recipe) or (cached_sample(cache) if recipe.sample else None)
@@ -55,9 +66,22 @@ def diagnose(
     stages = [
         make_stage(planned.label, planned.system, plan.task, cache) for planned in plan.stages()
     ]
+    devices = check_devices()
+    memory = stage_memory({planned.label: planned.system for planned in plan.stages()})
+    # The stated figure is that of the recipe as written.
+    too_large = memory_problems(memory, devices, None if overrides else recipe.memory_gib)
+    if download:  # It goes ahead all the same: the build may be meant for another machine.
+        for problem in filter(None, [*(device.problem for device in devices), *too_large]):
+            cache.reporter.warn(problem)
     needs = [_needs(stage, download) for stage in stages]
     listed = [one for one in needs if one.models or one.problem]
-    return Diagnosis(machine=inspect_machine(root), needs=listed)
+    return Diagnosis(
+        machine=inspect_machine(root, devices),
+        needs=listed,
+        memory=memory,
+        stated_memory_gib=recipe.memory_gib,
+        memory_problems=too_large,
+    )
 
 
 def _needs(stage: Stage[Any], download: bool) -> Needs:

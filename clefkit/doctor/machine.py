@@ -3,14 +3,19 @@
 import os
 import platform
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, distribution, version
+from importlib.util import find_spec
 from pathlib import Path
 
+import torch
 from packaging.requirements import Requirement
 from rich.filesize import decimal
 
 from clefkit.distributed.launch import usable_cores
+from clefkit.doctor.devices import DeviceCheck
+from clefkit.errors import brief_cause
+from clefkit.nn.device import unusable_gpu
 
 _SHARED_MEMORY = Path("/dev/shm")
 _SHARED_MEMORY_FOR_NCCL = 10**9
@@ -31,11 +36,11 @@ class Machine:
     extras: dict[str, bool]
     """Whether each is installed."""
     problems: list[str]
+    device_checks: list[DeviceCheck] = field(default_factory=list)
+    """Each of `devices`, or else the CPU, after a trial operation."""
 
 
-def inspect_machine(runs: Path) -> Machine:
-    import torch
-
+def inspect_machine(runs: Path, device_checks: list[DeviceCheck]) -> Machine:
     cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     devices = [
         f"{card.name}, {decimal(card.total_memory)}" for card in cards if torch.cuda.is_available()
@@ -44,8 +49,6 @@ def inspect_machine(runs: Path) -> Machine:
     existing = next(folder for folder in (runs, *runs.parents) if folder.exists())
     disk, extras = shutil.disk_usage(existing).free, _extras()
     checks = {
-        "This machine has NVIDIA's tools, but torch sees no GPU. Check the driver, the job's "
-        "allocation, and that torch is a CUDA build.": shutil.which("nvidia-smi") and not devices,
         "Shared memory is under 1 GB, and several GPUs need it to exchange gradients. Under "
         "Docker, pass --shm-size=1g.": (
             len(devices) > 1 and shared is not None and shared < _SHARED_MEMORY_FOR_NCCL
@@ -57,6 +60,12 @@ def inspect_machine(runs: Path) -> Machine:
         "Both builds of FAISS are installed, and one overwrites the other. Uninstall both, and "
         "install the extra `cpu` or `gpu`.": extras.get("cpu") and extras.get("gpu"),
     }
+    problems = [
+        unusable_gpu(),
+        *(check.problem for check in device_checks),
+        _peft_beside_torchao(),
+        *(problem for problem, found in checks.items() if found),
+    ]
     libraries = {name: version(name) for name in ("clefkit", "torch", "timm", "transformers")}
     return Machine(
         versions={"python": platform.python_version(), **libraries},
@@ -65,8 +74,25 @@ def inspect_machine(runs: Path) -> Machine:
         shared_memory=shared,
         disk=disk,
         extras=extras,
-        problems=[problem for problem, found in checks.items() if found],
+        problems=list(dict.fromkeys(filter(None, problems))),
+        device_checks=device_checks,
     )
+
+
+def _peft_beside_torchao() -> str | None:
+    """Before 0.22, peft raises at its first adapter beside an old torchao, such as Colab's."""
+    if not (find_spec("peft") and find_spec("torchao")):
+        return None
+    try:
+        from peft.import_utils import is_torchao_available
+
+        is_torchao_available()
+    except Exception as error:  # Importing peft also imports torchao, which may not suit torch.
+        return (
+            f"finetune=lora would fail, as peft cannot be used beside the installed torchao "
+            f"({brief_cause(error)}). Upgrade peft, or uninstall torchao: clefkit does not use it."
+        )
+    return None
 
 
 def _extras() -> dict[str, bool]:

@@ -36,7 +36,7 @@ def choose_precision(part: Part, model: nn.Module | Path, context: Context) -> t
     if part not in context.precision:
         fitted = context.fitted_precision
         if fitted is None:
-            name = _for_fitting(part, model, context.stated_precision)
+            name = precision_for_fitting(part, model, context.stated_precision)
             context.note(f"  {_TITLES[part]} in {name}, on {device_name()}")
         else:
             name = _for_predicting(fitted.get(part), model, context)
@@ -55,7 +55,7 @@ def autocast(dtype: torch.dtype) -> AbstractContextManager[object]:
     return torch.autocast(best_device().type, dtype if enabled else None, enabled)
 
 
-def _for_fitting(part: Part, model: nn.Module | Path, stated: str | None) -> str:
+def precision_for_fitting(part: Part, model: nn.Module | Path, stated: str | None) -> str:
     device = best_device().type
     if stated not in (None, "auto"):
         if stated == "bf16" and device == "cuda" and not _has_bf16():

@@ -49,6 +49,8 @@ class Recipe(BaseModel):
     captioners: Sequence[Entry] = ()
     ensemble: Entry | None = None
     post: Sequence[Entry] = ()
+    memory_gib: float | None = Field(default=None, gt=0)
+    """What `doctor` computes for the largest stage on a GPU. It has no effect on a build."""
 
     @field_validator("edition", mode="before")
     @classmethod

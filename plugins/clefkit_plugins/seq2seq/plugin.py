@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from clefkit.api import Context, PretrainedModel, TrainingData
+from clefkit.api import Context, LoadedModel, PretrainedModel, TrainingData
 from clefkit_plugins.seq2seq.options import Seq2SeqOptions, Source
 from clefkit_plugins.text.pretrained import transformers_model
 
@@ -16,6 +16,11 @@ class Seq2SeqPlugin(Seq2SeqOptions):
 
     def pretrained_models(self) -> list[PretrainedModel]:
         return [transformers_model(self.model, self.weights, "model", "weights")]
+
+    def loaded_models(self) -> list[list[LoadedModel]]:
+        own, *backbones = self.pretrained_models()
+        trained = LoadedModel(own, auto_class="AutoModelForSeq2SeqLM", trained=True)
+        return [[trained], *([LoadedModel(backbone)] for backbone in backbones)]
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.seq2seq import training

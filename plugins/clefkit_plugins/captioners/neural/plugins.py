@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from clefkit.api import Context, ImageFile, PretrainedModel, TrainingData
+from clefkit.api import Context, ImageFile, LoadedModel, PretrainedModel, TrainingData
 from clefkit_plugins.captioners.neural.options import (
     CaptionerOptions,
     GruOptions,
@@ -28,6 +28,11 @@ class NeuralCaptioner(CaptionerOptions):
     def pretrained_models(self) -> list[PretrainedModel]:
         backbone = self.pretrained_backbone()
         return [replace(backbone, weights=self.init or backbone.weights)]
+
+    def loaded_models(self) -> list[list[LoadedModel]]:
+        return [
+            [LoadedModel(self.pretrained_models()[0], trained=not self.encoder_config().freeze)]
+        ]
 
     def metrics(self) -> list[str]:
         specs = [] if self.stop_on == "loss" else [self.stop_on]
@@ -93,6 +98,17 @@ class EncoderDecoder(TransformerOptions, NeuralCaptioner):
         weights = self.init or self.decoder_source
         decoder = transformers_model(self.decoder, weights, "decoder", "decoder_weights")
         return [*super().pretrained_models(), decoder]
+
+    def loaded_models(self) -> list[list[LoadedModel]]:
+        [[backbone]] = super().loaded_models()
+        decoder = LoadedModel(
+            self.pretrained_models()[-1],
+            auto_class="AutoModelForCausalLM",
+            overrides={"is_decoder": True, "add_cross_attention": True},
+            trained=True,
+        )
+        is_cached = self.encoder_config().is_cacheable
+        return [[backbone], [decoder]] if is_cached else [[backbone, decoder]]
 
 
 class VitGpt2(EncoderDecoder):

@@ -5,7 +5,14 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from clefkit.api import Context, ImageFile, PretrainedModel, TrainingData, UnavailableError
+from clefkit.api import (
+    Context,
+    ImageFile,
+    LoadedModel,
+    PretrainedModel,
+    TrainingData,
+    UnavailableError,
+)
 from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.text.concept_names import concept_names
 from clefkit_plugins.text.pretrained import transformers_model
@@ -34,6 +41,17 @@ class Vlm(VlmOptions):
             self.retriever().pretrained_backbone(), weights_option="backbone_weights"
         )
         return [own, backbone] if self.neighbours else [own]
+
+    def loaded_models(self) -> list[list[LoadedModel]]:
+        own, *backbones = self.pretrained_models()
+        loaded = LoadedModel(
+            own,
+            auto_class="AutoModelForImageTextToText",
+            trained=self.finetune == "whole",
+            precision=self.precision,
+            lora_rank=self.lora_rank if self.finetune == "lora" else 0,
+        )
+        return [[loaded], *([LoadedModel(backbone)] for backbone in backbones)]
 
     def prepare(self, context: Context) -> None:
         if self.concepts is not None:

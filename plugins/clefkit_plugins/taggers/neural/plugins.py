@@ -9,7 +9,15 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from clefkit.api import Concepts, ConceptScores, Context, ImageFile, PretrainedModel, TrainingData
+from clefkit.api import (
+    Concepts,
+    ConceptScores,
+    Context,
+    ImageFile,
+    LoadedModel,
+    PretrainedModel,
+    TrainingData,
+)
 from clefkit_plugins.taggers.neural.options import (
     CnnOptions,
     ContrastiveOptions,
@@ -26,6 +34,10 @@ class Cnn(CnnOptions):
 
     def models(self) -> list[str]:
         return self.backbone_models()
+
+    def loaded_models(self) -> list[list[LoadedModel]]:
+        backbone = self.pretrained_backbone()
+        return [[LoadedModel(backbone, trained=not self.freeze, frozen_layers=self.freeze_layers)]]
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.taggers.neural import training
@@ -114,6 +126,11 @@ class Contrastive(ContrastiveOptions, Cnn):
     def pretrained_models(self) -> list[PretrainedModel]:
         text = transformers_model(self.text_model, self.text_weights, "text_model", "text_weights")
         return [*super().pretrained_models(), text]
+
+    def loaded_models(self) -> list[list[LoadedModel]]:
+        # The names are embedded once, before the training.
+        text = LoadedModel(self.pretrained_models()[-1], auto_class="AutoModel")
+        return super().loaded_models() + ([] if self.text_weights == "none" else [[text]])
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.taggers.neural.concept_vectors import fetch_name_encoder

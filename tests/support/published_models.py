@@ -1,0 +1,61 @@
+"""The shapes of the published models that the recipes and the manual name, with no weights."""
+
+import transformers as hf
+from huggingface_hub import constants
+
+_QWEN3_VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
+_QWEN3_VISION |= {"deepstack_visual_indexes": [5, 11, 17]}
+
+
+def _qwen_text(width, inner, layers, heads, key_value_heads):
+    return {
+        "vocab_size": 151936,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_value_heads,
+    }
+
+
+def _qwen3(text, vision, tied):
+    vision = {**vision, "out_hidden_size": text["hidden_size"]}
+    return hf.Qwen3VLConfig(text_config=text, vision_config=vision, tie_word_embeddings=tied)
+
+
+def configs():
+    """Where no argument is given, transformers' default is that model's."""
+    return {
+        "Qwen/Qwen3-VL-2B-Instruct": _qwen3(_qwen_text(2048, 6144, 28, 16, 8), _QWEN3_VISION, True),
+        "Qwen/Qwen3-VL-4B-Instruct": _qwen3(_qwen_text(2560, 9728, 36, 32, 8), _QWEN3_VISION, True),
+        "Qwen/Qwen3-VL-8B-Instruct": _qwen3(_qwen_text(4096, 12288, 36, 32, 8), {}, False),
+        "Qwen/Qwen2.5-VL-3B-Instruct": hf.Qwen2_5_VLConfig(
+            text_config=_qwen_text(2048, 11008, 36, 16, 2),
+            vision_config={"hidden_size": 1280, "out_hidden_size": 2048},
+            tie_word_embeddings=True,
+        ),
+        "facebook/bart-large": hf.BartConfig(),
+        "facebook/dinov2-base": hf.Dinov2Config(image_size=518),
+        "facebook/dinov2-small": hf.Dinov2Config(
+            image_size=518, hidden_size=384, num_attention_heads=6
+        ),
+        "google/vit-base-patch16-384": hf.ViTConfig(image_size=384),
+        "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext": hf.BertConfig(),
+    }
+
+
+def cached_folder(cache, name):
+    """Make the folder in which the hub's local cache keeps a model's files."""
+    repository = cache / f"models--{name.replace('/', '--')}"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text("0" * 40)
+    (folder := repository / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    return folder
+
+
+def use_offline_hub(cache, monkeypatch):
+    """Turn the hub off, and leave only these configs in its local cache."""
+    for name, config in configs().items():
+        config.save_pretrained(cached_folder(cache, name))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
