@@ -110,5 +110,6 @@ def _print_stages(found: "clefkit.Diagnosis") -> None:
     say()
     print_table(["stage", "memory", "models", ""], rows)
     say("\nMemory is a computed lower bound: weights and optimiser state, without activations.")
-    for reason in dict.fromkeys(one.why_unknown for one in found.memory if one.why_unknown):
-        say(f"Unknown: {reason}")
+    for reason in dict.fromkeys(one.why_unknown for one in found.memory):
+        if reason and reason not in found.machine.problems:
+            say(f"Unknown: {reason}")

@@ -123,6 +123,8 @@ def test_it_keeps_the_contract(kind, name, models):
         ("csiro-2021", "vit-pubmedbert"),
         ("cpu-captions", "cnn-rnn"),
         ("gpu-captions", "vlm"),
+        ("t4-captions", "Qwen3-VL"),
+        ("t4-concepts", "multitask"),
     ],
 )
 def test_a_bundled_recipe_resolves_by_name(sample, cli, name, plugin):

@@ -1,7 +1,6 @@
 """The shapes of the published models that the recipes and the manual name, with no weights."""
 
 import transformers as hf
-from huggingface_hub import constants
 
 _QWEN3_VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
 _QWEN3_VISION |= {"deepstack_visual_indexes": [5, 11, 17]}
@@ -53,9 +52,7 @@ def cached_folder(cache, name):
     return folder
 
 
-def use_offline_hub(cache, monkeypatch):
-    """Turn the hub off, and leave only these configs in its local cache."""
+def write_hub_cache(cache):
     for name, config in configs().items():
         config.save_pretrained(cached_folder(cache, name))
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return cache

@@ -1,4 +1,4 @@
-"""Freeing the cache, a full disk, damaged steps, and `doctor`."""
+"""Freeing the cache, a full disk, and damaged steps."""
 
 import errno
 import os
@@ -109,37 +109,3 @@ def test_a_changed_byte_in_a_model_is_named_and_the_run_still_scores(sample, cli
     result = cli("run", "predict", run.name, sample / "test", "--out", "out.csv")
     assert (result.code, "damaged (model/shares.npy has changed)" in result.err) == (1, True)
     assert clefkit.score(run.folder).scores == run.scores.scores
-
-
-def test_doctor_lists_a_recipes_models_and_fetches_them(sample, cli, monkeypatch):
-    import timm
-
-    create, fetched = timm.create_model, []
-
-    def hub(name, pretrained, **arguments):
-        if pretrained and name != "test_resnet":
-            raise OSError("no such model")
-        fetched.extend([name] * pretrained)
-        return create(name, pretrained=False, **arguments)
-
-    monkeypatch.setattr(timm, "create_model", hub)
-    assert cli("doctor", "--tagger", "knn", "--json").json["needs"][0]["models"] == [
-        "facebook/dinov2-small"
-    ]
-    plan = (
-        "--data",
-        sample,
-        "--tagger",
-        "cnn:backbone=test_resnet,weights=required,freeze=true,epochs=1",
-    )
-    listed = cli("doctor", *plan, "--json").json
-    assert listed["needs"] == [
-        {"stage": "cnn", "models": ["test_resnet"], "ready": False, "problem": None}
-    ]
-    assert (listed["machine"]["disk"] > 0, fetched) == (True, [])
-    assert "ready" in cli("doctor", *plan, "--download").out
-    assert cli("run", "build", *plan).code == 0
-    assert fetched == ["test_resnet"]
-    refused = cli("doctor", "--tagger", "cnn:backbone=test_vit,image_size=160", "--download")
-    assert (refused.code, "could not be fetched" in refused.out) == (1, True)
-    assert cli("doctor", "--download").code == 2
