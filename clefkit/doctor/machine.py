@@ -3,6 +3,8 @@
 import os
 import platform
 import shutil
+import subprocess
+import sys
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, distribution, version
 from importlib.util import find_spec
@@ -14,7 +16,6 @@ from rich.filesize import decimal
 
 from clefkit.distributed.launch import usable_cores
 from clefkit.doctor.devices import DeviceCheck
-from clefkit.errors import brief_cause
 from clefkit.nn.device import unusable_gpu
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -83,16 +84,21 @@ def _peft_beside_torchao() -> str | None:
     """Before 0.22, peft raises at its first adapter beside an old torchao, such as Colab's."""
     if not (find_spec("peft") and find_spec("torchao")):
         return None
-    try:
-        from peft.import_utils import is_torchao_available
-
-        is_torchao_available()
-    except Exception as error:  # Importing peft also imports torchao, which may not suit torch.
-        return (
-            f"finetune=lora would fail, as peft cannot be used beside the installed torchao "
-            f"({brief_cause(error)}). Upgrade peft, or uninstall torchao: clefkit does not use it."
-        )
-    return None
+    # Importing peft can print warnings and ask the hub for kernels, so another process does it.
+    trial = subprocess.run(
+        [sys.executable, "-c", "import peft.import_utils as peft; peft.is_torchao_available()"],
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if not trial.returncode:
+        return None
+    cause = trial.stderr.strip().rpartition("\n")[2] or f"exit code {trial.returncode}"
+    return (
+        f"finetune=lora would fail, as peft cannot be used beside the installed torchao ({cause}). "
+        "Upgrade peft, or uninstall torchao: clefkit does not use it."
+    )
 
 
 def _extras() -> dict[str, bool]:

@@ -7,7 +7,7 @@ import torch
 
 import clefkit
 from clefkit.api import UnavailableError
-from clefkit.doctor import devices, machine
+from clefkit.doctor import devices
 from clefkit.nn import best_device
 from clefkit.nn.device import unusable_gpu
 from support import write
@@ -122,12 +122,16 @@ def test_a_containers_limit_counts_as_the_ram(monkeypatch):
     assert clefkit.diagnose().machine.device_checks[0].memory == 1_000_000
 
 
-def test_a_peft_that_refuses_the_installed_torchao_is_explained(monkeypatch):
-    checks = pytest.importorskip("peft.import_utils")
-    monkeypatch.setattr(machine, "find_spec", lambda name: True)
-    monkeypatch.setattr(checks, "is_torchao_available", lambda: False)  # As 0.22 answers.
-    assert not any("torchao" in problem for problem in clefkit.diagnose().machine.problems)
-    refusal = ImportError("Found an incompatible version of torchao. Found version 0.10.0")
-    monkeypatch.setattr(checks, "is_torchao_available", raising(refusal))
-    remedy = "Found version 0.10.0). Upgrade peft, or uninstall torchao"
-    assert any(remedy in problem for problem in clefkit.diagnose().machine.problems)
+@pytest.mark.parametrize(("answer", "explained"), [("raise ImportError", True), ("print", False)])
+def test_a_peft_that_refuses_the_installed_torchao_is_explained(
+    monkeypatch, tmp_path, answer, explained
+):
+    """peft 0.21 raises this message, and 0.22 only warns."""
+    write("site/torchao/__init__.py", "")
+    write("site/peft/__init__.py", "")
+    write("site/peft/import_utils.py", f"def is_torchao_available(): {answer}('Found 0.10.0')")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    problems = " ".join(clefkit.diagnose().machine.problems)
+    assert ("torchao" in problems) == explained
+    assert ("Found 0.10.0). Upgrade peft, or uninstall torchao" in problems) == explained
