@@ -21,10 +21,12 @@ def map_in_batches(
     size: int,
     *,
     grow: bool = True,
+    limit: int | None = None,
 ) -> Iterator[R]:
     """Yield `work(batch)`'s results, one for each item, in order.
 
-    The first batch has `size` items. With `grow`, on CUDA, each batch's peak memory sizes the next.
+    The first batch has `size` items. With `grow`, on CUDA, each batch's peak memory sizes the next,
+    up to `limit`. Give one where preparing a batch takes much of the host's memory.
     A batch that runs out of memory is tried again in halves, so `work` must be safe to repeat.
     """
     grow = grow and best_device().type == "cuda"
@@ -38,7 +40,7 @@ def map_in_batches(
             size, grow = len(batch) // 2, False
             continue
         if grow:
-            size = _next_size(len(batch))
+            size = min(_next_size(len(batch)), limit or len(items))
         start += len(batch)
         yield from results
 

@@ -12,6 +12,7 @@ VISION = {**SHAPE, "num_hidden_layers": 1, "image_size": 32, "patch_size": 16}
 TEXT = {**SHAPE, "num_hidden_layers": 2, "num_key_value_heads": 2, "initializer_range": 0.1}
 SQUARE = {"height": 32, "width": 32}
 SMALL_GEMMA = {**TEXT, "head_dim": 16}
+QWEN_VISION = {"depth": 2, "intermediate_size": 64, "out_hidden_size": 32}
 
 
 def write_vlm(family, folder):
@@ -70,24 +71,38 @@ def _smolvlm():
     )
 
 
-def _qwen():
+def _qwen_of(processor_class, config_class, vision, text=TEXT):
     special = {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
     special |= {"image": "<|image_pad|>", "video": "<|video_pad|>"}
     tokenizer = _tokenizer("<|im_start|>", "<|im_end|>", *special.values())
     image = "<|vision_start|><|image_pad|><|vision_end|>"
-    processor = hf.Qwen2VLProcessor(
+    processor = processor_class(
         hf.Qwen2VLImageProcessor(patch_size=8, min_pixels=256, max_pixels=80 * 80),
         tokenizer,
         hf.Qwen2VLVideoProcessor(),
         chat_template=_template("", "<|im_start|>ROLE\n", image, "<|im_end|>"),
     )
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
-    vision = {"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2, "patch_size": 8}
-    return processor, hf.Qwen2VLConfig(
-        vision_config=vision,
-        text_config={**_text(tokenizer), "rope_parameters": rope},
+    return processor, config_class(
+        vision_config={"hidden_size": 32, "num_heads": 2, "patch_size": 8, **vision},
+        text_config={**_text(tokenizer, text), "rope_parameters": rope},
         **{f"{key}_token_id": tokenizer.convert_tokens_to_ids(one) for key, one in special.items()},
     )
+
+
+def _qwen():
+    return _qwen_of(hf.Qwen2VLProcessor, hf.Qwen2VLConfig, {"depth": 1, "embed_dim": 32})
+
+
+def _qwen2_5():
+    windows = {"window_size": 32, "fullatt_block_indexes": [1]}
+    return _qwen_of(hf.Qwen2_5_VLProcessor, hf.Qwen2_5_VLConfig, QWEN_VISION | windows)
+
+
+def _qwen3():
+    # DeepStack: the encoder's first layer also feeds the language model's first layer.
+    vision = QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+    return _qwen_of(hf.Qwen3VLProcessor, hf.Qwen3VLConfig, vision, TEXT | {"head_dim": 16})
 
 
 def _gemma():
@@ -179,6 +194,8 @@ def _instructblip():
 FAMILIES = {
     "smolvlm": _smolvlm,
     "qwen": _qwen,
+    "qwen2.5": _qwen2_5,
+    "qwen3": _qwen3,
     "gemma": _gemma,
     "paligemma": _paligemma,
     "blip": _blip,

@@ -3,7 +3,10 @@
 from functools import cache
 from itertools import count
 
+import torch
+
 from clefkit.api import TrainingData
+from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
 from clefkit_plugins.captioners.vlm import files
 from clefkit_plugins.captioners.vlm.plugin import Vlm
@@ -24,9 +27,9 @@ class VlmHarness:
         self.pictures = [image.open() for image in self.data.tune]
         self.checkpoint = cache(lambda family: write_vlm(family, root / family))
 
-    def model_and_processor(self, family):
+    def model_and_processor(self, family, dtype=torch.float32, quantize="none"):
         folder = self.checkpoint(family)
-        return files.load_model(folder), files.load_processor(folder)
+        return files.load_model(folder, dtype, quantize), files.load_processor(folder)
 
     def plugin(self, family, **options):
         training = TRAINING if "finetune" in options else {}
@@ -37,13 +40,16 @@ class VlmHarness:
             plugin.prepare(step)
             plugin.fit(data or self.data, folder, step)
 
-        return self.cache.run("test", {"step": key or next(self.steps)}, work)
+        depends = Dependencies(precision=plugin.precision)
+        return self.cache.run("test", {"step": key or next(self.steps)}, work, depends)
 
-    def collect(self, work):
+    def collect(self, work, precision=None):
         """Call `work` with the context of a new step, and list what it yields."""
         found = []
-        self.cache.run("test", {"step": next(self.steps)}, lambda _, step: found.extend(work(step)))
+        key, depends = {"step": next(self.steps)}, Dependencies(precision=precision)
+        self.cache.run("test", key, lambda _, step: found.extend(work(step)), depends)
         return found
 
     def caption(self, plugin, folder, images=None):
-        return self.collect(lambda step: plugin.caption(images or self.data.tune, folder, step))
+        images = images or self.data.tune
+        return self.collect(lambda step: plugin.caption(images, folder, step), plugin.precision)

@@ -1,4 +1,4 @@
-"""`vlm`, on tiny models of seven families and images that are told apart by colour."""
+"""`vlm`, on tiny models of nine families and images that are told apart by colour."""
 
 import json
 import shutil
@@ -18,12 +18,12 @@ from clefkit.nn.training import loop
 from clefkit.pipeline.stored_run import StoredRun
 from clefkit_plugins.captioners.vlm import files
 from clefkit_plugins.captioners.vlm import plugin as vlm
+from clefkit_plugins.captioners.vlm.adapters import add_adapters
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
 from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.plugin import Vlm
 from clefkit_plugins.captioners.vlm.prompt_format import IGNORED, PromptFormat
 from clefkit_plugins.captioners.vlm.prompts import build_prompts
-from clefkit_plugins.captioners.vlm.training import add_adapters
 from clefkit_plugins.generation.options import DecodingOptions
 from support import build, rows
 from support.tiny_text_models import write_text_model
@@ -82,7 +82,36 @@ def test_the_search_scores_a_caption_as_training_does(harness, family, decoding)
         assert row[kept, targets[kept]].sum().item() == pytest.approx(hypothesis.score, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ["smolvlm", "qwen", "gemma"])
+@pytest.mark.parametrize("family", ["smolvlm", "qwen", "qwen2.5", "qwen3", "gemma", "paligemma"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_the_search_finds_the_captions_that_transformers_does(harness, family, beams):
+    """No caption ends early here, as the two treat a beam that has ended differently."""
+    model, processor = harness.model_and_processor(family)
+    generator, length = VlmGenerator(model, processor), 5
+    prompts, vocabulary = prompts_for(generator.format), generator.format.vocabulary_info()
+    inputs = generator.format.generation_inputs(harness.pictures, prompts, length)
+    start, size = inputs["input_ids"].shape[1], generator.format.vocab_size
+
+    def follow_clefkits_rules(tokens, scores):
+        kept = scores[:, :size].log_softmax(1).masked_fill(vocabulary.banned, -torch.inf)
+        if tokens.shape[1] == start + length - 1:
+            wordless = ~vocabulary.is_word[tokens[:, start:]].any(1, keepdim=True)
+            kept.masked_fill_(wordless & ~vocabulary.is_word, -torch.inf)
+        return torch.cat([kept, torch.full_like(scores[:, size:], -torch.inf)], dim=1)
+
+    expected = model.generate(
+        **{key: value.to(model.device) for key, value in inputs.items()},
+        num_beams=beams,
+        num_return_sequences=beams,
+        max_new_tokens=length,
+        logits_processor=[follow_clefkits_rules],
+    )
+    options = DecodingOptions(beams=beams, min_tokens=length, max_tokens=length)
+    found = generator.generate(harness.pictures, prompts, options)
+    assert [one.tokens for own in found for one in own] == expected[:, start:].tolist()
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "qwen", "qwen2.5", "qwen3", "gemma"])
 def test_a_training_example_is_the_chat_template_with_loss_on_the_caption_and_its_end(
     harness, family
 ):
@@ -167,19 +196,6 @@ def test_lora_checkpoints_only_its_adapters_resumes_exactly_and_links_the_base(
     assert (first / "model/model.safetensors").samefile(second / "model/model.safetensors")
 
 
-@pytest.mark.parametrize("family", ["qwen", "blip"])
-def test_adapters_train_and_write_on_a_base_in_bfloat16(harness, family, monkeypatch):
-    monkeypatch.setattr(files, "_frozen_dtype", lambda: torch.bfloat16)
-    plugin = harness.plugin(family, finetune="lora", epochs=2)
-    step = harness.fit(plugin)
-    first, second = (epoch["tune_loss"] for epoch in step.facts["history"])
-    assert second < first
-    model = files.load_model(step.folder / "model", adapter=step.folder / "adapter")
-    types = {("lora_" in name, weight.dtype) for name, weight in model.named_parameters()}
-    assert types == {(True, torch.float32), (False, torch.bfloat16)}
-    assert all(caption for (caption,) in harness.caption(plugin, step.folder))
-
-
 def test_recompute_runs_the_layers_again_in_the_backward_pass(harness):
     def passes(**options):
         kinds = []
@@ -240,9 +256,9 @@ def test_a_run_gives_concept_names_and_cross_fitted_ones_for_training(harness, s
 
 
 def test_a_model_that_would_see_the_caption_in_advance_is_refused(harness, monkeypatch):
-    values = PromptFormat._reply_values
+    values = PromptFormat.reply_values
     monkeypatch.setattr(
-        PromptFormat, "_reply_values", lambda self: values(self) | {"token_type_ids": 0}
+        PromptFormat, "reply_values", lambda self: values(self) | {"token_type_ids": 0}
     )
     with pytest.raises(ClefkitError, match="sees the caption in advance"):
         harness.fit(harness.plugin("paligemma", finetune="whole"))

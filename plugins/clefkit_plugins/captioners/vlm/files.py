@@ -18,6 +18,7 @@ from clefkit.nn import (
     quiet_transformers,
     refuse_missing,
 )
+from clefkit_plugins.captioners.vlm.quantization import forbid_cpu_repacking, quantization_config
 
 MODEL, ADAPTER, SPELLING = "model", "adapter", "spelling"
 """The subfolders of a fitted folder."""
@@ -26,7 +27,10 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_tok
 
 
 def download(name: str, weights: Weights, folder: Path, context: Context) -> None:
-    """Write a model and its processor into a folder, in the checkpoint's own dtype."""
+    """Write a model and its processor into a folder, in the checkpoint's own dtype.
+
+    In that dtype the weights stay mapped from their files, and take no memory of the host or GPU.
+    """
     source = str(weights) if isinstance(weights, Path) else name
     with quiet_transformers(), torch.random.fork_rng(devices=[]):
         with fetching_description(source):
@@ -53,7 +57,7 @@ def save(model: Any, processor: Any, folder: Path) -> None:
 
 
 def load_processor(folder: Path, *, tiles: bool = False) -> Any:
-    with _reading(folder):
+    with reading(folder):
         processor = _read_processor(str(folder))
     if hasattr(processor.image_processor, "do_image_splitting"):
         processor.image_processor.do_image_splitting = tiles
@@ -62,35 +66,27 @@ def load_processor(folder: Path, *, tiles: bool = False) -> Any:
     return processor
 
 
-def load_model(folder: Path, *, to_train: bool = False, adapter: Path | None = None) -> Any:
-    dtype = torch.float32 if to_train else _frozen_dtype()
-    with _reading(folder):
-        model = _read_model(str(folder), dtype, use_safetensors=True)
-    if adapter is None:
-        return model
-    from peft import PeftModel
-
-    with _reading(adapter):
-        # If a file is missing, peft treats the path as the name of a model on the hub.
-        for name in ("adapter_config.json", "adapter_model.safetensors"):
-            (adapter / name).stat()
-        adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    # Merging into bfloat16 would round much of a small change away.
-    return adapted.merge_and_unload() if dtype == torch.float32 else adapted.get_base_model()
-
-
-def _frozen_dtype() -> torch.dtype:
-    """Frozen weights take half the memory in bfloat16, so use it where the GPU supports it."""
-    if best_device().type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.bfloat16
-    return torch.float32
+def load_model(folder: Path, dtype: torch.dtype, quantize: str = "none") -> Any:
+    """Load onto the device. Each tensor is converted on its way, so the host holds no copy."""
+    with reading(folder):
+        options: dict[str, Any] = {"device_map": {"": best_device()}, "use_safetensors": True}
+        if quantize != "none":
+            options["quantization_config"] = quantization_config(folder, quantize, dtype)
+        model = _read_model(str(folder), dtype, **options)
+    forbid_cpu_repacking(model)
+    return model
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def reading(folder: Path) -> Iterator[None]:
     try:
         with quiet_transformers():
             yield
+    except torch.OutOfMemoryError as error:
+        raise ClefkitError(
+            "The model's weights do not fit in the GPU's memory. Use quantize=4bit, which goes "
+            "with finetune=none or lora, or choose a smaller model."
+        ) from error
     except Exception as error:  # Four libraries read these files, each with its own errors.
         raise ClefkitError(f"The model in {folder} cannot be read: {brief_cause(error)}") from error
 

@@ -1,12 +1,14 @@
 """The loss with which a vision-language model is fine-tuned."""
 
 from inspect import signature
+from itertools import chain
 from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import BatchFeature
 
+from clefkit_plugins.captioners.vlm.layers import image_encoders
 from clefkit_plugins.captioners.vlm.prompt_format import IGNORED
 
 
@@ -47,13 +49,13 @@ class ReplyLoss(nn.Module):
         return total / (len(targets) * self._mean_tokens)
 
 
-def image_encoders(model: Any) -> list[nn.Module]:
-    encoder = model.get_encoder(modality="image")
-    return [] if encoder is model else [encoder]
-
-
 def _omit_frozen(loss: ReplyLoss, state: dict[str, Tensor], *_: Any) -> None:
-    for name in loss._frozen:
+    tensors = chain(
+        loss.named_parameters(remove_duplicate=False), loss.named_buffers(remove_duplicate=False)
+    )
+    kept = {name for name, _ in tensors} - loss._frozen
+    # This also omits the scales of quantised weights, which are neither parameters nor buffers.
+    for name in state.keys() - kept:
         del state[name]
 
 

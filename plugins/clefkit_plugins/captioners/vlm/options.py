@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from clefkit.api import Affects, BackboneOptions, Captioner, FinishedRun, TrainingOptions, Weights
 from clefkit_plugins.generation.options import DMMCS_WEIGHT, DecodingOptions
@@ -16,6 +16,10 @@ class VlmOptions(DecodingOptions, TrainingOptions, Captioner):
     """Pretrained weights: `required`, `optional` (else random), `none`, or a local folder."""
     finetune: Literal["none", "lora", "whole"] = "none"
     """`none` only prompts; `lora` trains adapters outside the image encoder; `whole` trains all."""
+    quantize: Literal["none", "4bit", "8bit"] = Field(
+        default="none", exclude_if=lambda quantize: quantize == "none"
+    )
+    """Hold the frozen linear layers in this many bits, but not the image encoder or the LM head."""
     lora_rank: int = Field(default=16, ge=1)
     """The rank of each LoRA adapter."""
     train_tokens: int = Field(default=80, ge=1)
@@ -49,14 +53,18 @@ class VlmOptions(DecodingOptions, TrainingOptions, Captioner):
         default=DMMCS_WEIGHT, ge=0, lt=1, exclude_if=lambda weight: weight == DMMCS_WEIGHT
     )
     """The share of the guidance by `guide` in a caption's score."""
-    predict_batch: Annotated[int, Affects.NOTHING] = Field(default=8, ge=1)
-    """The batch size in prediction, in images."""
+    predict_batch: Annotated[Literal["auto"] | PositiveInt, Affects.NOTHING] = "auto"
+    """The most images in a batch in prediction; `auto` starts at 8, and grows to fill a GPU."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         self._check_candidates(self.candidates)
         if self.guide is not None and self.samples:
             raise ValueError("guide steers the search, so it cannot go with top_k or top_p")
+        if self.quantize != "none" and self.finetune == "whole":
+            raise ValueError(
+                "finetune=whole cannot train quantised weights: use finetune=lora"
+            )
         needs = [
             (("epochs", "lr", "train_tokens"), self.finetune != "none", "finetune=lora or whole"),
             (("lora_rank",), self.finetune == "lora", "finetune=lora"),

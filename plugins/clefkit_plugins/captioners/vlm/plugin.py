@@ -40,8 +40,7 @@ class Vlm(VlmOptions):
             concept_names(self.concepts, context)
         if self.guide is not None:
             concept_names(self.guide, context, option="guide")
-        if self.finetune == "lora":
-            _require_peft()
+        _require_extras(self)
         from clefkit_plugins.captioners.vlm import training
 
         training.prepare(self, context)
@@ -54,13 +53,17 @@ class Vlm(VlmOptions):
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> Iterable[list[str]]:
-        if self.finetune == "lora":
-            _require_peft()
+        _require_extras(self)
         from clefkit_plugins.captioners.vlm import decoding
 
         return decoding.caption(self, images, folder, context)
 
 
-def _require_peft() -> None:
-    if find_spec("peft") is None:
+def _require_extras(options: VlmOptions) -> None:
+    if options.finetune == "lora" and find_spec("peft") is None:
         raise UnavailableError("finetune=lora needs peft, clefkit's extra `lora`: pip install peft")
+    if options.quantize != "none" and find_spec("bitsandbytes") is None:
+        raise UnavailableError(
+            f"quantize={options.quantize} needs bitsandbytes, clefkit's extra `quantize`: "
+            "pip install bitsandbytes"
+        )

@@ -73,7 +73,7 @@ class PromptFormat:
         inputs = self._process(images, prompts, max_reply, "right" if self._is_seq2seq else "left")
         # Drop a trailing [SEP]. BLIP's `generate` does so itself.
         if self._ends_in_sep(inputs["input_ids"][0]) and self._config.model_type != "blip":
-            inputs |= {key: inputs[key][:, :-1] for key in self._reply_values() if key in inputs}
+            inputs |= {key: inputs[key][:, :-1] for key in self.reply_values() if key in inputs}
         return inputs
 
     def training_inputs(
@@ -93,7 +93,7 @@ class PromptFormat:
         masks = inputs["attention_mask"].bool()
         rows = [row[mask] for row, mask in zip(inputs["input_ids"], masks, strict=True)]
         lengths = [len(row) - self._ends_in_sep(row) for row in rows]
-        for key, fill in self._reply_values().items():
+        for key, fill in self.reply_values().items():
             if key in inputs:
                 joined = [
                     torch.cat([row[mask][:length], _filled(answer[:-1], fill).to(row.dtype)])
@@ -111,7 +111,7 @@ class PromptFormat:
         ]
         return inputs | {"targets": _padded(targets, IGNORED)}
 
-    def _reply_values(self) -> dict[str, int | None]:
+    def reply_values(self) -> dict[str, int | None]:
         """Return each per-token input's value within a reply. None means the reply's tokens."""
         return {
             "input_ids": None,

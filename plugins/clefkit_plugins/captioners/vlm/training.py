@@ -6,23 +6,26 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from PIL import Image
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
-from clefkit.api import ClefkitError, Context, Example, TrainingData, UsageError, brief_cause
-from clefkit.nn import Batches, best_device, fetch_encoder, link_folder, quiet_transformers, train
+from clefkit.api import ClefkitError, Context, Example, TrainingData, UsageError
+from clefkit.nn import (
+    Batches,
+    choose_precision,
+    fetch_encoder,
+    link_folder,
+    quiet_transformers,
+    train,
+)
 from clefkit_plugins.captioners.vlm import files
-from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
-from clefkit_plugins.captioners.vlm.loss import ReplyLoss, image_encoders
+from clefkit_plugins.captioners.vlm.adapters import add_adapters
+from clefkit_plugins.captioners.vlm.checks import check_causal, check_generates
+from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
 from clefkit_plugins.captioners.vlm.prompts import build_prompts, open_images, store_hints
 from clefkit_plugins.generation.dmmcs import store_captions
-from clefkit_plugins.generation.options import DecodingOptions
 from clefkit_plugins.text.tokenization import CaptionTokenizer
-
-_LORA_DROPOUT = 0.05
-_BLANK_SIZE = (64, 64)
 
 
 def prepare(options: VlmOptions, context: Context) -> None:
@@ -42,8 +45,15 @@ def fit(options: VlmOptions, data: TrainingData, folder: Path, context: Context)
     store_captions(captioned, captions, folder)
     if options.finetune != "whole" and _is_main_process():
         link_folder(base, folder / files.MODEL)
+    dtype = choose_precision("model", base, context)
+    model = files.load_model(base, dtype, options.quantize)
+    check_generates(model, processor)
+    if options.finetune == "whole" and dtype != torch.float32:
+        # Small steps would be rounded away in 16 bits: `train` autocasts float32 weights instead.
+        del model
+        model = files.load_model(base, torch.float32)
     if options.finetune != "none":
-        _finetune(options, base, processor, data, folder, context)
+        _finetune(options, model, processor, data, folder, context)
     elif processor.chat_template is None and (options.neighbours or options.concepts is not None):
         context.warn(
             "This is not a chat model, so it will continue the hints in its prompt rather than "
@@ -58,41 +68,30 @@ def _fetch(options: VlmOptions, context: Context) -> Path:
 
     def fetch(folder: Path, step: Context) -> None:
         files.download(name, weights, folder, step)
-        model, processor = files.load_model(folder), files.load_processor(folder)
-        blank, trial = Image.new("RGB", _BLANK_SIZE), DecodingOptions(beams=2, max_tokens=2)
-        try:
-            VlmGenerator(model, processor).generate([blank], ["?"], trial)
-        except Exception as error:  # Each model family fails with errors of its own.
-            raise ClefkitError(
-                f"vlm cannot write captions with this {model.config.model_type} model: "
-                f"{brief_cause(error)}"
-            ) from error
 
     return context.shared("vlm", {"name": name, "weights": weights}, fetch)
 
 
 def _finetune(
     options: VlmOptions,
-    base: Path,
+    model: Any,
     processor: Any,
     data: TrainingData,
     folder: Path,
     context: Context,
 ) -> None:
-    model = files.load_model(base, to_train=options.finetune == "whole")
     prompt_format = PromptFormat(processor, model)
     train_set = VlmDataset(options, prompt_format, data.train, "train", folder, context)
     tune_set = VlmDataset(options, prompt_format, data.tune, "tune", folder, context)
     torch.manual_seed(options.seed)
     adapted = add_adapters(model, options.lora_rank) if options.finetune == "lora" else None
     if options.recompute:
-        # transformers 5 has renamed this method.
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+        _enable_checkpointing(model)
     loss = ReplyLoss(model, fmean(map(len, train_set.replies)))
     with quiet_transformers():
         train_set.check_longest()
         tune_set.check_longest()
-        _check_causal(loss, prompt_format)
+        check_causal(loss, prompt_format)
         batches, tune = train_set.batches(), tune_set.batches()
         train(loss, train=batches, tune=tune, options=options, seed=options.seed, context=context)
     if adapted is not None:
@@ -101,21 +100,15 @@ def _finetune(
         files.save(model, processor, folder / files.MODEL)
 
 
-def add_adapters(model: Any, rank: int) -> Any:
-    """Freeze a model, and add LoRA to its linear layers outside the image encoder and LM head."""
-    from peft import LoraConfig, get_peft_model
-
-    frozen = {layer for part in image_encoders(model) for layer in part.modules()}
-    vocab = model.config.get_text_config(decoder=True).vocab_size
-    targets = [
-        name
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and layer not in frozen and layer.out_features != vocab
-    ]
-    config = LoraConfig(
-        r=rank, lora_alpha=2 * rank, lora_dropout=_LORA_DROPOUT, target_modules=targets
-    )
-    return get_peft_model(model, config)
+def _enable_checkpointing(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise UsageError(f"This {model.config.model_type} model cannot take recompute=true.")
+    # transformers 5 has renamed this method.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    # The reentrant kind fails under DistributedDataParallel, and needs gradients on its inputs.
+    enable({"use_reentrant": False})
+    # `enable` turns those on anyway, and a frozen image encoder would then keep its activations.
+    model.disable_input_require_grads()
 
 
 def _is_main_process() -> bool:
@@ -171,23 +164,3 @@ class VlmDataset:
             [self._prompts[at] for at in positions],
             [self.replies[at] for at in positions],
         )
-
-
-@torch.no_grad()
-def _check_causal(loss: ReplyLoss, prompt_format: PromptFormat) -> None:
-    """A model that sees later tokens would learn to copy them, with a falling loss and no error."""
-    blank = Image.new("RGB", _BLANK_SIZE)
-    words, kind = prompt_format.encode("a b")[0], loss.model.config.model_type
-    replies = [[word] * 4 + [prompt_format.end] for word in (words[0], words[-1])]
-    loss.to(best_device()).eval()
-    try:
-        first, second = (
-            loss.logits(**prompt_format.training_inputs([blank], ["?"], [reply]))[0, 0]
-            for reply in replies
-        )
-    except (RuntimeError, ValueError, TypeError, IndexError, KeyError) as error:
-        raise ClefkitError(f"vlm cannot train this {kind} model: {brief_cause(error)}") from error
-    # In a mixture of experts, the routing of later tokens changes the rounding a little.
-    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps) * first.abs().max()
-    if (first - second).abs().max() > tolerance:
-        raise ClefkitError(f"vlm cannot train this {kind} model: it sees the caption in advance.")
