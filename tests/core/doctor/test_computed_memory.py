@@ -22,6 +22,7 @@ from support.tagging import in_step
 from support.tiny_text_models import write_text_model
 from support.tiny_vlms import write_vlm
 
+RECIPES = REPOSITORY / "plugins/clefkit_plugins/recipes"
 TINY = "backbone=test_resnet,weights=none,image_size=32"
 
 
@@ -52,7 +53,10 @@ def test_the_count_is_the_published_one(name, published):
     ("recipe", "part"),
     [
         ({"taggers": [f"cnn:{TINY},freeze_layers=9"]}, "backbone."),
-        ({"captioners": [f"encoder-decoder:{TINY},decoder_weights=gpt2"]}, r".*(backbone|\.model)"),
+        (
+            {"captioners": [f"encoder-decoder:{TINY},decoder_weights=gpt2,freeze=false"]},
+            r".*(backbone|\.model)",
+        ),
         ({"captioners": ["constant"], "post": ["denoiser:weights=t5,drafts=in-sample"]}, ""),
         ({"captioners": ["vlm:weights=smolvlm,finetune=whole"]}, ""),
         ({"captioners": ["vlm:weights=smolvlm,finetune=lora,precision=bf16,lora_rank=3"]}, ""),
@@ -127,7 +131,7 @@ def test_of_an_open_clip_model_only_the_image_tower_is_counted(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("name", registry.recipes())
+@pytest.mark.parametrize("name", sorted(file.stem for file in RECIPES.glob("*.toml")))
 def test_a_recipe_states_its_computed_memory_and_so_does_the_manual(cli, monkeypatch, name):
     describe_cards(monkeypatch, "T4")
     found = clefkit.diagnose(clefkit.Recipe.load(name))

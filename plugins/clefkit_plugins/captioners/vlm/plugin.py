@@ -49,6 +49,7 @@ class Vlm(VlmOptions):
             auto_class="AutoModelForImageTextToText",
             trained=self.finetune == "whole",
             precision=self.precision,
+            quantize=self.quantize,
             lora_rank=self.lora_rank if self.finetune == "lora" else 0,
         )
         return [[loaded], *([LoadedModel(backbone)] for backbone in backbones)]
