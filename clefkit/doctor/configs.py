@@ -6,7 +6,7 @@ from tempfile import mkdtemp
 import httpx2
 from huggingface_hub import get_session, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from clefkit.errors import UnavailableError, brief_cause
 
