@@ -7,8 +7,8 @@ import torch
 
 from clefkit.api import Context
 from clefkit_plugins.captioners.vlm import files
+from clefkit_plugins.captioners.vlm.bitsandbytes_import import import_bitsandbytes
 from clefkit_plugins.captioners.vlm.layers import linear_layers
-from clefkit_plugins.captioners.vlm.quantization import import_bitsandbytes
 
 _DROPOUT = 0.05
 _MOST_ROUNDING_ERROR = 0.25

@@ -62,9 +62,7 @@ class VlmOptions(DecodingOptions, TrainingOptions, Captioner):
         if self.guide is not None and self.samples:
             raise ValueError("guide steers the search, so it cannot go with top_k or top_p")
         if self.quantize != "none" and self.finetune == "whole":
-            raise ValueError(
-                "finetune=whole cannot train quantised weights: use finetune=lora"
-            )
+            raise ValueError("finetune=whole cannot train quantised weights: use finetune=lora")
         needs = [
             (("epochs", "lr", "train_tokens"), self.finetune != "none", "finetune=lora or whole"),
             (("lora_rank",), self.finetune == "lora", "finetune=lora"),

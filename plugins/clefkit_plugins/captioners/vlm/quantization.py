@@ -1,34 +1,13 @@
 """Frozen weights in 4 or 8 bits, through bitsandbytes."""
 
-import logging
-import sys
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig
 
+from clefkit_plugins.captioners.vlm.bitsandbytes_import import import_bitsandbytes
 from clefkit_plugins.captioners.vlm.layers import linear_layers
-
-
-def import_bitsandbytes() -> None:
-    """Import it, if installed, before peft or transformers does, and keep it off the network.
-
-    On a CPU with bf16, its import would fetch a kernel from the hub and run it, even beside a GPU.
-    """
-    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
-        return
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # Importing it now fails.
-    try:
-        import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if kernels is not None:
-            sys.modules["kernels"] = kernels
 
 
 def quantization_config(folder: Path, quantize: str, dtype: torch.dtype) -> BitsAndBytesConfig:
