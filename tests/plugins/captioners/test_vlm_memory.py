@@ -237,8 +237,7 @@ def fitted(harness):
 
 def adapted(harness, adapter, *how):
     model, processor = harness.model_and_processor("smolvlm", *how)
-    (model,) = harness.collect(lambda step: [adapters.apply_adapters(model, adapter, step)])
-    return model, processor
+    return adapters.apply_adapters(model, adapter), processor
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *DTYPES.values()])
@@ -253,19 +252,11 @@ def test_adapters_are_merged_with_one_rounding(harness, fitted, dtype):
     assert torch.equal(model.get_submodule(name).weight.cpu(), expected)
 
 
-def test_adapters_that_merging_would_round_away_stay_unmerged(harness, fitted, tmp_path):
-    faint = shutil.copytree(fitted / "adapter", tmp_path / "faint")
-    file = faint / "adapter_model.safetensors"
-    save_file({name: tensor / 20 for name, tensor in load_file(file).items()}, file)
-    for adapter, how, reason in [
-        (faint, [torch.bfloat16], "rounding would change their update"),
-        (fitted / "adapter", [torch.float32, "4bit"], "the weights are quantised"),
-    ]:
-        model, processor = adapted(harness, adapter, *how)
-        assert reason in harness.cache.reporter.notes[-1]
-        types = {weight.dtype for name, weight in model.named_parameters() if "lora_" in name}
-        assert types == {torch.float32}
-    base, _ = harness.model_and_processor("smolvlm", *how)
+def test_adapters_on_quantised_weights_stay_unmerged_in_fp32(harness, fitted):
+    model, processor = adapted(harness, fitted / "adapter", torch.bfloat16, "4bit")
+    types = {weight.dtype for name, weight in model.named_parameters() if "lora_" in name}
+    assert types == {torch.float32}
+    base, _ = harness.model_and_processor("smolvlm", torch.bfloat16, "4bit")
     assert loss_on_an_image(harness, model, processor) < loss_on_an_image(harness, base, processor)
 
 
@@ -314,8 +305,6 @@ def test_the_parts_of_a_split_share_one_load_of_the_model(harness, sample, loads
     assert loads == [(torch.bfloat16, "none")]
 
 
-def test_decoding_advances_the_inputs_without_a_private_method(
-    harness, fitted, monkeypatch
-):
+def test_decoding_advances_the_inputs_without_a_private_method(harness, fitted, monkeypatch):
     monkeypatch.delattr(GenerationMixin, "_update_model_kwargs_for_generation", raising=False)
     assert len(harness.caption(harness.plugin("smolvlm", beams=2, **BRIEF), fitted)) == 3

@@ -3,16 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from clefkit.api import Context
 from clefkit_plugins.captioners.vlm import files
 from clefkit_plugins.captioners.vlm.bitsandbytes_import import import_bitsandbytes
 from clefkit_plugins.captioners.vlm.layers import linear_layers
 
 _DROPOUT = 0.05
-_MOST_ROUNDING_ERROR = 0.25
-"""The norm of the error that merging may add, as a share of the norm of the adapters' update."""
 
 
 def add_adapters(model: Any, rank: int) -> Any:
@@ -27,8 +22,8 @@ def add_adapters(model: Any, rank: int) -> Any:
     return get_peft_model(model, config)
 
 
-def apply_adapters(model: Any, folder: Path, context: Context) -> Any:
-    """Return the model with stored adapters: merged, unless rounding would undo the training."""
+def apply_adapters(model: Any, folder: Path) -> Any:
+    """Return the model with stored adapters: merged, unless its weights are quantised."""
     import_bitsandbytes()
     from peft import PeftModel
 
@@ -37,26 +32,10 @@ def apply_adapters(model: Any, folder: Path, context: Context) -> Any:
         for name in ("adapter_config.json", "adapter_model.safetensors"):
             (folder / name).stat()
         adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
-    if getattr(model, "is_quantized", False):
-        reason = "the weights are quantised"
-    elif (error := rounding_error(adapted)) > _MOST_ROUNDING_ERROR:
-        reason = f"rounding would change their update by {error:.0%}"
-    else:
-        return adapted.merge_and_unload()  # It adds in float32, and so rounds once.
-    context.note(f"  The adapters stay unmerged, which is slower, as {reason}.")
-    return adapted.get_base_model()
+    if is_quantised(model):
+        return adapted.get_base_model()  # Quantising the sum would round most of the update away.
+    return adapted.merge_and_unload()  # It adds in float32, and so rounds once.
 
 
-@torch.no_grad()
-def rounding_error(adapted: Any) -> float:
-    """Return the norm of the error that merging would add, over the norm of the update."""
-    from peft.tuners.lora import LoraLayer
-
-    error = size = 0.0
-    for layer in adapted.modules():
-        if isinstance(layer, LoraLayer) and layer.weight.dtype != torch.float32:
-            update = layer.get_delta_weight(adapted.active_adapter)
-            merged = layer.weight.float() + update
-            error += float((merged.to(layer.weight.dtype) - merged).square().sum())
-            size += float(update.square().sum())
-    return float((error / size) ** 0.5) if size else 0.0
+def is_quantised(model: Any) -> bool:
+    return bool(getattr(model, "is_quantized", False))

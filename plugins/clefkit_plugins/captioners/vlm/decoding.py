@@ -42,7 +42,7 @@ def caption(
     is_chat = processor.chat_template is not None
     prompts = build_prompts(options, images, folder, context, is_chat=is_chat)
     generator = context.load_once(
-        "vlm", lambda: VlmGenerator(_load_fitted(options, folder, dtype, context), processor)
+        "vlm", lambda: VlmGenerator(_load_fitted(options, folder, dtype), processor)
     )
     dmmcs, end = None, generator.format.end
     if (tagger := options.guide) is not None:
@@ -71,10 +71,10 @@ def _load_text(options: VlmOptions, folder: Path) -> tuple[Any, CaptionTokenizer
     return processor, CaptionTokenizer.load(folder / files.SPELLING)
 
 
-def _load_fitted(options: VlmOptions, folder: Path, dtype: torch.dtype, context: Context) -> Any:
+def _load_fitted(options: VlmOptions, folder: Path, dtype: torch.dtype) -> Any:
     model = files.load_model(folder / files.MODEL, dtype, options.quantize)
     if options.finetune == "lora":
-        return apply_adapters(model, folder / files.ADAPTER, context)
+        return apply_adapters(model, folder / files.ADAPTER)
     return model
 
 

@@ -18,7 +18,7 @@ from clefkit.nn import (
     train,
 )
 from clefkit_plugins.captioners.vlm import files
-from clefkit_plugins.captioners.vlm.adapters import add_adapters
+from clefkit_plugins.captioners.vlm.adapters import add_adapters, is_quantised
 from clefkit_plugins.captioners.vlm.checks import check_causal, check_generates
 from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.options import VlmOptions
@@ -96,6 +96,8 @@ def _finetune(
         train(loss, train=batches, tune=tune, options=options, seed=options.seed, context=context)
     if adapted is not None:
         adapted.save_pretrained(folder / files.ADAPTER, save_embedding_layers=False)
+        if is_quantised(model):
+            context.note("  Quantised weights keep their adapters unmerged, so decoding is slower.")
     elif _is_main_process():
         files.save(model, processor, folder / files.MODEL)
 
