@@ -1,5 +1,6 @@
 """Batches for prediction that grow to fill a GPU, and shrink when its memory runs out."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ R = TypeVar("R")
 
 # The rest is for fragmentation, and for a batch with longer captions than the last.
 _SHARE_OF_FREE_MEMORY = 0.7
+_FASTEST_GROWTH = 4
 
 
 def map_in_batches(
@@ -21,12 +23,16 @@ def map_in_batches(
     size: int,
     *,
     grow: bool = True,
+    limit: int = 1024,
 ) -> Iterator[R]:
     """Yield `work(batch)`'s results, one for each item, in order.
 
-    The first batch has `size` items. With `grow`, on CUDA, each batch's peak memory sizes the next.
+    The first batch has `size` items. With `grow`, on CUDA, each batch's peak memory sizes the next,
+    up to `limit`. Lower that where preparing a batch takes much of the host's memory.
     A batch that runs out of memory is tried again in halves, so `work` must be safe to repeat.
     """
+    if size < 1:
+        raise ValueError(f"A batch needs one item or more, and size is {size}.")
     grow = grow and best_device().type == "cuda"
     start = 0
     while start < len(items):
@@ -35,10 +41,13 @@ def map_in_batches(
             torch.cuda.reset_peak_memory_stats()
         results = _try(work, batch)
         if results is None:
+            gc.collect()  # Reference cycles may still hold the failed batch's tensors.
             size, grow = len(batch) // 2, False
             continue
+        if len(results) != len(batch):
+            raise ValueError(f"`work` gave {len(results):,} results for {len(batch):,} items.")
         if grow:
-            size = _next_size(len(batch))
+            size = max(size, min(_items_that_fit(len(batch)), _FASTEST_GROWTH * size, limit))
         start += len(batch)
         yield from results
 
@@ -58,8 +67,9 @@ def _try(work: Callable[[Sequence[T]], Sequence[R]], batch: Sequence[T]) -> Sequ
         return None
 
 
-def _next_size(last: int) -> int:
+def _items_that_fit(last_size: int) -> int:
     held = torch.cuda.memory_allocated()
-    per_item = max(1, torch.cuda.max_memory_allocated() - held) / last
+    per_item = max(1, torch.cuda.max_memory_allocated() - held) / last_size
+    # torch can also reuse the memory that it has reserved and that no tensor holds.
     free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - held
-    return max(last, min(4 * last, int(_SHARE_OF_FREE_MEMORY * free / per_item)))
+    return int(_SHARE_OF_FREE_MEMORY * free / per_item)

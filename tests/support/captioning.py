@@ -1,11 +1,25 @@
 """What the tests of the neural captioners share."""
 
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from clefkit.api import Example, FinishedRun, Predictions, TrainingData
+from clefkit.store.reuse import Dependencies
+from clefkit.store.steps import StepCache
+from support import Recorder
+
+
+def in_a_step(work, reporter=None, **depends):
+    """Return `work(context)`, run as a step in an empty cache."""
+    results = []
+    StepCache(Path(tempfile.mkdtemp(dir=".")).resolve(), reporter or Recorder()).run(
+        "test", {}, lambda _, context: results.append(work(context)), Dependencies(**depends)
+    )
+    return results[0]
 
 
 class ToyRun(FinishedRun):

@@ -6,7 +6,13 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from clefkit_plugins.generation.hypotheses import Hypotheses, Hypothesis, Step, VocabularyInfo
+from clefkit_plugins.generation.hypotheses import (
+    Hypotheses,
+    Hypothesis,
+    Step,
+    VocabularyInfo,
+    fetch_choices,
+)
 from clefkit_plugins.generation.options import DecodingOptions
 
 Guide: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -29,9 +35,8 @@ def beam_search(
     shortlist = min(max(options.beams, _GUIDED_SHORTLIST if guide else 1), len(vocabulary.banned))
     beams = Hypotheses([1] * batch_size, vocabulary, options)
     while len(beams.images):
-        log_probs, tokens = beams.next_log_probs(step).topk(shortlist)
-        parents = torch.arange(len(tokens)).repeat_interleave(shortlist)
-        log_probs, tokens = log_probs.flatten().cpu(), tokens.flatten().cpu()
+        log_probs, tokens = fetch_choices(*beams.next_log_probs(step).topk(shortlist))
+        parents = torch.arange(len(beams.images)).repeat_interleave(shortlist)
         images = beams.images[parents]
         guidance = torch.zeros(len(tokens))
         if guide:

@@ -63,6 +63,7 @@ class ConceptGuide:
         context: Context,
     ) -> None:
         self._weight = weight
+        self._device = lexicon.embeddings.device
         self._tokens = _unit_embeddings(lexicon)
 
         def build_table(target: Path, step: Context) -> None:
@@ -93,11 +94,17 @@ class ConceptGuide:
         weights = (rows >= 0) * self._weight / (1 - self._weight)
         weights = weights / (rows >= 0).sum(dim=1, keepdim=True).clamp(min=1)
         distinct, columns = rows.unique(return_inverse=True)
-        cosines, medians = self._tokens @ self._vectors[distinct].T, self._medians[rows]
+        with torch.autocast("cpu", enabled=False):
+            cosines = self._tokens @ self._vectors[distinct].T
+        # A GPU's batches are large, and the CPU would be slower at this than the GPU at the model.
+        cosines, columns, weights, medians = (
+            one.to(self._device) for one in (cosines, columns, weights, self._medians[rows])
+        )
 
         def guide(images: Tensor, captions: Tensor) -> Tensor:
+            images, captions = images.to(self._device), captions.to(self._device)
             similarity = cosines[captions[:, :, None], columns[images, None]].amax(dim=1)
-            return -(weights[images] * (similarity - medians[images]).square()).sum(dim=1)
+            return -(weights[images] * (similarity - medians[images]).square()).sum(dim=1).cpu()
 
         return guide
 

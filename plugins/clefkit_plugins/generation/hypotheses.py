@@ -8,6 +8,7 @@ from typing import NamedTuple, Self, TypeAlias
 import torch
 from torch import Tensor
 
+from clefkit.api import ClefkitError
 from clefkit_plugins.generation.options import DecodingOptions
 
 Step: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -44,6 +45,20 @@ class Hypothesis(NamedTuple):
     """Includes the end token, unless the caption was cut at `max_tokens`."""
 
 
+def fetch_choices(log_probs: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Copy the chosen tokens and their log-probabilities to the CPU, flat, in one transfer."""
+    # fp32 holds every integer up to 2**24, which is far above any vocabulary's size.
+    both = torch.stack([log_probs.flatten(), tokens.flatten().float()]).cpu()
+    # One logit of NaN or infinity makes its whole row NaN, and NaN is chosen before any number.
+    if both[0].isnan().any():
+        raise ClefkitError(
+            "The model's logits are not finite, so it cannot write a caption. Some models overflow "
+            "in fp16: set precision=bf16 or precision=fp32. If it already runs in one of those, "
+            "its weights are damaged or its training diverged."
+        )
+    return both[0], both[1].long()
+
+
 class Hypotheses:
     """A batch's captions: the unfinished as rows of one length, and the `finished` by image."""
 
@@ -52,6 +67,8 @@ class Hypotheses:
     ) -> None:
         self._vocabulary = vocabulary
         self._options = options
+        end = torch.tensor([vocabulary.end], device=vocabulary.banned.device)
+        self._banned_or_end = torch.cat([vocabulary.banned.nonzero()[:, 0], end])
         images = [image for image, rows in enumerate(rows_per_image) for _ in range(rows)]
         self.images = self.parents = torch.tensor(images)
         self.tokens = self.images.new_empty(len(images), 0)
@@ -59,26 +76,31 @@ class Hypotheses:
         self.finished: list[list[Hypothesis]] = [[] for _ in rows_per_image]
 
     def next_log_probs(self, step: Step) -> Tensor:
-        """Return each row's next-token log-probabilities, after the penalties and bans."""
+        """Return each row's next-token log-probabilities, after the penalties and bans.
+
+        Nothing here waits for the device, so it works on the step while the rest is queued.
+        """
         vocabulary, options = self._vocabulary, self._options
-        tokens = self.tokens.to(vocabulary.banned.device)
+        rows = torch.cat([self.parents[:, None], self.tokens], dim=1).to(vocabulary.banned.device)
+        parents, tokens = rows[:, 0].contiguous(), rows[:, 1:]
         length = tokens.shape[1]
         last = tokens[:, -1] if length else tokens.new_full([len(tokens)], vocabulary.start)
-        scores = step(self.parents.to(tokens.device), last).float().log_softmax(dim=1)
-        scores.scatter_(1, tokens, scores.gather(1, tokens) * options.repetition_penalty)
+        scores = step(parents, last).float().log_softmax(dim=1)
+        if options.repetition_penalty != 1:
+            scores.scatter_(1, tokens, scores.gather(1, tokens) * options.repetition_penalty)
         end_scores = scores[:, vocabulary.end].clone()
-        scores.masked_fill_(vocabulary.banned, -math.inf)
+        scores.index_fill_(1, self._banned_or_end, -math.inf)
         if 0 < (size := options.no_repeat_ngram) <= length:
             ngrams = tokens.unfold(1, size, 1)
             same_prefix = (ngrams[..., :-1] == tokens[:, None, length - size + 1 :]).all(dim=2)
-            scores[same_prefix.nonzero()[:, 0], ngrams[..., -1][same_prefix]] = -math.inf
-        wordless = ~vocabulary.is_word[tokens].any(dim=1)
+            # The other n-grams ban the end token again, which is settled below.
+            scores.scatter_(1, ngrams[..., -1].where(same_prefix, vocabulary.end), -math.inf)
+        has_word = vocabulary.is_word[tokens].any(dim=1)
         if length + 1 == options.max_tokens:
-            scores.masked_fill_(wordless[:, None] & ~vocabulary.is_word, -math.inf)
-        scores[:, vocabulary.end] = -math.inf
+            scores.masked_fill_(~(has_word[:, None] | vocabulary.is_word), -math.inf)
         all_banned = scores.amax(dim=1).isinf()
-        may_end = all_banned | (~wordless & (length >= options.min_tokens))
-        scores[:, vocabulary.end] = end_scores.masked_fill(~may_end, -math.inf)
+        may_end = all_banned | has_word if length >= options.min_tokens else all_banned
+        scores[:, vocabulary.end] = end_scores.where(may_end, -math.inf)
         return scores
 
     def scores(self, parents: Tensor, log_probs: Tensor) -> Tensor:
@@ -94,9 +116,9 @@ class Hypotheses:
         captions = torch.cat([self.tokens[parents], tokens[:, None]], dim=1)
         ended = (tokens == self._vocabulary.end) | (captions.shape[1] == self._options.max_tokens)
         scores = self.scores(parents, log_probs) + guidance
-        for row in ended.nonzero()[:, 0].tolist():
-            hypothesis = Hypothesis(float(scores[row]), captions[row].tolist())
-            self.finished[int(images[row])].append(hypothesis)
+        done = (values[ended].tolist() for values in (images, scores, captions))
+        for image, score, caption in zip(*done, strict=True):
+            self.finished[image].append(Hypothesis(score, caption))
         self.images, self.parents = images[~ended], parents[~ended]
         self.tokens, self.totals = captions[~ended], totals[~ended]
 

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from clefkit.api import ImageFile
-from clefkit_plugins.generation.hypotheses import Hypotheses, Hypothesis, Step, VocabularyInfo
+from clefkit_plugins.generation.hypotheses import (
+    Hypotheses,
+    Hypothesis,
+    Step,
+    VocabularyInfo,
+    fetch_choices,
+)
 from clefkit_plugins.generation.options import DecodingOptions
 
 
@@ -26,8 +32,8 @@ def sample(
         uniform = [torch.rand(log_probs.shape[1], generator=rng, device=device) for rng in rngs]
         noise = -torch.stack(uniform).clamp(min=1e-20).log().neg().log()
         tokens = (_truncated(log_probs / options.temperature, options) + noise).argmax(dim=1)
-        chosen = log_probs.gather(1, tokens[:, None])[:, 0]
-        samples.extend(torch.arange(len(tokens)), tokens.cpu(), chosen.cpu())
+        chosen, tokens = fetch_choices(log_probs.gather(1, tokens[:, None]), tokens)
+        samples.extend(torch.arange(len(tokens)), tokens, chosen)
         rngs = [rngs[row] for row in samples.parents.tolist()]
     return samples.ranked()
 

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clefkit.api import Reporter, UsageError
+from clefkit.api import Context, Reporter, UsageError
+from clefkit.nn import autocast, choose_precision, map_in_batches
 from clefkit_plugins.generation.beam_search import beam_search
 from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
 from clefkit_plugins.generation.sampling import sample
 from clefkit_plugins.seq2seq.options import Seq2SeqOptions, Source
 from clefkit_plugins.text.models import TextModel
+from clefkit_plugins.text.stepper import Stepper
 
 TokenRows = Sequence[Sequence[int]]
 
 _FOLDER = "rewriter"
-_HYPOTHESES_PER_BATCH = 96
+_HYPOTHESES_PER_BATCH = 96  # On CUDA, batches grow from here.
 
 
 class Seq2Seq(nn.Module):
@@ -71,66 +73,55 @@ class Seq2Seq(nn.Module):
         """Return the log-probability of each target, given its source."""
         inputs, _ = self._pad([[*self._prompt, *target[:-1]] for target in targets])
         labels, mask = self._pad(targets)
-        output = self.model(**self._encode(sources), decoder_input_ids=inputs, use_cache=False)
+        memory, source_mask = self._encode(sources)
+        output = self.model(
+            encoder_outputs=(memory,),
+            attention_mask=source_mask,
+            decoder_input_ids=inputs,
+            use_cache=False,
+        )
         logits = output.logits[:, len(self._prompt) - 1 :].float()
         losses = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
         return -(losses.view_as(labels) * mask).sum(dim=1)
 
-    @torch.no_grad()
-    def generate(self, sources: Sequence[Source], reporter: Reporter) -> Iterator[str]:
+    def generate(self, sources: Sequence[Source], context: Context) -> Iterator[str]:
         """Yield a caption for each source. Equal sources, which are common, are decoded once."""
-        tokens = dict(zip(sources, self.tokenize(sources, reporter), strict=True))
-        distinct, options = list(tokens), self.options
-        batch_size = max(1, _HYPOTHESES_PER_BATCH // (1 if options.samples else options.beams))
-        captions: dict[Source, str] = {}
-        for source in sources:
-            if source not in captions:
-                batch = distinct[len(captions) : len(captions) + batch_size]
+        tokens = dict(zip(sources, self.tokenize(sources, context), strict=True))
+        options, dtype = self.options, choose_precision("model", self, context)
+
+        @torch.no_grad()
+        def decode(batch: Sequence[Source]) -> list[str]:
+            with autocast(dtype):
                 step = self.decoder_step([tokens[one] for one in batch])
                 if options.samples:
                     seeds = [[_sampling_seed(options.seed, one)] for one in batch]
                     hypotheses = sample(step, seeds, self._vocabulary, options)
                 else:
                     hypotheses = beam_search(step, len(batch), self._vocabulary, options)
-                texts = (self.tokenizer.decode(best.tokens) for best, *_ in hypotheses)
-                captions.update(zip(batch, texts, strict=True))
+            return [self.tokenizer.decode(best.tokens) for best, *_ in hypotheses]
+
+        size = max(1, _HYPOTHESES_PER_BATCH // (1 if options.samples else options.beams))
+        decoded = map_in_batches(decode, list(tokens), size)
+        captions: dict[Source, str] = {}
+        for source in sources:
+            if source not in captions:
+                captions[source] = next(decoded)
             yield captions[source]
 
     def decoder_step(self, sources: TokenRows) -> Step:
         """Encode the sources, and return a function that gives the next token's logits."""
-        encoded, cache = self._encode(sources), None
-        memory, mask = encoded["encoder_outputs"][0], encoded["attention_mask"]
-        keyword = self._text.cache_keyword
-
-        def step(parents: Tensor, tokens: Tensor) -> Tensor:
-            nonlocal memory, mask, cache
-            memory, mask = memory[parents], mask[parents]
-            if cache is None:
-                tokens = tokens.new_tensor(self._prompt).expand(len(tokens), -1)
-            else:
-                cache.reorder_cache(parents)
-            output = self.model(
-                encoder_outputs=(memory,),
-                attention_mask=mask,
-                decoder_input_ids=tokens.reshape(len(parents), -1),
-                use_cache=True,
-                **{keyword: cache},
-            )
-            cache = output[keyword]
-            logits: Tensor = output.logits[:, -1]
-            return logits
-
-        return step
+        return Stepper(self.model, *self._encode(sources), self._prompt)
 
     @cached_property
     def _vocabulary(self) -> VocabularyInfo:
         return self._text.vocabulary_info().to(self.model.device)
 
-    def _encode(self, sources: TokenRows) -> dict[str, Any]:
+    def _encode(self, sources: TokenRows) -> tuple[Tensor, Tensor]:
+        """Return the encoder's output, and its attention mask."""
         framed = [self.tokenizer.frame(source, self.options.source_tokens) for source in sources]
         tokens, mask = self._pad(framed)
         memory = self.model.get_encoder()(input_ids=tokens, attention_mask=mask).last_hidden_state
-        return {"encoder_outputs": (memory,), "attention_mask": mask}
+        return memory, mask
 
     def _pad(self, rows: TokenRows) -> tuple[Tensor, Tensor]:
         """Return the rows padded to one length, and their attention mask."""

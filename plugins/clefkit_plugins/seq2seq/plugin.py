@@ -34,4 +34,5 @@ class Seq2SeqPlugin(Seq2SeqOptions):
         from clefkit.nn import best_device
         from clefkit_plugins.seq2seq.model import Seq2Seq
 
-        return Seq2Seq.load(self, folder).to(best_device()).generate(sources, context)
+        model = context.load_once("model", lambda: Seq2Seq.load(self, folder).to(best_device()))
+        return model.generate(sources, context)

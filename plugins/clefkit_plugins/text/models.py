@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from inspect import signature
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +19,7 @@ from clefkit.nn import (
     refuse_missing,
 )
 from clefkit_plugins.generation.hypotheses import VocabularyInfo
+from clefkit_plugins.text.overflow import guard_against_overflow
 from clefkit_plugins.text.tokenization import CaptionTokenizer
 
 
@@ -36,6 +36,7 @@ class TextModel:
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
                 model_class = getattr(transformers, config.architectures[0])
                 model = _load(model_class, str(folder), config, use_safetensors=True)
+            guard_against_overflow(model)
             return cls(model, CaptionTokenizer.load(folder))
         except Exception as error:  # Three libraries read these files, each with its own errors.
             raise ClefkitError(
@@ -55,11 +56,6 @@ class TextModel:
             with quiet_transformers(), torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
                 self.model.resize_token_embeddings(len(self.tokenizer))
-
-    @property
-    def cache_keyword(self) -> str:
-        """The name of the model's key-value cache argument, which transformers 5 has renamed."""
-        return "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
 
     def vocabulary_info(self) -> VocabularyInfo:
         """Describe the vocabulary for beam search and sampling."""

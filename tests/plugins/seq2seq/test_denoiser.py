@@ -18,6 +18,7 @@ from clefkit_plugins.seq2seq.model import Seq2Seq
 from clefkit_plugins.seq2seq.options import Source
 from clefkit_plugins.text.models import TextModel, fetch_text_model
 from support import Recorder, rows
+from support.captioning import in_a_step
 from support.tiny_text_models import write_text_model
 
 FIXES = {"ct ct": "CT: 3.5", "ray of the the": "X-ray", "9": "±7°"}
@@ -70,7 +71,7 @@ def harness(tmp_path_factory):
 def revise(plugin, folder, drafts, reporter=None, **options):
     predictions = Predictions(images=EXAMPLES[: len(drafts)], labels=drafts)
     plugin = plugin.model_copy(update=options)
-    return list(plugin.revise(predictions, folder, reporter or Recorder()))
+    return in_a_step(lambda context: list(plugin.revise(predictions, folder, context)), reporter)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -109,7 +110,8 @@ def test_a_model_biased_towards_special_tokens_still_writes_a_word(harness, fami
     bias = torch.zeros(seq2seq.model.config.vocab_size)
     bias[[tokenizer.end_id, tokenizer.pad_id, tokenizer.mask_id]] = 100
     seq2seq.model.lm_head.register_forward_hook(lambda _, __, logits: logits + bias)
-    for caption in seq2seq.generate([Source((text,)) for text in ("", "肺", "ct ct")], Recorder()):
+    sources = [Source((text,)) for text in ("", "肺", "ct ct")]
+    for caption in in_a_step(lambda context: list(seq2seq.generate(sources, context))):
         assert any(map(str.isalnum, caption))
 
 

@@ -58,4 +58,4 @@ class Decoder(nn.Module, ABC):
 
     @abstractmethod
     def stepper(self, memory: Tensor) -> Step:
-        """Return a function that gives the logits of `forward`, one token at a time."""
+        """Return a function that gives the distributions of `forward`, one token at a time."""

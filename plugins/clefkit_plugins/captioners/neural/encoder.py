@@ -22,6 +22,7 @@ from clefkit.nn import (
     Pooling,
     augment,
     best_device,
+    choose_precision,
     frozen_features,
     image_batches,
     image_rows,
@@ -101,13 +102,15 @@ class CaptionEncoder(nn.Module):
         if self.config.pool_to == 1:  # Taggers share this cache.
             return frozen_features(self._folder, Pooling(self.config.pooling), images, context)
 
-        @torch.no_grad()
-        def compute(block: Sequence[ImageFile]) -> Iterator[NDArray[np.float32]]:
-            backbone = Backbone.load(self._folder).to(device := best_device())
-            for pixels in image_batches(block, backbone.image_size):
-                yield _to_memory(backbone(pixels.to(device)), self.config).cpu().numpy()
+        dtype = choose_precision("features", self._folder, context)
 
-        key = {"backbone": self._folder, "pool_to": self.config.pool_to}
+        def compute(block: Sequence[ImageFile]) -> Iterator[NDArray[np.float32]]:
+            for features in Backbone.load(self._folder).run_frozen(block, dtype):
+                yield _to_memory(features, self.config).cpu().numpy()
+
+        key: dict[str, object] = {"backbone": self._folder, "pool_to": self.config.pool_to}
+        if dtype != torch.float32:  # Release 0.1.0's features, all in fp32, keep their keys.
+            key["dtype"] = str(dtype)
         return image_rows("patches", key, images, compute, context)
 
 
@@ -136,9 +139,19 @@ def _to_memory(features: FeatureMap, config: EncoderConfig) -> Tensor:
         return pooled.view(len(grid), -1, grid.shape[1])
     if config.pool_to:
         square = grid.unflatten(2, (math.isqrt(grid.shape[2]), -1))
-        grid = functional.adaptive_avg_pool2d(square, config.pool_to).flatten(2)
+        grid = _average_pool(square, config.pool_to).flatten(2)
     patches = grid.transpose(1, 2)
     return patches if class_token is None else torch.cat([class_token[:, None], patches], dim=1)
+
+
+def _average_pool(square: Tensor, side: int) -> Tensor:
+    length = square.shape[-1]
+    if length % side == 0 or best_device().type != "mps":
+        return functional.adaptive_avg_pool2d(square, side)
+    # MPS pools only a grid that `side` divides. These are the windows that other devices use.
+    windows = [slice(n * length // side, math.ceil((n + 1) * length / side)) for n in range(side)]
+    rows = torch.stack([square[:, :, window].mean(dim=2) for window in windows], dim=2)
+    return torch.stack([rows[..., window].mean(dim=3) for window in windows], dim=3)
 
 
 def _load_uncropped(images: Sequence[ImageFile], short_side: int) -> dict[str, Tensor]:

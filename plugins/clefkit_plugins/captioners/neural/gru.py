@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clefkit.api import ClefkitError, Context
+from clefkit.nn import autocast
 from clefkit_plugins.captioners.neural.decoder import Decoder
 from clefkit_plugins.captioners.neural.options import GruOptions
 from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
@@ -107,6 +108,7 @@ class GruDecoder(Decoder):
         image = image[:, None].expand(-1, tokens.shape[1], -1)
         words = functional.embedding(tokens, self.words) * math.sqrt(self.words.shape[1])
         inputs = torch.cat([self.dropout(words), image], dim=2)
-        outputs, state = self.gru(inputs, state.to(inputs.dtype))
+        with autocast(torch.float32):  # Else cuDNN would copy and cast the weights in each call.
+            outputs, state = self.gru(inputs.float(), state.float())
         mixed = self.mixer(torch.cat([self.dropout(outputs), image], dim=2)).tanh()
         return functional.linear(self.dropout(mixed), self.words, self.word_bias), state

@@ -1,7 +1,7 @@
 """A captioner's encoder and decoder as one model: loading, saving, likelihood and generation."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -13,14 +13,14 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from clefkit.api import Context, ImageFile
-from clefkit.nn import kept_encoder
+from clefkit.nn import autocast, choose_precision, kept_encoder, map_in_batches
 from clefkit_plugins.captioners.neural.decoder import Decoder
-from clefkit_plugins.captioners.neural.encoder import CaptionEncoder
+from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, Loader
 from clefkit_plugins.captioners.neural.gru import GruDecoder
 from clefkit_plugins.captioners.neural.options import CaptionerOptions, GruOptions
-from clefkit_plugins.generation.beam_search import beam_search
+from clefkit_plugins.generation.beam_search import Guide, beam_search
 from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
-from clefkit_plugins.generation.hypotheses import VocabularyInfo
+from clefkit_plugins.generation.hypotheses import Hypothesis, VocabularyInfo
 from clefkit_plugins.generation.options import DecodingOptions
 from clefkit_plugins.generation.sampling import sample, sample_seeds
 from clefkit_plugins.metrics.text import clean
@@ -30,6 +30,7 @@ PADDING = -100
 _DESIGN = "design.json"
 _SCALE = "scale.safetensors"
 # Limits on a decoding batch: its beams or samples, and the image vectors that they attend to.
+# On CUDA, batches grow from here.
 _MAX_ROWS = 128
 _MAX_VECTORS = 16_384
 
@@ -89,7 +90,6 @@ class CaptionModel(nn.Module):
         )
         return -losses.view_as(targets).sum(dim=1)
 
-    @torch.no_grad()
     def generate(
         self,
         images: Sequence[ImageFile],
@@ -101,21 +101,50 @@ class CaptionModel(nn.Module):
     ) -> Iterator[list[str]]:
         """Yield each image's candidates, best first."""
         self.decoder.check_length("max_tokens", decoding.max_tokens)
-        load, device = self.encoder.loader(images, context, once=True), self.encoder.centre.device
-        rows = min(_MAX_ROWS, _MAX_VECTORS // self.encoder.shape[0])
-        size = max(1, rows // (candidates if decoding.samples else decoding.beams))
-        for start in range(0, len(images), size):
-            batch = range(start, min(start + size, len(images)))
-            memory = self.encoder(**{key: value.to(device) for key, value in load(batch).items()})
+        load = self.encoder.loader(images, context, once=True)
+        dtype = choose_precision("model", self, context)
+
+        def decode(batch: Sequence[int]) -> list[list[str]]:
+            seed = self.options.seed
+            seeds = [sample_seeds(images[at], seed, candidates) for at in batch if decoding.samples]
+            guide = dmmcs.for_batch(batch) if dmmcs else None
+            found = self._decode(load(batch), decoding, dtype, seeds, guide)
+            return [[self.decoder.decode(one.tokens) for one in own[:candidates]] for own in found]
+
+        size = self._batch_size(candidates if decoding.samples else decoding.beams)
+        return map_in_batches(decode, range(len(images)), size)
+
+    def greedy_captions(self, load: Loader, indices: Sequence[int], context: Context) -> list[str]:
+        """Caption some of a loader's images as training does. No other process need take part."""
+        # The user's decoding options are not in the fit's cache key, so must not affect the fit.
+        greedy = DecodingOptions(max_tokens=self.options.train_tokens)
+        dtype = choose_precision("model", self, context)
+
+        def decode(batch: Sequence[int]) -> list[str]:
+            found = self._decode(load(batch), greedy, dtype)
+            return [self.decoder.decode(best.tokens) for best, *_ in found]
+
+        return list(map_in_batches(decode, indices, self._batch_size(1)))
+
+    def _batch_size(self, rows_per_image: int) -> int:
+        return max(1, min(_MAX_ROWS, _MAX_VECTORS // self.encoder.shape[0]) // rows_per_image)
+
+    @torch.no_grad()
+    def _decode(
+        self,
+        inputs: Mapping[str, Tensor],
+        decoding: DecodingOptions,
+        dtype: torch.dtype,
+        seeds: Sequence[Sequence[int]] = (),
+        guide: Guide | None = None,
+    ) -> list[list[Hypothesis]]:
+        device = self.encoder.centre.device
+        with autocast(dtype):  # One block for all steps, so that each weight is cast once.
+            memory = self.encoder(**{key: value.to(device) for key, value in inputs.items()})
             step = self.decoder.stepper(memory)
             if decoding.samples:
-                seeds = [sample_seeds(images[at], self.options.seed, candidates) for at in batch]
-                hypotheses = sample(step, seeds, self.vocabulary, decoding)
-            else:
-                guide = dmmcs.for_batch(batch) if dmmcs else None
-                hypotheses = beam_search(step, len(batch), self.vocabulary, decoding, guide)
-            for captions in hypotheses:
-                yield [self.decoder.decode(caption.tokens) for caption in captions[:candidates]]
+                return sample(step, seeds, self.vocabulary, decoding)
+            return beam_search(step, len(memory), self.vocabulary, decoding, guide)
 
 
 def decoder_class(options: CaptionerOptions) -> type[Decoder]:

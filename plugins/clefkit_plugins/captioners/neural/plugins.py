@@ -52,7 +52,9 @@ class NeuralCaptioner(CaptionerOptions):
         from clefkit_plugins.captioners.neural.model import CaptionModel
         from clefkit_plugins.generation.dmmcs import ConceptGuide
 
-        model = CaptionModel.load(self, folder).to(best_device()).eval()
+        model = context.load_once(
+            "model", lambda: CaptionModel.load(self, folder).to(best_device()).eval()
+        )
         dmmcs = None
         if (tagger := self.concepts) is not None:
             dmmcs = ConceptGuide(

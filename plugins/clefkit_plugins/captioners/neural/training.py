@@ -8,8 +8,8 @@ from statistics import fmean
 import torch
 
 from clefkit.api import ClefkitError, Context, Evaluation, Example, Metric, TrainingData, UsageError
-from clefkit.nn import Batches, fetch_encoder, train
-from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, memory_shape
+from clefkit.nn import Batches, autocast, fetch_encoder, map_over_processes, train
+from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, Loader, memory_shape
 from clefkit_plugins.captioners.neural.losses import CaptionLoss
 from clefkit_plugins.captioners.neural.model import (
     CaptionModel,
@@ -19,7 +19,6 @@ from clefkit_plugins.captioners.neural.model import (
 )
 from clefkit_plugins.captioners.neural.options import CaptionerOptions
 from clefkit_plugins.generation.dmmcs import store_captions
-from clefkit_plugins.generation.options import DecodingOptions
 from clefkit_plugins.metrics.text import clean
 
 Scorer = Callable[[Sequence[Example], Sequence[int], Sequence[str]], list[float | None]]
@@ -55,7 +54,9 @@ def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Co
     batches = _batches(model, train_images, captions, context)
     tune: Batches | Callable[[], float]
     if stop_on:
-        tune = partial(_greedy_score, model, tune_images, scorers[stop_on], context)
+        # All processes cache the features together, before each decodes its own share.
+        load = model.encoder.loader(tune_images, context)
+        tune = partial(_greedy_score, model, tune_images, load, scorers[stop_on], context)
     else:
         tune = _batches(model, tune_images, tune_captions, context)
 
@@ -169,17 +170,18 @@ def _scorer(spec: str, corpus: Sequence[Example], context: Context) -> Scorer:
         chosen = [examples[position] for position in positions]
         ids, gold = [one.id for one in chosen], [one.caption for one in chosen]
         # Mixed precision would give other values than `clefkit score` does.
-        with torch.autocast("cuda", enabled=False):
+        with autocast(torch.float32):
             return list(measure(Evaluation(ids=ids, predicted=captions, gold=gold, images=chosen)))
 
     return score
 
 
 def _greedy_score(
-    model: CaptionModel, examples: Sequence[Example], score: Scorer, context: Context
+    model: CaptionModel, examples: Sequence[Example], load: Loader, score: Scorer, context: Context
 ) -> float:
-    # The user's decoding options are not in the fit's cache key, so they must not affect the fit.
-    greedy = DecodingOptions(max_tokens=model.options.train_tokens)
-    captions = [best for best, *_ in model.generate(examples, greedy, context)]
-    values = [one for one in score(examples, range(len(examples)), captions) if one is not None]
+    positions = range(len(examples))
+    decode = partial(model.greedy_captions, load, context=context)
+    # A metric may take statistics from all the captions of a call, so only decoding is shared out.
+    captions = map_over_processes(decode, positions)
+    values = [one for one in score(examples, positions, captions) if one is not None]
     return fmean(values) if values else 0.0

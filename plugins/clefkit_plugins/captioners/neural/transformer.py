@@ -14,6 +14,7 @@ from clefkit_plugins.captioners.neural.decoder import Decoder
 from clefkit_plugins.captioners.neural.options import TransformerOptions
 from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
 from clefkit_plugins.text.models import TextModel, fetch_text_model
+from clefkit_plugins.text.stepper import Stepper
 
 _DECODER = "decoder"
 _BRIDGE = "bridge.safetensors"
@@ -91,30 +92,7 @@ class TransformerDecoder(Decoder):
         return logits
 
     def stepper(self, memory: Tensor) -> Step:
-        memory, cache = self.bridge(memory), None
-        images = torch.arange(len(memory), device=memory.device)
-        keyword = self._text_model.cache_keyword
-
-        def step(parents: Tensor, tokens: Tensor) -> Tensor:
-            nonlocal memory, cache, images
-            if cache is not None:
-                cache.self_attention_cache.reorder_cache(parents)
-            # The cross-attention cache is large, so reorder it only if a row changes its image.
-            if not torch.equal(images[parents], images):
-                images, memory = images[parents], memory[parents]
-                if cache is not None:
-                    cache.cross_attention_cache.reorder_cache(parents)
-            output = self.model(
-                input_ids=tokens[:, None],
-                encoder_hidden_states=memory,
-                use_cache=True,
-                **{keyword: cache},
-            )
-            cache = output[keyword]
-            logits: Tensor = output.logits[:, 0]
-            return logits
-
-        return step
+        return Stepper(self.model, self.bridge(memory))
 
 
 def _fetch(options: TransformerOptions, context: Context) -> Path:
