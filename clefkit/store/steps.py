@@ -61,10 +61,11 @@ class StepCache:
         self._file_digests: dict[Path, str] = {}
 
     def run(
-        self, kind: str, key: Mapping[str, Any], work: Work, depends: Dependencies = _KEY_ONLY
+        self, kind: str, key: Mapping[str, Any], work: Work, depends: Dependencies | None = None
     ) -> Step:
         """Return the step with this key. Call `work` only if it is not cached."""
-        with self.open(kind, key, depends) as step:
+        # Not `_KEY_ONLY`, through which unrelated steps would share what `load_once` keeps.
+        with self.open(kind, key, depends or Dependencies()) as step:
             if step.context:
                 work(step.folder, step.context)
         return step.result

@@ -65,25 +65,29 @@ class RowLayout:
         if self._indices:
             query = query[self._indices[0]]
         table = query.unflatten(0, (len(key), self._width)).transpose(1, 2)
-        # A CPU runs rows that are passed as further heads just as it would run each alone, to the
-        # last bit. Passed as further tokens, they need no kernel for grouped heads on a GPU.
-        as_heads = key.device.type == "cpu" and key.dtype == torch.float32
-        if as_heads:
+        on_cpu = key.device.type == "cpu"
+        if on_cpu and key.dtype == torch.float32:
+            # As further heads, the rows get to the last bit what each would get alone.
             output = functional.scaled_dot_product_attention(
                 table.flatten(1, 2), key, value, self._mask, scale=scale, enable_gqa=True
             )
-        else:
-            output = _short_attention(table.flatten(2, 3), key, value, self._mask, scale)
+        else:  # As further tokens, they need no kernel for grouped heads.
+            attend = _unfused if on_cpu else _fused
+            output = attend(table.flatten(2, 3), key, value, self._mask, scale)
         output = output.reshape(*table.shape[:-1], -1).permute(0, 2, 3, 1, 4).flatten(0, 1)
         return output[self._indices[1]] if self._indices else output
 
 
-def _short_attention(
+def _fused(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    if key.device.type != "cpu":
-        return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    # In half precision, the CPU's fused kernel is several times slower than this on few queries.
+    return functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+
+
+def _unfused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """In half precision and on few queries, a CPU runs this several times as fast as `_fused`."""
     scores = (query @ key.mT).float() * (query.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf)

@@ -1,5 +1,6 @@
 """Beam search and sampling, on toy models whose every probability can be looked up."""
 
+import math
 import random
 from collections import Counter
 from itertools import product
@@ -8,9 +9,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from clefkit.api import ClefkitError
 from clefkit_plugins.generation.beam_search import beam_search
-from clefkit_plugins.generation.hypotheses import VocabularyInfo
+from clefkit_plugins.generation.hypotheses import Hypotheses, VocabularyInfo
 from clefkit_plugins.generation.options import DecodingOptions
 from clefkit_plugins.generation.sampling import sample
 from clefkit_plugins.text.word_vocabulary import UNKNOWN, WordVocabulary
@@ -148,6 +151,42 @@ def test_a_sample_depends_only_on_its_image_and_seed():
         return dict(zip(images, sample(stepper(images), seeds, VOCABULARY, options), strict=True))
 
     assert draw([0, 1, 2, 3, 4]) == draw([4, 2]) | draw([3]) | draw([1, 0])
+
+
+@pytest.mark.parametrize("fault", [math.nan, math.inf])
+@pytest.mark.parametrize("token", [START, END, A])
+@pytest.mark.parametrize("options", [{}, {"beams": 3}, {"top_k": 2}, {"top_p": 0.5}])
+def test_one_logit_that_is_not_finite_stops_the_decoding(fault, token, options):
+    def logits(image, caption):
+        return [fault if (image, len(caption), at) == (1, 2, token) else 0.0 for at in range(5)]
+
+    options = DecodingOptions(min_tokens=4, max_tokens=4, **options)
+    decode, batch = (sample, [[0], [1]]) if options.samples else (beam_search, 2)
+    with pytest.raises(ClefkitError, match=r"not finite.*precision=fp32"):
+        decode(stepper([0, 1], logits), batch, VOCABULARY, options)
+
+
+def test_penalties_and_bans_never_make_the_cpu_wait_for_a_device():
+    options = DecodingOptions(repetition_penalty=2, no_repeat_ngram=2, max_tokens=4)
+    beams, waits = Hypotheses([1], VOCABULARY, options), []
+    for token in (A, B, A):
+        beams.extend(torch.tensor([0]), torch.tensor([token]), torch.zeros(1))
+
+    class Waits(TorchDispatchMode):
+        """Notes the operations whose result's shape, or Python value, depends on the data."""
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            name = operation.__name__.split(".")[0]
+            indices = args[1] if name in ("index", "index_put_") else ()
+            by_mask = any(getattr(one, "dtype", None) == torch.bool for one in indices)
+            if by_mask or name in ("nonzero", "_local_scalar_dense", "equal"):
+                waits.append(name)
+            return operation(*args, **kwargs or {})
+
+    with Waits():
+        scores = beams.next_log_probs(lambda *_: torch.zeros(1, 5))
+    assert waits == []
+    assert scores[0].isfinite().tolist() == [False, True, True, False, True]
 
 
 @given(st.text())

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
 
 from clefkit.api import ClefkitError, Example, Predictions, TrainingData, UsageError
+from clefkit.nn import autocast, best_device
 from clefkit.store.steps import StepCache
 from clefkit_plugins.postprocessors.denoiser import ClinicalBart, ClinicalT5, Denoiser
 from clefkit_plugins.seq2seq import training
@@ -121,6 +123,67 @@ def test_a_sample_depends_on_its_own_draft_and_the_seed_alone(harness, monkeypat
     assert revise(*trained, [*FIXES], **sampling, seed=1) != together
     monkeypatch.setattr("clefkit_plugins.seq2seq.model._HYPOTHESES_PER_BATCH", 2)
     assert revise(*trained, [*reversed(FIXES)], **sampling) == together[::-1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_it_decodes_at_its_precision_and_leaves_the_caller_out_of_it(harness, family, dtype):
+    plugin, folder = harness.trained(family)
+    seq2seq, seen = Seq2Seq.load(plugin, folder).to(best_device()), set()
+    seq2seq.model.lm_head.register_forward_hook(lambda _, __, logits: seen.add(logits.dtype))
+
+    def decode(context):
+        captions = seq2seq.generate([Source((draft,)) for draft in FIXES], context)
+        return [(one, torch.is_autocast_enabled(best_device().type)) for one in captions]
+
+    found = in_a_step(decode, precision="bf16" if dtype == torch.bfloat16 else "fp16")
+    assert found == [(caption, False) for caption in FIXES.values()]
+    assert seen == {dtype}
+
+
+def test_t5_decodes_and_trains_in_fp16_with_activations_beyond_its_range(harness, monkeypatch):
+    def overflowing():
+        seq2seq = Seq2Seq.load(*harness.trained("t5")).to(best_device())
+        seq2seq.model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 3e5
+        return seq2seq
+
+    def decode(precision):
+        sources = [Source((draft,)) for draft in FIXES]
+        return in_a_step(
+            lambda context: list(overflowing().generate(sources, context)), precision=precision
+        )
+
+    assert decode("fp16") == decode("fp32")
+    with autocast(torch.float16):
+        assert overflowing().log_likelihood([[5, 6]], [[7, 1]]).isfinite()
+    monkeypatch.setattr("clefkit_plugins.text.models.guard_against_overflow", lambda model: None)
+    with pytest.raises(ClefkitError, match="precision=fp32"):
+        decode("fp16")
+
+
+def test_a_batch_that_does_not_fit_is_decoded_in_halves(harness, monkeypatch):
+    sizes, step = [], Seq2Seq.decoder_step
+
+    def small_device(seq2seq, sources):
+        sizes.append(len(sources))
+        if len(sources) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return step(seq2seq, sources)
+
+    monkeypatch.setattr(Seq2Seq, "decoder_step", small_device)
+    assert revise(*harness.trained("bart"), [*FIXES] * 2) == [*FIXES.values()] * 2
+    assert sizes == [3, 1, 1, 1]
+
+
+def test_the_parts_of_a_split_share_one_load(harness, monkeypatch):
+    plugin, folder = harness.trained("t5")
+    loads, load, loaded = [], TextModel.load, {}
+    monkeypatch.setattr(TextModel, "load", lambda path: loads.append(path) or load(path))
+    for draft, caption in FIXES.items():
+        drafts = Predictions(images=EXAMPLES[:1], labels=[draft])
+        part = partial(plugin.revise, drafts, folder)
+        assert in_a_step(lambda context, part=part: [*part(context)], loaded=loaded) == [caption]
+    assert len(loads) == 1
 
 
 def test_a_draft_too_long_for_the_model_is_cut_with_a_warning(harness, reporter):
