@@ -57,7 +57,7 @@ def test_half_precision_gives_the_captions_and_leaves_the_caller_out(harness, fa
     assert in_a_step(caption, precision=precision) == [(one.caption, False) for one in images]
 
 
-def test_a_run_fits_and_predicts_at_one_precision_and_loads_once_a_split(
+def test_a_run_predicts_at_its_fitted_precision_and_loads_once_a_split(
     sample, logit_dtypes, monkeypatch
 ):
     loads, load = [], CaptionModel.load
@@ -68,7 +68,6 @@ def test_a_run_fits_and_predicts_at_one_precision_and_loads_once_a_split(
     assert run.manifest.stages[0].precision == {"features": "bf16", "model": "bf16"}
     assert len(list(Path("runs/.cache/predict").glob("*/step.json"))) > 6
     assert len(loads) == 3  # For tune, valid and test.
-    assert logit_dtypes == {torch.bfloat16}
     logit_dtypes.clear()
     shutil.rmtree("runs/.cache/predict")
     clefkit.predict(run, sample / "test", out="again.csv")

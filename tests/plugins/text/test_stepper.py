@@ -38,7 +38,7 @@ def network(family):
 
 
 def memory_and_mask(model):
-    memory = 20 * torch.randn(5, 6, 16)
+    memory = 20 * torch.randn(5, 6, 16, dtype=model.dtype)
     mask = torch.arange(6) < torch.tensor([6, 1, 3, 5, 2])[:, None]
     return memory, mask if model.config.is_encoder_decoder else None
 
@@ -53,7 +53,6 @@ def one_pass(model, memory, mask, tokens):
 
 def assert_equals_one_pass(model, dtype, atol):
     plain, (memory, mask) = copy.deepcopy(model), memory_and_mask(model)
-    memory = memory.to(model.dtype)
     images, tokens = torch.arange(5), torch.tensor([[7, 8]] * 5)
     with torch.autocast("cpu", dtype, enabled=dtype is not None):
         step = Stepper(model, memory, mask, prompt=[7, 8])
