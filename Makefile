@@ -29,3 +29,13 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests beside the oldest release of each dependency that pyproject.toml allows.
+FLOORS ?= build/floors
+.PHONY: floors
+floors:
+	test -x $(FLOORS)/bin/pip || $(PYTHON) -m venv $(FLOORS)
+	sed -n '/^dependencies/,/^dev =/p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' \
+		| sed 's/>=/==/' > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install --constraint $(FLOORS)/floors.txt --editable ".[dev,cpu]"
+	$(FLOORS)/bin/pytest $(TESTS)

@@ -99,6 +99,8 @@ def _has_bf16() -> bool:
     device = best_device().type
     if device == "cuda":
         return torch.cuda.get_device_capability() >= _FIRST_WITH_BF16
+    if not hasattr(torch.cpu, "get_capabilities"):  # torch 2.10, which Kaggle has.
+        return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return device == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
