@@ -4,6 +4,7 @@ import io
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _UNLIMITED_WIDTH = 10_000
+_SECONDS_BETWEEN_PROGRESS_LINES = 60
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -107,7 +109,7 @@ class TerminalReporter(Reporter):
     @contextmanager
     def progress(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
         if not self._console.is_terminal:
-            yield lambda count: None
+            yield self._progress_lines(description, total)
             return
         bars = self._bars = self._bars or _make_bars(self._console)
         task = bars.add_task(plain(description).plain, total=total)
@@ -119,6 +121,19 @@ class TerminalReporter(Reporter):
             if not bars.tasks:
                 bars.stop()
                 self._bars = None
+
+    def _progress_lines(self, description: str, total: int) -> Callable[[int], None]:
+        """A log or a notebook can show no bar, and would be silent for a whole epoch."""
+        done, said_at = 0, time.monotonic()
+
+        def advance(count: int) -> None:
+            nonlocal done, said_at
+            done += count
+            if time.monotonic() - said_at >= _SECONDS_BETWEEN_PROGRESS_LINES:
+                self.note(f"{description}: {done:,} of {total:,}")
+                said_at = time.monotonic()
+
+        return advance
 
 
 def _make_bars(console: Console) -> "Progress":
