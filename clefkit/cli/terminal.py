@@ -108,7 +108,8 @@ class TerminalReporter(Reporter):
 
     @contextmanager
     def progress(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
-        if not self._console.is_terminal:
+        # Jupyter sets FORCE_COLOR, which makes Rich take a pipe for a terminal.
+        if not (self._console.is_terminal and self._console.file.isatty()):
             yield self._progress_lines(description, total)
             return
         bars = self._bars = self._bars or _make_bars(self._console)

@@ -58,7 +58,10 @@ def test_a_caption_cannot_turn_the_line_around(data, cli):
     assert (r"Left \u202egnul" in out, "\u202e" in out) == (True, False)
 
 
-def test_without_a_terminal_progress_is_a_line_a_minute(monkeypatch, capsys):
+@pytest.mark.parametrize("as_in_jupyter", [False, True])
+def test_without_a_terminal_progress_is_a_line_a_minute(monkeypatch, capsys, as_in_jupyter):
+    if as_in_jupyter:
+        monkeypatch.setenv("FORCE_COLOR", "1")
     clock = SimpleNamespace(monotonic=lambda: seconds)
     monkeypatch.setattr(terminal, "time", clock)
     seconds = 0
