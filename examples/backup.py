@@ -17,6 +17,7 @@ from zipfile import BadZipFile, ZipFile
 _KINDS = ("fit", "score", "tune", "predict", "refits")
 _ZIPS = ("backup-a.zip", "backup-b.zip")
 _LINKS = "links.json"
+_ATTEMPTS = 20
 
 
 class Backup:
@@ -51,12 +52,12 @@ class Backup:
         """Overwrite the older zip. The build may go on meanwhile."""
         self._folder.mkdir(parents=True, exist_ok=True)
         older = min(self._zips, key=_finished_at)
-        while not self._write(older):
-            pass
+        if not any(self._write(older) for _ in range(_ATTEMPTS)):
+            raise RuntimeError(f"No backup was made, as files in {self._cache} keep going missing.")
         self._saved_at = time.monotonic()
 
     def _write(self, target: Path) -> bool:
-        """Return False if a fit ended meanwhile, as the zip may then lack its checkpoint too."""
+        """Return False if a fit ended meanwhile: the zip may lack both it and its checkpoint."""
         fits = set(self._cache.glob("fit/*"))
         # A fit holds its pretrained model as a hard link. That can be gigabytes, so it is left out.
         downloads = {}

@@ -1,12 +1,14 @@
 """The notebook in `examples/` gets from the data to an upload, however it is cut off."""
 
 import os
+import re
 import runpy
 import shutil
 import signal
 import sys
 import zipfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import nbformat
 import pytest
@@ -21,6 +23,7 @@ pytestmark = pytest.mark.skipif(os.name == "nt", reason="Kaggle and Colab run Li
 
 NOTEBOOK = REPOSITORY / "examples/kaggle_or_colab.ipynb"
 Backup = runpy.run_path(str(REPOSITORY / "examples/backup.py"))["Backup"]
+CHECKPOINT = ".cache/fit/key.scratch/checkpoint"
 RECIPE = """
 format = 1
 ensemble = "union"
@@ -30,21 +33,30 @@ backbone = "test_resnet"
 weights = "none"
 image_size = 32
 """
+# The build waits after its second epoch, so that the kill does not depend on the machine's speed.
+PAUSE = """
+import pathlib, sys, time
+def write(text, write=sys.stderr.write):
+    if "epoch 2/4: train" in text:
+        pathlib.Path("paused").touch()
+        write(text)
+        sys.stderr.flush()
+        time.sleep(600)
+    return write(text)
+sys.stderr.write = write
+"""
 # Ends the session as a host does: the build and the kernel die with no time to save.
 CUT_OFF = """
-import os, signal, zipfile, psutil
-from backup import Backup
-def save_then_die(self, save=Backup.save):
-    save(self)
-    checkpoints = [*runs.glob(".cache/fit/*.scratch/*.safetensors")]
-    if checkpoints and any(runs.glob(".cache/fit/*/step.json")) and any(
-        name.endswith(".scratch/checkpoint-1.safetensors")
-        for name in zipfile.ZipFile(max(self._zips, key=os.path.getmtime)).namelist()
-    ):
+import psutil
+os.environ["PYTHONPATH"] = os.pathsep.join([os.path.abspath("site"), *sys.path])
+def save_then_die(minutes, save_every=backup.save_every):
+    paused = Path("paused").exists()
+    save_every(minutes)
+    if paused:
         for child in psutil.Process().children(recursive=True):
             child.kill()
         os.kill(os.getpid(), signal.SIGKILL)
-Backup.save = save_then_die
+backup.save_every = save_then_die
 """
 
 
@@ -102,15 +114,14 @@ def test_a_session_that_is_killed_in_training_resumes_to_the_same_upload(sample,
 
     notebook, cells = notebook_with(**settings, KEEP=str(first), BACKUP_MINUTES=0)
     cells["restore"].source += CUT_OFF
+    write("site/sitecustomize.py", PAUSE)
     with pytest.raises(DeadKernelError):
         new_session(notebook, tmp_path / "disk-1")
     assert {path.name for path in (first / "tiny").iterdir()} == {"backup-a.zip", "backup-b.zip"}
 
     notebook, _ = notebook_with(**settings, KEEP=str(second), INPUTS=str(inputs))
     shown = new_session(notebook, tmp_path / "disk-2")
-    assert "Resuming after epoch" in shown
-    assert "epoch 1/1" not in shown
-    assert "epoch 1/4" not in shown
+    assert re.findall(r"epoch (\d/\d): train", shown) == ["3/4", "4/4"]
     assert f"Upload {second / 'tiny/submission.zip'}" in shown
 
     planned = clefkit.Recipe.load(recipe).model_copy(update={"data": sample})
@@ -125,9 +136,10 @@ def test_a_command_that_fails_stops_the_notebook(capsys):
     assert "absent.csv" in capsys.readouterr().out
 
 
-def test_at_the_time_limit_the_build_is_interrupted_and_backed_up_without_an_error(
-    tmp_path, monkeypatch, capsys
-):
+@pytest.fixture
+def endless_build(tmp_path):
+    """The notebook's variables before a build that saves a checkpoint only when interrupted."""
+    write("clefkit/__init__.py", "")
     write(
         "clefkit/__main__.py",
         "import pathlib, time\n"
@@ -135,34 +147,52 @@ def test_at_the_time_limit_the_build_is_interrupted_and_backed_up_without_an_err
         "    print('training', flush=True)\n"
         "    time.sleep(600)\n"
         "except KeyboardInterrupt:\n"
-        "    pathlib.Path('runs/.cache/fit/key.scratch/checkpoint').write_text('at the limit')\n"
+        f"    pathlib.Path('runs/{CHECKPOINT}').write_text('interrupted')\n"
         "    raise SystemExit(130)\n",
     )
-    write("clefkit/__init__.py", "")
-    write("runs/.cache/fit/key.scratch/checkpoint", "earlier")
-    runs, keep = tmp_path / "runs", tmp_path / "keep"
-    scope = run_cells(["commands"], HOURS=0)
-    scope |= {"shared": [], "name": "run", "uses_drive": False, "backup": Backup(runs, keep)}
-
-    timers = []
-
-    class AtFirstLine:  # Rather than a clock, which might ring before Python has started.
-        def __init__(self, seconds, ring, arguments):
-            timers.append(seconds)
-            monkeypatch.setattr(scope["backup"], "save_every", lambda _: ring(*arguments))
-
-        start = cancel = lambda self: None
-
-    monkeypatch.setattr("threading.Timer", AtFirstLine)
+    write(f"runs/{CHECKPOINT}", "earlier")
+    backup = Backup(tmp_path / "runs", tmp_path / "keep")
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Children inherit SIG_IGN.
-    try:
-        run_cells(["build", "upload"], scope, HOURS=0)
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert timers[0] <= 0
+    yield {"shared": [], "name": "run", "uses_drive": False, "backup": backup}
+    signal.signal(signal.SIGINT, before)
+
+
+def test_at_the_time_limit_it_backs_up_and_ends_without_an_error(
+    endless_build, monkeypatch, capsys
+):
+    def timer(seconds, ring, arguments):
+        # It rings at the first line of output. A clock might ring before Python has started.
+        assert seconds <= 0
+        endless_build["backup"].save_every = lambda _: ring(*arguments)
+        return Mock()
+
+    monkeypatch.setattr("threading.Timer", timer)
+    run_cells(["commands", "build", "upload"], endless_build, HOURS=0)
     assert "NOT FINISHED" in capsys.readouterr().out
-    Backup(tmp_path / "next", keep).restore()
-    assert Path("next/.cache/fit/key.scratch/checkpoint").read_text() == "at the limit"
+    assert restored_checkpoint("next") == "interrupted"
+
+
+def test_the_stop_button_saves_a_checkpoint_and_a_backup(endless_build):
+    endless_build["backup"].save_every = Mock(side_effect=KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run_cells(["commands", "build"], endless_build)
+    assert restored_checkpoint("next") == "interrupted"
+
+
+@pytest.mark.parametrize(
+    ("on_kaggle", "keep"), [(True, "/kaggle/working"), (False, "/content/drive/MyDrive")]
+)
+def test_each_host_keeps_the_backup_where_it_lasts(monkeypatch, on_kaggle, keep):
+    monkeypatch.setitem(sys.modules, "google.colab", colab := Mock())
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    if not on_kaggle:
+        monkeypatch.delenv("KAGGLE_KERNEL_RUN_TYPE")
+    monkeypatch.setattr("tempfile.tempdir", str(Path.cwd()))
+    source, scope = write("other/README.md", "").parent, {}
+    with pytest.raises(FileNotFoundError, match="holds no clone of clefkit"):
+        run_cells(["commands", "install"], scope, SOURCE=str(source), DATA=".")
+    assert scope["keep"].is_relative_to(keep)
+    assert colab.drive.mount.called != on_kaggle
 
 
 @pytest.mark.parametrize("setting", ["SOURCE", "DATA"])
@@ -173,13 +203,13 @@ def test_a_wrong_path_is_named(setting):
 
 
 def save_checkpoint(backup, text):
-    write("runs/.cache/fit/key.scratch/checkpoint", text)
+    write(f"runs/{CHECKPOINT}", text)
     backup.save()
 
 
 def restored_checkpoint(runs):
     Backup(Path(runs), Path("keep")).restore()
-    return Path(runs, ".cache/fit/key.scratch/checkpoint").read_text()
+    return Path(runs, CHECKPOINT).read_text()
 
 
 def test_a_backup_that_was_cut_off_gives_way_to_the_one_before():
@@ -197,13 +227,13 @@ def test_a_backup_that_was_cut_off_gives_way_to_the_one_before():
 def test_running_the_cells_again_in_one_session_keeps_newer_work():
     save_checkpoint(Backup(Path("runs"), Path("keep")), "old")
     assert restored_checkpoint("session") == "old"
-    write("session/.cache/fit/key.scratch/checkpoint", "new")
+    write(f"session/{CHECKPOINT}", "new")
     assert restored_checkpoint("session") == "new"
 
 
 def test_a_fit_that_ends_during_a_backup_is_in_it(monkeypatch):
     write("runs/.cache/fit/key.partial/files/weights", "trained")
-    scratch = write("runs/.cache/fit/key.scratch/checkpoint", "").parent
+    scratch = write(f"runs/{CHECKPOINT}", "").parent
     add = zipfile.ZipFile.write
 
     def commit_then_add(archive, path, name):
