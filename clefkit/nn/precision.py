@@ -55,6 +55,15 @@ def autocast(dtype: torch.dtype) -> AbstractContextManager[object]:
     return torch.autocast(best_device().type, dtype if enabled else None, enabled)
 
 
+def cpu_has(feature: Literal["avx512_bf16", "amx_bf16"]) -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get(feature))
+    # torch 2.10, which Kaggle has, offers no public call.
+    if feature == "amx_bf16":
+        return torch.cpu._is_amx_tile_supported()
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def _for_fitting(part: Part, model: nn.Module | Path, stated: str | None) -> str:
     device = best_device().type
     if stated not in (None, "auto"):
@@ -99,9 +108,7 @@ def _has_bf16() -> bool:
     device = best_device().type
     if device == "cuda":
         return torch.cuda.get_device_capability() >= _FIRST_WITH_BF16
-    if not hasattr(torch.cpu, "get_capabilities"):  # torch 2.10, which Kaggle has.
-        return device == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return device == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return device == "cpu" and cpu_has("avx512_bf16")
 
 
 def _gains_on_cpu(part: Part, model: nn.Module | Path) -> bool:

@@ -16,7 +16,7 @@ from clefkit.api import ClefkitError, ImageFile
 from clefkit.nn.backbones.open_clip_tower import build_tower
 from clefkit.nn.device import best_device
 from clefkit.nn.images import image_batches
-from clefkit.nn.precision import autocast
+from clefkit.nn.precision import autocast, cpu_has
 from clefkit.nn.training.checkpoint import snapshot
 from clefkit.store.files import check_format, write_json
 
@@ -136,7 +136,7 @@ class Backbone(nn.Module):
 
     def _unfuse_attention(self) -> None:
         """Without AMX, torch's fused attention takes nearly twice as long in bf16 as plain."""
-        if torch.cpu.get_capabilities().get("amx_bf16"):
+        if cpu_has("amx_bf16"):
             return
         if self._architecture.library == "transformers":
             self._model.set_attn_implementation("eager")

@@ -35,7 +35,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(precision, "best_device", lambda: device)
         monkeypatch.setattr(precision, "device_name", lambda: name)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: CARDS[name])
-        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": "bf16" in name})
+        monkeypatch.setattr(precision, "cpu_has", lambda feature: "bf16" in name)
 
     return use
 
@@ -236,3 +236,10 @@ def test_a_fine_tuned_tagger_is_loaded_once_for_all_parts(sample, monkeypatch):
     clefkit.predict(run, sample / "test", out="again.csv")
     assert len(loads) == 1
     assert Path("again.csv").read_bytes() == (run.folder / "submission.csv").read_bytes()
+
+
+@pytest.mark.parametrize("feature", ["avx512_bf16", "amx_bf16"])
+def test_the_oldest_supported_torch_finds_the_same_cpu_features(monkeypatch, feature):
+    expected = precision.cpu_has(feature)
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    assert precision.cpu_has(feature) is expected
