@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -238,8 +239,10 @@ def test_a_fine_tuned_tagger_is_loaded_once_for_all_parts(sample, monkeypatch):
     assert Path("again.csv").read_bytes() == (run.folder / "submission.csv").read_bytes()
 
 
-@pytest.mark.parametrize("feature", ["avx512_bf16", "amx_bf16"])
-def test_the_oldest_supported_torch_finds_the_same_cpu_features(monkeypatch, feature):
-    expected = precision.cpu_has(feature)
-    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
-    assert precision.cpu_has(feature) is expected
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_the_cpus_features_are_found_with_the_calls_of_torch_2_10(monkeypatch, has_amx):
+    cpu = SimpleNamespace(
+        _is_avx512_bf16_supported=lambda: True, _is_amx_tile_supported=lambda: has_amx
+    )
+    monkeypatch.setattr(precision, "torch", SimpleNamespace(cpu=cpu))
+    assert (precision.cpu_has("avx512_bf16"), precision.cpu_has("amx_bf16")) == (True, has_amx)
