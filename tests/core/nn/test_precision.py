@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(precision, "best_device", lambda: device)
         monkeypatch.setattr(precision, "device_name", lambda: name)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: CARDS[name])
-        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": "bf16" in name})
+        monkeypatch.setattr(precision, "cpu_has", lambda feature: "bf16" in name)
 
     return use
 
@@ -236,3 +237,12 @@ def test_a_fine_tuned_tagger_is_loaded_once_for_all_parts(sample, monkeypatch):
     clefkit.predict(run, sample / "test", out="again.csv")
     assert len(loads) == 1
     assert Path("again.csv").read_bytes() == (run.folder / "submission.csv").read_bytes()
+
+
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_the_cpus_features_are_found_with_the_calls_of_torch_2_10(monkeypatch, has_amx):
+    cpu = SimpleNamespace(
+        _is_avx512_bf16_supported=lambda: True, _is_amx_tile_supported=lambda: has_amx
+    )
+    monkeypatch.setattr(precision, "torch", SimpleNamespace(cpu=cpu))
+    assert (precision.cpu_has("avx512_bf16"), precision.cpu_has("amx_bf16")) == (True, has_amx)
