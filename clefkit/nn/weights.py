@@ -54,7 +54,9 @@ def pretrained_or_none(
     return model
 
 
-def from_pretrained(cls: Any, source: str | Path, **options: Any) -> tuple[Any, dict[str, Any]]:
+def from_pretrained(
+    cls: Any, source: str | Path | None, **options: Any
+) -> tuple[Any, dict[str, Any]]:
     """Call a transformers class's `from_pretrained`. Return the model and its loading info.
 
     It runs no code from the hub, and asks the hub for nothing but the model's files.

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from clefkit.api import ClefkitError, ImageFile
 from clefkit.nn.backbones.open_clip_tower import build_tower
-from clefkit.nn.device import best_device
+from clefkit.nn.device import best_device, device_name, is_out_of_memory
 from clefkit.nn.images import image_batches
 from clefkit.nn.precision import autocast, cpu_has
 from clefkit.nn.training.checkpoint import snapshot
+from clefkit.nn.weights import from_pretrained
 from clefkit.store.files import check_format, write_json
 
 _FORMAT = 1
@@ -92,7 +93,11 @@ class Backbone(nn.Module):
         architecture = Architecture(**stored["architecture"])
         with torch.random.fork_rng(devices=[]):
             model = architecture.build()
-        model.load_state_dict(load_file(folder / _WEIGHTS))
+        weights = load_file(folder / _WEIGHTS)
+        if architecture.library == "transformers" and weights.keys() != model.state_dict().keys():
+            model = _with_renamed_weights(model, weights, folder)
+        else:
+            model.load_state_dict(weights)
         return cls(architecture, model).eval()
 
     def save(self, folder: Path) -> None:
@@ -122,17 +127,35 @@ class Backbone(nn.Module):
         self.to(device).eval()
         if device.type == "cpu" and dtype == torch.bfloat16:
             self._unfuse_attention()
+        # On a CPU, small batches are faster, as their activations stay in its cache.
+        size = _CPU_BATCH_SIZE if device.type == "cpu" and dtype != torch.float32 else len(images)
         for pixels in image_batches(images, self.image_size):
-            # On a CPU, small batches are faster, as their activations stay in its cache.
-            is_small = device.type == "cpu" and dtype != torch.float32
-            for batch in pixels.split(_CPU_BATCH_SIZE) if is_small else [pixels]:
-                with autocast(dtype):
-                    grid, token = self(batch.to(device))
-                if dtype == torch.float16 and not grid.isfinite().all():
-                    raise ClefkitError(
-                        f"{self._architecture.name} overflows in fp16. Use precision=fp32."
-                    )
-                yield FeatureMap(grid.float(), None if token is None else token.float())
+            while (features := self._forward_in_parts(pixels.split(size), dtype)) is None:
+                size = min(size, len(pixels)) // 2
+            if dtype == torch.float16 and not features.grid.isfinite().all():
+                name = self._architecture.name
+                raise ClefkitError(f"{name} overflows in fp16. Use precision=fp32.")
+            yield features
+
+    def _forward_in_parts(self, parts: Sequence[Tensor], dtype: torch.dtype) -> FeatureMap | None:
+        """Return None if memory runs out, and smaller parts may fit."""
+        try:
+            with autocast(dtype):
+                outputs = [self(pixels.to(self._mean.device)) for pixels in parts]
+            grid, token = outputs[0]
+            if len(outputs) > 1:
+                grid = torch.cat([one.grid for one in outputs])
+                token = None if token is None else torch.cat([one.class_token for one in outputs])
+            return FeatureMap(grid.float(), None if token is None else token.float())
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if len(parts[0]) > 1:
+                return None
+            raise ClefkitError(
+                f"{self._architecture.name} runs out of memory on {device_name()}, even for one "
+                "image at a time. Choose a smaller backbone or image_size."
+            ) from error
 
     def _unfuse_attention(self) -> None:
         """Without AMX, torch's fused attention takes nearly twice as long in bf16 as plain."""
@@ -151,3 +174,16 @@ class Backbone(nn.Module):
         features: FeatureMap = self.eval()(self._mean.new_zeros(1, 3, *[self.image_size] * 2))
         self.train(training)
         return features
+
+
+def _with_renamed_weights(model: Any, weights: dict[str, Tensor], folder: Path) -> nn.Module:
+    """transformers renames parameters between versions, and its own loader knows the old names."""
+    loaded: nn.Module
+    with torch.random.fork_rng(devices=[]):
+        loaded, report = from_pretrained(type(model), None, config=model.config, state_dict=weights)
+    if missing := report["missing_keys"]:
+        raise ClefkitError(
+            f"The backbone in {folder} lacks {len(missing)} tensors, such as {min(missing)}. "
+            "Install the version of transformers that the run's manifest.json names."
+        )
+    return loaded

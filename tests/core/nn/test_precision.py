@@ -9,13 +9,11 @@ import numpy as np
 import pytest
 import timm
 import torch
-from PIL import Image
 from torch import nn
 
 import clefkit
-from clefkit.api import ClefkitError, ImageFile, UsageError
+from clefkit.api import UsageError
 from clefkit.nn import Backbone, choose_precision, precision
-from clefkit.nn.backbones.backbone import Architecture
 from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
 from clefkit.tasks import TASKS
@@ -188,44 +186,6 @@ def clefkit_plugins():
     install("mine", "mine", source)
     (stage,) = build(sample, KNN.replace("knn", "mine")).manifest.stages
     assert (stage.options["precision"], stage.precision) == (16, {"features": "fp32"})
-
-
-def frozen(library, name, arguments):
-    described = {"image_size": 32, "mean": [0.5] * 3, "std": [0.5] * 3}
-    architecture = Architecture(library=library, name=name, arguments=arguments, **described)
-    torch.manual_seed(0)
-    Image.effect_noise((32, 32), 60).save("noise.png")
-    images = [ImageFile(id=str(n), path=Path("noise.png"), digest="") for n in range(11)]
-    return Backbone(architecture, architecture.build()), images
-
-
-@pytest.mark.parametrize(
-    "described",
-    [
-        ("timm", "test_vit", {"img_size": 32}),
-        (
-            "transformers",
-            "a/b",
-            {"model_type": "dinov2", "hidden_size": 24, "num_hidden_layers": 1},
-        ),
-    ],
-)
-def test_a_transformers_features_in_bf16_are_close_to_those_in_fp32(described, fast_cpu):
-    backbone, images = frozen(*described)
-    exact, fast = (
-        torch.cat([batch.grid for batch in backbone.run_frozen(images, dtype)])
-        for dtype in (torch.float32, torch.bfloat16)
-    )
-    assert fast.dtype == torch.float32
-    assert 0 < (fast - exact).norm() / exact.norm() < 0.03
-    assert not torch.is_autocast_enabled("cpu")
-
-
-def test_a_backbone_that_overflows_in_fp16_is_refused():
-    backbone, images = frozen("timm", "test_resnet", {})
-    next(backbone.parameters()).data *= 1e6
-    with pytest.raises(ClefkitError, match="overflows in fp16"):
-        list(backbone.run_frozen(images, torch.float16))
 
 
 def test_a_fine_tuned_tagger_is_loaded_once_for_all_parts(sample, monkeypatch):

@@ -287,7 +287,7 @@ def test_batches_grow_only_on_a_gpu_by_default_and_shrink_on_failure(harness, fi
     assert sizes(predict_batch=20, fits=10) == [20, 10, 10, 10]
     monkeypatch.setattr(batching, "best_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
-    monkeypatch.setattr(batching, "_next_size", lambda last: 4 * last)
+    monkeypatch.setattr(batching, "_items_that_fit", lambda last: 999)
     monkeypatch.setattr(decoding, "_LARGEST_BATCH", 16)
     assert sizes() == [8, 16, 6]
     assert sizes(predict_batch=10) == [10, 10, 10]
