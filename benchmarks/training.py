@@ -24,6 +24,7 @@ from torchvision import transforms
 from clefkit.api import Example, ImageFile, Reporter, TrainingData
 from clefkit.data.tables.reader import read_table
 from clefkit.nn import pixel_loader
+from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
 from clefkit_plugins.taggers.neural.plugins import EffNet
 
@@ -101,7 +102,8 @@ def clefkit_rate(data: TrainingData) -> float:
     clock = EpochClock()
     with tempfile.TemporaryDirectory() as cache:
         steps = StepCache(Path(cache), clock)
-        steps.run("fit", {}, lambda folder, step: tagger.fit(data, folder, step))
+        default = Dependencies(precision="auto")  # As a build passes it.
+        steps.run("fit", {}, lambda folder, step: tagger.fit(data, folder, step), default)
     return len(data.train) / clock.seconds
 
 

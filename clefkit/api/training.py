@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field
 
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.runs import FinishedRun
@@ -75,7 +75,7 @@ class TrainingOptions(PrecisionOptions):
     """Epochs that must pass before `patience` can stop the training."""
     patience: int = Field(default=3, ge=1)
     """Stop after this many epochs without a better result on tune. The best weights are kept."""
-    batch_size: int = Field(default=32, ge=2)
+    batch_size: int = Field(default=32, ge=1)
     """Images in each optimiser step, over all devices."""
     accumulate: int = Field(default=1, ge=1)
     """Split each batch into this many micro-batches and add up their gradients, to save memory."""
@@ -91,9 +91,3 @@ class TrainingOptions(PrecisionOptions):
     """Clip the gradient to this norm."""
     compile: Annotated[bool, Affects.NOTHING] = False
     """Use torch.compile, which takes minutes to start and pays off only in long training."""
-
-    @model_validator(mode="after")
-    def _check_micro_batch_size(self) -> Self:
-        if self.batch_size < 2 * self.accumulate:
-            raise ValueError("batch_size must be at least 2 * accumulate: two images a micro-batch")
-        return self

@@ -38,10 +38,11 @@ class ProcessGroup:
         return [value]
 
     def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
+        """For training steps: unlike the other calls, it waits only minutes for a process."""
         return list(values)
 
     def barrier(self) -> None:
-        self.all_reduce_sum([0])
+        pass
 
 
 _groups = [ProcessGroup()]
@@ -71,10 +72,28 @@ def collective_call() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise ProcessLostError(
-            f"The other processes of this command cannot be reached ({brief_cause(error)}). If one "
-            "has stopped, its output says why. Finished steps are kept, so repeat the command."
-        ) from error
+        raise _process_lost(error) from error
+
+
+@contextmanager
+def including_collective_calls() -> Iterator[None]:
+    """Like `collective_call`, for a block that does other work too, whose errors pass unchanged."""
+    try:
+        yield
+    except RuntimeError as error:
+        from torch.distributed import DistError
+
+        # gloo has no class of error, but its messages name its source files.
+        if isinstance(error, DistError) or "gloo" in str(error).lower():
+            raise _process_lost(error) from error
+        raise
+
+
+def _process_lost(error: RuntimeError) -> ProcessLostError:
+    return ProcessLostError(
+        f"The other processes of this command cannot be reached ({brief_cause(error)}). If one "
+        "has stopped, its output says why. Finished steps are kept, so repeat the command."
+    )
 
 
 def main_process_first(work: Callable[[], T]) -> T:

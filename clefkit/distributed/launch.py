@@ -17,6 +17,8 @@ from clefkit.errors import ClefkitError, UsageError
 
 EVENT = "clefkit-event "
 _LINES_OF_TORCHRUN, _LINES_OF_A_PROCESS = 20, 10
+# After SIGTERM, torchrun gives its processes 30 seconds, in which no large checkpoint is written.
+_SECONDS_TO_SAVE = 600
 
 
 def usable_cores() -> int:
@@ -41,6 +43,10 @@ def launch(
     call = f"{function.__module__}:{function.__name__}"
     check_devices(devices)
     threads = max(1, usable_cores() // devices)
+    defaults = {
+        "OMP_NUM_THREADS": str(threads),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_SAVE),
+    }
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         request = Path(folder, "request.json")
         request.write_text(json.dumps({"call": call, "arguments": arguments}, default=str))
@@ -63,7 +69,7 @@ def launch(
             ],
             stdout=subprocess.PIPE,
             stderr=log,
-            env={"OMP_NUM_THREADS": str(threads), **os.environ},
+            env={**defaults, **os.environ},
             encoding="utf-8",
             errors="replace",
             start_new_session=True,  # So that Ctrl-C reaches it once, through this process.

@@ -17,7 +17,8 @@ from clefkit.reporters import SilentReporter, WarningLog
 T = TypeVar("T")
 
 # The others wait while the main process checks images, or waits for another build's step.
-_TIMEOUT = timedelta(days=7)
+_LONG_WAIT = timedelta(days=7)
+_STEP_TIMEOUT_VARIABLE, _STEP_TIMEOUT_MINUTES = "CLEFKIT_STEP_TIMEOUT_MINUTES", 10
 
 
 class _TorchGroup(ProcessGroup):
@@ -33,9 +34,11 @@ class _TorchGroup(ProcessGroup):
         if owns_default_group:
             # Imported later, this would keep the default group alive in its default arguments.
             import_module("torch.distributed.nn")
-            distributed.init_process_group("nccl" if on_cuda else "gloo", timeout=_TIMEOUT)
+            distributed.init_process_group(_backend(), timeout=_step_timeout())
         self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
-        self._group: Any = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
+        # The default group carries tensors on the device, and these two carry Python's values.
+        self._group: Any = distributed.new_group(backend="gloo", timeout=_LONG_WAIT)
+        self._step_group: Any = distributed.new_group(backend="gloo", timeout=_step_timeout())
         atexit.register(self._destroy, owns_default_group)
 
     def broadcast(self, value: T) -> T:
@@ -59,21 +62,50 @@ class _TorchGroup(ProcessGroup):
 
         sums = torch.tensor(values, dtype=torch.float64)
         with collective_call():
-            torch.distributed.all_reduce(sums, group=self._group)
+            torch.distributed.all_reduce(sums, group=self._step_group)
         return sums.tolist()
+
+    def barrier(self) -> None:
+        import torch
+
+        with collective_call():
+            torch.distributed.all_reduce(torch.zeros(1), group=self._group)
 
     def _destroy(self, owns_default_group: bool) -> None:
         """End gloo's threads: one that frees a tensor while Python exits aborts the process."""
         from torch import distributed
 
-        if distributed.is_initialized():
-            with suppress(ValueError):  # The caller's script has already destroyed it.
-                distributed.destroy_process_group(None if owns_default_group else self._group)
-        del self._group  # The threads end with the last reference, not with the call above.
+        for group in [None] if owns_default_group else [self._group, self._step_group]:
+            if distributed.is_initialized():
+                with suppress(ValueError):  # The caller's script has already destroyed it.
+                    distributed.destroy_process_group(group)
+        # The threads end with the last reference, not with the call above.
+        del self._group, self._step_group
+
+
+def _backend() -> str:
+    import torch
+
+    # Torch for Windows has no NCCL. gloo also takes CUDA tensors, through the host's memory.
+    return "nccl" if torch.cuda.is_available() and torch.distributed.is_nccl_available() else "gloo"
+
+
+def _step_timeout() -> timedelta:
+    """How long a training step waits for another process, before that one counts as hung."""
+    stated = os.environ.get(_STEP_TIMEOUT_VARIABLE) or _STEP_TIMEOUT_MINUTES
+    with suppress(ValueError):
+        if (minutes := float(stated)) > 0:
+            return timedelta(seconds=min(60 * minutes, _LONG_WAIT.total_seconds()))
+    raise UsageError(f"{_STEP_TIMEOUT_VARIABLE} must be a positive number, not '{stated}'.")
 
 
 def started_by_torchrun() -> bool:
     return int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ
+
+
+def process_count() -> int:
+    """The number of the command's processes, also inside a `single_process` block."""
+    return int(os.environ["WORLD_SIZE"]) if started_by_torchrun() else 1
 
 
 def is_main_process() -> bool:

@@ -10,8 +10,8 @@ from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import augment, image_batches
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.rows import ImageRows, image_rows
+from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
-from clefkit.nn.training.trainer import Batches
 from clefkit.nn.weights import (
     fetching_description,
     from_pretrained,

@@ -7,12 +7,7 @@ import shutil
 from functools import cache
 
 import torch
-from accelerate import Accelerator
 
-from clefkit.api import ClefkitError
-from clefkit.distributed.group import current_group
-
-_FIRST_WITH_TENSOR_CORES = (7, 0)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _MAX_KEPT_BYTES = 2**31 - 1
 
@@ -50,19 +45,6 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return "out of memory" in str(error) or "can't allocate memory" in str(error)
 
 
-def make_accelerator() -> Accelerator:
-    device = best_device()
-    precision = os.environ.get("ACCELERATE_MIXED_PRECISION") or _fastest_precision(device)
-    # Without `cpu`, each process under torchrun would act as if it were alone.
-    accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision=precision)
-    if (world_size := current_group().world_size) not in (1, accelerator.num_processes):
-        raise ClefkitError(
-            f"accelerate sees {accelerator.num_processes} of the {world_size} processes. "
-            "Start clefkit with torchrun or --devices."
-        )
-    return accelerator
-
-
 @cache
 def _keep_freed_memory() -> None:
     """Have glibc reuse large blocks, instead of paying page faults for each new activation."""
@@ -71,11 +53,3 @@ def _keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, _MAX_KEPT_BYTES)
-
-
-def _fastest_precision(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "no"
-    if torch.cuda.is_bf16_supported(including_emulation=False):
-        return "bf16"
-    return "fp16" if torch.cuda.get_device_capability() >= _FIRST_WITH_TENSOR_CORES else "no"

@@ -1,6 +1,7 @@
 """Lets a run in a read-only runs folder predict, as one in a Kaggle input must."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,5 +31,12 @@ def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
         for path in (*files, *steps):
             link = mirror / path.relative_to(root)
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(path)
+            _link_or_copy(path, link)
         yield replace(run, folder=mirror / run.name)
+
+
+def _link_or_copy(path: Path, link: Path) -> None:
+    try:
+        link.symlink_to(path, path.is_dir())
+    except OSError:  # Windows gives most users no right to make symbolic links.
+        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, link)

@@ -1,18 +1,39 @@
 """Where a plugin's image encoder comes from, and where its fitted model keeps it."""
 
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from clefkit.api import BackboneOptions, Context, UsageError
+from torch import nn
+
+from clefkit.api import BackboneOptions, Context, TrainingOptions, UsageError
+from clefkit.distributed.torchrun import process_count
 from clefkit.nn.backbones.backbone import Backbone
 from clefkit.nn.backbones.pretrained import fetch_backbone
+from clefkit.nn.training.batches import check_batch_norm, suits_batch_norm
 
 
-def fetch_encoder(options: BackboneOptions, context: Context) -> Path:
-    """Return a folder for `Backbone.load`: a finished run's backbone, or a pretrained one."""
+def fetch_encoder(options: BackboneOptions, context: Context, *, to_train: bool = False) -> Path:
+    """Return a folder for `Backbone.load`: a finished run's backbone, or a pretrained one.
+
+    With `to_train`, a `batch_size` too small for its BatchNorm layers is refused before a download.
+    """
+    batch_size = options.batch_size if to_train and isinstance(options, TrainingOptions) else None
+    if batch_size is None or suits_batch_norm(batch_size, process_count()):
+        return _find_encoder(options, context, None)
+    check = partial(check_batch_norm, batch_size=batch_size, processes=process_count())
+    folder = _find_encoder(options, context, check)
+    check(Backbone.load(folder))  # It may have come from the cache, or from a run.
+    return folder
+
+
+def _find_encoder(
+    options: BackboneOptions, context: Context, check: Callable[[nn.Module], None] | None
+) -> Path:
     if (run := options.encoder) is None:
         size = None if options.image_size == "auto" else options.image_size
-        return fetch_backbone(options.backbone, options.weights, size, context)
+        return fetch_backbone(options.backbone, options.weights, size, context, check)
     found = [path for member in run.members if (path := kept_encoder(member.folder)).is_dir()]
     if not found:
         raise UsageError(f"encoder={run} cannot be used: no member of that run has a backbone.")

@@ -1,5 +1,6 @@
 """Finds a backbone's library from its name, and caches the backbone with its starting weights."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -9,17 +10,26 @@ from clefkit.nn.backbones.backbone import Architecture, Backbone, Loader
 from clefkit.nn.weights import pretrained_or_none
 
 
-def fetch_backbone(name: str, weights: Weights, image_size: int | None, context: Context) -> Path:
+def fetch_backbone(
+    name: str,
+    weights: Weights,
+    image_size: int | None,
+    context: Context,
+    check: Callable[[torch.nn.Module], None] | None = None,
+) -> Path:
     """Return a shared folder for `Backbone.load`.
 
     `name` is a timm model, `hf-hub:OWNER/NAME` in timm's format, a transformers `OWNER/NAME`, or
-    `open-clip:OWNER/NAME`. With no `image_size`, the backbone's own is used.
+    `open-clip:OWNER/NAME`. With no `image_size`, the backbone's own is used. `check` gets the
+    model with random weights, before any are downloaded.
     """
     name = name.removeprefix("timm/")
 
     def fetch(folder: Path, step: Context) -> None:
         architecture, load_pretrained = _describe(name, weights, image_size, step)
         with torch.random.fork_rng(devices=[]):
+            if check:
+                check(architecture.build())
             torch.manual_seed(0)
             hub = _repository(name, weights)
             model = pretrained_or_none(name, weights, load_pretrained, step, repository=hub)

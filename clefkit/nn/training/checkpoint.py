@@ -1,6 +1,8 @@
 """The state of a training run between steps, in one safetensors file. Nothing is pickled."""
 
 import json
+import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,12 +10,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from clefkit.api import ClefkitError
+from clefkit.api import ClefkitError, Reporter
+from clefkit.nn.training.trainer import Trainer
 from clefkit.store.files import check_format, replacing
 
-_FORMAT = 1
+# Format 1 stored a tied weight under each of its names, and every one of the best weights. It reads
+# as format 2, which leaves out the repeats, and the best weights that equal the current ones.
+_FORMAT = 2
 
 
 @dataclass
@@ -22,6 +26,7 @@ class TrainingState:
     best_weights: dict[str, Tensor] = field(default_factory=dict)
     steps: int = 0  # Done in the current epoch.
     loss: float = 0.0  # Summed over the current epoch's examples so far.
+    micro_batch_limit: int | None = None  # Set once the device has run out of memory.
 
     def end_epoch(self, results: dict[str, float]) -> None:
         self.history.append(results)
@@ -42,20 +47,45 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
     return {name: _copy(tensor) for name, tensor in model.state_dict().items()}
 
 
-def save_checkpoint(
-    path: Path, model: nn.Module, optimizer: Optimizer, state: TrainingState
-) -> None:
-    tensors = {f"model/{name}": tensor for name, tensor in snapshot(model).items()}
-    tensors |= {f"best/{name}": tensor for name, tensor in state.best_weights.items()}
-    for index, moments in optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer/{index}/{name}": _copy(value) for name, value in moments.items()}
-    meta = {"format": _FORMAT, "history": state.history, "steps": state.steps, "loss": state.loss}
+def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Like `snapshot`, but with a tied weight under its first name only."""
+    return {name: _copy(tensor) for name, tensor in _untied(model).items()}
+
+
+def restore_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Load what `distinct_weights` returned."""
+    repeats = {name: weights[first] for name, first in _first_names(model).items()}
+    model.load_state_dict({**weights, **repeats})
+
+
+def save_checkpoint(path: Path, trainer: Trainer, state: TrainingState) -> None:
+    weights = distinct_weights(trainer.model)
+    tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
+    for name, best in state.best_weights.items():
+        if not torch.equal(best, weights[name]):
+            tensors[f"best/{name}"] = best
+    for index, moments in trainer.optimizer.state_dict()["state"].items():
+        for name, value in moments.items():
+            tensors[f"optimizer/{index}/{name}"] = value.cpu().contiguous()
+    if not _make_room(path, sum(tensor.nbytes for tensor in tensors.values()), trainer.context):
+        return
+    meta = {
+        "format": _FORMAT,
+        "history": state.history,
+        "steps": state.steps,
+        "loss": state.loss,
+        "micro_batch_limit": trainer.splitter.limit,
+        "scaler": trainer.scaler.state_dict(),
+    }
     with replacing(path) as temporary:
         save_file(tensors, temporary, metadata={"place": json.dumps(meta)})
 
 
-def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> TrainingState:
-    """Restore the model and optimiser, if there is a checkpoint."""
+def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
+    """Restore the model, optimiser and loss scale, if there is a checkpoint.
+
+    Every tensor is copied out of the memory-mapped file, as Windows cannot replace a mapped one.
+    """
     if not path.exists():
         return TrainingState()
     try:
@@ -63,7 +93,8 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> Train
             meta = json.loads(file.metadata()["place"])
         check_format(path, meta["format"], _FORMAT)
         tensors = load_file(path)
-        model.load_state_dict(_section(tensors, "model/"))
+        weights = _section(tensors, "model/")
+        restore_weights(trainer.model, weights)
     except (SafetensorError, RuntimeError, KeyError, ValueError) as error:
         raise ClefkitError(
             f"The checkpoint {path} is damaged, or is of another model. Delete it to start again."
@@ -72,13 +103,58 @@ def load_checkpoint(path: Path, model: nn.Module, optimizer: Optimizer) -> Train
     for key, tensor in _section(tensors, "optimizer/").items():
         index, name = key.split("/")
         moments.setdefault(int(index), {})[name] = tensor
+    optimizer = trainer.optimizer
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
     for parameter, restored in optimizer.state.items():
-        # Fused AdamW ignores strides, so moments must have their parameter's memory layout.
         for name, tensor in restored.items():
-            if tensor.dim():
-                restored[name] = torch.empty_like(parameter).copy_(tensor)
-    return TrainingState(meta["history"], _section(tensors, "best/"), meta["steps"], meta["loss"])
+            # Fused AdamW ignores strides, so moments must have their parameter's memory layout.
+            restored[name] = torch.empty_like(parameter if tensor.dim() else tensor).copy_(tensor)
+    if meta.get("scaler"):
+        trainer.scaler.load_state_dict(meta["scaler"])
+    best = weights | _section(tensors, "best/")
+    names = _untied(trainer.model) if meta["history"] else {}
+    return TrainingState(
+        history=meta["history"],
+        best_weights={name: _copy(best[name]) for name in names},
+        steps=meta["steps"],
+        loss=meta["loss"],
+        micro_batch_limit=meta.get("micro_batch_limit"),
+    )
+
+
+def _make_room(path: Path, size: int, reporter: Reporter) -> bool:
+    """Say whether a checkpoint of `size` bytes can be written. Training is worth more than one."""
+    # A save that was killed leaves a file behind: `replacing`'s, or that of safetensors itself.
+    for pattern in (f".{path.name}.*.partial", ".tmp??????"):
+        for leftover in filter(Path.is_file, path.parent.glob(pattern)):
+            leftover.unlink()
+    disk = shutil.disk_usage(path.parent)
+    if size < disk.free or not disk.total:  # Some network disks report no size.
+        return True
+    if path.exists() and size < disk.free + path.stat().st_size:
+        reporter.warn(
+            "The disk of the runs folder has room for only one checkpoint, so each is deleted "
+            "before the next is written. A crash in between would restart the training."
+        )
+        path.unlink()
+        return True
+    reporter.warn(
+        "The disk of the runs folder has no room for a checkpoint, so training goes on without "
+        "saving. Free some space, or keep the runs folder on another disk."
+    )
+    return False
+
+
+def _first_names(model: nn.Module) -> dict[str, str]:
+    """Map each name in the state dict to the first name of the same tensor."""
+    first: dict[int, str] = {}
+    tensors = model.state_dict(keep_vars=True)
+    return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+
+
+def _untied(model: nn.Module) -> dict[str, Tensor]:
+    first = _first_names(model)
+    return {name: tensor for name, tensor in model.state_dict().items() if first[name] == name}
 
 
 def _epoch_score(epoch: dict[str, float]) -> float:

@@ -1,25 +1,35 @@
 """The training loop: epochs, the learning-rate schedule, early stopping and resuming."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import nn
 
-from clefkit.api import ClefkitError, Context, TrainingOptions
+from clefkit.api import Context, TrainingOptions
 from clefkit.nn.images import prefetched
-from clefkit.nn.training.checkpoint import TrainingState, load_checkpoint, save_checkpoint, snapshot
+from clefkit.nn.training.batches import Batches, batched
+from clefkit.nn.training.checkpoint import (
+    TrainingState,
+    distinct_weights,
+    load_checkpoint,
+    restore_weights,
+    save_checkpoint,
+)
 from clefkit.nn.training.signals import DeferredSignals
-from clefkit.nn.training.trainer import MIN_BATCH_SIZE, Batches, Trainer, batched
+from clefkit.nn.training.trainer import Trainer
 
 # Counts calls of `train`: one fit may train several models, and each needs its own checkpoint.
 _CALLS: WeakKeyDictionary[Context, int] = WeakKeyDictionary()
 _BATCHES_SORTED_TOGETHER = 32
 _SECONDS_BETWEEN_CHECKPOINTS = 120
+_SECONDS_OF_A_QUICK_SAVE = 6  # Slower saves are spaced further apart, to take 5% of the time.
 _STEPS_BETWEEN_LOSS_CHECKS = 50  # Reading the loss makes the CPU wait for the device.
 
 
@@ -40,6 +50,9 @@ def train(
     With `judge_start`, the starting weights are evaluated too, as epoch 0. `after_epoch` gets the
     results of all epochs so far. Any state that it changes must be in the model's buffers.
 
+    `forward` runs under autocast, at `choose_precision("model", model, context)`. A function `tune`
+    is called outside autocast and in every process, so it can use `map_over_processes`.
+
     An interrupted call resumes from its last checkpoint, and reaches the same weights. A final fit
     on all labelled data ignores `tune`, and stops at the epoch that was best in the first fit.
     """
@@ -47,39 +60,48 @@ def train(
     call = _CALLS[context] = _CALLS.get(context, 0) + 1
     suffix = f"_{call}" if call > 1 else ""
     fixed_epochs: int | None = context.rehearsal.get(f"best_epoch{suffix}")
-    checkpoint = trainer.group.broadcast(context.scratch / f"checkpoint-{call}.safetensors")
-    state = load_checkpoint(checkpoint, model, trainer.optimizer)
-    trainer.group.barrier()
-
-    def save() -> None:
-        if trainer.group.is_main:
-            save_checkpoint(checkpoint, model, trainer.optimizer, state)
+    path = trainer.group.broadcast(context.scratch / f"checkpoint-{call}.safetensors")
+    state = load_checkpoint(path, trainer)
+    checkpoints = _Checkpoints(path, trainer, state)
 
     def end_epoch(epoch: int, results: dict[str, float]) -> None:
         trainer.broadcast_buffers()
         if fixed_epochs is None:
-            results |= trainer.evaluate(tune, seed)
-        state.end_epoch({"epoch": epoch, **results})
-        if state.best_epoch == epoch:
-            state.best_weights = snapshot(model)
-        if after_epoch and epoch:
-            after_epoch(state.history)
-        save()
+            with checkpoints.saving_if_interrupted():
+                results |= trainer.evaluate(tune, seed)
+        with DeferredSignals() as signals:
+            state.end_epoch({"epoch": epoch, **results})
+            if state.best_epoch == epoch:
+                state.best_weights.clear()  # First, so that the host never holds two copies.
+                state.best_weights = distinct_weights(model)
+            if after_epoch and epoch:
+                after_epoch(state.history)
+            if finished := _finished(state, options, fixed_epochs):
+                # Only the best weights are needed now, which leaves the disk to the fitted model.
+                trainer.warn_if_every_step_was_skipped()
+                trainer.release()
+                restore_weights(model, state.best_weights)
+            wanted = finished or signals.received or checkpoints.quick or checkpoints.overdue
+            if trainer.group.broadcast(bool(wanted)):
+                checkpoints.save()
         figures = (f"{name.replace('_', ' ')} {value:.4f}" for name, value in results.items())
         context.note(f"  epoch {epoch}/{options.epochs}: {', '.join(figures)}")
 
-    if state.steps:
-        context.note(f"Resuming epoch {state.epochs_done + 1} after step {state.steps:,}.")
-    elif state.history:
-        context.note(f"Resuming after epoch {state.epochs_done}.")
-    elif judge_start and fixed_epochs is None:
-        end_epoch(0, {})
-    epochs = _EpochRunner(trainer, train, seed, state, save)
-    while not _finished(state, options, fixed_epochs):
-        end_epoch(state.epochs_done + 1, {"train_loss": epochs.train_epoch()})
-    trainer.unwrap()
+    try:
+        trainer.join(train, state.micro_batch_limit)
+        if state.steps:
+            context.note(f"Resuming epoch {state.epochs_done + 1} after step {state.steps:,}.")
+        elif state.history:
+            context.note(f"Resuming after epoch {state.epochs_done}.")
+        elif judge_start and fixed_epochs is None:
+            end_epoch(0, {})
+        epochs = _EpochRunner(trainer, train, seed, state, checkpoints)
+        while not _finished(state, options, fixed_epochs):
+            end_epoch(state.epochs_done + 1, {"train_loss": epochs.train_epoch()})
+    finally:
+        trainer.release()
     if state.best_weights:
-        model.load_state_dict(state.best_weights)
+        restore_weights(model, state.best_weights)
     model.eval()
     context.record(**{f"history{suffix}": state.history, f"best_epoch{suffix}": state.best_epoch})
 
@@ -99,13 +121,51 @@ def _finished(state: TrainingState, options: TrainingOptions, fixed_epochs: int 
     return done >= options.epochs or stops_early
 
 
+class _Checkpoints:
+    """Saves in the main process, at intervals that grow with the time that a save takes."""
+
+    def __init__(self, path: Path, trainer: Trainer, state: TrainingState) -> None:
+        self._write = partial(save_checkpoint, path, trainer, state)
+        self._group = trainer.group
+        self._saved_at, self._seconds_to_save = time.monotonic(), 0.0
+
+    @property
+    def quick(self) -> bool:
+        return self._seconds_to_save <= _SECONDS_OF_A_QUICK_SAVE
+
+    @property
+    def overdue(self) -> bool:
+        stretch = max(1, self._seconds_to_save / _SECONDS_OF_A_QUICK_SAVE)
+        waited = time.monotonic() - self._saved_at
+        return self._group.is_main and waited >= stretch * _SECONDS_BETWEEN_CHECKPOINTS
+
+    def save(self) -> None:
+        started = time.monotonic()
+        if self._group.is_main:
+            self._write()
+        self._group.barrier()  # If another process ended first, torchrun would kill the save.
+        self._saved_at = time.monotonic()
+        self._seconds_to_save = self._saved_at - started
+
+    @contextmanager
+    def saving_if_interrupted(self) -> Iterator[None]:
+        """For work that may take too long to finish after a signal, and that changes no weights."""
+        with DeferredSignals(interrupt=True):
+            try:
+                yield
+            except KeyboardInterrupt:
+                if self._group.is_main:  # The others may have stopped, so do not wait for them.
+                    self._write()
+                raise
+
+
 @dataclass
 class _EpochRunner:
     trainer: Trainer
     data: Batches
     seed: int
     state: TrainingState
-    save: Callable[[], None]
+    checkpoints: _Checkpoints
 
     def train_epoch(self) -> float:
         """Train one epoch, or the rest of an interrupted one, and return its mean loss."""
@@ -118,46 +178,39 @@ class _EpochRunner:
         remaining = batches[state.steps :]
         load = partial(trainer.load, self.data)
         loss = torch.tensor(state.loss if group.is_main else 0.0, device=trainer.device)
-        saved_at = time.monotonic()
         trainer.model.train()
         bar = trainer.context.progress(f"  epoch {epoch}/{options.epochs}", self.data.size)
         with bar as advance, DeferredSignals() as signals:
             advance(self.data.size - sum(map(len, remaining)))
             for batch, micro_batches in zip(remaining, prefetched(load, remaining), strict=True):
-                _reseed(seeds[state.steps] + group.rank, trainer.device)
                 step = (epoch - 1) * len(batches) + state.steps
                 lr = learning_rate(options, step, options.epochs * len(batches))
-                loss += trainer.step(self.data, batch, micro_batches, lr)
+                seed = seeds[state.steps] + group.rank
+                loss += trainer.step(self.data, batch, micro_batches, lr, seed)
                 state.steps += 1
                 advance(len(batch))
-                overdue = time.monotonic() - saved_at >= _SECONDS_BETWEEN_CHECKPOINTS
-                stop, due = group.all_reduce_sum([bool(signals.received), overdue])
-                if stop or due or state.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0:
+                stop, due, shrunk = group.all_reduce_sum(
+                    [bool(signals.received), self.checkpoints.overdue, trainer.splitter.has_shrunk]
+                )
+                if shrunk:
+                    trainer.splitter.agree()
+                is_last = state.steps == len(batches)
+                if stop or due or is_last or state.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0:
                     state.loss = trainer.require_finite(group.all_reduce_sum([loss.item()])[0])
                 if stop or due:
-                    self.save()
-                    group.barrier()  # If another process ended first, torchrun would kill the save.
-                    saved_at = time.monotonic()
+                    self.checkpoints.save()
                 if stop:
                     break
         if state.steps < len(batches):
             raise KeyboardInterrupt  # Another process got the signal, or its handler did not raise.
-        return trainer.require_finite(group.all_reduce_sum([loss.item()])[0]) / self.data.size
+        return state.loss / self.data.size
 
     def _shuffled(self, rng: np.random.Generator) -> list[list[int]]:
-        size, lengths = self.trainer.options.batch_size, self.data.lengths
-        min_size = MIN_BATCH_SIZE * self.trainer.group.world_size
-        if self.data.size < min_size:
-            raise ClefkitError(f"Training needs {min_size} examples, and has {self.data.size}.")
+        splitter, lengths = self.trainer.splitter, self.data.lengths
         indices = rng.permutation(self.data.size).tolist()
         if lengths is None:
-            return batched(indices, size, min_size)
-        pools = batched(indices, size * _BATCHES_SORTED_TOGETHER)
+            return splitter.batches(indices)
+        pools = batched(indices, self.trainer.options.batch_size * _BATCHES_SORTED_TOGETHER)
         by_length = [index for pool in pools for index in sorted(pool, key=lengths.__getitem__)]
-        batches = batched(by_length, size, min_size)
+        batches = splitter.batches(by_length)
         return [batches[at] for at in rng.permutation(len(batches))]
-
-
-def _reseed(seed: int, device: torch.device) -> None:
-    # `torch.manual_seed` would queue a call, with a stack trace, for each absent type of device.
-    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)

@@ -6,7 +6,13 @@ from typing import Self
 
 
 class DeferredSignals:
-    """The first signal is raised again when the block ends. A second Ctrl-C acts at once."""
+    """The first signal is raised again when the block ends. A second Ctrl-C acts at once.
+
+    With `interrupt`, it first raises KeyboardInterrupt in the block, which can catch that and save.
+    """
+
+    def __init__(self, *, interrupt: bool = False) -> None:
+        self._interrupt = interrupt
 
     def __enter__(self) -> Self:
         self.received: int | None = None
@@ -29,4 +35,6 @@ class DeferredSignals:
         if self.received == number == signal.SIGINT:
             self.received = None
             raise KeyboardInterrupt
-        self.received = number
+        is_first, self.received = self.received is None, number
+        if self._interrupt and is_first:
+            raise KeyboardInterrupt

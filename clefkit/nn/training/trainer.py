@@ -1,48 +1,30 @@
-"""The optimiser step, with the gradient sum across processes, and evaluation on the tune split."""
+"""The optimiser step, in mixed precision and across processes, and evaluation on the tune split."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
-from accelerate.utils import broadcast
 from torch import Tensor, nn
-from torch.optim import AdamW, Optimizer
+from torch.optim import AdamW
 
-from clefkit.api import ClefkitError, Context, TrainingOptions
-from clefkit.distributed.group import collective_call, current_group
-from clefkit.nn.device import is_out_of_memory, make_accelerator
+from clefkit.api import ClefkitError, Context, TrainingOptions, UsageError
+from clefkit.distributed.group import current_group, including_collective_calls
+from clefkit.nn.device import best_device, device_name, is_out_of_memory
 from clefkit.nn.images import prefetched
+from clefkit.nn.precision import autocast, choose_precision
+from clefkit.nn.training import parallel
+from clefkit.nn.training.batches import Batches, BatchSplitter, Inputs
 
-Inputs = Mapping[str, Tensor]
 MicroBatch = tuple[int, Inputs]
-"""A micro-batch: its size and its inputs."""
+"""A micro-batch: the number of examples that it counts for, and its inputs."""
 
-MIN_BATCH_SIZE = 2  # BatchNorm cannot train on one example.
-_BUCKET_ELEMENTS = 2**24
-
-
-@dataclass(frozen=True)
-class Batches:
-    """A split of `size` examples. `load` maps a batch's indices to the model's keyword arguments.
-
-    `load` runs ahead in another thread, so put all randomness in the model's `forward`.
-    """
-
-    size: int
-    load: Callable[[Sequence[int]], Inputs]
-    lengths: Sequence[int] | None = None
-    """If given, examples of similar length share a batch, which saves padding."""
-
-
-def batched(indices: list[int], size: int, min_size: int = MIN_BATCH_SIZE) -> list[list[int]]:
-    """Split into batches of `size`. A last batch smaller than `min_size` joins the one before."""
-    batches = [indices[at : at + size] for at in range(0, len(indices), size)]
-    if len(batches) > 1 and len(batches[-1]) < min_size:
-        return [*batches[:-2], batches[-2] + batches[-1]]
-    return batches
+_LOWEST_LOSS_SCALE = 2**-16  # The scale halves at each step whose gradients are not finite.
+_FP16_REMEDY = (
+    "Some models, T5 and Gemma among them, overflow in fp16: for those, set precision=fp32."
+)
 
 
 class Trainer:
@@ -51,46 +33,74 @@ class Trainer:
         self.model = model
         self.options = options
         self.context = context
-        world_size = self.group.world_size
-        self._micro_batch_size = math.ceil(options.batch_size / options.accumulate / world_size)
-        if options.batch_size < MIN_BATCH_SIZE * options.accumulate * world_size:
-            raise ClefkitError(
-                f"batch_size={options.batch_size} over {world_size} processes gives micro-batches "
-                f"of fewer than {MIN_BATCH_SIZE} images. Raise it, or use fewer processes."
+        self.splitter = BatchSplitter(model, options, context)
+        self.device = best_device()
+        if self.device.type == "cuda":  # By number, as each thread has its own current card.
+            self.device = torch.device("cuda", torch.cuda.current_device())
+        self._dtype = choose_precision("model", model, context)
+        if len(set(self.group.all_gather(str(self._dtype)))) > 1:
+            raise UsageError(
+                "The processes' devices differ in their fastest precision. State one that all of "
+                "them have, such as precision=fp32."
             )
-        self._accelerator = make_accelerator()
-        self.device: torch.device = self._accelerator.device
-        # DistributedDataParallel could not retry a step that runs out of memory in one process.
-        # So the model is not wrapped, and `_all_reduce_gradients` sums the gradients once a batch.
-        self._accelerator.prepare_model(model, evaluation_mode=True)
-        self._forward = torch.compile(model) if options.compile else model
+        model.to(self.device)
+        self._forward: Callable[..., Tensor] = torch.compile(model) if options.compile else model
         self._trainable = [param for param in model.parameters() if param.requires_grad]
-        adamw = AdamW(self._trainable, lr=options.lr, weight_decay=options.weight_decay, fused=True)
-        self.optimizer: Optimizer = self._accelerator.prepare(adamw)
-        self._broadcast_from_main([*model.parameters(), *model.buffers()])
+        self.optimizer = AdamW(
+            self._trainable, lr=options.lr, weight_decay=options.weight_decay, fused=True
+        )
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype == torch.float16)
+        self._ddp: Any = None
+        self._averages_after_backward = False
+
+    def join(self, data: Batches, micro_batch_limit: int | None) -> None:
+        """Settle the micro-batch size, and give all processes the main one's model."""
+        self.splitter.agree(micro_batch_limit)
+        if self.group.world_size == 1:
+            return
+        # A process cannot repeat a backward pass that the others have joined, so try one first.
+        batches = self.splitter.batches(list(range(data.size)))
+        while True:
+            shares = map(self.splitter.micro_batches, (batches[0], batches[-1]))
+            size = max((len(indices) for share in shares for indices in share), default=1)
+            if self._fits_in_memory(data.load(data.shortest_first()[-size:])):
+                break
+            self.splitter.shrink(size)
+        self.splitter.agree()
+        self._averages_after_backward = any(self.group.all_gather(self._averages_after_backward))
+        self._ddp = parallel.distributed_data_parallel(self._trainable)
+        parallel.broadcast_from_main(parallel.stored_frozen_weights(self.model))
+        self.broadcast_buffers()
 
     def load(self, data: Batches, batch: list[int]) -> list[MicroBatch]:
         """Return this process's share of a batch, as micro-batches."""
-        loaded = [(len(indices), data.load(indices)) for indices in self._shard(batch)]
+        loaded = [(len(part), data.load(part)) for part in self.splitter.micro_batches(batch)]
+        # A process with no share must still take part in the backward pass.
+        loaded = loaded or [(0, data.load(batch[:1]))]
         if self.device.type != "cuda":
             return loaded
         with torch.cuda.device(self.device):  # The prefetching thread would otherwise use GPU 0.
             return [(n, {k: v.pin_memory() for k, v in inputs.items()}) for n, inputs in loaded]
 
-    def step(self, data: Batches, batch: list[int], loaded: list[MicroBatch], lr: float) -> Tensor:
+    def step(
+        self, data: Batches, batch: list[int], loaded: list[MicroBatch], lr: float, seed: int
+    ) -> Tensor:
         """Take one optimiser step, and return the loss summed over this process's examples."""
-        while (total := self._backward(loaded, len(batch))) is None:
-            self._halve_micro_batches(max(size for size, _ in loaded))
-            loaded = self.load(data, batch)
+        while True:
+            sizes = [len(part) for part in self.splitter.micro_batches(batch)] or [0]
+            if sizes != [size for size, _ in loaded]:  # The size shrank after they were loaded.
+                loaded = self.load(data, batch)
+            _reseed(seed, self.device)
+            if (total := self._accumulate(loaded, len(batch))) is not None:
+                break
+            self.optimizer.zero_grad()
+            self.splitter.shrink(max(sizes))
         try:
             self._update(lr)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            raise ClefkitError(
-                f"The {self.device.type} device has no memory left for the optimiser. Choose a "
-                "smaller model, or train less of it."
-            ) from error
+            raise _no_memory_for_optimiser() from error
         return total
 
     @torch.no_grad()
@@ -99,95 +109,118 @@ class Trainer:
         torch.manual_seed(seed)
         if not isinstance(tune, Batches):
             return {"tune_score": self.group.broadcast(float(tune()))}
-        order = list(range(tune.size))
-        if tune.lengths is not None:
-            order.sort(key=tune.lengths.__getitem__)
-        batches = self._shard(order)
+        batches = self.splitter.micro_batches(tune.shortest_first())
         loaded = zip(batches, prefetched(tune.load, batches), strict=True)
-        total = sum(self._loss(inputs).item() * len(batch) for batch, inputs in loaded)
-        return {"tune_loss": self.require_finite(self.group.all_reduce_sum([total])[0] / tune.size)}
+        total = sum(self._loss(self._forward, inputs).item() * len(at) for at, inputs in loaded)
+        return {"tune_loss": self.require_finite(sum(self.group.all_gather(total)) / tune.size)}
 
     def require_finite(self, loss: float) -> float:
-        if math.isfinite(loss):
+        if math.isfinite(loss) and self.scaler.get_scale() >= _LOWEST_LOSS_SCALE:
             return loss
-        remedy = "Try a lower lr."
-        if self._accelerator.mixed_precision == "fp16":
-            remedy += " Some models, T5 and Gemma among them, overflow in fp16: for those, set "
-            remedy += "ACCELERATE_MIXED_PRECISION=no."
-        raise ClefkitError(f"Training diverged: the loss is {loss}. {remedy}")
+        problem = "the gradients overflow" if math.isfinite(loss) else f"the loss is {loss}"
+        remedy = {
+            torch.float32: "Try a lower lr.",
+            torch.bfloat16: "Try a lower lr, or precision=fp32.",
+            torch.float16: f"Try a lower lr. {_FP16_REMEDY}",
+        }[self._dtype]
+        raise ClefkitError(f"Training diverged: {problem}. {remedy}")
+
+    def warn_if_every_step_was_skipped(self) -> None:
+        steps = [moments["step"] for moments in self.optimizer.state.values()]
+        if self.scaler.is_enabled() and steps and not any(steps):
+            self.context.warn(
+                "The model has learned nothing: in fp16 the first steps are skipped until the "
+                "loss scale suits the gradients, and there were no more. Raise epochs, or set "
+                "precision=fp32."
+            )
 
     def broadcast_buffers(self) -> None:
         """Give every process the main one's buffers, as each has its own BatchNorm statistics."""
-        self._broadcast_from_main(list(self.model.buffers()))
+        parallel.broadcast_from_main(self.model.buffers())
 
-    def unwrap(self) -> None:
-        self._accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+    def release(self) -> None:
+        """Free the memory that only training needs, even if a traceback keeps this object."""
+        self.optimizer.zero_grad()
+        self.optimizer.state.clear()
+        self._ddp, self._forward = None, self.model
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
-    def _shard(self, indices: list[int]) -> list[list[int]]:
-        return batched(indices[self.group.rank :: self.group.world_size], self._micro_batch_size)
-
-    def _loss(self, inputs: Inputs) -> Tensor:
+    def _loss(self, forward: Callable[..., Tensor], inputs: Inputs) -> Tensor:
         is_cuda = self.device.type == "cuda"
         moved = {key: value.to(self.device, non_blocking=is_cuda) for key, value in inputs.items()}
-        loss: Tensor = self._forward(**moved)
-        return loss
+        with autocast(self._dtype):
+            return forward(**moved).float()
 
-    def _backward(self, micro_batches: list[MicroBatch], batch_size: int) -> Tensor | None:
-        """Accumulate gradients. Return the summed loss, or None if the device ran out of memory."""
-        total = torch.zeros((), device=self.device)
+    def _fits_in_memory(self, inputs: Inputs) -> bool:
+        """Try a backward pass beside all that a step holds, and leave no trace in the model."""
+        copies = 2 if self.optimizer.state else 4  # DDP's buckets, gradients, and AdamW's moments.
+        reserved = None
         try:
-            for size, inputs in micro_batches:
-                loss = self._loss(inputs)
-                self._accelerator.backward(loss * size / batch_size)
-                total += loss.detach() * size
+            reserved = [torch.empty_like(weight) for weight in self._trainable * (copies - 1)]
+            for weight in self._trainable:
+                weight.grad = torch.zeros_like(weight)
+            with parallel.keeping_buffers(self.model.train()):
+                loss = self._loss(self.model, inputs)
+                self._averages_after_backward = parallel.hides_weights(loss)
+                loss.backward()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            return None
+            if reserved is None:
+                raise _no_memory_for_optimiser() from error
+            return False
+        finally:
+            self.optimizer.zero_grad()
+        return True
+
+    def _accumulate(self, micro_batches: list[MicroBatch], batch_size: int) -> Tensor | None:
+        """Accumulate gradients. Return the summed loss, or None if the device ran out of memory."""
+        total = torch.zeros((), device=self.device)
+        # DDP averages over the processes, whose shares of the batch may differ in size.
+        weight_of_example = self.group.world_size / batch_size
+        passes = [(size, partial(self._loss, self._forward, one)) for size, one in micro_batches]
+        if self._averages_after_backward:
+            passes.append((0, partial(parallel.zero_loss, self._trainable)))
+        for number, (size, compute_loss) in enumerate(passes, start=1):
+            averages = self._ddp is not None and number == len(passes)
+            loss = None
+            try:
+                with self._ddp.no_sync() if self._ddp and not averages else nullcontext():
+                    loss = self._ddp(compute_loss) if self._ddp else compute_loss()
+                    with including_collective_calls():
+                        self.scaler.scale(loss * (size * weight_of_example)).backward()
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                if averages and loss is not None:
+                    raise ClefkitError(
+                        f"Training ran out of memory on {device_name()} while the processes were "
+                        "exchanging gradients, so the step cannot be tried again. Free the "
+                        "device of other programs and repeat the command, or raise accumulate."
+                    ) from error
+                return None
+            total += loss.detach() * size
         return total
 
-    def _halve_micro_batches(self, failed: int) -> None:
-        self.optimizer.zero_grad()
-        if failed < 2 * MIN_BATCH_SIZE:
-            raise ClefkitError(
-                f"The {self.device.type} device runs out of memory even on {failed} images at "
-                "a time. Choose a smaller model or image_size, or freeze the backbone."
-            )
-        self._micro_batch_size = math.ceil(failed / 2)
-        self.context.warn(
-            f"{failed} images at a time do not fit in memory, so each batch now runs in parts of "
-            f"{self._micro_batch_size}. The steps are the same, but BatchNorm sees fewer images."
-        )
-
     def _update(self, lr: float) -> None:
-        if self.group.world_size > 1:
-            self._all_reduce_gradients()
         if self.options.clip_norm:
-            self._accelerator.clip_grad_norm_(self._trainable, self.options.clip_norm)
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self._trainable, self.options.clip_norm)
         for param_group in self.optimizer.param_groups:
             param_group["lr"] = lr
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         self.optimizer.zero_grad()
 
-    def _all_reduce_gradients(self) -> None:
-        """Sum the gradients across processes, with one call for each bucket of parameters."""
-        buckets: dict[int, list[Tensor]] = defaultdict(list)
-        ends = accumulate(param.numel() for param in self._trainable)
-        for param, end in zip(self._trainable, ends, strict=True):
-            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
-            buckets[end // _BUCKET_ELEMENTS].append(param.grad)
-        for gradients in buckets.values():
-            sums = torch.cat([gradient.flatten() for gradient in gradients])
-            with collective_call():
-                torch.distributed.all_reduce(sums)
-            totals = sums.split([gradient.numel() for gradient in gradients])
-            for gradient, total in zip(gradients, totals, strict=True):
-                gradient.copy_(total.view(gradient.shape))
 
-    @torch.no_grad()
-    def _broadcast_from_main(self, tensors: Sequence[Tensor]) -> None:
-        if self.group.world_size > 1:
-            for tensor in tensors:
-                contiguous = tensor.detach().contiguous()
-                with collective_call():
-                    tensor.copy_(broadcast(contiguous))
+def _no_memory_for_optimiser() -> ClefkitError:
+    return ClefkitError(
+        f"There is no memory left for the optimiser on {device_name()}. Choose a smaller model, "
+        "or train less of it."
+    )
+
+
+def _reseed(seed: int, device: torch.device) -> None:
+    # `torch.manual_seed` would queue a call, with a stack trace, for each absent type of device.
+    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)

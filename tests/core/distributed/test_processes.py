@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 import clefkit
-from clefkit.api import ClefkitError
+from clefkit.api import ClefkitError, Reporter, UsageError
+from clefkit.distributed import launch, torchrun
 from support import TESTS, python, rows, write
 from support.spy_plugins import CAPTIONER, TAGGER, TINY
 
@@ -116,6 +118,37 @@ def test_the_cause_of_a_failure_in_one_process_is_shown(tmp_path, sample):
         clefkit.build_run(clefkit.Recipe(data=tmp_path, taggers=["frequent"]), devices=2)
     with pytest.raises(ClefkitError, match=r"RuntimeError: a bug in process 1"):
         clefkit.build_run(clefkit.Recipe(data=sample, taggers=["buggy"]), devices=2)
+
+
+def test_torchrun_gives_the_processes_minutes_to_save(monkeypatch):
+    from torch.distributed.launcher.api import LaunchConfig
+
+    def start(command, env, **options):
+        monkeypatch.setattr(os, "environ", env)
+        raise InterruptedError
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+    with pytest.raises(InterruptedError):
+        launch.launch(2, print, {}, Reporter())
+    config = LaunchConfig(min_nodes=1, max_nodes=1, nproc_per_node=2)
+    if not hasattr(config, "shutdown_timeout"):
+        pytest.skip("This torch always kills after 30 seconds.")
+    assert config.shutdown_timeout == 600
+
+
+@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
+def test_cards_use_gloo_where_torch_has_no_nccl(monkeypatch, has_nccl, backend):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
+    assert torchrun._backend() == backend
+
+
+def test_a_step_waits_ten_minutes_and_a_bad_timeout_is_refused(monkeypatch):
+    assert torchrun._step_timeout() == timedelta(minutes=10)
+    for stated in ("0", "nan", "soon"):
+        monkeypatch.setenv("CLEFKIT_STEP_TIMEOUT_MINUTES", stated)
+        with pytest.raises(UsageError, match="must be a positive number"):
+            torchrun._step_timeout()
 
 
 def test_the_last_output_of_a_process_that_dies_in_training_is_shown(sample):

@@ -1,50 +1,37 @@
 """The training loop, pooling and augmentation."""
 
+import gc
 import signal
+import weakref
+from functools import partial
 
 import pytest
 import torch
-from torch import nn
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from clefkit.api import ClefkitError, TrainingOptions
+from clefkit.api import ClefkitError, TrainingOptions, UsageError
+from clefkit.distributed.group import ProcessGroup, use_group
 from clefkit.nn import Batches, FeatureMap, Pooling, augment, train
+from clefkit.nn.training.batches import BatchSplitter
 from clefkit.nn.training.loop import learning_rate
 from clefkit.store.steps import StepCache
-
-
-class Regression(nn.Module):
-    def __init__(self, noisy=True, crash_at=None):
-        super().__init__()
-        torch.manual_seed(0)
-        noise = [nn.BatchNorm1d(18), nn.Dropout(0.3)] if noisy else []
-        self.layers = nn.Sequential(nn.Conv2d(3, 2, 2), nn.Flatten(), *noise, nn.Linear(18, 1))
-        self.to(memory_format=torch.channels_last)
-        self.steps, self.crash_at = 0, crash_at
-
-    def forward(self, x, y):
-        self.steps += self.training
-        if self.steps == self.crash_at:
-            raise KeyboardInterrupt
-        return (self.layers(x)[:, 0] - y).square().mean()
-
-
-def batches(size=33, sign=1):
-    x = torch.randn(size, 3, 4, 4, generator=torch.Generator().manual_seed(1))
-    return Batches(size, lambda at: {"x": x[at], "y": sign * x[at].mean((1, 2, 3)) * 9})
+from support import build
+from support.training import (
+    Regression,
+    assert_same,
+    batches,
+    before_forward,
+    fit_in,
+    interrupting,
+    run_out_of_memory,
+)
 
 
 @pytest.fixture
 def fit(tmp_path, reporter):
-    def fit(model, key="only", tune=None, **options):
-        settings = TrainingOptions(**{"batch_size": 8, "epochs": 4, "lr": 0.02} | options)
-
-        def work(folder, step):
-            tuning = tune or batches()
-            train(model, train=batches(), tune=tuning, options=settings, seed=0, context=step)
-
-        return StepCache(tmp_path, reporter).run("fit", {"key": key}, work).facts
-
-    return fit
+    return partial(fit_in, tmp_path, reporter)
 
 
 def test_training_lowers_the_loss_despite_a_last_batch_of_one(fit):
@@ -108,12 +95,8 @@ def test_a_signal_saves_a_checkpoint_within_an_epoch(fit, reporter, number):
     signalled.register_forward_hook(
         lambda model, *_: signal.raise_signal(number) if model.steps == 6 else None
     )
-    before = signal.signal(number, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            fit(signalled)
-    finally:
-        signal.signal(number, before)
+    with interrupting(number), pytest.raises(KeyboardInterrupt):
+        fit(signalled)
     resumed = Regression()
     assert fit(resumed)["history"] == history
     assert "Resuming epoch 2 after step 2." in reporter.notes
@@ -132,14 +115,8 @@ def test_a_crash_loses_only_the_steps_since_the_last_timed_checkpoint(fit, monke
     torch.testing.assert_close(resumed.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
 
-def with_memory_for(max_images):
-    def check(model, arguments, inputs):
-        if len(inputs["x"]) > max_images:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    model = Regression(noisy=False)
-    model.register_forward_pre_hook(check, with_kwargs=True)
-    return model
+def with_memory_for(max_images, noisy=False):
+    return before_forward(Regression(noisy), lambda x: run_out_of_memory(len(x) > max_images))
 
 
 def test_a_batch_that_does_not_fit_is_split_with_a_warning(fit, reporter):
@@ -148,8 +125,140 @@ def test_a_batch_that_does_not_fit_is_split_with_a_warning(fit, reporter):
     fit(split)
     torch.testing.assert_close(split.state_dict(), whole.state_dict(), rtol=1e-3, atol=1e-4)
     assert "parts of 2" in reporter.warnings[-1]
-    with pytest.raises(ClefkitError, match="even on 2 images"):
-        fit(with_memory_for(1), "hopeless")
+
+
+def test_micro_batches_shrink_to_one_image_unless_batch_norm_trains(fit, reporter):
+    fit(with_memory_for(1), epochs=1)
+    assert "parts of 1" in reporter.warnings[-1]
+    with pytest.raises(ClefkitError, match="even with one image"):
+        fit(with_memory_for(0), "hopeless")
+    with pytest.raises(ClefkitError, match="even with 2 images"):
+        fit(with_memory_for(1, noisy=True), "hopeless")
+
+
+def test_a_resumed_run_keeps_the_micro_batch_size_that_fitted(fit, reporter):
+    def short_of_memory_once(**options):
+        model = Regression(**options)
+        return before_forward(model, lambda x: run_out_of_memory(model.steps == 1 and len(x) > 4))
+
+    alone, resumed = short_of_memory_once(), Regression()
+    fit(alone, "alone")
+    with pytest.raises(KeyboardInterrupt):
+        fit(short_of_memory_once(crash_at=11))
+    fit(resumed)
+    assert "Resuming after epoch 1." in reporter.notes
+    assert_same(resumed.state_dict(), alone.state_dict())
+
+
+def test_one_image_at_a_time_is_refused_only_while_batch_norm_trains(fit):
+    class FrozenNorm(Regression):
+        def train(self, mode=True):
+            super().train(mode).layers[2].eval()
+            return self
+
+    for key, options in {"batch": {"batch_size": 1}, "micro-batch": {"accumulate": 99}}.items():
+        sizes = []
+        model = before_forward(FrozenNorm(), lambda x, to=sizes: to.append(len(x)))
+        fit(model, key, epochs=1, **options)
+        assert sizes == [1] * 33
+    with pytest.raises(UsageError, match=r"BatchNorm.*batch_size=1\. Raise it to 2,"):
+        fit(Regression(), batch_size=1)
+
+
+@pytest.mark.parametrize(("batch_norm", "sizes"), [(False, [1] * 8), (True, [2] * 4)])
+def test_micro_batches_are_clamped_on_four_cards(reporter, batch_norm, sizes):
+    four = ProcessGroup()
+    four.world_size = 4
+    with use_group(four):
+        options = TrainingOptions(batch_size=32, accumulate=8)  # As in the recipe gpu-captions.
+        splitter = BatchSplitter(Regression(batch_norm), options, reporter)
+    assert [len(one) for one in splitter.micro_batches(list(range(32)))] == sizes
+
+
+@pytest.mark.parametrize(("kind", "name"), [("taggers", "cnn"), ("captioners", "cnn-rnn")])
+def test_too_small_a_batch_for_a_backbone_is_refused_before_its_download(
+    sample, reporter, monkeypatch, kind, name
+):
+    monkeypatch.setattr("clefkit.nn.backbones.encoders.process_count", lambda: 4)
+    spec = f"{name}:backbone=test_resnet,weights=required,freeze=false,batch_size=6"
+    taggers, others = ([spec], {}) if kind == "taggers" else ([], {kind: [spec]})
+    with pytest.raises(UsageError, match="Raise it to 8, use fewer processes"):
+        build(sample, *taggers, reporter=reporter, **others)
+    assert not any("Fetching" in note for note in reporter.notes)
+
+
+def test_each_model_trains_at_its_precision_whatever_accelerate_was_told(fit, request):
+    request.addfinalizer(partial(AcceleratorState._reset_state, reset_partial_state=True))
+    Accelerator(cpu=True, mixed_precision="bf16")
+    dtypes = {"fp16": torch.float16, "fp32": torch.float32, "bf16": torch.bfloat16}
+    for precision, dtype in dtypes.items():
+        model, seen = Regression(noisy=False), set()
+        model.layers.register_forward_hook(lambda *call, to=seen: to.add(call[2].dtype))
+        history = fit(model, precision, precision=precision, clip_norm=1)["history"]
+        assert (seen, model.layers[0].weight.dtype) == ({dtype}, torch.float32)
+        assert history[-1]["tune_loss"] < 0.8 * history[0]["tune_loss"]
+
+
+def test_accelerates_variable_sets_the_precision_and_tune_runs_outside_autocast(fit, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    seen = []
+
+    def note(_=None):
+        seen.append(torch.is_autocast_enabled(model.layers[0].weight.device.type))
+
+    model = before_forward(Regression(), note)
+    fit(model, tune=lambda: note() or 0.0, epochs=1)
+    assert seen == [True] * 4 + [False]
+
+
+def scaled_loss(factor, **options):
+    model = Regression(**options)
+    model.register_forward_hook(lambda _, inputs, loss: loss * factor)
+    return model
+
+
+def test_fp16_scales_small_gradients_up(fit):
+    model = scaled_loss(1e-8, noisy=False)
+    fit(model, precision="fp16", epochs=1)
+    assert not model.layers[0].weight.equal(Regression().layers[0].weight)
+
+
+def test_a_run_resumed_in_fp16_keeps_its_loss_scale(fit):
+    alone, resumed = scaled_loss(10), scaled_loss(10)
+    facts = fit(alone, "alone", precision="fp16")
+    with pytest.raises(KeyboardInterrupt):
+        fit(scaled_loss(10, crash_at=11), precision="fp16")
+    assert (fit(resumed, precision="fp16"), resumed.steps) == (facts, 8)
+    assert_same(resumed.state_dict(), alone.state_dict())
+
+
+def test_overflow_in_fp16_is_never_silent(fit, reporter):
+    fit(scaled_loss(1e4), "short", precision="fp16", epochs=1)
+    assert "learned nothing" in reporter.warnings[0]
+    with pytest.raises(ClefkitError, match=r"gradients overflow.*precision=fp32"):
+        fit(scaled_loss(1e20), precision="fp16", epochs=10, patience=10)
+    with pytest.raises(ClefkitError, match=r"the loss is inf.*precision=fp32"):
+        fit(scaled_loss(torch.inf), "infinite", precision="fp16")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_all_that_training_holds_is_freed_without_the_garbage_collector(fit, request, precision):
+    fit(Regression(), "first", epochs=1)  # Torch's imports on first use leave cycles of frames.
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    model, moments = Regression(), []
+
+    def watch(optimizer, *_):
+        states = optimizer.state.values()
+        moments.extend(weakref.ref(one) for state in states for one in state.values())
+
+    request.addfinalizer(register_optimizer_step_post_hook(watch).remove)
+    fit(model, precision=precision, epochs=1)
+    assert {one() for one in moments} == {None}
+    assert {weight.grad for weight in model.parameters()} == {None}
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    del model
+    assert {one() for one in weights} == {None}
 
 
 def test_a_score_can_choose_the_epoch_and_the_starting_weights_can_win(tmp_path, reporter):

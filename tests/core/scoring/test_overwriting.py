@@ -136,7 +136,13 @@ def test_csv_text_never_goes_under_another_formats_name(work, cli, command):
     assert not list(Path().glob("p.*"))
 
 
-def test_a_run_predicts_from_a_read_only_runs_folder(monkeypatch, toys):
+@pytest.mark.parametrize("can_link", [True, False])
+def test_a_run_predicts_from_a_read_only_runs_folder(monkeypatch, toys, can_link):
+    def refuse(*arguments):
+        raise OSError("A required privilege is not held by the client")  # As on Windows.
+
+    if not can_link:
+        monkeypatch.setattr(Path, "symlink_to", refuse)
     data = by_split("d")
     first = baseline(data, name="first", taggers=["nearest"])
     clefkit.build_run(clefkit.Recipe.load(first.folder), name="a", refit=True)

@@ -74,6 +74,15 @@ def test_scores_quietly_from_a_folder_or_a_zip(tmp_path, capsys, caplog, form):
 
 
 @pytest.mark.usefixtures("stand_in")
+def test_a_folder_is_read_without_the_right_to_make_symbolic_links(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError("A required privilege is not held by the client")  # As on Windows.
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    assert measure(MedCat(pack=make_pack(tmp_path / "pack"))) == pytest.approx(EXPECTED)
+
+
+@pytest.mark.usefixtures("stand_in")
 def test_the_environment_names_the_pack_unless_the_option_does(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv(PACK_VARIABLE, str(make_pack(tmp_path / "other", "abc123")))
     assert measure(MedCat()) == pytest.approx(EXPECTED)

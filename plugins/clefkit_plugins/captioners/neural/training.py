@@ -33,7 +33,8 @@ def prepare(options: CaptionerOptions, context: Context) -> None:
     if options.init is not None:
         _init_folder(options, context)
     else:
-        memory_shape(options.encoder_config(), fetch_encoder(options, context))
+        config = options.encoder_config()
+        memory_shape(config, fetch_encoder(options, context, to_train=not config.freeze))
         decoder_class(options).prepare(options, context)
 
 

@@ -6,6 +6,7 @@ one known difference: it misses a one-word concept name whose lemma only begins 
 
 import io
 import json
+import shutil
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -93,7 +94,11 @@ def _without_add_ons(pack: Path) -> Iterator[Path]:
         if pack.is_dir():
             for part in pack.resolve().iterdir():
                 if not part.name.startswith(_ADD_ONS):
-                    Path(temporary, part.name).symlink_to(part, part.is_dir())
+                    link = Path(temporary, part.name)
+                    try:
+                        link.symlink_to(part, part.is_dir())
+                    except OSError:  # Windows gives most users no right to make symbolic links.
+                        (shutil.copytree if part.is_dir() else shutil.copyfile)(part, link)
         else:
             with zipfile.ZipFile(pack) as archive:
                 names = [name for name in archive.namelist() if not name.startswith(_ADD_ONS)]

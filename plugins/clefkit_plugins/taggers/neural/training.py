@@ -71,7 +71,9 @@ class Network(nn.Module):
 
 def prepare_backbone(options: CnnOptions, context: Context) -> Path:
     """Fetch the backbone, check `freeze_layers` against it, and return its folder."""
-    encoder = fetch_encoder(options, context)
+    encoder = fetch_encoder(
+        options, context, to_train=not (options.freeze or options.freeze_layers)
+    )
     if options.freeze_layers:
         _frozen_layers(options, Backbone.load(encoder))
     return encoder
