@@ -175,7 +175,7 @@ def test_micro_batches_are_clamped_on_four_cards(reporter, batch_norm, sizes):
     assert [len(one) for one in splitter.micro_batches(list(range(32)))] == sizes
 
 
-@pytest.mark.parametrize(("kind", "name"), [("taggers", "cnn"), ("captioners", "cnn-rnn")])
+@pytest.mark.parametrize(("kind", "name"), [("taggers", "cnn"), ("captioners", "vit-gpt2")])
 def test_too_small_a_batch_for_a_backbone_is_refused_before_its_download(
     sample, reporter, monkeypatch, kind, name
 ):
