@@ -1,10 +1,12 @@
 """The context that a plugin gets for one step, which records what the step depends on."""
 
+import gc
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
+from weakref import WeakSet
 
 from pydantic_core import to_jsonable_python
 
@@ -52,6 +54,7 @@ class StepContext(Context):
         self.fitted_precision = depends.fitted.precision if depends.fitted else None
         self.precision: dict[str, str] = {}
         self.device: str | None = None
+        self.trained_layers: WeakSet[object] = WeakSet()
         self._models: dict[str, str] = {}
         self._versions: dict[str, str | None] = {}
         self._reusable = True
@@ -78,6 +81,14 @@ class StepContext(Context):
             "refit": self._cache.reuse.refit,
             "reusable": self._reusable,
         }
+
+    def free_trained_models(self) -> None:
+        """Take them off the device before prediction loads its own copy.
+
+        A reference cycle may hold them: even a library's first import can leave one, of frames.
+        """
+        if self.trained_layers:
+            gc.collect()
 
     def note_changes(self, changed: Iterable[Path]) -> None:
         """Mark the step as not reusable if input files or a metric's model have changed."""

@@ -154,6 +154,7 @@ class StepCache:
                 return cached
             finally:
                 note_imports()
+            context.free_trained_models()
             if group.is_main:
                 _require_same_images(depends.images, scratch)
                 context.note_changes(path for path in files if self._has_changed(path))

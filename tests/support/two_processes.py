@@ -48,7 +48,8 @@ class Branching(Regression):
         self.reentrant = reentrant
 
     def forward(self, x, y):
-        self.steps += self.training
+        if not torch.compiler.is_compiling():  # Each count would be compiled anew.
+            self.steps += self.training
         hidden, rest = self.layers[0](x), self.layers[1:]
         if self.reentrant is None:
             output = rest(hidden)[:, 0]

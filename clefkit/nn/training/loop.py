@@ -24,6 +24,7 @@ from clefkit.nn.training.checkpoint import (
 )
 from clefkit.nn.training.signals import DeferredSignals
 from clefkit.nn.training.trainer import Trainer
+from clefkit.store.step_context import StepContext
 
 # Counts calls of `train`: one fit may train several models, and each needs its own checkpoint.
 _CALLS: WeakKeyDictionary[Context, int] = WeakKeyDictionary()
@@ -57,6 +58,8 @@ def train(
     on all labelled data ignores `tune`, and stops at the epoch that was best in the first fit.
     """
     trainer = Trainer(model, options, context)
+    if isinstance(context, StepContext):
+        context.trained_layers.update(model.modules())
     call = _CALLS[context] = _CALLS.get(context, 0) + 1
     suffix = f"_{call}" if call > 1 else ""
     fixed_epochs: int | None = context.rehearsal.get(f"best_epoch{suffix}")

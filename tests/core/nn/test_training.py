@@ -261,6 +261,23 @@ def test_all_that_training_holds_is_freed_without_the_garbage_collector(fit, req
     assert {one() for one in weights} == {None}
 
 
+def test_a_trained_model_in_a_reference_cycle_is_freed_when_its_fit_ends(
+    tmp_path, reporter, request
+):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    weights = []
+
+    def work(folder, step):
+        model, options = Regression(), TrainingOptions(epochs=1)
+        model.layers.cycle = [model.layers]
+        weights.extend(weakref.ref(weight) for weight in model.parameters())
+        train(model, train=batches(), tune=batches(), options=options, seed=0, context=step)
+
+    StepCache(tmp_path, reporter).run("fit", {}, work)
+    assert {one() for one in weights} == {None}
+
+
 def test_a_score_can_choose_the_epoch_and_the_starting_weights_can_win(tmp_path, reporter):
     model, scores = Regression(), iter([0.5, 0.4, 0.3, 0.2, 0.1])
 
