@@ -16,6 +16,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import timm  # noqa: F401
 import torch
 import torch._dynamo
 from accelerate import Accelerator
@@ -23,10 +24,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+import clefkit
 from clefkit.api import ClefkitError
 from clefkit.distributed.group import current_group, single_process
 from clefkit.distributed.torchrun import join_group
 from clefkit.nn import map_over_processes
+from clefkit.nn.training.trainer import Trainer
 from support import Recorder
 from support.training import Regression, batches, before_forward, fit_in, run_out_of_memory
 
@@ -192,6 +195,26 @@ def freed():
     wrappers = [one for one in gc.get_objects() if type(one) is DistributedDataParallel]
     gc.enable()
     return len(wrappers), sum(one() is not None for one in references)
+
+
+def self_critical():
+    """Return the weights after each step, as the fit may keep those that it began with."""
+    spec = "cnn-rnn:backbone=test_resnet,weights=none,image_size=32,epochs=1,batch_size=100"
+    spec += ",embedding=8,hidden=8,train_tokens=6,max_tokens=6,beams=1"
+    recipe = partial(clefkit.Recipe, data=os.environ["SAMPLE"])
+    clefkit.build_run(recipe(captioners=[spec]), name="first")
+    seen, step = [], Trainer.step
+
+    def spy(trainer, *arguments):
+        loss = step(trainer, *arguments)
+        seen.append(nn.utils.parameters_to_vector(trainer.model.parameters()).detach())
+        return loss
+
+    Trainer.step = spy
+    spec += ",init=@first,loss=scst,reward=rouge1,cross_entropy_share=0,precision=bf16"
+    clefkit.build_run(recipe(captioners=[spec]))
+    Trainer.step = step
+    return seen
 
 
 def out_of_memory_in_the_exchange():

@@ -33,12 +33,13 @@ def run(*scenarios, **environment):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, sample):
     with chdir(tmp_path_factory.mktemp("two")):
         return run(
             *("own_accelerator", *LIKE_ONE_PROCESS, "exchanges", "longest_do_not_fit"),
             *("later_out_of_memory", "resumed", "shared_tune", "frozen_weights", "freed"),
-            "out_of_memory_in_the_exchange",
+            *("self_critical", "out_of_memory_in_the_exchange"),
+            SAMPLE=sample,
         )
 
 
@@ -55,6 +56,12 @@ def test_two_processes_take_the_steps_of_one(results, scenario):
 def test_each_model_has_its_own_precision_beside_a_users_accelerator(results):
     dtypes = {"fp32": {"torch.float32"}, "bf16": {"torch.bfloat16"}, "fp16": {"torch.float16"}}
     assert results["own_accelerator"] == [dtypes, dtypes]
+
+
+def test_self_critical_training_keeps_in_step(results):
+    first, second = results["self_critical"]
+    assert_same(first, second)
+    assert not first[0].equal(first[-1])
 
 
 def test_gradients_are_exchanged_only_in_a_batchs_last_micro_batch(results):

@@ -113,17 +113,6 @@ def test_two_processes_learn_and_predict_what_one_does(sample):
     assert shared == clefkit.predict(run, sample / "test")
 
 
-def test_two_processes_train_self_critically_in_bf16(sample):
-    clefkit.build_run(clefkit.Recipe(data=sample, captioners=[CAPTIONER]), name="first")
-    Path("captions-weights-0.trace").unlink()
-    spec = CAPTIONER.replace("epochs=2", "epochs=1,init=@first,loss=scst,reward=rouge1")
-    recipe = clefkit.Recipe(data=sample, captioners=[f"{spec},precision=bf16,train_tokens=8"])
-    start, trained = clefkit.build_run(recipe, devices=2).manifest.stages[0].facts["history"]
-    first, second = traces("captions-weights")
-    assert first == second != []
-    assert trained["tune_score"] != start["tune_score"]
-
-
 def test_the_cause_of_a_failure_in_one_process_is_shown(tmp_path, sample):
     with pytest.raises(ClefkitError, match=r"^\S+ has no training concepts"):
         clefkit.build_run(clefkit.Recipe(data=tmp_path, taggers=["frequent"]), devices=2)

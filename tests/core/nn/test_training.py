@@ -220,7 +220,7 @@ def scaled_loss(factor, **options):
 def test_fp16_scales_small_gradients_up(fit):
     model = scaled_loss(1e-8, noisy=False)
     fit(model, precision="fp16", epochs=1)
-    assert not model.layers[0].weight.equal(Regression().layers[0].weight)
+    assert not model.layers[0].weight.cpu().equal(Regression().layers[0].weight)
 
 
 def test_a_run_resumed_in_fp16_keeps_its_loss_scale(fit):
