@@ -157,7 +157,7 @@ def test_lora_checkpoints_only_its_adapters_resumes_exactly_and_links_the_base(
         patch.setattr(loop, "save_checkpoint", save_and_crash)
         with pytest.raises(KeyboardInterrupt):
             harness.fit(plugin, key="crash")
-    assert {name.split("/")[0] for name in saved} == {"model", "best"}
+    assert {name.split("/")[0] for name in saved} == {"model"}
     assert all("lora_" in name and "vision" not in name and "head" not in name for name in saved)
     resumed = harness.fit(plugin.model_copy(update={"recompute": True}), key="crash")
     assert resumed.facts["history"] == whole.facts["history"]
