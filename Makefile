@@ -21,7 +21,7 @@ test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 gpu: install
-	$(BIN)/pytest -m gpu -rs tests/core/nn/test_gpu.py
+	$(BIN)/pytest -m gpu -rs tests/gpu
 	$(if $(DATA),$(BIN)/python benchmarks/training.py "$(DATA)")
 
 lint: install

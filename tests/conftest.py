@@ -14,6 +14,8 @@ from clefkit import registry
 from clefkit.cli.app import app
 from support import Recorder, announce
 
+pytest_plugins = ["support.cards", "support.card_process"]
+
 # Tiny models gain nothing from a second thread, and on a busy machine lose much waiting for it.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -99,3 +101,19 @@ def toys(install):
     install("toys", "support.toy_plugins")
     toy_plugins.CALLS.clear()
     return toy_plugins.CALLS
+
+
+@pytest.fixture(scope="session")
+def tiny_spec(tmp_path_factory):
+    """Return a function from a bundled plugin's kind and name to its spec, with tiny options."""
+    from support.tiny_plugins import TinySpecs
+
+    return TinySpecs(tmp_path_factory.mktemp("tiny-models"))
+
+
+@pytest.fixture
+def metric_resources(tmp_path, monkeypatch):
+    """Stand in for MedCAT, and for the data that NLTK would download."""
+    from support.tiny_plugins import install_metric_resources
+
+    install_metric_resources(tmp_path / "nltk", monkeypatch)

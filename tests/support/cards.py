@@ -1,0 +1,120 @@
+"""The `card` fixture: a test that asks for it runs on a CUDA card, with no network.
+
+It runs once on each pretend card, `ampere` (bf16) and `t4` (fp16 only), in the process that
+`support.card_process` starts. `pytest --real-card` runs it on the machine's own card instead.
+`@pytest.mark.cards("t4")` names the only cards for a test, among these two and `real`.
+"""
+
+import gc
+import socket
+
+import pytest
+
+_PRETEND = {
+    "ampere": ("Pretend A100", (8, 0), 40 * 2**30),
+    "t4": ("Pretend T4", (7, 5), 15 * 2**30),
+}
+
+
+class Card:
+    @property
+    def name(self):
+        import torch
+
+        return torch.cuda.get_device_name()
+
+    @property
+    def precision(self):
+        """The name of the half precision that it has."""
+        import torch
+
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+class PretendCard(Card):
+    is_real = False
+
+    def __init__(self, model):
+        self.swap_for(model)
+
+    def swap_for(self, model):
+        from support import pretend_cuda
+
+        pretend_cuda.insert(*_PRETEND[model])
+
+    def allocated(self):
+        from support import pretend_cuda
+
+        return pretend_cuda.memory.allocated
+
+    def limit(self, size):
+        """Let it hold `size` bytes in all."""
+        from support import pretend_cuda
+
+        pretend_cuda.properties.total_memory = pretend_cuda.memory.total = int(size)
+
+
+class RealCard(Card):
+    is_real = True
+
+    def allocated(self):
+        import torch
+
+        torch._C._cuda_clearCublasWorkspaces()  # They count as allocated, and are kept for good.
+        return torch.cuda.memory_allocated()
+
+    def limit(self, size):
+        import torch
+
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, size / torch.cuda.mem_get_info()[1]))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-card", action="store_true", help="use CUDA, not the pretend cards")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cards(*names): the only cards for the `card` fixture")
+
+
+def pytest_generate_tests(metafunc):
+    if "card" in metafunc.fixturenames:
+        names = ["real"] if metafunc.config.getoption("real_card") else list(_PRETEND)
+        if only := metafunc.definition.get_closest_marker("cards"):
+            names = [name for name in names if name in only.args]
+        cards = [pytest.param(one, marks=[pytest.mark.gpu] * (one == "real")) for one in names]
+        metafunc.parametrize("card", cards, indirect=True)
+
+
+def is_on_pretend_card(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("card") in _PRETEND
+
+
+@pytest.fixture
+def network_attempts(monkeypatch):
+    """Refuse every connection, and fail the test after one, even if a library hid the error."""
+    attempts = []
+
+    def refuse(*address):
+        attempts.append(address[:2])
+        # Not an OSError, after which the hub's client would wait and try again.
+        raise RuntimeError(f"The test tried to reach {address[:2]}, but has no network.")
+
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *address, **_: refuse(*address))
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: refuse(*address))
+    yield attempts
+    assert not attempts, "The test tried to use the network."
+
+
+@pytest.fixture
+def card(request, network_attempts):
+    from accelerate.state import AcceleratorState
+
+    card = RealCard() if request.param == "real" else PretendCard(request.param)
+    gc.disable()  # So memory that only the garbage collector would free stays allocated.
+    yield card
+    gc.enable()
+    gc.collect()
+    card.limit(2**60)
+    AcceleratorState._reset_state(reset_partial_state=True)  # It remembers the card's precision.
