@@ -60,6 +60,13 @@ def test_only_cudas_autocast_applies_and_by_cudas_rules(card):
             functional.binary_cross_entropy(square, square)
 
 
+@pytest.mark.cards("ampere", "t4")
+def test_fp32_convolutions_lose_bits_from_ampere_on(card):
+    exact = 1 + 2**-15
+    found = functional.conv2d(exact * on_card(1, 1, 1, 1), on_card(1, 1, 1, 1)).item()
+    assert found == (1 if card.precision == "bf16" else exact)
+
+
 def test_gradients_are_on_the_card_even_with_checkpointing(card):
     layer = nn.Linear(2, 1).cuda()
     checkpoint(lambda x: layer(x).square(), on_card(1, 2), use_reentrant=False).sum().backward()

@@ -10,10 +10,7 @@ import socket
 
 import pytest
 
-_PRETEND = {
-    "ampere": ("Pretend A100", (8, 0), 40 * 2**30),
-    "t4": ("Pretend T4", (7, 5), 15 * 2**30),
-}
+_PRETEND = ("ampere", "t4")
 
 
 class Card:
@@ -40,7 +37,7 @@ class PretendCard(Card):
     def swap_for(self, model):
         from support import pretend_cuda
 
-        pretend_cuda.insert(*_PRETEND[model])
+        pretend_cuda.become(model)
 
     def allocated(self):
         from support import pretend_cuda
@@ -51,7 +48,7 @@ class PretendCard(Card):
         """Let it hold `size` bytes in all."""
         from support import pretend_cuda
 
-        pretend_cuda.properties.total_memory = pretend_cuda.memory.total = int(size)
+        pretend_cuda.set_total_memory(size)
 
 
 class RealCard(Card):
@@ -84,7 +81,8 @@ def pytest_generate_tests(metafunc):
         if only := metafunc.definition.get_closest_marker("cards"):
             names = [name for name in names if name in only.args]
         cards = [pytest.param(one, marks=[pytest.mark.gpu] * (one == "real")) for one in names]
-        metafunc.parametrize("card", cards, indirect=True)
+        skip = pytest.mark.skip(reason="It needs another card. `make gpu` uses the real one.")
+        metafunc.parametrize("card", cards or [pytest.param("none", marks=skip)], indirect=True)
 
 
 def is_on_pretend_card(item):
@@ -109,12 +107,15 @@ def network_attempts(monkeypatch):
 
 @pytest.fixture
 def card(request, network_attempts):
+    import torch
     from accelerate.state import AcceleratorState
 
+    if not torch.cuda.is_available():
+        pytest.fail("--real-card needs CUDA, but torch sees no GPU.", pytrace=False)
     card = RealCard() if request.param == "real" else PretendCard(request.param)
     gc.disable()  # So memory that only the garbage collector would free stays allocated.
     yield card
     gc.enable()
     gc.collect()
-    card.limit(2**60)
+    card.limit(torch.cuda.mem_get_info()[1])
     AcceleratorState._reset_state(reset_partial_state=True)  # It remembers the card's precision.

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+_MODELS = {"ampere": ("Pretend A100", 8, 0, 40), "t4": ("Pretend T4", 7, 5, 15)}
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _MIXED = "Expected all tensors to be on the same device, but found cuda:0 and cpu"
 _HALVES = (torch.float16, torch.bfloat16)
@@ -34,7 +35,7 @@ _AUTOCAST_TO_FP32 = {
 
 class _Memory:
     def __init__(self):
-        self.total = self.allocated = self.peak = 0
+        self.limit = self.allocated = self.peak = 0
         self._storages = {}
 
     def holds(self, tensor):
@@ -47,7 +48,7 @@ class _Memory:
             if storage is None or tensor.is_meta or id(storage) in self._storages:
                 continue
             size = storage.nbytes()
-            if self.allocated + size > self.total:
+            if self.allocated + size > self.limit:
                 raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
             self._storages[id(storage)] = weakref.ref(storage, self._freeing(id(storage), size))
             self.allocated += size
@@ -69,11 +70,15 @@ memory = _Memory()
 properties = SimpleNamespace(multi_processor_count=40)
 
 
-def insert(name, capability, total_memory):
-    """Make the card another model."""
-    properties.name, (properties.major, properties.minor) = name, capability
-    properties.total_memory = memory.total = total_memory
+def become(model):
+    """Make the card an `ampere` or a `t4`."""
+    properties.name, properties.major, properties.minor, gibibytes = _MODELS[model]
+    set_total_memory(gibibytes * 2**30)
     memory.reset_peak()
+
+
+def set_total_memory(size):
+    properties.total_memory = memory.limit = int(size)
 
 
 def install():
@@ -81,8 +86,10 @@ def install():
     import torch._dynamo  # On import it lists torch's functions, and probes CUDA if there is one.
     from torch.utils import checkpoint
 
+    become("ampere")
     for name, function in _cuda_functions().items():
         setattr(torch.cuda, name, function)
+    torch._C._cuda_clearCublasWorkspaces = _do_nothing
     torch.backends.cudnn.enabled = False
     torch.backends.mkldnn.enabled = False  # Its half-precision kernels differ from CPU to CPU.
     torch.Generator = _AnyGenerator
@@ -115,7 +122,7 @@ def _cuda_functions():
         "get_device_capability": lambda: (properties.major, properties.minor),
         "get_rng_state": torch.get_rng_state,  # The card draws from the CPU's generator.
         "get_rng_state_all": lambda: [torch.get_rng_state()],
-        "mem_get_info": lambda: (memory.total - memory.allocated, memory.total),
+        "mem_get_info": lambda: (properties.total_memory - memory.allocated, properties.total_memory),
         "memory_allocated": lambda: memory.allocated,
         "memory_reserved": lambda: memory.allocated,
         "max_memory_allocated": lambda: memory.peak,
@@ -129,8 +136,14 @@ def _cuda_functions():
     def is_bf16_supported(including_emulation=True):
         return including_emulation or properties.major >= 8
 
-    functions = {name: on_any_device(answer) for name, answer in answers.items()}
-    return functions | {"is_bf16_supported": is_bf16_supported, "device": _DeviceGuard}
+    def set_per_process_memory_fraction(fraction, device=None):
+        memory.limit = int(fraction * properties.total_memory)
+
+    return {name: on_any_device(answer) for name, answer in answers.items()} | {
+        "device": _DeviceGuard,
+        "is_bf16_supported": is_bf16_supported,
+        "set_per_process_memory_fraction": set_per_process_memory_fraction,
+    }
 
 
 _start = threading.Thread.start
@@ -278,8 +291,26 @@ def _compute(function, name, args, kwargs):
             raise RuntimeError("binary_cross_entropy and BCELoss are unsafe to autocast.")
         if name in _AUTOCAST_TO_FP32:
             args = [one.float() if getattr(one, "dtype", None) in _HALVES else one for one in args]
+    elif _uses_tf32(name):
+        args = [*map(_rounded_to_tf32, args[:2]), *args[2:]]
     with _autocast_as_on_cuda():
         return memory.take(function(*args, **kwargs))
+
+
+def _uses_tf32(name):
+    """Since Ampere, fp32 convolutions run in TF32 by default, and matrix products on request."""
+    if properties.major < 8 or name not in ("conv2d", "linear", "matmul"):
+        return False
+    backend = torch.backends.cudnn.conv if name == "conv2d" else torch.backends.cuda.matmul
+    return backend.fp32_precision == "tf32"
+
+
+def _rounded_to_tf32(tensor):
+    if tensor.dtype != torch.float32:
+        return tensor
+    exact = tensor.detach()
+    rounded = ((exact.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+    return tensor + (rounded - exact)  # The gradient passes through.
 
 
 @contextmanager

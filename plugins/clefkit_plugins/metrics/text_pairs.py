@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from clefkit.api import UnavailableError
 from clefkit.nn import best_device
+from clefkit_plugins.metrics.device import fp32_inference, move_to_device
 from clefkit_plugins.metrics.model_files import REMEDY, loading
 
 MAX_TOKENS = 512
@@ -51,14 +52,14 @@ def score_pairs(
 ) -> Iterator[float]:
     """Yield `network(tokens, mask, types)` for each pair, in order."""
     device = best_device()
-    network.to(device).eval()
+    move_to_device(network)
     remaining = iter(pairs)
     while window := list(islice(remaining, _WINDOW)):
         distinct = sorted(dict.fromkeys(window), key=lambda pair: -len(pair.tokens))
         advance(len(window) - len(distinct))
         values: dict[Pair, float] = {}
         for batch in _batches(distinct):
-            with torch.inference_mode():
+            with fp32_inference():
                 output = network(*(part.to(device) for part in _padded(batch, pad)))
             values.update(zip(batch, output.tolist(), strict=True))
             advance(len(batch))

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from clefkit.api import UsageError
 from clefkit.nn import best_device, from_pretrained, quiet_transformers
+from clefkit_plugins.metrics.device import fp32_inference, move_to_device
 from clefkit_plugins.metrics.model_files import fingerprint, loading
 
 Tokens = tuple[int, ...]
@@ -34,8 +35,9 @@ class TokenEncoder:
         self.fingerprint = f"{files} {layer} {self.device.type} {transformers.__version__}"
         """Changes whenever the same tokens could get other embeddings."""
         with loading(f"The model in {folder} could not be loaded"), quiet_transformers():
-            self.model = _load_model(folder, layer).to(self.device).eval()
+            self.model = _load_model(folder, layer)
             self._tokenizer = _load_tokenizer(folder, self.model.config.vocab_size)
+        move_to_device(self.model)
         self.max_tokens: int = min(self._tokenizer.model_max_length, _max_positions(self.model))
         self.special_tokens = {self._tokenizer.cls_token_id, self._tokenizer.sep_token_id} - {None}
         self.empty: Tokens = tuple(self._tokenizer("")["input_ids"])
@@ -61,13 +63,12 @@ class TokenEncoder:
             advance(len(batch))
         return vectors
 
-    @torch.inference_mode()
+    @fp32_inference()
     def _encode_batch(self, batch: Sequence[Tokens]) -> list[Tensor]:
         padding = self._tokenizer.pad_token_id or 0
         ids = pad_sequence([torch.tensor(text) for text in batch], True, padding)
         mask = torch.arange(ids.shape[1]) < torch.tensor([[len(text)] for text in batch])
-        with torch.autocast(self.device.type, enabled=False):
-            output = self.model(ids.to(self.device), attention_mask=mask.long().to(self.device))
+        output = self.model(ids.to(self.device), attention_mask=mask.long().to(self.device))
         rows = zip(output.last_hidden_state.cpu(), batch, strict=True)
         return [normalize(states[: len(text)], dim=1) for states, text in rows]
 

@@ -14,6 +14,7 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from clefkit.api import ImageFile
 from clefkit.nn import from_pretrained, quiet_transformers
+from clefkit_plugins.metrics.device import move_to_device
 from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
 from clefkit_plugins.metrics.model_files import fingerprint, loading
 
@@ -34,7 +35,7 @@ class Clip(DualEncoder):
                 mean=processor.get("image_mean", OPENAI_CLIP_MEAN),
                 std=processor.get("image_std", OPENAI_CLIP_STD),
             )
-        self._model.to(self._device)
+        move_to_device(self._model)
         self._side: int = config.vision_config.image_size
         self.fingerprint = fingerprint(folder.iterdir())
 

@@ -15,6 +15,7 @@ from timm.models.davit import ChannelBlock, DaVit, SpatialBlock
 from torch import Tensor, nn
 
 from clefkit.api import ImageFile
+from clefkit_plugins.metrics.device import move_to_device
 from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
 from clefkit_plugins.metrics.image_text.medimageinsight_files import Sizes, read_sizes, read_weights
 from clefkit_plugins.metrics.model_files import fingerprint, loading
@@ -36,7 +37,7 @@ class MedImageInsight(DualEncoder):
                 mean=sizes.mean,
                 std=sizes.std,
             )
-        self._network.to(self._device)
+        move_to_device(self._network)
         self._size = sizes.image_size
         self._drops = _add_drops(self._network.image, sizes.drop_rate) if stochastic_depth else []
         self.fingerprint = f"{fingerprint([config, weights])} {stochastic_depth=}"
