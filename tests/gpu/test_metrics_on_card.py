@@ -14,7 +14,9 @@ pytestmark = pytest.mark.usefixtures("metric_resources")
 WITH_NETWORK = [
     name
     for kind, name in BUNDLED
-    if kind == "metric" and not registry.find(kind, name).cls.cheap and name not in ("medcat", "meteor")
+    if kind == "metric"
+    and not registry.find(kind, name).cls.cheap
+    and name not in ("medcat", "meteor")
 ]
 
 

@@ -2,6 +2,7 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -98,3 +99,15 @@ def test_there_is_no_network(card, network_attempts):
         with pytest.raises(RuntimeError, match="no network"):
             socket.create_connection(address)
     assert network_attempts.pop() == address
+
+
+@pytest.mark.cards("ampere")
+def test_a_model_with_hub_kernels_is_caught_asking_for_them(card, network_attempts, tiny_spec):
+    """So the plugins' tests would fail if a model were loaded with them."""
+    from transformers import AutoModelForImageTextToText
+
+    model = AutoModelForImageTextToText.from_pretrained(tiny_spec["qwen"], use_kernels=True)
+    with suppress(Exception):
+        model.cuda().train()
+    assert network_attempts
+    network_attempts.clear()

@@ -122,7 +122,10 @@ def _cuda_functions():
         "get_device_capability": lambda: (properties.major, properties.minor),
         "get_rng_state": torch.get_rng_state,  # The card draws from the CPU's generator.
         "get_rng_state_all": lambda: [torch.get_rng_state()],
-        "mem_get_info": lambda: (properties.total_memory - memory.allocated, properties.total_memory),
+        "mem_get_info": lambda: (
+            properties.total_memory - memory.allocated,
+            properties.total_memory,
+        ),
         "memory_allocated": lambda: memory.allocated,
         "memory_reserved": lambda: memory.allocated,
         "max_memory_allocated": lambda: memory.peak,
