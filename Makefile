@@ -20,9 +20,9 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-gpu: install
-	$(BIN)/pytest -m gpu -rs tests/gpu
-	$(if $(DATA),$(BIN)/python benchmarks/training.py "$(DATA)")
+# A compute node may have no network, so an environment that exists is used as it is.
+gpu: $(if $(wildcard $(INSTALLED)),,install)
+	@$(BIN)/python benchmarks/gpu.py $(if $(DATA),"$(DATA)")
 
 lint: install
 	$(BIN)/ruff check .

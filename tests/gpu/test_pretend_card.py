@@ -56,6 +56,7 @@ def test_only_cudas_autocast_applies_and_by_cudas_rules(card):
     with torch.autocast("cuda", torch.float16):
         assert (square @ square).dtype == torch.float16
         assert (square @ square).softmax(0).dtype == torch.float32
+        assert nn.LayerNorm(2).cuda().half()(square).dtype == torch.float32
         assert (square.cpu() @ square.cpu()).dtype == torch.float32
         with pytest.raises(RuntimeError, match="unsafe to autocast"):
             functional.binary_cross_entropy(square, square)

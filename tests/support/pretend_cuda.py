@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 _MODELS = {"ampere": ("Pretend A100", 8, 0, 40), "t4": ("Pretend T4", 7, 5, 15)}
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _MIXED = "Expected all tensors to be on the same device, but found cuda:0 and cpu"
-_HALVES = (torch.float16, torch.bfloat16)
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _MOVES = {"to", "cuda", "cpu", "type_as"}
 _TAKE_ANY_DEVICE = {
@@ -289,15 +289,26 @@ def _check_generator(kwargs, on_card):
 
 
 def _compute(function, name, args, kwargs):
-    if torch.is_autocast_enabled("cuda"):
-        if name == "binary_cross_entropy":
-            raise RuntimeError("binary_cross_entropy and BCELoss are unsafe to autocast.")
-        if name in _AUTOCAST_TO_FP32:
-            args = [one.float() if getattr(one, "dtype", None) in _HALVES else one for one in args]
-    elif _uses_tf32(name):
+    half = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+    if half and name == "binary_cross_entropy":
+        raise RuntimeError("binary_cross_entropy and BCELoss are unsafe to autocast.")
+    if half and name == "conv2d":  # In fp16, most CPUs would take many times as long.
+        args = [_as(torch.float32, _as(half, one)) for one in args]
+        with _cpu_autocast(None):
+            return memory.take(function(*args, **kwargs).to(half))
+    if half and name in _AUTOCAST_TO_FP32:
+        args = [_as(torch.float32, one) for one in args]
+        kwargs = {key: _as(torch.float32, one) for key, one in kwargs.items()}
+    elif not half and _uses_tf32(name):
         args = [*map(_rounded_to_tf32, args[:2]), *args[2:]]
-    with _autocast_as_on_cuda():
+    with _cpu_autocast(half):
         return memory.take(function(*args, **kwargs))
+
+
+def _as(dtype, value):
+    """Cast as autocast does, which leaves fp64 and integers alone."""
+    is_eligible = isinstance(value, Tensor) and value.dtype in _AUTOCAST_DTYPES
+    return value.to(dtype) if is_eligible else value
 
 
 def _uses_tf32(name):
@@ -317,10 +328,11 @@ def _rounded_to_tf32(tensor):
 
 
 @contextmanager
-def _autocast_as_on_cuda():
+def _cpu_autocast(half):
+    """`torch.autocast` would cost more than most calls do."""
     enabled, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    torch.set_autocast_enabled("cpu", torch.is_autocast_enabled("cuda"))
-    torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cuda"))
+    torch.set_autocast_enabled("cpu", half is not None)
+    torch.set_autocast_dtype("cpu", half or dtype)
     try:
         yield
     finally:
