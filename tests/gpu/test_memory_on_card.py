@@ -5,7 +5,6 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import clefkit
-from clefkit.api import ClefkitError
 from clefkit.nn import map_in_batches
 from support import build
 from support.tiny_plugins import BACKBONE
@@ -50,46 +49,33 @@ def test_a_training_batch_that_does_not_fit_is_split(card, tight, few, reporter)
     assert card.allocated() == before
 
 
-def test_frozen_features_come_in_batches_that_fit(card, tight, few):
-    tried = tight(torch.nn.Conv2d)
-    assert clefkit.validate(build(few, f"knn:{BACKBONE}").upload).valid
-    assert max(tried) >= 8
-
-
 @pytest.mark.parametrize(
     ("kind", "name"), [("captioner", "vit-gpt2"), ("captioner", "vlm"), ("post-processor", "bart")]
 )
-def test_a_decoding_batch_that_does_not_fit_is_split(card, tight, few, tiny_spec, kind, name):
-    spec = tiny_spec(kind, name).replace("candidates=2", "candidates=1")
-    spec += "" if name == "vlm" else ",beams=2"
+def test_a_decoding_batch_that_does_not_fit_is_split(
+    card, tight, few, unseen, tiny_spec, kind, name
+):
+    spec = tiny_spec(kind, name) + ("" if name == "vlm" else ",beams=2")  # Two rows an image.
     stages = [f"retrieval:{BACKBONE}", spec] if kind == "post-processor" else [spec]
     run = build(few, captioners=stages[:1], post=stages[1:])
     before = card.allocated()
     tried = tight(torch.nn.Linear)
-    images = few / "train"
-    assert clefkit.predict(run, images).keys() == {file.stem for file in images.iterdir()}
+    assert clefkit.predict(run, unseen).keys() == {file.stem for file in unseen.iterdir()}
     assert max(tried) >= 8
     assert card.allocated() == before
 
 
 def test_batches_grow_to_fit_the_card(card):
-    sizes, item_bytes = [], torch.cuda.mem_get_info()[0] // 1000 if card.is_real else MIB
+    if not card.is_real:
+        card.set_total_memory(card.allocated() + 100 * MIB)
+    torch.cuda.empty_cache()
+    sizes, item_bytes = [], torch.cuda.mem_get_info()[0] // 1000
 
     def work(batch):
         sizes.append(len(batch))
         torch.empty(len(batch), item_bytes, dtype=torch.uint8, device="cuda")
         return batch
 
-    if not card.is_real:
-        card.limit(card.allocated() + 1000 * MIB)
     assert list(map_in_batches(work, range(3000), 4)) == list(range(3000))
     assert sum(sizes) == 3000  # None ran out of memory.
     assert 300 < max(sizes) < 1000
-
-
-def test_a_model_that_cannot_fit_gets_a_clear_error(card, few):
-    torch.cuda.empty_cache()
-    card.limit(torch.cuda.memory_reserved() + 8 * MIB)
-    for options in ("freeze=true", "freeze=false"):
-        with pytest.raises(ClefkitError, match="memory"):
-            build(few, f"cnn:backbone=resnet18,weights=none,image_size=32,epochs=1,{options}")

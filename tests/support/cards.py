@@ -14,57 +14,41 @@ _PRETEND = ("ampere", "t4")
 
 
 class Card:
+    is_real = True
+
+    def __init__(self):
+        import torch  # Not at the top, as every run of pytest loads this module.
+
+        self._torch, self._cuda = torch, torch.cuda
+
     @property
     def name(self):
-        import torch
-
-        return torch.cuda.get_device_name()
+        return self._cuda.get_device_name()
 
     @property
     def precision(self):
         """The name of the half precision that it has."""
-        import torch
+        return "bf16" if self._cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    def allocated(self):
+        self._torch._C._cuda_clearCublasWorkspaces()  # They count as allocated, and are kept.
+        return self._cuda.memory_allocated()
+
+    def limit(self, size):
+        """Let this process hold `size` bytes on it. `mem_get_info` does not show the limit."""
+        self._cuda.empty_cache()
+        self._cuda.set_per_process_memory_fraction(min(1.0, size / self._cuda.mem_get_info()[1]))
 
 
 class PretendCard(Card):
     is_real = False
 
     def __init__(self, model):
+        from support import pretend_cuda
+
+        super().__init__()
+        self.swap_for, self.set_total_memory = pretend_cuda.become, pretend_cuda.set_total_memory
         self.swap_for(model)
-
-    def swap_for(self, model):
-        from support import pretend_cuda
-
-        pretend_cuda.become(model)
-
-    def allocated(self):
-        from support import pretend_cuda
-
-        return pretend_cuda.memory.allocated
-
-    def limit(self, size):
-        """Let it hold `size` bytes in all."""
-        from support import pretend_cuda
-
-        pretend_cuda.set_total_memory(size)
-
-
-class RealCard(Card):
-    is_real = True
-
-    def allocated(self):
-        import torch
-
-        torch._C._cuda_clearCublasWorkspaces()  # They count as allocated, and are kept for good.
-        return torch.cuda.memory_allocated()
-
-    def limit(self, size):
-        import torch
-
-        torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(min(1.0, size / torch.cuda.mem_get_info()[1]))
 
 
 def pytest_addoption(parser):
@@ -108,14 +92,12 @@ def network_attempts(monkeypatch):
 @pytest.fixture
 def card(request, network_attempts):
     import torch
-    from accelerate.state import AcceleratorState
 
     if not torch.cuda.is_available():
         pytest.fail("--real-card needs CUDA, but torch sees no GPU.", pytrace=False)
-    card = RealCard() if request.param == "real" else PretendCard(request.param)
+    card = Card() if request.param == "real" else PretendCard(request.param)
     gc.disable()  # So memory that only the garbage collector would free stays allocated.
     yield card
     gc.enable()
     gc.collect()
     card.limit(torch.cuda.mem_get_info()[1])
-    AcceleratorState._reset_state(reset_partial_state=True)  # It remembers the card's precision.
