@@ -29,8 +29,7 @@ def tight(card):
                 tried.append(len(inputs[0]))
                 torch.empty(tried[-1], 32 * MIB, dtype=torch.uint8, device="cuda")
 
-        torch.cuda.empty_cache()
-        card.limit(torch.cuda.memory_reserved() + 256 * MIB)
+        card.leave_free(256 * MIB)
         hooks.append(register_module_forward_pre_hook(allocate))
         return tried
 

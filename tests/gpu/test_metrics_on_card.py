@@ -67,7 +67,7 @@ def test_a_metric_stays_in_fp32_whatever_its_caller_set(card, measure, work, mon
 def test_a_metric_that_does_not_fit_says_what_to_do(card, measure, name):
     before = card.allocated()
     measure(name)
-    for size in (torch.cuda.max_memory_allocated() - 1, before + 100):  # To compute; to load.
-        card.limit(size)
+    for size in (torch.cuda.max_memory_allocated() - before - 1, 100):  # To compute; to load.
+        card.leave_free(size)
         with pytest.raises(UnavailableError, match=r"memory on the GPU.*CUDA_VISIBLE_DEVICES"):
             measure(name)

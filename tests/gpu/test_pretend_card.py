@@ -87,7 +87,7 @@ def test_memory_counts_what_is_alive_and_keeps_the_peak(card):
 
 
 def test_memory_runs_out(card):
-    card.limit(torch.cuda.memory_reserved() + 64 * MIB)
+    card.leave_free(64 * MIB)
     kept = on_card(10 * MIB)
     with pytest.raises(torch.OutOfMemoryError):
         torch.cat([kept, kept, kept])

@@ -34,10 +34,11 @@ class Card:
         self._torch._C._cuda_clearCublasWorkspaces()  # They count as allocated, and are kept.
         return self._cuda.memory_allocated()
 
-    def limit(self, size):
-        """Let this process hold `size` bytes on it. `mem_get_info` does not show the limit."""
+    def leave_free(self, size):
+        """Let this process take only `size` bytes more. `mem_get_info` does not show the limit."""
         self._cuda.empty_cache()
-        self._cuda.set_per_process_memory_fraction(min(1.0, size / self._cuda.mem_get_info()[1]))
+        limit = self._cuda.memory_reserved() + size
+        self._cuda.set_per_process_memory_fraction(limit / self._cuda.mem_get_info()[1])
 
 
 class PretendCard(Card):
@@ -100,4 +101,4 @@ def card(request, network_attempts):
     yield card
     gc.enable()
     gc.collect()
-    card.limit(torch.cuda.mem_get_info()[1])
+    torch.cuda.set_per_process_memory_fraction(1.0)
