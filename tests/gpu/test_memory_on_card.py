@@ -25,7 +25,7 @@ def tight(card):
 
     def tighten(layer):
         def allocate(module, inputs):
-            if isinstance(module, layer):
+            if isinstance(module, layer) and inputs[0].dim() > 2:  # Not a flat list of patches.
                 tried.append(len(inputs[0]))
                 torch.empty(tried[-1], 32 * MIB, dtype=torch.uint8, device="cuda")
 

@@ -231,7 +231,8 @@ def _move(name, tensor, *args, copy=False, **kwargs):
         device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
     was_on_card = memory.holds(tensor)
     to_card = was_on_card if device is None else _is_cuda(device)
-    moved = tensor.to(
+    moved = Tensor.to(  # A subclass may have its own, which called this.
+        tensor,
         _CPU if to_card else device,
         dtype,
         copy=copy or to_card != was_on_card,

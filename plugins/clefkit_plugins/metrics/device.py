@@ -23,7 +23,8 @@ def fp32_inference() -> Iterator[None]:
     A reward is computed within a training step's autocast. TF32 keeps 10 of fp32's 23 bits, and is
     torch's default for convolutions on Ampere and newer.
     """
-    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]
+    cudnn: Any = torch.backends.cudnn
+    backends = [cudnn.conv, torch.backends.cuda.matmul]
     with_tf32 = [backend for backend in backends if backend.fp32_precision == "tf32"]
     try:
         for backend in with_tf32:
