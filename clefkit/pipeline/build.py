@@ -13,6 +13,7 @@ from clefkit.api.systems import Member
 from clefkit.distributed.group import main_process_first
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
+from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.job import Job, prepare_job
 from clefkit.pipeline.predictor import Labels
 from clefkit.pipeline.publish import BuildResults, publish
@@ -69,6 +70,7 @@ def build_run(
     with join_group(reporter) as (group, log):
         with (
             explaining_full_disk(root),
+            explaining_full_gpu(),
             Journal(cache_root) if group.is_main else nullcontext() as journal,
             refitting(cache_root, command) if refit else nullcontext() as refit_id,
         ):

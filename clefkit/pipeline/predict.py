@@ -19,6 +19,7 @@ from clefkit.distributed.group import main_process_first, single_process
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
 from clefkit.errors import ClefkitError
+from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.stored_run import restore
 from clefkit.scoring.editions import open_data
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
@@ -68,7 +69,11 @@ def _predict(
     reporter: Reporter | None,
 ) -> dict[str, Label]:
     root = finished.folder.parent / CACHE
-    with join_group(reporter) as (group, log), explaining_full_disk(root.parent):
+    with (
+        join_group(reporter) as (group, log),
+        explaining_full_disk(root.parent),
+        explaining_full_gpu(),
+    ):
         with Journal(root) if group.is_main else nullcontext() as journal:
             cache = StepCache(root, log, journal=journal)
             predictor = restore(finished, cache)

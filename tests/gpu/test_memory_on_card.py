@@ -5,6 +5,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import clefkit
+from clefkit.api import ClefkitError
 from clefkit.nn import map_in_batches
 from support import build
 from support.tiny_plugins import BACKBONE
@@ -78,3 +79,13 @@ def test_batches_grow_to_fit_the_card(card):
     assert list(map_in_batches(work, range(3000), 4)) == list(range(3000))
     assert sum(sizes) == 3000  # None ran out of memory.
     assert 300 < max(sizes) < 1000
+
+
+def test_a_model_that_cannot_fit_gets_a_clear_error(card, few, unseen):
+    tagger = "cnn:backbone=resnet18,weights=none,image_size=32,epochs=1"
+    run = build(few, f"{tagger},freeze=true")
+    card.leave_free(8 * MIB)
+    with pytest.raises(ClefkitError, match="GPU ran out of memory"):
+        clefkit.predict(run, unseen)
+    with pytest.raises(ClefkitError, match="memory"):
+        build(few, tagger)
