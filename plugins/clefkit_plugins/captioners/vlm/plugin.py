@@ -5,7 +5,14 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from clefkit.api import Context, ImageFile, PretrainedModel, TrainingData, UnavailableError
+from clefkit.api import (
+    Context,
+    ImageFile,
+    LoadedModel,
+    PretrainedModel,
+    TrainingData,
+    UnavailableError,
+)
 from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.text.concept_names import concept_names
 from clefkit_plugins.text.pretrained import transformers_model
@@ -35,13 +42,24 @@ class Vlm(VlmOptions):
         )
         return [own, backbone] if self.neighbours else [own]
 
+    def loaded_models(self) -> list[list[LoadedModel]]:
+        own, *backbones = self.pretrained_models()
+        loaded = LoadedModel(
+            own,
+            auto_class="AutoModelForImageTextToText",
+            trained=self.finetune == "whole",
+            precision=self.precision,
+            quantize=self.quantize,
+            lora_rank=self.lora_rank if self.finetune == "lora" else 0,
+        )
+        return [[loaded], *([LoadedModel(backbone)] for backbone in backbones)]
+
     def prepare(self, context: Context) -> None:
         if self.concepts is not None:
             concept_names(self.concepts, context)
         if self.guide is not None:
             concept_names(self.guide, context, option="guide")
-        if self.finetune == "lora":
-            _require_peft()
+        _require_extras(self)
         from clefkit_plugins.captioners.vlm import training
 
         training.prepare(self, context)
@@ -54,13 +72,17 @@ class Vlm(VlmOptions):
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> Iterable[list[str]]:
-        if self.finetune == "lora":
-            _require_peft()
+        _require_extras(self)
         from clefkit_plugins.captioners.vlm import decoding
 
         return decoding.caption(self, images, folder, context)
 
 
-def _require_peft() -> None:
-    if find_spec("peft") is None:
+def _require_extras(options: VlmOptions) -> None:
+    if options.finetune == "lora" and find_spec("peft") is None:
         raise UnavailableError("finetune=lora needs peft, clefkit's extra `lora`: pip install peft")
+    if options.quantize != "none" and find_spec("bitsandbytes") is None:
+        raise UnavailableError(
+            f"quantize={options.quantize} needs bitsandbytes, clefkit's extra `quantize`: "
+            "pip install bitsandbytes"
+        )
