@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -178,7 +178,6 @@ class Backbone(nn.Module):
 
 def _with_renamed_weights(model: Any, weights: dict[str, Tensor], folder: Path) -> nn.Module:
     """transformers renames parameters between versions, and its own loader knows the old names."""
-    loaded: nn.Module
     with torch.random.fork_rng(devices=[]):
         loaded, report = from_pretrained(type(model), None, config=model.config, state_dict=weights)
     if missing := report["missing_keys"]:
@@ -186,4 +185,4 @@ def _with_renamed_weights(model: Any, weights: dict[str, Tensor], folder: Path) 
             f"The backbone in {folder} lacks {len(missing)} tensors, such as {min(missing)}. "
             "Install the version of transformers that the run's manifest.json names."
         )
-    return loaded
+    return cast(nn.Module, loaded)
