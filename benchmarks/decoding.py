@@ -55,7 +55,7 @@ class Rates(NamedTuple):
     clefkit: float
 
 
-class Race:
+class Comparison:
     """One model and one batch of inputs, for both sides to decode."""
 
     def __init__(self, case: Case, batch: int | None, tokens: int | None) -> None:
@@ -162,8 +162,8 @@ def rates(
     tokens: int | None = None,
 ) -> Rates:
     """Time one of `CASES`. The batch size and the captions' length default to suit the device."""
-    race = Race(CASES[case], batch, tokens)
-    return Rates(race.plain_rate(), race.clefkit_rate(race.dtype(precision)))
+    sides = Comparison(CASES[case], batch, tokens)
+    return Rates(sides.plain_rate(), sides.clefkit_rate(sides.dtype(precision)))
 
 
 def main() -> None:
@@ -174,15 +174,15 @@ def main() -> None:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else best_device().type
     print(f"Captions a second on {device}, with clefkit's ratio to the plain script")
     for name, case in CASES.items():
-        race = Race(case, arguments.batch, arguments.tokens)
-        plain = race.plain_rate()
+        sides = Comparison(case, arguments.batch, arguments.tokens)
+        plain = sides.plain_rate()
         figures = [f"plain {plain:.1f}"]
         for precision in ("fp32", "auto"):
-            dtype = race.dtype(precision)
-            rate = race.clefkit_rate(dtype)
+            dtype = sides.dtype(precision)
+            rate = sides.clefkit_rate(dtype)
             label = precision if precision == "fp32" else f"auto, {dtype}".replace("torch.", "")
             figures.append(f"{label} {rate:.1f} ({rate / plain:.2f})")
-        print(f"{name}, {race.batch} x {race.tokens} tokens: {'; '.join(figures)}", flush=True)
+        print(f"{name}, {sides.batch} x {sides.tokens} tokens: {'; '.join(figures)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from pydantic import AfterValidator, Field
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.runs import FinishedRun
 
+Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16"]
+
 Weights: TypeAlias = (
     Literal["required", "optional", "none"]
     | Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
@@ -45,7 +47,7 @@ class LoadedModel:
     """Whether its own weights are trained: in fp32, with AdamW."""
     frozen_layers: int = 0
     """If it is trained, how many of its first layers with weights stay frozen."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
+    precision: Precision = "fp32"
     """The format in which frozen weights are stored. Autocast alone leaves them in fp32."""
     quantize: Literal["none", "4bit", "8bit"] = "none"
     """bitsandbytes' format of the linear layers outside the image encoder and the LM head."""
@@ -56,9 +58,7 @@ class LoadedModel:
 class PrecisionOptions(Plugin):
     """The option of `clefkit.nn.choose_precision`. The two classes below inherit it."""
 
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        default="auto", exclude_if=lambda precision: precision == "auto"
-    )
+    precision: Precision = Field(default="auto", exclude_if=lambda precision: precision == "auto")
     """The floating-point format of the networks; `auto` is the fastest on the fitting device."""
 
 

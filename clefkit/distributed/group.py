@@ -1,5 +1,6 @@
 """The processes of one build. All run the same code, and only the main one stores results."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from math import ceil
@@ -83,8 +84,8 @@ def including_collective_calls() -> Iterator[None]:
     except RuntimeError as error:
         from torch.distributed import DistError
 
-        # gloo has no class of error, but its messages name its source files.
-        if isinstance(error, DistError) or "gloo" in str(error).lower():
+        # gloo has no class of error. Its messages name its source files, or a pair of processes.
+        if isinstance(error, DistError) or re.search("gloo|pair closure", str(error), re.I):
             raise _process_lost(error) from error
         raise
 

@@ -11,9 +11,8 @@ from torch.nn import functional
 
 from clefkit.errors import brief_cause
 from clefkit.nn.device import best_device, device_name, is_out_of_memory, missing_kernels
-from clefkit.nn.precision import autocast, precision_for_fitting
+from clefkit.nn.precision import DTYPES, autocast, precision_for_fitting
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # A container's limit, under versions 2 and 1 of Linux's control groups.
 _RAM_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
@@ -31,7 +30,7 @@ class DeviceCheck:
     problem: str | None
 
 
-def check_devices() -> list[DeviceCheck]:
+def try_devices() -> list[DeviceCheck]:
     """Check each CUDA card; with none, Apple's MPS or the CPU."""
     if not torch.cuda.is_available():
         is_mps = best_device().type == "mps"
@@ -62,7 +61,7 @@ def _run_trial() -> str:
     large_model = nn.Linear(2**15, 2**15, device="meta")
     precision = precision_for_fitting("model", large_model, "auto")
     ones = torch.ones(8, 8, 8, 8, device=best_device())
-    with autocast(_DTYPES[precision]):
+    with autocast(DTYPES[precision]):
         features = functional.conv2d(ones, ones).flatten(1)
         product = features @ ones[0, 0]
     # Reading the result waits for the device, which reports most errors only then.

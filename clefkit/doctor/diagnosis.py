@@ -6,7 +6,7 @@ from typing import Any
 
 from clefkit.api import Reporter
 from clefkit.data.sample.folder import cached_sample
-from clefkit.doctor.devices import check_devices
+from clefkit.doctor.devices import try_devices
 from clefkit.doctor.machine import Machine, inspect_machine
 from clefkit.doctor.memory import StageMemory, memory_problems, stage_memory
 from clefkit.errors import ClefkitError, UsageError
@@ -58,7 +58,7 @@ def diagnose(
     if recipe is None:
         if download:
             raise UsageError("Say what to download for, with --recipe, --tagger or --captioner.")
-        return Diagnosis(machine=inspect_machine(root, check_devices()), needs=[])
+        return Diagnosis(machine=inspect_machine(root, try_devices()), needs=[])
     cache = StepCache(root / CACHE, WarningLog(reporter))
     # The sample's small settings would name other models than a real build needs.
     data = stated_data_of(recipe) or (cached_sample(cache) if recipe.sample else None)
@@ -66,7 +66,7 @@ def diagnose(
     stages = [
         make_stage(planned.label, planned.system, plan.task, cache) for planned in plan.stages()
     ]
-    devices = check_devices()
+    devices = try_devices()
     memory = stage_memory({planned.label: planned.system for planned in plan.stages()})
     # The stated figure is that of the recipe as written.
     too_large = memory_problems(memory, devices, None if overrides else recipe.memory_gib)

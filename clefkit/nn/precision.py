@@ -16,7 +16,7 @@ from clefkit.store.step_context import StepContext
 
 Part = Literal["features", "model"]
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TITLES = {"features": "frozen features", "model": "the model"}
 _FIRST_WITH_FP16, _FIRST_WITH_BF16 = (7, 0), (8, 0)
 # On a CPU, smaller models gain little from bf16. docs/results.md has the measurements.
@@ -31,19 +31,34 @@ def choose_precision(part: Part, model: nn.Module | Path, context: Context) -> t
     own network. In `fit`, the first call for a part resolves the option `precision`, and records
     the result. Later calls, and those in prediction, return what was recorded.
     """
+    return _recorded_precision(part, model, context, applies_auto=True)
+
+
+def training_precision(model: nn.Module, context: Context) -> torch.dtype:
+    """As `choose_precision`, but on a CPU `auto` gives bf16 only if the plugin has called that.
+
+    A plugin that was written for release 0.1.0 may not expect autocast there.
+    """
+    return _recorded_precision("model", model, context, applies_auto=False)
+
+
+def _recorded_precision(
+    part: Part, model: nn.Module | Path, context: Context, *, applies_auto: bool
+) -> torch.dtype:
     if not isinstance(context, StepContext):
         return torch.float32
     if part not in context.precision:
-        fitted = context.fitted_precision
+        fitted, stated = context.fitted_precision, context.stated_precision
         if fitted is None:
-            name = precision_for_fitting(part, model, context.stated_precision)
+            stated = None if stated == "auto" and not applies_auto else stated
+            name = precision_for_fitting(part, model, stated)
             context.note(f"  {_TITLES[part]} in {name}, on {device_name()}")
         else:
             name = _for_predicting(fitted.get(part), model, context)
         if problem := unusable_gpu():
             context.warn(problem)
         context.precision[part], context.device = name, device_name()
-    return _DTYPES[context.precision[part]]
+    return DTYPES[context.precision[part]]
 
 
 def autocast(dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -71,8 +86,8 @@ def precision_for_fitting(part: Part, model: nn.Module | Path, stated: str | Non
             raise UsageError(f"precision=bf16, but {device_name()} has no bf16. Use auto or fp16.")
         return stated
     if part == "model" and (variable := os.environ.get("ACCELERATE_MIXED_PRECISION")):
-        return variable.lower() if variable.lower() in _DTYPES else "fp32"
-    # A plugin without the option has not agreed to more than mixed-precision training on CUDA.
+        return variable.lower() if variable.lower() in DTYPES else "fp32"
+    # A plugin without the option gets mixed precision only for its own model, on CUDA.
     if device == "cuda" and (stated or part == "model"):
         return _fastest_on_cuda()
     if device == "cpu" and stated and _has_bf16() and _gains_on_cpu(part, model):
@@ -93,6 +108,11 @@ def _for_predicting(fitted: str | None, model: nn.Module | Path, context: StepCo
         context.warn(
             f"A model was fitted in {fitted}, which {device_name()} lacks, so it predicts in "
             f"{name}. A few predictions may differ from those on the device that fitted it."
+        )
+    elif name == "fp16":  # That release predicted with such a model in bf16, or else in fp32.
+        context.warn(
+            "A large model of release 0.1.0 predicts in fp16, to fit the card. A few predictions "
+            "may differ from those that it gave in fp32."
         )
     return name
 

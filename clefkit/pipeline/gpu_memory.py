@@ -12,7 +12,7 @@ def explaining_full_gpu() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        torch = sys.modules.get("torch")  # A build with no network never imports it.
+        torch = sys.modules.get("torch")  # A build with no neural model never imports it.
         if torch is None or not isinstance(error, torch.OutOfMemoryError):
             raise
         raise ClefkitError(

@@ -85,7 +85,7 @@ class StepContext(Context):
     def free_trained_models(self) -> None:
         """Take them off the device before prediction loads its own copy.
 
-        A reference cycle may hold them: even a library's first import can leave one, of frames.
+        A reference cycle, such as one among a first import's frames, may still hold them.
         """
         if self.trained_layers:
             gc.collect()

@@ -1,11 +1,14 @@
 """Models learn on a card, also with the tools that only a real one can run."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import clefkit
 from support import build
 from support.tiny_plugins import WRITING
+from support.tiny_vlms import write_vlm
 
 TINY = "backbone=test_resnet,weights=none,image_size=32,epochs=8,batch_size=16,lr=0.003"
 
@@ -54,6 +57,9 @@ def test_two_cards_share_a_build(card, sample):
         pytest.skip("there is one card")
     recipe = clefkit.Recipe(data=sample, taggers=[f"cnn:{TINY}"])
     assert_beats_baseline(clefkit.build_run(recipe, devices=2), "f1")
+    vlm = f"vlm:weights={write_vlm('qwen', Path('qwen'))},finetune=lora,prompt=?,{WRITING}"
+    run = clefkit.build_run(clefkit.Recipe(data=sample, captioners=[vlm]), devices=2)
+    assert clefkit.validate(run.upload).valid
 
 
 @pytest.mark.cards("real")

@@ -158,7 +158,7 @@ class Backbone(nn.Module):
             ) from error
 
     def _unfuse_attention(self) -> None:
-        """Without AMX, torch's fused attention takes nearly twice as long in bf16 as plain."""
+        """Without AMX, fused attention in bf16 takes nearly twice as long as unfused."""
         if cpu_has("amx_bf16"):
             return
         if self._architecture.library == "transformers":

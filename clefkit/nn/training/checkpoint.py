@@ -49,7 +49,7 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
 
 def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
     """Like `snapshot`, but with a tied weight under its first name only."""
-    return {name: _copy(tensor) for name, tensor in _untied(model).items()}
+    return {name: _copy(tensor) for name, tensor in _without_tied_repeats(model).items()}
 
 
 def restore_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -112,7 +112,7 @@ def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
     if meta.get("scaler"):
         trainer.scaler.load_state_dict(meta["scaler"])
     best = weights | _section(tensors, "best/")
-    names = _untied(trainer.model) if meta["history"] else {}
+    names = _without_tied_repeats(trainer.model) if meta["history"] else {}
     return TrainingState(
         history=meta["history"],
         best_weights={name: _copy(best[name]) for name in names},
@@ -123,7 +123,7 @@ def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
 
 
 def _make_room(path: Path, size: int, reporter: Reporter) -> bool:
-    """Say whether a checkpoint of `size` bytes can be written. Training is worth more than one."""
+    """Say whether a checkpoint of `size` bytes can be written. Lack of room stops no training."""
     # A save that was killed leaves a file behind: `replacing`'s, or that of safetensors itself.
     for pattern in (f".{path.name}.*.partial", ".tmp??????"):
         for leftover in filter(Path.is_file, path.parent.glob(pattern)):
@@ -152,7 +152,7 @@ def _first_names(model: nn.Module) -> dict[str, str]:
     return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
 
 
-def _untied(model: nn.Module) -> dict[str, Tensor]:
+def _without_tied_repeats(model: nn.Module) -> dict[str, Tensor]:
     first = _first_names(model)
     return {name: tensor for name, tensor in model.state_dict().items() if first[name] == name}
 

@@ -51,8 +51,9 @@ def train(
     With `judge_start`, the starting weights are evaluated too, as epoch 0. `after_epoch` gets the
     results of all epochs so far. Any state that it changes must be in the model's buffers.
 
-    `forward` runs under autocast, at `choose_precision("model", model, context)`. A function `tune`
-    is called outside autocast and in every process, so it can use `map_over_processes`.
+    `forward` runs under autocast, at the option `precision`. For `auto` to give bf16 on a CPU too,
+    call `choose_precision("model", model, context)` first. A function `tune` is called outside
+    autocast and in every process, so it can use `map_over_processes`.
 
     An interrupted call resumes from its last checkpoint, and reaches the same weights. A final fit
     on all labelled data ignores `tune`, and stops at the epoch that was best in the first fit.

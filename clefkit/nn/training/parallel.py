@@ -1,4 +1,7 @@
-"""Keeps the processes' copies of a model equal, with DistributedDataParallel."""
+"""Sums the gradients across processes, with DistributedDataParallel.
+
+`Trainer._accumulate` weights the processes' shares of a batch, and starts the exchange.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,7 +67,7 @@ def broadcast_from_main(tensors: Iterable[Tensor]) -> None:
         tensor.copy_(contiguous)
 
 
-def hides_weights(loss: Tensor) -> bool:
+def has_reentrant_checkpoints(loss: Tensor) -> bool:
     """Say whether the graph has reentrant activation checkpoints, inside which DDP cannot see."""
     pending, seen = [loss.grad_fn], set()
     while pending:

@@ -14,7 +14,7 @@ from clefkit.api import ClefkitError, Context, TrainingOptions, UsageError
 from clefkit.distributed.group import current_group, including_collective_calls
 from clefkit.nn.device import best_device, device_name, is_out_of_memory
 from clefkit.nn.images import prefetched
-from clefkit.nn.precision import autocast, choose_precision
+from clefkit.nn.precision import autocast, training_precision
 from clefkit.nn.training import parallel
 from clefkit.nn.training.batches import Batches, BatchSplitter, Inputs
 
@@ -22,9 +22,7 @@ MicroBatch = tuple[int, Inputs]
 """A micro-batch: the number of examples that it counts for, and its inputs."""
 
 _LOWEST_LOSS_SCALE = 2**-16  # The scale halves at each step whose gradients are not finite.
-_FP16_REMEDY = (
-    "Some models, T5 and Gemma among them, overflow in fp16: for those, set precision=fp32."
-)
+_FP16_REMEDY = "Some models, Gemma among them, overflow in fp16: for those, set precision=fp32."
 
 
 class Trainer:
@@ -37,7 +35,7 @@ class Trainer:
         self.device = best_device()
         if self.device.type == "cuda":  # By number, as each thread has its own current card.
             self.device = torch.device("cuda", torch.cuda.current_device())
-        self._dtype = choose_precision("model", model, context)
+        self._dtype = training_precision(model, context)
         if len(set(self.group.all_gather(str(self._dtype)))) > 1:
             raise UsageError(
                 "The processes' devices differ in their fastest precision. State one that all of "
@@ -162,7 +160,7 @@ class Trainer:
                 weight.grad = torch.zeros_like(weight)
             with parallel.keeping_buffers(self.model.train()):
                 loss = self._loss(self.model, inputs)
-                self._averages_after_backward = parallel.hides_weights(loss)
+                self._averages_after_backward = parallel.has_reentrant_checkpoints(loss)
                 loss.backward()
         except RuntimeError as error:
             if not is_out_of_memory(error):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, get_args
 
 from clefkit import registry
 from clefkit.api import (
@@ -23,6 +23,7 @@ from clefkit.api import (
 )
 from clefkit.api.plugin import options_affecting
 from clefkit.api.systems import Member, System
+from clefkit.api.training import Precision
 from clefkit.distributed.group import distribute
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stages.fit_data import FitData
@@ -204,7 +205,7 @@ class Stage(ABC, Generic[S]):
     def _precision(self) -> str | None:
         stated = self.plugin.precision if isinstance(self.plugin, PrecisionOptions) else None
         # An older plugin may have an option of its own under this name.
-        return stated if stated in ("auto", "fp32", "bf16", "fp16") else None
+        return stated if stated in get_args(Precision) else None
 
     def _package(self) -> tuple[str, str]:
         installed = registry.find(self.plugin.kind, self.plugin.name)

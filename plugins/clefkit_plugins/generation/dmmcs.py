@@ -96,7 +96,7 @@ class ConceptGuide:
         distinct, columns = rows.unique(return_inverse=True)
         with torch.autocast("cpu", enabled=False):
             cosines = self._tokens @ self._vectors[distinct].T
-        # A GPU's batches are large, and the CPU would be slower at this than the GPU at the model.
+        # On the device: with large batches, the CPU would be the bottleneck.
         cosines, columns, weights, medians = (
             one.to(self._device) for one in (cosines, columns, weights, self._medians[rows])
         )

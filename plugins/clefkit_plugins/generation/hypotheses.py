@@ -39,6 +39,10 @@ class VocabularyInfo:
         return replace(self, banned=self.banned.to(device), is_word=self.is_word.to(device))
 
 
+class NonFiniteLogitsError(ClefkitError):
+    """The model's output has overflowed, and a search would return garbage."""
+
+
 class Hypothesis(NamedTuple):
     score: float
     tokens: list[int]
@@ -51,10 +55,10 @@ def fetch_choices(log_probs: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     both = torch.stack([log_probs.flatten(), tokens.flatten().float()]).cpu()
     # One logit of NaN or infinity makes its whole row NaN, and NaN is chosen before any number.
     if both[0].isnan().any():
-        raise ClefkitError(
-            "The model's logits are not finite, so it cannot write a caption. Some models overflow "
-            "in fp16: set precision=bf16 or precision=fp32. If it already runs in one of those, "
-            "its weights are damaged or its training diverged."
+        raise NonFiniteLogitsError(
+            "The model's logits are not finite. Some models overflow in fp16, Gemma among them: "
+            "use precision=bf16 if the device has it, or else precision=fp32, for vlm with "
+            "quantize=4bit if need be. In those, the weights are damaged or training diverged."
         )
     return both[0], both[1].long()
 
@@ -78,7 +82,7 @@ class Hypotheses:
     def next_log_probs(self, step: Step) -> Tensor:
         """Return each row's next-token log-probabilities, after the penalties and bans.
 
-        Nothing here waits for the device, so it works on the step while the rest is queued.
+        The penalties and bans never wait for the device, so they are queued while it runs the step.
         """
         vocabulary, options = self._vocabulary, self._options
         rows = torch.cat([self.parents[:, None], self.tokens], dim=1).to(vocabulary.banned.device)

@@ -43,5 +43,5 @@ def _explaining_out_of_memory() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise UnavailableError(
             "The metric's model runs out of memory on the GPU. Free the GPU, choose a smaller "
-            'model, or use the CPU by setting CUDA_VISIBLE_DEVICES="".'
+            "model, or use the CPU by setting CUDA_VISIBLE_DEVICES=-1."
         ) from error

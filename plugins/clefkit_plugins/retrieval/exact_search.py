@@ -1,4 +1,4 @@
-"""Exact inner-product search, with FAISS where it can serve and with torch otherwise."""
+"""Exact inner-product search, with FAISS where it can be used, and with torch otherwise."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ def l2_normalise(vectors: Vectors) -> Vectors:
 def nearest(stored: Vectors, queries: Vectors, k: int) -> Iterator[Matches]:
     """Yield each query's top `k` stored vectors, or all of them if there are fewer."""
     k = min(k, len(stored))
-    search = (faiss_search if _faiss_can_serve(k) else torch_search)(stored, k)
+    search = (faiss_search if _can_use_faiss(k) else torch_search)(stored, k)
     for start in range(0, len(queries), _QUERY_BATCH_SIZE):
         positions, products = search(queries[start : start + _QUERY_BATCH_SIZE])
         # The two libraries break ties differently, so order ties by position.
@@ -44,7 +44,7 @@ def nearest(stored: Vectors, queries: Vectors, k: int) -> Iterator[Matches]:
         yield from zip(positions, products, strict=True)
 
 
-def _faiss_can_serve(k: int) -> bool:
+def _can_use_faiss(k: int) -> bool:
     # On macOS, FAISS and torch each bring an OpenMP library, and together they crash.
     if sys.platform == "darwin" or find_spec("faiss") is None:
         return False
@@ -52,8 +52,8 @@ def _faiss_can_serve(k: int) -> bool:
         return True
     # Other GPU builds have no code for newer cards, and abort the process there.
     builds = packages_distributions().get("faiss", [])
-    is_metas_build = {canonicalize_name(build) for build in builds} == {"faiss-gpu"}
-    return is_metas_build and k <= _MAX_K_ON_GPU and torch.cuda.get_device_capability() >= _VOLTA
+    is_official_build = {canonicalize_name(build) for build in builds} == {"faiss-gpu"}
+    return is_official_build and k <= _MAX_K_ON_GPU and torch.cuda.get_device_capability() >= _VOLTA
 
 
 def faiss_search(stored: Vectors, k: int) -> Callable[[Vectors], Matches]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM
 
 from clefkit.api import ClefkitError, Context, TrainingData, UsageError
-from clefkit.nn import Batches, train
+from clefkit.nn import Batches, choose_precision, train
 from clefkit_plugins.seq2seq.model import Seq2Seq
 from clefkit_plugins.seq2seq.noise import corrupt
 from clefkit_plugins.seq2seq.options import Seq2SeqOptions, Source
@@ -94,6 +94,7 @@ def _train(
 
     train_set, tune_set = batches("train", range(size)), batches("tune", range(size, len(examples)))
     loss = _Loss(model, inputs, targets, fmean(map(len, targets[:size])))
+    choose_precision("model", loss, context)
     train(loss, train=train_set, tune=tune_set, options=options, seed=options.seed, context=context)
 
 

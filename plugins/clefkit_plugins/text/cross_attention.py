@@ -67,11 +67,11 @@ class RowLayout:
         table = query.unflatten(0, (len(key), self._width)).transpose(1, 2)
         on_cpu = key.device.type == "cpu"
         if on_cpu and key.dtype == torch.float32:
-            # As further heads, the rows get to the last bit what each would get alone.
+            # Treat beams as extra heads, which matches decoding each alone bit for bit.
             output = functional.scaled_dot_product_attention(
                 table.flatten(1, 2), key, value, self._mask, scale=scale, enable_gqa=True
             )
-        else:  # As further tokens, they need no kernel for grouped heads.
+        else:  # Treat beams as extra query tokens, which needs no grouped-query kernel.
             attend = _unfused if on_cpu else _fused
             output = attend(table.flatten(2, 3), key, value, self._mask, scale)
         output = output.reshape(*table.shape[:-1], -1).permute(0, 2, 3, 1, 4).flatten(0, 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from inspect import signature
 from typing import Any
 
 import torch
@@ -28,9 +27,6 @@ class Stepper:
         self._model, self._memory, self._mask, self._prompt = model, memory, mask, prompt
         self._shares = enable_sharing(model)
         self._head = _centred_head(model) if self._shares else {}
-        # transformers 5 has renamed this argument.
-        renamed = "cache" in signature(model.forward).parameters
-        self._cache_keyword = "cache" if renamed else "past_key_values"
         self._cache: Any = None
         self._images = list(range(len(memory)))
         """For each row, its index in `memory`."""
@@ -42,7 +38,7 @@ class Stepper:
         if self._cache is None and self._prompt:
             tokens = tokens.new_tensor(self._prompt).expand(len(tokens), -1)
         self._reorder(parents)
-        inputs = {"use_cache": True, self._cache_keyword: self._cache}
+        inputs = {"use_cache": True, "cache": self._cache}
         if self._model.config.is_encoder_decoder:
             inputs |= {"decoder_input_ids": tokens, "encoder_outputs": (self._memory,)}
             inputs["attention_mask"] = None if self._shares else self._mask
@@ -50,7 +46,7 @@ class Stepper:
             inputs |= {"input_ids": tokens, "encoder_hidden_states": self._memory}
         with self._layout.applied() if self._shares else nullcontext():
             output = functional_call(self._model, self._head, (), inputs, tie_weights=False)
-        self._cache = output[self._cache_keyword]
+        self._cache = output["cache"]
         logits: Tensor = output.logits[:, -1]
         return logits
 

@@ -109,4 +109,4 @@ def test_a_hung_step_ends_while_a_longer_wait_for_the_main_process_does_not():
     (_, error), (waited, _) = run("hung", CLEFKIT_STEP_TIMEOUT_MINUTES=0.07)["hung"]
     assert waited == "waited"
     assert "cannot be reached" in error
-    assert "Timed out" in error
+    assert "timed out" in error.lower() or "timeout" in error

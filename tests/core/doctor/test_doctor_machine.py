@@ -50,7 +50,7 @@ def test_each_card_is_tried_and_reported(cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("card", "built_for", "remedy"),
+    ("name", "built_for", "remedy"),
     [
         ("P100", "sm_75 sm_80 compute_120", "build for CUDA 12.6"),
         ("V100", "sm_75 sm_80 compute_120", "build for CUDA 12.6"),
@@ -63,12 +63,12 @@ def test_each_card_is_tried_and_reported(cli, monkeypatch):
         ("P100", "gfx90a gfx942", None),
     ],
 )
-def test_a_card_is_refused_only_if_torch_has_no_kernels(monkeypatch, card, built_for, remedy):
-    describe_cards(monkeypatch, card, built_for=built_for)
+def test_a_card_is_refused_only_if_torch_has_no_kernels(monkeypatch, name, built_for, remedy):
+    describe_cards(monkeypatch, name, built_for=built_for)
     if remedy is None:
         assert best_device().type == "cuda"
     else:
-        with pytest.raises(UnavailableError, match=f"no kernels for the {card}.*{remedy}"):
+        with pytest.raises(UnavailableError, match=f"no kernels for the {name}.*{remedy}"):
             best_device()
 
 

@@ -2,14 +2,17 @@
 
 import shutil
 from pathlib import Path
+from threading import Thread
 
 import pytest
 import torch
+from huggingface_hub import constants
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import modeling_utils
 
 from clefkit.api import ClefkitError, ImageFile
-from clefkit.nn import Backbone
+from clefkit.nn import Backbone, from_pretrained
 from clefkit.nn.backbones.backbone import Architecture
 
 DINO = {"model_type": "dinov2", "hidden_size": 24, "num_hidden_layers": 1}
@@ -84,3 +87,24 @@ def test_weights_that_an_older_transformers_named_otherwise_still_load():
     shutil.move("cut", file)
     with pytest.raises(ClefkitError, match="lacks 2 tensors"):
         Backbone.load(Path("stored"))
+
+
+def test_a_model_with_only_bin_weights_starts_no_conversion_on_the_hub(monkeypatch):
+    backbone, _ = frozen("transformers", "a/b", DINO)
+    torch.save(backbone._model.state_dict(), "pytorch_model.bin")
+    threads = []
+
+    def on_the_hub(repository, name, **options):
+        return name if Path(name).is_file() else None
+
+    monkeypatch.setattr(modeling_utils, "cached_file", on_the_hub)
+    monkeypatch.setattr(modeling_utils, "has_file", lambda *_, **__: False)
+    monkeypatch.setattr(modeling_utils, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(modeling_utils, "Thread", lambda **asked: threads.append(asked) or Thread())
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    cls, config = type(backbone._model), backbone._model.config
+    cls.from_pretrained("owner/name", config=config, use_kernels=False)
+    assert len(threads) == 1  # Left to itself, transformers does start one.
+    from_pretrained(cls, "owner/name", config=config)
+    assert len(threads) == 1

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import clefkit
-from clefkit.api import UsageError
-from clefkit.nn import Backbone, choose_precision, precision
+from clefkit.api import TrainingOptions, UsageError
+from clefkit.nn import Backbone, Batches, choose_precision, precision, train
 from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
 from clefkit.tasks import TASKS
@@ -21,6 +21,7 @@ from support import Recorder, build
 from support.cache import as_the_first_release, fit_ids
 
 KNN = "knn:backbone=test_resnet,weights=none,image_size=32,neighbours=5"
+CNN = "cnn:backbone=test_resnet,weights=none,image_size=32,epochs=1,hidden=none"
 CARDS = {"P100": (6, 0), "T4": (7, 5), "A100": (8, 0)}
 
 
@@ -128,6 +129,14 @@ def test_prediction_keeps_the_fits_precision_or_warns(
     assert (step.precision, bool(step.warnings)) == ({"model": expected}, warns)
 
 
+@pytest.mark.parametrize(("device", "expected"), [("A100", "bf16"), ("T4", "fp16")])
+def test_a_large_model_of_the_first_release_fits_the_card(machine, device, expected):
+    machine(device)
+    fitted = replace(resolve("model", "huge", "auto"), precision={})
+    step = resolve("model", "huge", "auto", fitted)
+    assert (step.precision, bool(step.warnings)) == ({"model": expected}, expected == "fp16")
+
+
 def test_a_gpu_that_torch_cannot_use_is_reported(machine, monkeypatch):
     machine("old CPU")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -170,6 +179,30 @@ def test_a_fit_of_the_first_release_is_found_and_predicts_in_fp32(sample, fast_c
     assert (after.scores.scores, reporter.warnings) == (before.scores.scores, [])
 
 
+def test_on_a_cpu_only_a_plugin_that_chooses_its_precision_trains_in_bf16(sample, fast_cpu):
+    def older_fit(_, step):
+        split = Batches(4, lambda at: {"inputs": torch.ones(len(at), 2)})
+        train(
+            Older(2, 1),
+            train=split,
+            tune=split,
+            options=TrainingOptions(epochs=1),
+            seed=0,
+            context=step,
+        )
+
+    class Older(nn.Linear):
+        def forward(self, inputs):
+            outputs = super().forward(inputs)
+            outputs.detach().numpy()  # NumPy has no bf16.
+            return outputs.mean()
+
+    cache = StepCache(Path("cache").resolve(), Recorder())
+    older = cache.run("fit", {}, older_fit, Dependencies(precision="auto"))
+    bundled = build(sample, CNN).manifest.stages[0]
+    assert (older.precision, bundled.precision) == ({"model": "fp32"}, {"model": "bf16"})
+
+
 def test_an_older_plugin_keeps_its_own_option_of_that_name(sample, install, fast_cpu):
     source = """
 from clefkit.api import hookimpl
@@ -189,7 +222,7 @@ def clefkit_plugins():
 
 
 def test_a_fine_tuned_tagger_is_loaded_once_for_all_parts(sample, monkeypatch):
-    run = build(sample, "cnn:backbone=test_resnet,weights=none,image_size=32,epochs=1,hidden=none")
+    run = build(sample, CNN)
     traits = TASKS["concepts"]
     monkeypatch.setitem(TASKS, "concepts", replace(traits, images_per_part=7))
     loads, load = [], Backbone.load

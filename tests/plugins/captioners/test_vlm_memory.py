@@ -1,5 +1,6 @@
 """What fits `vlm` on a small GPU: 16-bit and quantised weights, recomputing, sized batches."""
 
+import gc
 import json
 import shutil
 import weakref
@@ -20,6 +21,7 @@ from clefkit.nn.training import loop
 from clefkit.tasks import TASKS
 from clefkit_plugins.captioners.vlm import adapters, decoding, files, training
 from clefkit_plugins.captioners.vlm import plugin as vlm
+from clefkit_plugins.captioners.vlm.checks import check_causal
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
 from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.plugin import Vlm
@@ -291,6 +293,42 @@ def test_batches_grow_only_on_a_gpu_by_default_and_shrink_on_failure(harness, fi
     monkeypatch.setattr(decoding, "_LARGEST_BATCH", 16)
     assert sizes() == [8, 16, 6]
     assert sizes(predict_batch=10) == [10, 10, 10]
+
+
+def test_each_process_loads_onto_its_own_card(monkeypatch):
+    asked = {}
+    monkeypatch.setattr(files, "best_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(
+        files, "_read_model", lambda *_, **options: asked.update(options) or torch.nn.Module()
+    )
+    files.load_model("model", torch.bfloat16)
+    assert asked["device_map"] == {"": torch.device("cuda", 3)}
+
+
+def test_a_model_in_4_bits_is_freed_without_the_garbage_collector(harness):
+    def load():
+        return files.load_model(harness.checkpoint("smolvlm"), torch.float32, "4bit")
+
+    load()  # A library's first import can leave a cycle of its own.
+    gc.disable()
+    try:
+        weights = [weakref.ref(one) for one in load().parameters() if one.dtype == torch.uint8]
+        assert weights
+        assert all(weight() is None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_outliers_in_8_bits_are_not_taken_for_a_model_that_sees_ahead(harness):
+    source = harness.checkpoint("smolvlm")
+    model = files.load_model(source, torch.float32, "8bit")
+    states = [layer.state for layer in model.modules() if hasattr(layer, "state")]
+    for state in states:
+        state.threshold = 2.5  # A tiny model has no activations as large as the usual 6.
+    prompt_format = PromptFormat(files.load_processor(source), model)
+    check_causal(ReplyLoss(model, 1), prompt_format)
+    assert {state.threshold for state in states} == {2.5}
 
 
 def test_the_parts_of_a_split_share_one_load_of_the_model(harness, sample, loads, monkeypatch):

@@ -8,7 +8,7 @@ from statistics import fmean
 import torch
 
 from clefkit.api import ClefkitError, Context, Evaluation, Example, Metric, TrainingData, UsageError
-from clefkit.nn import Batches, autocast, fetch_encoder, map_over_processes, train
+from clefkit.nn import Batches, autocast, choose_precision, fetch_encoder, map_over_processes, train
 from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, Loader, memory_shape
 from clefkit_plugins.captioners.neural.losses import CaptionLoss
 from clefkit_plugins.captioners.neural.model import (
@@ -63,6 +63,7 @@ def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Co
 
     histories: list[Sequence[Mapping[str, float]]] = [[]]
     reward_of = partial(scorers[reward], train_images) if reward else None
+    choose_precision("model", model, context)
     train(
         CaptionLoss(model, fmean(batches.lengths or ()), reward_of),
         train=batches,

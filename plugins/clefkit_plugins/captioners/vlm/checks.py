@@ -9,7 +9,8 @@ from clefkit.api import ClefkitError, brief_cause
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
 from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
-from clefkit_plugins.captioners.vlm.stepper import NonFiniteLogitsError
+from clefkit_plugins.captioners.vlm.quantization import without_outlier_columns
+from clefkit_plugins.generation.hypotheses import NonFiniteLogitsError
 from clefkit_plugins.generation.options import DecodingOptions
 
 _BLANK_SIZE = (64, 64)
@@ -37,10 +38,11 @@ def check_causal(loss: ReplyLoss, prompt_format: PromptFormat) -> None:
     replies = [[word] * 4 + [prompt_format.end] for word in (words[0], words[-1])]
     loss.eval()
     try:
-        first, second = (
-            loss.logits(**prompt_format.training_inputs([blank], ["?"], [reply]))[0, 0]
-            for reply in replies
-        )
+        with without_outlier_columns(loss):
+            first, second = (
+                loss.logits(**prompt_format.training_inputs([blank], ["?"], [reply]))[0, 0]
+                for reply in replies
+            )
     except (RuntimeError, ValueError, TypeError, IndexError, KeyError) as error:
         raise ClefkitError(f"vlm cannot train this {kind} model: {brief_cause(error)}") from error
     # In a mixture of experts, the routing of later tokens changes the rounding a little.

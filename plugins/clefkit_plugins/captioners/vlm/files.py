@@ -18,7 +18,11 @@ from clefkit.nn import (
     quiet_transformers,
     refuse_missing,
 )
-from clefkit_plugins.captioners.vlm.quantization import forbid_cpu_repacking, quantization_config
+from clefkit_plugins.captioners.vlm.quantization import (
+    break_reference_cycles,
+    forbid_cpu_repacking,
+    quantization_config,
+)
 
 MODEL, ADAPTER, SPELLING = "model", "adapter", "spelling"
 """The subfolders of a fitted folder."""
@@ -68,12 +72,16 @@ def load_processor(folder: Path, *, tiles: bool = False) -> Any:
 
 def load_model(folder: Path, dtype: torch.dtype, quantize: str = "none") -> Any:
     """Load onto the device. Each tensor is converted on its way, so the host holds no copy."""
+    if (device := best_device()).type == "cuda":
+        # By number: transformers loads in threads, and a new thread's current card is card 0.
+        device = torch.device("cuda", torch.cuda.current_device())
     with reading(folder):
-        options: dict[str, Any] = {"device_map": {"": best_device()}, "use_safetensors": True}
+        options: dict[str, Any] = {"device_map": {"": device}, "use_safetensors": True}
         if quantize != "none":
             options["quantization_config"] = quantization_config(folder, quantize, dtype)
         model = _read_model(str(folder), dtype, **options)
     forbid_cpu_repacking(model)
+    break_reference_cycles(model)
     return model
 
 

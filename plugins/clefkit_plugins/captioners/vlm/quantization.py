@@ -1,5 +1,7 @@
 """Frozen weights in 4 or 8 bits, through bitsandbytes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,3 +38,28 @@ def forbid_cpu_repacking(model: Any) -> None:
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
+
+
+def break_reference_cycles(model: Any) -> None:
+    """A 4-bit weight refers to its layer, which would keep both on the card after their last use.
+
+    bitsandbytes needs that reference only while it quantises the weight.
+    """
+    for weight in model.parameters():
+        if type(weight).__name__ == "Params4bit":
+            weight.module = None
+
+
+@contextmanager
+def without_outlier_columns(model: Any) -> Iterator[None]:
+    """LLM.int8() picks them over all tokens, so a later token changes how earlier ones round."""
+    layers = (layer for layer in model.modules() if type(layer).__name__ == "Linear8bitLt")
+    states = [layer.state for layer in layers if hasattr(layer, "state")]  # Not peft's wrappers.
+    thresholds = [state.threshold for state in states]
+    for state in states:
+        state.threshold = 0.0
+    try:
+        yield
+    finally:
+        for state, threshold in zip(states, thresholds, strict=True):
+            state.threshold = threshold

@@ -5,14 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clefkit.api import ClefkitError
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
-
-_CACHE_NAMES = ("cache", "past_key_values")  # transformers 5 has renamed it.
-
-
-class NonFiniteLogitsError(ClefkitError):
-    """The model's output has overflowed, and a search would return garbage."""
 
 
 class Stepper:
@@ -44,11 +37,8 @@ class Stepper:
         model, ends = self._model, self._format.ends
         inputs = model.prepare_inputs_for_generation(self._tokens, **flags, **self._state)
         outputs = model(**inputs, return_dict=True)
-        self._state |= {key: value for key, value in outputs.items() if key in _CACHE_NAMES}
+        self._state |= {key: value for key, value in outputs.items() if key == "cache"}
         logits: Tensor = outputs.logits[:, -1, : self._format.vocab_size].to(torch.float, copy=True)
-        # The maximum shows NaN and infinity, and lets a model ban tokens with minus infinity.
-        if not logits.amax(dim=1).isfinite().all():
-            raise NonFiniteLogitsError(_explain_non_finite(outputs.logits.dtype))
         # A model may have several end tokens and the search has one, so pool their probability.
         end_logit = logits[:, ends].logsumexp(dim=1)
         logits[:, ends] = -torch.inf
@@ -83,13 +73,3 @@ class Stepper:
                 axis = -2 if key.endswith("position_ids") else 0
                 if value.shape[axis] == count:
                     self._state[key] = value.index_select(axis, rows)
-
-
-def _explain_non_finite(dtype: torch.dtype) -> str:
-    if dtype != torch.float16:
-        return "The model's logits are not finite. Its weights are damaged, or training diverged."
-    return (
-        "The model's logits are not finite in fp16, in which some models overflow, Gemma among "
-        "them. Build with precision=bf16 if the device has it. Else use precision=fp32, with "
-        "quantize=4bit if the model then does not fit."
-    )

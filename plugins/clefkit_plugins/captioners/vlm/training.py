@@ -105,11 +105,9 @@ def _finetune(
 def _enable_checkpointing(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise UsageError(f"This {model.config.model_type} model cannot take recompute=true.")
-    # transformers 5 has renamed this method.
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     # The reentrant kind fails under DistributedDataParallel, and needs gradients on its inputs.
-    enable({"use_reentrant": False})
-    # `enable` turns those on anyway, and a frozen image encoder would then keep its activations.
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    # That call turns those on anyway, and a frozen image encoder would then keep its activations.
     model.disable_input_require_grads()
 
 

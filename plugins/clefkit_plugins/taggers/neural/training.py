@@ -125,6 +125,7 @@ def fit_head(
         return Batches(len(examples), lambda at: {"inputs": pixels(at), "targets": targets[at]})
 
     network, tune = Network(backbone, head), batches(data.tune)
+    choose_precision("model", network, context)
     train(
         network,
         train=batches(data.train),
