@@ -1,7 +1,7 @@
 """The contract between clefkit and its plugins. Import these names from here only."""
 
 from clefkit.api.context import Context
-from clefkit.api.decisions import DecisionRule, f1_from_counts
+from clefkit.api.decisions import DecisionRule, f1_from_counts, f1_from_sets
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
 from clefkit.api.hooks import hookimpl
 from clefkit.api.metric import Evaluation, Metric
@@ -75,5 +75,6 @@ __all__ = [
     "Weights",
     "brief_cause",
     "f1_from_counts",
+    "f1_from_sets",
     "hookimpl",
 ]

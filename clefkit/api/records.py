@@ -7,17 +7,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from clefkit.api.stamps import require_unchanged
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from PIL.Image import Image
 
 Task: TypeAlias = Literal["concepts", "captions"]
 Concepts: TypeAlias = tuple[str, ...]
 """The CUIs of one image. In a prediction, the most confident comes first."""
+
+MOST_CONCEPTS = 100
+"""The most concepts that `top-k` and `expected-f1` assign to an image: the organisers' limit."""
 
 Label: TypeAlias = Concepts | str
 L = TypeVar("L", bound=Label)
@@ -111,6 +113,8 @@ class Predictions(Generic[L]):
 
 
 def multi_hot(labels: Sequence[Concepts], columns: Concepts) -> NDArray[np.bool_]:
+    import numpy as np  # Scoring concepts never needs it.
+
     column_of = {cui: column for column, cui in enumerate(columns)}
     matrix = np.zeros((len(labels), len(columns)), dtype=np.bool_)
     for row, concepts in enumerate(labels):

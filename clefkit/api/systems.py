@@ -7,9 +7,8 @@ reads that folder and yields one result for each image, in order.
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Never, final
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Never, final
 
-from numpy.typing import ArrayLike
 from pydantic import Field
 
 from clefkit.api.context import Context
@@ -25,6 +24,9 @@ from clefkit.api.records import (
     TrainingData,
 )
 from clefkit.api.training import BackboneOptions, LoadedModel, PretrainedModel
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 
 class System(Plugin):
@@ -84,7 +86,7 @@ class Tagger(DecisionRule, Member):
     @abstractmethod
     def score(
         self, images: Sequence[ImageFile], folder: Path, context: Context
-    ) -> Iterable[ArrayLike]:
+    ) -> Iterable["ArrayLike"]:
         """Yield a row for each image: a score from 0 to 1 for each of `TrainingData.concepts`."""
 
 

@@ -11,15 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clefkit.api.decisions.calibration import calibrated, fit_curve
-from clefkit.api.decisions.f1 import gold_sizes
 from clefkit.api.decisions.ranking import (
-    MOST_CONCEPTS,
     are_correct,
     cuis_at,
+    gold_sizes,
     row_blocks,
     top_columns,
 )
-from clefkit.api.records import Concepts, ConceptScores
+from clefkit.api.records import MOST_CONCEPTS, Concepts, ConceptScores
 
 _QUADRATURE_NODES = 32
 

@@ -1,19 +1,27 @@
-"""The challenge's F1, from the sizes of sets."""
+"""The challenge's F1, from the sizes of sets. Scoring a file uses it, and loads no NumPy."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from collections.abc import Set
+from typing import TYPE_CHECKING, Any
 
-from clefkit.api.records import Concepts
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
+
+
+def f1_from_sets(predicted: Set[str], gold: Set[str]) -> float:
+    """Return one image's F1. Two empty sets score 1."""
+    return float(_f1(len(predicted & gold), len(predicted) + len(gold)))
 
 
 def f1_from_counts(hits: ArrayLike, predicted: ArrayLike, gold: ArrayLike) -> NDArray[np.float64]:
     """Return each image's F1 from its counts of concepts. Two empty sets score 1."""
-    total = np.add(predicted, gold)
-    return np.where(total > 0, np.multiply(hits, 2) / np.maximum(total, 1), 1.0)
+    import numpy as np
+
+    return np.asarray(_f1(np.asarray(hits), np.add(predicted, gold)))
 
 
-def gold_sizes(gold: Sequence[Concepts]) -> NDArray[np.int64]:
-    """Count each image's gold concepts, including those with no score column: they cost recall."""
-    return np.array([len(concepts) for concepts in gold], dtype=np.int64)
+def _f1(hits: Any, total: Any) -> Any:
+    both_empty = total == 0
+    return (2 * hits + both_empty) / (total + both_empty)

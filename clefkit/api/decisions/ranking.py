@@ -5,11 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from clefkit.api.decisions.f1 import f1_from_counts, gold_sizes
-from clefkit.api.records import Concepts, ConceptScores, multi_hot
-
-MOST_CONCEPTS = 100
-"""The most concepts that `top-k` and `expected-f1` assign to an image: the organisers' limit."""
+from clefkit.api.decisions.f1 import f1_from_counts
+from clefkit.api.records import MOST_CONCEPTS, Concepts, ConceptScores, multi_hot
 
 _BLOCK_ROWS = 256
 
@@ -51,3 +48,8 @@ def search_top_k(scores: ConceptScores, gold: Sequence[Concepts], fewest: int) -
 
 def cuis_at(concepts: Concepts, columns: NDArray[np.int64]) -> Concepts:
     return tuple(concepts[column] for column in columns.tolist())
+
+
+def gold_sizes(gold: Sequence[Concepts]) -> NDArray[np.int64]:
+    """Count each image's gold concepts, including those with no score column: they cost recall."""
+    return np.array([len(concepts) for concepts in gold], dtype=np.int64)

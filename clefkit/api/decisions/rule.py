@@ -5,12 +5,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from clefkit.api.decisions import expected, ranking, thresholds
 from clefkit.api.plugin import Affects, Plugin
-from clefkit.api.records import Concepts, ConceptScores
+from clefkit.api.records import MOST_CONCEPTS, Concepts, ConceptScores
 
 Probability = Annotated[float, Field(ge=0, le=1)]
-Count = Annotated[int, Field(ge=1, le=ranking.MOST_CONCEPTS)]
+Count = Annotated[int, Field(ge=1, le=MOST_CONCEPTS)]
 Rule = Literal["threshold", "per-label", "top-k", "expected-f1"]
 
 
@@ -27,9 +26,7 @@ class DecisionRule(Plugin):
     """For `per-label`: with this many tune images, a concept moves halfway to its own threshold."""
     top_k: Annotated[Count | Literal["auto"], Affects.DECISION] = "auto"
     """For `top-k`: how many concepts each image gets; `auto` takes the best k on the tune split."""
-    min_concepts: Annotated[int, Affects.DECISION] = Field(
-        default=0, ge=0, le=ranking.MOST_CONCEPTS
-    )
+    min_concepts: Annotated[int, Affects.DECISION] = Field(default=0, ge=0, le=MOST_CONCEPTS)
     """Always assign this many of an image's highest-scoring concepts."""
 
     @field_validator("threshold_range")
@@ -51,6 +48,8 @@ class DecisionRule(Plugin):
 
     def tune(self, scores: ConceptScores, gold: Sequence[Concepts]) -> Mapping[str, Any]:
         """Choose, on the tune split, the JSON values that `assign` needs."""
+        from clefkit.api.decisions import expected, ranking, thresholds  # They load NumPy.
+
         fewest = self.min_concepts
         if self.decide == "expected-f1":
             return {"calibration": expected.calibrate(scores, gold)}
@@ -70,6 +69,8 @@ class DecisionRule(Plugin):
 
     def assign(self, scores: ConceptScores, tuned: Mapping[str, Any]) -> Iterable[Concepts]:
         """Yield each image's concepts, highest score first."""
+        from clefkit.api.decisions import expected, ranking, thresholds
+
         if self.decide == "expected-f1":
             return list(expected.best_sets(scores, tuned["calibration"], self.min_concepts))
         if self.decide == "top-k":

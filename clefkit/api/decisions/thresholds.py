@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from clefkit.api.decisions.f1 import f1_from_counts, gold_sizes
-from clefkit.api.decisions.ranking import cuis_at, row_blocks, top_columns
+from clefkit.api.decisions.f1 import f1_from_counts
+from clefkit.api.decisions.ranking import cuis_at, gold_sizes, row_blocks, top_columns
 from clefkit.api.records import Concepts, ConceptScores, multi_hot
 
 _STEP = 0.01

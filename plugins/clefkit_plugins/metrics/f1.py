@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from clefkit.api import Concepts, Evaluation, Metric, Reporter, f1_from_counts
+from clefkit.api import Concepts, Evaluation, Metric, Reporter, f1_from_sets
 
 _MANUAL_CONCEPTS = {
     "C0002978": "angiogram",
@@ -83,13 +83,7 @@ def _share_found(concepts: Concepts, among: Concepts) -> float:
 def _per_image(
     predicted: Iterable[set[str]], gold: Iterable[set[str]], skip_empty_gold: bool
 ) -> list[float | None]:
-    counts = [
-        (len(found & true), len(found), len(true))
-        for found, true in zip(predicted, gold, strict=True)
-    ]
-    hits, predicted_sizes, gold_sizes = zip(*counts, strict=True)
-    values = f1_from_counts(hits, predicted_sizes, gold_sizes).tolist()
     return [
-        None if skip_empty_gold and not size else value
-        for value, size in zip(values, gold_sizes, strict=True)
+        None if skip_empty_gold and not true else f1_from_sets(found, true)
+        for found, true in zip(predicted, gold, strict=True)
     ]

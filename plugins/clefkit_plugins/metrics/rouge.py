@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Literal
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Literal
 
 from clefkit.api import Evaluation, Reporter
 from clefkit_plugins.metrics.text import CaptionMetric, clean
 from clefkit_plugins.metrics.words import content_words
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 # As in rouge-score, any other letter splits a word: `sjögren` is `sj` and `gren`.
 _WORD = re.compile(r"[a-z0-9]+")
@@ -37,8 +38,10 @@ class Rouge1(CaptionMetric):
                     and not (content_words(predicted) or content_words(gold))
                 )
 
-    def table(self, captions: Sequence[str], references: Sequence[str]) -> NDArray[np.float64]:
+    def table(self, captions: Sequence[str], references: Sequence[str]) -> "NDArray[np.float64]":
         """Return the score of every pair (captions x references), by one matrix product."""
+        import numpy as np  # Listing the metrics does not load it.
+
         texts = [*captions, *references]
         found = [_occurrences(text, self.cleaning) for text in texts]
         sizes = np.array([len(words) for words in found])

@@ -32,7 +32,15 @@ def modules_loaded_by(tmp_path, *arguments):
 def test_scoring_loads_neither_torch_nor_any_system(tmp_path, arguments):
     loaded = modules_loaded_by(tmp_path, *arguments)
     assert "typer" in loaded
-    assert not loaded & {*HEAVY, "PIL", "filelock", "nltk", "scipy", "clefkit_plugins.taggers"}
+    assert not loaded & {
+        *HEAVY,
+        "PIL",
+        "filelock",
+        "nltk",
+        "numpy",
+        "scipy",
+        "clefkit_plugins.taggers",
+    }
 
 
 def test_listing_plugins_loads_no_torch(tmp_path):

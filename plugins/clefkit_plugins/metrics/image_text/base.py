@@ -8,16 +8,16 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
 from clefkit.api import Evaluation, ImageFile, Reporter, UnavailableError
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
 
-Floats = NDArray[np.float32]
+    Floats = NDArray[np.float32]
 
 _CACHE_BYTES = 500_000_000  # 100,000 embeddings of up to 1,024 dimensions.
 _TEXT_BATCH = 64
@@ -93,7 +93,7 @@ class ImageTextMetric(PreparedMetric):
                     cache.write(embedded)
                     vectors |= embedded
                     advance(len(batch))
-        return np.stack([vectors[digest] for digest in digests])
+        return _stack([vectors[digest] for digest in digests])
 
     def _embed_texts(self, encoder: DualEncoder, texts: list[str], reporter: Reporter) -> Floats:
         """Embed each distinct text once, in batches of similar length to save padding."""
@@ -103,11 +103,13 @@ class ImageTextMetric(PreparedMetric):
             for batch in _batches(distinct, _TEXT_BATCH):
                 vectors.update(zip(batch, encoder.embed_texts(batch), strict=True))
                 advance(len(batch))
-        return np.stack([vectors[text] for text in texts])
+        return _stack([vectors[text] for text in texts])
 
 
 def positive_cosine(first: Floats, second: Floats) -> Floats:
     """Return max(cosine, 0) of each pair of rows, which have unit length."""
+    import numpy as np
+
     cosines: Floats = np.einsum("ij,ij->i", first, second)
     return cosines.clip(min=0)
 
@@ -115,6 +117,12 @@ def positive_cosine(first: Floats, second: Floats) -> Floats:
 def image_score(images: Floats, captions: Floats) -> Floats:
     """Return 2.5 x max(cosine, 0), which can exceed 1."""
     return 2.5 * positive_cosine(images, captions)
+
+
+def _stack(rows: Sequence[Floats]) -> Floats:
+    import numpy as np  # Listing the metrics does not load it.
+
+    return np.stack(rows)
 
 
 def _batches(items: list[str], size: int) -> list[list[str]]:

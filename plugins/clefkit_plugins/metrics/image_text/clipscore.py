@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from clefkit.api import Evaluation, Reporter
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.image_text.base import ImageTextMetric, image_score, positive_cosine
@@ -41,6 +39,8 @@ class RefClipScore(ClipScore):
     def _compare(
         self, encoder: "DualEncoder", evaluation: Evaluation[str], reporter: Reporter
     ) -> Iterable[float]:
+        import numpy as np  # Listing the metrics does not load it.
+
         both = [*evaluation.predicted, *evaluation.gold]
         images, texts = self._embed(encoder, evaluation, both, reporter)
         captions, references = np.split(texts, 2)
