@@ -71,8 +71,11 @@ def precision(work: Path, data: str) -> None:
         seconds, _ = build(Path(data), work / name, *options)
         run = clefkit.open_run(name, runs=work / name)
         results[name] = seconds, run.scores.scores["f1"]
-        used = sorted({one for stage in run.manifest.stages for one in stage.precision.items()})
-        print(f"precision={name} {dict(used)}: {seconds:.0f} s, F1 {results[name][1]:.4f}")
+        used = {
+            " in ".join(one) for stage in run.manifest.stages for one in stage.precision.items()
+        }
+        f1 = results[name][1]
+        print(f"precision={name} ({', '.join(sorted(used))}): {seconds:.0f} s, F1 {f1:.4f}")
     (fast, fast_f1), (exact, exact_f1) = results.values()
     print(f"ratio of times {fast / exact:.2f}; difference in F1 {fast_f1 - exact_f1:+.4f}")
 

@@ -3,7 +3,8 @@
 Usage: python benchmarks/training.py DATA_FOLDER
 
 The data folder has the ROCOv2 layout. Each side runs in its own process, on the same images and
-batch size, from random weights. The first epoch warms both up, and the second is timed.
+batch size, from random weights. The first epoch warms both up, and the second is timed. The sides
+take turns, and each one's best round counts.
 """
 
 import argparse
@@ -134,9 +135,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("--images", type=int, default=3200 if torch.cuda.is_available() else 160)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     data = training_data(arguments.data, arguments.images)
-    plain, ours = (in_own_process(rate, data) for rate in (plain_rate, clefkit_rate))
+    rates = [in_own_process(rate, data) for rate in (plain_rate, clefkit_rate) * arguments.rounds]
+    plain, ours = max(rates[::2]), max(rates[1::2])
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
     print(f"EfficientNet-B0 at {SIZE} px, batch {BATCH}, {len(data.train):,} images, on {device}")
     print(f"images a second: plain {plain:.1f}, clefkit {ours:.1f}; ratio {ours / plain:.2f}")

@@ -1,5 +1,6 @@
 """The base of every plugin: a frozen set of typed, documented options."""
 
+import inspect
 from enum import IntEnum
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
@@ -39,8 +40,16 @@ class Plugin(BaseModel):
     revision: ClassVar[int] = 1
     """Increase it when the same options should give a new result. Cached steps are then redone."""
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # pydantic parses a class's source for docstrings, which is slow. Many add no option.
+        options = inspect.get_annotations(cls).values()
+        if all(get_origin(option) is ClassVar for option in options):
+            cls.model_config["use_attribute_docstrings"] = False
+
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        cls.model_config["use_attribute_docstrings"] = True  # Its subclasses inherit this.
         # A subclass that changes an option's default keeps its description, limits and mark.
         super().__pydantic_init_subclass__(**kwargs)
         for base in cls.__bases__:

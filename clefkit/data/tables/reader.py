@@ -179,6 +179,8 @@ def _rows(lines: Sequence[str], shape: Shape, findings: Findings) -> Iterator[tu
 
 def _image_id(cells: list[str], shape: Shape, line: int, findings: Findings) -> str:
     cell = cells[shape.id_column] if shape.id_column < len(cells) else ""
+    if cell.isascii() and cell.isidentifier():  # As nearly all are, and none of these has a fault.
+        return cell
     name = cell.strip().strip("\ufeff\u200b")
     if not name:
         findings.add(NO_ID, line)
