@@ -19,7 +19,7 @@ Part = Literal["features", "model"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TITLES = {"features": "frozen features", "model": "the model"}
 _FIRST_WITH_FP16, _FIRST_WITH_BF16 = (7, 0), (8, 0)
-# On a CPU, smaller models gain little from bf16. docs/results.md has the measurements.
+# On a CPU, a small model such as a head gains little from bf16. See docs/results.md.
 _FEWEST_WEIGHTS_FOR_CPU_BF16 = 5_000_000
 _MOST_WEIGHTS_FOR_GPU_FP32 = 1_000_000_000
 
