@@ -1,6 +1,7 @@
 """The base of every plugin: a frozen set of typed, documented options."""
 
 import inspect
+from contextlib import suppress
 from enum import IntEnum
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
@@ -43,9 +44,9 @@ class Plugin(BaseModel):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # pydantic parses a class's source for docstrings, which is slow. Many add no option.
-        options = inspect.get_annotations(cls).values()
-        if all(get_origin(option) is ClassVar for option in options):
-            cls.model_config["use_attribute_docstrings"] = False
+        with suppress(NameError):  # From Python 3.14, an annotation may name a later class.
+            origins: set[Any] = set(map(get_origin, inspect.get_annotations(cls).values()))
+            cls.model_config["use_attribute_docstrings"] = not origins <= {ClassVar}
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
