@@ -172,11 +172,11 @@ def print_results(run: "clefkit.Run") -> None:
 
 
 def _devices_and_precisions(run: "clefkit.Run") -> list[str]:
-    used: dict[str, dict[str, None]] = {}
+    used: dict[str, set[str]] = {}
     for stage in run.manifest.stages:
         for part, precision in stage.precision.items():
             what = "frozen features" if part == "features" else "models"
-            used.setdefault(str(stage.device), {})[f"{what} in {precision}"] = None
+            used.setdefault(str(stage.device), set()).add(f"{what} in {precision}")
     return [f"Fitted on {device}: {', '.join(sorted(parts))}." for device, parts in used.items()]
 
 

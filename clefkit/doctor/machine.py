@@ -42,10 +42,8 @@ class Machine:
 
 
 def inspect_machine(runs: Path, device_checks: list[DeviceCheck]) -> Machine:
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    devices = [
-        f"{card.name}, {decimal(card.total_memory)}" for card in cards if torch.cuda.is_available()
-    ]
+    cards = device_checks if torch.cuda.is_available() else []
+    devices = [f"{card.name}, {decimal(card.memory)}" for card in cards]
     shared = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else None
     existing = next(folder for folder in (runs, *runs.parents) if folder.exists())
     disk, extras = shutil.disk_usage(existing).free, _extras()

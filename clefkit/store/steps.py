@@ -25,8 +25,6 @@ from clefkit.store.step_files import Step, read_step, seal_step
 if TYPE_CHECKING:
     from clefkit.store.journal import Journal
 
-_KEY_ONLY = Dependencies()
-
 
 class OpenStep:
     """A step inside the block of `StepCache.open`. With no `context`, it is already cached."""
@@ -64,7 +62,6 @@ class StepCache:
         self, kind: str, key: Mapping[str, Any], work: Work, depends: Dependencies | None = None
     ) -> Step:
         """Return the step with this key. Call `work` only if it is not cached."""
-        # Not `_KEY_ONLY`, through which unrelated steps would share what `load_once` keeps.
         with self.open(kind, key, depends or Dependencies()) as step:
             if step.context:
                 work(step.folder, step.context)
@@ -102,10 +99,10 @@ class StepCache:
             self.reporter.warn(depends.code.warning)
 
     def reusable(
-        self, kind: str, key: Mapping[str, Any], depends: Dependencies = _KEY_ONLY
+        self, kind: str, key: Mapping[str, Any], depends: Dependencies | None = None
     ) -> Step | None:
         """Return the cached step with this key, even one that fell back to random weights."""
-        return self.reuse.choose(self.root / kind / digest(key), depends)
+        return self.reuse.choose(self.root / kind / digest(key), depends or Dependencies())
 
     def find(self, kind: str, key: str) -> Step | None:
         home = self.root / kind / key

@@ -48,7 +48,6 @@ class VectorCache(Generic[Item]):
     ) -> None:
         self.is_full = False
         self._failed = False
-        self._query = _READ_WITHOUT_ENTRIES  # A read-only file of release 0.1.0 cannot be set up.
         self._file, self._max_bytes, self._reporter = file, max_bytes, reporter
         self._keys = {one: hashlib.sha256(repr((model, one)).encode()).digest() for one in items}
         self._database: sqlite3.Connection | None = None
@@ -57,10 +56,7 @@ class VectorCache(Generic[Item]):
         with self._warning_on_error("written"):
             file.parent.mkdir(parents=True, exist_ok=True)
             self._database = database = sqlite3.connect(file, timeout=60)
-            if database.execute("PRAGMA table_info(entries)").fetchall():
-                self._query = _READ
             database.executescript(_SETUP)
-            self._query = _READ
             # `used` is a counter, since the clocks of machines that share a folder can differ.
             (latest,) = database.execute("SELECT IFNULL(MAX(used), 0) FROM entries").fetchone()
             self._now: int = latest + 1
@@ -79,8 +75,11 @@ class VectorCache(Generic[Item]):
         found = {}
         if database := self._database:
             with self._warning_on_error("read"):
+                # A read-only file of release 0.1.0 could not be given that table.
+                has_entries = database.execute("PRAGMA table_info(entries)").fetchall()
+                query = _READ if has_entries else _READ_WITHOUT_ENTRIES
                 for item in items:
-                    for blob, checksum in database.execute(self._query, [self._keys[item]]):
+                    for blob, checksum in database.execute(query, [self._keys[item]]):
                         if isinstance(blob, bytes) and checksum in (None, zlib.crc32(blob)):
                             found[item] = np.frombuffer(blob, np.float32)
         return found

@@ -94,7 +94,7 @@ def _train(
 
     train_set, tune_set = batches("train", range(size)), batches("tune", range(size, len(examples)))
     loss = _Loss(model, inputs, targets, fmean(map(len, targets[:size])))
-    choose_precision("model", loss, context)
+    choose_precision("model", loss, context)  # This lets `train` use bf16 on a CPU.
     train(loss, train=train_set, tune=tune_set, options=options, seed=options.seed, context=context)
 
 

@@ -63,7 +63,7 @@ def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Co
 
     histories: list[Sequence[Mapping[str, float]]] = [[]]
     reward_of = partial(scorers[reward], train_images) if reward else None
-    choose_precision("model", model, context)
+    choose_precision("model", model, context)  # This lets `train` use bf16 on a CPU.
     train(
         CaptionLoss(model, fmean(batches.lengths or ()), reward_of),
         train=batches,

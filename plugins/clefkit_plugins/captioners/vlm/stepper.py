@@ -37,7 +37,8 @@ class Stepper:
         model, ends = self._model, self._format.ends
         inputs = model.prepare_inputs_for_generation(self._tokens, **flags, **self._state)
         outputs = model(**inputs, return_dict=True)
-        self._state |= {key: value for key, value in outputs.items() if key == "cache"}
+        if "cache" in outputs:
+            self._state["cache"] = outputs["cache"]
         logits: Tensor = outputs.logits[:, -1, : self._format.vocab_size].to(torch.float, copy=True)
         # A model may have several end tokens and the search has one, so pool their probability.
         end_logit = logits[:, ends].logsumexp(dim=1)

@@ -125,7 +125,7 @@ def fit_head(
         return Batches(len(examples), lambda at: {"inputs": pixels(at), "targets": targets[at]})
 
     network, tune = Network(backbone, head), batches(data.tune)
-    choose_precision("model", network, context)
+    choose_precision("model", network, context)  # This lets `train` use bf16 on a CPU.
     train(
         network,
         train=batches(data.train),
