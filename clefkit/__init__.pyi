@@ -16,6 +16,7 @@ from .pipeline.build import build_run as build_run
 from .pipeline.build import preview_run as preview_run
 from .pipeline.predict import predict as predict
 from .pipeline.recipe.recipe import Recipe as Recipe
+from .pipeline.trusting import trust_run as trust_run
 from .registry import list_plugins as list_plugins
 from .scaffold.package import new_plugin as new_plugin
 from .scoring.measure import Scores as Scores

@@ -1,4 +1,4 @@
-"""Finds plugins through entry points, and makes them from SPECs."""
+"""Finds plugins through entry points or in local files, and makes them from SPECs."""
 
 import inspect
 import re
@@ -15,7 +15,8 @@ from pydantic import ValidationError
 
 from clefkit.api import Captioner, Edition, Ensembler, Metric, Plugin, PostProcessor, Tagger, hooks
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.spec import Spec, format_value, parse_spec
+from clefkit.local.classes import from_file, register
+from clefkit.spec import Spec, format_value, parse_spec, split_file_name
 
 P = TypeVar("P", bound=Plugin)
 
@@ -105,9 +106,23 @@ def find(kind: str, name: str) -> InstalledPlugin:
     return matches[0]
 
 
-def create(kind: str, spec: str | Spec) -> Any:
-    parsed = parse_spec(spec) if isinstance(spec, str) else spec
-    return configure(find(kind, parsed.name).cls, parsed.options)
+def resolve(kind: str, spec: Spec) -> type[Plugin]:
+    """Return the class that a SPEC names. Unlike `find`, this runs a file that it names."""
+    if spec.cls is None and not split_file_name(spec.name)[0]:
+        return find(kind, spec.name).cls
+    cls = spec.cls or from_file(spec.name, kind)
+    if (found := getattr(cls, "kind", kind)) != kind:
+        raise UsageError(f"{cls.__name__} cannot be the {kind}: its kind is {found}.")
+    if spec.cls and all(one.cls is not cls for one in installed(kind)):
+        register(cls)
+    if reason := why_unusable(cls, GROUP_OF_KIND[kind]):
+        raise UsageError(f"{cls.__name__} cannot be the {kind}: {reason}.")
+    return cls
+
+
+def create(kind: str, spec: str | Spec | Plugin) -> Any:
+    parsed = spec if isinstance(spec, Spec) else parse_spec(spec)
+    return configure(resolve(kind, parsed), parsed.options)
 
 
 def configure(cls: type[P], options: Mapping[str, Any]) -> P:

@@ -32,6 +32,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.with_name(f"{tmp_path.name}-state")))
     for variable in ("CLEFKIT_DATA", "CLEFKIT_RUNS"):
         monkeypatch.delenv(variable, raising=False)
 

@@ -18,6 +18,7 @@ from clefkit.cli import (
     report,
     runs,
     score,
+    trust,
     validate,
 )
 from clefkit.cli.terminal import guarding_stdout
@@ -47,6 +48,7 @@ run_group = _group(
     list=runs.list_runs,
     show=runs.show,
     record=runs.record,
+    trust=trust.trust,
     clean=clean.clean,
 )
 data_group = _group(

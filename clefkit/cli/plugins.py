@@ -16,7 +16,8 @@ from clefkit.api.plugin import first_affected
 from clefkit.cli.options import AsJson
 from clefkit.cli.terminal import handling_errors, print_json, print_table, say, short_path
 from clefkit.errors import UsageError, did_you_mean
-from clefkit.spec import format_value
+from clefkit.local.classes import from_file
+from clefkit.spec import format_value, split_file_name
 
 
 def list_plugins(as_json: AsJson = False) -> None:
@@ -47,7 +48,9 @@ def show(
     """Show a plugin's options, with their defaults."""
     with handling_errors(as_json):
         installed = clefkit.list_plugins().plugins
-        if not (matches := [plugin for plugin in installed if plugin.cls.name == name]):
+        if file := split_file_name(name)[0]:
+            matches = [registry.InstalledPlugin(from_file(name), file, "(local)")]
+        elif not (matches := [plugin for plugin in installed if plugin.cls.name == name]):
             hint = did_you_mean(name, (plugin.cls.name for plugin in installed))
             raise UsageError(f"No plugin is called '{name}'. {hint}")
     described = [_summary(plugin) | {"options": _options(plugin)} for plugin in matches]

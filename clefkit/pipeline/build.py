@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from clefkit.api import Reporter
@@ -17,7 +18,7 @@ from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.job import Job, prepare_job
 from clefkit.pipeline.predictor import Labels
 from clefkit.pipeline.publish import BuildResults, publish
-from clefkit.pipeline.recipe.recipe import Recipe
+from clefkit.pipeline.recipe.recipe import Recipe, without_instances
 from clefkit.pipeline.results import score_stages
 from clefkit.reporters import WarningLog
 from clefkit.store import runs as store
@@ -63,9 +64,12 @@ def build_run(
     request: dict[str, Any] = {"name": name, "overrides": dict(overrides or {}), "force": force}
     root = store.runs_folder(runs)
     if needs_launch(devices):
-        stated = recipe.model_dump(mode="json", exclude_unset=True)
-        request |= {"recipe": stated, "runs": root, "refit": refit}
-        return store.open_run(launch(devices, _build_in_worker, request, reporter or Reporter()))
+        with TemporaryDirectory(prefix="clefkit-") as sources:
+            as_tables = without_instances(recipe, Path(sources))
+            stated = as_tables.model_dump(mode="json", exclude_unset=True)
+            request |= {"recipe": stated, "runs": root, "refit": refit}
+            folder = launch(devices, _build_in_worker, request, reporter or Reporter())
+        return store.open_run(folder)
     cache_root, command = root / store.CACHE, repr([recipe, name, overrides])
     with join_group(reporter) as (group, log):
         with (

@@ -22,6 +22,7 @@ from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.data.sample.folder import cached_sample
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.local.classes import spec_name
 from clefkit.pipeline.leaks import trace_seen_images
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.predictor import Predictor
@@ -31,7 +32,7 @@ from clefkit.pipeline.recipe.settings import Settings
 from clefkit.pipeline.replacing import manifest_in, refuse_if_used
 from clefkit.pipeline.stages.chain import Chain, make_stage
 from clefkit.pipeline.stages.fit_data import FitData
-from clefkit.pipeline.stages.keys import identity_of, metric_models
+from clefkit.pipeline.stages.keys import identity_of, metric_models, sources_key
 from clefkit.pipeline.stored_run import StoredRun, with_upstream_runs
 from clefkit.scoring.editions import open_data, with_edition
 from clefkit.store.keys import digest
@@ -135,7 +136,7 @@ def prepare_job(
         "test": hash_of(dataset.test),
     }
     predictor.chain.check(fit_data)
-    identity = _identity(plan, edition.name, hashes, fit_data)
+    identity = _identity(plan, edition, hashes, fit_data)
     identity = _with_metric_models(identity, plan, root / (name or _default_name(plan, identity)))
     folder = root / (name or _default_name(plan, identity))
     check_replaceable(folder, identity, force)
@@ -154,7 +155,7 @@ def prepare_job(
             files={key: paths for key, paths in named.items() if own.get(key) != paths},
             encoding=recipe.encoding,
             extra_train=extra_folders,
-            edition=edition.name,
+            edition=spec_name(edition),
             skip_bad_images=recipe.skip_bad_images,
             split=plan.split,
             **plan.entries(),
@@ -245,9 +246,10 @@ def _splits_to_predict(
     return to_predict
 
 
-def _identity(plan: Plan, edition: str, hashes: Mapping[str, str], fit_data: FitData) -> str:
+def _identity(plan: Plan, edition: Edition, hashes: Mapping[str, str], fit_data: FitData) -> str:
     systems = [identity_of(system, Affects.DECISION) for system in plan.systems]
-    return digest([systems, plan.copies, plan.split, edition, hashes, fit_data.layout_names])
+    rules = sources_key([edition]) or edition.name
+    return digest([systems, plan.copies, plan.split, rules, hashes, fit_data.layout_names])
 
 
 def _with_metric_models(identity: str, plan: Plan, folder: Path) -> str:

@@ -11,8 +11,11 @@ from clefkit.data.tables.findings import Severity, bullets
 from clefkit.data.tables.reader import read_table
 from clefkit.data.tables.writer import write_table
 from clefkit.errors import ClefkitError
+from clefkit.local.classes import source_of, spec_name
+from clefkit.local.trust import trust
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.predictor import Labels, Predictor
+from clefkit.pipeline.recipe.recipe import Recipe, map_entries, renamed
 from clefkit.pipeline.replacing import has_other_fits, refuse_if_used
 from clefkit.reporters import WarningLog
 from clefkit.scoring.format_check import check_table
@@ -48,10 +51,24 @@ def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, fo
         if job.recipe.split.scheme == "merged":
             _write_gold(job, folder)
         job.seen_images.write(folder)
-        write_bytes(folder / store.RECIPE, job.recipe.to_toml().encode())
+        write_bytes(folder / store.RECIPE, _with_copied_sources(job, folder).to_toml().encode())
         write_json(folder / store.SCORES, built.scores.model_dump(mode="json"))
         manifest = _manifest(job, predictor, folder, steps, log.warnings)
         write_json(folder / store.MANIFEST, manifest.model_dump(mode="json"))
+
+
+def _with_copied_sources(job: Job, folder: Path) -> Recipe:
+    """Copy the local plugins into the run, and return the recipe that names the copies."""
+    copies = {}
+    for plugin in (job.predictor.edition, *(stage.plugin for stage in job.predictor.stages)):
+        if source := source_of(plugin):
+            source.write(folder)
+            copies[spec_name(plugin)] = source.stored
+            try:
+                trust(source)  # This user has just run it.
+            except ClefkitError as error:
+                job.predictor.cache.reporter.warn(str(error))
+    return map_entries(job.recipe, lambda entry: renamed(entry, lambda one: copies.get(one, one)))
 
 
 def _write_gold(job: Job, folder: Path) -> None:
@@ -76,10 +93,12 @@ def _manifest(
 ) -> Manifest:
     dataset = job.dataset
     sample = job.recipe.data is None
+    files = sorted(filter(Path.is_file, folder.rglob("*")))
     return Manifest(
         created=datetime.now(UTC),
         task=job.task,
         edition=predictor.edition.name,
+        edition_source=source.stored if (source := source_of(predictor.edition)) else None,
         identity=job.identity,
         data=DataRecord(
             path=os.path.relpath(job.data_root, job.folder) if sample else str(job.data_root),
@@ -99,7 +118,7 @@ def _manifest(
         stages=[stage.record() for stage in predictor.chain.stages],
         baseline=predictor.baseline.record() if predictor.baseline else None,
         steps=steps,
-        files={file.name: file_digest(file) for file in sorted(folder.iterdir())},
+        files={file.relative_to(folder).as_posix(): file_digest(file) for file in files},
         libraries={library: _version(library) for library in _LIBRARIES},
         warnings=warnings,
     )

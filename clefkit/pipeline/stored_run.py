@@ -4,14 +4,24 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from clefkit import registry
-from clefkit.api import FinishedRun, FittedModel, ImageFile, Predictions, Task, TrainingData
+from clefkit.api import (
+    Edition,
+    FinishedRun,
+    FittedModel,
+    ImageFile,
+    Plugin,
+    Predictions,
+    Task,
+    TrainingData,
+)
 from clefkit.api.systems import Member, System
 from clefkit.data.splits import fold
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.local.classes import from_run
 from clefkit.pipeline.loading import load_data, open_extra
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.recipe import Recipe
@@ -36,7 +46,7 @@ def restore(run: Run, cache: StepCache) -> Predictor:
     manifest = run.manifest
 
     def restored(record: StageRecord) -> Stage[Any]:
-        cls = _EXTERNAL_MEMBERS.get(record.kind) or registry.find(record.kind, record.plugin).cls
+        cls = _EXTERNAL_MEMBERS.get(record.kind) or _class_of(run, record)
         upstream = {
             key: StoredRun(_upstream_folder(run, record, key), cache, fingerprint)
             for key, fingerprint in record.upstream.items()
@@ -49,9 +59,21 @@ def restore(run: Run, cache: StepCache) -> Predictor:
     return Predictor(
         Chain([restored(record) for record in manifest.stages]),
         restored(manifest.baseline) if manifest.baseline else None,
-        registry.create("edition", manifest.edition),
+        edition_of(run),
         cache,
     )
+
+
+def edition_of(run: Run) -> Edition:
+    source, name = run.manifest.edition_source, run.manifest.edition
+    cls = from_run(run.folder, source) if source else registry.find("edition", name).cls
+    return cast(Edition, cls())
+
+
+def _class_of(run: Run, record: StageRecord) -> type[Plugin]:
+    if record.source:
+        return from_run(run.folder, record.source)
+    return registry.find(record.kind, record.plugin).cls
 
 
 def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:
@@ -174,7 +196,7 @@ class StoredRun(_ChainRun):
         if not run.data_folder.is_dir():
             raise ClefkitError(f"The data of {self} is needed, and is not at {run.data_folder}.")
         cache = StepCache(self._cache.root, SilentReporter())  # Its build gave the warnings.
-        edition = registry.create("edition", run.manifest.edition)
+        edition = edition_of(run)
         with single_process():  # Other processes may have read it already.
             files = open_data_of(run, self.task, cache, edition)
             extra = open_extra([Path(one.path) for one in run.manifest.data.extra], files)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias, cast
 
 from clefkit import registry
 from clefkit.api import Edition, Layout, Task
@@ -16,11 +17,16 @@ from clefkit.errors import ClefkitError
 from clefkit.store.runs import Run
 from clefkit.store.steps import StepCache
 
+EditionChoice: TypeAlias = str | int | Edition | None
+"""A year, a SPEC or an instance. None leaves the choice to clefkit."""
+
 _NO_EDITION = "No edition is installed. See `clefkit plugins list`."
 
 
-def choose_edition(stated: str | int | None, ids: Iterable[str]) -> Edition:
+def choose_edition(stated: EditionChoice, ids: Iterable[str]) -> Edition:
     """Return the stated edition, else the year in the IDs, else the newest with final metrics."""
+    if isinstance(stated, Edition):
+        return cast(Edition, registry.create("edition", stated))
     name = str(stated) if stated else year_in(ids)
     known = _newest_first()
     if name is None:
@@ -80,7 +86,7 @@ def open_data_of(
     )
 
 
-def with_edition(folder: DataFolder, stated: str | int | None) -> tuple[DataFolder, Edition]:
+def with_edition(folder: DataFolder, stated: EditionChoice) -> tuple[DataFolder, Edition]:
     """Return the folder, set to try its edition's layout first, and that edition."""
     tables = [] if stated else folder.rows("train")
     edition = choose_edition(stated, (image_id for rows in tables for image_id in rows.tracks))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from clefkit import registry
 from clefkit.api import Edition, Reporter
 from clefkit.data.config import configured_data
 from clefkit.data.discovery.folder import DataFolder
@@ -15,9 +16,9 @@ from clefkit.data.merged import MergedFolder
 from clefkit.data.sample.cases import ID_PREFIX
 from clefkit.data.sample.folder import cached_sample
 from clefkit.data.tables.reader import Table, read_table
-from clefkit.errors import ClefkitError
+from clefkit.errors import ClefkitError, UsageError
 from clefkit.reporters import WarningLog
-from clefkit.scoring.editions import choose_edition, open_data, open_data_of
+from clefkit.scoring.editions import EditionChoice, choose_edition, open_data, open_data_of
 from clefkit.scoring.overwriting import data_paths_of, is_run, refuse_overwrite
 from clefkit.scoring.selection import open_table
 from clefkit.store.runs import (
@@ -135,7 +136,7 @@ class PredictionFile:
 
 def open_prediction_file(
     file: PathLike,
-    edition: str | int | None,
+    edition: EditionChoice,
     runs: PathLike | None,
     reporter: Reporter | None,
     *,
@@ -153,12 +154,21 @@ def open_prediction_file(
     reporter = reporter or Reporter()
     run = _run_beside(path, reporter)
     table = read_table(path, encoding=encoding, column=column)
-    stated = edition or (run.manifest.edition if run else None)
+    stated = edition or (_edition_of(run) if run else None)
     root = run.folder.parent if run else runs_folder(runs)
     cache = StepCache(root / CACHE, WarningLog(reporter))
     return PredictionFile(
         table, choose_edition(stated, table.labels), run, cache, checked_track(track), encoding
     )
+
+
+def _edition_of(run: Run) -> str:
+    if run.manifest.edition_source:
+        raise UsageError(
+            f"The edition of '{run.name}' is a local class, and scoring runs no code that came "
+            "with a run. Give your own file, as in --edition ./mine.py:Mine."
+        )
+    return registry.find("edition", run.manifest.edition).cls.name
 
 
 def _run_beside(file: Path, reporter: Reporter) -> Run | None:

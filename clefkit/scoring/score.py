@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from clefkit.api import Reporter
+from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.tables.findings import Finding, Severity, bullets
 from clefkit.data.tables.writer import check_table_name
 from clefkit.errors import ClefkitError
 from clefkit.escaping import for_csv
+from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.format_check import check_table
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Gold, Scores, measure
@@ -34,8 +35,8 @@ def score(
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
     track: TrackChoice | None = None,
-    edition: str | int | None = None,
-    metrics: Sequence[str] = (),
+    edition: EditionChoice = None,
+    metrics: Sequence[str | Metric] = (),
     per_image: PathLike | None = None,
     encoding: str | None = None,
     column: str | None = None,

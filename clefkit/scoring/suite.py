@@ -8,7 +8,8 @@ from typing import Self
 from clefkit import registry
 from clefkit.api import Edition, Metric, Scoring, Task
 from clefkit.errors import UsageError
-from clefkit.spec import Spec, format_value, parse_spec
+from clefkit.local.classes import source_of
+from clefkit.spec import Spec, format_value, parse_spec, split_file_name
 from clefkit.store.keys import digest
 from clefkit.store.versions import local_path, version_of
 
@@ -22,12 +23,12 @@ class MetricSuite:
     metrics: Sequence[Metric]
 
     @classmethod
-    def choose(cls, edition: Edition, task: Task, specs: Sequence[str] = ()) -> Self:
+    def choose(cls, edition: Edition, task: Task, specs: Sequence[str | Metric] = ()) -> Self:
         """Take the named metrics and aggregates, or all. Options default to the edition's."""
         rules = edition.scoring(task)
-        specs = [specs] if isinstance(specs, str) else specs
+        specs = [specs] if isinstance(specs, str | Metric) else specs
         stated: dict[str, Spec] = {}
-        for spec in map(parse_spec, specs or rules.metrics):
+        for spec in map(_named, specs or rules.metrics):
             if stated.setdefault(spec.name, spec) != spec:
                 raise UsageError(f"The metric '{spec.name}' is given twice. Score once for each.")
             if spec.name in rules.aggregates and spec.options:
@@ -61,11 +62,14 @@ class MetricSuite:
             metric.name in _official_specs(self.rules)
             and metric.name not in self.rules.unconfirmed
             and not metric.is_substitute()
+            and not source_of(metric)
             # A local folder may be named like the official model and hold anything.
             and not any(isinstance(one, str) and local_path(one) for one in sources.values())
             and _configure(Spec(metric.name), self.rules).settings() == settings
         )
         signed = {**settings, **{key: _model_id(source) for key, source in sources.items()}}
+        if local := source_of(metric):
+            signed["source"] = f"sha256-{local.digest[:_HASH_DIGITS]}"
         details = [f"{key}:{format_value(signed[key])}" for key in sorted(signed)]
         return _join(metric.name, [*details, f"revision:{metric.revision}"], official)
 
@@ -91,13 +95,24 @@ def _metrics_in(name: str, rules: Scoring) -> Iterator[str]:
         yield from _metrics_in(part, rules)
 
 
+def _named(stated: str | Metric) -> Spec:
+    """Parse a SPEC. A local class goes by its own name, as in the results."""
+    spec = parse_spec(stated)
+    if spec.cls or split_file_name(spec.name)[0]:
+        cls = registry.resolve("metric", spec)
+        return Spec(cls.name, spec.options, cls)
+    return spec
+
+
 def _official_specs(rules: Scoring) -> dict[str, Spec]:
-    return {spec.name: spec for spec in map(parse_spec, rules.metrics)}
+    return {spec.name: spec for spec in map(_named, rules.metrics)}
 
 
 def _configure(spec: Spec, rules: Scoring) -> Metric:
     official = _official_specs(rules).get(spec.name, spec)
-    metric: Metric = registry.create("metric", Spec(spec.name, official.options | spec.options))
+    metric: Metric = registry.create(
+        "metric", Spec(spec.name, official.options | spec.options, spec.cls or official.cls)
+    )
     return metric
 
 

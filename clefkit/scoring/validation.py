@@ -14,6 +14,7 @@ from clefkit.data.ids import in_official_order
 from clefkit.data.tables.findings import Cause, Finding, Findings, Severity
 from clefkit.data.tables.reader import read_table, usable_as_ids
 from clefkit.data.tables.writer import as_written, check_destination, write_table
+from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.format_check import ODD_IDS, check_table, official_order
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
 from clefkit.scoring.selection import holds_images, select, select_rows
@@ -55,7 +56,7 @@ def validate(
     *,
     ids: PathLike | None = None,
     track: TrackChoice | None = None,
-    edition: str | int | None = None,
+    edition: EditionChoice = None,
     fix: PathLike | None = None,
     encoding: str | None = None,
     column: str | None = None,

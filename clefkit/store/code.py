@@ -1,21 +1,23 @@
 """Hashes the source code of third-party plugins, so that an edit to it is noticed.
 
-Bundled plugins are left out: their `revision` says when results change.
+Bundled plugins are left out: their `revision` says when results change. So are local plugins,
+whose source is in their keys.
 """
 
-import ast
 import inspect
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib.metadata import distribution, distributions
+from importlib.metadata import distributions
 from pathlib import Path
 from types import ModuleType
 
 from clefkit.api import Plugin, Reporter
 from clefkit.api.systems import System
+from clefkit.local.classes import local_packages
+from clefkit.local.source import clefkit_and_stdlib, imports_in
 from clefkit.store.keys import content_of, digest
 from clefkit.store.step_files import Step
 from clefkit.store.versions import untouched_since
@@ -68,9 +70,9 @@ class CodeReader:
     def of_plugin(self, plugin: System, metrics: Sequence[Plugin]) -> Code | None:
         """Return the code of a plugin, of the plugins that it inherits from, and of its metrics."""
         classes = [cls for one in (plugin, *metrics) for cls in type(one).__mro__]
-        if not (
-            packages := _third_party(one.__module__ for one in classes if issubclass(one, Plugin))
-        ):
+        modules = (one.__module__ for one in classes if issubclass(one, Plugin))
+        local = {name for one in (plugin, *metrics) for name in local_packages(one)}
+        if not (packages := [name for name in _third_party(modules) if name not in local]):
             return None
         whole = digest(list(map(self._digest, packages)))
         files = [file for package in packages for file in self._files[package]]
@@ -122,13 +124,7 @@ def _modules(function: object) -> Iterator[str]:
 
 
 def _third_party(modules: Iterable[str]) -> list[str]:
-    return sorted({module.partition(".")[0] for module in modules} - _own_and_stdlib())
-
-
-@cache
-def _own_and_stdlib() -> frozenset[str]:
-    bundled = {entry.module.partition(".")[0] for entry in distribution("clefkit").entry_points}
-    return frozenset({"clefkit", *bundled, *sys.stdlib_module_names} - {"__main__"})
+    return sorted({module.partition(".")[0] for module in modules} - clefkit_and_stdlib())
 
 
 def _read(package: str) -> dict[Path, tuple[str, str]]:
@@ -174,14 +170,7 @@ def _may_hold_code(folder: Path) -> bool:
 
 @cache
 def _imports(file: Path, content: str) -> list[str]:
-    """Read from the source, as plugins import their heavy modules only inside methods."""
-    try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):
-        return []
-    plain = [one.name for node in nodes if isinstance(node, ast.Import) for one in node.names]
-    froms = [node for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    return plain + [node.module for node in froms if node.module]
+    return list(imports_in(file.name, file.read_bytes()))
 
 
 def _sibling_modules(root: Path, name: str) -> list[Path]:

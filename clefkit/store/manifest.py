@@ -24,6 +24,8 @@ class StageRecord(_Record):
     revision: int
     package: str
     version: str
+    source: str | None = None
+    """For a local plugin, the SPEC of the run's copy, as `./code/HASH/FILE.py:CLASS`."""
     options: dict[str, Any]
     upstream: dict[str, str]
     """For each option that names a finished run, that run's fingerprint."""
@@ -102,6 +104,8 @@ class Manifest(_Record):
     created: datetime
     task: Task
     edition: str
+    edition_source: str | None = None
+    """As a stage's `source`."""
     identity: str
     """A hash of the recipe and the data's content. Equal identities mean the same run."""
     data: DataRecord

@@ -4,7 +4,7 @@ A step that is done again is stored beside the first, as KEY-2, so that older ru
 """
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ class Dependencies:
     """What a step depends on that its key cannot hold."""
 
     code: Code | None = None
+    sources: Mapping[str, Any] = field(default_factory=dict)
+    """A local plugin's part of its own keys. The work that it shares depends on that too."""
     metric_models: Sequence[str] = ()
     """The folders and hub names of the models of the plugin's metrics."""
     images: Sequence[ImageFile] = ()

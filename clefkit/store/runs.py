@@ -193,12 +193,21 @@ def _refuse_if_interrupted(folder: Path) -> None:
 
 
 def _carry_over_users_files(old: Path, new: Path) -> None:
-    built = _OWN_FILES | {path.name for path in new.iterdir()}
+    # Each path is relative to the run's folder. The user may have files of their own in `code`.
+    written = (path for path in new.rglob("*") if path.is_file())
+    built = _OWN_FILES | {path.relative_to(new).as_posix() for path in written}
     with suppress(ClefkitError):  # A damaged run can still be replaced.
         built |= set(_read(old / MANIFEST, Manifest).files)
 
+    def is_built(path: Path) -> bool:
+        inner = (old / path).iterdir() if (old / path).is_dir() else ()
+        if path.as_posix() in built or not any(Path(one).is_relative_to(path) for one in built):
+            return path.as_posix() in built
+        return all(is_built(path / one.name) for one in inner)
+
     def own_files(folder: str, names: list[str]) -> set[str]:
-        return built if Path(folder) == old else set()
+        inside = Path(folder).relative_to(old)
+        return {name for name in names if is_built(inside / name)}
 
     shutil.copytree(old, new, symlinks=True, ignore=own_files, dirs_exist_ok=True)
 

@@ -12,7 +12,8 @@ from pydantic_core import to_jsonable_python
 
 from clefkit import registry
 from clefkit.api import Context, ImageFile, Metric, Reporter
-from clefkit.store.code import CodeReader
+from clefkit.store.code import Code, CodeReader
+from clefkit.store.keys import digest
 from clefkit.store.reuse import Dependencies, ReusePolicy
 from clefkit.store.scratch import open_scratch
 from clefkit.store.splits import KnownSplits
@@ -156,8 +157,12 @@ class StepContext(Context):
     def shared(self, kind: str, key: Mapping[str, Any], work: Work) -> Path:
         # `code` is None for clefkit's own work, whose result depends on its key alone.
         code = self._cache.code.of_function(work)
+        sources = self._depends.sources if code else {}
+        if code and sources:
+            key, code = {"key": key, **sources}, Code(code.name, digest(sources))
         depends = Dependencies(
             code=code,
+            sources=self._depends.sources,
             images=self._depends.images if code else (),
             refits=code is not None,
             fitted=self._depends.fitted,
@@ -176,7 +181,8 @@ class StepContext(Context):
         return step.folder
 
     def has_shared(self, kind: str, key: Mapping[str, Any]) -> bool:
-        return self._cache.reusable(f"shared-{kind}", key) is not None
+        keys = [key, {"key": key, **self._depends.sources}] if self._depends.sources else [key]
+        return any(self._cache.reusable(f"shared-{kind}", one) for one in keys)
 
     def _depend_on(self, sources: Iterable[str]) -> None:
         for source in sources:

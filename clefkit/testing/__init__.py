@@ -6,6 +6,7 @@ from pathlib import Path
 from clefkit import registry
 from clefkit.api import Edition, Metric, Plugin
 from clefkit.api.systems import System
+from clefkit.local.classes import register
 from clefkit.tasks import TASKS
 from clefkit.testing.assertions import ConformanceError, require
 from clefkit.testing.editions import check_edition
@@ -23,6 +24,8 @@ def check_plugin(plugin: Plugin) -> None:
     """
     if not isinstance(plugin, System | Metric | Edition):
         raise TypeError("Pass a plugin made with its options, as in check_plugin(MyTagger()).")
+    if not hasattr(plugin, "name"):
+        register(type(plugin))  # A local class is named after itself.
     reason = registry.why_unusable(type(plugin), registry.GROUP_OF_KIND[plugin.kind])
     require(reason is None, "can be registered", f"{type(plugin).__name__}: {reason}")
     if not isinstance(plugin, Edition):

@@ -17,9 +17,10 @@ from clefkit.analysis.comparison.entries import (
 )
 from clefkit.analysis.comparison.results import RESAMPLES, ComparedSystem, Comparison, Estimate
 from clefkit.analysis.comparison.significance import Resampling, Values, holm
-from clefkit.api import Reporter
+from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import ClefkitError
+from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Scores
 from clefkit.store.runs import PathLike
@@ -32,8 +33,8 @@ def compare(
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
     track: TrackChoice | None = None,
-    edition: str | int | None = None,
-    metrics: Sequence[str] = (),
+    edition: EditionChoice = None,
+    metrics: Sequence[str | Metric] = (),
     resamples: int = RESAMPLES,
     seed: int = 0,
     encoding: str | None = None,

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from clefkit.api import Reporter
+from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.escaping import one_line
+from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.measure import Gold, Scores, measure
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
 from clefkit.scoring.score import check_predictions, refuse_fatal
@@ -41,7 +42,7 @@ class Entry:
 
 def open_entries(
     sources: Sequence[PathLike] | PathLike,
-    edition: str | int | None,
+    edition: EditionChoice,
     runs: PathLike | None,
     reporter: Reporter | None,
     *,
@@ -78,7 +79,7 @@ def open_entries(
     ]
 
 
-def choose_suite(entries: Sequence[Entry], metrics: Sequence[str]) -> MetricSuite:
+def choose_suite(entries: Sequence[Entry], metrics: Sequence[str | Metric]) -> MetricSuite:
     """Take the named metrics, else the edition's that need no model."""
     suites = [MetricSuite.choose(one.file.edition, one.file.table.task, metrics) for one in entries]
     suites = [suite if metrics else suite.cheap() for suite in suites]

@@ -20,12 +20,13 @@ from clefkit.analysis.reporting.drawing import draw
 from clefkit.analysis.reporting.page import render_page
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section
-from clefkit.api import Reporter, Task
+from clefkit.api import Metric, Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.merged import MergedFolder
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.reporters import WarningLog
+from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Scores
 from clefkit.scoring.prediction_file import PredictionFile
@@ -72,8 +73,8 @@ def report(
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
     track: TrackChoice | None = None,
-    edition: str | int | None = None,
-    metrics: Sequence[str] = (),
+    edition: EditionChoice = None,
+    metrics: Sequence[str | Metric] = (),
     resamples: int = RESAMPLES,
     seed: int = 0,
     encoding: str | None = None,

@@ -15,6 +15,7 @@ from clefkit.api.systems import Member, System
 from clefkit.data.config import describe_errors
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.local.classes import source_of, spec_name
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
 from clefkit.pipeline.recipe.settings import Settings
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
@@ -61,7 +62,7 @@ class Plan:
         """Return the plugins as a recipe states them, with every option spelled out."""
         by_kind: dict[str, list[Entry]] = {"member": [], "ensembler": [], "post-processor": []}
         for system in self.systems:
-            entry: Entry = {"plugin": system.name, **system.model_dump(mode="json")}
+            entry: Entry = {"plugin": spec_name(system), **system.model_dump(mode="json")}
             external = isinstance(system, RunMember | FileMember)
             by_kind.get(system.kind, by_kind["member"]).append(str(system) if external else entry)
         return {
@@ -109,7 +110,7 @@ def make_plan(
                 classes.append(Plugin)
                 continue
             spec = spec_of(entry)
-            cls = registry.find(kind, spec.name).cls
+            cls = registry.resolve(kind, spec)
             classes.append(cls)
             inherited = {k: v for layer in layers for k, v in layer.options_for(cls).items()}
             options = inherited | spec.options | overrides.options_for(cls)
@@ -125,10 +126,14 @@ def make_plan(
 
     split = _split(recipe, list(configs.values()), [settings, overrides])
     copies = _copies(recipe, systems[: len(members)], split)
-    plan = Plan(task, split, systems, copies, _check_configs(configs))
+    plan = Plan(task, split, systems, copies, _check_configs(configs, systems))
     trained = [
-        (repr(one.system), one.fold) for one in plan.stages() if isinstance(one.system, Member)
+        (type(one.system), repr(one.system), one.fold)
+        for one in plan.stages()
+        if isinstance(one.system, Member)
     ]
+    for source in filter(None, map(source_of, systems)):
+        plan.warnings.extend(source.warnings)
     if split.folds > 1 and recipe.members not in (None, split.folds):
         plan.warnings.append(
             f"split.folds makes {split.folds} members of each, not {recipe.members}."
@@ -187,10 +192,11 @@ def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run:
     return system
 
 
-def _check_configs(configs: Mapping[str, Settings]) -> list[str]:
+def _check_configs(configs: Mapping[str, Settings], systems: Sequence[System]) -> list[str]:
     """A `clefkit.toml` serves many runs, so its keys may belong to any installed plugin."""
     catalogue = registry.list_plugins()
     classes = [plugin.cls for plugin in catalogue.plugins]
+    classes += [type(system) for system in systems if source_of(system)]
     faults = [
         f"{source}: no installed plugin has the option {key}"
         for source, settings in configs.items()

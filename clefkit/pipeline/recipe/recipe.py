@@ -1,25 +1,28 @@
 """Recipes: what to build, as typed on the command line or kept in a TOML file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator
 
 from clefkit import registry
+from clefkit.api import Edition, Plugin
 from clefkit.data.config import read_toml
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.spec import Spec, parse_spec
+from clefkit.local.classes import source_of
+from clefkit.spec import Spec, parse_spec, split_file_name
 from clefkit.store.runs import RECIPE, PathLike
 
 RECIPE_FORMAT = 1
 
-Entry: TypeAlias = str | dict[str, Any]
-"""A SPEC, `@RUN`, `@FILE`, or a table of options with the plugin's name under `plugin`."""
+Entry: TypeAlias = str | dict[str, Any] | InstanceOf[Plugin]
+"""A SPEC, an instance, `@RUN`, `@FILE`, or a table of options with the name under `plugin`."""
 
 
 class Recipe(BaseModel):
@@ -38,7 +41,7 @@ class Recipe(BaseModel):
     """Data folders whose labelled images join the train split."""
     encoding: str | None = None
     """The encoding of tables and members' files that are not Unicode. Default: Windows-1252."""
-    edition: str | None = None
+    edition: str | InstanceOf[Edition] | None = None
     skip_bad_images: bool = False
     members: int | None = Field(default=None, ge=1)
     """Seeds to train of each tagger or captioner: 3 if one is ensembled by itself, else 1."""
@@ -57,6 +60,14 @@ class Recipe(BaseModel):
     def _year_as_text(cls, year: object) -> object:
         return str(year) if isinstance(year, int) else year
 
+    @field_validator("edition", "taggers", "captioners", "ensemble", "post", mode="before")
+    @classmethod
+    def _refuse_classes(cls, value: object) -> object:
+        for one in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(one, type):
+                raise UsageError(f"Give an instance, as in {one.__name__}(), and not the class.")
+        return value
+
     @classmethod
     def load(cls, path: PathLike) -> Self:
         """Read a recipe file, the recipe in a run's folder, or an installed recipe by its name."""
@@ -71,16 +82,66 @@ class Recipe(BaseModel):
             "files": with_absolute_paths(recipe.files, file.parent, data or file.parent),
             "extra_train": [file.parent / path.expanduser() for path in recipe.extra_train],
         }
-        return recipe.model_copy(update={key: value for key, value in paths.items() if value})
+        recipe = recipe.model_copy(update={key: value for key, value in paths.items() if value})
+        return map_entries(recipe, partial(_with_file_in, file.parent.absolute()))
 
     def to_toml(self) -> str:
-        stated = self.model_dump(mode="json")
+        stated = without_instances(self).model_dump(mode="json")
         kept = {key: value for key, value in stated.items() if value not in (None, [], {})}
         return tomli_w.dumps({"format": RECIPE_FORMAT, **_without_nulls(kept)})
 
 
+def map_entries(recipe: Recipe, change: Callable[[Entry], Entry]) -> Recipe:
+    """Return the recipe with each plugin changed, its edition too."""
+    lists = {key: getattr(recipe, key) for key in ("taggers", "captioners", "post")}
+    single = {key: getattr(recipe, key) for key in ("ensemble", "edition")}
+    return recipe.model_copy(
+        update={key: list(map(change, entries)) for key, entries in lists.items() if entries}
+        | {key: change(entry) for key, entry in single.items() if entry}
+    )
+
+
+def without_instances(recipe: Recipe, copies: Path | None = None) -> Recipe:
+    """Write each instance as a table. `copies` is a folder to which local sources are copied."""
+
+    def as_table(entry: Entry) -> Entry:
+        if not isinstance(entry, Plugin):
+            return entry
+        name: str | None = registry.resolve(entry.kind, parse_spec(entry)).name
+        if (source := source_of(entry)) and copies:
+            source.write(copies)
+            name = str(copies / source.stored)
+        elif source:
+            name = source.original
+        if name is None:
+            raise UsageError(
+                f"A recipe file cannot name {type(entry).__name__}, which has no file of its own. "
+                "Build the run: the recipe.toml in its folder names a copy of the class."
+            )
+        if isinstance(entry, Edition):
+            return name
+        return {"plugin": name, **entry.model_dump(mode="json", exclude_unset=True)}
+
+    return map_entries(recipe, as_table)
+
+
+def renamed(entry: Entry, rename: Callable[[str], str]) -> Entry:
+    """Change how a SPEC or a table names its plugin."""
+    if isinstance(entry, dict) and isinstance(entry.get("plugin"), str):
+        return entry | {"plugin": rename(entry["plugin"])}
+    return rename(entry) if isinstance(entry, str) else entry
+
+
+def _with_file_in(folder: Path, entry: Entry) -> Entry:
+    def absolute(name: str) -> str:
+        file = "" if name.startswith("@") else split_file_name(name)[0]
+        return str(folder / Path(file).expanduser()) + name.removeprefix(file) if file else name
+
+    return renamed(entry, absolute)
+
+
 def spec_of(entry: Entry) -> Spec:
-    if isinstance(entry, str):
+    if not isinstance(entry, dict):
         return parse_spec(entry)
     if not isinstance(entry.get("plugin"), str):
         raise UsageError(f'A table in the recipe lacks plugin = "NAME": {entry}')

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from clefkit.api import Affects, ImageFile, Metric
+from clefkit.api import Affects, ImageFile, Metric, Plugin
 from clefkit.api.plugin import options_affecting
 from clefkit.api.systems import System
+from clefkit.local.classes import source_of
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.store.keys import digest
 from clefkit.store.reuse import Dependencies
@@ -22,7 +23,14 @@ def identity_of(plugin: System, step: Affects) -> dict[str, Any]:
         "plugin": [plugin.kind, plugin.name, plugin.revision],
         "options": options_affecting(plugin, step),
         **({"metrics": [[one.revision, one.settings()] for one in metrics]} if metrics else {}),
+        **sources_key([plugin, *metrics]),
     }
+
+
+def sources_key(plugins: Sequence[Plugin]) -> dict[str, list[str]]:
+    """A local plugin has no releases to raise its `revision` in, so its source is in its keys."""
+    digests = [source.digest for source in map(source_of, plugins) if source]
+    return {"sources": digests} if digests else {}
 
 
 def fit_key(

@@ -26,6 +26,7 @@ from clefkit.api.systems import Member, System
 from clefkit.api.training import Precision
 from clefkit.distributed.group import distribute
 from clefkit.errors import ClefkitError
+from clefkit.local.classes import source_of
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import (
     CONCEPT_NAMES,
@@ -33,6 +34,7 @@ from clefkit.pipeline.stages.keys import (
     identity_of,
     images_key,
     metric_models,
+    sources_key,
 )
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest
@@ -74,6 +76,7 @@ class Stage(ABC, Generic[S]):
         self._metrics: list[Metric] = []
         with suppress(ClefkitError):  # A stored run predicts even if its metric is uninstalled.
             self._metrics = metrics_of(self.plugin)
+        self._sources = sources_key([self.plugin, *self._metrics])
         self._code = self.cache.code.of_plugin(self.plugin, self._metrics)
 
     @property
@@ -154,6 +157,7 @@ class Stage(ABC, Generic[S]):
             revision=self.plugin.revision,
             package=package,
             version=version,
+            source=source.stored if (source := source_of(self.plugin)) else None,
             options=self.plugin.model_dump(mode="json"),
             upstream={key: run.fingerprint for key, run in self.upstream.items()},
             fold=self.fold,
@@ -208,13 +212,17 @@ class Stage(ABC, Generic[S]):
         return stated if stated in get_args(Precision) else None
 
     def _package(self) -> tuple[str, str]:
+        if source := source_of(self.plugin):
+            return "local", source.digest[:12]
         installed = registry.find(self.plugin.kind, self.plugin.name)
         return installed.package, installed.version
 
     def _prepare_step(self) -> tuple[dict[str, Any], Dependencies]:
         # With the runs in the key, one that only prediction uses is still checked before training.
         runs = {"runs": self.upstream} if self.upstream else {}
-        depends = Dependencies(metric_models=metric_models(self._metrics), refits=True)
+        depends = Dependencies(
+            sources=self._sources, metric_models=metric_models(self._metrics), refits=True
+        )
         return identity_of(self.plugin, Affects.FIT) | runs, depends
 
     def _fit_step(
@@ -222,6 +230,7 @@ class Stage(ABC, Generic[S]):
     ) -> tuple[dict[str, Any], Dependencies]:
         depends = Dependencies(
             code=self._code,
+            sources=self._sources,
             metric_models=metric_models(self._metrics),
             images=[*data.training.train, *data.training.tune],
             refits=True,
@@ -249,9 +258,11 @@ class Stage(ABC, Generic[S]):
             "revision": self.plugin.revision,
             "options": {key: value for key, value in options.items() if key not in fit_options},
             "upstream": upstream,
+            **self._sources,
         }
         depends = Dependencies(
             code=self._code,
+            sources=self._sources,
             metric_models=metric_models(self._metrics),
             images=images,
             fitted=self.fitted,

@@ -1,0 +1,154 @@
+"""Gives each local plugin class its `Source`, from a live class, a file or a run's copy."""
+
+import inspect
+import re
+import shlex
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import psutil
+
+from clefkit.api import Plugin
+from clefkit.errors import ClefkitError, UsageError, did_you_mean
+from clefkit.local.bytecode import was_compiled_from
+from clefkit.local.extraction import extract_source
+from clefkit.local.importing import PACKAGE_PREFIX, import_source
+from clefkit.local.source import Source, module_name, read_source
+from clefkit.local.trust import is_trusted
+from clefkit.spec import split_file_name
+
+_sources: WeakKeyDictionary[type[Plugin], Source] = WeakKeyDictionary()
+
+
+def source_of(plugin: Plugin) -> Source | None:
+    """Return None for an installed plugin."""
+    return _sources.get(type(plugin))
+
+
+def local_packages(plugin: Plugin) -> set[str]:
+    """Return the top-level modules whose code is in a plugin's source."""
+    source = source_of(plugin)
+    return {type(plugin).__module__.partition(".")[0], *source.modules} if source else set()
+
+
+def spec_name(plugin: Plugin) -> str:
+    """Return what names a plugin in a recipe: its name, its file, or else the run's copy."""
+    source = source_of(plugin)
+    return source.original or source.stored if source else plugin.name
+
+
+def register(cls: type[Plugin], source: Source | None = None) -> type[Plugin]:
+    """Read a class's source as it is now. With no `name`, `MyTagger` is called `my-tagger`."""
+    _sources[cls] = source or _read_live(cls)
+    if "name" not in vars(cls) and "name" not in cls.model_fields:
+        cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__.strip("_")).lower()
+    return cls
+
+
+def from_file(name: str, kind: str | None = None) -> type[Plugin]:
+    """Import `FILE.py:CLASS`. The class can be left out if the file has only one of this kind."""
+    file, class_name = split_file_name(name)
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise UsageError(f"The {kind or 'plugin'} {name} cannot be read: {path} does not exist.")
+    stored_in = next(filter(_is_written_by_clefkit, path.parents), None)
+    source = _read(path, class_name, alone=stored_in is not None)
+    if stored_in:
+        _require_trust(source, stored_in)
+    module = import_source(source)
+    classes = {
+        key: cls
+        for key, cls in vars(module).items()
+        if inspect.isclass(cls)
+        and issubclass(cls, Plugin)
+        and cls.__module__.startswith(PACKAGE_PREFIX)
+    }
+    fitting = [key for key, cls in classes.items() if kind in (None, getattr(cls, "kind", None))]
+    if not class_name and len(fitting) == 1:
+        class_name = fitting[0]
+    if class_name not in classes:
+        fault = f"has no plugin class {class_name}" if class_name else "needs :CLASS after it"
+        raise UsageError(f"{file} {fault}. {did_you_mean(class_name, fitting)}")
+    return register(classes[class_name], replace(source, class_name=class_name))
+
+
+def from_run(folder: Path, stored: str) -> type[Plugin]:
+    """Return the class that built a run: from this process if it is here, else from the copy."""
+    for cls, source in list(_sources.items()):
+        with suppress(ClefkitError):  # What it calls may have been defined again since.
+            if source.stored == stored == _read_live(cls).stored:
+                return cls
+    source = stored_source(folder, stored)
+    _require_trust(source, folder)
+    return register(getattr(import_source(source), source.class_name), source)
+
+
+def stored_source(folder: Path, stored: str) -> Source:
+    """Read a run's copy of a source, without running it."""
+    file, class_name = split_file_name(stored)
+    source = _read(folder / file, class_name, alone=True) if (folder / file).is_file() else None
+    if source is None or source.stored != stored:
+        raise ClefkitError(
+            f"{folder / file} or a file beside it is not as it was when the run was built. "
+            "Undo the change, or build the run again."
+        )
+    return source
+
+
+def _read(path: Path, class_name: str, *, alone: bool) -> Source:
+    try:
+        return read_source(path, class_name, alone=alone)
+    except OSError as error:
+        raise ClefkitError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+
+def _read_live(cls: type[Plugin]) -> Source:
+    if cls.__module__.startswith(PACKAGE_PREFIX) and cls in _sources:
+        return _sources[cls]
+    module = sys.modules.get(cls.__module__)
+    path = Path(getattr(module, "__file__", None) or "").absolute()
+    is_importable = cls.__module__ != "__main__" and path.suffix == ".py" and path.is_file()
+    if is_importable and cls.__qualname__ == cls.__name__:
+        if getattr(module, cls.__name__, None) is not cls:
+            raise ClefkitError(
+                f"{path} was reloaded after this {cls.__name__} was made. Import the class again."
+            )
+        is_own_name = module_name(path.as_posix()).endswith(f".{cls.__module__}")
+        source = read_source(path, cls.__name__, module=cls.__module__ if is_own_name else "")
+    else:
+        source = extract_source(cls)
+    _refuse_if_edited(source)
+    return source
+
+
+def _refuse_if_edited(source: Source) -> None:
+    """Otherwise the earlier code's results would be cached under the edit's key."""
+    started = psutil.Process().create_time()
+    for file, text in source.files.items():
+        module = sys.modules.get(module_name(file))
+        path = Path(getattr(module, "__file__", None) or "")
+        is_newer = path.is_file() and path.stat().st_mtime > started
+        if module and is_newer and not was_compiled_from(module, text):
+            raise ClefkitError(
+                f"{path} has changed since Python imported it, so its earlier code would run. "
+                "Reload it or restart Python."
+            )
+
+
+def _is_written_by_clefkit(folder: Path) -> bool:
+    """Say whether this is a run or a cache of steps, either of which may be a stranger's."""
+    is_run = (folder / "manifest.json").is_file() and (folder / "scores.json").is_file()
+    return is_run or (folder.name == ".cache" and (folder / "fit").is_dir())
+
+
+def _require_trust(source: Source, folder: Path) -> None:
+    if not is_trusted(source):
+        assert source.root
+        raise ClefkitError(
+            f"{source.class_name or source.file} is Python code that came with a run, and has not "
+            f"been run here. Read the files in {source.root}. If you trust them, say so with: "
+            f"clefkit run trust {shlex.quote(str(folder))}"
+        )

@@ -1,0 +1,185 @@
+"""Puts a class from a script or notebook into a module, with just the definitions that it uses.
+
+The rest is left out, so that other edits train nothing, and importing the module builds nothing.
+"""
+
+import ast
+import inspect
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path, PurePath
+from types import CodeType, ModuleType
+from typing import Any
+
+from clefkit.local.bytecode import fingerprint, functions_of, global_names
+from clefkit.local.history import Definition, bindings_of, definition_of, history_of
+from clefkit.local.source import Source, own_folders, with_imports
+
+_FILE = "definitions.py"
+_SECRET = re.compile(r"token|key|secret|passw", re.IGNORECASE)
+_CHANGES = r"(?m)\bglobal .*\b{0}\b|\b{0}(\.(append|extend|add|update|setdefault)\(|\[.*\] \S?= )"
+
+
+def extract_source(cls: type) -> Source:
+    module = _Extractor(cls)
+    module.add(cls.__name__)
+    text = module.text().encode()
+    script = module.namespace.get("__file__")
+    files = with_imports(_FILE, text, own_folders(Path(script or _FILE).absolute().parent))
+    return Source(
+        files=files, file=_FILE, class_name=cls.__name__, root=None, warnings=module.warnings()
+    )
+
+
+class _Extractor:
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+        methods = functions_of(cls)
+        module = sys.modules.get(cls.__module__)
+        self.namespace = methods[0].__globals__ if methods else vars(module) if module else {}
+        self._history = history_of(cls, self.namespace)
+        # A base class may have been defined again since.
+        bases = {base.__name__: base for base in reversed(cls.__mro__) if self._is_own(base)}
+        self._values = self.namespace | bases
+        self._seen: set[str] = set()
+        self._imports: set[str] = set()
+        self._parts: list[str] = []
+        self._variables: list[str] = []
+        self._lost: list[str] = []
+
+    def add(self, name: str, user: str = "") -> None:
+        """Add what defines `name`. `user` is the text that refers to it."""
+        if name not in self._values or name.startswith("__"):
+            return
+        value, bindings = self._values[name], list(bindings_of(name, self._history))
+        if isinstance(value, ModuleType):  # `import a.b` and `import a.c` both bind `a`.
+            dotted = (one for one in bindings if isinstance(one, ast.Import))
+            used = (one for one in dotted if f"{one.names[0].name}." in user)
+            self._imports.update(ast.unparse(one) for one in used if not one.names[0].asname)
+        if name in self._seen:
+            return
+        self._seen.add(name)
+        latest = bindings[0] if bindings else None
+        if self._is_own(value) and value.__name__ == name:
+            self._add_definition(name, value)
+        elif isinstance(latest, ast.Import | ast.ImportFrom) and not _is_literal(value):
+            is_dotted = isinstance(latest, ast.Import) and not latest.names[0].asname
+            self._imports.add(f"import {name}" if is_dotted else ast.unparse(latest))
+        elif statement := _import_of(name, value):
+            self._imports.add(statement)
+        else:
+            self._add_variable(name, value, latest, user)
+
+    def text(self) -> str:
+        futures = [one for one in self._history if getattr(one, "module", None) == "__future__"]
+        imports = [*sorted(set(map(ast.unparse, futures))), *sorted(self._imports)]
+        return "\n\n\n".join(filter(None, ["\n".join(imports), *self._parts])) + "\n"
+
+    def warnings(self) -> list[str]:
+        name, found = self._cls.__name__, []
+        if self._variables:
+            found.append(
+                f"{name} uses {', '.join(self._variables)} from outside the class. Only the "
+                "statement that made each is kept, so a later change to its value trains nothing "
+                "again. Make it inside a method, or pass a file as an option of type Path."
+            )
+        if self._lost:
+            found.append(
+                f"The source of {', '.join(self._lost)} cannot be found, so a run of {name} "
+                "predicts only in this Python process. Define it in a file or a notebook cell."
+            )
+        return found
+
+    def _is_own(self, value: Any) -> bool:
+        is_definition = inspect.isclass(value) or bool(functions_of(value))
+        return is_definition and value.__module__ == self._cls.__module__
+
+    def _add_definition(self, name: str, value: Any) -> None:
+        functions = functions_of(value)
+        for function in functions:
+            for free, cell in zip(
+                function.__code__.co_freevars, function.__closure__ or (), strict=True
+            ):
+                with suppress(ValueError):  # The enclosing function has not set it yet.
+                    self._values[free] = cell.cell_contents
+        if node := definition_of(value, self._history):
+            with suppress(SyntaxError):  # `nonlocal` means nothing in a module.
+                return self._add_statement(node)
+        # The bytecode stands in, so that an edit still changes the key.
+        hashes = [fingerprint(function.__code__) for function in functions]
+        attributes = vars(value).items() if inspect.isclass(value) else ()
+        constants = {key: one for key, one in attributes if key.isupper() and _is_literal(one)}
+        self._add_lost(name, [hashes, constants])
+        for base in getattr(value, "__bases__", ()):
+            self.add(base.__name__)
+        for function in functions:
+            self._add_globals(function.__code__, "LOAD_GLOBAL", "")
+            for free in function.__code__.co_freevars:
+                self.add(free)
+        return None
+
+    def _add_variable(self, name: str, value: Any, assignment: ast.stmt | None, user: str) -> None:
+        # A password must not reach a run that is shared, and a log that `fit` fills is no input.
+        is_secret = isinstance(value, str) and _SECRET.search(name)
+        as_written = is_secret or re.search(_CHANGES.format(name), user)
+        if isinstance(value, PurePath):
+            self._imports.add("import pathlib")
+            self._parts.append(f"{name} = pathlib.Path({str(value)!r})")
+        elif _is_literal(value) and not as_written:
+            self._parts.append(f"{name} = {_literal(value)}")
+        elif assignment:
+            self._add_statement(assignment)
+            if not (as_written or self._is_own(value) or isinstance(assignment, Definition)):
+                self._variables.append(name)
+        else:
+            self._add_lost(name, type(value).__name__)
+
+    def _add_statement(self, node: ast.stmt) -> None:
+        text = ast.unparse(node)
+        code = compile(text, _FILE, "exec", dont_inherit=True)
+        self._add_globals(code, "LOAD_NAME", text)
+        self._parts.append(text)
+        self._add_globals(code, "LOAD_GLOBAL", text)
+
+    def _add_globals(self, code: CodeType, operation: str, user: str) -> None:
+        for name in global_names(code, operation):
+            self.add(name, user)
+
+    def _add_lost(self, name: str, stand_in: object) -> None:
+        self._lost.append(name)
+        message = f"the source of {name} was not available when the run was built"
+        self._parts.append(f"raise RuntimeError({message!r})  # {stand_in!r}")
+
+
+def _import_of(name: str, value: Any) -> str | None:
+    """Return an import that gives this value, from the shortest and so the most public path."""
+    if isinstance(value, ModuleType):
+        return f"import {name}" if value.__name__ == name else f"import {value.__name__} as {name}"
+    parts = str(getattr(value, "__module__", "")).split(".")
+    own = getattr(value, "__name__", name)
+    for module in (".".join(parts[: end + 1]) for end in range(len(parts))):
+        names = getattr(sys.modules.get(module), "__dict__", {})
+        if module != "__main__" and own in names and names[own] is value:
+            return f"from {module} import {own}" + ("" if own == name else f" as {name}")
+    return None
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) is dict:
+        return _is_literal(list(value.items()))
+    if type(value) in (list, tuple, set):
+        return all(map(_is_literal, value))
+    return type(value) in (type(None), bool, int, float, str, bytes)
+
+
+def _literal(value: Any) -> str:
+    """Like `repr`, but a set has one order, and infinity can be read back."""
+    if type(value) is dict:
+        return "{" + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + "}"
+    if type(value) is set:
+        return f"set([{', '.join(sorted(map(_literal, value)))}])"
+    if type(value) in (list, tuple):
+        items = "".join(f"{_literal(one)}, " for one in value).rstrip()
+        return f"[{items}]" if type(value) is list else f"({items})"
+    return ast.unparse(ast.Constant(value))
