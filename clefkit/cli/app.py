@@ -52,11 +52,12 @@ run_group = _group(
     clean=clean.clean,
 )
 data_group = _group(
-    "Check, download and merge data sets.",
+    "Check, download, merge and split data sets.",
     check=data_check.check,
     fetch=data.fetch,
     merge=data.merge,
     sample=data.sample,
+    split=data.split,
 )
 plugins_group = _group(
     "See what is installed, and start a plugin of your own.",

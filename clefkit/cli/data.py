@@ -7,7 +7,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Encoding, Track
+from clefkit.api import Task
+from clefkit.cli.options import (
+    DATA_HELP,
+    AsJson,
+    Encoding,
+    RecipeName,
+    Runs,
+    Track,
+    Year,
+    repeatable,
+)
 from clefkit.cli.terminal import (
     TerminalReporter,
     handling_errors,
@@ -16,6 +26,7 @@ from clefkit.cli.terminal import (
     say,
     short_path,
 )
+from clefkit.spec import parse_assignments
 
 
 def sample(
@@ -85,3 +96,47 @@ def merge(
         f"\nWrote {merged.images:,} images with {merged.concepts:,} concepts, {merged.stand_ins:,} "
         f"under stand-in codes, to {short_path(merged.folder)}. Pass it to --data.{copies}"
     )
+
+
+def split(
+    out: Annotated[Path, Option(metavar="FOLDER", help="The folder for the lists of IDs.")],
+    folder: Annotated[Path | None, Argument(metavar="[DIR]", help=DATA_HELP)] = None,
+    task: Annotated[
+        Task | None, Option(help="Default: the recipe's, else concepts if the data has them.")
+    ] = None,
+    recipe: RecipeName = None,
+    settings: Annotated[
+        list[str] | None, repeatable("--set", "split.KEY=VALUE", "Set an option of the split.")
+    ] = None,
+    track: Track = None,
+    encoding: Encoding = None,
+    edition: Year = None,
+    skip_bad_images: Annotated[
+        bool, Option("--skip-bad-images", help="Go on without missing or undecodable images.")
+    ] = False,
+    runs: Runs = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write the train and tune IDs of a build, so that an outside model can leave tune alone."""
+    with handling_errors(as_json):
+        made = clefkit.split_data(
+            folder,
+            out,
+            task=task,
+            recipe=clefkit.Recipe.load(recipe) if recipe else None,
+            settings=parse_assignments(settings or []),
+            track=track,
+            encoding=encoding,
+            edition=edition,
+            skip_bad_images=skip_bad_images,
+            runs=runs,
+            reporter=TerminalReporter(),
+        )
+    sizes = {name: len(getattr(made, name)) for name in made.files}
+    if as_json:
+        options = made.options.model_dump()
+        print_json({"task": made.task, "split": options, "sizes": sizes, "files": made.files})
+        return
+    rows = [[name, sizes[name], short_path(file)] for name, file in made.files.items()]
+    print_table(["split", "images", "file"], rows)
+    say(f"\nFor {made.task}: train on train alone, and predict for tune, valid and test.")

@@ -1,26 +1,37 @@
 """`clefkit run predict`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import clefkit
-from clefkit.cli.options import AsJson, Devices, RunName, Runs, SkipBadImages
+from clefkit.cli.options import AsJson, Devices, RunName, Runs, SkipBadImages, repeatable
 from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.distributed.torchrun import is_main_process
+from clefkit.errors import UsageError
 
 
 def predict(
     run: RunName,
     images: Annotated[
-        Path,
+        Path | None,
         Argument(
-            metavar="IMAGES", help="A folder of images, or a zip or data folder with test images."
+            metavar="[IMAGE_OR_FOLDER]",
+            help="An image, a folder of images, or a zip or data folder with test images.",
         ),
-    ],
-    out: Annotated[Path, Option(metavar="FILE", help="The CSV file or zip to write.")],
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The CSV file or zip to write.")
+    ] = None,
+    scores: Annotated[
+        Path | None, Option(metavar="FILE.npz", help="Write every concept's score to this file.")
+    ] = None,
+    splits: Annotated[
+        list[str] | None,
+        repeatable("--split", "NAME", "A split of the run's data: train, tune, valid or test."),
+    ] = None,
     track: Annotated[TrackChoice | None, Option(help="Predict only this track's images.")] = None,
     skip_bad_images: SkipBadImages = False,
     runs: Runs = None,
@@ -29,10 +40,15 @@ def predict(
 ) -> None:
     """Predict on new images with a finished run. Its fitted models need no network access."""
     with handling_errors(as_json):
+        if not (out or scores):
+            raise UsageError("Name a file to write, with --out or --scores.")
+        names: list[Any] = [name for some in splits or () for name in some.split(",")]
         labels = clefkit.predict(
             run,
             images,
+            split=names,
             out=out,
+            scores=scores,
             track=track,
             skip_bad_images=skip_bad_images,
             runs=runs,
@@ -42,6 +58,9 @@ def predict(
     if not is_main_process():
         return
     if as_json:
-        print_json({"out": out, "images": len(labels)})
-    else:
-        say(f"Wrote {len(labels):,} rows to {out}")
+        print_json({"out": out, "images": len(labels)} | ({"scores": scores} if scores else {}))
+        return
+    if out:
+        say(f"Wrote {len(labels):,} {'row' if len(labels) == 1 else 'rows'} to {out}")
+    if scores:
+        say(f"Wrote the scores to {scores}")

@@ -3,6 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Literal, TypeAlias
+
+SplitName: TypeAlias = Literal["train", "tune", "valid", "test"]
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 

@@ -105,7 +105,7 @@ def prepare_job(
     extra_folders = list(
         dict.fromkeys(Path(one).expanduser().resolve() for one in recipe.extra_train)
     )
-    own, named = _stated_files(recipe, stated_data)
+    own, named = stated_files(recipe, stated_data)
     files = open_data(
         data_root,
         task,
@@ -182,7 +182,7 @@ def stated_data_of(recipe: Recipe) -> Path | None:
     return configured_data(recipe.data) or (Path.cwd().resolve() if recipe.files else None)
 
 
-def _stated_files(recipe: Recipe, data: Path | None) -> tuple[Files, Files]:
+def stated_files(recipe: Recipe, data: Path | None) -> tuple[Files, Files]:
     """Return the data folder's own `[files]`, and all that apply."""
     if data is None:
         return {}, {}

@@ -1,29 +1,38 @@
-"""`clefkit run predict`: a finished run on any folder of images."""
+"""`clefkit run predict`: a finished run's predictions and scores, for any images."""
 
+import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
 
 from clefkit.api import ImageFile, Reporter
 from clefkit.api.records import Label
-from clefkit.data.dataset import Inspection
-from clefkit.data.discovery.directory import images_by_id
-from clefkit.data.discovery.folder import DataFolder
-from clefkit.data.discovery.names import TrackChoice, checked_track, tracks_chosen
-from clefkit.data.discovery.rows import divide_ids
-from clefkit.data.discovery.sources import missing_data_error
+from clefkit.data.discovery.names import TrackChoice, checked_track
 from clefkit.data.discovery.stated import resolve_keeping_name
-from clefkit.data.ids import IMAGE_ENDINGS, first_few, in_official_order, is_image_name
+from clefkit.data.ids import SplitName, first_few
+from clefkit.data.scores_file import (
+    ImageScores,
+    check_scores_destination,
+    read_scores,
+    write_scores,
+)
 from clefkit.data.tables.writer import check_destination, write_table
 from clefkit.distributed.group import main_process_first, single_process
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
-from clefkit.errors import ClefkitError
+from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.pipeline.gpu_memory import explaining_full_gpu
-from clefkit.pipeline.stored_run import restore
-from clefkit.scoring.editions import open_data
+from clefkit.pipeline.images import images_in, images_of_splits
+from clefkit.pipeline.predictor import Labels, Predictor
+from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stages.external_members import RunMember, ScoresMember
+from clefkit.pipeline.stages.kinds import DecidingStage
+from clefkit.pipeline.stored_run import StoredRun, restore
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
-from clefkit.scoring.selection import holds_images
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.journal import Journal
 from clefkit.store.read_only import writable
@@ -31,11 +40,25 @@ from clefkit.store.runs import CACHE, PathLike, Run, open_run
 from clefkit.store.steps import StepCache
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Request:
+    """The arguments of `predict`, checked."""
+
+    images: Path | None
+    split: Sequence[SplitName]
+    track: TrackChoice | None
+    skip_bad_images: bool
+    out: Path | None = None
+    scores: Path | None = None
+
+
 def predict(
     run: Run | PathLike,
-    images: PathLike,
+    images: PathLike | None = None,
     *,
+    split: SplitName | Sequence[SplitName] | None = None,
     out: PathLike | None = None,
+    scores: PathLike | None = None,
     track: TrackChoice | None = None,
     skip_bad_images: bool = False,
     runs: PathLike | None = None,
@@ -44,30 +67,77 @@ def predict(
 ) -> dict[str, Label]:
     """Return each image's prediction by ID, and write them to `out`, a CSV file or a zip.
 
-    `images` is a folder of images, or else a zip or data folder whose test split is taken.
+    `images` is an image, a folder of images, or else a zip or data folder whose test split is
+    taken. `split` takes one or more splits of the run's own data instead; `images` then says where
+    that data is, if it has moved. `scores` is an `.npz` file for each concept's score.
     """
+    request = replace(
+        _request(images, split, track, skip_bad_images),
+        out=Path(out).expanduser() if out else None,
+        scores=Path(scores).expanduser() if scores else None,
+    )
     finished = run if isinstance(run, Run) else open_run(run, runs=runs)
-    folder = resolve_keeping_name(Path(images).expanduser())
-    destination = Path(out).expanduser() if out else None
     with writable(finished, reporter or Reporter()) as usable:
         if not needs_launch(devices):
-            return _predict(
-                usable, folder, destination, checked_track(track), skip_bad_images, reporter
-            )
-        request = {"run": usable.folder, "images": folder, "out": destination}
-        arguments = request | {"track": track, "skip_bad_images": skip_bad_images}
+            return _predict(usable, request, bool(scores), reporter)[0]
+        arguments = {"run": usable.folder, **asdict(request)}
         rows = launch(devices, predict, arguments, reporter or Reporter())
     return {key: row if isinstance(row, str) else tuple(row) for key, row in rows.items()}
 
 
-def _predict(
-    finished: Run,
-    folder: Path,
-    destination: Path | None,
+def predict_scores(
+    run: Run | PathLike,
+    images: PathLike | None = None,
+    *,
+    split: SplitName | Sequence[SplitName] | None = None,
+    track: TrackChoice | None = None,
+    skip_bad_images: bool = False,
+    runs: PathLike | None = None,
+    devices: int = 1,
+    reporter: Reporter | None = None,
+) -> ImageScores:
+    """Return the scores of the run's last stage. The arguments are those of `predict`."""
+    request = _request(images, split, track, skip_bad_images)
+    finished = run if isinstance(run, Run) else open_run(run, runs=runs)
+    if needs_launch(devices):
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "scores.npz")
+            arguments = asdict(replace(request, scores=file))
+            predict(finished, **arguments, devices=devices, reporter=reporter)
+            return read_scores(file)
+    with writable(finished, reporter or Reporter()) as usable:
+        scores = _predict(usable, request, True, reporter)[1]
+    assert scores is not None
+    return scores
+
+
+def _request(
+    images: PathLike | None,
+    split: SplitName | Sequence[SplitName] | None,
     track: TrackChoice | None,
     skip_bad_images: bool,
-    reporter: Reporter | None,
-) -> dict[str, Label]:
+) -> _Request:
+    splits: list[Any] = [split] if isinstance(split, str) else list(dict.fromkeys(split or ()))
+    for name in splits:
+        if name not in get_args(SplitName):
+            raise UsageError(
+                f"There is no split '{name}'. {did_you_mean(name, get_args(SplitName))}"
+            )
+    if images is None and not splits:
+        raise UsageError("Give an image or a folder, or a split of the run's data: --split valid.")
+    if splits and track:
+        raise UsageError("A split has the tracks that the run was built on, so leave --track out.")
+    return _Request(
+        images=None if images is None else resolve_keeping_name(Path(images).expanduser()),
+        split=splits,
+        track=checked_track(track),
+        skip_bad_images=skip_bad_images,
+    )
+
+
+def _predict(
+    finished: Run, request: _Request, with_scores: bool, reporter: Reporter | None
+) -> tuple[Labels, ImageScores | None]:
     root = finished.folder.parent / CACHE
     with (
         join_group(reporter) as (group, log),
@@ -77,60 +147,75 @@ def _predict(
         with Journal(root) if group.is_main else nullcontext() as journal:
             cache = StepCache(root, log, journal=journal)
             predictor = restore(finished, cache)
-            if destination and group.is_main:
-                check_destination(destination, predictor.edition.submission)
-                with single_process():
-                    refuse_overwrite(destination, [folder], data_paths_of(finished), cache)
-            data = open_data(
-                folder,
-                finished.manifest.task,
-                cache,
-                predictor.edition,
-                track=track,
-                files={},
-            )
-            found = main_process_first(lambda: _find_images(data, finished, skip_bad_images))
-            cache.splits.append([image for image in found if image.digest])
-            labels = predictor.predict(found, "given")[predictor.last]
-        if destination and group.is_main:
-            write_table(destination, finished.manifest.task, labels, predictor.edition.submission)
-    return labels
+            if with_scores:
+                _require_scores(finished, predictor.chain)
+            if group.is_main:
+                _check_destinations(request, finished, predictor)
+            found = main_process_first(lambda: _find_images(request, finished, predictor))
+            labels: Labels = {}
+            # Each split by itself, as in the build, whose cached steps are then reused.
+            for name, images in found.items():
+                cache.splits.append([image for image in images if image.digest])
+                labels |= predictor.predict(images, name)[predictor.last]
+            scores = _scores(predictor, found) if with_scores else None
+        if scores and request.scores and group.is_main:
+            write_scores(request.scores, **vars(scores))
+        if request.out and group.is_main:
+            write_table(request.out, finished.manifest.task, labels, predictor.edition.submission)
+    return labels, scores
 
 
-def _find_images(data: DataFolder, run: Run, skip_bad_images: bool) -> tuple[ImageFile, ...]:
-    folder, cache = data.root, data.cache
-    if not holds_images(folder, cache):
-        raise ClefkitError(f"{folder} is not a folder, nor a zip of images.")
-    paths = _top_level_images(data) if folder.is_dir() else {}
-    ids = list(paths)
-    if not paths:
-        data = replace(data, track=data.track or run.manifest.data.track)
-        test = data.images("test")
-        if not test.folders:
-            endings = f"It holds no files ending in {', '.join(IMAGE_ENDINGS)} itself."
-            raise missing_data_error(data, "test images", endings)
-        cache.reporter.note(
-            f"Taking the test images in {' and '.join(map(str, test.folder_paths))}."
+def _require_scores(run: Run, chain: Chain) -> None:
+    last = chain.stages[-1]
+    if isinstance(last.plugin, RunMember) and isinstance(last.plugin.run, StoredRun):
+        _require_scores(run, last.plugin.run.chain)
+    elif run.manifest.task != "concepts":
+        raise UsageError(
+            f"The run '{run.name}' predicts {run.manifest.task}, which have no scores."
         )
-        for doubt in data.doubts:
-            cache.reporter.warn(doubt)
-        ids, paths = list(data.ids("test")), test.paths(test.ids)
-    inspection = Inspection(cache.root, cache.reporter)
-    found = inspection.images(ids, paths, folder)
-    inspection.raise_faults(skip_bad_images)
-    return found
-
-
-def _top_level_images(data: DataFolder) -> dict[str, list[Path]]:
-    """Return the images directly in the folder, in official order."""
-    folder = data.root
-    names = sorted(path.name for path in folder.glob("[!.]*"))
-    files = images_by_id(filter(is_image_name, names))
-    if files and (others := [name for name in names if not is_image_name(name)]):
-        data.cache.reporter.warn(
-            f"Folders, and files with no image's ending, get no row: {first_few(others)}."
+    elif not isinstance(last, DecidingStage):
+        raise UsageError(
+            f"The run '{run.name}' has no scores: it ends in {last.label}, which gives only "
+            "labels. Use a run that ends in a tagger, or in an ensembler that averages scores. "
+            "Building one from the same members trains nothing again."
         )
-    wanted = tracks_chosen(data.track or "both")
-    subsets = divide_ids(files, (folder.name,)).items()
-    ids = [image_id for (_, track), some in subsets if track in wanted for image_id in some]
-    return {key: [folder / name for name in files[key]] for key in in_official_order(ids)}
+
+
+def _check_destinations(request: _Request, run: Run, predictor: Predictor) -> None:
+    plugins = [stage.plugin for stage in predictor.chain.stages]
+    members = [file for one in plugins if isinstance(one, ScoresMember) for file in one.files]
+    if request.out:
+        check_destination(request.out, predictor.edition.submission)
+        inputs = [*members, *([request.images] if request.images else [])]
+        with single_process():
+            refuse_overwrite(request.out, inputs, data_paths_of(run), predictor.cache)
+    if file := request.scores:
+        check_scores_destination(file)
+        if file.exists() and any(one.exists() and file.samefile(one) for one in members):
+            raise UsageError(f"Writing {file} would overwrite an input. Name another file.")
+
+
+def _find_images(
+    request: _Request, run: Run, predictor: Predictor
+) -> Mapping[str, Sequence[ImageFile]]:
+    cache, edition, skip = predictor.cache, predictor.edition, request.skip_bad_images
+    if request.images and not request.split:
+        return {"given": images_in(request.images, run, cache, edition, request.track, skip)}
+    return images_of_splits(request.split, request.images, run, cache, edition, skip)
+
+
+def _scores(predictor: Predictor, found: Mapping[str, Sequence[ImageFile]]) -> ImageScores:
+    every = [image for images in found.values() for image in images]
+    readable = [[image for image in images if image.digest] for images in found.values()]
+    outputs = [predictor.chain.predict(images)[-1].predictions for images in readable if images]
+    if not (parts := [output.scores for output in outputs if output.scores]):
+        raise ClefkitError("No image can be read, so there are no scores.")
+    if unreadable := [image.id for image in every if not image.digest]:
+        predictor.cache.reporter.warn(
+            f"Images that cannot be read have no scores: {first_few(unreadable)}."
+        )
+    return ImageScores(
+        ids=tuple(image.id for image in every if image.digest),
+        concepts=parts[0].concepts,
+        scores=np.vstack([part.values for part in parts]),
+    )

@@ -17,7 +17,7 @@ from clefkit.api import (
     Task,
     TrainingData,
 )
-from clefkit.api.systems import Member, System
+from clefkit.api.systems import Member
 from clefkit.data.splits import fold
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
@@ -26,7 +26,7 @@ from clefkit.pipeline.loading import load_data, open_extra
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import Chain, make_stage
-from clefkit.pipeline.stages.external_members import FileMember, RunMember
+from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, RunMember
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.stage import Stage
@@ -39,14 +39,13 @@ from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.store.steps import StepCache
 
 _FOLDS = 2
-_EXTERNAL_MEMBERS: dict[str, type[System]] = {cls.kind: cls for cls in (RunMember, FileMember)}
 
 
 def restore(run: Run, cache: StepCache) -> Predictor:
     manifest = run.manifest
 
     def restored(record: StageRecord) -> Stage[Any]:
-        cls = _EXTERNAL_MEMBERS.get(record.kind) or _class_of(run, record)
+        cls = _class_of(run, record)
         upstream = {
             key: StoredRun(_upstream_folder(run, record, key), cache, fingerprint)
             for key, fingerprint in record.upstream.items()
@@ -73,7 +72,8 @@ def edition_of(run: Run) -> Edition:
 def _class_of(run: Run, record: StageRecord) -> type[Plugin]:
     if record.source:
         return from_run(run.folder, record.source)
-    return registry.find(record.kind, record.plugin).cls
+    external = EXTERNAL_MEMBERS.get((record.kind, record.plugin))
+    return external or registry.find(record.kind, record.plugin).cls
 
 
 def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:

@@ -58,6 +58,8 @@ class Table:
     labels: dict[str, Label] = field(default_factory=dict)
     """By ID, in the file's order."""
     lines: dict[str, int] = field(default_factory=dict)
+    repeats: dict[str, list[Label]] = field(default_factory=dict)
+    """For a repeated ID, the labels of its later rows."""
 
 
 def read_table(
@@ -100,6 +102,7 @@ def read_table(
         if image_id in table.labels:
             cause = REPEATED_ROW if _same_label(label, table.labels[image_id]) else CONFLICTING_ROWS
             findings.add(cause, line, f"{image_id}, first on line {table.lines[image_id]}")
+            table.repeats.setdefault(image_id, []).append(label)
         else:
             table.labels[image_id] = label
             table.lines[image_id] = line
@@ -173,11 +176,11 @@ def _rows(lines: Sequence[str], shape: Shape, findings: Findings) -> Iterator[tu
             findings.add(EMPTY_ROWS if len(cells) > 1 else BLANK_LINES, line)
         elif "id" in "".join(cells[:3])[:12].lower() and is_header(cells):
             findings.add(REPEATED_HEADER, line)
-        elif image_id := _image_id(cells, shape, line, findings):
+        elif image_id := image_id_in(cells, shape, line, findings):
             yield line, image_id, _label_cell(cells, shape, line, findings)
 
 
-def _image_id(cells: list[str], shape: Shape, line: int, findings: Findings) -> str:
+def image_id_in(cells: list[str], shape: Shape, line: int, findings: Findings) -> str:
     cell = cells[shape.id_column] if shape.id_column < len(cells) else ""
     if cell.isascii() and cell.isidentifier():  # As nearly all are, and none of these has a fault.
         return cell

@@ -44,17 +44,24 @@ _OTHER_FORMATS = {
 }
 
 
-def read_text(path: Path, findings: Findings, encoding: str | None) -> tuple[str, str | None]:
-    """Return the text and, for a zip, its member's name. UTF-8, 16 and 32 override `encoding`."""
+def read_text(
+    path: Path, findings: Findings, encoding: str | None, *, any_size: bool = False
+) -> tuple[str, str | None]:
+    """Return the text and, for a zip, its member's name. UTF-8, 16 and 32 override `encoding`.
+
+    `any_size` lifts the limit on size, except for what a zip unpacks to.
+    """
     try:
+        limit = max(MAX_BYTES, path.stat().st_size) if any_size else MAX_BYTES
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            raw = file.read(limit + 1)
     except OSError as error:
         raise ClefkitError(f"{path} cannot be read: {error.strerror}.") from error
     member = None
-    if raw.startswith((b"PK\x03\x04", b"PK\x05\x06")) and len(raw) <= MAX_BYTES:
+    if raw.startswith((b"PK\x03\x04", b"PK\x05\x06")) and len(raw) <= limit:
         member, raw = _unzip(raw, findings)
-    if len(raw) > MAX_BYTES:
+        limit = MAX_BYTES
+    if len(raw) > limit:
         findings.add(TOO_LARGE)
         return "", member
     return _decode(raw, findings, encoding), member

@@ -47,6 +47,12 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
         csv.writer(file, lineterminator="\n").writerows([header, *rows])
 
 
+def id_list(ids: Iterable[str]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([image_id] for image_id in ("ID", *ids))
+    return text.getvalue().encode(errors="backslashreplace")
+
+
 def as_written(label: Label, form: SubmissionFormat) -> Label:
     """Return the label in the form that survives the organisers' reader."""
     if not isinstance(label, str):
@@ -66,15 +72,19 @@ def check_destination(path: Path, form: SubmissionFormat) -> None:
 def check_table_name(path: Path, *, zipped: bool) -> None:
     """Refuse a path that cannot be written, or whose ending promises another format than CSV."""
     ending = path.suffix.lower()
+    check_file_name(path)
+    if ending in (*_ARRAYS, *_OTHER_FORMATS, *IMAGE_ENDINGS) or (ending == ".zip" and not zipped):
+        message = f"{path} would hold CSV text. Name a {'.csv or .zip' if zipped else '.csv'} file."
+        if ending in _ARRAYS:
+            message += " For scores as an array, use `clefkit run predict --scores FILE.npz`."
+        raise UsageError(message)
+
+
+def check_file_name(path: Path) -> None:
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file to write.")
     if file := next((parent for parent in path.parents if parent.is_file()), None):
         raise UsageError(f"{path} cannot be written, as {file} is a file.")
-    if ending in (*_ARRAYS, *_OTHER_FORMATS, *IMAGE_ENDINGS) or (ending == ".zip" and not zipped):
-        message = f"{path} would hold CSV text. Name a {'.csv or .zip' if zipped else '.csv'} file."
-        if ending in _ARRAYS:
-            message += " Scores as an array, with --scores, cannot be written yet."
-        raise UsageError(message)
 
 
 def _zipped(name: str, content: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """Resolves a recipe into configured plugins. No data is read and nothing is written."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from clefkit import registry
-from clefkit.api import Ensembler, FinishedRun, Plugin, Task
+from clefkit.api import DecisionRule, Ensembler, FinishedRun, Plugin, Task
 from clefkit.api.plugin import allowed_types
 from clefkit.api.systems import Member, System
 from clefkit.data.config import describe_errors
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import source_of, spec_name
+from clefkit.pipeline.recipe.external import OpenRun, external_member
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
 from clefkit.pipeline.recipe.settings import Settings
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
@@ -23,9 +24,6 @@ from clefkit.tasks import TASKS
 
 DEFAULT_SEEDS = 3
 _SPLIT_KEYS = [f"split.{key}" for key in SplitOptions.model_fields]
-_TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".zip")
-
-OpenRun = Callable[[str], FinishedRun]
 
 
 @dataclass(frozen=True)
@@ -106,8 +104,9 @@ def make_plan(
     for at, (kind, entry) in enumerate(entries):
         try:
             if at < len(members) and isinstance(entry, str) and entry.startswith("@"):
-                systems.append(_external_member(entry, task, recipe.encoding, open_run))
-                classes.append(Plugin)
+                member = external_member(entry, task, recipe.encoding, open_run, layers, overrides)
+                systems.append(member)
+                classes.append(DecisionRule if isinstance(member, DecisionRule) else Plugin)
                 continue
             spec = spec_of(entry)
             cls = registry.resolve(kind, spec)
@@ -124,7 +123,7 @@ def make_plan(
     if faults:
         raise UsageError("\n".join(dict.fromkeys(faults)))
 
-    split = _split(recipe, list(configs.values()), [settings, overrides])
+    split = resolve_split(recipe, list(configs.values()), [settings, overrides])
     copies = _copies(recipe, systems[: len(members)], split)
     plan = Plan(task, split, systems, copies, _check_configs(configs, systems))
     trained = [
@@ -158,18 +157,6 @@ def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> i
         example = TASKS[task_of(recipe)].usual_ensembler
         raise UsageError(f"Several members need an ensembler, such as --ensemble {example}.")
     return copies
-
-
-def _external_member(entry: str, task: Task, encoding: str | None, open_run: OpenRun) -> System:
-    if not entry.lower().endswith(_TABLE_ENDINGS):
-        if (run := open_run(entry)).task != task:
-            raise UsageError(f"{entry} predicts {run.task}, so it cannot be a member for {task}.")
-        return RunMember(run=run)
-    names = [entry[1:]] if Path(entry[1:]).is_file() else entry[1:].split(",")
-    files = [Path(name.removeprefix("@")).expanduser().absolute() for name in names]
-    if missing := [file for file in files if not file.is_file()]:
-        raise UsageError(f"The member {entry} cannot be read: {missing[0]} does not exist.")
-    return FileMember(files=tuple(files), encoding=encoding)
 
 
 def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run: OpenRun) -> System:
@@ -207,7 +194,9 @@ def _check_configs(configs: Mapping[str, Settings], systems: Sequence[System]) -
     return faults  # Only warnings: the keys may belong to a plugin that failed to load.
 
 
-def _split(recipe: Recipe, below: Sequence[Settings], above: Sequence[Settings]) -> SplitOptions:
+def resolve_split(
+    recipe: Recipe, below: Sequence[Settings], above: Sequence[Settings]
+) -> SplitOptions:
     sources = [
         *(layer.scoped("split") for layer in below),
         recipe.split.model_dump(exclude_unset=True),

@@ -18,7 +18,15 @@ from clefkit.api import (
 from clefkit.api.systems import System
 from clefkit.data.splits import fold
 from clefkit.errors import ClefkitError
-from clefkit.pipeline.stages.external_members import FileMember, FileStage, RunMember, RunStage
+from clefkit.pipeline.stages.external_members import (
+    TUNE_ADVICE,
+    FileMember,
+    FileStage,
+    MissingRowsError,
+    RunMember,
+    RunStage,
+    ScoresMember,
+)
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.kinds import (
     CaptionerStage,
@@ -27,6 +35,7 @@ from clefkit.pipeline.stages.kinds import (
     TaggerStage,
 )
 from clefkit.pipeline.stages.outputs import concatenate
+from clefkit.pipeline.stages.scores_member import ScoresStage
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.store.keys import digest
 from clefkit.store.steps import StepCache
@@ -37,6 +46,7 @@ _STAGES: Mapping[type[System], type[Stage[Any]]] = {
     Captioner: CaptionerStage,
     ScoreEnsembler: ScoreEnsemblerStage,
     RunMember: RunStage,
+    ScoresMember: ScoresStage,
     FileMember: FileStage,
     System: LabelStage,
 }
@@ -71,14 +81,22 @@ class Chain:
 
     def check(self, data: FitData) -> None:
         """Fail before training if a stage will lack the predictions that it is fitted on."""
+        try:
+            missing = self.missing_members(data.tune_images)
+        except MissingRowsError as error:
+            raise ClefkitError(f"{error} It has rows for the rest of tune. {TUNE_ADVICE}") from None
         learners = [stage for stage in self.stages if stage.fits_on_predictions]
         tuned = [stage for stage in learners if stage.needs_tune]
-        if tuned and (missing := self.missing_members(data.tune_images)):
+        if tuned and missing:
             rule = TASKS[tuned[0].task].untuned_ensembler
             raise ClefkitError(
                 f"{tuned[0].label} learns on the tune split, for which {missing[0]} has no "
-                f"rows. Use a fixed rule such as {rule}, or give that member as a finished run."
+                f"rows. Use a fixed rule such as {rule}, or give that member as a finished run. "
+                f"For a model of your own, {TUNE_ADVICE}"
             )
+        for stage in self.stages:
+            if isinstance(stage, ScoresStage):
+                stage.check(data)
         drafted = [stage for stage in learners if isinstance(stage.plugin, DraftOptions)]
         if drafted and (missing := self.missing_members(data.training.train)):
             raise ClefkitError(

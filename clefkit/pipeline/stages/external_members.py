@@ -1,29 +1,44 @@
-"""Members that were made elsewhere: `@RUN`, and `@FILE.csv` or `@FILE.csv,FILE.csv`."""
+"""Members that were made elsewhere: `@RUN`, and files of labels or scores as `@FILE,FILE`."""
 
 import json
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import Field
 
-from clefkit.api import Context, FinishedRun, ImageFile, Predictions, TrainingData
+from clefkit.api import (
+    Context,
+    DecisionRule,
+    FinishedRun,
+    ImageFile,
+    Predictions,
+    Task,
+    TrainingData,
+)
 from clefkit.api.records import Label
 from clefkit.api.systems import System
 from clefkit.data.ids import first_few
-from clefkit.data.tables.columns import EXTRA_COLUMNS
-from clefkit.data.tables.findings import bullets
-from clefkit.data.tables.reader import gold_doubts, read_table
+from clefkit.data.tables.candidates import read_candidates
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stages.keys import images_key
 from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.spec import format_value
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest
 
-_ROWS = "rows.json"
+TUNE_ADVICE = (
+    "`clefkit data split` lists the tune images: train without them, and predict for them too."
+)
+_ROWS, _CANDIDATES = "rows.json", "candidates.json"
+
+
+class MissingRowsError(ClefkitError):
+    """A member that is given as files has rows for only some of the images."""
 
 
 class RunMember(System):
@@ -40,7 +55,7 @@ class RunMember(System):
 class FileMember(System):
     kind = "file"
     name = "file"
-    tasks = ("concepts", "captions")
+    tasks: ClassVar[tuple[Task, ...]] = ("concepts", "captions")
 
     files: tuple[Path, ...]
     encoding: str | None = Field(default=None, exclude_if=lambda name: name is None)
@@ -49,7 +64,21 @@ class FileMember(System):
         return "@" + ",".join(map(str, self.files))
 
 
-B = TypeVar("B", RunMember, FileMember)
+class ScoresMember(DecisionRule, FileMember):
+    name = "scores"
+    tasks = ("concepts",)
+
+    def __str__(self) -> str:
+        rule = (f"{key}={format_value(getattr(self, key))}" for key in DecisionRule.model_fields)
+        return f"{FileMember.__str__(self)}:{','.join(rule)}"
+
+
+EXTERNAL_MEMBERS: Mapping[tuple[str, str], type[System]] = {
+    (cls.kind, cls.name): cls for cls in (RunMember, FileMember, ScoresMember)
+}
+
+B = TypeVar("B", bound=RunMember | FileMember)
+F = TypeVar("F", bound=FileMember)
 
 
 class _ExternalStage(Stage[B]):
@@ -71,48 +100,63 @@ class RunStage(_ExternalStage[RunMember]):
         """The run is already fitted."""
 
 
-class FileStage(_ExternalStage[FileMember]):
+class StageOfFiles(_ExternalStage[F]):
     """Its fit stores a copy of the rows, so that the run works after the files are deleted."""
 
-    def covers(self, images: Sequence[ImageFile]) -> bool:
-        missing = [image.id for image in images if image.id not in self._rows]
-        if 0 < len(missing) < len(images):
-            raise self._missing_rows_error(missing)
-        return not missing
+    @property
+    @abstractmethod
+    def _rows(self) -> Mapping[str, object]: ...
 
+    def covers(self, images: Sequence[ImageFile]) -> bool:
+        if images and all(image.id not in self._rows for image in images):
+            return False
+        self._require_rows(images)
+        return True
+
+    def _require_rows(self, images: Sequence[ImageFile]) -> None:
+        if missing := [image.id for image in images if image.id not in self._rows]:
+            raise MissingRowsError(f"The member {self.label} has no row for {first_few(missing)}.")
+
+
+class FileStage(StageOfFiles[FileMember]):
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
-        if not self.covers(images):
-            raise self._missing_rows_error([image.id for image in images])
-        labels = [self._rows[image.id] for image in images]
-        return self._output(self.fitted.id, Predictions(images=images, labels=labels))
+        self._require_rows(images)
+        rows = [self._rows[image.id] for image in images]
+        predictions = Predictions(
+            images=images,
+            labels=[row[0] for row in rows],
+            candidates=[list(map(str, row)) for row in rows] if self._has_candidates else None,
+        )
+        return self._output(self.fitted.id, predictions)
 
     def _fit_plugin(
         self, data: TrainingData, inputs: Sequence[Predictions[Any]], folder: Path, step: Context
     ) -> None:
-        write_json(folder / _ROWS, self._rows)
+        write_json(folder / _ROWS, {key: row[0] for key, row in self._rows.items()})
+        if self._has_candidates:
+            write_json(folder / _CANDIDATES, self._rows)
+            step.note(
+                f"{self.label}: up to {max(map(len, self._rows.values())):,} candidates for an "
+                "image. The first is its caption."
+            )
 
     @cached_property
-    def _rows(self) -> dict[str, Label]:
-        if hasattr(self, "fitted"):
-            stored = json.loads((self.model / _ROWS).read_bytes())
-            return {key: row if isinstance(row, str) else tuple(row) for key, row in stored.items()}
-        rows: dict[str, Label] = {}
-        for file in self.plugin.files:
-            table = read_table(file, self.task, encoding=self.plugin.encoding)
-            if faults := table.findings.fatal:
-                raise ClefkitError(f"{file} cannot be a member:{bullets(faults)}")
-            for doubt in gold_doubts(table):
-                self.cache.reporter.warn(doubt)
-            for finding in table.findings:
-                if finding.cause == EXTRA_COLUMNS and finding.places[0].detail:
-                    self.cache.reporter.warn(
-                        f"{file}: a member gives only its labels, so these columns are not used: "
-                        f"{finding.places[0].detail}."
-                    )
-            if clashes := [key for key, row in table.labels.items() if rows.get(key, row) != row]:
-                raise ClefkitError(f"The files of {self.label} differ on {first_few(clashes)}.")
-            rows |= table.labels
-        return rows
+    def _has_candidates(self) -> bool:
+        return any(len(set(row)) > 1 for row in self._rows.values())
 
-    def _missing_rows_error(self, ids: Sequence[str]) -> ClefkitError:
-        return ClefkitError(f"The member {self.label} has no row for {first_few(ids)}.")
+    @cached_property
+    def _rows(self) -> dict[str, list[Label]]:
+        """Each image's labels, best first."""
+        rows: dict[str, list[Label]] = {}
+        if not hasattr(self, "fitted"):
+            for file in self.plugin.files:
+                found = read_candidates(file, self.task, self.plugin.encoding, self.cache.reporter)
+                if clashes := [k for k, row in found.items() if {*rows.get(k, row)} != {*row}]:
+                    raise ClefkitError(f"The files of {self.label} differ on {first_few(clashes)}.")
+                rows |= {key: row for key, row in found.items() if key not in rows}
+        elif (self.model / _CANDIDATES).exists():
+            rows = json.loads((self.model / _CANDIDATES).read_bytes())
+        else:
+            stored = json.loads((self.model / _ROWS).read_bytes())
+            rows = {k: [row if isinstance(row, str) else tuple(row)] for k, row in stored.items()}
+        return rows

@@ -12,6 +12,7 @@ from clefkit.api import (
     Concepts,
     ConceptScores,
     Context,
+    DecisionRule,
     Ensembler,
     ImageFile,
     PostProcessor,
@@ -22,14 +23,22 @@ from clefkit.api import (
 )
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stages import outputs
+from clefkit.pipeline.stages.external_members import ScoresMember
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import images_key
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.store.files import write_json
 
-D = TypeVar("D", Tagger, ScoreEnsembler)
+D = TypeVar("D", Tagger, ScoreEnsembler, ScoresMember)
 Scored = tuple[str, ConceptScores]
 """The ID of the step that made some scores, and those scores."""
+
+
+def is_fixed(rule: DecisionRule) -> bool:
+    """Say whether the options leave nothing to choose on the tune split."""
+    if rule.decide == "top-k":
+        return rule.top_k != "auto"
+    return rule.decide == "threshold" and rule.threshold != "auto"
 
 
 class DecidingStage(Stage[D]):
@@ -50,8 +59,10 @@ class DecidingStage(Stage[D]):
         )
 
     def _tune(self, data: FitData, inputs: Sequence[Output]) -> None:
-        scores_id, scores = self._scores(data.tune_images, inputs)
-        gold = [example.concepts for example in data.training.tune]
+        # Only a fixed rule gets here without rows for tune.
+        count = len(data.tune_images) if self._has_tune_rows(data, inputs) else 0
+        scores_id, scores = self._scores(data.tune_images[:count], inputs)
+        gold = [example.concepts for example in data.training.tune[:count]]
 
         def work(folder: Path, step: Context) -> None:
             tuned, rule = dict(self.plugin.tune(scores, gold)), self.plugin
@@ -63,6 +74,9 @@ class DecidingStage(Stage[D]):
                 )
 
         self.tuned = self._run_step("tune", Affects.DECISION, scores_id, work).facts["tuned"]
+
+    def _has_tune_rows(self, data: FitData, inputs: Sequence[Output]) -> bool:
+        return all(one.predictions.images for one in inputs)
 
     @abstractmethod
     def _scores(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Scored: ...
@@ -96,6 +110,10 @@ class ScoreEnsemblerStage(DecidingStage[ScoreEnsembler]):
     @property
     def fits_on_predictions(self) -> bool:
         return True
+
+    @property
+    def needs_tune(self) -> bool:
+        return self.plugin.needs_tune() or not is_fixed(self.plugin)
 
     def _fit_plugin(
         self, data: TrainingData, inputs: Sequence[Predictions[Any]], folder: Path, step: Context

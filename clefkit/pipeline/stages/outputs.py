@@ -45,13 +45,14 @@ def write_scores(
                 plugin, f"gave a row of shape {np.shape(row)} for {len(concepts)} concepts"
             )
         values[at] = row
-    if not (values.min() >= 0 and values.max() <= 1):
+    if not (values.min(initial=0) >= 0 and values.max(initial=1) <= 1):
         raise _fault(plugin, "gave scores that are not numbers from 0 to 1")
     np.save(folder / "scores.npy", values)
 
 
 def read_scores(folders: Sequence[Path], concepts: Concepts) -> ConceptScores:
     parts = [np.asarray(np.load(folder / "scores.npy", mmap_mode="r")) for folder in folders]
+    parts = parts or [np.empty((0, len(concepts)), dtype=np.float32)]
     return ConceptScores(concepts=concepts, values=np.vstack(parts) if parts[1:] else parts[0])
 
 

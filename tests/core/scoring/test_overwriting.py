@@ -131,7 +131,7 @@ def test_a_report_is_guarded_too(work, cli):
 
 @pytest.mark.parametrize("command", WRITERS.values(), ids=WRITERS)
 def test_csv_text_never_goes_under_another_formats_name(work, cli, command):
-    assert "--scores" in cli(*command, "p.npy").err
+    assert "use `clefkit run predict --scores FILE.npz`" in cli(*command, "p.npy").err
     assert [cli(*command, name).code for name in ("p.npy", "p.json", "p.xlsx")] == [2, 2, 2]
     assert not list(Path().glob("p.*"))
 

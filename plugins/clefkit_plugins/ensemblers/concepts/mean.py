@@ -76,6 +76,9 @@ class Mean(WeightedMean):
                 "member, counting every seed and fold."
             )
 
+    def needs_tune(self) -> bool:
+        return self.weighting == "learned"
+
     def fit(self, data: TrainingData, members: Members, folder: Path, context: Context) -> None:
         self.check_members(len(members))
         if self.weighting == "learned":
