@@ -1,6 +1,7 @@
 """Times whole builds, each as its own process. Linux only, as it reads memory from /proc.
 
 python benchmarks/builds.py members DATA_FOLDER    three members on a frozen backbone, against one
+python benchmarks/builds.py heads DATA_FOLDER      twelve on the default backbone, against one
 python benchmarks/builds.py precision DATA_FOLDER  cpu-concepts from an empty cache, against fp32
 python benchmarks/builds.py scale [IMAGES]         a generated data set, against a tenth of its size
 """
@@ -64,6 +65,14 @@ def members(work: Path, data: str) -> None:
     print(f"one member {one:.0f} s, three {three:.0f} s; ratio {three / one:.2f}")
 
 
+def heads(work: Path, data: str, tagger: str = "cnn:freeze=true") -> None:
+    """Each build has an empty cache. Fetch the backbone beforehand, or the first pays for it."""
+    one, _ = build(Path(data), work / "one", "--tagger", tagger)
+    ensemble = ["--members", "12", "--ensemble", "mean"]
+    twelve, _ = build(Path(data), work / "twelve", "--tagger", tagger, *ensemble)
+    print(f"one head {one:.0f} s, twelve {twelve:.0f} s; ratio {twelve / one:.2f}")
+
+
 def precision(work: Path, data: str) -> None:
     results = {}
     for name in ("auto", "fp32"):
@@ -92,7 +101,7 @@ def scale(work: Path, images: str = "130000") -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {"members": members, "precision": precision, "scale": scale}
+    benchmarks = {"members": members, "heads": heads, "precision": precision, "scale": scale}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         raise SystemExit(__doc__)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,21 +1,29 @@
-"""Options for plugins that use `clefkit.nn`. They live here so that listing them needs no torch."""
+"""Options for plugins that use `clefkit.nn`. They live here so that listing them needs no torch.
 
-from collections.abc import Mapping
+A released class gains no option or method, as a plugin may have one of its own under that name.
+New ones go into a subclass, which a plugin chooses to inherit.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.runs import FinishedRun
 
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
 Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16"]
 
-Weights: TypeAlias = (
-    Literal["required", "optional", "none"]
-    | Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-)
+_AbsolutePath: TypeAlias = Annotated[
+    Path, AfterValidator(lambda path: path.expanduser().absolute())
+]
+
+Weights: TypeAlias = Literal["required", "optional", "none"] | _AbsolutePath
 """Where a model's starting weights come from. `required` and `optional` download them; if that
 fails, `required` stops and `optional` uses random weights. `none` is random. A path is local."""
 
@@ -56,7 +64,7 @@ class LoadedModel:
 
 
 class PrecisionOptions(Plugin):
-    """The option of `clefkit.nn.choose_precision`. The two classes below inherit it."""
+    """The option of `clefkit.nn.choose_precision`. The classes below inherit it."""
 
     precision: Precision = Field(default="auto", exclude_if=lambda precision: precision == "auto")
     """The floating-point format of the networks; `auto` is the fastest on the fitting device."""
@@ -89,6 +97,28 @@ class BackboneOptions(PrecisionOptions):
         )
 
 
+class EmbeddingOptions(BackboneOptions):
+    """`BackboneOptions` for a plugin that can do with `clefkit.nn.frozen_features` alone."""
+
+    embeddings: tuple[_AbsolutePath, ...] = Field(default=(), exclude_if=lambda files: not files)
+    """.npz files with `ids` and `embeddings`, used in place of the backbone and its pooling."""
+
+    @model_validator(mode="after")
+    def _check_one_encoder(self) -> Self:
+        if self.embeddings and self.encoder is not None:
+            raise ValueError("embeddings and encoder both replace the backbone: give only one")
+        return self
+
+    def backbone_models(self) -> list[str]:
+        return [] if self.embeddings else super().backbone_models()
+
+    def pretrained_models(self) -> Sequence[PretrainedModel]:
+        return [] if self.embeddings else [self.pretrained_backbone()]
+
+    def loaded_models(self) -> Sequence[Sequence[LoadedModel]]:
+        return [] if self.embeddings else [[LoadedModel(self.pretrained_backbone())]]
+
+
 class TrainingOptions(PrecisionOptions):
     """The options of `clefkit.nn.train`. Inherit them beside a plugin kind."""
 
@@ -103,9 +133,9 @@ class TrainingOptions(PrecisionOptions):
     accumulate: int = Field(default=1, ge=1)
     """Split each batch into this many micro-batches and add up their gradients, to save memory."""
     lr: float = Field(default=1e-3, gt=0)
-    """The peak learning rate of AdamW."""
+    """The peak learning rate."""
     lr_decay: float = Field(default=0.05, ge=0, le=1)
-    """The learning rate falls linearly to this fraction of `lr` over `epochs`."""
+    """The learning rate falls to this fraction of `lr` over `epochs`."""
     warmup_steps: int = Field(default=0, ge=0)
     """Optimiser steps over which the learning rate first rises to `lr`."""
     weight_decay: float = Field(default=0.0, ge=0)
@@ -114,3 +144,45 @@ class TrainingOptions(PrecisionOptions):
     """Clip the gradient to this norm."""
     compile: Annotated[bool, Affects.NOTHING] = False
     """Use torch.compile, which takes minutes to start and pays off only in long training."""
+
+
+class OptimizerOptions(TrainingOptions):
+    """`TrainingOptions` with a choice of schedule, weight averaging and optimiser."""
+
+    schedule: Literal["linear", "cosine", "plateau"] = Field(
+        default="linear", exclude_if=lambda schedule: schedule == "linear"
+    )
+    """How the learning rate falls to `lr_decay`. `plateau` lowers it when tune stops improving."""
+    plateau_patience: int = Field(default=1, ge=1, exclude_if=lambda epochs: epochs == 1)
+    """For schedule=plateau: lower the rate after this many epochs without a better result."""
+    plateau_factor: float = Field(default=0.5, gt=0, lt=1, exclude_if=lambda factor: factor == 0.5)
+    """For schedule=plateau: multiply the rate by this each time."""
+    ema: float = Field(default=0.0, ge=0, lt=1, exclude_if=lambda decay: decay == 0)
+    """Evaluate and keep a moving average of the weights, with this decay per step, as in 0.999."""
+
+    @model_validator(mode="after")
+    def _check_plateau(self) -> Self:
+        stops_first = self.min_epochs <= self.patience <= self.plateau_patience
+        if self.schedule == "plateau" and stops_first:
+            raise ValueError(
+                f"patience={self.patience} would stop the training before schedule=plateau lowers "
+                f"the rate: raise it above plateau_patience={self.plateau_patience}"
+            )
+        return self
+
+    def make_optimizer(self, groups: list[dict[str, Any]]) -> "Optimizer":
+        """Return the optimiser of these parameter groups. The default is AdamW.
+
+        Each group has `params`, `lr` and `weight_decay`, and may be split or changed. The `lr` that
+        a group has in the returned optimiser is its peak, which the schedule scales.
+        """
+        from torch.optim import AdamW
+
+        return AdamW(groups, fused=True)
+
+
+class FineTuningOptions(OptimizerOptions):
+    """`OptimizerOptions` for a model with a `clefkit.nn.Backbone`, or a submodule `backbone`."""
+
+    backbone_lr: float | None = Field(default=None, gt=0, exclude_if=lambda lr: lr is None)
+    """The backbone's own peak learning rate, in place of `lr`."""

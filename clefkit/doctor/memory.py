@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from torch import nn
 
-from clefkit.api import LoadedModel
+from clefkit.api import LoadedModel, OptimizerOptions
 from clefkit.api.systems import System
 from clefkit.doctor.configs import HubConfigs
 from clefkit.doctor.devices import DeviceCheck
@@ -72,15 +72,16 @@ class _Counter:
         if not (groups := plugin.loaded_models()):
             reason = f"'{plugin.name}' does not state its `loaded_models`."
             return StageMemory(stage=label, bytes=None, why_unknown=reason)
+        ema = isinstance(plugin, OptimizerOptions) and plugin.ema > 0
         try:
-            sizes = [[(self._bytes(one), one) for one in group] for group in groups]
+            sizes = [[(self._bytes(one, ema), one) for one in group] for group in groups]
         except ClefkitError as error:
             return StageMemory(stage=label, bytes=None, why_unknown=str(error))
         peak = max(sizes, key=lambda group: sum(size for size, _ in group))
         _, largest = max(peak, key=lambda pair: pair[0])
         return StageMemory(stage=label, bytes=sum(n for n, _ in peak), remedy=_remedy(largest))
 
-    def _bytes(self, loaded: LoadedModel) -> int:
+    def _bytes(self, loaded: LoadedModel, ema: bool) -> int:
         stated = loaded.model
         key = repr((stated.name, str(stated.weights), loaded.auto_class, loaded.overrides))
         if key not in self._built:
@@ -94,7 +95,7 @@ class _Counter:
         precision: str = loaded.precision
         if precision == "auto":
             precision = precision_for_fitting("model", model, precision)
-        return weight_bytes(model, loaded, precision)
+        return weight_bytes(model, loaded, precision, ema)
 
 
 def _remedy(loaded: LoadedModel) -> str:

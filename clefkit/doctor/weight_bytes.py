@@ -12,8 +12,9 @@ _FROZEN = {"fp32": 4, "bf16": 2, "fp16": 2}
 _QUANTISED = {"8bit": 1, "4bit": 1 / 2 + 1 / 64}
 
 
-def weight_bytes(model: nn.Module, loaded: LoadedModel, precision: str) -> int:
+def weight_bytes(model: nn.Module, loaded: LoadedModel, precision: str, ema: bool = False) -> int:
     """`precision` is `loaded.precision`, with `auto` resolved. Tied weights count once."""
+    trained = _TRAINED + (_FROZEN["fp32"] if ema else 0)
     if loaded.trained:
         layers = [layer for layer in model.modules() if list(layer.parameters(recurse=False))]
         frozen = {
@@ -22,13 +23,13 @@ def weight_bytes(model: nn.Module, loaded: LoadedModel, precision: str) -> int:
             for weight in layer.parameters(recurse=False)
         }
         return sum(
-            weight.numel() * (_FROZEN["fp32"] if weight in frozen else _TRAINED)
+            weight.numel() * (_FROZEN["fp32"] if weight in frozen else trained)
             for weight in model.parameters()
         )
     size: float = _FROZEN[precision] * sum(weight.numel() for weight in model.parameters())
     if loaded.lora_rank or loaded.quantize != "none":
         for layer in _language_layers(model):
-            size += _TRAINED * loaded.lora_rank * (layer.in_features + layer.out_features)
+            size += trained * loaded.lora_rank * (layer.in_features + layer.out_features)
             if loaded.quantize != "none":
                 size -= (_FROZEN[precision] - _QUANTISED[loaded.quantize]) * layer.weight.numel()
     return round(size)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from clefkit.api import Context, ImageFile
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
+from clefkit.nn.backbones.embeddings import embeddings_of, holds_embeddings
 from clefkit.nn.precision import choose_precision
 from clefkit.nn.rows import image_rows
 
@@ -49,7 +50,12 @@ class Pooling(nn.Module):
 def frozen_features(
     backbone: Path, pooling: Pooling, images: Sequence[ImageFile], context: Context
 ) -> NDArray[np.float32]:
-    """Return each image's pooled features from the backbone in that folder. They are cached."""
+    """Return each image's pooled features from the backbone in that folder. They are cached.
+
+    Precomputed embeddings are found by image ID, and returned as they are.
+    """
+    if holds_embeddings(backbone):
+        return embeddings_of(images, backbone)
     power = pooling.power.item() if pooling.kind == "gem" else _DEFAULT_POWER
     # The backbone's pass takes nearly all the time, so cache every kind of pooling from it.
     poolings = [Pooling(kind, power=power) for kind in _KINDS]

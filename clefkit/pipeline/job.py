@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clefkit import registry
-from clefkit.api import Edition, ImageFile, Reporter, Task
+from clefkit.api import Edition, EmbeddingOptions, ImageFile, Reporter, Task
 from clefkit.api.plugin import Affects
 from clefkit.data.config import CONFIG_FILE, configured_data, configured_files, read_config
 from clefkit.data.dataset import DataSet
@@ -19,6 +19,7 @@ from clefkit.data.discovery.sources import (
     sources_of,
 )
 from clefkit.data.discovery.stated import Files, with_absolute_paths
+from clefkit.data.embeddings import require_embeddings
 from clefkit.data.sample.folder import cached_sample
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError, UsageError
@@ -129,6 +130,9 @@ def prepare_job(
         stage.prepare()
     loaded = load_data(files, extra, plan.split, recipe.skip_bad_images)
     cache.splits += loaded.splits
+    stated = (one.embeddings for one in plan.systems if isinstance(one, EmbeddingOptions))
+    for embeddings in dict.fromkeys(filter(None, stated)):
+        require_embeddings(embeddings, loaded.splits)
     dataset, fit_data = loaded.dataset, loaded.fit_data
     hashes = {
         "train": fit_data.source,

@@ -159,6 +159,20 @@ def resumed():
     return alone.state_dict(), again.state_dict(), list(REPORTER.notes)
 
 
+def averaged():
+    options = {"ema": 0.9, "backbone_lr": 0.002, "schedule": "plateau", "tune": batches(sign=-1)}
+    alone, cut, again = models = [Regression() for _ in range(3)]
+    for model in models:
+        model.backbone = model.layers[0]
+        model.backbone.bias.data += rank()
+    facts = fit(alone, "averaged", **options)
+    before_forward(cut, lambda _: os.kill(os.getpid(), signal.SIGINT * rank() * (cut.steps == 10)))
+    with suppress(KeyboardInterrupt):
+        fit(cut, "averaged-cut", **options)
+    resumed_facts = fit(again, "averaged-cut", **options)
+    return [alone.state_dict(), facts["history"]], [again.state_dict(), resumed_facts["history"]]
+
+
 def shared_tune():
     model, own = Regression(), []
 

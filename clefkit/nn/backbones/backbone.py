@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from clefkit.api import ClefkitError, ImageFile
+from clefkit.api import ClefkitError, ImageFile, UsageError
+from clefkit.nn.backbones.embeddings import holds_embeddings
 from clefkit.nn.backbones.open_clip_tower import build_tower
 from clefkit.nn.device import best_device, device_name, is_out_of_memory
 from clefkit.nn.images import image_batches
@@ -66,6 +67,7 @@ class Architecture:
 class Backbone(nn.Module):
     """An image encoder. Maps pixels from 0 to 255, of side `image_size`, to a `FeatureMap`."""
 
+    is_backbone = True  # The training loop, which cannot import this class, finds it by this.
     _mean: Tensor
     _std: Tensor
 
@@ -88,6 +90,11 @@ class Backbone(nn.Module):
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Read what `save` or `fetch_encoder` wrote. The result is in evaluation mode."""
+        if holds_embeddings(folder):
+            raise UsageError(
+                "Precomputed embeddings cannot replace a backbone that has to see the pixels, as "
+                "for fine-tuning or augmentation."
+            )
         stored = json.loads((folder / _DESCRIPTION).read_bytes())
         check_format(folder / _DESCRIPTION, stored["format"], _FORMAT)
         architecture = Architecture(**stored["architecture"])

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from torch import nn
 
-from clefkit.api import BackboneOptions, Context, TrainingOptions, UsageError
+from clefkit.api import BackboneOptions, Context, EmbeddingOptions, TrainingOptions, UsageError
 from clefkit.distributed.torchrun import process_count
 from clefkit.nn.backbones.backbone import Backbone
+from clefkit.nn.backbones.embeddings import fetch_embeddings, holds_embeddings
 from clefkit.nn.backbones.pretrained import fetch_backbone
 from clefkit.nn.training.batches import check_batch_norm, suits_batch_norm
 
@@ -18,7 +19,10 @@ def fetch_encoder(options: BackboneOptions, context: Context, *, to_train: bool 
     """Return a folder for `Backbone.load`: a finished run's backbone, or a pretrained one.
 
     With `to_train`, a `batch_size` too small for its BatchNorm layers is refused before a download.
+    With the option `embeddings`, the folder serves only `frozen_features` and `keep_encoder`.
     """
+    if isinstance(options, EmbeddingOptions) and options.embeddings:
+        return fetch_embeddings(options.embeddings, context)
     batch_size = options.batch_size if to_train and isinstance(options, TrainingOptions) else None
     if batch_size is None or suits_batch_norm(batch_size, process_count()):
         return _find_encoder(options, context, None)
@@ -34,7 +38,8 @@ def _find_encoder(
     if (run := options.encoder) is None:
         size = None if options.image_size == "auto" else options.image_size
         return fetch_backbone(options.backbone, options.weights, size, context, check)
-    found = [path for member in run.members if (path := kept_encoder(member.folder)).is_dir()]
+    kept = (kept_encoder(member.folder) for member in run.members)
+    found = [folder for folder in kept if folder.is_dir() and not holds_embeddings(folder)]
     if not found:
         raise UsageError(f"encoder={run} cannot be used: no member of that run has a backbone.")
     if len(found) > 1:

@@ -1,6 +1,7 @@
 """Backbones from open_clip, such as BiomedCLIP's. The text tower is neither built nor kept."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -8,7 +9,8 @@ from torch import nn
 
 from clefkit.api import Context, UsageError, Weights
 from clefkit.nn.backbones.backbone import Architecture, Loader
-from clefkit.nn.backbones.open_clip_tower import build_tower, import_open_clip
+from clefkit.nn.backbones.open_clip_tower import build_tower, import_open_clip, whole_tower
+from clefkit.nn.backbones.state_dicts import find_state_dict
 from clefkit.nn.weights import fetching_description
 
 _CONFIG = "open_clip_config.json"
@@ -43,12 +45,15 @@ def describe(
     def load() -> nn.Module:
         download = open_clip.pretrained.download_pretrained_from_hf
         checkpoint = _checkpoint(weights) if isinstance(weights, Path) else download(repository)
-        tensors = open_clip.factory.load_state_dict(checkpoint, weights_only=True)
-        visual = {
-            key.removeprefix("visual."): value
-            for key, value in tensors.items()
-            if key.startswith("visual.")
-        }
+        visual = {}
+        with suppress(Exception):  # `find_state_dict` explains what is wrong with a file.
+            tensors = open_clip.factory.load_state_dict(checkpoint, weights_only=True)
+            visual = {
+                key.removeprefix("visual."): value
+                for key, value in tensors.items()
+                if key.startswith("visual.")
+            }
+        visual = visual or find_state_dict(Path(checkpoint), whole_tower(arguments).state_dict())
         return build_tower(arguments, architecture.image_size, visual)
 
     return architecture, load

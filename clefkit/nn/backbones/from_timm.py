@@ -1,15 +1,19 @@
 """Backbones from timm."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from clefkit.api import Context, UsageError, Weights
 from clefkit.errors import did_you_mean
 from clefkit.nn.backbones.backbone import Architecture, Loader
+from clefkit.nn.backbones.state_dicts import find_state_dict
 from clefkit.nn.weights import fetching_description, refuse_missing
 
 
@@ -32,7 +36,7 @@ def describe(
 
     def load() -> nn.Module:
         if isinstance(weights, Path):
-            return _load_file(architecture, weights)
+            return _load_file(architecture, weights, context)
         return timm.create_model(name, pretrained=True, **arguments)
 
     return architecture, load
@@ -56,20 +60,63 @@ def _settings(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:
     return name, found.to_dict(), {}
 
 
-def _load_file(architecture: Architecture, path: Path) -> nn.Module:
+def _load_file(architecture: Architecture, path: Path, context: Context) -> nn.Module:
     if path.is_dir():
         path /= "model.safetensors"
-    torch.manual_seed(0)
-    initial = architecture.build().state_dict()
-    torch.manual_seed(0)
-    model = timm.create_model(
-        architecture.name,
-        pretrained=True,
-        pretrained_cfg_overlay={"file": str(path)},
-        **architecture.arguments,
-    )
-    # timm silently skips tensors that the file lacks, so those keep their seeded random values.
-    loaded = dict(model.named_parameters())
-    unchanged = [key for key, value in loaded.items() if torch.equal(value, initial[key])]
-    refuse_missing([key for key in unchanged if loaded[key].unique().numel() > 1])
+    try:  # timm knows its own checkpoints, and how many published ones name their tensors.
+        model, missing, unexpected = _create(architecture, file=str(path))
+    except Exception:
+        if path.suffix == ".npz":  # JAX's format, which only timm reads.
+            raise
+        found = find_state_dict(path, architecture.build().state_dict())
+        model, missing, unexpected = _create(architecture, state_dict=found)
+    if missing:
+        context.warn(
+            f"{path} lacks {len(missing)} of the tensors of {architecture.name}, such as "
+            f"{missing[0]}. They keep their starting values, which were never trained."
+        )
+    # A deeper model of the same family has every tensor of a shallower one.
+    stages = {name for name, _ in model.named_children()} - {"head"}
+    stages &= {name.partition(".")[0] for name, _ in model.named_parameters()}
+    if extra := [name for name in unexpected if name.partition(".")[0] in stages]:
+        context.warn(
+            f"{path} has {len(extra)} tensors that {architecture.name} does not use, such as "
+            f"{extra[0]}. Check that backbone names the architecture that was saved."
+        )
     return model
+
+
+def _create(architecture: Architecture, **source: Any) -> tuple[nn.Module, list[str], list[str]]:
+    """Return the model, the tensors that the source lacks, and those that it has too many."""
+    # With another number of classes than the model's 0, timm lets a head's tensors pass.
+    overlay = source | {"num_classes": 1}
+    with _watching_loads() as reports:
+        model = timm.create_model(
+            architecture.name,
+            pretrained=True,
+            pretrained_cfg_overlay=overlay,
+            **architecture.arguments,
+        )
+    missing, unexpected = reports[-1] if reports else ([], [])
+    weights = dict(model.named_parameters())
+    refuse_missing([key for key in missing if key in weights and weights[key].unique().numel() > 1])
+    # These norms come after the feature map, and so are never run.
+    missing = [key for key in missing if not key.startswith(("head.", "fc_norm."))]
+    return model, [key for key in missing if "num_batches_tracked" not in key], unexpected
+
+
+@contextmanager
+def _watching_loads() -> Iterator[list[Any]]:
+    """Collect what `load_state_dict` reports for new modules. timm would only log it."""
+    reports: list[Any] = []
+
+    def watch(parent: nn.Module, name: str, child: nn.Module) -> None:
+        hook = nn.Module.register_load_state_dict_post_hook
+        hooks.callback(hook(parent, lambda _, report: reports.append(report)).remove)
+
+    with ExitStack() as hooks:
+        hooks.enter_context(register_module_module_registration_hook(watch))
+        logger = logging.getLogger("timm")
+        hooks.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        yield reports

@@ -10,6 +10,7 @@ from transformers.image_processing_base import ImageProcessingMixin
 
 from clefkit.api import Context, UsageError, Weights
 from clefkit.nn.backbones.backbone import Architecture, Loader
+from clefkit.nn.backbones.state_dicts import find_state_dict
 from clefkit.nn.weights import fetching_description, from_pretrained, refuse_missing
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
@@ -21,7 +22,9 @@ def describe(
 ) -> tuple[Architecture, Loader]:
     if not isinstance(weights, Path) and Path(name).is_dir():
         raise UsageError(f"Give a local model as backbone=OWNER/NAME,weights={name}.")
-    source = str(weights) if isinstance(weights, Path) else name
+    # If `weights` is a single file, the config still comes from the hub.
+    file = weights if isinstance(weights, Path) and weights.is_file() else None
+    source = str(weights) if isinstance(weights, Path) and not file else name
     with fetching_description(source):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
@@ -36,12 +39,32 @@ def describe(
     )
 
     def load() -> nn.Module:
-        model, report = from_pretrained(AutoModel, source, config=config, dtype=torch.float32)
+        if file:
+            model, report = _load_file(architecture, file)
+        else:
+            model, report = from_pretrained(AutoModel, source, config=config, dtype=torch.float32)
         # The pooler is never used, and classification checkpoints have none.
         refuse_missing([key for key in report["missing_keys"] if "pooler" not in key])
         return cast(nn.Module, model)
 
     return architecture, load
+
+
+def _load_file(architecture: Architecture, path: Path) -> tuple[Any, dict[str, Any]]:
+    with torch.device("meta"):
+        empty: Any = architecture.build()
+    model, report = from_pretrained(
+        type(empty),
+        None,
+        config=empty.config,
+        state_dict=find_state_dict(path, empty.state_dict()),
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,  # Its own error points to a report that is hidden.
+    )
+    if report["mismatched_keys"]:
+        name, found, wanted = min(report["mismatched_keys"])
+        raise ValueError(f"{name} has the shape {list(found)}, and should have {list(wanted)}")
+    return model, report
 
 
 def _preprocessing(source: str, context: Context) -> dict[str, Any]:

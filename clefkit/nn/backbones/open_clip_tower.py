@@ -25,15 +25,20 @@ def import_open_clip() -> Any:
     return open_clip
 
 
+def whole_tower(arguments: Mapping[str, Any]) -> Any:
+    """Return open_clip's own image tower, with its pooling and random weights."""
+    vision = {**arguments["vision_cfg"], "timm_model_pretrained": False, "patch_dropout": 0.0}
+    model = import_open_clip().CLIP(**{**arguments, "vision_cfg": vision}, text_cfg=_TINY_TEXT)
+    return model.visual
+
+
 def build_tower(
     arguments: Mapping[str, Any], image_size: int, weights: Mapping[str, Tensor] | None = None
 ) -> nn.Module:
-    open_clip = import_open_clip()
-    vision = {**arguments["vision_cfg"], "timm_model_pretrained": False, "patch_dropout": 0.0}
-    tower = open_clip.CLIP(**{**arguments, "vision_cfg": vision}, text_cfg=_TINY_TEXT).visual
+    open_clip, tower = import_open_clip(), whole_tower(arguments)
     if weights is not None:
         refuse_missing(tower.load_state_dict(weights, strict=False).missing_keys)
-    if not vision.get("timm_model_name"):
+    if not arguments["vision_cfg"].get("timm_model_name"):
         is_vit = isinstance(tower, open_clip.transformer.VisionTransformer)
         return _Transformer(tower, image_size) if is_vit else _ResNet(tower)
     trunk: nn.Module = tower.trunk

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from clefkit.api import ClefkitError, Reporter
+from clefkit.nn.training.optimizer import pack_state, restore_state
+from clefkit.nn.training.schedule import epoch_score
 from clefkit.nn.training.trainer import Trainer
 from clefkit.store.files import check_format, replacing
 
@@ -39,7 +41,7 @@ class TrainingState:
     @property
     def best_epoch(self) -> int:
         """The first epoch with the best result on tune, or the last if none was evaluated."""
-        return int(max(self.history, key=_epoch_score)["epoch"]) if self.history else 0
+        return int(max(self.history, key=epoch_score)["epoch"]) if self.history else 0
 
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:
@@ -59,14 +61,14 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 
 def save_checkpoint(path: Path, trainer: Trainer, state: TrainingState) -> None:
-    weights = distinct_weights(trainer.model)
+    weights = distinct_weights(trainer.model) | trainer.average.set_aside
     tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
     for name, best in state.best_weights.items():
         if not torch.equal(best, weights[name]):
             tensors[f"best/{name}"] = best
-    for index, moments in trainer.optimizer.state_dict()["state"].items():
-        for name, value in moments.items():
-            tensors[f"optimizer/{index}/{name}"] = value.cpu().contiguous()
+    for name, average in trainer.average.tensors.items():
+        tensors[f"average/{name}"] = average.cpu().contiguous()
+    optimizer = pack_state(trainer.optimizer, tensors)
     if not _make_room(path, sum(tensor.nbytes for tensor in tensors.values()), trainer.context):
         return
     meta = {
@@ -75,6 +77,7 @@ def save_checkpoint(path: Path, trainer: Trainer, state: TrainingState) -> None:
         "steps": state.steps,
         "loss": state.loss,
         "micro_batch_limit": trainer.splitter.limit,
+        "optimizer": optimizer,
         "scaler": trainer.scaler.state_dict(),
     }
     with replacing(path) as temporary:
@@ -82,7 +85,7 @@ def save_checkpoint(path: Path, trainer: Trainer, state: TrainingState) -> None:
 
 
 def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
-    """Restore the model, optimiser and loss scale, if there is a checkpoint.
+    """Restore the model, its average, the optimiser and the loss scale, if there is a checkpoint.
 
     Every tensor is copied out of the memory-mapped file, as Windows cannot replace a mapped one.
     """
@@ -95,20 +98,13 @@ def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
         tensors = load_file(path)
         weights = _section(tensors, "model/")
         restore_weights(trainer.model, weights)
+        restore_state(trainer.optimizer, meta.get("optimizer"), tensors)
+        for name, average in _section(tensors, "average/").items():
+            trainer.average.tensors[name].copy_(average)
     except (SafetensorError, RuntimeError, KeyError, ValueError) as error:
         raise ClefkitError(
             f"The checkpoint {path} is damaged, or is of another model. Delete it to start again."
         ) from error
-    moments: dict[int, dict[str, Tensor]] = {}
-    for key, tensor in _section(tensors, "optimizer/").items():
-        index, name = key.split("/")
-        moments.setdefault(int(index), {})[name] = tensor
-    optimizer = trainer.optimizer
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
-    for parameter, restored in optimizer.state.items():
-        for name, tensor in restored.items():
-            # Fused AdamW ignores strides, so moments must have their parameter's memory layout.
-            restored[name] = torch.empty_like(parameter if tensor.dim() else tensor).copy_(tensor)
     if meta.get("scaler"):
         trainer.scaler.load_state_dict(meta["scaler"])
     best = weights | _section(tensors, "best/")
@@ -155,10 +151,6 @@ def _first_names(model: nn.Module) -> dict[str, str]:
 def _without_tied_repeats(model: nn.Module) -> dict[str, Tensor]:
     first = _first_names(model)
     return {name: tensor for name, tensor in model.state_dict().items() if first[name] == name}
-
-
-def _epoch_score(epoch: dict[str, float]) -> float:
-    return -epoch["tune_loss"] if "tune_loss" in epoch else epoch.get("tune_score", epoch["epoch"])
 
 
 def _copy(tensor: Tensor) -> Tensor:

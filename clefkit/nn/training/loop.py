@@ -1,4 +1,4 @@
-"""The training loop: epochs, the learning-rate schedule, early stopping and resuming."""
+"""The training loop: epochs, early stopping and resuming."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +22,7 @@ from clefkit.nn.training.checkpoint import (
     restore_weights,
     save_checkpoint,
 )
+from clefkit.nn.training.schedule import History, learning_rate
 from clefkit.nn.training.signals import DeferredSignals
 from clefkit.nn.training.trainer import Trainer
 from clefkit.store.step_context import StepContext
@@ -49,7 +50,8 @@ def train(
 
     The best epoch has the lowest loss on `tune`, or the highest score if `tune` is a function.
     With `judge_start`, the starting weights are evaluated too, as epoch 0. `after_epoch` gets the
-    results of all epochs so far. Any state that it changes must be in the model's buffers.
+    results of all epochs so far. Any state that it changes must be in the model's buffers. With
+    `ema`, the averaged weights are the ones that are evaluated and kept.
 
     `forward` runs under autocast, at the option `precision`. For `auto` to give bf16 on a CPU too,
     call `choose_precision("model", model, context)` first. A function `tune` is called outside
@@ -71,18 +73,20 @@ def train(
     def end_epoch(epoch: int, results: dict[str, float]) -> None:
         trainer.broadcast_buffers()
         if fixed_epochs is None:
-            with checkpoints.saving_if_interrupted():
+            with checkpoints.saving_if_interrupted(), trainer.average.applied():
                 results |= trainer.evaluate(tune, seed)
         with DeferredSignals() as signals:
             state.end_epoch({"epoch": epoch, **results})
             if state.best_epoch == epoch:
                 state.best_weights.clear()  # First, so that the host never holds two copies.
-                state.best_weights = distinct_weights(model)
+                with trainer.average.applied():
+                    state.best_weights = distinct_weights(model)
             if after_epoch and epoch:
                 after_epoch(state.history)
             if finished := _finished(state, options, fixed_epochs):
                 # Only the best weights are needed now, which leaves the disk to the fitted model.
-                trainer.warn_if_every_step_was_skipped()
+                steps = len(trainer.splitter.batches(list(range(train.size))))
+                trainer.warn_if_every_step_was_skipped(epoch * steps)
                 trainer.release()
                 restore_weights(model, state.best_weights)
             wanted = finished or signals.received or checkpoints.quick or checkpoints.overdue
@@ -99,7 +103,9 @@ def train(
             context.note(f"Resuming after epoch {state.epochs_done}.")
         elif judge_start and fixed_epochs is None:
             end_epoch(0, {})
-        epochs = _EpochRunner(trainer, train, seed, state, checkpoints)
+        # A final fit has no tune split, so it lowers the rate on the first fit's plateaus.
+        evaluated = context.rehearsal.get(f"history{suffix}", state.history)
+        epochs = _EpochRunner(trainer, train, seed, state, checkpoints, evaluated)
         while not _finished(state, options, fixed_epochs):
             end_epoch(state.epochs_done + 1, {"train_loss": epochs.train_epoch()})
     finally:
@@ -108,13 +114,6 @@ def train(
         restore_weights(model, state.best_weights)
     model.eval()
     context.record(**{f"history{suffix}": state.history, f"best_epoch{suffix}": state.best_epoch})
-
-
-def learning_rate(options: TrainingOptions, step: int, total_steps: int) -> float:
-    if step < options.warmup_steps:
-        return options.lr * (step + 1) / options.warmup_steps
-    progress = (step - options.warmup_steps) / max(1, total_steps - options.warmup_steps - 1)
-    return options.lr * (1 - (1 - options.lr_decay) * progress)
 
 
 def _finished(state: TrainingState, options: TrainingOptions, fixed_epochs: int | None) -> bool:
@@ -170,11 +169,13 @@ class _EpochRunner:
     seed: int
     state: TrainingState
     checkpoints: _Checkpoints
+    evaluated: History
 
     def train_epoch(self) -> float:
         """Train one epoch, or the rest of an interrupted one, and return its mean loss."""
         state, trainer, group = self.state, self.trainer, self.trainer.group
         epoch, options = state.epochs_done + 1, trainer.options
+        earlier = [results for results in self.evaluated if results["epoch"] < epoch]
         rng = np.random.default_rng([self.seed, epoch])
         batches = self._shuffled(rng)
         # Each step has its own seed, so a checkpoint need not store the RNG state.
@@ -188,9 +189,10 @@ class _EpochRunner:
             advance(self.data.size - sum(map(len, remaining)))
             for batch, micro_batches in zip(remaining, prefetched(load, remaining), strict=True):
                 step = (epoch - 1) * len(batches) + state.steps
-                lr = learning_rate(options, step, options.epochs * len(batches))
+                lr = learning_rate(options, step, options.epochs * len(batches), earlier)
                 seed = seeds[state.steps] + group.rank
                 loss += trainer.step(self.data, batch, micro_batches, lr, seed)
+                trainer.average.update(step)
                 state.steps += 1
                 advance(len(batch))
                 stop, due, shrunk = group.all_reduce_sum(

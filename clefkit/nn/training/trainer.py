@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import AdamW
 
-from clefkit.api import ClefkitError, Context, TrainingOptions, UsageError
+from clefkit.api import ClefkitError, Context, OptimizerOptions, TrainingOptions, UsageError
 from clefkit.distributed.group import current_group, including_collective_calls
 from clefkit.nn.device import best_device, device_name, is_out_of_memory
 from clefkit.nn.images import prefetched
 from clefkit.nn.precision import autocast, training_precision
 from clefkit.nn.training import parallel
+from clefkit.nn.training.averaging import WeightAverage
 from clefkit.nn.training.batches import Batches, BatchSplitter, Inputs
+from clefkit.nn.training.optimizer import make_optimizer
 
 MicroBatch = tuple[int, Inputs]
 """A micro-batch: the number of examples that it counts for, and its inputs."""
@@ -44,10 +45,12 @@ class Trainer:
         model.to(self.device)
         self._forward: Callable[..., Tensor] = torch.compile(model) if options.compile else model
         self._trainable = [param for param in model.parameters() if param.requires_grad]
-        self.optimizer = AdamW(
-            self._trainable, lr=options.lr, weight_decay=options.weight_decay, fused=True
-        )
+        self.optimizer = make_optimizer(model, options)
+        self._lr_ratios = [float(one["lr"]) / options.lr for one in self.optimizer.param_groups]
+        ema = options.ema if isinstance(options, OptimizerOptions) else 0
+        self.average = WeightAverage(model, ema)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype == torch.float16)
+        self._first_scale = self.scaler.get_scale()
         self._ddp: Any = None
         self._averages_after_backward = False
 
@@ -123,9 +126,8 @@ class Trainer:
         }[self._dtype]
         raise ClefkitError(f"Training diverged: {problem}. {remedy}")
 
-    def warn_if_every_step_was_skipped(self) -> None:
-        steps = [moments["step"] for moments in self.optimizer.state.values()]
-        if self.scaler.is_enabled() and steps and not any(steps):
+    def warn_if_every_step_was_skipped(self, steps: int) -> None:
+        if steps and self.scaler.get_scale() == self._first_scale * 0.5**steps:
             self.context.warn(
                 "The model has learned nothing: in fp16 the first steps are skipped until the "
                 "loss scale suits the gradients, and there were no more. Raise epochs, or set "
@@ -134,12 +136,13 @@ class Trainer:
 
     def broadcast_buffers(self) -> None:
         """Give every process the main one's buffers, as each has its own BatchNorm statistics."""
-        parallel.broadcast_from_main(self.model.buffers())
+        parallel.broadcast_from_main([*self.model.buffers(), *self.average.tensors.values()])
 
     def release(self) -> None:
         """Free the memory that only training needs, even if a traceback keeps this object."""
         self.optimizer.zero_grad()
         self.optimizer.state.clear()
+        self.average.tensors.clear()
         self._ddp, self._forward = None, self.model
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -205,8 +208,8 @@ class Trainer:
         if self.options.clip_norm:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self._trainable, self.options.clip_norm)
-        for param_group in self.optimizer.param_groups:
-            param_group["lr"] = lr
+        for param_group, ratio in zip(self.optimizer.param_groups, self._lr_ratios, strict=True):
+            param_group["lr"] = lr * ratio
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from clefkit.api import Affects, BackboneOptions, Captioner, Context, ImageFile, TrainingData
+from clefkit.api import Affects, Captioner, Context, EmbeddingOptions, ImageFile, TrainingData
 from clefkit_plugins.ensemblers.captions.mix import Mix, parse_mix
 from clefkit_plugins.ensemblers.captions.pool import Pool
 from clefkit_plugins.ensemblers.captions.utility import Utility, fetch_metrics, first_argmax
@@ -16,7 +16,7 @@ from clefkit_plugins.ensemblers.captions.utility import Utility, fetch_metrics, 
 _CAPTIONS = "captions.json"
 
 
-class Retrieval(BackboneOptions, Captioner):
+class Retrieval(EmbeddingOptions, Captioner):
     """Gives an image the caption of the nearest training image, by the cosine of their features."""
 
     name = "retrieval"

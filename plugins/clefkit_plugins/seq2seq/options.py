@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from clefkit.api import DraftOptions, TrainingOptions, Weights
+from clefkit.api import DraftOptions, OptimizerOptions, Weights
 from clefkit_plugins.generation.options import DecodingOptions
 
 
@@ -15,7 +15,7 @@ class Source(NamedTuple):
     hints: tuple[str, ...] = ()
 
 
-class Seq2SeqOptions(DecodingOptions, TrainingOptions, DraftOptions):
+class Seq2SeqOptions(DecodingOptions, OptimizerOptions, DraftOptions):
     model: str = "facebook/bart-base"
     """A transformers encoder-decoder for text, such as BART or T5."""
     weights: Weights = "required"

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
-from clefkit.api import Affects, BackboneOptions, Context, ImageFile, Tagger, TrainingData
+from clefkit.api import Affects, Context, EmbeddingOptions, ImageFile, Tagger, TrainingData
 
 _TARGETS = "targets.npz"
 
 
-class Knn(BackboneOptions, Tagger):
+class Knn(EmbeddingOptions, Tagger):
     """Scores a concept by its share of the votes of the nearest training images, by cosine."""
 
     name = "knn"

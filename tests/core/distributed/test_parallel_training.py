@@ -38,6 +38,7 @@ def results(tmp_path_factory, sample):
         return run(
             *("own_accelerator", *LIKE_ONE_PROCESS, "exchanges", "longest_do_not_fit"),
             *("later_out_of_memory", "resumed", "shared_tune", "frozen_weights", "freed"),
+            "averaged",
             *("self_critical", "out_of_memory_in_the_exchange"),
             SAMPLE=sample,
         )
@@ -88,6 +89,11 @@ def test_a_signal_to_one_process_saves_and_the_resumed_run_is_exact(results):
     for alone, resumed, notes in results["resumed"]:
         assert "Resuming epoch 3 after step 2." in notes
         assert_same(resumed, alone)
+
+
+def test_the_processes_keep_one_average_and_resume_it(results):
+    (expected, resumed), others = results["averaged"]
+    assert_same([resumed, *others], 3 * [expected])
 
 
 def test_a_tune_function_can_share_its_work_out(results):

@@ -153,3 +153,8 @@ def test_the_manuals_table_of_a_4b_and_an_8b_model_is_the_computed_one():
         }
         figures = [gibibytes(stage.bytes) for stage in stage_memory(plugins)]
         assert figures == [f"{row[column]} GiB" for row in rows]
+
+
+def test_weight_averaging_takes_one_more_copy_of_the_trained_weights():
+    plain, averaged = (computed("tagger", f"cnn:{TINY},ema={decay}") for decay in (0, 0.99))
+    assert averaged / plain == 20 / 16

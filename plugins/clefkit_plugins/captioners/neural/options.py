@@ -7,7 +7,15 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from clefkit.api import Affects, BackboneOptions, Captioner, FinishedRun, TrainingOptions, Weights
+from clefkit.api import (
+    Affects,
+    BackboneOptions,
+    Captioner,
+    FineTuningOptions,
+    FinishedRun,
+    OptimizerOptions,
+    Weights,
+)
 from clefkit_plugins.generation.options import DMMCS_WEIGHT, DecodingOptions
 
 
@@ -27,7 +35,7 @@ class EncoderConfig:
         return self.freeze and not self.rotate and self.short_side is None
 
 
-class CaptionerOptions(DecodingOptions, TrainingOptions, BackboneOptions, Captioner):
+class CaptionerOptions(DecodingOptions, OptimizerOptions, BackboneOptions, Captioner):
     """The options that do not depend on the kind of decoder."""
 
     design: ClassVar[tuple[str, ...]] = ("backbone", "image_size", "clean_text")
@@ -97,7 +105,7 @@ class GruOptions(CaptionerOptions):
         return EncoderConfig(pooling=self.pooling)
 
 
-class TransformerOptions(CaptionerOptions):
+class TransformerOptions(CaptionerOptions, FineTuningOptions):
     design = (*CaptionerOptions.design, "decoder", "pool_to", "short_side")
 
     decoder: str = "distilbert/distilgpt2"

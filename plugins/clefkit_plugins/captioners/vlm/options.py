@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from clefkit.api import Affects, BackboneOptions, Captioner, FinishedRun, TrainingOptions, Weights
+from clefkit.api import Affects, BackboneOptions, Captioner, FinishedRun, OptimizerOptions, Weights
 from clefkit_plugins.generation.options import DMMCS_WEIGHT, DecodingOptions
 
 
-class VlmOptions(DecodingOptions, TrainingOptions, Captioner):
+class VlmOptions(DecodingOptions, OptimizerOptions, Captioner):
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     """A model that transformers loads as AutoModelForImageTextToText."""
     weights: Weights = "required"

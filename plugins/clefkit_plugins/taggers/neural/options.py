@@ -1,13 +1,15 @@
 """The options of the trained taggers, which both the plugin classes and the networks read."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from clefkit.api import Affects, BackboneOptions, Tagger, TrainingOptions, Weights
+from clefkit.api import Affects, EmbeddingOptions, FineTuningOptions, Tagger, Weights
+
+_NEED_A_BACKBONE = ("freeze_layers", "learn_gem_power", "rotate", "crop", "tta")
 
 
-class CnnOptions(BackboneOptions, TrainingOptions, Tagger):
+class CnnOptions(EmbeddingOptions, FineTuningOptions, Tagger):
     freeze: bool = False
     """Train only the head. Features are then computed once, for all members on this backbone."""
     freeze_layers: int = Field(default=0, ge=0)
@@ -36,6 +38,23 @@ class CnnOptions(BackboneOptions, TrainingOptions, Tagger):
     """The early-stopping metric on the tune split. Micro F1 uses each epoch's best threshold."""
     tta: Annotated[tuple[Literal["zoom", "rotate", "mirror"], ...], Affects.PREDICTION] = ()
     """Test-time augmentation: also score these views and average. `mirror` swaps left and right."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _freeze_with_embeddings(cls, options: Any) -> Any:
+        stated = isinstance(options, dict) and options.get("embeddings")
+        return {"freeze": True} | options if stated and stated != "none" else options
+
+    @model_validator(mode="after")
+    def _check_backbone(self) -> Self:
+        fields = CnnOptions.model_fields
+        stated = [key for key in _NEED_A_BACKBONE if getattr(self, key) != fields[key].default]
+        if self.embeddings and (stated or not self.freeze):
+            what = stated[0] if stated else "freeze=false"
+            raise ValueError(f"{what} needs a backbone and pixels, which embeddings replace")
+        if self.freeze and self.backbone_lr:
+            raise ValueError("backbone_lr needs a backbone that is trained, not a frozen one")
+        return self
 
 
 class ModalityOptions(CnnOptions):

@@ -36,6 +36,8 @@ class Cnn(CnnOptions):
         return self.backbone_models()
 
     def loaded_models(self) -> list[list[LoadedModel]]:
+        if self.embeddings:
+            return []
         backbone = self.pretrained_backbone()
         return [[LoadedModel(backbone, trained=not self.freeze, frozen_layers=self.freeze_layers)]]
 
