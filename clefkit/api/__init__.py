@@ -26,6 +26,8 @@ from clefkit.api.systems import (
     ScoreEnsembler,
     Tagger,
 )
+from clefkit.api.tagging import TaggerOptions
+from clefkit.api.torch_tagger import TorchTagger
 from clefkit.api.training import (
     BackboneOptions,
     EmbeddingOptions,
@@ -73,7 +75,9 @@ __all__ = [
     "Scoring",
     "SubmissionFormat",
     "Tagger",
+    "TaggerOptions",
     "Task",
+    "TorchTagger",
     "TrainingData",
     "TrainingOptions",
     "UnavailableError",

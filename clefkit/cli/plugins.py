@@ -81,13 +81,17 @@ def new(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="A new or empty folder. Default: ./clefkit-NAME.")
     ] = None,
+    torch: Annotated[
+        bool,
+        Option("--torch", help="For a tagger or captioner: a torch module that clefkit trains."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write an installable package with a working plugin and its test."""
     from clefkit.scaffold.package import example_commands  # Only this command needs Jinja.
 
     with handling_errors(as_json):
-        folder = clefkit.new_plugin(name, kind, out=out)
+        folder = clefkit.new_plugin(name, kind, out=out, torch=torch)
     commands = [
         f"cd {shlex.quote(str(short_path(folder)))}",
         'pip install -e ".[test]"',

@@ -10,6 +10,10 @@ from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import augment, image_batches
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.rows import ImageRows, image_rows
+from clefkit.nn.tagging.init_model import InitModel
+from clefkit.nn.tagging.losses import concept_loss
+from clefkit.nn.tagging.stopping import tune_criterion
+from clefkit.nn.tagging.tta import tta_views
 from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
 from clefkit.nn.weights import (
@@ -25,11 +29,13 @@ __all__ = [
     "Batches",
     "FeatureMap",
     "ImageRows",
+    "InitModel",
     "Pooling",
     "augment",
     "autocast",
     "best_device",
     "choose_precision",
+    "concept_loss",
     "fetch_encoder",
     "fetching_description",
     "from_pretrained",
@@ -46,4 +52,6 @@ __all__ = [
     "quiet_transformers",
     "refuse_missing",
     "train",
+    "tta_views",
+    "tune_criterion",
 ]

@@ -24,6 +24,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _PREDICTION_BATCH = 32
+_LUMA = (0.299, 0.587, 0.114)  # The shares of red, green and blue in grey, as in Pillow.
 _DECODERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), thread_name_prefix="decode")
 
 
@@ -51,8 +52,25 @@ def prefetched(load: Callable[[T], R], requests: Iterable[T]) -> Iterator[R]:
             yield pending.result()
 
 
-def augment(pixels: Tensor, *, rotate: float, crop: float) -> Tensor:
-    """Randomly rotate images by up to `rotate` degrees, and crop to at least `crop` of the area."""
+def augment(
+    pixels: Tensor,
+    *,
+    rotate: float = 0,
+    crop: float = 1,
+    brightness: float = 0,
+    contrast: float = 0,
+) -> Tensor:
+    """Change each image at random. Pixels are from 0 to 255: images x 3 x height x width.
+
+    Brightness and contrast are multiplied by factors within that fraction of 1. Then the image is
+    rotated by up to `rotate` degrees, and cropped to at least `crop` of its area.
+    """
+    if brightness:
+        pixels = (pixels * _factors(brightness, pixels)).clamp(0, 255)
+    if contrast:
+        means = pixels.float().mean((2, 3))
+        grey = (means * means.new_tensor(_LUMA)).sum(1).view(-1, 1, 1, 1)
+        pixels = ((pixels - grey) * _factors(contrast, pixels) + grey).clamp(0, 255)
     if not rotate and crop == 1:
         return pixels
     rotation, area, *shifts = torch.rand(4, len(pixels))
@@ -64,6 +82,11 @@ def augment(pixels: Tensor, *, rotate: float, crop: float) -> Tensor:
     with torch.autocast(pixels.device.type, enabled=False):
         grid = functional.affine_grid(transform, list(pixels.shape), align_corners=False)
         return functional.grid_sample(pixels.float(), grid, align_corners=False)
+
+
+def _factors(change: float, pixels: Tensor) -> Tensor:
+    """Draw a factor for each image, on the CPU so that every device gets the same."""
+    return (1 + change * (2 * torch.rand(len(pixels), 1, 1, 1) - 1)).to(pixels.device)
 
 
 def _load_square(image: ImageFile, size: int) -> NDArray[np.uint8]:

@@ -22,10 +22,15 @@ _EXAMPLES = {
 _NAME = re.compile(r"[a-z0-9]+([-_][a-z0-9]+)*")
 
 
-def new_plugin(name: str, kind: str, *, out: PathLike | None = None) -> Path:
-    """Write a package with a working plugin into `out`, by default `./clefkit-NAME`."""
+def new_plugin(name: str, kind: str, *, out: PathLike | None = None, torch: bool = False) -> Path:
+    """Write a package with a working plugin into `out`, by default `./clefkit-NAME`.
+
+    With `torch`, a tagger or captioner is a torch module that clefkit trains.
+    """
     if kind not in _EXAMPLES:
         raise UsageError(f"No kind of plugin is called '{kind}'. {did_you_mean(kind, _EXAMPLES)}")
+    if torch and kind not in ("tagger", "captioner"):
+        raise UsageError(f"--torch is for a tagger or a captioner, not for the kind '{kind}'.")
     if not _NAME.fullmatch(name):
         raise UsageError(
             f"'{name}' cannot name a plugin. Use lower-case letters and digits, as in my-tagger."
@@ -51,7 +56,7 @@ def new_plugin(name: str, kind: str, *, out: PathLike | None = None) -> Path:
     files = {
         "pyproject.toml": "pyproject.toml",
         "README.md": "README.md",
-        f"{module}.py": f"{kind}.py",
+        f"{module}.py": f"torch-{kind}.py" if torch else f"{kind}.py",
         f"tests/test_{module}.py": "test.py",
     }
     templates = Environment(

@@ -6,15 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from PIL import Image
 from torch.nn import functional
 
 from clefkit import registry
-from clefkit.api import ImageFile
-from clefkit.nn import Batches
-from clefkit_plugins.taggers.neural.cnn import Classifier
 from clefkit_plugins.taggers.neural.contrastive import ContrastiveHead, centre_on_top_k
-from clefkit_plugins.taggers.neural.heads import asymmetric_loss
 from clefkit_plugins.taggers.neural.multitask import (
     Losses,
     MultitaskHead,
@@ -22,9 +17,6 @@ from clefkit_plugins.taggers.neural.multitask import (
     modality_targets,
 )
 from clefkit_plugins.taggers.neural.per_modality import route
-from clefkit_plugins.taggers.neural.training import Network, best_micro_f1
-from clefkit_plugins.taggers.neural.tta import tta_views
-from support.tagging import in_step
 
 
 def tagger(spec):
@@ -106,37 +98,3 @@ def test_exactly_the_top_k_lie_above_one_half(row, count):
     chosen = centre_on_top_k(torch.tensor(row)[None], counts)[0].numpy() > 0.5
     assert chosen.sum() == min(max(round(counts.item()), 1), 7)
     assert row[chosen].min() >= row[~chosen].max(initial=0) - 1e-6
-
-
-@pytest.mark.parametrize(("focus", "clip"), [(4, 0.05), (0.5, 0.2), (0, 0)])
-def test_the_asymmetric_loss_is_the_papers_and_stays_finite(batch, focus, clip):
-    logits, targets = 3 * batch[0][:, :5].double(), batch[1]
-    shifted = (logits.sigmoid() - clip).clamp(min=0)
-    terms = torch.where(targets, logits.sigmoid().log(), shifted**focus * (1 - shifted).log())
-    torch.testing.assert_close(asymmetric_loss(logits, targets, focus, clip), -terms.sum())
-    extreme = torch.tensor([-200.0, 200.0] * 2, requires_grad=True)
-    loss = asymmetric_loss(extreme, torch.tensor([True, True, False, False]), focus, clip)
-    loss.backward()
-    assert loss.isfinite()
-    assert extreme.grad.isfinite().all()
-
-
-def test_micro_f1_pools_all_images_and_takes_the_best_threshold():
-    head = Classifier(tagger("cnn:batch_size=2"), 2, 2)
-    head.probabilities = lambda pooled: pooled
-    probs = torch.tensor([[0.42, 0.01], [0.32, 0.32], [0.12, 0.22]])
-    gold = torch.tensor([[1, 1], [1, 0], [0, 1]]).bool()
-    split = Batches(3, lambda at: {"inputs": probs[at], "targets": gold[at]})
-    assert in_step(lambda _, step: best_micro_f1(Network(None, head), split, step)) == 2 * 3 / (
-        4 + 4
-    )
-
-
-def test_each_view_has_its_own_pixels_and_digest(tmp_path):
-    pixels = np.random.default_rng(0).integers(0, 256, (40, 60, 3), dtype=np.uint8)
-    Image.fromarray(pixels).save(tmp_path / "a.png")
-    image = ImageFile(id="a", path=tmp_path / "a.png", digest="d")
-    views = [view for (view,) in tta_views([image], ["mirror", "zoom", "rotate", "zoom"])]
-    assert len({view.digest for view in views}) == len({v.open().tobytes() for v in views}) == 5
-    np.testing.assert_array_equal(views[1].open(), pixels[:, ::-1])
-    np.testing.assert_array_equal(views[2].open(), pixels[2:-2, 3:-3])

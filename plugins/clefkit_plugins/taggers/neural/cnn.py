@@ -3,7 +3,7 @@
 Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 3.1.1 (CNN+FFNN).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from clefkit.api import Context, ImageFile, TrainingData
+from clefkit.api import Concepts, Context, ImageFile, TrainingData
+from clefkit.nn import InitModel, concept_loss
 from clefkit_plugins.taggers.neural import training
-from clefkit_plugins.taggers.neural.heads import Head, base_rates, concept_loss, feed_forward
+from clefkit_plugins.taggers.neural.heads import Head, base_rates, feed_forward
 from clefkit_plugins.taggers.neural.options import CnnOptions
 
 
@@ -32,16 +33,27 @@ class Classifier(Head):
     def probabilities(self, pooled: Tensor) -> Tensor:
         return self._logits(pooled).sigmoid()
 
+    def concept_rows(
+        self, weights: Mapping[str, Tensor], concepts: Concepts
+    ) -> Mapping[str, Sequence[str]]:
+        return dict.fromkeys(("output.weight", "output.bias"), concepts)
+
     def _logits(self, pooled: Tensor) -> Tensor:
         logits: Tensor = self.output(self.hidden(self.standardised(pooled)))
         return logits
 
 
-def fit(options: CnnOptions, data: TrainingData, folder: Path, context: Context) -> None:
+def fit(
+    options: CnnOptions,
+    data: TrainingData,
+    folder: Path,
+    context: Context,
+    start: InitModel | None = None,
+) -> None:
     def make_head(features: int) -> Classifier:
         return Classifier(options, features, len(data.concepts))
 
-    training.save_head(training.fit_head(options, make_head, data, folder, context), folder)
+    training.save_head(training.fit_head(options, make_head, data, folder, context, start), folder)
 
 
 def score(

@@ -4,7 +4,7 @@ Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 3.1.3.
 is cosine / temperature + bias. A regressor, trained afterwards, says how many concepts to assign.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clefkit.api import Context, Example, ImageFile, TrainingData, TrainingOptions
-from clefkit.nn import Batches, train
+from clefkit.api import Concepts, Context, Example, ImageFile, TrainingData, TrainingOptions
+from clefkit.nn import Batches, concept_loss, train
 from clefkit_plugins.taggers.neural import training
 from clefkit_plugins.taggers.neural.concept_vectors import concept_vectors
-from clefkit_plugins.taggers.neural.heads import Head, base_rates, concept_loss, feed_forward
+from clefkit_plugins.taggers.neural.heads import Head, base_rates, feed_forward
 from clefkit_plugins.taggers.neural.options import ContrastiveOptions
 
 _REGRESSOR_WIDTH = 64
@@ -44,6 +44,7 @@ class CountRegressor(nn.Module):
 
 class ContrastiveHead(Head):
     options: ContrastiveOptions
+    per_fit = ("counter.",)
 
     def __init__(self, options: ContrastiveOptions, features: int, vectors: Tensor) -> None:
         super().__init__(options, features)
@@ -84,6 +85,12 @@ class ContrastiveHead(Head):
             return probabilities
         counts = torch.stack([self.counter.counts(self.cosines(pooled)) for pooled in views])
         return centre_on_top_k(probabilities, counts.mean(0))
+
+    def concept_rows(
+        self, weights: Mapping[str, Tensor], concepts: Concepts
+    ) -> Mapping[str, Sequence[str]]:
+        names = ("vectors", "bias", "classifier.1.weight", "classifier.1.bias")
+        return dict.fromkeys(names, concepts)
 
     def _similarity_logits(self, pooled: Tensor) -> Tensor:
         return self.cosines(pooled).float() / self.options.temperature + self.bias

@@ -1,15 +1,15 @@
-"""The base class of the taggers' heads, and the layers and losses that they share."""
+"""The base class of the taggers' heads, and the layers that they share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional
 
+from clefkit.api import Concepts
 from clefkit.nn import Pooling
 from clefkit_plugins.taggers.neural.options import CnnOptions
 
@@ -19,6 +19,8 @@ class Head(nn.Module, ABC):
 
     centre: Tensor
     spread: Tensor
+    per_fit: tuple[str, ...] = ()
+    """How the names of the tensors start that belong to one fit, and that `init` leaves alone."""
 
     def __init__(self, options: CnnOptions, features: int) -> None:
         super().__init__()
@@ -38,6 +40,12 @@ class Head(nn.Module, ABC):
     @abstractmethod
     def probabilities(self, pooled: Tensor) -> Tensor:
         """Return probabilities of shape (images, concepts)."""
+
+    @abstractmethod
+    def concept_rows(
+        self, weights: Mapping[str, Tensor], concepts: Concepts
+    ) -> Mapping[str, Sequence[str]]:
+        """Map the tensors with a row for each concept to those CUIs, for such a head's weights."""
 
     def scores(self, views: Sequence[Tensor]) -> Tensor:
         """Return the tagger's scores, given one batch's pooled features under each TTA view."""
@@ -73,25 +81,3 @@ def feed_forward(options: CnnOptions, inputs: int, outputs: int) -> tuple[nn.Seq
 def base_rates(targets: NDArray[np.bool_]) -> Tensor:
     """Return each concept's frequency, smoothed away from 0 and 1 as a fold may lack a concept."""
     return torch.from_numpy((targets.sum(axis=0) + 0.5) / (len(targets) + 1))
-
-
-def concept_loss(options: CnnOptions, logits: Tensor, targets: Tensor) -> Tensor:
-    """Return the loss named by `options.loss`, summed over concepts and averaged over images."""
-    logits = logits.float()
-    if options.loss == "bce":
-        total = functional.binary_cross_entropy_with_logits(
-            logits, targets.float(), reduction="sum"
-        )
-    else:
-        total = asymmetric_loss(logits, targets, options.negative_focus, options.negative_clip)
-    return total / len(logits)
-
-
-def asymmetric_loss(logits: Tensor, targets: Tensor, focus: float, clip: float) -> Tensor:
-    """The summed loss of Ridnik et al., Asymmetric Loss for Multi-Label Classification, 2021."""
-    # With focus < 1, the gradient of the power would be infinite at 0.
-    shifted = (logits.sigmoid() - clip).clamp(min=1e-12)
-    # This is log(1 - shifted), in a form that stays finite for a confident mistake.
-    log_absent = torch.logaddexp(functional.logsigmoid(-logits), logits.new_tensor(clip).log())
-    negative = shifted.pow(focus) * log_absent.clamp(max=0)
-    return -torch.where(targets, functional.logsigmoid(logits), negative).sum()

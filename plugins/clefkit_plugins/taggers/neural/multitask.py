@@ -4,7 +4,7 @@ Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 3.1.2.
 loss is `MultitaskHead.loss`, and `adapt_weight` rebalances its two terms between epochs.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clefkit.api import Context, ImageFile, TrainingData
+from clefkit.api import Concepts, Context, ImageFile, TrainingData
+from clefkit.nn import concept_loss
 from clefkit_plugins.taggers.neural import training
-from clefkit_plugins.taggers.neural.heads import Head, base_rates, concept_loss, feed_forward
+from clefkit_plugins.taggers.neural.heads import Head, base_rates, feed_forward
 from clefkit_plugins.taggers.neural.options import MultitaskOptions
 
 _MIN_WEIGHT = 0.01
@@ -34,6 +35,7 @@ class MultitaskHead(Head):
     """The summed training losses, of shape (epochs, 2 heads)."""
     running_sums: Tensor
     """The same sums for the current epoch."""
+    per_fit = ("modality_columns", "other_columns", "weight", "loss_sums", "running_sums")
 
     def __init__(
         self, options: MultitaskOptions, features: int, concepts: int, columns: Sequence[int]
@@ -71,6 +73,16 @@ class MultitaskHead(Head):
         modalities = self.modality(inputs).softmax(1)[:, :-1]  # Without the class "none".
         joined = torch.cat([modalities, self.rest(inputs).sigmoid()], dim=1)
         return joined[:, torch.cat([self.modality_columns, self.other_columns]).argsort()]
+
+    def concept_rows(
+        self, weights: Mapping[str, Tensor], concepts: Concepts
+    ) -> Mapping[str, Sequence[str]]:
+        modalities, others = (
+            [concepts[column] for column in weights[name].tolist()]
+            for name in ("modality_columns", "other_columns")
+        )
+        layers = {"modality.1": [*modalities, "none"], "rest.1": others}
+        return {f"{name}.{part}": layers[name] for name in layers for part in ("weight", "bias")}
 
     def after_epoch(self, epoch: int) -> None:
         # The rule reads training losses, because a final fit has no tune split.

@@ -1,15 +1,15 @@
 """The options of the trained taggers, which both the plugin classes and the networks read."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from clefkit.api import Affects, EmbeddingOptions, FineTuningOptions, Tagger, Weights
+from clefkit.api import EmbeddingOptions, Tagger, TaggerOptions, Weights
 
-_NEED_A_BACKBONE = ("freeze_layers", "learn_gem_power", "rotate", "crop", "tta")
+_NEED_A_BACKBONE = ("freeze_layers", "learn_gem_power", "tta", "init")
 
 
-class CnnOptions(EmbeddingOptions, FineTuningOptions, Tagger):
+class CnnOptions(EmbeddingOptions, TaggerOptions, Tagger):
     freeze: bool = False
     """Train only the head. Features are then computed once, for all members on this backbone."""
     freeze_layers: int = Field(default=0, ge=0)
@@ -24,20 +24,12 @@ class CnnOptions(EmbeddingOptions, FineTuningOptions, Tagger):
     """The widths of the head's hidden layers, such as 1024,512; `none` for a linear head."""
     dropout: float = Field(default=0.5, ge=0, lt=1)
     """Dropout before each layer of the head."""
-    rotate: float = Field(default=0.0, ge=0, le=180)
-    """Augmentation: rotate training images by up to this many degrees."""
-    crop: float = Field(default=1.0, gt=0, le=1)
-    """Augmentation: crop training images at random, keeping at least this fraction of the area."""
-    loss: Literal["bce", "asymmetric"] = "bce"
-    """Binary cross-entropy, or the asymmetric loss, which down-weights easy negatives."""
-    negative_focus: float = Field(default=4.0, ge=0)
-    """Asymmetric loss: a negative is weighted by its predicted probability to this power."""
-    negative_clip: float = Field(default=0.05, ge=0, lt=1)
-    """Asymmetric loss: the margin that is first subtracted from a negative's probability."""
-    stop_on: Literal["loss", "micro-f1"] = "loss"
-    """The early-stopping metric on the tune split. Micro F1 uses each epoch's best threshold."""
-    tta: Annotated[tuple[Literal["zoom", "rotate", "mirror"], ...], Affects.PREDICTION] = ()
-    """Test-time augmentation: also score these views and average. `mirror` swaps left and right."""
+
+    @model_validator(mode="after")
+    def _check_init(self) -> Self:
+        if self.init is not None and self.encoder is not None:
+            raise ValueError("init brings its own backbone: leave out encoder")
+        return self
 
     @model_validator(mode="before")
     @classmethod
@@ -49,6 +41,7 @@ class CnnOptions(EmbeddingOptions, FineTuningOptions, Tagger):
     def _check_backbone(self) -> Self:
         fields = CnnOptions.model_fields
         stated = [key for key in _NEED_A_BACKBONE if getattr(self, key) != fields[key].default]
+        stated += self.augmentation
         if self.embeddings and (stated or not self.freeze):
             what = stated[0] if stated else "freeze=false"
             raise ValueError(f"{what} needs a backbone and pixels, which embeddings replace")

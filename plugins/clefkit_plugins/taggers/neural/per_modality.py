@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clefkit.api import Context, ImageFile, TrainingData
+from clefkit.nn import InitModel
 from clefkit_plugins.taggers.neural import cnn, training
 from clefkit_plugins.taggers.neural.options import ModalityOptions
+from clefkit_plugins.taggers.neural.warm_start import find_init
 
 _COLUMNS = "modalities.json"
 _MIN_IMAGES = 10
@@ -33,14 +35,15 @@ def fit(options: ModalityOptions, data: TrainingData, folder: Path, context: Con
         ],
     )
     context.note("  all modalities")
-    cnn.fit(options, data, folder, context)
+    start = find_init(options, context)
+    cnn.fit(options, data, folder, context, start)
     for column, subset in subsets.items():
         cui = data.concepts[column]
         label = data.names.get(cui, cui)
         if cui in trained:
             context.note(f"  {label}: {len(subset.train):,} images")
-            _specialist_folder(folder, column).mkdir()
-            cnn.fit(options, subset, _specialist_folder(folder, column), context)
+            (specialist := _specialist_folder(folder, column)).mkdir()
+            cnn.fit(options, subset, specialist, context, start and _specialist_in(start, cui))
         else:
             context.warn(
                 f"The modality {label} has too few images for a classifier of its own "
@@ -74,6 +77,14 @@ def route(modalities: NDArray[np.float32]) -> NDArray[np.intp]:
 def _images_with(cui: str, data: TrainingData) -> TrainingData:
     train, tune = ([one for one in part if cui in one.concepts] for part in (data.train, data.tune))
     return replace(data, train=train, tune=tune)
+
+
+def _specialist_in(start: InitModel, cui: str) -> InitModel:
+    """Return that model's specialist for a modality, or else its general `cnn`."""
+    if cui not in start.concepts:
+        return start
+    folder = _specialist_folder(start.folder, start.concepts.index(cui))
+    return replace(start, folder=folder) if folder.is_dir() else start
 
 
 def _specialist_folder(folder: Path, column: int) -> Path:

@@ -4,6 +4,7 @@ Each imports its network inside its methods, so that listing plugins loads no to
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,11 @@ class Cnn(CnnOptions):
     name = "cnn"
 
     def models(self) -> list[str]:
-        return self.backbone_models()
+        return self.backbone_models() if self.init is None else []
+
+    def pretrained_backbone(self) -> PretrainedModel:
+        backbone = super().pretrained_backbone()
+        return replace(backbone, weights=self.init or backbone.weights)
 
     def loaded_models(self) -> list[list[LoadedModel]]:
         if self.embeddings:
@@ -42,9 +47,9 @@ class Cnn(CnnOptions):
         return [[LoadedModel(backbone, trained=not self.freeze, frozen_layers=self.freeze_layers)]]
 
     def prepare(self, context: Context) -> None:
-        from clefkit_plugins.taggers.neural import training
+        from clefkit_plugins.taggers.neural import training, warm_start
 
-        training.prepare_backbone(self, context)
+        training.prepare_backbone(self, warm_start.find_init(self, context), context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
         from clefkit_plugins.taggers.neural import cnn

@@ -15,6 +15,7 @@ from clefkit.api import Context, Example, ImageFile, TrainingData, UsageError
 from clefkit.nn import (
     Backbone,
     Batches,
+    InitModel,
     augment,
     autocast,
     best_device,
@@ -23,19 +24,19 @@ from clefkit.nn import (
     frozen_features,
     keep_encoder,
     kept_encoder,
-    map_over_processes,
     pixel_loader,
     train,
+    tta_views,
+    tune_criterion,
 )
 from clefkit_plugins.taggers.neural.heads import Head, make_pooling
 from clefkit_plugins.taggers.neural.options import CnnOptions, ModalityOptions
-from clefkit_plugins.taggers.neural.tta import tta_views
+from clefkit_plugins.taggers.neural.warm_start import find_init, load_init
 
 H = TypeVar("H", bound=Head)
 
 _HEAD = "head.safetensors"
 _FEATURE_BATCH_SIZE = 1024
-_MICRO_F1_THRESHOLDS = [step / 20 for step in range(1, 20)]
 
 
 class Network(nn.Module):
@@ -61,19 +62,26 @@ class Network(nn.Module):
     def pooled(self, inputs: Tensor) -> Tensor:
         if self.backbone:
             if self.training:
-                inputs = augment(inputs, rotate=self.options.rotate, crop=self.options.crop)
+                inputs = augment(inputs, **self.options.augmentation)
             inputs = self.head.pooling(self.backbone(inputs))
         return inputs
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         return self.head.loss(self.pooled(inputs), targets)
 
+    def probabilities(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        with autocast(dtype):
+            pooled = self.pooled(inputs.to(self.head.centre.device))
+        return self.head.probabilities(pooled)
 
-def prepare_backbone(options: CnnOptions, context: Context) -> Path:
+
+def prepare_backbone(options: CnnOptions, start: InitModel | None, context: Context) -> Path:
     """Fetch the backbone, check `freeze_layers` against it, and return its folder."""
-    encoder = fetch_encoder(
-        options, context, to_train=not (options.freeze or options.freeze_layers)
-    )
+    to_train = not (options.freeze or options.freeze_layers)
+    if start:
+        encoder = kept_encoder(start.folder)
+    else:
+        encoder = fetch_encoder(options, context, to_train=to_train)
     if options.freeze_layers:
         _frozen_layers(options, Backbone.load(encoder))
     return encoder
@@ -99,9 +107,14 @@ def fit_head(
     data: TrainingData,
     folder: Path,
     context: Context,
+    start: InitModel | None = None,
 ) -> H:
-    """Train the head that `make_head(feature_width)` builds, and save the backbone in `folder`."""
-    encoder = prepare_backbone(options, context)
+    """Train the head that `make_head(feature_width)` builds, and save the backbone in `folder`.
+
+    `start` takes the place of the model that the option `init` names.
+    """
+    start = start or find_init(options, context)
+    encoder = prepare_backbone(options, start, context)
     torch.manual_seed(options.seed)
     if _features_are_fixed(options):
         features = frozen_features(encoder, make_pooling(options), data.train, context)
@@ -113,6 +126,8 @@ def fit_head(
         backbone = Backbone.load(encoder)
         head = make_head(make_pooling(options)(backbone.probe()).shape[1])
     head.init_output_bias(data.targets(data.train))
+    if start:
+        load_init(head, data.concepts, start, load_file(start.folder / _HEAD), context)
 
     def batches(examples: Sequence[Example]) -> Batches:
         targets = torch.from_numpy(data.targets(examples))
@@ -125,11 +140,11 @@ def fit_head(
         return Batches(len(examples), lambda at: {"inputs": pixels(at), "targets": targets[at]})
 
     network, tune = Network(backbone, head), batches(data.tune)
-    choose_precision("model", network, context)  # This lets `train` use bf16 on a CPU.
+    dtype = choose_precision("model", network, context)  # This lets `train` use bf16 on a CPU.
     train(
         network,
         train=batches(data.train),
-        tune=tune if options.stop_on == "loss" else partial(best_micro_f1, network, tune, context),
+        tune=tune_criterion(options, data.tune, tune, partial(network.probabilities, dtype=dtype)),
         options=options,
         seed=options.seed,
         context=context,
@@ -155,10 +170,9 @@ def load_head(make_head: Callable[[dict[str, Tensor]], H], folder: Path) -> H:
 def score_images(
     head: Head, images: Sequence[ImageFile], folder: Path, context: Context
 ) -> Iterator[NDArray[np.float32]]:
-    if "mirror" in head.options.tta:
-        context.warn("tta=mirror swaps left and right, which blurs the concepts that name a side.")
-    for views in pooled_batches(head, tta_views(images, head.options.tta), folder, context):
-        yield from head.scores(views).cpu().numpy()
+    views = tta_views(images, head.options.tta, context)
+    for pooled in pooled_batches(head, views, folder, context):
+        yield from head.scores(pooled).cpu().numpy()
 
 
 @torch.no_grad()
@@ -186,34 +200,9 @@ def pooled_batches(
         yield list(batches)
 
 
-def best_micro_f1(network: Network, split: Batches, context: Context) -> float:
-    """Return the micro-averaged F1 at its best threshold.
-
-    At a fixed threshold, the first epochs can all score 0, and early stopping would end there.
-    """
-    device, size = network.head.centre.device, network.options.batch_size
-    dtype = choose_precision("model", network, context)
-
-    def count(starts: Sequence[int]) -> list[Tensor]:
-        """For each batch and threshold: true positives, and predicted plus gold positives."""
-        counted = []
-        for start in starts:
-            batch = split.load(list(range(start, min(start + size, split.size))))
-            with autocast(dtype):
-                pooled = network.pooled(batch["inputs"].to(device))
-            scores, gold = network.head.probabilities(pooled).cpu(), batch["targets"]
-            chosen = scores > torch.tensor(_MICRO_F1_THRESHOLDS).view(-1, 1, 1)
-            hits, positives = (chosen & gold).sum((1, 2)), chosen.sum((1, 2)) + gold.sum()
-            counted.append(torch.stack([hits, positives], 1))
-        return counted
-
-    counts = torch.stack(map_over_processes(count, range(0, split.size, size))).sum(0)
-    return (2 * counts[:, 0] / counts[:, 1].clamp(min=1)).max().item()
-
-
 def _features_are_fixed(options: CnnOptions) -> bool:
     learns_power = options.pooling == "gem" and options.learn_gem_power
-    return options.freeze and not (options.rotate or options.crop < 1 or learns_power)
+    return options.freeze and not (options.augmentation or learns_power)
 
 
 def _frozen_layers(options: CnnOptions, backbone: Backbone) -> list[nn.Module]:
@@ -221,8 +210,9 @@ def _frozen_layers(options: CnnOptions, backbone: Backbone) -> list[nn.Module]:
         return list(backbone.modules())
     layers = [layer for layer in backbone.modules() if list(layer.parameters(recurse=False))]
     if options.freeze_layers > len(layers):
+        source = options.init or options.encoder or options.backbone
         raise UsageError(
-            f"freeze_layers={options.freeze_layers}, but {options.encoder or options.backbone} "
+            f"freeze_layers={options.freeze_layers}, but {source} "
             f"has {len(layers)} layers with weights. To freeze them all, use freeze=true."
         )
     return layers[: options.freeze_layers]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageOps
 
-from clefkit.api import ImageFile
+from clefkit.api import ImageFile, Reporter
 
 _MARGIN = 0.05
 _DEGREES = 7
@@ -38,8 +38,12 @@ class _View(ImageFile):
         return self.transform(super().open())
 
 
-def tta_views(images: Sequence[ImageFile], kinds: Sequence[str]) -> list[Sequence[ImageFile]]:
-    """Return the original images, then a transformed copy of them for each view."""
+def tta_views(
+    images: Sequence[ImageFile], kinds: Sequence[str], reporter: Reporter
+) -> list[Sequence[ImageFile]]:
+    """Return the original images, then a transformed copy of them for each view of `tta`."""
+    if "mirror" in kinds:
+        reporter.warn("tta=mirror swaps left and right, which blurs the concepts that name a side.")
     transforms = {name: transform for kind in kinds for name, transform in _VIEWS[kind].items()}
     views: list[Sequence[ImageFile]] = [images]
     for name, transform in transforms.items():

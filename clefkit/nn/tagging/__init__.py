@@ -1,0 +1,1 @@
+"""What the trained taggers share, and the training and prediction of a `TorchTagger`."""

@@ -1,0 +1,51 @@
+"""What a tagger's early stopping measures on the tune split."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clefkit.api import Example, TaggerOptions, f1_from_counts
+from clefkit.api.decisions.ranking import gold_sizes
+from clefkit.distributed.group import map_over_processes
+from clefkit.nn.training.batches import Batches
+
+# At one fixed threshold, the first epochs can all score 0, and early stopping would end there.
+_THRESHOLDS = [step / 20 for step in range(1, 20)]
+
+
+def tune_criterion(
+    options: TaggerOptions,
+    examples: Sequence[Example],
+    batches: Batches,
+    probabilities: Callable[[Tensor], Tensor],
+) -> Batches | Callable[[], float]:
+    """Return the argument `tune` of `train` for the option `stop_on`.
+
+    `batches` gives the `inputs` and the boolean `targets` of the tune split's `examples`.
+    `probabilities` gets inputs on the CPU, and returns images x concepts.
+    """
+    if options.stop_on == "loss":
+        return batches
+
+    def count(starts: Sequence[int]) -> list[Tensor]:
+        """Return each batch's true, predicted and gold positives: 3 x thresholds x images."""
+        counted = []
+        for start in starts:
+            batch = batches.load(list(range(start, min(start + options.batch_size, batches.size))))
+            scores, gold = probabilities(batch["inputs"]).cpu(), batch["targets"]
+            chosen = scores > torch.tensor(_THRESHOLDS).view(-1, 1, 1)
+            positives = (chosen & gold, chosen, gold.expand_as(chosen))
+            counted.append(torch.stack([one.sum(2) for one in positives]))
+        return counted
+
+    def best_f1() -> float:
+        starts = range(0, batches.size, options.batch_size)
+        hits, predicted, gold = torch.cat(map_over_processes(count, starts), dim=2)
+        if options.stop_on == "micro-f1":
+            return (2 * hits.sum(1) / (predicted + gold).sum(1).clamp(min=1)).max().item()
+        sizes = gold_sizes([example.concepts for example in examples])
+        return float(np.max(f1_from_counts(hits.numpy(), predicted.numpy(), sizes).mean(axis=1)))
+
+    return best_f1

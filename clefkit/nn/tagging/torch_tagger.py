@@ -1,0 +1,136 @@
+"""Trains, stores and runs the network of a `TorchTagger`."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from clefkit.api import (
+    ClefkitError,
+    Concepts,
+    Context,
+    Example,
+    ImageFile,
+    TorchTagger,
+    TrainingData,
+)
+from clefkit.nn.batching import map_in_batches
+from clefkit.nn.image_cache import pixel_loader
+from clefkit.nn.images import image_batches
+from clefkit.nn.precision import autocast, choose_precision
+from clefkit.nn.tagging.init_model import ConceptAxis, InitModel
+from clefkit.nn.tagging.network import TaggerModel, build_model, check_normalisation
+from clefkit.nn.tagging.stopping import tune_criterion
+from clefkit.nn.tagging.tta import tta_views
+from clefkit.nn.training.batches import Batches
+from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
+from clefkit.nn.training.loop import train
+from clefkit.store.files import check_format, write_json
+
+_FORMAT = 1
+_DESCRIPTION = "network.json"
+_WEIGHTS = "network.safetensors"
+
+
+def find_init(tagger: TorchTagger, context: Context) -> InitModel | None:
+    if tagger.init is None:
+        return None
+    return InitModel.find(tagger.init, tagger, lambda one: isinstance(one, TorchTagger), context)
+
+
+def fit(tagger: TorchTagger, data: TrainingData, folder: Path, context: Context) -> None:
+    start = find_init(tagger, context)
+    model = build_model(tagger, data.concepts, pretrained=start is None)
+    check_normalisation(tagger, model.network, context)
+    if start:
+        _load_init(tagger, model.network, data.concepts, start, context)
+    model.loss = tagger.make_loss(data)
+
+    def batches(examples: Sequence[Example]) -> Batches:
+        pixels = pixel_loader(examples, tagger.image_size, context)
+        targets = torch.from_numpy(data.targets(examples))
+        return Batches(len(examples), lambda at: {"inputs": pixels(at), "targets": targets[at]})
+
+    probabilities = partial(_probabilities, model, choose_precision("model", model, context))
+    train(
+        model,
+        train=batches(data.train),
+        tune=tune_criterion(tagger, data.tune, batches(data.tune), probabilities),
+        options=tagger,
+        seed=tagger.seed,
+        context=context,
+    )
+    write_json(folder / _DESCRIPTION, {"format": _FORMAT, "concepts": data.concepts})
+    save_file(distinct_weights(model.network), folder / _WEIGHTS)
+
+
+def score(
+    tagger: TorchTagger, images: Sequence[ImageFile], folder: Path, context: Context
+) -> Iterator[NDArray[np.float32]]:
+    model = context.load_once(str(folder), partial(_load, tagger, folder))
+    dtype = choose_precision("model", model, context)
+    views = tta_views(images, tagger.tta, context)
+    for pixels in zip(*(image_batches(view, tagger.image_size) for view in views), strict=True):
+        per_view = [_probabilities(model, dtype, one) for one in pixels]
+        yield from torch.stack(per_view).mean(0).numpy()
+
+
+@torch.no_grad()
+def _probabilities(model: TaggerModel, dtype: torch.dtype, pixels: Tensor) -> Tensor:
+    def work(rows: Sequence[int]) -> list[Tensor]:
+        with autocast(dtype):
+            logits = model.logits(pixels[rows[0] : rows[-1] + 1].to(model.mean.device))
+        return list(logits.sigmoid().cpu())
+
+    return torch.stack(list(map_in_batches(work, range(len(pixels)), len(pixels), grow=False)))
+
+
+def _load(tagger: TorchTagger, folder: Path) -> TaggerModel:
+    stored = json.loads((folder / _DESCRIPTION).read_bytes())
+    check_format(folder / _DESCRIPTION, stored["format"], _FORMAT)
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(tagger, tuple(stored["concepts"]), pretrained=False)
+    weights = load_file(folder / _WEIGHTS)
+    shapes = [
+        {(name, tensor.shape) for name, tensor in tensors.items()}
+        for tensors in (weights, distinct_weights(model.network))
+    ]
+    if differing := shapes[0] ^ shapes[1]:
+        raise ClefkitError(
+            f"The network of '{tagger.name}' is not the one that was trained: they differ in "
+            f"{min(differing)[0]}. make_network must give the same layers whether or not "
+            "`pretrained` is true. If you have edited it, build again with --refit."
+        )
+    restore_weights(model.network, weights)
+    return model
+
+
+def _load_init(
+    tagger: TorchTagger, network: nn.Module, concepts: Concepts, start: InitModel, context: Context
+) -> None:
+    stored = load_file(start.folder / _WEIGHTS)
+    axes: dict[str, ConceptAxis] = {}
+    if start.concepts != concepts:
+        # What belongs to the concepts is what changes in a network with one more.
+        tensors = network.state_dict()
+        wider = build_model(tagger, (*concepts, concepts[0]), pretrained=False).network.state_dict()
+        for name in tensors.keys() & wider.keys() & stored.keys():
+            sizes = list(zip(tensors[name].shape, wider[name].shape, strict=True))
+            grown = [axis for axis, (size, wider_size) in enumerate(sizes) if size != wider_size]
+            if [sizes[axis] for axis in grown] == [(len(concepts), len(concepts) + 1)]:
+                axes[name] = grown[0], concepts, start.concepts
+            elif grown:
+                del stored[name]
+        # Nor can a list with a module for each concept be matched.
+        lists = tuple(
+            re.split(rf"\b{len(concepts)}\b", name)[0] for name in wider.keys() - tensors.keys()
+        )
+        stored = {name: tensor for name, tensor in stored.items() if not name.startswith(lists)}
+    start.load_into(network, stored, axes, context)
