@@ -18,13 +18,17 @@ from typing import Any, NamedTuple
 import torch
 import transformers as hf
 
-from clefkit.api import Reporter
-from clefkit.nn import autocast, best_device, choose_precision, quiet_transformers
+from clefkit.api import DecodingOptions, Reporter
+from clefkit.nn import (
+    VocabularyInfo,
+    autocast,
+    beam_search,
+    best_device,
+    choose_precision,
+    quiet_transformers,
+)
 from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
-from clefkit_plugins.generation.beam_search import beam_search
-from clefkit_plugins.generation.hypotheses import VocabularyInfo
-from clefkit_plugins.generation.options import DecodingOptions
 from clefkit_plugins.text.overflow import guard_against_overflow
 from clefkit_plugins.text.stepper import Stepper
 

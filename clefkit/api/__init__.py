@@ -3,6 +3,7 @@
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule, f1_from_counts, f1_from_sets
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
+from clefkit.api.generation import DecodingOptions
 from clefkit.api.hooks import hookimpl
 from clefkit.api.metric import Evaluation, Metric
 from clefkit.api.plugin import Affects, Plugin
@@ -28,6 +29,7 @@ from clefkit.api.systems import (
 )
 from clefkit.api.tagging import TaggerOptions
 from clefkit.api.torch_tagger import TorchTagger
+from clefkit.api.torch_captioner import TorchCaptioner
 from clefkit.api.training import (
     BackboneOptions,
     EmbeddingOptions,
@@ -50,6 +52,7 @@ __all__ = [
     "Concepts",
     "Context",
     "DecisionRule",
+    "DecodingOptions",
     "DraftOptions",
     "Edition",
     "EmbeddingOptions",
@@ -78,6 +81,7 @@ __all__ = [
     "TaggerOptions",
     "Task",
     "TorchTagger",
+    "TorchCaptioner",
     "TrainingData",
     "TrainingOptions",
     "UnavailableError",

@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pydantic import Field, PositiveFloat
-
 from clefkit.api.context import Context
+from clefkit.api.image_input import ImageInputOptions
 from clefkit.api.records import Concepts, ImageFile, TrainingData
 from clefkit.api.systems import Tagger
 from clefkit.api.tagging import TaggerOptions
@@ -18,15 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
-class TorchTagger(TaggerOptions, Tagger):
+class TorchTagger(TaggerOptions, ImageInputOptions, Tagger):
     """Define `make_network`, and clefkit trains, stores and runs that network."""
-
-    image_size: int = Field(default=224, ge=1)
-    """Images are resized to a square of this many pixels a side."""
-    pixel_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    """Subtracted from red, green and blue, once they are scaled to 0 to 1. Default: ImageNet's."""
-    pixel_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
-    """The channels are then divided by this. Default: ImageNet's."""
 
     @abstractmethod
     def make_network(self, concepts: Concepts, pretrained: bool) -> "nn.Module":

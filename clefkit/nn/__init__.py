@@ -6,6 +6,11 @@ from clefkit.nn.backbones.encoders import fetch_encoder, keep_encoder, kept_enco
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.device import best_device
 from clefkit.nn.features import Pooling, frozen_features
+from clefkit.nn.generation.beam_search import Guide, beam_search
+from clefkit.nn.generation.hypotheses import Hypothesis, NonFiniteLogitsError
+from clefkit.nn.generation.sampling import sample, sample_seeds
+from clefkit.nn.generation.step import Step, VocabularyInfo, uncached_step
+from clefkit.nn.generation.word_vocabulary import WordVocabulary
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import augment, image_batches
 from clefkit.nn.precision import autocast, choose_precision
@@ -28,11 +33,18 @@ __all__ = [
     "Backbone",
     "Batches",
     "FeatureMap",
+    "Guide",
+    "Hypothesis",
     "ImageRows",
     "InitModel",
+    "NonFiniteLogitsError",
     "Pooling",
+    "Step",
+    "VocabularyInfo",
+    "WordVocabulary",
     "augment",
     "autocast",
+    "beam_search",
     "best_device",
     "choose_precision",
     "concept_loss",
@@ -51,7 +63,10 @@ __all__ = [
     "pretrained_or_none",
     "quiet_transformers",
     "refuse_missing",
+    "sample",
+    "sample_seeds",
     "train",
     "tta_views",
     "tune_criterion",
+    "uncached_step",
 ]

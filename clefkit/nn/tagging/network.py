@@ -1,58 +1,39 @@
-"""Builds a `TorchTagger`'s network, checks what it returns, and prepares its inputs."""
+"""A `TorchTagger`'s network, as the training loop calls it, and the checks of its logits."""
 
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from clefkit.api import (
-    ClefkitError,
-    Concepts,
-    Context,
-    TorchTagger,
-    UnavailableError,
-    brief_cause,
-)
+from clefkit.api import ClefkitError, Concepts, TorchTagger, brief_cause
 from clefkit.nn.device import best_device
 from clefkit.nn.images import augment
+from clefkit.nn.user_network import UserNetwork
 
 # The names of autograd's nodes.
 _SQUASHES = re.compile(r"(Sigmoid|Hardsigmoid|Softmax)Backward")
 _APPLIES_WEIGHTS = re.compile(r"(Mm|Addmm|Bmm|Linear|Convolution)Backward")
 
 
-class TaggerModel(nn.Module):
+class TaggerModel(UserNetwork):
     """The author's network between 8-bit pixels and the loss."""
 
     loss: Callable[[Tensor, Tensor], Tensor]
     """Set for training only."""
-    mean: Tensor
-    std: Tensor
 
-    def __init__(self, tagger: TorchTagger, network: nn.Module, concepts: Concepts) -> None:
-        super().__init__()
-        self.network = network
+    def __init__(self, tagger: TorchTagger, concepts: Concepts, *, pretrained: bool) -> None:
+        super().__init__(tagger, partial(tagger.make_network, concepts), pretrained)
         self._name, self._augmentation = tagger.name, tagger.augmentation
         self._columns = len(concepts)
-        for name, values in (("mean", tagger.pixel_mean), ("std", tagger.pixel_std)):
-            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
-
-    def train(self, mode: bool = True) -> Self:
-        # In training mode, a frozen BatchNorm would go on changing its statistics.
-        super().train(mode)
-        for layer in self.modules():
-            if isinstance(layer, _BatchNorm) and layer.affine and not layer.weight.requires_grad:
-                layer.eval()
-        return self
 
     def logits(self, pixels: Tensor) -> Tensor:
         if self.training:
             pixels = augment(pixels, **self._augmentation)
-        # The cache's pixels have channels last, on which a network's `view` would fail.
-        logits = self.network(((pixels - self.mean) / self.std).contiguous())
+        logits = self.network(self.normalised(pixels))
         expected = (len(pixels), self._columns)
         if not isinstance(logits, Tensor):
             raise ClefkitError(
@@ -80,10 +61,7 @@ class TaggerModel(nn.Module):
 
 def build_model(tagger: TorchTagger, concepts: Concepts, *, pretrained: bool) -> TaggerModel:
     """Return the model on the device, tried on two images. That also sizes any lazy layers."""
-    # With the same seed, prediction gets the same random tensors that no state dict holds.
-    torch.manual_seed(tagger.seed)
-    network = _make_network(tagger, concepts, pretrained)
-    model = TaggerModel(tagger, network, concepts).to(best_device()).eval()
+    model = TaggerModel(tagger, concepts, pretrained=pretrained).to(best_device()).eval()
     shape = (2, 3, tagger.image_size, tagger.image_size)
     pixels = torch.randint(256, shape, generator=torch.Generator().manual_seed(0))
     try:
@@ -105,43 +83,6 @@ def build_model(tagger: TorchTagger, concepts: Concepts, *, pretrained: bool) ->
             "and keep it out of torch.no_grad()."
         )
     return model
-
-
-def check_normalisation(tagger: TorchTagger, network: nn.Module, context: Context) -> None:
-    """Warn if the default normalisation is not that of a timm model in the network."""
-    used = {"pixel_mean": tagger.pixel_mean, "pixel_std": tagger.pixel_std}
-    if any(value != TorchTagger.model_fields[key].default for key, value in used.items()):
-        return
-    for module in network.modules():
-        config = getattr(module, "pretrained_cfg", None) or {}
-        wanted = {key: tuple(config.get(key.removeprefix("pixel_"), used[key])) for key in used}
-        if wanted != used:
-            options = " and ".join(f"{key}={value}" for key, value in wanted.items())
-            context.warn(
-                f"'{tagger.name}' normalises images as for ImageNet, but the pretrained weights "
-                f"of {config.get('architecture')} expect {options}. Set those options."
-            )
-
-
-def _make_network(tagger: TorchTagger, concepts: Concepts, pretrained: bool) -> nn.Module:
-    try:
-        network = tagger.make_network(concepts, pretrained)
-    except Exception as error:  # The hub, its HTTP client and the model libraries raise many types.
-        if not pretrained or isinstance(error, ClefkitError):
-            raise
-        failure = error
-    else:
-        if not isinstance(network, nn.Module):
-            raise ClefkitError(
-                f"make_network of '{tagger.name}' must return a torch.nn.Module, and returns "
-                f"{network!r}."
-            )
-        return network
-    tagger.make_network(concepts, False)  # A fault that is not the download's shows itself here.
-    raise UnavailableError(
-        f"make_network of '{tagger.name}' could not load its pretrained weights "
-        f"({brief_cause(failure)}). Check the network, or build once where they can be fetched."
-    ) from failure
 
 
 def _are_probabilities(outputs: Tensor) -> bool:

@@ -24,9 +24,10 @@ from clefkit.api import (
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import image_batches
+from clefkit.nn.user_network import read_description, read_weights
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.tagging.init_model import ConceptAxis, InitModel
-from clefkit.nn.tagging.network import TaggerModel, build_model, check_normalisation
+from clefkit.nn.tagging.network import TaggerModel, build_model
 from clefkit.nn.tagging.stopping import tune_criterion
 from clefkit.nn.tagging.tta import tta_views
 from clefkit.nn.training.batches import Batches
@@ -34,9 +35,6 @@ from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
 from clefkit.nn.training.loop import train
 from clefkit.store.files import check_format, write_json
 
-_FORMAT = 1
-_DESCRIPTION = "network.json"
-_WEIGHTS = "network.safetensors"
 
 
 def find_init(tagger: TorchTagger, context: Context) -> InitModel | None:
@@ -48,7 +46,7 @@ def find_init(tagger: TorchTagger, context: Context) -> InitModel | None:
 def fit(tagger: TorchTagger, data: TrainingData, folder: Path, context: Context) -> None:
     start = find_init(tagger, context)
     model = build_model(tagger, data.concepts, pretrained=start is None)
-    check_normalisation(tagger, model.network, context)
+    model.check_normalisation(context)
     if start:
         _load_init(tagger, model.network, data.concepts, start, context)
     model.loss = tagger.make_loss(data)
@@ -67,8 +65,7 @@ def fit(tagger: TorchTagger, data: TrainingData, folder: Path, context: Context)
         seed=tagger.seed,
         context=context,
     )
-    write_json(folder / _DESCRIPTION, {"format": _FORMAT, "concepts": data.concepts})
-    save_file(distinct_weights(model.network), folder / _WEIGHTS)
+    model.save(folder, concepts=data.concepts)
 
 
 def score(
@@ -93,29 +90,17 @@ def _probabilities(model: TaggerModel, dtype: torch.dtype, pixels: Tensor) -> Te
 
 
 def _load(tagger: TorchTagger, folder: Path) -> TaggerModel:
-    stored = json.loads((folder / _DESCRIPTION).read_bytes())
-    check_format(folder / _DESCRIPTION, stored["format"], _FORMAT)
+    concepts = tuple(read_description(folder)["concepts"])
     with torch.random.fork_rng(devices=[]):
-        model = build_model(tagger, tuple(stored["concepts"]), pretrained=False)
-    weights = load_file(folder / _WEIGHTS)
-    shapes = [
-        {(name, tensor.shape) for name, tensor in tensors.items()}
-        for tensors in (weights, distinct_weights(model.network))
-    ]
-    if differing := shapes[0] ^ shapes[1]:
-        raise ClefkitError(
-            f"The network of '{tagger.name}' is not the one that was trained: they differ in "
-            f"{min(differing)[0]}. make_network must give the same layers whether or not "
-            "`pretrained` is true. If you have edited it, build again with --refit."
-        )
-    restore_weights(model.network, weights)
+        model = build_model(tagger, concepts, pretrained=False)
+    model.load_weights(folder)
     return model
 
 
 def _load_init(
     tagger: TorchTagger, network: nn.Module, concepts: Concepts, start: InitModel, context: Context
 ) -> None:
-    stored = load_file(start.folder / _WEIGHTS)
+    stored = read_weights(start.folder)
     axes: dict[str, ConceptAxis] = {}
     if start.concepts != concepts:
         # What belongs to the concepts is what changes in a network with one more.

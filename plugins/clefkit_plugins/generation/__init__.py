@@ -1,1 +1,1 @@
-"""Decoding, for any model that generates text token by token."""
+"""Guided decoding (DMMCS), for the captioners. The search itself is in `clefkit.nn`."""

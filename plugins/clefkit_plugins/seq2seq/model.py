@@ -11,10 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clefkit.api import Context, Reporter, UsageError
-from clefkit.nn import autocast, choose_precision, map_in_batches
-from clefkit_plugins.generation.beam_search import beam_search
-from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
-from clefkit_plugins.generation.sampling import sample
+from clefkit.nn import (
+    Step,
+    VocabularyInfo,
+    autocast,
+    beam_search,
+    choose_precision,
+    map_in_batches,
+    sample,
+)
 from clefkit_plugins.seq2seq.options import Seq2SeqOptions, Source
 from clefkit_plugins.text.models import TextModel
 from clefkit_plugins.text.stepper import Stepper

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from clefkit.api import DraftOptions, OptimizerOptions, Weights
-from clefkit_plugins.generation.options import DecodingOptions
+from clefkit.api import DecodingOptions, DraftOptions, OptimizerOptions, Weights
 
 
 class Source(NamedTuple):

@@ -12,13 +12,13 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from clefkit.api import ClefkitError, Context, UsageError, Weights, brief_cause
 from clefkit.nn import (
+    VocabularyInfo,
     fetching_description,
     from_pretrained,
     pretrained_or_none,
     quiet_transformers,
     refuse_missing,
 )
-from clefkit_plugins.generation.hypotheses import VocabularyInfo
 from clefkit_plugins.text.overflow import guard_against_overflow
 from clefkit_plugins.text.tokenization import CaptionTokenizer
 

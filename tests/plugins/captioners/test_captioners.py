@@ -12,12 +12,11 @@ from PIL import Image
 
 import clefkit
 from clefkit import registry
-from clefkit.api import UsageError
+from clefkit.api import DecodingOptions, UsageError
 from clefkit.nn import Backbone, kept_encoder
+from clefkit.nn import sample as draw
 from clefkit_plugins.captioners.neural.losses import CaptionLoss
 from clefkit_plugins.captioners.neural.model import CaptionModel, padded
-from clefkit_plugins.generation.options import DecodingOptions
-from clefkit_plugins.generation.sampling import sample as draw
 from support import rows
 from support.captioning import FakeTaggerRun
 from support.neural_captioners import CaptionerHarness

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 import clefkit
 from clefkit import registry
-from clefkit.api import ClefkitError, UnavailableError, UsageError
+from clefkit.api import ClefkitError, DecodingOptions, UnavailableError, UsageError
 from clefkit.nn.training import loop
 from clefkit.pipeline.stored_run import StoredRun
 from clefkit_plugins.captioners.vlm import files
@@ -24,7 +24,6 @@ from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.plugin import Vlm
 from clefkit_plugins.captioners.vlm.prompt_format import IGNORED, PromptFormat
 from clefkit_plugins.captioners.vlm.prompts import build_prompts
-from clefkit_plugins.generation.options import DecodingOptions
 from support import build, rows
 from support.tiny_text_models import write_text_model
 from support.tiny_vlms import FAMILIES

@@ -8,7 +8,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from clefkit.api import Context
-from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
+from clefkit.nn import Step, VocabularyInfo
 
 
 class Decoder(nn.Module, ABC):

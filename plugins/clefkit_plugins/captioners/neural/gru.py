@@ -12,11 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clefkit.api import ClefkitError, Context
-from clefkit.nn import autocast
+from clefkit.nn import Step, VocabularyInfo, WordVocabulary, autocast
 from clefkit_plugins.captioners.neural.decoder import Decoder
 from clefkit_plugins.captioners.neural.options import GruOptions
-from clefkit_plugins.generation.hypotheses import Step, VocabularyInfo
-from clefkit_plugins.text.word_vocabulary import END, START, UNKNOWN, WordVocabulary
 
 _WORDS = "words.json"
 _WEIGHTS = "gru.safetensors"
@@ -49,7 +47,9 @@ class GruDecoder(Decoder):
                 f"No word occurs {options.min_count} times in the training captions. "
                 "Lower min_count."
             )
-        tokens = [token for text in captions for token in (*decoder.encode(text), END)]
+        tokens = [
+            token for text in captions for token in (*decoder.encode(text), WordVocabulary.end)
+        ]
         counts = torch.tensor(tokens).bincount(minlength=len(decoder.words)) + 1
         # This spares the first epochs the work of learning how common each word is.
         decoder.word_bias.data = (counts / counts.sum()).log()
@@ -70,12 +70,12 @@ class GruDecoder(Decoder):
         self._vocabulary = self._vocabulary.extended(captions, self._min_count)
         new = len(self._vocabulary) - len(self.words)
         embeddings, bias = self.words.data, self.word_bias.data
-        self.words = nn.Parameter(torch.cat([embeddings, embeddings[UNKNOWN].expand(new, -1)]))
+        unknown = embeddings[WordVocabulary.unknown]
+        self.words = nn.Parameter(torch.cat([embeddings, unknown.expand(new, -1)]))
         self.word_bias = nn.Parameter(torch.cat([bias, bias.min().expand(new)]))
 
     def vocabulary_info(self) -> VocabularyInfo:
-        texts = (self.decode([token]) for token in range(len(self._vocabulary)))
-        return VocabularyInfo.of(texts, start=START, end=END, banned=(START, UNKNOWN))
+        return self._vocabulary.info()
 
     def embeddings(self) -> Tensor:
         return self.words

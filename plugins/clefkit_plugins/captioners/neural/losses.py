@@ -7,10 +7,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
+from clefkit.api import DecodingOptions
+from clefkit.nn import beam_search, sample
 from clefkit_plugins.captioners.neural.model import CaptionModel, padded
-from clefkit_plugins.generation.beam_search import beam_search
-from clefkit_plugins.generation.options import DecodingOptions
-from clefkit_plugins.generation.sampling import sample
 
 Reward: TypeAlias = Callable[[Sequence[int], Sequence[str]], list[float | None]]
 """`reward(positions, captions)` scores a caption for each of these training images."""

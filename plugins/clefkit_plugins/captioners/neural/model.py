@@ -12,17 +12,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from clefkit.api import Context, ImageFile
-from clefkit.nn import autocast, choose_precision, kept_encoder, map_in_batches
+from clefkit.api import Context, DecodingOptions, ImageFile
+from clefkit.nn import (
+    Guide,
+    Hypothesis,
+    VocabularyInfo,
+    autocast,
+    beam_search,
+    choose_precision,
+    kept_encoder,
+    map_in_batches,
+    sample,
+    sample_seeds,
+)
 from clefkit_plugins.captioners.neural.decoder import Decoder
 from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, Loader
 from clefkit_plugins.captioners.neural.gru import GruDecoder
 from clefkit_plugins.captioners.neural.options import CaptionerOptions, GruOptions
-from clefkit_plugins.generation.beam_search import Guide, beam_search
 from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
-from clefkit_plugins.generation.hypotheses import Hypothesis, VocabularyInfo
-from clefkit_plugins.generation.options import DecodingOptions
-from clefkit_plugins.generation.sampling import sample, sample_seeds
 from clefkit_plugins.metrics.text import clean
 
 PADDING = -100

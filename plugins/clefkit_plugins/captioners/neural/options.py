@@ -11,12 +11,13 @@ from clefkit.api import (
     Affects,
     BackboneOptions,
     Captioner,
-    FineTuningOptions,
+    DecodingOptions,
     FinishedRun,
+    FineTuningOptions,
     OptimizerOptions,
     Weights,
 )
-from clefkit_plugins.generation.options import DMMCS_WEIGHT, DecodingOptions
+from clefkit_plugins.generation.options import DMMCS_WEIGHT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +67,7 @@ class CaptionerOptions(DecodingOptions, OptimizerOptions, BackboneOptions, Capti
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        self._check_candidates(self.candidates)
+        self.check_candidates(self.candidates)
         if self.concepts is None and self.concept_weight != DMMCS_WEIGHT:
             raise ValueError("concept_weight needs a tagger: name its run with concepts=@RUN")
         if self.concepts is not None and self.samples:

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from PIL import Image
 
-from clefkit.api import ClefkitError, brief_cause
+from clefkit.api import ClefkitError, DecodingOptions, brief_cause
+from clefkit.nn import NonFiniteLogitsError
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
 from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
 from clefkit_plugins.captioners.vlm.quantization import without_outlier_columns
-from clefkit_plugins.generation.hypotheses import NonFiniteLogitsError
-from clefkit_plugins.generation.options import DecodingOptions
 
 _BLANK_SIZE = (64, 64)
 

@@ -13,19 +13,25 @@ from PIL import Image
 from torch import Tensor
 from transformers import BatchFeature
 
-from clefkit.api import Context, ImageFile
-from clefkit.nn import choose_precision, map_in_batches, quiet_transformers
+from clefkit.api import Context, DecodingOptions, ImageFile
+from clefkit.nn import (
+    Guide,
+    Hypothesis,
+    NonFiniteLogitsError,
+    beam_search,
+    choose_precision,
+    map_in_batches,
+    quiet_transformers,
+    sample,
+    sample_seeds,
+)
 from clefkit_plugins.captioners.vlm import files
 from clefkit_plugins.captioners.vlm.adapters import apply_adapters
 from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
 from clefkit_plugins.captioners.vlm.prompts import build_prompts, open_images
 from clefkit_plugins.captioners.vlm.stepper import Stepper
-from clefkit_plugins.generation.beam_search import Guide, beam_search
 from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
-from clefkit_plugins.generation.hypotheses import Hypothesis
-from clefkit_plugins.generation.options import DecodingOptions
-from clefkit_plugins.generation.sampling import sample, sample_seeds
 from clefkit_plugins.text.tokenization import CaptionTokenizer
 
 _FIRST_BATCH = 8
@@ -108,9 +114,14 @@ class VlmGenerator:
             **state: Any,
         ) -> list[list[Hypothesis]]:
             step = Stepper(model, input_ids, state, self.format)
-            if options.samples:
-                return sample(step, seeds, self._vocabulary, options)
-            return beam_search(step, len(images), self._vocabulary, options, guide)
+            try:
+                if options.samples:
+                    return sample(step, seeds, self._vocabulary, options)
+                return beam_search(step, len(images), self._vocabulary, options, guide)
+            except NonFiniteLogitsError as error:
+                raise NonFiniteLogitsError(
+                    f"{error} Gemma overflows in fp16. To fit a model in fp32, add quantize=4bit."
+                ) from error
 
         with quiet_transformers():
             inputs = self.format.generation_inputs(images, prompts, options.max_tokens)

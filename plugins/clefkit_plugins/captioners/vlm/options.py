@@ -5,8 +5,16 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from clefkit.api import Affects, BackboneOptions, Captioner, FinishedRun, OptimizerOptions, Weights
-from clefkit_plugins.generation.options import DMMCS_WEIGHT, DecodingOptions
+from clefkit.api import (
+    Affects,
+    BackboneOptions,
+    Captioner,
+    DecodingOptions,
+    FinishedRun,
+    OptimizerOptions,
+    Weights,
+)
+from clefkit_plugins.generation.options import DMMCS_WEIGHT
 
 
 class VlmOptions(DecodingOptions, OptimizerOptions, Captioner):
@@ -58,7 +66,7 @@ class VlmOptions(DecodingOptions, OptimizerOptions, Captioner):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        self._check_candidates(self.candidates)
+        self.check_candidates(self.candidates)
         if self.guide is not None and self.samples:
             raise ValueError("guide steers the search, so it cannot go with top_k or top_p")
         if self.quantize != "none" and self.finetune == "whole":

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from clefkit.api import UsageError
-from clefkit_plugins.generation.hypotheses import VocabularyInfo
+from clefkit.nn import VocabularyInfo
 
 IGNORED = -100
 

@@ -4,7 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-START, END, UNKNOWN = range(3)
+from clefkit.nn.generation.step import VocabularyInfo
+
 _SPECIAL_TOKENS = ("<start>", "<end>", "<unknown>")
 
 # A punctuation token includes the spaces beside it, so `3.5` and `mass (arrow)` decode as written.
@@ -13,6 +14,13 @@ _WORD = re.compile(r"\w")
 
 
 class WordVocabulary:
+    """Words and punctuation marks, after three special tokens. An ID is an index into `tokens`.
+
+    Build one with `WordVocabulary().extended(captions, min_count)`. To store it, store `tokens`.
+    """
+
+    start, end, unknown = range(3)
+
     def __init__(self, tokens: Sequence[str] = _SPECIAL_TOKENS) -> None:
         self.tokens = list(tokens)
         self._ids = {token: token_id for token_id, token in enumerate(tokens)}
@@ -37,16 +45,24 @@ class WordVocabulary:
         return WordVocabulary(list(dict.fromkeys([*self.tokens, *frequent])))
 
     def encode(self, text: str) -> list[int]:
+        """Return a text's token IDs, with no start or end token."""
         return [
-            self._ids.get(token, self._uncased_ids.get(token.lower(), UNKNOWN))
+            self._ids.get(token, self._uncased_ids.get(token.lower(), self.unknown))
             for token in _split(text)
         ]
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Return readable text, with no special tokens."""
         text = ""
-        for token in (self.tokens[token_id] for token_id in ids if token_id > UNKNOWN):
+        for token in (self.tokens[token_id] for token_id in ids if token_id > self.unknown):
             text += f" {token}" if _WORD.match(text[-1:]) and _WORD.match(token) else token
         return " ".join(text.split())
+
+    def info(self) -> VocabularyInfo:
+        """Describe the vocabulary for `beam_search` and `sample`, which never write `unknown`."""
+        texts = (self.decode([token]) for token in range(len(self)))
+        banned = (self.start, self.unknown)
+        return VocabularyInfo.of(texts, start=self.start, end=self.end, banned=banned)
 
 
 def _split(text: str) -> list[str]:

@@ -1,42 +1,14 @@
-"""What beam search and sampling share: their view of a model, and the captions in progress."""
+"""What beam search and sampling share: the captions in progress, and their penalties."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from clefkit.api import ClefkitError
-from clefkit_plugins.generation.options import DecodingOptions
-
-Step: TypeAlias = Callable[[Tensor, Tensor], Tensor]
-"""`step(parents, tokens)` appends `tokens[i]` to row `parents[i]` of the previous call, and returns
-each new row's next-token logits. In the first call, `parents` indexes the batch's images."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class VocabularyInfo:
-    """The start and end tokens of a vocabulary, and two masks over its tokens."""
-
-    start: int
-    end: int
-    banned: Tensor
-    """Never generated: the unknown token, padding and the like."""
-    is_word: Tensor
-    """The token has a letter or a digit. A caption cannot end before it has such a token."""
-
-    @classmethod
-    def of(cls, texts: Iterable[str], *, start: int, end: int, banned: Sequence[int]) -> Self:
-        """Describe a vocabulary from the text of each of its tokens."""
-        is_word = torch.tensor([any(map(str.isalnum, text)) for text in texts])
-        mask = torch.zeros_like(is_word)
-        mask[list(banned)] = True
-        return cls(start=start, end=end, banned=mask, is_word=is_word)
-
-    def to(self, device: torch.device) -> Self:
-        return replace(self, banned=self.banned.to(device), is_word=self.is_word.to(device))
+from clefkit.api import ClefkitError, DecodingOptions
+from clefkit.nn.generation.step import Step, VocabularyInfo
 
 
 class NonFiniteLogitsError(ClefkitError):
@@ -44,9 +16,12 @@ class NonFiniteLogitsError(ClefkitError):
 
 
 class Hypothesis(NamedTuple):
+    """A finished caption."""
+
     score: float
+    """Its log-probability, after the penalties and any guidance."""
     tokens: list[int]
-    """Includes the end token, unless the caption was cut at `max_tokens`."""
+    """No start token. The last is the end token, unless the caption was cut at `max_tokens`."""
 
 
 def fetch_choices(log_probs: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,9 +31,9 @@ def fetch_choices(log_probs: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     # One logit of NaN or infinity makes its whole row NaN, and NaN is chosen before any number.
     if both[0].isnan().any():
         raise NonFiniteLogitsError(
-            "The model's logits are not finite. Some models overflow in fp16, Gemma among them: "
-            "use precision=bf16 if the device has it, or else precision=fp32, for vlm with "
-            "quantize=4bit if need be. In those, the weights are damaged or training diverged."
+            "The model's logits are not finite. Some models overflow in fp16: use precision=bf16 "
+            "if the device has it, or else precision=fp32. In those, the weights are damaged or "
+            "training diverged."
         )
     return both[0], both[1].long()
 
@@ -89,7 +64,13 @@ class Hypotheses:
         parents, tokens = rows[:, 0].contiguous(), rows[:, 1:]
         length = tokens.shape[1]
         last = tokens[:, -1] if length else tokens.new_full([len(tokens)], vocabulary.start)
-        scores = step(parents, last).float().log_softmax(dim=1)
+        logits = step(parents, last)
+        if logits.shape != (shape := (len(last), len(vocabulary.banned))):
+            raise ClefkitError(
+                f"The next-token logits must have the shape {shape}, which is rows x vocabulary "
+                f"size, and not {tuple(logits.shape)}."
+            )
+        scores = logits.float().log_softmax(dim=1)
         if options.repetition_penalty != 1:
             scores.scatter_(1, tokens, scores.gather(1, tokens) * options.repetition_penalty)
         end_scores = scores[:, vocabulary.end].clone()

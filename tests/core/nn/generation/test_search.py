@@ -11,12 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from clefkit.api import ClefkitError
-from clefkit_plugins.generation.beam_search import beam_search
-from clefkit_plugins.generation.hypotheses import Hypotheses, VocabularyInfo
-from clefkit_plugins.generation.options import DecodingOptions
-from clefkit_plugins.generation.sampling import sample
-from clefkit_plugins.text.word_vocabulary import UNKNOWN, WordVocabulary
+from clefkit.api import ClefkitError, DecodingOptions
+from clefkit.nn import VocabularyInfo, WordVocabulary, beam_search, sample, uncached_step
+from clefkit.nn.generation.hypotheses import Hypotheses
 
 START, END, A, B, STOP = range(5)
 VOCABULARY = VocabularyInfo.of(["", "", "a", "b", "."], start=START, end=END, banned=[START])
@@ -100,6 +97,23 @@ def test_a_narrow_search_gives_the_same_captions_alone_and_in_a_batch():
         beam_search(stepper([image]), 1, VOCABULARY, options)[0] for image in range(9)
     ]
     assert {len(captions) for captions in together} == {3}
+
+
+@pytest.mark.parametrize(("decode", "batch"), [(beam_search, 3), (sample, [[0, 1], [2], [3, 4]])])
+def test_a_function_of_the_whole_caption_gives_what_a_step_with_state_gives(decode, batch):
+    def next_logits(images, tokens):
+        assert (tokens[:, 0] == START).all()
+        rows = zip(images.tolist(), tokens[:, 1:].tolist(), strict=True)
+        return torch.tensor([random_logits(image, tuple(caption)) for image, caption in rows])
+
+    rest = (batch, VOCABULARY, DecodingOptions(beams=3, max_tokens=12))
+    assert decode(uncached_step(next_logits), *rest) == decode(stepper(range(3)), *rest)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 5), (2, 4), (1, 5)])
+def test_logits_of_another_shape_are_refused(shape):
+    with pytest.raises(ClefkitError, match=r"must have the shape \(2, 5\)"):
+        beam_search(lambda *_: torch.zeros(shape), 2, VOCABULARY, DecodingOptions())
 
 
 def test_a_guide_adds_its_term_once_and_steers_a_narrow_search():
@@ -199,4 +213,4 @@ def test_words_come_back_as_they_were_written(text):
 def test_a_rare_spelling_takes_the_common_one_and_a_rare_word_is_never_written():
     vocabulary = WordVocabulary().extended(["CT Axial axial", "CT ct Axial axial rare"], 2)
     tokens = vocabulary.encode("ct rare Axial axial")
-    assert (tokens[1], vocabulary.decode(tokens)) == (UNKNOWN, "CT Axial axial")
+    assert (tokens[1], vocabulary.decode(tokens)) == (vocabulary.unknown, "CT Axial axial")

@@ -6,14 +6,9 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from clefkit_plugins.generation.hypotheses import (
-    Hypotheses,
-    Hypothesis,
-    Step,
-    VocabularyInfo,
-    fetch_choices,
-)
-from clefkit_plugins.generation.options import DecodingOptions
+from clefkit.api import DecodingOptions
+from clefkit.nn.generation.hypotheses import Hypotheses, Hypothesis, fetch_choices
+from clefkit.nn.generation.step import Step, VocabularyInfo
 
 Guide: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 """`guide(images, captions)` returns a term to add to each partial caption's score, from its image's
@@ -31,7 +26,10 @@ def beam_search(
     options: DecodingOptions,
     guide: Guide | None = None,
 ) -> list[list[Hypothesis]]:
-    """Return up to `beams` captions for each image, best first. Each that ends narrows the beam."""
+    """Return up to `beams` captions for each image, best first. Each that ends narrows the beam.
+
+    `top_k`, `top_p` and `temperature` are for `sample`, and have no effect here.
+    """
     shortlist = min(max(options.beams, _GUIDED_SHORTLIST if guide else 1), len(vocabulary.banned))
     beams = Hypotheses([1] * batch_size, vocabulary, options)
     while len(beams.images):

@@ -6,22 +6,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from clefkit.api import ImageFile
-from clefkit_plugins.generation.hypotheses import (
-    Hypotheses,
-    Hypothesis,
-    Step,
-    VocabularyInfo,
-    fetch_choices,
-)
-from clefkit_plugins.generation.options import DecodingOptions
+from clefkit.api import DecodingOptions, ImageFile
+from clefkit.nn.generation.hypotheses import Hypotheses, Hypothesis, fetch_choices
+from clefkit.nn.generation.step import Step, VocabularyInfo
 
 
 @torch.no_grad()
 def sample(
     step: Step, seeds: Sequence[Sequence[int]], vocabulary: VocabularyInfo, options: DecodingOptions
 ) -> list[list[Hypothesis]]:
-    """Draw a caption for each seed in `seeds[image]`. Each image's likeliest comes first."""
+    """Draw a caption for each seed in `seeds[image]`. Each image's likeliest comes first.
+
+    Without `top_k` and `top_p`, it draws from the whole distribution. `beams` has no effect.
+    """
     samples = Hypotheses([len(own) for own in seeds], vocabulary, options)
     device = vocabulary.banned.device
     rngs = [torch.Generator(device).manual_seed(seed) for own in seeds for seed in own]
@@ -39,7 +36,7 @@ def sample(
 
 
 def sample_seeds(image: ImageFile, seed: int, count: int) -> list[int]:
-    """Seed by the pixels, so that a sample depends on no other image, nor on their order."""
+    """Return `count` seeds from the pixels, so that a sample depends on no other image."""
     rng = random.Random(f"{seed}:{image.digest}")
     return [rng.getrandbits(63) for _ in range(count)]
 

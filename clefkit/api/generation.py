@@ -1,0 +1,48 @@
+"""The decoding options. They affect only prediction, so changing one never refits its model."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from clefkit.api.plugin import Affects, Plugin
+
+
+class DecodingOptions(Plugin):
+    """The options of `clefkit.nn.beam_search` and `sample`. Inherit them beside a plugin kind."""
+
+    beams: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
+    """The beam width; 1 is greedy."""
+    length_penalty: Annotated[float, Affects.PREDICTION] = 1.0
+    """Rank captions by log-probability / length ** this; 0 favours short ones."""
+    top_k: Annotated[int | None, Affects.PREDICTION] = Field(default=None, ge=1)
+    """Sample from this many of the likeliest tokens, instead of searching."""
+    top_p: Annotated[float | None, Affects.PREDICTION] = Field(default=None, gt=0, le=1)
+    """Sample from the likeliest tokens that add up to this probability, instead of searching."""
+    temperature: Annotated[float, Affects.PREDICTION] = Field(default=1.0, gt=0)
+    """Below 1, sampling keeps closer to the likeliest tokens."""
+    repetition_penalty: Annotated[float, Affects.PREDICTION] = Field(default=1.0, ge=1)
+    """Multiply the log-probability of each token that is already in the caption by this."""
+    no_repeat_ngram: Annotated[int, Affects.PREDICTION] = Field(default=0, ge=0)
+    """Block repeated n-grams of this many tokens; 0 blocks none."""
+    min_tokens: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
+    """The fewest tokens in a caption."""
+    max_tokens: Annotated[int, Affects.PREDICTION] = Field(default=80, ge=1)
+    """The most tokens in a caption."""
+
+    @property
+    def samples(self) -> bool:
+        """Whether the options ask for sampling instead of a search."""
+        return self.top_k is not None or self.top_p is not None
+
+    @model_validator(mode="after")
+    def _check_decoding(self) -> Self:
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens must not be above max_tokens, which is {self.max_tokens}")
+        if self.temperature != 1 and not self.samples:
+            raise ValueError("temperature matters only in sampling: give top_k or top_p as well")
+        return self
+
+    def check_candidates(self, count: int) -> None:
+        """For a validator: raise `ValueError` unless an image can get `count` captions."""
+        if count > self.beams and not self.samples:
+            raise ValueError(f"candidates={count} needs as many beams, or top_k or top_p to sample")

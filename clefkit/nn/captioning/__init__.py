@@ -1,0 +1,1 @@
+"""What `TorchCaptioner` does with its module: checks, teacher forcing and decoding."""

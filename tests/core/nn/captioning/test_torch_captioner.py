@@ -1,0 +1,286 @@
+"""`TorchCaptioner`, on images that are told apart by colour."""
+
+import json
+import re
+import runpy
+import shutil
+from dataclasses import replace
+from importlib import import_module
+from itertools import count
+
+import pytest
+import torch
+from jinja2 import Environment, PackageLoader
+from safetensors.torch import load_file
+from torch.nn import functional
+
+import clefkit
+from clefkit.api import ClefkitError, TrainingData, UnavailableError
+from clefkit.nn.captioning import torch_captioner
+from clefkit.nn.images import load_pixels
+from clefkit.store.steps import StepCache
+from clefkit.testing import check_plugin
+from support import REPOSITORY, Recorder, build, rows, write
+from support.captioning import draw_examples, in_a_step
+from support.own_captioners import Own, Recurrent, Split, Stepping, Transformer
+
+CAPTIONS = {"red": "CT: 3.5 mass.", "green": "Chest X-ray", "blue": "Left lung (T2)"}
+
+
+class Harness:
+    def __init__(self, root):
+        self.root, self.keys = root, count()
+        self.images = draw_examples(root, CAPTIONS, [(20, 30)] * 18)
+        self.data = TrainingData(train=self.images[:12], tune=self.images[12:])
+
+    def fit(self, plugin, data=None, key=None, reporter=None):
+        return StepCache(self.root, reporter or Recorder()).run(
+            "fit",
+            {"key": key or next(self.keys)},
+            lambda folder, context: plugin.fit(data or self.data, folder, context),
+        )
+
+    def caption(self, plugin, folder, **depends):
+        return in_a_step(lambda step: list(plugin.caption(self.data.tune, folder, step)), **depends)
+
+
+@pytest.fixture(scope="module")
+def harness(tmp_path_factory):
+    return Harness(tmp_path_factory.mktemp("own-captioner"))
+
+
+@pytest.fixture(scope="module")
+def trained(harness):
+    return harness.fit(Own(epochs=40, patience=40, batch_size=6, lr_decay=0.5)).folder
+
+
+@pytest.fixture(scope="module")
+def untrained(harness):
+    """Its distributions are flat, so that greedy decoding, beams and samples differ."""
+    return harness.fit(Own(network="Recurrent", epochs=1, lr=1e-6)).folder
+
+
+def captioner_of(make, **options):
+    class Mine(Own):
+        def make_network(self, vocabulary, pretrained):
+            return make(len(vocabulary))
+
+    return Mine(**{"epochs": 1} | options)
+
+
+def altered(base, **methods):
+    return type("Altered", (base,), methods)
+
+
+def then(change):
+    return altered(Recurrent, forward=lambda *inputs: change(Recurrent.forward(*inputs)))
+
+
+@pytest.mark.parametrize("options", [{}, {"beams": 3}, {"top_k": 1}, {"network": "Transformer"}])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_it_learns_to_caption_by_colour(harness, trained, options, precision):
+    found = harness.caption(Own(**options), trained, precision=precision)
+    assert found == [[one.caption] for one in harness.data.tune]
+
+
+def test_one_beam_is_greedy(harness, untrained):
+    plugin = Own(network="Recurrent", beams=1)
+    model, expected = torch_captioner._load(plugin, untrained), []
+    for image in harness.data.tune:
+        pixels, tokens = load_pixels([image], 8), [0]
+        while len(tokens) <= plugin.max_tokens and tokens[-1] != 1:
+            logits = model.logits(pixels, torch.tensor([tokens]))[0, -1].detach()
+            has_word = any(map(str.isalnum, model.vocabulary.decode(tokens)))
+            logits[[0, 2] if has_word else [0, 1, 2]] = -torch.inf
+            tokens.append(int(logits.argmax()))
+        expected.append([model.vocabulary.decode(tokens)])
+    assert harness.caption(plugin, untrained) == expected
+
+
+@pytest.mark.parametrize("options", [{"beams": 4}, {"top_p": 0.9}])
+def test_candidates_differ_and_are_the_same_with_a_stepper(harness, untrained, options):
+    plain, stepping = (
+        harness.caption(Own(network=network, candidates=3, **options), untrained)
+        for network in ("Recurrent", "Stepping")
+    )
+    assert plain == stepping
+    assert {len(set(candidates)) for candidates in plain} == {3}
+
+
+def test_more_candidates_than_beams_are_refused():
+    with pytest.raises(ValueError, match="candidates=3 needs as many beams"):
+        Own(candidates=3)
+
+
+def test_with_encode_and_decode_each_image_is_encoded_once(harness, trained):
+    encoded = []
+
+    def spied(size):
+        network = Split(size)
+        network.backbone.register_forward_hook(lambda *call: encoded.append(len(call[-1])))
+        return network
+
+    harness.caption(captioner_of(spied, beams=3), trained)
+    assert encoded == [2, len(harness.data.tune)]  # The first call is the trial on loading.
+
+
+def test_training_gives_the_documented_inputs_and_leaves_out_empty_captions(harness):
+    seen, reporter = [], Recorder()
+
+    def forward(self, images, tokens):
+        seen.extend([(images, tokens)] * self.training)
+        return Recurrent.forward(self, images, tokens)
+
+    first, second, third = harness.images[:3]
+    train = [replace(first, caption="a a b c"), replace(second, caption="b")]
+    data = TrainingData(train=[*train, replace(third, caption="\u202f")], tune=train)
+    options = {"min_count": 2, "train_tokens": 4, "pixel_mean": (0.5,) * 3, "pixel_std": (2,) * 3}
+    harness.fit(captioner_of(altered(Recurrent, forward=forward), **options), data, None, reporter)
+    [(images, tokens)] = seen
+    assert tokens.tolist() == [[0, 4, 1, 1, 1], [0, 3, 3, 4, 2]]
+    torch.testing.assert_close(images, (load_pixels([second, first], 8) / 255 - 0.5) / 2)
+    assert "Leaving out the train images that have no caption: 1." in reporter.notes
+
+
+def test_the_loss_is_the_cross_entropy_per_token_whatever_the_batches(harness):
+    uniform = then(lambda logits: logits * 0)
+    step = harness.fit(captioner_of(uniform, batch_size=5))
+    size = len(json.loads((step.folder / "network.json").read_bytes())["vocabulary"])
+    [epoch] = step.facts["history"]
+    assert epoch["train_loss"] == pytest.approx(torch.tensor(size).log().item())
+
+
+def test_an_interrupted_fit_resumes_to_the_same_weights(harness):
+    steps, reporter, options = count(1), Recorder(), {"epochs": 3, "batch_size": 6}
+
+    def forward(self, images, tokens):
+        if self.training and next(steps) == 4:
+            raise KeyboardInterrupt
+        return Split.forward(self, images, tokens)
+
+    plugin = captioner_of(altered(Split, forward=forward), **options)
+    with pytest.raises(KeyboardInterrupt):
+        harness.fit(plugin, key="resumed")
+    fits = harness.fit(plugin, key="resumed", reporter=reporter), harness.fit(Own(**options))
+    assert "Resuming after epoch 1." in reporter.notes
+    resumed, whole = (load_file(step.folder / "network.safetensors") for step in fits)
+    torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
+    assert "head.weight" not in whole  # It is tied to the embeddings.
+
+
+def sequence_first(size):
+    network = Recurrent(size)
+    network.gru.batch_first = False
+    return network
+
+
+def unmasked_from_zero(size):
+    network = altered(Transformer, causal=False)(size)
+    torch.nn.init.zeros_(network.layer.self_attn.out_proj.weight)
+    return network
+
+
+def ignoring_parents(self, images):
+    step = Stepping.stepper(self, images)
+    return lambda parents, tokens: step(parents.sort().values, tokens)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda size: None, "must return a torch.nn.Module"),
+        (then(lambda logits: logits[:, -1]), r"here \(2, 9, 18\), and returns \(2, 18\)"),
+        (lambda size: Recurrent(size + 1), r"returns \(2, 9, 19\)"),
+        (then(lambda logits: (logits, None)), "returns a tuple"),
+        (then(lambda logits: logits.softmax(2)), "Remove its last softmax"),
+        (then(functional.dropout), "other logits each time"),
+        (sequence_first, "batch_first=True"),
+        (altered(Transformer, causal=False), "causal mask"),
+        (unmasked_from_zero, "causal mask"),
+        (then(lambda logits: logits * logits.shape[1]), "number of tokens"),
+        (altered(Split, encode=lambda self, images: -self.backbone(images)), "must equal"),
+        (altered(Split, encode=lambda self, images: {}), "from `encode` .* returns a dict"),
+        (altered(Stepping, stepper=ignoring_parents), "follow `parents`"),
+        (lambda size: Recurrent(size).requires_grad_(False), "no trainable weight"),
+    ],
+)
+def test_a_faulty_network_gets_a_message(harness, make, message):
+    with pytest.raises(ClefkitError, match=message):
+        harness.fit(captioner_of(make))
+
+
+@pytest.mark.parametrize(
+    ("make", "warning"),
+    [
+        (altered(Recurrent, forward=lambda n, x, t: Recurrent.forward(n, x * 0, t)), "same logits"),
+        (altered(Transformer, encode=Split.encode), "again for every token"),
+    ],
+)
+def test_a_doubtful_network_gets_a_warning(harness, make, warning):
+    [found] = harness.fit(captioner_of(make)).warnings
+    assert warning in found
+
+
+def test_too_few_positions_and_too_few_words_get_a_message(harness, trained):
+    with pytest.raises(ClefkitError, match=r"tokens of shape \(2, 13\).* train_tokens=12"):
+        harness.fit(Own(train_tokens=12))
+    with pytest.raises(ClefkitError, match="max_tokens=13"):
+        harness.caption(Own(max_tokens=13), trained)
+    with pytest.raises(ClefkitError, match="Lower min_count"):
+        harness.fit(Own(min_count=5))
+
+
+def test_only_training_asks_for_pretrained_weights(harness, trained):
+    class Offline(Own):
+        def make_network(self, vocabulary, pretrained):
+            if pretrained:
+                raise OSError("no route")
+            return Split(len(vocabulary))
+
+    assert harness.caption(Offline(), trained) == harness.caption(Own(), trained)
+    with pytest.raises(UnavailableError, match=r"pretrained weights .*no route"):
+        harness.fit(Offline())
+
+
+def test_another_network_or_a_newer_format_is_refused(harness, trained):
+    with pytest.raises(ClefkitError, match="not the one that was trained"):
+        harness.caption(Own(network="Recurrent"), trained)
+    newer = write(shutil.copytree(trained, "model") + "/network.json", '{"format": 2}').parent
+    with pytest.raises(ClefkitError, match="Upgrade clefkit"):
+        harness.caption(Own(), newer)
+
+
+def test_a_build_trains_once_for_every_way_of_decoding(sample, install, monkeypatch):
+    install("own", "support.own_captioners")
+    greedy = build(sample, captioners=["own:epochs=1"])
+    monkeypatch.setattr(torch_captioner, "fit", None)
+    spec = "own:epochs=1,top_p=1,candidates=2"
+    sampled = clefkit.build_run(clefkit.Recipe(data=sample, captioners=[spec]), name="sampled")
+    first, second = (rows(run.folder / "run.csv") for run in (greedy, sampled))
+    assert first.keys() == second.keys()
+    assert first != second
+
+
+def test_the_scaffold_keeps_the_contract(tmp_path, monkeypatch):
+    template = Environment(loader=PackageLoader("clefkit.scaffold")).get_template(
+        "torch-captioner.py.jinja"
+    )
+    write("clefkit_scaffolded.py", template.render(name="scaffolded", cls="Scaffolded"))
+    monkeypatch.syspath_prepend(tmp_path)
+    check_plugin(import_module("clefkit_scaffolded").Scaffolded(epochs=1, max_tokens=8))
+
+
+def test_the_tutorials_faster_ways_give_the_captions_of_its_forward(harness):
+    page = (REPOSITORY / "docs/own-captioner.md").read_text(encoding="utf-8")
+    mine = runpy.run_path(
+        str(write("mine.py", re.search(r"'EOF'\n(.*?)^EOF", page, re.M | re.S)[1]))
+    )
+    blocks = re.findall(r"^```python\n(def .*?)^```", page, re.M | re.S)
+    assert len(blocks) == 2
+    found = []
+    for block in ["", *blocks]:
+        exec(block, {}, methods := {})
+        network = altered(mine["Network"], **methods)
+        plugin = captioner_of(lambda size, network=network: network(size, 8), beams=2)
+        found.append(harness.caption(plugin, harness.fit(plugin).folder))
+    assert found[0] == found[1] == found[2]
