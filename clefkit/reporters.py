@@ -4,13 +4,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from clefkit.api import Reporter
+from clefkit.notebook import NotebookReporter, in_notebook
+
+
+def default_reporter() -> Reporter:
+    """The reporter of a Python call that was given none."""
+    return NotebookReporter() if in_notebook() else Reporter()
 
 
 class WarningLog(Reporter):
     """Passes each warning on once, and keeps it for the run's manifest or the report."""
 
     def __init__(self, reporter: Reporter | None) -> None:
-        self._reporter = reporter or Reporter()
+        self._reporter = reporter or default_reporter()
         self.warnings: list[str] = []
 
     def note(self, message: str) -> None:

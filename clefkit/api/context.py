@@ -43,6 +43,15 @@ class Context(Reporter, ABC):
     def record(self, **facts: Any) -> None:
         """Store JSON values with the step. Facts recorded in `fit` appear in the run's manifest."""
 
+    def log_metrics(
+        self, values: Mapping[str, float], *, step: int, unit: Literal["step", "epoch"] = "step"
+    ) -> None:
+        """In `fit`, add a point to each named curve, for `metrics.jsonl` and `--log-to`.
+
+        `unit` says what `step` counts. A name has one value at each step, the last one given.
+        `clefkit.nn.train` calls this itself. Only the main process's values are kept.
+        """
+
     def record_model(
         self,
         name: str,

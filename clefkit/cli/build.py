@@ -33,6 +33,7 @@ def build(
     runs: options.Runs = None,
     skip_bad_images: options.SkipBadImages = False,
     devices: options.Devices = 1,
+    log_to: options.LogTo = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the recipe and data, and show the plan.")
     ] = False,
@@ -64,7 +65,11 @@ def build(
             edition=edition,
             skip_bad_images=skip_bad_images,
         )
-        call = clefkit.preview_run if dry_run else partial(clefkit.build_run, devices=devices)
+        from clefkit.pipeline.tracking.trackers import checked_trackers  # Too slow for --help.
+
+        trackers = checked_trackers(log_to or ())  # Also in a dry run.
+        build_run = partial(clefkit.build_run, devices=devices, log_to=trackers)
+        call = clefkit.preview_run if dry_run else build_run
         result = call(
             planned,
             name=name,

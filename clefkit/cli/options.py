@@ -98,6 +98,10 @@ SkipBadImages = Annotated[
         help="Go on without missing or undecodable images. The baseline predicts for them.",
     ),
 ]
+LogTo = Annotated[
+    list[str] | None,
+    repeatable("--log-to", "TRACKER", "Log curves and scores to tensorboard, wandb or mlflow."),
+]
 Devices = Annotated[
     int, Option(metavar="N", min=1, help="Share the work among this many GPUs, or CPU processes.")
 ]

@@ -19,6 +19,7 @@ from rich.text import Text
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.escaping import for_terminal
+from clefkit.progress import Meter
 from clefkit.store.files import explaining_full_disk, is_full_disk
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _UNLIMITED_WIDTH = 10_000
 _SECONDS_BETWEEN_PROGRESS_LINES = 60
+_SECONDS_TO_MEASURE = 5  # The first items are slow, and would give a wrong time left.
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -99,6 +101,8 @@ class TerminalReporter(Reporter):
     def __init__(self) -> None:
         self._console = Console(stderr=True)
         self._bars: Progress | None = None
+        # One clock for all progress, as a long prediction is many parts of under a minute each.
+        self._last_line = time.monotonic()
 
     def note(self, message: str) -> None:
         self._console.print(plain(message), soft_wrap=True)
@@ -124,15 +128,15 @@ class TerminalReporter(Reporter):
                 self._bars = None
 
     def _progress_lines(self, description: str, total: int) -> Callable[[int], None]:
-        """A log or a notebook can show no bar, and would be silent for a whole epoch."""
-        done, said_at = 0, time.monotonic()
+        """A redirected log can show no bar, and would be silent for a whole epoch."""
+        meter = Meter(description, total)
 
         def advance(count: int) -> None:
-            nonlocal done, said_at
-            done += count
-            if time.monotonic() - said_at >= _SECONDS_BETWEEN_PROGRESS_LINES:
-                self.note(f"{description}: {done:,} of {total:,}")
-                said_at = time.monotonic()
+            meter.advance(count)
+            due = time.monotonic() - self._last_line >= _SECONDS_BETWEEN_PROGRESS_LINES
+            if due and meter.rate and (meter.seconds >= _SECONDS_TO_MEASURE or meter.done >= total):
+                self.note(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {meter}")
+                self._last_line = time.monotonic()
 
         return advance
 

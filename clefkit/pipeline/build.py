@@ -1,7 +1,7 @@
 """`clefkit run build`: fit, predict, score and publish a run."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +20,9 @@ from clefkit.pipeline.predictor import Labels
 from clefkit.pipeline.publish import BuildResults, publish
 from clefkit.pipeline.recipe.recipe import Recipe, without_instances
 from clefkit.pipeline.results import score_stages
-from clefkit.reporters import WarningLog
+from clefkit.pipeline.tracking.metrics_log import MetricsLog, logging_metrics
+from clefkit.pipeline.tracking.trackers import checked_trackers
+from clefkit.reporters import WarningLog, default_reporter
 from clefkit.store import runs as store
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.journal import Journal
@@ -53,22 +55,25 @@ def build_run(
     force: bool = False,
     refit: bool = False,
     devices: int = 1,
+    log_to: Sequence[str] = (),
     reporter: Reporter | None = None,
 ) -> Run:
     """Build a run, reusing every step that is already done.
 
     `overrides` are settings that win over all that the recipe states. `force` lets the run
     replace another of the same name. `refit` trains every stage again, and other runs keep their
-    models. With several `devices`, torchrun starts a process for each.
+    models. With several `devices`, torchrun starts a process for each. `log_to` names trackers
+    that get the curves and scores: `tensorboard`, `wandb` or `mlflow`.
     """
+    log_to, reporter = checked_trackers(log_to), reporter or default_reporter()
     request: dict[str, Any] = {"name": name, "overrides": dict(overrides or {}), "force": force}
     root = store.runs_folder(runs)
     if needs_launch(devices):
         with TemporaryDirectory(prefix="clefkit-") as sources:
             as_tables = without_instances(recipe, Path(sources))
             stated = as_tables.model_dump(mode="json", exclude_unset=True)
-            request |= {"recipe": stated, "runs": root, "refit": refit}
-            folder = launch(devices, _build_in_worker, request, reporter or Reporter())
+            request |= {"recipe": stated, "runs": root, "refit": refit, "log_to": log_to}
+            folder = launch(devices, _build_in_worker, request, reporter)
         return store.open_run(folder)
     cache_root, command = root / store.CACHE, repr([recipe, name, overrides])
     with join_group(reporter) as (group, log):
@@ -80,9 +85,10 @@ def build_run(
         ):
             cache = StepCache(cache_root, log, reuse=ReusePolicy(refit=refit_id), journal=journal)
             job = main_process_first(partial(prepare_job, recipe, cache, fetch=True, **request))
-            results = _fit_and_predict(job, log)
-            if journal:  # Only the main process has one.
-                publish(job, results, list(journal.used), log, force)
+            with logging_metrics(job, log_to) if group.is_main else nullcontext() as metrics:
+                results = _fit_and_predict(job, log, metrics)
+                if journal:  # Only the main process has one.
+                    publish(job, results, list(journal.used), log, force)
         # A network disk may still tell the other processes that the folder is missing.
         return group.from_main(partial(store.open_run, job.folder))
 
@@ -114,7 +120,7 @@ def preview_run(
     )
 
 
-def _fit_and_predict(job: Job, reporter: Reporter) -> BuildResults:
+def _fit_and_predict(job: Job, reporter: Reporter, metrics: MetricsLog | None) -> BuildResults:
     predictor, fit_data = job.predictor, job.fit_data
     sizes = ", ".join(f"{size:,} {split}" for split, size in job.sizes.items())
     reporter.note(f"Edition {predictor.edition.name}; images: {sizes}.")
@@ -127,6 +133,8 @@ def _fit_and_predict(job: Job, reporter: Reporter) -> BuildResults:
 
     valid = predict("valid", "validation")
     scores = score_stages(job, predict("tune", "tune"), valid)
+    if metrics:
+        metrics.add_scores(scores)
     if job.recipe.split.final:
         data = fit_data.training
         examples = [*data.train, *data.tune, *job.dataset.valid.examples()]
@@ -135,7 +143,11 @@ def _fit_and_predict(job: Job, reporter: Reporter) -> BuildResults:
     test = predict("test", "test")
     last = predictor.last
     return BuildResults(
-        predictor=predictor, scores=scores, valid=valid.get(last), test=test.get(last)
+        predictor=predictor,
+        scores=scores,
+        valid=valid.get(last),
+        test=test.get(last),
+        metrics=metrics.points if metrics else [],
     )
 
 

@@ -32,6 +32,7 @@ from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.external_members import RunMember, ScoresMember
 from clefkit.pipeline.stages.kinds import DecidingStage
 from clefkit.pipeline.stored_run import StoredRun, restore
+from clefkit.reporters import default_reporter
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.journal import Journal
@@ -77,11 +78,12 @@ def predict(
         scores=Path(scores).expanduser() if scores else None,
     )
     finished = run if isinstance(run, Run) else open_run(run, runs=runs)
-    with writable(finished, reporter or Reporter()) as usable:
+    reporter = reporter or default_reporter()
+    with writable(finished, reporter) as usable:
         if not needs_launch(devices):
             return _predict(usable, request, bool(scores), reporter)[0]
         arguments = {"run": usable.folder, **asdict(request)}
-        rows = launch(devices, predict, arguments, reporter or Reporter())
+        rows = launch(devices, predict, arguments, reporter)
     return {key: row if isinstance(row, str) else tuple(row) for key, row in rows.items()}
 
 
@@ -105,7 +107,8 @@ def predict_scores(
             arguments = asdict(replace(request, scores=file))
             predict(finished, **arguments, devices=devices, reporter=reporter)
             return read_scores(file)
-    with writable(finished, reporter or Reporter()) as usable:
+    reporter = reporter or default_reporter()
+    with writable(finished, reporter) as usable:
         scores = _predict(usable, request, True, reporter)[1]
     assert scores is not None
     return scores

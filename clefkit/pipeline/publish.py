@@ -23,6 +23,7 @@ from clefkit.store import runs as store
 from clefkit.store.files import write_bytes, write_json
 from clefkit.store.keys import digest, file_digest
 from clefkit.store.manifest import DataRecord, Manifest, RunScores
+from clefkit.store.metrics import METRICS, Point, as_lines
 
 _LIBRARIES = ("clefkit", "accelerate", "numpy", "pillow", "timm", "torch", "transformers")
 
@@ -34,6 +35,7 @@ class BuildResults:
     scores: RunScores
     valid: Labels | None
     test: Labels | None
+    metrics: list[Point]
 
 
 def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, force: bool) -> None:
@@ -53,6 +55,7 @@ def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, fo
         job.seen_images.write(folder)
         write_bytes(folder / store.RECIPE, _with_copied_sources(job, folder).to_toml().encode())
         write_json(folder / store.SCORES, built.scores.model_dump(mode="json"))
+        write_bytes(folder / METRICS, as_lines(built.metrics))
         manifest = _manifest(job, predictor, folder, steps, log.warnings)
         write_json(folder / store.MANIFEST, manifest.model_dump(mode="json"))
 

@@ -17,7 +17,7 @@ from clefkit.data.sample.cases import ID_PREFIX
 from clefkit.data.sample.folder import cached_sample
 from clefkit.data.tables.reader import Table, read_table
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.reporters import WarningLog
+from clefkit.reporters import WarningLog, default_reporter
 from clefkit.scoring.editions import EditionChoice, choose_edition, open_data, open_data_of
 from clefkit.scoring.overwriting import data_paths_of, is_run, refuse_overwrite
 from clefkit.scoring.selection import open_table
@@ -151,7 +151,7 @@ def open_prediction_file(
         restore_runs(path.parent.parent)  # A killed build may have moved the file's run aside.
     if not path.exists() or path.is_dir():
         path = _file_of_run(path, in_run, runs)
-    reporter = reporter or Reporter()
+    reporter = reporter or default_reporter()
     run = _run_beside(path, reporter)
     table = read_table(path, encoding=encoding, column=column)
     stated = edition or (_edition_of(run) if run else None)

@@ -1,6 +1,7 @@
 """The context that a plugin gets for one step, which records what the step depends on."""
 
 import gc
+import operator
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -12,8 +13,10 @@ from pydantic_core import to_jsonable_python
 
 from clefkit import registry
 from clefkit.api import Context, ImageFile, Metric, Reporter
+from clefkit.errors import ClefkitError, brief_cause
 from clefkit.store.code import Code, CodeReader
 from clefkit.store.keys import digest
+from clefkit.store.metrics import Point, StepMetrics, finite_or_none, logged_in
 from clefkit.store.reuse import Dependencies, ReusePolicy
 from clefkit.store.scratch import open_scratch
 from clefkit.store.splits import KnownSplits
@@ -50,6 +53,9 @@ class StepContext(Context):
         self._retry = retry
         self.facts: dict[str, Any] = {}
         self.warnings: dict[str, None] = {}
+        self.metrics = StepMetrics(
+            scratch.with_suffix(".metrics"), scratch.is_dir(), cache.reporter
+        )
         self.uses: dict[str, None] = {}
         self.stated_precision = depends.precision
         self.fitted_precision = depends.fitted.precision if depends.fitted else None
@@ -105,9 +111,12 @@ class StepContext(Context):
     def scratch(self) -> Path:
         models = {f"weights of {name}": weights for name, weights in self._models.items()}
         models |= {source: version for source, version in self._versions.items() if version}
-        return open_scratch(
+        folder = open_scratch(
             self._scratch, models, self._depends.code, bool(self._cache.reuse.refit), self
         )
+        if not any(folder.iterdir()):
+            self.metrics.start_afresh()
+        return folder
 
     @property
     def rehearsal(self) -> Mapping[str, Any]:
@@ -135,6 +144,18 @@ class StepContext(Context):
 
     def record(self, **facts: Any) -> None:
         self.facts.update(to_jsonable_python(facts, fallback=lambda array: array.tolist()))
+
+    def log_metrics(self, values: Mapping[str, float], *, step: int, unit: str = "step") -> None:
+        try:
+            at = operator.index(step)
+            numbers = {str(name): finite_or_none(float(one)) for name, one in values.items()}
+        except (TypeError, ValueError, RuntimeError) as error:  # The last is torch's.
+            raise ClefkitError(
+                f"log_metrics takes numbers, and a whole number as step ({brief_cause(error)})."
+            ) from error
+        self.metrics.add(
+            [Point(name=name, value=value, step=at, unit=unit) for name, value in numbers.items()]
+        )
 
     def record_model(self, name: str, weights: str, *, repository: str | None = None) -> None:
         self._models[name] = weights
@@ -171,6 +192,7 @@ class StepContext(Context):
         if code and not code.made(step):
             self.warn(code.warning)  # Stored, so that reusing the outer step repeats it.
         self.facts.update(step.facts)
+        self.metrics.add(logged_in(step, self._cache.reporter))
         self.warnings.update(dict.fromkeys(step.warnings))
         self.uses.update(dict.fromkeys([*step.uses, step.name]))
         self._reusable &= step.reusable

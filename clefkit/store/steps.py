@@ -16,6 +16,7 @@ from clefkit.errors import ClefkitError
 from clefkit.store.code import CodeReader, note_imports
 from clefkit.store.files import commit_folder, explaining_full_disk
 from clefkit.store.keys import digest, paths_in
+from clefkit.store.metrics import FitListener
 from clefkit.store.reuse import Dependencies, ReusePolicy, next_name
 from clefkit.store.scratch import remove_scratch
 from clefkit.store.splits import KnownSplits
@@ -53,6 +54,8 @@ class StepCache:
         self.splits = KnownSplits() if splits is None else splits
         self.reuse = reuse or ReusePolicy()
         self.code = CodeReader(reporter)
+        self.listener: FitListener | None = None
+        """Gets the metrics of the fits. Only a build's main process has one."""
         self._journal = journal
         self._chosen: dict[Path, str] = {}
         """The step that each key has resolved to, so that one command never uses two."""
@@ -157,9 +160,11 @@ class StepCache:
                 _require_same_images(depends.images, scratch)
                 context.note_changes(path for path in files if self._has_changed(path))
                 seconds = time.perf_counter() - started
+                context.metrics.store(partial)
                 seal_step(partial, context.outcome(seconds), context.dependencies())
                 commit_folder(partial, home)
                 remove_scratch(scratch)
+                context.metrics.close()
         group.barrier()
         return home.name
 

@@ -8,6 +8,7 @@ from clefkit.api import Reporter
 from clefkit.curation.fetch import zenodo
 from clefkit.data.discovery.archives import Archive
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
+from clefkit.reporters import default_reporter
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.runs import PathLike
 
@@ -34,7 +35,7 @@ def fetch_data(name: str, folder: PathLike, *, reporter: Reporter | None = None)
     target = Path(folder).expanduser().resolve()
     if target.exists() and not target.is_dir():
         raise UsageError(f"{target} is a file. Name a folder.")
-    reporter = reporter or Reporter()
+    reporter = reporter or default_reporter()
     with explaining_full_disk(target), zenodo.connect() as client:
         record = zenodo.read_record(client, _RECORDS[name], reporter)
         reporter.note(_licence_note(record))

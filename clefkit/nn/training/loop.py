@@ -70,6 +70,10 @@ def train(
     state = load_checkpoint(path, trainer)
     checkpoints = _Checkpoints(path, trainer, state)
 
+    def log(values: Mapping[str, float], step: int, unit: str) -> None:
+        if isinstance(context, StepContext):  # An older subclass may have its own `log_metrics`.
+            context.log_metrics({n + suffix: v for n, v in values.items()}, step=step, unit=unit)
+
     def end_epoch(epoch: int, results: dict[str, float]) -> None:
         trainer.broadcast_buffers()
         if fixed_epochs is None:
@@ -77,6 +81,7 @@ def train(
                 results |= trainer.evaluate(tune, seed)
         with DeferredSignals() as signals:
             state.end_epoch({"epoch": epoch, **results})
+            log(results, epoch, "epoch")
             if state.best_epoch == epoch:
                 state.best_weights.clear()  # First, so that the host never holds two copies.
                 with trainer.average.applied():
@@ -107,7 +112,7 @@ def train(
         evaluated = context.rehearsal.get(f"history{suffix}", state.history)
         epochs = _EpochRunner(trainer, train, seed, state, checkpoints, evaluated)
         while not _finished(state, options, fixed_epochs):
-            end_epoch(state.epochs_done + 1, {"train_loss": epochs.train_epoch()})
+            end_epoch(state.epochs_done + 1, {"train_loss": epochs.train_epoch(log)})
     finally:
         trainer.release()
     if state.best_weights:
@@ -171,7 +176,7 @@ class _EpochRunner:
     checkpoints: _Checkpoints
     evaluated: History
 
-    def train_epoch(self) -> float:
+    def train_epoch(self, log: Callable[[Mapping[str, float], int, str], None]) -> float:
         """Train one epoch, or the rest of an interrupted one, and return its mean loss."""
         state, trainer, group = self.state, self.trainer, self.trainer.group
         epoch, options = state.epochs_done + 1, trainer.options
@@ -191,7 +196,8 @@ class _EpochRunner:
                 step = (epoch - 1) * len(batches) + state.steps
                 lr = learning_rate(options, step, options.epochs * len(batches), earlier)
                 seed = seeds[state.steps] + group.rank
-                loss += trainer.step(self.data, batch, micro_batches, lr, seed)
+                batch_loss = trainer.step(self.data, batch, micro_batches, lr, seed)
+                loss += batch_loss
                 trainer.average.update(step)
                 state.steps += 1
                 advance(len(batch))
@@ -201,6 +207,9 @@ class _EpochRunner:
                 if shrunk:
                     trainer.splitter.agree()
                 is_last = state.steps == len(batches)
+                if is_last or state.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0:
+                    mean = group.all_reduce_sum([batch_loss.item()])[0] / len(batch)
+                    log({"batch_loss": mean, "lr": lr}, step + 1, "step")
                 if stop or due or is_last or state.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0:
                     state.loss = trainer.require_finite(group.all_reduce_sum([loss.item()])[0])
                 if stop or due:

@@ -192,8 +192,12 @@ class Stage(ABC, Generic[S]):
         return data.of_fold(*self.fold) if self.fold else data
 
     def _fit_or_reuse(self, data: FitData, inputs: Sequence[Output]) -> None:
+        listener = self.cache.listener
+        title = f"{self.label} (final)" if self._rehearsal else self.label
         with self.cache.open("fit", *self._fit_step(data, inputs)) as step:
             if step.context:
+                if listener:
+                    step.context.metrics.send_to(listener.fit_started(title))
                 what = "fitting on all labelled images" if self._rehearsal else "fitting"
                 step.context.note(f"{self.label}: {what}")
                 write_json(step.folder / "concepts.json", data.training.concepts)
@@ -202,6 +206,8 @@ class Stage(ABC, Generic[S]):
                 predictions = [one.predictions for one in inputs]
                 self._fit_plugin(data.training, predictions, step.folder / "model", step.context)
         self.fitted = step.result
+        if listener:
+            listener.fit_finished(title, self.fitted)
         if not step.context:
             self.cache.reporter.note(f"{self.label}: reusing the fitted model")
 

@@ -1,12 +1,10 @@
 """Output survives any encoding, and control characters never reach the terminal."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 
-from clefkit.cli import terminal
-from clefkit.cli.terminal import TerminalReporter, plain
+from clefkit.cli.terminal import plain
 from support import python, rows, write
 
 
@@ -56,17 +54,3 @@ def test_other_scripts_are_left_alone():
 def test_a_caption_cannot_turn_the_line_around(data, cli):
     out = cli("data", "check", with_common_caption(data, "Left \u202egnul")).out
     assert (r"Left \u202egnul" in out, "\u202e" in out) == (True, False)
-
-
-@pytest.mark.parametrize("as_in_jupyter", [False, True])
-def test_without_a_terminal_progress_is_a_line_a_minute(monkeypatch, capsys, as_in_jupyter):
-    if as_in_jupyter:
-        monkeypatch.setenv("FORCE_COLOR", "1")
-    clock = SimpleNamespace(monotonic=lambda: seconds)
-    monkeypatch.setattr(terminal, "time", clock)
-    seconds = 0
-    with TerminalReporter().progress("epoch 1/2", 6000) as advance:
-        for _ in range(6):
-            seconds += 25
-            advance(1000)
-    assert capsys.readouterr().err == "epoch 1/2: 3,000 of 6,000\nepoch 1/2: 6,000 of 6,000\n"

@@ -19,6 +19,7 @@ RUN_FILES = {
     "recipe.toml",
     "manifest.json",
     "images.json",
+    "metrics.jsonl",
     "run.csv",
     "scores.json",
     "submission.csv",
