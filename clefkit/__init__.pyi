@@ -23,6 +23,8 @@ from .pipeline.recipe.recipe import Recipe as Recipe
 from .pipeline.split import DataSplit as DataSplit
 from .pipeline.split import split_data as split_data
 from .pipeline.trusting import trust_run as trust_run
+from .pipeline.sweeps.build import build_sweep as build_sweep
+from .pipeline.sweeps.build import preview_sweep as preview_sweep
 from .registry import list_plugins as list_plugins
 from .scaffold.package import new_plugin as new_plugin
 from .scoring.measure import Scores as Scores
@@ -31,6 +33,7 @@ from .scoring.validation import Validation as Validation
 from .scoring.validation import validate as validate
 from .store.cleaning import Cleaning as Cleaning
 from .store.cleaning import clean_runs as clean_runs
+from .store.differences import differing_options as differing_options
 from .store.provenance import Provenance as Provenance
 from .store.provenance import describe_run as describe_run
 from .store.runs import Run as Run
@@ -38,3 +41,5 @@ from .store.runs import list_runs as list_runs
 from .store.runs import open_run as open_run
 from .store.submissions import Submission as Submission
 from .store.submissions import record_submission as record_submission
+from .store.sweeps import Sweep as Sweep
+from .store.sweeps import open_sweep as open_sweep

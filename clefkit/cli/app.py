@@ -16,8 +16,10 @@ from clefkit.cli import (
     plugins,
     predict,
     report,
+    run_list,
     runs,
     score,
+    sweep,
     trust,
     validate,
 )
@@ -44,8 +46,9 @@ app = _group(
 run_group = _group(
     "Build runs, predict with them and inspect them.",
     build=build.build,
+    sweep=sweep.sweep,
     predict=predict.predict,
-    list=runs.list_runs,
+    list=run_list.list_runs,
     show=runs.show,
     record=runs.record,
     trust=trust.trust,

@@ -1,13 +1,18 @@
 """`clefkit compare`."""
 
 from dataclasses import asdict
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option, echo
 
 import clefkit
-from clefkit.analysis.comparison.results import RESAMPLES, Comparison, table_notes, table_rows
-from clefkit.analysis.comparison.tables import HEADINGS
+from clefkit.analysis.comparison.results import (
+    RESAMPLES,
+    Comparison,
+    table_headings,
+    table_notes,
+    table_rows,
+)
 from clefkit.cli import options
 from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, print_table, say
 from clefkit.errors import UsageError
@@ -31,9 +36,10 @@ def compare(
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Compare runs or files with the first one.
+    """Compare runs, files or sweeps with the first one.
 
-    Gives each score's bootstrap interval, and a paired test of each difference.
+    Gives each score's bootstrap interval, and a paired test of each difference. Each point of a
+    sweep is shown as its mean and standard deviation over seeds.
     """
     reporter = TerminalReporter()
     with handling_errors(as_json):
@@ -57,16 +63,21 @@ def compare(
     for name, reason in result.unavailable.items():
         reporter.note(f"{name} is unavailable. {reason}")
     if as_json:
-        print_json(asdict(result))
+        print_json(_as_json(result))
     elif form == "table":
         _print(result)
     else:
         echo(result.render(form), nl=False)
 
 
+def _as_json(result: Comparison) -> dict[str, Any]:
+    unused = () if result.has_sweep else ("sd", "point")
+    return asdict(result, dict_factory=lambda pairs: {k: v for k, v in pairs if k not in unused})
+
+
 def _print(result: Comparison) -> None:
     for metric, rows in table_rows(result).items():
-        print_table([metric, *HEADINGS], (row.cells for row in rows))
+        print_table([metric, *table_headings(result)], (row.cells for row in rows))
         say()
     if tracks := result.systems[0].tracks:
         columns = [(name, track) for name in result.signatures for track in tracks]

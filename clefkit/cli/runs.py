@@ -1,8 +1,7 @@
-"""`clefkit run list`, `clefkit run show` and `clefkit run record`."""
+"""`clefkit run show` and `clefkit run record`."""
 
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -19,28 +18,9 @@ from clefkit.cli.terminal import (
 )
 from clefkit.scoring.style import STYLE_HEADINGS, style_cells
 from clefkit.spec import format_value, parse_assignments
+from clefkit.store.differences import data_name
 from clefkit.store.provenance import stages_of
 from clefkit.store.runs import SUBMISSION_TABLE
-
-
-def list_runs(runs: Runs = None, as_json: AsJson = False) -> None:
-    """List the finished runs, oldest first, with validation scores."""
-    with handling_errors(as_json):
-        found = clefkit.list_runs(runs=runs, reporter=TerminalReporter())
-    if as_json:
-        print_json({"runs": [_summary(run) for run in found]})
-    elif not found:
-        say("No runs yet. Try: clefkit run build --tagger effnet --ensemble union")
-    else:
-        metrics = list(dict.fromkeys(name for run in found for name in run.scores.scores))
-        print_table(
-            ["run", "built", "data", *metrics],
-            (
-                [run.name, _when(run), _data_name(run)]
-                + [run.scores.scores.get(name, "") for name in metrics]
-                for run in found
-            ),
-        )
 
 
 def show(run: RunName, runs: Runs = None, as_json: AsJson = False) -> None:
@@ -94,9 +74,9 @@ def record(
 def _print_provenance(provenance: "clefkit.Provenance") -> None:
     run, manifest = provenance.run, provenance.run.manifest
     sizes = ", ".join(f"{size:,} {split}" for split, size in manifest.data.sizes.items())
-    say(f"{run.name}: {manifest.task}, edition {manifest.edition}, built {_when(run)}", "bold")
+    say(f"{run.name}: {manifest.task}, edition {manifest.edition}, built {built_at(run)}", "bold")
     say(f"Recipe: {short_path(run.folder / 'recipe.toml')}")
-    say(f"Data: {_data_name(run) if manifest.data.sample else run.data_folder} ({sizes})")
+    say(f"Data: {data_name(run) if manifest.data.sample else run.data_folder} ({sizes})")
     if manifest.data.track:
         say(f"Track: {manifest.data.track}")
     for extra in manifest.data.extra:
@@ -193,10 +173,10 @@ def _why_no_submission(run: "clefkit.Run") -> str:
 
 def run_as_json(run: "clefkit.Run") -> dict[str, Any]:
     scores = run.scores.model_dump(mode="json", exclude={"format"})
-    return _summary(run) | scores | {"manifest": run.manifest.model_dump(mode="json")}
+    return run_summary(run) | scores | {"manifest": run.manifest.model_dump(mode="json")}
 
 
-def _summary(run: "clefkit.Run") -> dict[str, Any]:
+def run_summary(run: "clefkit.Run") -> dict[str, Any]:
     return {
         "name": run.name,
         "folder": run.folder,
@@ -222,13 +202,5 @@ def _assignments(values: dict[str, Any]) -> str:
     return " ".join(f"{key}={format_value(value)}" for key, value in values.items())
 
 
-def _when(run: "clefkit.Run") -> str:
+def built_at(run: "clefkit.Run") -> str:
     return f"{run.manifest.created.astimezone():%Y-%m-%d %H:%M}"
-
-
-def _data_name(run: "clefkit.Run") -> str:
-    data = run.manifest.data
-    name = "synthetic sample" if data.sample else run.data_folder.name
-    if data.track:
-        name += f" ({data.track})"
-    return " + ".join([name, *(Path(one.path).name for one in data.extra)])

@@ -29,6 +29,7 @@ from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_ext
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.plan import Plan, make_plan, task_of
 from clefkit.pipeline.recipe.recipe import Recipe
+from clefkit.pipeline.recipe.seeds import SEED_OFFSET, with_seed_offset
 from clefkit.pipeline.recipe.settings import Settings
 from clefkit.pipeline.replacing import manifest_in, refuse_if_used
 from clefkit.pipeline.stages.chain import Chain, make_stage
@@ -203,10 +204,12 @@ def resolve_plan(
         str(folder / CONFIG_FILE): Settings(read_config(folder).settings)
         for folder in filter(None, (data, Path.cwd()))
     }
+    overrides = dict(overrides)
+    seed_offset = overrides.pop(SEED_OFFSET, 0)
     plan = make_plan(recipe, configs, Settings(overrides), partial(StoredRun.named, cache=cache))
     for warning in plan.warnings:
         cache.reporter.warn(warning)
-    return plan
+    return with_seed_offset(plan, seed_offset)
 
 
 def _built_in_sample(cache: StepCache) -> Path:

@@ -32,6 +32,8 @@ SUBMISSION_TABLE = "submission.csv"
 SUBMISSION_ZIP = "submission.zip"
 VALID_GOLD = "gold.csv"
 VALID_MANUAL_GOLD = "gold_manual.csv"
+SWEEP = "sweep.json"
+NAME_PATTERN = r"\w[\w.+-]{0,99}"
 _STAGING = "staging"
 _OWN_FILES = {
     RECIPE,
@@ -63,6 +65,11 @@ class Run:
         return next((file for file in files if file.is_file()), None)
 
     @property
+    def tune_scores(self) -> dict[str, float]:
+        """The run's result on the tune split, by which to choose between runs."""
+        return self.scores.stages[-1].tune
+
+    @property
     def fitted_on(self) -> frozenset[str]:
         """The IDs of the images whose predictions come from models trained or tuned on them."""
         return SeenImages.read(self.folder).ids
@@ -84,6 +91,11 @@ def open_run(run: PathLike, *, runs: PathLike | None = None) -> Run:
         if (folder / MANIFEST).is_file():
             return _open(folder)
         _refuse_if_interrupted(folder)
+        if (folder / SWEEP).is_file():
+            raise ClefkitError(
+                f"'{run}' is a sweep, which `clefkit compare` shows. Here, name one of its runs: "
+                "`clefkit run list` has them."
+            )
     hint = did_you_mean(str(run), (folder.name for folder in run_folders(root)))
     raise ClefkitError(f"'{run}' is neither a run's folder nor a run in {root}. {hint}")
 
@@ -121,7 +133,7 @@ def restore_runs(root: Path) -> list[Path]:
 
 
 def check_name(name: str) -> None:
-    if not re.fullmatch(r"\w[\w.+-]{0,99}", name):
+    if not re.fullmatch(NAME_PATTERN, name):
         raise UsageError(
             f"'{name}' cannot name a run. Use up to 100 letters, digits, '_', '-', '+' and '.', "
             "starting with a letter or digit."

@@ -1,7 +1,8 @@
-"""Scores runs and files on the same images, and tests each against the first."""
+"""Scores runs, files and sweeps on the same images, and tests each against the first."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from clefkit.analysis.comparison.entries import (
     score_entries,
     warn_of_fitted_images,
 )
+from clefkit.analysis.comparison.groups import Group, expand_sweeps
 from clefkit.analysis.comparison.results import RESAMPLES, ComparedSystem, Comparison, Estimate
-from clefkit.analysis.comparison.significance import Resampling, Values, holm
+from clefkit.analysis.comparison.significance import Resampling, Values, holm, p_value_over_seeds
 from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import ClefkitError
@@ -24,6 +26,7 @@ from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Scores
 from clefkit.store.runs import PathLike
+from clefkit.store.sweeps import SeedMean
 
 
 def compare(
@@ -44,23 +47,33 @@ def compare(
 ) -> Comparison:
     """Score runs and files on the same images, and test each against the first.
 
-    `metrics` are SPECs, by default the edition's that need no model. `track` leaves out the rows
-    of the other track. The arguments that say where to find labels are those of `score`.
+    A sweep gives a system for each point of its grid, with the mean over its seeds. `metrics` are
+    SPECs, by default the edition's that need no model. `track` leaves out the rows of the other
+    track. The arguments that say where to find labels are those of `score`.
     """
     resampling = Resampling(resamples=resamples, seed=seed)
+    sources, groups = expand_sweeps(runs_or_files, runs, reporter or Reporter())
     entries = open_entries(
-        runs_or_files, edition, runs, reporter, track=track, encoding=encoding, column=column
+        sources, edition, runs, reporter, track=track, encoding=encoding, column=column
     )
     suite = choose_suite(entries, metrics)
     main_file = choose_main_file(entries, stated=bool(gold or data or track))
     scores = score_entries(entries, find_gold(main_file, gold, manual_gold, data), suite)
-    return compare_scores(entries, scores, resampling)
+    return compare_scores(entries, scores, resampling, groups)
 
 
 def compare_scores(
-    entries: Sequence[Entry], scores: Sequence[Scores], resampling: Resampling
+    entries: Sequence[Entry],
+    scores: Sequence[Scores],
+    resampling: Resampling,
+    groups: Sequence[Group] = (),
 ) -> Comparison:
-    """Scores without per-image values get no intervals and no tests."""
+    """Scores without per-image values get no intervals and no tests.
+
+    With no `groups`, each entry is a system.
+    """
+    groups = groups or [Group([at]) for at in range(len(entries))]
+    by_system = [[scores[at] for at in group.entries] for group in groups]
     unavailable = {name: why for one in scores for name, why in one.unavailable.items()}
     signatures = [
         {name: signature for name, signature in one.signatures.items() if name not in unavailable}
@@ -75,7 +88,7 @@ def compare_scores(
     by_metric = {}
     with entries[0].file.reporter.progress("Resampling", len(signatures[0])) as advance:
         for metric in signatures[0]:
-            by_metric[metric] = _estimates(metric, scores, resampling)
+            by_metric[metric] = _estimates(metric, by_system, resampling)
             advance(1)
     return Comparison(
         task=scores[0].task,
@@ -83,13 +96,14 @@ def compare_scores(
         images=scores[0].images,
         systems=[
             ComparedSystem(
-                name=entry.name,
-                file=entry.file.table.path,
+                name=group.name or entries[group.entries[0]].name,
+                file=entries[group.entries[0]].file.table.path,
                 estimates={metric: estimates[at] for metric, estimates in by_metric.items()},
-                fitted_on=entry.fitted_on(),
-                tracks=scores[at].tracks,
+                fitted_on=_fitted_on([entries[one] for one in group.entries]),
+                tracks=_mean_tracks(by_system[at]),
+                point=group.point,
             )
-            for at, entry in enumerate(entries)
+            for at, group in enumerate(groups)
         ],
         signatures=signatures[0],
         unavailable=unavailable,
@@ -98,19 +112,37 @@ def compare_scores(
     )
 
 
-def _estimates(metric: str, scores: Sequence[Scores], resampling: Resampling) -> list[Estimate]:
-    estimates = [Estimate(score=one.scores[metric]) for one in scores]
-    if metric not in scores[0].per_image:
+def _fitted_on(seeds: Sequence[Entry]) -> list[str]:
+    return list(dict.fromkeys(image_id for entry in seeds for image_id in entry.fitted_on()))
+
+
+def _mean_tracks(seeds: Sequence[Scores]) -> dict[str, dict[str, float]]:
+    return {
+        track: {metric: fmean(one.tracks[track][metric] for one in seeds) for metric in scores}
+        for track, scores in seeds[0].tracks.items()
+    }
+
+
+def _estimates(
+    metric: str, by_system: Sequence[Sequence[Scores]], resampling: Resampling
+) -> list[Estimate]:
+    """`by_system` has each system's scores, one for each seed."""
+    by_seed = [[one.scores[metric] for one in seeds] for seeds in by_system]
+    estimates = [Estimate(score=one.mean, sd=one.sd) for one in map(SeedMean.of, by_seed)]
+    if metric not in by_system[0][0].per_image:
         return estimates
+    values = np.array([_mean_per_image(metric, seeds) for seeds in by_system])
     # In the order of the IDs, so that the order of a file's rows changes nothing.
-    values = np.array([one.per_image[metric] for one in scores], dtype=np.float64)
-    values = values[:, np.argsort(scores[0].ids)]
+    values = values[:, np.argsort(by_system[0][0].ids)]
     p_values = {}
     for system, row in enumerate(values):
         if len(counted := _without_nan(row)) > 1:
             estimates[system] = replace(estimates[system], interval=resampling.interval(counted))
         if system > 0 and len(differences := _without_nan(row - values[0])) > 1:
-            p_values[system] = resampling.p_value(differences)
+            # A difference must stand out from the variation of both the images and the seeds.
+            p_values[system] = max(
+                resampling.p_value(differences), p_value_over_seeds(by_seed[system], by_seed[0])
+            )
             estimates[system] = replace(
                 estimates[system],
                 difference=float(differences.mean()),
@@ -119,6 +151,11 @@ def _estimates(metric: str, scores: Sequence[Scores], resampling: Resampling) ->
     for system, corrected in zip(p_values, holm(list(p_values.values())), strict=True):
         estimates[system] = replace(estimates[system], p_value=p_values[system], p_holm=corrected)
     return estimates
+
+
+def _mean_per_image(metric: str, seeds: Sequence[Scores]) -> Values:
+    mean: Values = np.array([one.per_image[metric] for one in seeds], dtype=np.float64).mean(axis=0)
+    return mean
 
 
 def _without_nan(values: Values) -> Values:

@@ -66,6 +66,21 @@ class Resampling:
         return float(result.pvalue)
 
 
+def p_value_over_seeds(scores: Sequence[float], baseline: Sequence[float]) -> float:
+    """Return the two-sided p-value of Welch's t-test. A side with one score counts as a constant.
+
+    Where neither side varies, the seeds cast no doubt on a difference, and this gives 0.
+    """
+    varying = [side for side in (scores, baseline) if len(set(side)) > 1]
+    if not varying:
+        return 0.0
+    # SciPy's `ttest_ind` gives NaN for a side with one score.
+    errors = np.array([np.var(side, ddof=1) / len(side) for side in varying])
+    freedom = errors.sum() ** 2 / (errors**2 / [len(side) - 1 for side in varying]).sum()
+    statistic = abs(np.mean(scores) - np.mean(baseline)) / np.sqrt(errors.sum())
+    return float(2 * stats.t.sf(statistic, freedom))
+
+
 def holm(p_values: Sequence[float]) -> list[float]:
     """Return Holm's (1979) adjusted p-values, in the order given."""
     order = np.argsort(p_values)

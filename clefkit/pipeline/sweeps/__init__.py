@@ -1,0 +1,1 @@
+"""`clefkit run sweep`: a grid of options times seeds, each an ordinary run."""

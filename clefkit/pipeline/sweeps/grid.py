@@ -1,0 +1,121 @@
+"""Expands a grid and seeds into named runs. No data is read and nothing is written."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, TypeAlias
+
+from pydantic_core import to_jsonable_python
+
+from clefkit.errors import UsageError
+from clefkit.pipeline.recipe.plan import Plan
+from clefkit.pipeline.recipe.seeds import SEED_OFFSET, seed_range
+from clefkit.spec import format_value
+from clefkit.store.keys import digest
+from clefkit.store.sweeps import SweepPoint, SweepRun, describe_options
+
+Grid: TypeAlias = Mapping[str, Iterable[Any]]
+
+_LONGEST_STEM = 76
+_SEED_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class ExpandedGrid:
+    points: list[SweepPoint]
+    settings: dict[str, dict[str, Any]]
+    """By the run's name, the overrides that make it."""
+
+
+def expand_grid(
+    name: str, grid: Grid, seeds: int, resolve: Callable[[dict[str, Any]], Plan]
+) -> ExpandedGrid:
+    """`resolve` returns the plan of a point's options."""
+    axes = {key: _values(key, values, seeds) for key, values in grid.items()}
+    combinations = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+    plans = [_plan_or_fault(options, resolve) for options in combinations]
+    _refuse_typos(combinations, plans)
+    _refuse_repeats(combinations, plans)
+    expanded = ExpandedGrid([], {})
+    for options, plan in zip(combinations, plans, strict=True):
+        if isinstance(plan, Plan):
+            run_seeds, error = _run_seeds(plan, seeds), None
+            split = plan.split.model_dump(include={"scheme", "tune", "seed"})
+        else:
+            run_seeds, error, split = range(seeds), str(plan), {}
+        stem = _stem(name, options)
+        runs = [SweepRun(name=f"{stem}-seed{seed}", seed=seed, error=error) for seed in run_seeds]
+        for run in runs:
+            expanded.settings[run.name] = options | {SEED_OFFSET: run.seed - run_seeds.start}
+        stored = to_jsonable_python(options, fallback=str)
+        expanded.points.append(SweepPoint(options=stored, tune_split=split, runs=runs))
+    return expanded
+
+
+def _values(key: str, values: Iterable[Any], seeds: int) -> list[Any]:
+    if isinstance(values, str) or not isinstance(values, Iterable) or not (listed := list(values)):
+        raise UsageError(f"The grid needs a list of one or more values for '{key}'.")
+    if seeds > 1 and key.rpartition(".")[2] == "seed" and key != "split.seed":
+        raise UsageError(
+            f"With --seeds, the points of a grid over '{key}' could share models. Leave it out, "
+            "and choose the first seed with --set seed=N."
+        )
+    return listed
+
+
+def _plan_or_fault(
+    options: dict[str, Any], resolve: Callable[[dict[str, Any]], Plan]
+) -> Plan | UsageError:
+    try:
+        return resolve(options)
+    except UsageError as error:
+        return error
+
+
+def _refuse_typos(combinations: list[dict[str, Any]], plans: list[Plan | UsageError]) -> None:
+    """A value that fits no point is a mistake. Two that do not go together only fail that point."""
+    points = [
+        ({(key, format_value(value)) for key, value in options.items()}, plan)
+        for options, plan in zip(combinations, plans, strict=True)
+    ]
+    usable = {pair for pairs, plan in points if isinstance(plan, Plan) for pair in pairs}
+    for pairs, plan in points:
+        if isinstance(plan, UsageError) and not (pairs and pairs <= usable):
+            raise plan
+
+
+def _refuse_repeats(combinations: list[dict[str, Any]], plans: list[Plan | UsageError]) -> None:
+    seen: dict[str, dict[str, Any]] = {}
+    for options, plan in zip(combinations, plans, strict=True):
+        if isinstance(plan, UsageError):
+            continue
+        resolved = repr([one.model_dump(mode="json") for one in (*plan.systems, plan.split)])
+        if (first := seen.setdefault(resolved, options)) is not options:
+            raise UsageError(
+                f"The points {describe_options(first)} and {describe_options(options)} are the "
+                "same run. Either a value is given twice, or a setting for one plugin wins over it."
+            )
+
+
+def _run_seeds(plan: Plan, count: int) -> range:
+    """Return each run's lowest seed. They are far enough apart that no two runs share a member."""
+    if count < 1:
+        raise UsageError("Give at least one seed.")
+    if not (used := seed_range(plan)) and count > 1:
+        raise UsageError("--seeds needs a member to train: nothing in this run has a seed.")
+    step = len(used) or 1
+    if count > 1 and used.start + count * step > _SEED_LIMIT:
+        raise UsageError(f"The seeds would pass {_SEED_LIMIT - 1}. Start from smaller ones.")
+    return range(used.start, used.start + count * step, step)
+
+
+def _stem(name: str, options: Mapping[str, Any]) -> str:
+    """Name a point by its options alone, so that it keeps its runs when the grid is widened."""
+    words = [f"{key}_{format_value(options[key])}" for key in sorted(options)]
+    # In lower case, as some file systems take `A` and `a` for one name.
+    safe = [re.sub(r"[^a-z0-9_.+-]+", "_", word.lower()) for word in words]
+    stem = "-".join([name, *safe])
+    if safe == words and len(stem) <= _LONGEST_STEM:
+        return stem
+    return f"{stem[:_LONGEST_STEM]}-{digest([name, words])[:8]}"

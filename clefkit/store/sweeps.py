@@ -1,0 +1,232 @@
+"""A sweep's results, and `sweep.json`, which says which runs belong to which point of its grid."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from clefkit.errors import ClefkitError, did_you_mean
+from clefkit.escaping import for_terminal
+from clefkit.spec import format_value
+from clefkit.store.files import check_format, write_json
+from clefkit.store.runs import (
+    MANIFEST,
+    NAME_PATTERN,
+    SWEEP,
+    PathLike,
+    Run,
+    open_run,
+    runs_folder,
+)
+
+SWEEP_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class SeedMean:
+    """A score's mean over seeds."""
+
+    mean: float
+    sd: float | None
+    """The sample standard deviation. One seed has none."""
+
+    @classmethod
+    def of(cls, scores: list[float]) -> Self:
+        return cls(fmean(scores), stdev(scores) if len(scores) > 1 else None)
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4f}" + ("" if self.sd is None else f" ± {self.sd:.4f}")
+
+
+@dataclass(kw_only=True)
+class SweepRun:
+    """One seed of one point. With neither `run` nor `error`, it is still to be built."""
+
+    name: str
+    seed: int
+    """The lowest of its members' seeds."""
+    run: Run | None = field(default=None, repr=False)
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SweepPoint:
+    """One combination of the grid's values."""
+
+    options: dict[str, Any]
+    tune_split: dict[str, Any]
+    """The options that draw its tune split. Points can be ranked only if these are equal."""
+    runs: list[SweepRun]
+
+    @property
+    def label(self) -> str:
+        return describe_options(self.options)
+
+    @property
+    def finished(self) -> list[Run]:
+        return [one.run for one in self.runs if one.run]
+
+    @property
+    def tune(self) -> SeedMean | None:
+        """The score that ranks it: the edition's first metric that needs no model."""
+        return next(iter(_means(run.tune_scores for run in self.finished).values()), None)
+
+    @property
+    def valid(self) -> dict[str, SeedMean]:
+        return _means(run.scores.scores for run in self.finished)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """A grid of options times seeds."""
+
+    folder: Path
+    points: list[SweepPoint]
+    """In the grid's order."""
+    refit_id: str | None = field(default=None, repr=False)
+    """Marks the `--refit` that built its runs, so that an interrupted one can resume."""
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def runs(self) -> list[SweepRun]:
+        return [one for point in self.points for one in point.runs]
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The cause of each failure, by the run's name."""
+        return {one.name: one.error for one in self.runs if one.error}
+
+    @property
+    def rankings(self) -> list[list[SweepPoint]]:
+        """For each tune split, the points that have a tune score, with the best first."""
+        by_split: dict[str, list[tuple[float, SweepPoint]]] = {}
+        for point in self.points:
+            if tune := point.tune:
+                split = describe_options(point.tune_split)
+                by_split.setdefault(split, []).append((tune.mean, point))
+        return [
+            [point for _, point in sorted(scored, key=lambda pair: -pair[0])]
+            for scored in by_split.values()
+        ]
+
+    @property
+    def best(self) -> SweepPoint | None:
+        """The best point on tune. None if none has a tune score, or if the tune splits differ."""
+        rankings = self.rankings
+        return rankings[0][0] if len(rankings) == 1 else None
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class _RunRecord(_Record):
+    name: str = Field(pattern=f"^{NAME_PATTERN}$")
+    seed: int
+    identity: str | None
+    """Of the finished run, to notice if another has taken its name."""
+    error: str | None
+
+
+class _PointRecord(_Record):
+    options: dict[str, Any]
+    tune_split: dict[str, Any]
+    runs: list[_RunRecord]
+
+
+class _SweepRecord(_Record):
+    format: int = SWEEP_FORMAT
+    refit_id: str | None
+    points: list[_PointRecord]
+
+
+def describe_options(options: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={format_value(value)}" for key, value in options.items())
+
+
+def sweep_names(root: Path) -> list[str]:
+    return sorted(path.parent.name for path in root.glob(f"[!.]*/{SWEEP}"))
+
+
+def find_sweep(name: PathLike, runs: PathLike | None) -> Path | None:
+    """Return the folder of the sweep, unless `name` is that of a file or a run."""
+    for folder in (Path(name).expanduser(), runs_folder(runs) / name):
+        if folder.is_file() or (folder / MANIFEST).is_file():
+            break
+        if (folder / SWEEP).is_file():
+            return folder.resolve()
+    return None
+
+
+def open_sweep(sweep: PathLike, *, runs: PathLike | None = None) -> Sweep:
+    """Open a sweep by its folder, or by its name in the runs folder."""
+    if not (folder := find_sweep(sweep, runs)):
+        root = runs_folder(runs)
+        hint = did_you_mean(str(sweep), sweep_names(root))
+        raise ClefkitError(f"'{sweep}' is neither a sweep's folder nor a sweep in {root}. {hint}")
+    record = _read(folder / SWEEP)
+    points = [
+        SweepPoint(
+            options=point.options,
+            tune_split=point.tune_split,
+            runs=[_open_run(folder.parent, one) for one in point.runs],
+        )
+        for point in record.points
+    ]
+    return Sweep(folder=folder, points=points, refit_id=record.refit_id)
+
+
+def write_sweep(sweep: Sweep) -> None:
+    def stored(one: SweepRun) -> _RunRecord:
+        identity = one.run.manifest.identity if one.run else None
+        error = one.error and for_terminal(one.error)  # It may name a file that is not Unicode.
+        return _RunRecord(name=one.name, seed=one.seed, identity=identity, error=error)
+
+    points = [
+        _PointRecord(options=one.options, tune_split=one.tune_split, runs=[*map(stored, one.runs)])
+        for one in sweep.points
+    ]
+    record = _SweepRecord(refit_id=sweep.refit_id, points=points)
+    write_json(sweep.folder / SWEEP, record.model_dump(mode="json"))
+
+
+def _read(path: Path) -> _SweepRecord:
+    try:
+        stored = json.loads(path.read_bytes())
+        check_format(path, stored.get("format"), SWEEP_FORMAT)
+        return _SweepRecord.model_validate(stored)
+    except (OSError, ValueError, AttributeError) as error:
+        raise ClefkitError(
+            f"{path} cannot be read ({str(error).splitlines()[0]}). Repeat the sweep with --force, "
+            "which keeps its finished runs."
+        ) from error
+
+
+def _open_run(root: Path, record: _RunRecord) -> SweepRun:
+    found = SweepRun(name=record.name, seed=record.seed, error=record.error)
+    if record.identity:
+        try:
+            run = open_run(root / record.name, runs=root)
+        except ClefkitError as error:
+            found.error = str(error) if (root / record.name).exists() else "It has been deleted."
+        else:
+            if run.manifest.identity == record.identity:
+                found.run = run
+            else:
+                found.error = "It has been replaced by a run of another recipe or other data."
+    return found
+
+
+def _means(scores: Iterable[Mapping[str, float]]) -> dict[str, SeedMean]:
+    by_metric: dict[str, list[float]] = {}
+    for of_run in scores:
+        for metric, score in of_run.items():
+            by_metric.setdefault(metric, []).append(score)
+    return {metric: SeedMean.of(values) for metric, values in by_metric.items()}
