@@ -31,6 +31,10 @@ from .scoring.measure import Scores as Scores
 from .scoring.score import score as score
 from .scoring.validation import Validation as Validation
 from .scoring.validation import validate as validate
+from .sharing.exporting import ExportedRun as ExportedRun
+from .sharing.exporting import export_run as export_run
+from .sharing.importing import ImportedRun as ImportedRun
+from .sharing.importing import import_run as import_run
 from .store.cleaning import Cleaning as Cleaning
 from .store.cleaning import clean_runs as clean_runs
 from .store.differences import differing_options as differing_options

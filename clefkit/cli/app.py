@@ -19,6 +19,7 @@ from clefkit.cli import (
     run_list,
     runs,
     score,
+    sharing,
     sweep,
     trust,
     validate,
@@ -53,6 +54,7 @@ run_group = _group(
     record=runs.record,
     trust=trust.trust,
     clean=clean.clean,
+    **{"export": sharing.export_run, "import": sharing.import_run},
 )
 data_group = _group(
     "Check, download, merge and split data sets.",

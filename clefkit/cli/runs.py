@@ -75,6 +75,8 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
     run, manifest = provenance.run, provenance.run.manifest
     sizes = ", ".join(f"{size:,} {split}" for split, size in manifest.data.sizes.items())
     say(f"{run.name}: {manifest.task}, edition {manifest.edition}, built {built_at(run)}", "bold")
+    if manifest.imported:
+        say(f"Imported from {manifest.imported.file}")
     say(f"Recipe: {short_path(run.folder / 'recipe.toml')}")
     say(f"Data: {data_name(run) if manifest.data.sample else run.data_folder} ({sizes})")
     if manifest.data.track:

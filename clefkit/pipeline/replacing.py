@@ -25,8 +25,8 @@ def has_other_fits(folder: Path, keys: Iterable[str]) -> bool:
 def refuse_if_used(folder: Path) -> None:
     for other in run_folders(folder.parent) if folder.exists() else ():
         if other != folder and (manifest := manifest_in(other)):
-            used = {stage.options[key] for stage in manifest.stages for key in stage.upstream}
-            if f"@{folder.name}" in used:
+            used = {manifest.upstream_name(s, key) for s in manifest.stages for key in s.upstream}
+            if folder.name in used:
                 raise ClefkitError(
                     f"The run '{other.name}' uses @{folder.name}, and may no longer predict once "
                     "that has other models. Choose another --name, or pass --force to replace it."

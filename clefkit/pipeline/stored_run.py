@@ -92,7 +92,7 @@ def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:
 
 
 def _upstream_folder(run: Run, record: StageRecord, option: str) -> Path:
-    return run.folder.parent / str(record.options[option]).removeprefix("@")
+    return run.folder.parent / run.manifest.upstream_name(record, option)
 
 
 class _ChainRun(FinishedRun):

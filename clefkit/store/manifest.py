@@ -99,6 +99,14 @@ class DataRecord(_Record):
     extra: list[ExtraRecord] = []
 
 
+class ImportRecord(_Record):
+    file: str
+    """The name of the zip."""
+    time: datetime
+    upstream: dict[str, str]
+    """For each `@RUN` in the stages' options, that run's name in this runs folder."""
+
+
 class Manifest(_Record):
     format: int = RUN_FORMAT
     created: datetime
@@ -116,6 +124,12 @@ class Manifest(_Record):
     """The SHA-256 of each of the run's other files."""
     libraries: dict[str, str]
     warnings: list[str]
+    imported: ImportRecord | None = None
+
+    def upstream_name(self, record: StageRecord, option: str) -> str:
+        """Return the name of the run that an option names, or its path in another runs folder."""
+        text = str(record.options[option])
+        return (self.imported.upstream if self.imported else {}).get(text, text.removeprefix("@"))
 
 
 class StageScores(_Record):

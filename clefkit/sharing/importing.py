@@ -1,0 +1,160 @@
+"""`clefkit run import`: add the runs of an exported zip to a runs folder."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from clefkit.api import Reporter
+from clefkit.errors import ClefkitError
+from clefkit.sharing.index import STEP_RECORD, Contents, report_contents, run_path
+from clefkit.sharing.needs import not_installed
+from clefkit.sharing.placing import choose_names, refuse_false_ids
+from clefkit.sharing.reading import ExportReader, open_export
+from clefkit.sharing.records import PackedRun, read_runs
+from clefkit.store.files import commit_folder, explaining_full_disk, write_json
+from clefkit.store.journal import BUILDS, Journal
+from clefkit.store.runs import CACHE, MANIFEST, PathLike, Run, check_name, open_run, runs_folder
+from clefkit.store.step_files import read_step
+
+_STAGING = f"import/{'0' * 64}.partial"
+"""Named as an unfinished step is, so that `run clean` frees what a killed import left."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedRun:
+    run: Run
+    added: list[str]
+    """The names of the new runs, with those that it uses. Empty if all were there already."""
+    contents: Contents
+
+
+def import_run(
+    file: PathLike,
+    *,
+    name: str | None = None,
+    runs: PathLike | None = None,
+    reporter: Reporter | None = None,
+) -> ImportedRun:
+    """Add the run in a zip from `export_run`, and the runs that it uses, to the runs folder.
+
+    Nothing that is there is changed, and nothing in the zip is executed.
+    """
+    reporter, root = reporter or Reporter(), runs_folder(runs)
+    if name is not None:
+        check_name(name)
+    with open_export(Path(file).expanduser()) as export, explaining_full_disk(root):
+        _require_room(export, root)
+        export.verify(reporter)
+        packed = read_runs(export)
+        refuse_false_ids(export, packed, root / CACHE)
+        names, new = choose_names(packed, root, name)
+        if new:
+            with _staging(root) as staging:
+                names, new = choose_names(packed, root, name)  # Another import may have ended.
+                _unpack(export, staging, reporter)
+                _publish(export, new, names, staging, root)
+    for own in (one.entry.name for one in packed[:-1]):
+        if names.get(own, own) != own:
+            reporter.note(f"The name '{own}' is taken, so that run of the zip is '{names[own]}'.")
+    contents = export.index.contents
+    lacking = [need for one in packed for need in not_installed(one.manifest)]
+    contents = contents.model_copy(update={"needs": [*contents.needs, *dict.fromkeys(lacking)]})
+    report_contents(contents, reporter)
+    return ImportedRun(
+        run=open_run(root / names[packed[-1].entry.name]),
+        added=[names[one.entry.name] for one in new],
+        contents=contents,
+    )
+
+
+def _require_room(export: ExportReader, root: Path) -> None:
+    existing = next(path for path in (root, *root.parents) if path.exists())
+    if not existing.is_dir():
+        raise ClefkitError(f"{existing} is a file, so {root} cannot be the folder of runs.")
+    if export.size > (free := shutil.disk_usage(existing).free):
+        raise export.refusal(
+            f"it needs {export.size / 1e6:,.0f} MB, and the disk of {root} has {free / 1e6:,.0f} "
+            "MB free. Make room, or put --runs on another disk"
+        )
+
+
+@contextmanager
+def _staging(root: Path) -> Iterator[Path]:
+    """Yield an empty folder in the cache. Other imports wait, and `run clean` is refused."""
+    cache = root / CACHE
+    staging = cache / _STAGING
+    made = [path for path in (cache, *cache.parents) if not path.exists()]
+    try:
+        with Journal(cache) as journal:
+            journal.protect([])
+            with FileLock(cache / BUILDS / "import.lock"):
+                shutil.rmtree(staging, ignore_errors=True)
+                try:
+                    staging.mkdir(parents=True)
+                    yield staging
+                finally:
+                    shutil.rmtree(staging.parent, ignore_errors=True)
+    except BaseException:
+        # A command that has started to use the new cache has a journal in it.
+        if made and all(one.is_dir() or one.suffix == ".lock" for one in cache.rglob("*")):
+            shutil.rmtree(cache, ignore_errors=True)
+            for folder in made[1:]:
+                with suppress(OSError):
+                    folder.rmdir()
+        raise
+
+
+def _unpack(export: ExportReader, staging: Path, reporter: Reporter) -> None:
+    with reporter.progress("Importing bytes", export.size) as advance:
+        for path, source in export.sources.items():
+            target = staging / path
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if path == source:
+                with target.open("xb") as copy:
+                    export.copy(path, copy, advance)
+            else:
+                _link_or_copy(staging / source, target)
+    for folder in export.index.empty_folders:
+        (staging / folder).mkdir(parents=True, exist_ok=True)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _publish(
+    export: ExportReader,
+    runs: Sequence[PackedRun],
+    names: dict[str, str],
+    staging: Path,
+    root: Path,
+) -> None:
+    """Steps go first and each run after those that it uses, so a kill leaves no broken run."""
+    steps, folders = {}, {}
+    for run in runs:
+        for step in run.steps.values():
+            write_json(staging / step.path / STEP_RECORD, step.record)
+            try:
+                read_step(staging / step.path)
+            except ClefkitError as error:
+                raise export.refusal(f"{step.path} is not as it was fitted") from error
+            steps[root / CACHE / step.name] = staging / step.path
+        home = staging / run_path(run.entry.name)
+        write_json(home / MANIFEST, run.manifest_for(names, export.file))
+        folders[root / names[run.entry.name]] = home
+    with ExitStack() as undo:
+        for final, staged in (steps | folders).items():
+            if final in steps and final.is_dir():
+                read_step(final)  # From an earlier import: its name is a hash of its content.
+                continue
+            final.parent.mkdir(exist_ok=True)
+            commit_folder(staged, final)
+            undo.callback(final.rename, staged)
+        undo.pop_all()

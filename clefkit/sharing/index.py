@@ -1,0 +1,151 @@
+"""The layout of an exported zip, and the index that lists all that it holds.
+
+clefkit-export.json
+runs/NAME/...             each run's own files
+steps/NAME/KIND/KEY/...   the cached steps that its predictions read
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+from clefkit.api import Reporter
+from clefkit.data.tables.findings import bullets
+
+INDEX = "clefkit-export.json"
+EXPORT_FORMAT = 1
+MAX_FILES = 100_000
+STEP_RECORD = "step.json"
+STEP_NAME = r"^[\w-]{1,100}/[0-9a-f]{64}(-[0-9]{1,20})?$"
+DESKTOP_FILE = re.compile(r"__MACOSX/.*|(.*/)?(\.DS_Store|Thumbs\.db|desktop\.ini)")
+"""What a file manager leaves in the folders that it shows or zips."""
+_MAX_NAME_BYTES = 255
+_MAX_DEPTH = 32
+
+RunName = Annotated[str, Field(pattern=r"^\w[\w.+-]{0,99}$")]
+StepName = Annotated[str, Field(pattern=STEP_NAME)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class FileEntry(_Record):
+    size: NonNegativeInt
+    sha256: str
+
+
+class RunEntry(_Record):
+    name: RunName
+    upstream: dict[str, RunName]
+    """For each `@RUN` in its options, that run's name in this zip. It may be absent from it."""
+    steps: list[StepName]
+
+
+class Contents(_Record):
+    """What to know of an export before passing it on, or predicting with it."""
+
+    training_captions: dict[str, int]
+    """For each model that holds captions of its training data, how many different ones."""
+    unchecked: list[str]
+    """Why the zip may hold training captions that were not found."""
+    gold_labels: list[str]
+    """The runs' files that hold the gold labels of a validation split."""
+    needs: list[str]
+    """What prediction may need that is not in the zip."""
+
+
+class Index(_Record):
+    format: int = EXPORT_FORMAT
+    runs: list[RunEntry] = Field(min_length=1)
+    """Each run follows those that it uses, so the exported one is last."""
+    files: dict[str, FileEntry]
+    empty_folders: list[str]
+    contents: Contents
+
+    def sources(self) -> dict[str, str]:
+        """Map each path to the zip's entry for it. Equal files of steps are stored once."""
+        first: dict[FileEntry, str] = {}
+        return {
+            path: first.setdefault(entry, path) if path.startswith("steps/") else path
+            for path, entry in self.files.items()
+        }
+
+    def under(self, folder: str) -> dict[str, FileEntry]:
+        """Return the files in a folder of the zip, by their paths from there."""
+        start = f"{folder}/"
+        return {
+            path.removeprefix(start): entry
+            for path, entry in self.files.items()
+            if path.startswith(start)
+        }
+
+
+def report_contents(contents: Contents, reporter: Reporter) -> None:
+    held = contents.training_captions
+    if max(held.values(), default=0) > 1:
+        counts = [f"{model}: {count:,}" for model, count in held.items()]
+        reporter.warn(
+            "The zip holds training captions. Share it only as the data's licence allows."
+            + bullets(counts)
+        )
+    elif held:  # As in every run of captions, whose baseline is one caption.
+        reporter.note(f"One caption of the training set is in the zip, in {', '.join(held)}.")
+    if contents.unchecked:
+        reporter.warn(
+            f"It is not certain which training captions the zip holds:{bullets(contents.unchecked)}"
+        )
+    if contents.gold_labels:
+        reporter.warn(f"The zip holds gold labels: {', '.join(contents.gold_labels)}.")
+    if contents.needs:
+        reporter.warn(f"Prediction may need what is not in the zip:{bullets(contents.needs)}")
+
+
+def run_path(run: str) -> str:
+    return f"runs/{run}"
+
+
+def step_path(run: str, step: str) -> str:
+    return f"steps/{run}/{step}"
+
+
+def files_in(folder: Path) -> list[str]:
+    names = (one.relative_to(folder).as_posix() for one in folder.rglob("*") if one.is_file())
+    return sorted(name for name in names if not DESKTOP_FILE.fullmatch(name))
+
+
+def folded(name: str) -> str:
+    """Return what the file systems of Windows and macOS take a file's name for."""
+    return unicodedata.normalize("NFC", name).casefold().rstrip(". ")
+
+
+def path_fault(paths: Iterable[str]) -> str | None:
+    """Say why these are not distinct paths inside one folder on every system, if they are not.
+
+    A path that ends in `/` is a folder's.
+    """
+    seen: dict[tuple[str, ...], tuple[str, bool]] = {}
+    for path in paths:
+        parts = path.removesuffix("/").split("/")
+        if "\\" in path or ":" in path or not all(map(folded, parts)):
+            return f"the path {path!r} could lead outside its folder"
+        is_long = len(parts) > _MAX_DEPTH or any(_is_too_long(part) for part in parts)
+        if is_long or not path.isprintable():
+            return f"{path[:200]!r} cannot be the name of a file"
+        for depth, part in enumerate(parts, start=1):
+            key, is_file = (
+                tuple(map(folded, parts[:depth])),
+                depth == len(parts) and path[-1] != "/",
+            )
+            if key in seen and (is_file or seen[key] != (part, False)):
+                return f"the path {path!r} is there twice, or differs from another only in case"
+            seen[key] = part, is_file
+    return None
+
+
+def _is_too_long(name: str) -> bool:
+    return len(name.encode(errors="replace")) > _MAX_NAME_BYTES

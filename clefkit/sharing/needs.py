@@ -1,0 +1,66 @@
+"""What a run needs in order to predict, besides its models. No plugin is made to find out."""
+
+from collections.abc import Iterator
+
+from clefkit import registry
+from clefkit.api import Metric
+from clefkit.errors import ClefkitError
+from clefkit.registry import InstalledPlugin
+from clefkit.sharing.gathering import records_of
+from clefkit.store.manifest import Manifest, StageRecord
+
+
+def outside_needs(manifest: Manifest) -> Iterator[str]:
+    """Yield what any machine needs."""
+    edition = _installed("edition", manifest.edition)
+    if edition and edition.package != "clefkit":
+        yield f"the package {edition.package} {edition.version}, for edition {manifest.edition}"
+    for record in records_of(manifest):
+        if record.kind == "file":
+            yield f"rows for new images: the member {record.label} has only those of its files"
+        elif _is_packaged(record) and record.package != "clefkit":
+            yield (
+                f"the package {record.package} {record.version}, for the {record.kind} "
+                f"'{record.plugin}', and anything that it reads from outside its model's folder"
+            )
+        yield from _of_metrics(record)
+
+
+def not_installed(manifest: Manifest) -> Iterator[str]:
+    """Yield what this machine lacks."""
+    if not _installed("edition", manifest.edition):
+        yield f"edition {manifest.edition}, which is not installed here"
+    for record in filter(_is_packaged, records_of(manifest)):
+        found = _installed(record.kind, record.plugin)
+        if found is None or found.cls.revision != record.revision:
+            fault = "has another revision" if found else "is not installed"
+            yield (
+                f"the {record.kind} '{record.plugin}' of {record.package} {record.version}, "
+                f"which {fault} here"
+            )
+
+
+def _of_metrics(record: StageRecord) -> Iterator[str]:
+    for name, settings in record.metrics:
+        found = _installed("metric", name)
+        if found is None or found.package != "clefkit":
+            package = f" of the package {found.package} {found.version}" if found else ""
+            yield f"the metric '{name}'{package}, which {record.label} uses"
+        if found and issubclass(found.cls, Metric) and not found.cls.cheap:
+            stated = (record.models or {}).items()
+            models = [value for key, value in stated if key.startswith(f"{name}.")]
+            model = ", ".join(models) or settings.get("model")  # Release 0.1.0 has no `models`.
+            which = f" ({model})" if model else ""
+            yield f"the model of the metric '{name}'{which}, which {record.label} uses"
+
+
+def _is_packaged(record: StageRecord) -> bool:
+    """Runs and files as members are not, nor is a class whose source is in the run."""
+    return record.kind not in ("run", "file") and not getattr(record, "source", None)
+
+
+def _installed(kind: str, name: str) -> InstalledPlugin | None:
+    try:
+        return registry.find(kind, name) if kind in registry.GROUP_OF_KIND else None
+    except ClefkitError:
+        return None
