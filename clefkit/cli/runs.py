@@ -78,6 +78,8 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
     if manifest.imported:
         say(f"Imported from {manifest.imported.file}")
     say(f"Recipe: {short_path(run.folder / 'recipe.toml')}")
+    if manifest.sources:
+        say(f"Code in its folder: {', '.join(manifest.sources)}")
     say(f"Data: {data_name(run) if manifest.data.sample else run.data_folder} ({sizes})")
     if manifest.data.track:
         say(f"Track: {manifest.data.track}")

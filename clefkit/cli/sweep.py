@@ -51,6 +51,7 @@ def sweep(
     runs: options.Runs = None,
     skip_bad_images: options.SkipBadImages = False,
     devices: options.Devices = 1,
+    log_to: options.LogTo = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the grid and data, and list the runs.")
     ] = False,
@@ -81,7 +82,11 @@ def sweep(
             edition=edition,
             skip_bad_images=skip_bad_images,
         )
-        call = clefkit.preview_sweep if dry_run else partial(clefkit.build_sweep, devices=devices)
+        from clefkit.pipeline.tracking.trackers import checked_trackers  # Too slow for --help.
+
+        trackers = checked_trackers(log_to or ())  # Also in a dry run.
+        build_sweep = partial(clefkit.build_sweep, devices=devices, log_to=trackers)
+        call = clefkit.preview_sweep if dry_run else build_sweep
         result = call(
             planned,
             name=name,

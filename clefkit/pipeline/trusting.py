@@ -15,9 +15,7 @@ def trust_run(run: PathLike, *, runs: PathLike | None = None) -> list[Path]:
     """
     files: dict[Path, None] = {}
     for folder in sorted(with_upstream_runs([open_run(run, runs=runs).folder])):
-        manifest = open_run(folder).manifest
-        stages = [*manifest.stages, *filter(None, [manifest.baseline])]
-        for stored in filter(None, [manifest.edition_source, *(one.source for one in stages)]):
+        for stored in open_run(folder).manifest.sources:
             source = stored_source(folder, stored)
             trust(source)
             assert source.root

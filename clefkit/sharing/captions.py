@@ -100,7 +100,9 @@ def _captions_of(run: Run, cache: StepCache) -> list[str]:
     captions: list[str] = []
     with suppress(ClefkitError, OSError):
         if run.data_folder.exists():
-            edition = registry.create("edition", run.manifest.edition)
+            # An edition that came with the run is code, which an export does not execute.
+            is_local = run.manifest.edition_source
+            edition = None if is_local else registry.create("edition", run.manifest.edition)
             main = open_data_of(run, "captions", cache, edition)
             extra = [path for one in run.manifest.data.extra if (path := Path(one.path)).is_dir()]
             for folder in (main, *open_extra(extra, main)):

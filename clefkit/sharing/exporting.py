@@ -9,7 +9,7 @@ from pathlib import Path
 from clefkit.api import Reporter
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.reporters import SilentReporter
+from clefkit.reporters import SilentReporter, default_reporter
 from clefkit.sharing import index as layout
 from clefkit.sharing.captions import find_captions
 from clefkit.sharing.gathering import GatheredRun, Gathering
@@ -44,7 +44,7 @@ def export_run(
 
     It warns if the zip holds training captions, or lacks something that prediction may need.
     """
-    reporter, file = reporter or Reporter(), Path(out).expanduser()
+    reporter, file = reporter or default_reporter(), Path(out).expanduser()
     finished = run if isinstance(run, Run) else store.open_run(run, runs=runs)
     _check_destination(file)
     # A cache of its own, for unpacking the data's tables: the runs folder may be read-only.

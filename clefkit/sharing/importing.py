@@ -1,5 +1,6 @@
 """`clefkit run import`: add the runs of an exported zip to a runs folder."""
 
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +11,8 @@ from filelock import FileLock
 
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError
+from clefkit.local.source import CODE
+from clefkit.reporters import default_reporter
 from clefkit.sharing.index import STEP_RECORD, Contents, report_contents, run_path
 from clefkit.sharing.needs import not_installed
 from clefkit.sharing.placing import choose_names, refuse_false_ids
@@ -43,7 +46,7 @@ def import_run(
 
     Nothing that is there is changed, and nothing in the zip is executed.
     """
-    reporter, root = reporter or Reporter(), runs_folder(runs)
+    reporter, root = reporter or default_reporter(), runs_folder(runs)
     if name is not None:
         check_name(name)
     with open_export(Path(file).expanduser()) as export, explaining_full_disk(root):
@@ -64,8 +67,15 @@ def import_run(
     lacking = [need for one in packed for need in not_installed(one.manifest)]
     contents = contents.model_copy(update={"needs": [*contents.needs, *dict.fromkeys(lacking)]})
     report_contents(contents, reporter)
+    run = open_run(root / names[packed[-1].entry.name])
+    if with_code := [names[one.entry.name] for one in new if one.manifest.sources]:
+        folders = ", ".join(str(root / one / CODE) for one in with_code)
+        reporter.note(
+            f"Python code came with the zip, and has not been run. Read the files in {folders}. "
+            f"To let them predict: clefkit run trust {shlex.quote(str(run.folder))}"
+        )
     return ImportedRun(
-        run=open_run(root / names[packed[-1].entry.name]),
+        run=run,
         added=[names[one.entry.name] for one in new],
         contents=contents,
     )

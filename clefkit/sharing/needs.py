@@ -12,7 +12,7 @@ from clefkit.store.manifest import Manifest, StageRecord
 
 def outside_needs(manifest: Manifest) -> Iterator[str]:
     """Yield what any machine needs."""
-    edition = _installed("edition", manifest.edition)
+    edition = None if manifest.edition_source else _installed("edition", manifest.edition)
     if edition and edition.package != "clefkit":
         yield f"the package {edition.package} {edition.version}, for edition {manifest.edition}"
     for record in records_of(manifest):
@@ -28,7 +28,7 @@ def outside_needs(manifest: Manifest) -> Iterator[str]:
 
 def not_installed(manifest: Manifest) -> Iterator[str]:
     """Yield what this machine lacks."""
-    if not _installed("edition", manifest.edition):
+    if not manifest.edition_source and not _installed("edition", manifest.edition):
         yield f"edition {manifest.edition}, which is not installed here"
     for record in filter(_is_packaged, records_of(manifest)):
         found = _installed(record.kind, record.plugin)
@@ -56,7 +56,7 @@ def _of_metrics(record: StageRecord) -> Iterator[str]:
 
 def _is_packaged(record: StageRecord) -> bool:
     """Runs and files as members are not, nor is a class whose source is in the run."""
-    return record.kind not in ("run", "file") and not getattr(record, "source", None)
+    return record.kind not in ("run", "file") and not record.source
 
 
 def _installed(kind: str, name: str) -> InstalledPlugin | None:

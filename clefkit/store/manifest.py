@@ -126,6 +126,13 @@ class Manifest(_Record):
     warnings: list[str]
     imported: ImportRecord | None = None
 
+    @property
+    def sources(self) -> list[str]:
+        """The SPEC of the run's copy of each local plugin."""
+        stages = [*self.stages, *filter(None, [self.baseline])]
+        stated = [self.edition_source, *(stage.source for stage in stages)]
+        return list(dict.fromkeys(filter(None, stated)))
+
     def upstream_name(self, record: StageRecord, option: str) -> str:
         """Return the name of the run that an option names, or its path in another runs folder."""
         text = str(record.options[option])

@@ -20,6 +20,7 @@ from clefkit.analysis.comparison.groups import Group, expand_sweeps
 from clefkit.analysis.comparison.results import RESAMPLES, ComparedSystem, Comparison, Estimate
 from clefkit.analysis.comparison.significance import Resampling, Values, holm, p_value_over_seeds
 from clefkit.api import Metric, Reporter
+from clefkit.reporters import default_reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import ClefkitError
 from clefkit.scoring.editions import EditionChoice
@@ -52,7 +53,7 @@ def compare(
     track. The arguments that say where to find labels are those of `score`.
     """
     resampling = Resampling(resamples=resamples, seed=seed)
-    sources, groups = expand_sweeps(runs_or_files, runs, reporter or Reporter())
+    sources, groups = expand_sweeps(runs_or_files, runs, reporter or default_reporter())
     entries = open_entries(
         sources, edition, runs, reporter, track=track, encoding=encoding, column=column
     )

@@ -2,7 +2,7 @@
 
 import gc
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ from clefkit.pipeline.build import build_run
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.sweeps.grid import Grid
 from clefkit.pipeline.sweeps.job import prepare_sweep
+from clefkit.pipeline.tracking.trackers import checked_trackers
 from clefkit.reporters import SilentReporter, WarningLog
 from clefkit.store.refit import refitting
 from clefkit.store.runs import CACHE, PathLike, Run, runs_folder
@@ -34,6 +35,7 @@ def build_sweep(
     force: bool = False,
     refit: bool = False,
     devices: int = 1,
+    log_to: Sequence[str] = (),
     reporter: Reporter | None = None,
 ) -> Sweep:
     """Build a run for each seed and each combination of the `grid`'s values, unless it is finished.
@@ -44,13 +46,21 @@ def build_sweep(
     if started_by_torchrun():
         # A run may fail in one process only, and the others would then wait for it.
         raise UsageError("A sweep cannot run under torchrun. Start it once, with --devices N.")
+    log_to = checked_trackers(log_to)
     if needs_launch(devices):
         check_devices(devices)
     root, log = runs_folder(runs), WarningLog(reporter)
     job = prepare_sweep(recipe, name, grid or {}, seeds, root, overrides or {}, force, log)
     job.check_points(all_points=False, reporter=SilentReporter())
     build = partial(
-        build_run, recipe, runs=root, force=force, refit=refit, devices=devices, reporter=reporter
+        build_run,
+        recipe,
+        runs=root,
+        force=force,
+        refit=refit,
+        devices=devices,
+        log_to=log_to,
+        reporter=reporter,
     )
     command = repr([recipe, job.overrides])
     with refitting(root / CACHE, command) if refit else nullcontext() as refit_id:

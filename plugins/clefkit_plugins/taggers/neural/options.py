@@ -25,12 +25,6 @@ class CnnOptions(EmbeddingOptions, TaggerOptions, Tagger):
     dropout: float = Field(default=0.5, ge=0, lt=1)
     """Dropout before each layer of the head."""
 
-    @model_validator(mode="after")
-    def _check_init(self) -> Self:
-        if self.init is not None and self.encoder is not None:
-            raise ValueError("init brings its own backbone: leave out encoder")
-        return self
-
     @model_validator(mode="before")
     @classmethod
     def _freeze_with_embeddings(cls, options: Any) -> Any:
@@ -45,6 +39,8 @@ class CnnOptions(EmbeddingOptions, TaggerOptions, Tagger):
         if self.embeddings and (stated or not self.freeze):
             what = stated[0] if stated else "freeze=false"
             raise ValueError(f"{what} needs a backbone and pixels, which embeddings replace")
+        if self.init is not None and self.encoder is not None:
+            raise ValueError("init brings its own backbone: leave out encoder")
         if self.freeze and self.backbone_lr:
             raise ValueError("backbone_lr needs a backbone that is trained, not a frozen one")
         return self
