@@ -22,9 +22,9 @@ from .pipeline.predict import predict_scores as predict_scores
 from .pipeline.recipe.recipe import Recipe as Recipe
 from .pipeline.split import DataSplit as DataSplit
 from .pipeline.split import split_data as split_data
-from .pipeline.trusting import trust_run as trust_run
 from .pipeline.sweeps.build import build_sweep as build_sweep
 from .pipeline.sweeps.build import preview_sweep as preview_sweep
+from .pipeline.trusting import trust_run as trust_run
 from .registry import list_plugins as list_plugins
 from .scaffold.package import new_plugin as new_plugin
 from .scoring.measure import Scores as Scores

@@ -28,8 +28,8 @@ from clefkit.api.systems import (
     Tagger,
 )
 from clefkit.api.tagging import TaggerOptions
-from clefkit.api.torch_tagger import TorchTagger
 from clefkit.api.torch_captioner import TorchCaptioner
+from clefkit.api.torch_tagger import TorchTagger
 from clefkit.api.training import (
     BackboneOptions,
     EmbeddingOptions,
@@ -80,8 +80,8 @@ __all__ = [
     "Tagger",
     "TaggerOptions",
     "Task",
-    "TorchTagger",
     "TorchCaptioner",
+    "TorchTagger",
     "TrainingData",
     "TrainingOptions",
     "UnavailableError",

@@ -10,7 +10,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from clefkit.api import ClefkitError, Context, TorchCaptioner, TorchTagger, UnavailableError, brief_cause
+from clefkit.api import (
+    ClefkitError,
+    Context,
+    TorchCaptioner,
+    TorchTagger,
+    UnavailableError,
+    brief_cause,
+)
 from clefkit.api.image_input import ImageInputOptions
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
 from clefkit.store.files import check_format, write_json

@@ -20,9 +20,9 @@ from clefkit.analysis.comparison.groups import Group, expand_sweeps
 from clefkit.analysis.comparison.results import RESAMPLES, ComparedSystem, Comparison, Estimate
 from clefkit.analysis.comparison.significance import Resampling, Values, holm, p_value_over_seeds
 from clefkit.api import Metric, Reporter
-from clefkit.reporters import default_reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import ClefkitError
+from clefkit.reporters import default_reporter
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Scores

@@ -19,10 +19,10 @@ from clefkit.nn.generation.sampling import sample, sample_seeds
 from clefkit.nn.generation.word_vocabulary import WordVocabulary
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import load_pixels
-from clefkit.nn.user_network import read_description
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
+from clefkit.nn.user_network import read_description
 
 _ROWS_PER_BATCH = 32  # Beams or samples. On CUDA, batches grow from here.
 

@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor
 
 from clefkit.api import ClefkitError, Concepts, TorchTagger, brief_cause
 from clefkit.nn.device import best_device

@@ -1,6 +1,5 @@
 """Trains, stores and runs the network of a `TorchTagger`."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -9,11 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from clefkit.api import (
-    ClefkitError,
     Concepts,
     Context,
     Example,
@@ -24,17 +21,14 @@ from clefkit.api import (
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import image_batches
-from clefkit.nn.user_network import read_description, read_weights
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.tagging.init_model import ConceptAxis, InitModel
 from clefkit.nn.tagging.network import TaggerModel, build_model
 from clefkit.nn.tagging.stopping import tune_criterion
 from clefkit.nn.tagging.tta import tta_views
 from clefkit.nn.training.batches import Batches
-from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
 from clefkit.nn.training.loop import train
-from clefkit.store.files import check_format, write_json
-
+from clefkit.nn.user_network import read_description, read_weights
 
 
 def find_init(tagger: TorchTagger, context: Context) -> InitModel | None:

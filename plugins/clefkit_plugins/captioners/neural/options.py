@@ -12,8 +12,8 @@ from clefkit.api import (
     BackboneOptions,
     Captioner,
     DecodingOptions,
-    FinishedRun,
     FineTuningOptions,
+    FinishedRun,
     OptimizerOptions,
     Weights,
 )
