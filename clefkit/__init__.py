@@ -1,7 +1,7 @@
 """clefkit: from the ImageCLEFmedical Caption data folder to a scored, validated upload.
 
-These are the command line's calls. The plugin contract is `clefkit.api`, and the torch toolbox is
-`clefkit.nn`. Every other module is private.
+These are the command line's calls, and the base classes for a torch module of your own. The plugin
+contract is `clefkit.api`, and the torch toolbox is `clefkit.nn`. Every other module is private.
 """
 
 import lazy_loader

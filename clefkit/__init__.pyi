@@ -47,3 +47,5 @@ from .store.submissions import Submission as Submission
 from .store.submissions import record_submission as record_submission
 from .store.sweeps import Sweep as Sweep
 from .store.sweeps import open_sweep as open_sweep
+from .torch_plugins.captioner.plugin import TorchCaptioner as TorchCaptioner
+from .torch_plugins.tagger.plugin import TorchTagger as TorchTagger

@@ -28,8 +28,6 @@ from clefkit.api.systems import (
     Tagger,
 )
 from clefkit.api.tagging import TaggerOptions
-from clefkit.api.torch_captioner import TorchCaptioner
-from clefkit.api.torch_tagger import TorchTagger
 from clefkit.api.training import (
     BackboneOptions,
     EmbeddingOptions,
@@ -80,8 +78,6 @@ __all__ = [
     "Tagger",
     "TaggerOptions",
     "Task",
-    "TorchCaptioner",
-    "TorchTagger",
     "TrainingData",
     "TrainingOptions",
     "UnavailableError",

@@ -54,7 +54,8 @@ run_group = _group(
     record=runs.record,
     trust=trust.trust,
     clean=clean.clean,
-    **{"export": sharing.export_run, "import": sharing.import_run},
+    export=sharing.export_run,
+    **{"import": sharing.import_run},
 )
 data_group = _group(
     "Check, download, merge and split data sets.",

@@ -132,7 +132,7 @@ def unique_rows(
     """Keep the first row of each ID. Refuse NaN, infinity, and a repeated ID whose rows differ."""
     if "" in ids:
         raise ClefkitError(f"{source}: row {ids.index('') + 1:,} has no ID.")
-    if faulty := [ids[at] for at in np.flatnonzero(~np.isfinite(values).all(axis=1))]:
+    if faulty := [ids[int(at)] for at in np.flatnonzero(~np.isfinite(values).all(axis=1))]:
         raise ClefkitError(f"{source}: the rows of {first_few(faulty)} hold NaN or infinity.")
     first: dict[str, int] = {}
     repeats = [(at, first[key]) for at, key in enumerate(ids) if first.setdefault(key, at) != at]

@@ -16,6 +16,7 @@ from clefkit.local.bytecode import fingerprint, functions_of, global_names
 from clefkit.local.history import Definition, bindings_of, definition_of, history_of
 from clefkit.local.source import Source, own_folders, with_imports
 
+_PUBLIC_MODULES = ("clefkit", "clefkit.api", "clefkit.nn", "clefkit.testing")
 _FILE = "definitions.py"
 _SECRET = re.compile(r"token|key|secret|passw", re.IGNORECASE)
 _CHANGES = r"(?m)\bglobal .*\b{0}\b|\b{0}(\.(append|extend|add|update|setdefault)\(|\[.*\] \S?= )"
@@ -158,10 +159,14 @@ def _import_of(name: str, value: Any) -> str | None:
         return f"import {name}" if value.__name__ == name else f"import {value.__name__} as {name}"
     parts = str(getattr(value, "__module__", "")).split(".")
     own = getattr(value, "__name__", name)
-    for module in (".".join(parts[: end + 1]) for end in range(len(parts))):
-        names = getattr(sys.modules.get(module), "__dict__", {})
-        if module != "__main__" and own in names and names[own] is value:
-            return f"from {module} import {own}" + ("" if own == name else f" as {name}")
+    # A stored run must not name one of clefkit's private modules, which a later release may move.
+    public = _PUBLIC_MODULES if parts[0] == "clefkit" else ()
+    for path in (*public, *(".".join(parts[: end + 1]) for end in range(len(parts)))):
+        module = sys.modules.get(path)
+        # Lazy names are only in `__all__`. Any other name could set off a library's deprecations.
+        has_it = module and (own in vars(module) or own in vars(module).get("__all__", ()))
+        if path != "__main__" and has_it and getattr(module, own, None) is value:
+            return f"from {path} import {own}" + ("" if own == name else f" as {name}")
     return None
 
 

@@ -45,7 +45,7 @@ class _Importer(MetaPathFinder, Loader):
         self._files = {f"{package}.{module_name(file)}": file for file in source.files}
         self._modules = source.modules
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name == self._package:
             return ModuleSpec(name, self, is_package=True)
         if (file := self._files.get(name)) is None:

@@ -70,7 +70,7 @@ def build_run(
     root = store.runs_folder(runs)
     if needs_launch(devices):
         with TemporaryDirectory(prefix="clefkit-") as sources:
-            as_tables = without_instances(recipe, Path(sources))
+            as_tables = without_instances(recipe, Path(sources), reporter)
             stated = as_tables.model_dump(mode="json", exclude_unset=True)
             request |= {"recipe": stated, "runs": root, "refit": refit, "log_to": log_to}
             folder = launch(devices, _build_in_worker, request, reporter)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clefkit import registry
-from clefkit.api import Edition, EmbeddingOptions, ImageFile, Reporter, Task
+from clefkit.api import Edition, EmbeddingOptions, ImageFile, Plugin, Reporter, Task
 from clefkit.api.plugin import Affects
 from clefkit.data.config import CONFIG_FILE, configured_data, configured_files, read_config
 from clefkit.data.dataset import DataSet
@@ -131,7 +131,8 @@ def prepare_job(
         stage.prepare()
     loaded = load_data(files, extra, plan.split, recipe.skip_bad_images)
     cache.splits += loaded.splits
-    stated = (one.embeddings for one in plan.systems if isinstance(one, EmbeddingOptions))
+    plugins: Sequence[Plugin] = plan.systems
+    stated = (one.embeddings for one in plugins if isinstance(one, EmbeddingOptions))
     for embeddings in dict.fromkeys(filter(None, stated)):
         require_embeddings(embeddings, loaded.splits)
     dataset, fit_data = loaded.dataset, loaded.fit_data

@@ -19,7 +19,7 @@ from clefkit.pipeline.recipe.plan import resolve_split, task_of
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.recipe.settings import Settings
 from clefkit.reporters import WarningLog
-from clefkit.scoring.editions import open_data, with_edition
+from clefkit.scoring.editions import EditionChoice, open_data, with_edition
 from clefkit.store.files import write_bytes
 from clefkit.store.runs import CACHE, PathLike, runs_folder
 from clefkit.store.steps import StepCache
@@ -49,7 +49,7 @@ def split_data(
     settings: Mapping[str, Any] | None = None,
     track: TrackChoice | None = None,
     encoding: str | None = None,
-    edition: str | None = None,
+    edition: EditionChoice = None,
     skip_bad_images: bool = False,
     runs: PathLike | None = None,
     reporter: Reporter | None = None,
@@ -59,7 +59,12 @@ def split_data(
     `settings`, such as `{"split.seed": 1}`, and the other arguments win over `recipe`. The task
     defaults to the recipe's, then to concepts, and to captions if the data has only those.
     """
-    flags = {"data": data, "track": track, "encoding": encoding, "edition": edition}
+    flags: dict[str, object] = {
+        "data": data,
+        "track": track,
+        "encoding": encoding,
+        "edition": edition,
+    }
     flags |= {"skip_bad_images": skip_bad_images}
     stated = (recipe or Recipe()).model_copy(update={k: v for k, v in flags.items() if v})
     if (root := configured_data(stated.data)) is None:

@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from clefkit.api import TorchCaptioner, hookimpl
+from clefkit import TorchCaptioner
+from clefkit.api import hookimpl
 
 WIDTH = 16
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from clefkit.api import Example, FinishedRun, FittedModel, TorchTagger, TrainingData, hookimpl
+from clefkit import TorchTagger
+from clefkit.api import Example, FinishedRun, FittedModel, TrainingData, hookimpl
 from clefkit.data.sample.cases import draw_cases
 from clefkit.store.files import write_json
 from clefkit.store.steps import StepCache

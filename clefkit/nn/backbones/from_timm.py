@@ -111,7 +111,7 @@ def _watching_loads() -> Iterator[list[Any]]:
     reports: list[Any] = []
 
     def watch(parent: nn.Module, name: str, child: nn.Module) -> None:
-        hook = nn.Module.register_load_state_dict_post_hook
+        hook: Any = nn.Module.register_load_state_dict_post_hook
         hooks.callback(hook(parent, lambda _, report: reports.append(report)).remove)
 
     with ExitStack() as hooks:

@@ -1,1 +1,1 @@
-"""What the trained taggers share, and the training and prediction of a `TorchTagger`."""
+"""What the trained taggers share: losses, early stopping, `tta` and `init`."""

@@ -44,7 +44,7 @@ def tune_criterion(
         starts = range(0, batches.size, options.batch_size)
         hits, predicted, gold = torch.cat(map_over_processes(count, starts), dim=2)
         if options.stop_on == "micro-f1":
-            return (2 * hits.sum(1) / (predicted + gold).sum(1).clamp(min=1)).max().item()
+            return float((2 * hits.sum(1) / (predicted + gold).sum(1).clamp(min=1)).max())
         sizes = gold_sizes([example.concepts for example in examples])
         return float(np.max(f1_from_counts(hits.numpy(), predicted.numpy(), sizes).mean(axis=1)))
 

@@ -79,7 +79,7 @@ def restore_state(
     optimizer: Optimizer, packed: Mapping[str, Any] | None, tensors: Mapping[str, Tensor]
 ) -> None:
     """Load what `pack_state` gave. An older checkpoint has only AdamW's tensors."""
-    stored = optimizer.state_dict() | {"state": {}}
+    stored: dict[str, Any] = optimizer.state_dict() | {"state": {}}
     if packed:
         stored["state"] = _unpack(packed["state"], tensors)
         for group, numbers in zip(stored["param_groups"], packed["groups"], strict=True):

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator
 
 from clefkit import registry
-from clefkit.api import Edition, Plugin
+from clefkit.api import Edition, Plugin, Reporter
 from clefkit.data.config import read_toml
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.discovery.stated import Files, with_absolute_paths
@@ -91,7 +91,10 @@ class Recipe(BaseModel):
         return tomli_w.dumps({"format": RECIPE_FORMAT, **_without_nulls(kept)})
 
 
-def map_entries(recipe: Recipe, change: Callable[[Entry], Entry]) -> Recipe:
+R = TypeVar("R", bound=Recipe)
+
+
+def map_entries(recipe: R, change: Callable[[Entry], Entry]) -> R:
     """Return the recipe with each plugin changed, its edition too."""
     lists = {key: getattr(recipe, key) for key in ("taggers", "captioners", "post")}
     single = {key: getattr(recipe, key) for key in ("ensemble", "edition")}
@@ -101,8 +104,13 @@ def map_entries(recipe: Recipe, change: Callable[[Entry], Entry]) -> Recipe:
     )
 
 
-def without_instances(recipe: Recipe, copies: Path | None = None) -> Recipe:
-    """Write each instance as a table. `copies` is a folder to which local sources are copied."""
+def without_instances(
+    recipe: Recipe, copies: Path | None = None, reporter: Reporter | None = None
+) -> Recipe:
+    """Write each instance as a table. `copies` is a folder to which local sources are copied.
+
+    `reporter` is told what a copy lacks, which its reader cannot know.
+    """
 
     def as_table(entry: Entry) -> Entry:
         if not isinstance(entry, Plugin):
@@ -110,6 +118,8 @@ def without_instances(recipe: Recipe, copies: Path | None = None) -> Recipe:
         name: str | None = registry.resolve(entry.kind, parse_spec(entry)).name
         if (source := source_of(entry)) and copies:
             source.write(copies)
+            for warning in source.warnings:
+                (reporter or Reporter()).warn(warning)
             name = str(copies / source.stored)
         elif source:
             name = source.original

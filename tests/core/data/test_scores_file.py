@@ -71,6 +71,7 @@ def test_faulty_arrays_are_named(changes, message):
 
 
 def test_a_damaged_file_gives_its_scores_or_a_plain_error():
+    errors = []
     np.savez_compressed("packed.npz", **CLEAN)
     for whole in (Path(saved()).read_bytes(), Path("packed.npz").read_bytes()):
         for at in range(0, len(whole), 3):
@@ -78,7 +79,8 @@ def test_a_damaged_file_gives_its_scores_or_a_plain_error():
             try:
                 assert_clean(clefkit.read_scores(write("s.npz", flipped)))
             except ClefkitError as error:
-                assert "s.npz" in str(error)
+                errors.append(str(error))
+        assert all("s.npz" in error for error in errors)
         with pytest.raises(ClefkitError, match="cut off"):
             clefkit.read_scores(write("s.npz", whole[:-30]))
 
@@ -150,7 +152,7 @@ def test_a_written_file_is_plain_numpy_and_replaces_only_its_like():
     clefkit.write_scores("out/s.npz", **CLEAN | {"ids": np.array(IDS, dtype=object)})
     with np.load("out/s.npz", allow_pickle=False) as arrays:
         assert_clean(clefkit.ImageScores(**arrays))
-    with pytest.raises(ClefkitError, match="was not written.*sigmoid"):
+    with pytest.raises(ClefkitError, match=r"was not written.*sigmoid"):
         clefkit.write_scores("out/s.npz", **CLEAN | {"scores": -VALUES})
     assert_clean(clefkit.read_scores("out/s.npz"))
     theirs = Path(saved()).read_bytes()

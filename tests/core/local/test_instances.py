@@ -71,6 +71,27 @@ def test_a_notebooks_class_trains_again_only_when_what_it_uses_changes(sample, c
     assert rows("first.csv") == rows(first.folder / "run.csv")
 
 
+def test_a_copy_imports_from_clefkits_public_modules_only(cell):
+    cell("from clefkit import TorchTagger\nfrom clefkit.api import ClefkitError")
+    cell("class Mine(TorchTagger):\n    def make_network(self, *_):\n        raise ClefkitError")
+    imports = {line for line in module_of(cell)[0].splitlines() if "import" in line}
+    assert imports == {"from clefkit import TorchTagger", "from clefkit.api import ClefkitError"}
+
+
+def test_a_notebooks_class_is_swept_and_trains_again_after_an_edit(sample, cell):
+    def swept(source, **flags):
+        recipe = clefkit.Recipe(data=sample, taggers=[cell(source)["Mine"](column=5)])
+        sweep = clefkit.build_sweep(recipe, name="s", grid={"column": [0, 1]}, **flags)
+        return [tags(point.finished[0]) for point in sweep.points]
+
+    first, second = swept(TAGGER)
+    assert first != second
+    edited = TAGGER.replace('"row.npy"), 0)', '"row.npy"), 1)')
+    with pytest.raises(ClefkitError, match="--force"):
+        swept(edited)
+    assert swept(edited, force=True)[0] == second
+
+
 def test_a_scripts_class_predicts_elsewhere_without_running_the_script(sample):
     ending = f"import clefkit\nclefkit.build_run(clefkit.Recipe(data='{sample}', taggers=[Mine()]))"
     runpy.run_path(str(write("script.py", TAGGER + ending)), run_name="__main__")

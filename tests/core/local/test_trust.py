@@ -52,6 +52,21 @@ def test_it_predicts_only_once_it_is_trusted(received, sample, cli):
     assert rows("new.csv") == rows(received.folder / "run.csv")
 
 
+def test_its_code_travels_in_an_export_and_is_not_executed(received, sample, cli):
+    assert cli("run", "export", "theirs", "--out", "theirs.zip").code == 0
+    shutil.move("runs", "earlier")
+    imported = cli("run", "import", "theirs.zip")
+    assert "clefkit run trust" in imported.err
+    assert "not installed" not in imported.err
+    predict = ["run", "predict", "theirs", sample / "valid", "--out", "new.csv"]
+    assert cli(*predict).code == 1
+    assert not Path("imported").exists()
+
+    cli("run", "trust", "theirs")
+    assert cli(*predict).code == 0
+    assert rows("new.csv") == rows("earlier/theirs/run.csv")
+
+
 def test_trust_does_not_cover_an_edited_copy(received, sample, cli):
     cli("run", "trust", "theirs")
     (copy,) = received.folder.glob("code/*/mine.py")

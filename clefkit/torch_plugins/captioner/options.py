@@ -1,27 +1,22 @@
-"""`TorchCaptioner`: a captioner made of one torch module. Only its methods import torch."""
+"""What the author of a `TorchCaptioner` sets and defines, which its training reads."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field, model_validator
 
-from clefkit.api.context import Context
 from clefkit.api.generation import DecodingOptions
-from clefkit.api.image_input import ImageInputOptions
 from clefkit.api.plugin import Affects
-from clefkit.api.records import ImageFile, TrainingData
 from clefkit.api.systems import Captioner
 from clefkit.api.training import FineTuningOptions
+from clefkit.torch_plugins.image_input import ImageInputOptions
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-class TorchCaptioner(DecodingOptions, FineTuningOptions, ImageInputOptions, Captioner):
-    """Define `make_network`, and clefkit trains, stores and decodes that network."""
-
+class TorchCaptionerOptions(DecodingOptions, FineTuningOptions, ImageInputOptions, Captioner):
     min_count: int = Field(default=4, ge=1)
     """A word must occur this many times in the training captions to enter the vocabulary."""
     train_tokens: int = Field(default=80, ge=1)
@@ -50,15 +45,3 @@ class TorchCaptioner(DecodingOptions, FineTuningOptions, ImageInputOptions, Capt
         Fetch pretrained weights only if `pretrained` is true. It is false in prediction, when
         stored weights will replace them.
         """
-
-    def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit.nn.captioning import torch_captioner
-
-        torch_captioner.fit(self, data, folder, context)
-
-    def caption(
-        self, images: Sequence[ImageFile], folder: Path, context: Context
-    ) -> Iterable[list[str]]:
-        from clefkit.nn.captioning import torch_captioner
-
-        return torch_captioner.caption(self, images, folder, context)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from clefkit.api import Context, brief_cause
-from clefkit.nn.captioning.network import CaptionerModel
+from clefkit.torch_plugins.captioner.network import CaptionerModel
 
 _SHORT_LENGTH = 6
 # Limits on a change in log-probability. A GPU picks its kernels by shape, so other shapes round

@@ -15,7 +15,6 @@ from clefkit.api import (
     Context,
     Example,
     ImageFile,
-    TorchTagger,
     TrainingData,
 )
 from clefkit.nn.batching import map_in_batches
@@ -23,21 +22,24 @@ from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import image_batches
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.tagging.init_model import ConceptAxis, InitModel
-from clefkit.nn.tagging.network import TaggerModel, build_model
 from clefkit.nn.tagging.stopping import tune_criterion
 from clefkit.nn.tagging.tta import tta_views
 from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
-from clefkit.nn.user_network import read_description, read_weights
+from clefkit.torch_plugins.tagger.network import TaggerModel, build_model
+from clefkit.torch_plugins.tagger.options import TorchTaggerOptions
+from clefkit.torch_plugins.user_network import read_description, read_weights
 
 
-def find_init(tagger: TorchTagger, context: Context) -> InitModel | None:
+def find_init(tagger: TorchTaggerOptions, context: Context) -> InitModel | None:
     if tagger.init is None:
         return None
-    return InitModel.find(tagger.init, tagger, lambda one: isinstance(one, TorchTagger), context)
+    return InitModel.find(
+        tagger.init, tagger, lambda one: isinstance(one, TorchTaggerOptions), context
+    )
 
 
-def fit(tagger: TorchTagger, data: TrainingData, folder: Path, context: Context) -> None:
+def fit(tagger: TorchTaggerOptions, data: TrainingData, folder: Path, context: Context) -> None:
     start = find_init(tagger, context)
     model = build_model(tagger, data.concepts, pretrained=start is None)
     model.check_normalisation(context)
@@ -63,7 +65,7 @@ def fit(tagger: TorchTagger, data: TrainingData, folder: Path, context: Context)
 
 
 def score(
-    tagger: TorchTagger, images: Sequence[ImageFile], folder: Path, context: Context
+    tagger: TorchTaggerOptions, images: Sequence[ImageFile], folder: Path, context: Context
 ) -> Iterator[NDArray[np.float32]]:
     model = context.load_once(str(folder), partial(_load, tagger, folder))
     dtype = choose_precision("model", model, context)
@@ -83,7 +85,7 @@ def _probabilities(model: TaggerModel, dtype: torch.dtype, pixels: Tensor) -> Te
     return torch.stack(list(map_in_batches(work, range(len(pixels)), len(pixels), grow=False)))
 
 
-def _load(tagger: TorchTagger, folder: Path) -> TaggerModel:
+def _load(tagger: TorchTaggerOptions, folder: Path) -> TaggerModel:
     concepts = tuple(read_description(folder)["concepts"])
     with torch.random.fork_rng(devices=[]):
         model = build_model(tagger, concepts, pretrained=False)
@@ -92,7 +94,11 @@ def _load(tagger: TorchTagger, folder: Path) -> TaggerModel:
 
 
 def _load_init(
-    tagger: TorchTagger, network: nn.Module, concepts: Concepts, start: InitModel, context: Context
+    tagger: TorchTaggerOptions,
+    network: nn.Module,
+    concepts: Concepts,
+    start: InitModel,
+    context: Context,
 ) -> None:
     stored = read_weights(start.folder)
     axes: dict[str, ConceptAxis] = {}

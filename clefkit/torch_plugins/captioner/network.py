@@ -5,10 +5,11 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional
 
-from clefkit.api import ClefkitError, TorchCaptioner
+from clefkit.api import ClefkitError
 from clefkit.nn.generation.step import Step, uncached_step
 from clefkit.nn.generation.word_vocabulary import WordVocabulary
-from clefkit.nn.user_network import UserNetwork
+from clefkit.torch_plugins.captioner.options import TorchCaptionerOptions
+from clefkit.torch_plugins.user_network import UserNetwork
 
 PADDING = -100
 
@@ -20,7 +21,7 @@ class CaptionerModel(UserNetwork):
     """Of the training captions, in tokens. Set for training only."""
 
     def __init__(
-        self, captioner: TorchCaptioner, vocabulary: WordVocabulary, *, pretrained: bool
+        self, captioner: TorchCaptionerOptions, vocabulary: WordVocabulary, *, pretrained: bool
     ) -> None:
         make = partial(captioner.make_network, tuple(vocabulary.tokens))
         super().__init__(captioner, make, pretrained)

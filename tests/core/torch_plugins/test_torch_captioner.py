@@ -16,10 +16,10 @@ from torch.nn import functional
 
 import clefkit
 from clefkit.api import ClefkitError, TrainingData, UnavailableError
-from clefkit.nn.captioning import torch_captioner
 from clefkit.nn.images import load_pixels
 from clefkit.store.steps import StepCache
 from clefkit.testing import check_plugin
+from clefkit.torch_plugins.captioner import training
 from support import REPOSITORY, Recorder, build, rows, write
 from support.captioning import draw_examples, in_a_step
 from support.own_captioners import Own, Recurrent, Split, Stepping, Transformer
@@ -85,7 +85,7 @@ def test_it_learns_to_caption_by_colour(harness, trained, options, precision):
 
 def test_one_beam_is_greedy(harness, untrained):
     plugin = Own(network="Recurrent", beams=1)
-    model, expected = torch_captioner._load(plugin, untrained), []
+    model, expected = training._load(plugin, untrained), []
     for image in harness.data.tune:
         pixels, tokens = load_pixels([image], 8), [0]
         while len(tokens) <= plugin.max_tokens and tokens[-1] != 1:
@@ -253,7 +253,7 @@ def test_another_network_or_a_newer_format_is_refused(harness, trained):
 def test_a_build_trains_once_for_every_way_of_decoding(sample, install, monkeypatch):
     install("own", "support.own_captioners")
     greedy = build(sample, captioners=["own:epochs=1"])
-    monkeypatch.setattr(torch_captioner, "fit", None)
+    monkeypatch.setattr(training, "fit", None)
     spec = "own:epochs=1,top_p=1,candidates=2"
     sampled = clefkit.build_run(clefkit.Recipe(data=sample, captioners=[spec]), name="sampled")
     first, second = (rows(run.folder / "run.csv") for run in (greedy, sampled))

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clefkit.api import ClefkitError, Concepts, TorchTagger, brief_cause
+from clefkit.api import ClefkitError, Concepts, brief_cause
 from clefkit.nn.device import best_device
 from clefkit.nn.images import augment
-from clefkit.nn.user_network import UserNetwork
+from clefkit.torch_plugins.tagger.options import TorchTaggerOptions
+from clefkit.torch_plugins.user_network import UserNetwork
 
 # The names of autograd's nodes.
 _SQUASHES = re.compile(r"(Sigmoid|Hardsigmoid|Softmax)Backward")
@@ -24,7 +25,7 @@ class TaggerModel(UserNetwork):
     loss: Callable[[Tensor, Tensor], Tensor]
     """Set for training only."""
 
-    def __init__(self, tagger: TorchTagger, concepts: Concepts, *, pretrained: bool) -> None:
+    def __init__(self, tagger: TorchTaggerOptions, concepts: Concepts, *, pretrained: bool) -> None:
         super().__init__(tagger, partial(tagger.make_network, concepts), pretrained)
         self._name, self._augmentation = tagger.name, tagger.augmentation
         self._columns = len(concepts)
@@ -58,7 +59,7 @@ class TaggerModel(UserNetwork):
         return loss
 
 
-def build_model(tagger: TorchTagger, concepts: Concepts, *, pretrained: bool) -> TaggerModel:
+def build_model(tagger: TorchTaggerOptions, concepts: Concepts, *, pretrained: bool) -> TaggerModel:
     """Return the model on the device, tried on two images. That also sizes any lazy layers."""
     model = TaggerModel(tagger, concepts, pretrained=pretrained).to(best_device()).eval()
     shape = (2, 3, tagger.image_size, tagger.image_size)

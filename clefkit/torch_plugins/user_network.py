@@ -13,14 +13,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from clefkit.api import (
     ClefkitError,
     Context,
-    TorchCaptioner,
-    TorchTagger,
     UnavailableError,
     brief_cause,
 )
-from clefkit.api.image_input import ImageInputOptions
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
 from clefkit.store.files import check_format, write_json
+from clefkit.torch_plugins.captioner.options import TorchCaptionerOptions
+from clefkit.torch_plugins.image_input import ImageInputOptions
+from clefkit.torch_plugins.tagger.options import TorchTaggerOptions
 
 _FORMAT = 1
 _DESCRIPTION = "network.json"
@@ -35,7 +35,7 @@ class UserNetwork(nn.Module):
 
     def __init__(
         self,
-        plugin: TorchTagger | TorchCaptioner,
+        plugin: TorchTaggerOptions | TorchCaptionerOptions,
         make: Callable[[bool], nn.Module],
         pretrained: bool,
     ) -> None:

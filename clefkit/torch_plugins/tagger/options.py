@@ -1,25 +1,20 @@
-"""`TorchTagger`: a tagger made of one torch module. Only its methods import torch."""
+"""What the author of a `TorchTagger` sets and defines, which its training reads."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clefkit.api.context import Context
-from clefkit.api.image_input import ImageInputOptions
-from clefkit.api.records import Concepts, ImageFile, TrainingData
+from clefkit.api.records import Concepts, TrainingData
 from clefkit.api.systems import Tagger
 from clefkit.api.tagging import TaggerOptions
+from clefkit.torch_plugins.image_input import ImageInputOptions
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
     from torch import Tensor, nn
 
 
-class TorchTagger(TaggerOptions, ImageInputOptions, Tagger):
-    """Define `make_network`, and clefkit trains, stores and runs that network."""
-
+class TorchTaggerOptions(TaggerOptions, ImageInputOptions, Tagger):
     @abstractmethod
     def make_network(self, concepts: Concepts, pretrained: bool) -> "nn.Module":
         """Return a module that maps images to logits, with a column for each CUI of `concepts`.
@@ -37,20 +32,3 @@ class TorchTagger(TaggerOptions, ImageInputOptions, Tagger):
         from clefkit.nn.tagging.losses import concept_loss
 
         return partial(concept_loss, self)
-
-    def prepare(self, context: Context) -> None:
-        from clefkit.nn.tagging import torch_tagger
-
-        torch_tagger.find_init(self, context)
-
-    def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit.nn.tagging import torch_tagger
-
-        torch_tagger.fit(self, data, folder, context)
-
-    def score(
-        self, images: Sequence[ImageFile], folder: Path, context: Context
-    ) -> Iterable["ArrayLike"]:
-        from clefkit.nn.tagging import torch_tagger
-
-        return torch_tagger.score(self, images, folder, context)

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from clefkit.api import ClefkitError, Context, Example, ImageFile, TorchCaptioner, TrainingData
+from clefkit.api import ClefkitError, Context, Example, ImageFile, TrainingData
 from clefkit.nn.batching import map_in_batches
-from clefkit.nn.captioning.checks import check_decodable, check_output, warn_if_images_are_ignored
-from clefkit.nn.captioning.network import PADDING, CaptionerModel
 from clefkit.nn.device import best_device
 from clefkit.nn.generation.beam_search import beam_search
 from clefkit.nn.generation.sampling import sample, sample_seeds
@@ -22,12 +20,21 @@ from clefkit.nn.images import load_pixels
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
-from clefkit.nn.user_network import read_description
+from clefkit.torch_plugins.captioner.checks import (
+    check_decodable,
+    check_output,
+    warn_if_images_are_ignored,
+)
+from clefkit.torch_plugins.captioner.network import PADDING, CaptionerModel
+from clefkit.torch_plugins.captioner.options import TorchCaptionerOptions
+from clefkit.torch_plugins.user_network import read_description
 
 _ROWS_PER_BATCH = 32  # Beams or samples. On CUDA, batches grow from here.
 
 
-def fit(captioner: TorchCaptioner, data: TrainingData, folder: Path, context: Context) -> None:
+def fit(
+    captioner: TorchCaptionerOptions, data: TrainingData, folder: Path, context: Context
+) -> None:
     examples = _captioned(data.train, "train", context)
     tune_examples = _captioned(data.tune, "tune", context)
     vocabulary = WordVocabulary().extended((one.caption for one in examples), captioner.min_count)
@@ -69,7 +76,7 @@ def fit(captioner: TorchCaptioner, data: TrainingData, folder: Path, context: Co
 
 
 def caption(
-    captioner: TorchCaptioner, images: Sequence[ImageFile], folder: Path, context: Context
+    captioner: TorchCaptionerOptions, images: Sequence[ImageFile], folder: Path, context: Context
 ) -> Iterator[list[str]]:
     """Yield each image's candidates, best first."""
     model = context.load_once(str(folder), partial(_load, captioner, folder))
@@ -91,7 +98,7 @@ def caption(
     return map_in_batches(decode, images, max(1, _ROWS_PER_BATCH // rows_per_image))
 
 
-def _load(captioner: TorchCaptioner, folder: Path) -> CaptionerModel:
+def _load(captioner: TorchCaptionerOptions, folder: Path) -> CaptionerModel:
     vocabulary = WordVocabulary(read_description(folder)["vocabulary"])
     model = CaptionerModel(captioner, vocabulary, pretrained=False)
     check_output(model)

@@ -1,0 +1,1 @@
+"""`TorchTagger` and `TorchCaptioner`: base classes that train an author's own torch module."""

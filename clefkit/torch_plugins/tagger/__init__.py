@@ -1,0 +1,1 @@
+"""What `TorchTagger` does with its module: checks, training and scoring."""

@@ -1,0 +1,30 @@
+"""`TorchTagger`: a tagger made of one torch module. Only its methods import torch."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from clefkit.api import Context, ImageFile, TrainingData
+from clefkit.torch_plugins.tagger.options import TorchTaggerOptions
+
+
+class TorchTagger(TorchTaggerOptions):
+    """Define `make_network`, and clefkit trains, stores and runs that network."""
+
+    def prepare(self, context: Context) -> None:
+        from clefkit.torch_plugins.tagger import training
+
+        training.find_init(self, context)
+
+    def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
+        from clefkit.torch_plugins.tagger import training
+
+        training.fit(self, data, folder, context)
+
+    def score(
+        self, images: Sequence[ImageFile], folder: Path, context: Context
+    ) -> Iterable[ArrayLike]:
+        from clefkit.torch_plugins.tagger import training
+
+        return training.score(self, images, folder, context)
