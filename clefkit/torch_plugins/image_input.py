@@ -2,10 +2,10 @@
 
 from pydantic import Field, PositiveFloat
 
-from clefkit.api.plugin import Plugin
+from clefkit.api.systems import Member
 
 
-class ImageInputOptions(Plugin):
+class ImageInputOptions(Member):
     image_size: int = Field(default=224, ge=1)
     """Images are resized to a square of this many pixels a side."""
     pixel_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)

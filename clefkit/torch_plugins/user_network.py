@@ -18,9 +18,7 @@ from clefkit.api import (
 )
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
 from clefkit.store.files import check_format, write_json
-from clefkit.torch_plugins.captioner.options import TorchCaptionerOptions
 from clefkit.torch_plugins.image_input import ImageInputOptions
-from clefkit.torch_plugins.tagger.options import TorchTaggerOptions
 
 _FORMAT = 1
 _DESCRIPTION = "network.json"
@@ -35,7 +33,7 @@ class UserNetwork(nn.Module):
 
     def __init__(
         self,
-        plugin: TorchTaggerOptions | TorchCaptionerOptions,
+        plugin: ImageInputOptions,
         make: Callable[[bool], nn.Module],
         pretrained: bool,
     ) -> None:
