@@ -1,7 +1,7 @@
 """`clefkit compare`."""
 
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Option, echo
 
@@ -63,16 +63,11 @@ def compare(
     for name, reason in result.unavailable.items():
         reporter.note(f"{name} is unavailable. {reason}")
     if as_json:
-        print_json(_as_json(result))
+        print_json(asdict(result))
     elif form == "table":
         _print(result)
     else:
         echo(result.render(form), nl=False)
-
-
-def _as_json(result: Comparison) -> dict[str, Any]:
-    unused = () if result.has_sweep else ("sd", "point")
-    return asdict(result, dict_factory=lambda pairs: {k: v for k, v in pairs if k not in unused})
 
 
 def _print(result: Comparison) -> None:

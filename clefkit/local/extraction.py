@@ -67,7 +67,7 @@ class _Extractor:
         elif isinstance(latest, ast.Import | ast.ImportFrom) and not _is_literal(value):
             is_dotted = isinstance(latest, ast.Import) and not latest.names[0].asname
             self._imports.add(f"import {name}" if is_dotted else ast.unparse(latest))
-        elif statement := _import_of(name, value):
+        elif statement := _import_of(name, value) or self._star_import_of(name, value):
             self._imports.add(statement)
         else:
             self._add_variable(name, value, latest, user)
@@ -91,6 +91,15 @@ class _Extractor:
                 "predicts only in this Python process. Define it in a file or a notebook cell."
             )
         return found
+
+    def _star_import_of(self, name: str, value: Any) -> str | None:
+        """Find a value that knows no name of its own, such as a type alias."""
+        for one in () if _is_literal(value) else self._history:
+            if isinstance(one, ast.ImportFrom) and one.names[0].name == "*":
+                module = sys.modules.get(one.module or "")
+                if getattr(module, name, None) is value:
+                    return f"from {one.module} import {name}"
+        return None
 
     def _is_own(self, value: Any) -> bool:
         is_definition = inspect.isclass(value) or bool(functions_of(value))

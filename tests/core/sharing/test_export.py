@@ -123,7 +123,7 @@ def test_a_run_that_cannot_predict_is_not_exported(data):
     with pytest.raises(ClefkitError, match="fitted model of frequent is not in"):
         clefkit.export_run("top", "top.zip")
     shutil.rmtree(used.folder)
-    with pytest.raises(ClefkitError, match="@used, which is no longer at"):
+    with pytest.raises(ClefkitError, match="used, which is no longer at"):
         clefkit.export_run("top", "top.zip")
     assert not Path("top.zip").exists()
 

@@ -90,11 +90,11 @@ def test_doctor_downloads_what_fell_back(hub):
 def test_a_checkpoint_from_random_weights_is_not_resumed_as_pretrained(hub, monkeypatch):
     train_epoch = _EpochRunner.train_epoch
 
-    def one_epoch(self):
+    def one_epoch(self, log):
         monkeypatch.setattr(_EpochRunner, "train_epoch", interrupt)
-        return train_epoch(self)
+        return train_epoch(self, log)
 
-    def interrupt(self):
+    def interrupt(self, log):
         monkeypatch.setattr(_EpochRunner, "train_epoch", train_epoch)
         raise KeyboardInterrupt
 

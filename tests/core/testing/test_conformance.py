@@ -103,7 +103,8 @@ class Upper(PostProcessor):
         return [str(label).upper() for label in drafts.labels]
 
 
-class Nameless(PostProcessor):
+class BadlyNamed(PostProcessor):
+    name = "two words"
     tasks = ("captions",)
 
     def revise(self, drafts, folder, context):
@@ -166,7 +167,7 @@ FAULTS = {
         Grey(fault=fault) for fault in ("own path", "cache", "image", "memory")
     ],
     "only reads its folder": [Grey(fault="writes")],
-    "can be registered": [Nameless(), Commaless()],
+    "can be registered": [BadlyNamed(), Commaless()],
     "same input, same result": [Length(fault="cache")],
     "scores empty labels": [Length(fault="divides")],
     "has a signature": [Length(fault="settings")],

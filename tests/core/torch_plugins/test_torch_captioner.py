@@ -10,7 +10,6 @@ from itertools import count
 
 import pytest
 import torch
-from jinja2 import Environment, PackageLoader
 from safetensors.torch import load_file
 from torch.nn import functional
 
@@ -261,13 +260,10 @@ def test_a_build_trains_once_for_every_way_of_decoding(sample, install, monkeypa
     assert first != second
 
 
-def test_the_scaffold_keeps_the_contract(tmp_path, monkeypatch):
-    template = Environment(loader=PackageLoader("clefkit.scaffold")).get_template(
-        "torch-captioner.py.jinja"
-    )
-    write("clefkit_scaffolded.py", template.render(name="scaffolded", cls="Scaffolded"))
-    monkeypatch.syspath_prepend(tmp_path)
-    check_plugin(import_module("clefkit_scaffolded").Scaffolded(epochs=1, max_tokens=8))
+def test_the_scaffold_keeps_the_contract(cli, monkeypatch):
+    assert cli("plugins", "new", "scaffolded", "--kind", "captioner", "--torch").code == 0
+    monkeypatch.syspath_prepend("clefkit-scaffolded")
+    check_plugin(import_module("clefkit_scaffolded").ScaffoldedCaptioner(epochs=1, max_tokens=8))
 
 
 def test_the_tutorials_faster_ways_give_the_captions_of_its_forward(harness):

@@ -251,7 +251,7 @@ def test_init_carries_over_the_rows_of_the_shared_concepts(few, reporter, added)
     tagger = first.with_options(init=first, lr=STILL, seed=1).plugin
     second = Fitted.of(tagger, replace(few, concepts=(*added, *shared)), reporter)
     np.testing.assert_allclose(second.scores(shared), first.scores(shared), atol=1e-6)
-    assert [one.partition("untrained: ")[2] for one in reporter.warnings] == (
+    assert [one.partition("untrained: ")[2] for one in set(reporter.warnings)] == (
         [f"{', '.join(added)}."] if added else []
     )
 

@@ -66,8 +66,8 @@ def test_options_that_do_not_suit_the_run_are_refused(few, name, options, messag
 
 
 def test_each_member_starts_from_the_member_with_its_seed(sample, reporter):
-    head = "cnn:hidden=8,epochs=1,freeze=true"
-    tiny = "backbone=test_resnet,weights=none,image_size=16"
+    head = "cnn:hidden=8,epochs=1,freeze=true,image_size=16"
+    tiny = "backbone=test_resnet,weights=none"
     options = {"ensemble": "mean", "members": 2}
     first = build(sample, f"{head},{tiny}", name="first", **options)
     second = build(sample, f"{head},init=@first,lr={STILL}", reporter=reporter, **options)

@@ -53,7 +53,7 @@ def test_a_loss_and_its_gradient_stay_finite(loss, focus, clip):
 
 def test_the_default_loss_is_summed_over_concepts_and_averaged_over_images(batch):
     logits, targets = batch
-    expected = functional.binary_cross_entropy(logits.sigmoid(), targets.float()) * 5
+    expected = functional.binary_cross_entropy(logits.sigmoid(), targets.float()).item() * 5
     assert concept_loss(TaggerOptions(), logits, targets).item() == pytest.approx(expected, 1e-4)
 
 
