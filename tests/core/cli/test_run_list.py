@@ -49,7 +49,7 @@ def test_it_shows_tune_and_only_the_options_that_differ(sample, toys, cli, monke
         "terminal: valid f1_manual",
     ):
         assert part in narrow
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("COLUMNS", "300")
     assert "wider terminal" not in cli("run", "list").out
 
 

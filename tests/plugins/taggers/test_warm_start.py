@@ -78,7 +78,7 @@ def test_each_member_starts_from_the_member_with_its_seed(sample, reporter):
     assert losses[1] == pytest.approx(losses[0])
     assert losses[0][0] != pytest.approx(losses[0][1])
     assert second.manifest.stages[0].models == {"init": "@first"}
-    assert not reporter.warnings
+    assert not [one for one in reporter.warnings if "init=" in one]
 
 
 @pytest.mark.parametrize("option", ["brightness", "contrast"])

@@ -1,0 +1,72 @@
+"""Saves the tests work that hundreds of them would repeat, and that changes no result.
+
+The sample's images are drawn, decoded and hashed once in each pytest process. Any other image
+takes the usual path, and so does every image in a process that a test starts.
+"""
+
+import gc
+import os
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+from clefkit.api import decoding
+from clefkit.data import scan
+from clefkit.data.sample import folder
+from clefkit.data.sample.cases import ID_PREFIX, SIZES
+
+_STARTUP = Path(__file__).with_name("startup")
+
+
+def pytest_configure():
+    runpy.run_path(str(_STARTUP / "sitecustomize.py"))
+    paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+
+
+def pytest_runtest_logfinish():
+    """Hide what outlives a test from later collections, such as the one after each fit."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _speedups(request):
+    decode, scan_image, write_images = decoding.decode, scan._scan, folder._write_images
+    decoded, scanned = {}, {}
+
+    def decode_once(path):
+        if not Path(path).name.startswith(ID_PREFIX):
+            return decode(path)
+        return _by_content(decoded, Path(path), decode).copy()
+
+    def scan_once(path, visit):
+        if visit or not path.name.startswith(ID_PREFIX):
+            return scan_image(path, visit)
+        return _by_content(scanned, path, lambda path: scan_image(path, None))
+
+    def copy_into_caches(target):
+        if ".cache" not in target.parts:
+            return write_images(target)
+        for split in SIZES:
+            shutil.copytree(request.getfixturevalue("sample") / split, target / split)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "decode", decode_once)
+        patch.setattr(scan, "_scan", scan_once)
+        patch.setattr(folder, "_write_images", copy_into_caches)
+        patch.setattr(os, "fsync", lambda _: None)  # It matters only if the machine loses power.
+        yield
+
+
+def _by_content(results, path, compute):
+    """A test may edit its copy of the sample, so a file counts by its bytes."""
+    try:
+        key = path.suffix, path.read_bytes()
+    except OSError:
+        return compute(path)
+    if key not in results:
+        results[key] = compute(path)
+    return results[key]
