@@ -18,7 +18,7 @@ from clefkit.sharing.needs import not_installed
 from clefkit.sharing.placing import choose_names, refuse_false_ids
 from clefkit.sharing.reading import ExportReader, open_export
 from clefkit.sharing.records import PackedRun, read_runs
-from clefkit.store.files import commit_folder, explaining_full_disk, write_json
+from clefkit.store.files import commit_folder, explaining_full_disk, link_or_copy, write_json
 from clefkit.store.journal import BUILDS, Journal
 from clefkit.store.runs import CACHE, MANIFEST, PathLike, Run, check_name, open_run, runs_folder
 from clefkit.store.step_files import read_step
@@ -127,16 +127,9 @@ def _unpack(export: ExportReader, staging: Path, reporter: Reporter) -> None:
                 with target.open("xb") as copy:
                     export.copy(path, copy, advance)
             else:
-                _link_or_copy(staging / source, target)
+                link_or_copy(staging / source, target)
     for folder in export.index.empty_folders:
         (staging / folder).mkdir(parents=True, exist_ok=True)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    try:
-        target.hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def _publish(

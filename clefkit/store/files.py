@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,6 +45,14 @@ def commit_folder(partial: Path, final: Path) -> None:
         if path.is_file():
             _flush(path)
     partial.rename(final)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Make a hard link, or a copy where the disk allows none."""
+    try:
+        Path(target).hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def empty_folder(name: str | os.PathLike[str]) -> Path:
