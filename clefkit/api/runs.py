@@ -64,10 +64,11 @@ class FinishedRun(ABC):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> CoreSchema:
-        def check(value: object) -> FinishedRun:
-            if not isinstance(value, FinishedRun):
-                raise ValueError("should name a finished run, as @RUN")
-            return value
+        def check(value: object) -> FinishedRun | str:
+            # An instance in a recipe holds the text, and the build opens the run.
+            if isinstance(value, FinishedRun) or (isinstance(value, str) and value.startswith("@")):
+                return value
+            raise ValueError("should name a finished run, as @RUN")
 
         as_text = core_schema.to_string_ser_schema(when_used="json-unless-none")
         return core_schema.no_info_plain_validator_function(check, serialization=as_text)

@@ -3,9 +3,9 @@
 import dis
 import hashlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 
 
 def functions_of(value: object) -> list[FunctionType]:
@@ -42,14 +42,14 @@ def fingerprint(code: CodeType) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def was_compiled_from(module: ModuleType, text: bytes) -> bool:
-    """Say whether each function and method that the module defines is in this text."""
+def were_compiled_from(values: Iterable[object], path: str, text: bytes) -> bool:
+    """Say whether those functions and methods that came from `path` are all in this text."""
     try:
         written = set(map(fingerprint, _nested(compile(text, "", "exec", dont_inherit=True))))
     except (SyntaxError, ValueError):
         return False
-    running = [function.__code__ for one in vars(module).values() for function in functions_of(one)]
-    return all(fingerprint(one) in written for one in running if one.co_filename == module.__file__)
+    running = [function.__code__ for one in values for function in functions_of(one)]
+    return all(fingerprint(one) in written for one in running if one.co_filename == path)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

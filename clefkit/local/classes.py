@@ -9,14 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-import psutil
-
 from clefkit.api import Plugin
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.local.bytecode import was_compiled_from
 from clefkit.local.extraction import extract_source
 from clefkit.local.importing import PACKAGE_PREFIX, import_source
 from clefkit.local.source import Source, module_name, read_source
+from clefkit.local.stale import refuse_if_stale
 from clefkit.local.trust import is_trusted
 from clefkit.spec import split_file_name
 
@@ -59,6 +57,9 @@ def from_file(name: str, kind: str | None = None) -> type[Plugin]:
     if stored_in:
         _require_trust(source, stored_in)
     module = import_source(source)
+    if not stored_in and (more := _read(path, class_name, alone=False)).modules > source.modules:
+        # The file has added a folder to `sys.path`, and imports from it.
+        source, module = more, import_source(more)
     classes = {
         key: cls
         for key, cls in vars(module).items()
@@ -120,22 +121,8 @@ def _read_live(cls: type[Plugin]) -> Source:
         source = read_source(path, cls.__name__, module=cls.__module__ if is_own_name else "")
     else:
         source = extract_source(cls)
-    _refuse_if_edited(source)
+    refuse_if_stale(source, vars(module) if module else {})
     return source
-
-
-def _refuse_if_edited(source: Source) -> None:
-    """Otherwise the earlier code's results would be cached under the edit's key."""
-    started = psutil.Process().create_time()
-    for file, text in source.files.items():
-        module = sys.modules.get(module_name(file))
-        path = Path(getattr(module, "__file__", None) or "")
-        is_newer = path.is_file() and path.stat().st_mtime > started
-        if module and is_newer and not was_compiled_from(module, text):
-            raise ClefkitError(
-                f"{path} has changed since Python imported it, so its earlier code would run. "
-                "Reload it or restart Python."
-            )
 
 
 def _is_written_by_clefkit(folder: Path) -> bool:

@@ -4,22 +4,25 @@ The rest is left out, so that other edits train nothing, and importing the modul
 """
 
 import ast
+import hashlib
 import inspect
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from clefkit.api import Plugin
 from clefkit.local.bytecode import fingerprint, functions_of, global_names
-from clefkit.local.history import Definition, bindings_of, definition_of, history_of
+from clefkit.local.history import Definition, bindings_of, changed_names, definition_of, history_of
+from clefkit.local.literals import is_literal, literal, written_literal
 from clefkit.local.source import Source, own_folders, with_imports
 
 _PUBLIC_MODULES = ("clefkit", "clefkit.api", "clefkit.nn", "clefkit.testing")
 _FILE = "definitions.py"
 _SECRET = re.compile(r"token|key|secret|passw", re.IGNORECASE)
-_CHANGES = r"(?m)\bglobal .*\b{0}\b|\b{0}(\.(append|extend|add|update|setdefault)\(|\[.*\] \S?= )"
 
 
 def extract_source(cls: type) -> Source:
@@ -63,8 +66,8 @@ class _Extractor:
         self._seen.add(name)
         latest = bindings[0] if bindings else None
         if self._is_own(value) and value.__name__ == name:
-            self._add_definition(name, value)
-        elif isinstance(latest, ast.Import | ast.ImportFrom) and not _is_literal(value):
+            self._add_definition(name, value, user)
+        elif isinstance(latest, ast.Import | ast.ImportFrom) and not is_literal(value):
             is_dotted = isinstance(latest, ast.Import) and not latest.names[0].asname
             self._imports.add(f"import {name}" if is_dotted else ast.unparse(latest))
         elif statement := _import_of(name, value) or self._star_import_of(name, value):
@@ -94,7 +97,7 @@ class _Extractor:
 
     def _star_import_of(self, name: str, value: Any) -> str | None:
         """Find a value that knows no name of its own, such as a type alias."""
-        for one in () if _is_literal(value) else self._history:
+        for one in () if is_literal(value) else self._history:
             if isinstance(one, ast.ImportFrom) and one.names[0].name == "*":
                 module = sys.modules.get(one.module or "")
                 if getattr(module, name, None) is value:
@@ -105,7 +108,7 @@ class _Extractor:
         is_definition = inspect.isclass(value) or bool(functions_of(value))
         return is_definition and value.__module__ == self._cls.__module__
 
-    def _add_definition(self, name: str, value: Any) -> None:
+    def _add_definition(self, name: str, value: Any, user: str) -> None:
         functions = functions_of(value)
         for function in functions:
             for free, cell in zip(
@@ -114,12 +117,13 @@ class _Extractor:
                 with suppress(ValueError):  # The enclosing function has not set it yet.
                     self._values[free] = cell.cell_contents
         if node := definition_of(value, self._history):
+            _write_defaults_into(node, functions)
             with suppress(SyntaxError):  # `nonlocal` means nothing in a module.
-                return self._add_statement(node)
+                return self._add_statement(node, self._attributes_of(value, node, user))
         # The bytecode stands in, so that an edit still changes the key.
         hashes = [fingerprint(function.__code__) for function in functions]
         attributes = vars(value).items() if inspect.isclass(value) else ()
-        constants = {key: one for key, one in attributes if key.isupper() and _is_literal(one)}
+        constants = {key: one for key, one in attributes if key.isupper() and is_literal(one)}
         self._add_lost(name, [hashes, constants])
         for base in getattr(value, "__bases__", ()):
             self.add(base.__name__)
@@ -129,24 +133,49 @@ class _Extractor:
                 self.add(free)
         return None
 
+    def _attributes_of(self, cls: Any, node: Definition, user: str) -> list[str]:
+        """Return assignments for a class's attributes that differ from its statement's.
+
+        Notebooks often keep their settings in a class, and change them as in `CFG.width = 32`.
+        """
+        if not inspect.isclass(cls):
+            return []
+        name, lines = cls.__name__, []
+        outputs = changed_names(f"{user}\n{ast.unparse(node)}")
+        changed = changed_names("\n".join(map(ast.unparse, self._history)))
+        # Of a plugin, only the class variables: its fields are options, and clefkit sets `name`.
+        own = getattr(cls, "__class_vars__", vars(cls).keys())
+        for key, value in vars(cls).items():
+            path = f"{name}.{key}"
+            if key.startswith("_") or key not in own or (key == "name" and issubclass(cls, Plugin)):
+                continue
+            written = next(bindings_of(key, node.body), None)
+            if not is_literal(value) or _is_secret(key, value, written):
+                self._variables += [path] if path in changed else []
+            elif literal(value) != written_literal(written):
+                if outputs.isdisjoint([path, f"cls.{key}"]):
+                    lines.append(f"{path} = {literal(value)}")
+                else:
+                    self._variables.append(path)
+        return lines
+
     def _add_variable(self, name: str, value: Any, assignment: ast.stmt | None, user: str) -> None:
-        # A password must not reach a run that is shared, and a log that `fit` fills is no input.
-        is_secret = isinstance(value, str) and _SECRET.search(name)
-        as_written = is_secret or re.search(_CHANGES.format(name), user)
+        # With a log that `fit` fills in the key, each build would train again.
+        as_written = _is_secret(name, value, assignment) or name in changed_names(user)
         if isinstance(value, PurePath):
             self._imports.add("import pathlib")
             self._parts.append(f"{name} = pathlib.Path({str(value)!r})")
-        elif _is_literal(value) and not as_written:
-            self._parts.append(f"{name} = {_literal(value)}")
+        elif is_literal(value) and not as_written:
+            self._parts.append(f"{name} = {literal(value)}")
         elif assignment:
             self._add_statement(assignment)
-            if not (as_written or self._is_own(value) or isinstance(assignment, Definition)):
+            if not (self._is_own(value) or isinstance(assignment, Definition)):
                 self._variables.append(name)
         else:
-            self._add_lost(name, type(value).__name__)
+            self._add_lost(name, value)
 
-    def _add_statement(self, node: ast.stmt) -> None:
-        text = ast.unparse(node)
+    def _add_statement(self, node: ast.stmt, after: Sequence[str] = ()) -> None:
+        text = "\n".join([ast.unparse(node), *after])
         code = compile(text, _FILE, "exec", dont_inherit=True)
         self._add_globals(code, "LOAD_NAME", text)
         self._parts.append(text)
@@ -158,8 +187,32 @@ class _Extractor:
 
     def _add_lost(self, name: str, stand_in: object) -> None:
         self._lost.append(name)
+        version = hashlib.sha256(repr(stand_in).encode()).hexdigest()
         message = f"the source of {name} was not available when the run was built"
-        self._parts.append(f"raise RuntimeError({message!r})  # {stand_in!r}")
+        self._parts.append(f"raise RuntimeError({message!r})  # {version}")
+
+
+def _is_secret(name: str, value: Any, assignment: ast.stmt | None) -> bool:
+    """A password that was read, as from the environment, must not reach a run that is shared."""
+    was_read = assignment is not None and written_literal(assignment) is None
+    return was_read and isinstance(value, str) and bool(_SECRET.search(name))
+
+
+def _write_defaults_into(node: Definition, functions: Sequence[FunctionType]) -> None:
+    """In `def f(drop=DROP)`, the default is the value that DROP had at the definition."""
+
+    def live(written: Any, value: Any) -> Any:
+        is_computed = written and written_literal(written) is None and is_literal(value)
+        return ast.parse(literal(value), mode="eval").body if is_computed else written
+
+    by_line = {one.__code__.co_firstlineno: one for one in functions}
+    for inner in (one for one in ast.walk(node) if isinstance(one, ast.FunctionDef)):
+        first_line = min([inner.lineno, *(one.lineno for one in inner.decorator_list)])
+        if function := by_line.get(first_line):
+            arguments, named = inner.args, function.__kwdefaults__ or {}
+            arguments.defaults = list(map(live, arguments.defaults, function.__defaults__ or ()))
+            values = [named.get(one.arg) for one in arguments.kwonlyargs]
+            arguments.kw_defaults = list(map(live, arguments.kw_defaults, values))
 
 
 def _import_of(name: str, value: Any) -> str | None:
@@ -177,23 +230,3 @@ def _import_of(name: str, value: Any) -> str | None:
         if path != "__main__" and has_it and getattr(module, own, None) is value:
             return f"from {path} import {own}" + ("" if own == name else f" as {name}")
     return None
-
-
-def _is_literal(value: Any) -> bool:
-    if type(value) is dict:
-        return _is_literal(list(value.items()))
-    if type(value) in (list, tuple, set):
-        return all(map(_is_literal, value))
-    return type(value) in (type(None), bool, int, float, str, bytes)
-
-
-def _literal(value: Any) -> str:
-    """Like `repr`, but a set has one order, and infinity can be read back."""
-    if type(value) is dict:
-        return "{" + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + "}"
-    if type(value) is set:
-        return f"set([{', '.join(sorted(map(_literal, value)))}])"
-    if type(value) in (list, tuple):
-        items = "".join(f"{_literal(one)}, " for one in value).rstrip()
-        return f"[{items}]" if type(value) is list else f"({items})"
-    return ast.unparse(ast.Constant(value))

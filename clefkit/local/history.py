@@ -11,6 +11,8 @@ from clefkit.local.bytecode import functions_of
 
 Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
+_CHANGING_METHODS = ("append", "extend", "add", "update", "setdefault")
+
 
 def history_of(cls: type, namespace: Mapping[str, Any]) -> list[ast.stmt]:
     """Return the statements in the scopes around a class, oldest first."""
@@ -51,6 +53,22 @@ def bindings_of(name: str, history: list[ast.stmt]) -> Iterator[ast.stmt]:
             names = (one for one in ast.walk(node) if isinstance(one, ast.Name))
             if any(one.id == name and isinstance(one.ctx, ast.Store) for one in names):
                 yield node
+
+
+def changed_names(text: str) -> set[str]:
+    """Return the variables, and attributes such as `CFG.width`, that some code changes in place."""
+    found: set[str] = set()
+    for node in ast.walk(_parse(text)):
+        match node:
+            case ast.Global(names):
+                found.update(names)
+            case ast.Attribute(ctx=ast.Store()):
+                found.add(ast.unparse(node))
+            case ast.Subscript(value, ctx=ast.Store()):
+                found.add(ast.unparse(value).partition("[")[0])
+            case ast.Call(ast.Attribute(value, method)) if method in _CHANGING_METHODS:
+                found.add(ast.unparse(value).partition("[")[0])
+    return found
 
 
 def _text_of(filename: str) -> str:

@@ -24,7 +24,7 @@ from clefkit.data.sample.folder import cached_sample
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import spec_name
-from clefkit.pipeline.leaks import trace_seen_images
+from clefkit.pipeline.leaks import trace_seen_images, warn_of_seen_folds
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.plan import Plan, make_plan, task_of
@@ -142,6 +142,8 @@ def prepare_job(
         "test": hash_of(dataset.test),
     }
     predictor.chain.check(fit_data)
+    if plan.split.folds > 1:
+        warn_of_seen_folds(plan.systems, fit_data.training, cache.reporter)
     identity = _identity(plan, edition, hashes, fit_data)
     identity = _with_metric_models(identity, plan, root / (name or _default_name(plan, identity)))
     folder = root / (name or _default_name(plan, identity))

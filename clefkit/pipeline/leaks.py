@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from clefkit.api import ImageFile, Reporter, TrainingData
+from clefkit.api import ImageFile, Plugin, Reporter, TaggerOptions, TrainingData
 from clefkit.data.dataset import DataSet
 from clefkit.data.ids import first_few
 from clefkit.pipeline.stored_run import StoredRun
@@ -45,6 +45,16 @@ def trace_seen_images(
         trained |= set(map(short_digest, labelled))
     ids += _among(dataset.test.readable, trained | tuned)
     return SeenImages(frozenset(ids), frozenset(trained), frozenset(tuned))
+
+
+def warn_of_seen_folds(systems: Sequence[Plugin], data: TrainingData, reporter: Reporter) -> None:
+    """With `split.folds`, a member stops early on a part of train, which `init` may have seen."""
+    for run in (one.init for one in systems if isinstance(one, TaggerOptions)):
+        if isinstance(run, StoredRun) and (ids := _among(data.train, run.seen_images.trained)):
+            reporter.warn(
+                f"init={run} was trained on {len(ids):,} of the images that the folds hold out, "
+                "so early stopping will favour the first epochs. Leave out split.folds."
+            )
 
 
 def _among(

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from clefkit.api import ImageFile, Reporter
+from clefkit.api import EmbeddingOptions, ImageFile, Plugin, Reporter
 from clefkit.api.records import Label
 from clefkit.data.discovery.names import TrackChoice, checked_track
 from clefkit.data.discovery.stated import resolve_keeping_name
@@ -29,7 +29,7 @@ from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.images import images_in, images_of_splits
 from clefkit.pipeline.predictor import Labels, Predictor
 from clefkit.pipeline.stages.chain import Chain
-from clefkit.pipeline.stages.external_members import RunMember, ScoresMember
+from clefkit.pipeline.stages.external_members import FileMember, RunMember, ScoresMember
 from clefkit.pipeline.stages.kinds import DecidingStage
 from clefkit.pipeline.stored_run import StoredRun, restore
 from clefkit.reporters import default_reporter
@@ -203,8 +203,26 @@ def _find_images(
 ) -> Mapping[str, Sequence[ImageFile]]:
     cache, edition, skip = predictor.cache, predictor.edition, request.skip_bad_images
     if request.images and not request.split:
+        if labels := _matched_by_id(predictor.chain):
+            cache.reporter.warn(
+                f"The rows of {', '.join(labels)} are found by file name, and no pixels are read. "
+                "Another image with the same name would get the same result."
+            )
         return {"given": images_in(request.images, run, cache, edition, request.track, skip)}
     return images_of_splits(request.split, request.images, run, cache, edition, skip)
+
+
+def _matched_by_id(chain: Chain) -> list[str]:
+    """Return the labels of the members that are files, or that use embeddings from files."""
+    labels = []
+    for stage in chain.stages:
+        plugin: Plugin = stage.plugin
+        has_embeddings = isinstance(plugin, EmbeddingOptions) and plugin.embeddings
+        if has_embeddings or isinstance(plugin, FileMember):
+            labels.append(stage.label)
+        elif isinstance(plugin, RunMember) and isinstance(plugin.run, StoredRun):
+            labels += _matched_by_id(plugin.run.chain)
+    return labels
 
 
 def _scores(predictor: Predictor, found: Mapping[str, Sequence[ImageFile]]) -> ImageScores:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from clefkit import registry
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.loading import open_extra
+from clefkit.pipeline.stored_run import edition_of
 from clefkit.scoring.editions import open_data_of
-from clefkit.sharing.gathering import GatheredRun, records_of
+from clefkit.sharing.gathering import GatheredRun
 from clefkit.sharing.index import files_in
 from clefkit.store.runs import Run
 from clefkit.store.steps import StepCache
@@ -44,7 +44,7 @@ def find_captions(
                 f"the captions of '{one.name}' are not at {one.run.data_folder} to compare with, "
                 "so any list of sentences was counted"
             )
-        records = {f"fit/{record.fit_key}": record for record in records_of(one.run.manifest)}
+        records = {f"fit/{record.fit_key}": record for record in one.run.manifest.records}
         for name, step in one.steps.items():
             record = records.get(name)
             model = f"{record.label if record else step.kind} of '{one.name}'"
@@ -102,7 +102,7 @@ def _captions_of(run: Run, cache: StepCache) -> list[str]:
         if run.data_folder.exists():
             # An edition that came with the run is code, which an export does not execute.
             is_local = run.manifest.edition_source
-            edition = None if is_local else registry.create("edition", run.manifest.edition)
+            edition = None if is_local else edition_of(run)
             main = open_data_of(run, "captions", cache, edition)
             extra = [path for one in run.manifest.data.extra if (path := Path(one.path)).is_dir()]
             for folder in (main, *open_extra(extra, main)):

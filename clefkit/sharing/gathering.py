@@ -7,7 +7,7 @@ from pathlib import Path
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stored_run import StoredRun
 from clefkit.sharing.index import STEP_NAME, files_in, folded
-from clefkit.store.manifest import Manifest, StageRecord
+from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import CACHE, Run
 from clefkit.store.step_files import Step, read_record, read_step
 from clefkit.store.steps import StepCache
@@ -22,10 +22,6 @@ class GatheredRun:
     run: Run
     upstream: dict[str, str]
     steps: dict[str, Step]
-
-
-def records_of(manifest: Manifest) -> list[StageRecord]:
-    return [*manifest.stages, *([manifest.baseline] if manifest.baseline else [])]
 
 
 @dataclass
@@ -44,10 +40,10 @@ class Gathering:
         name = self._name_for(run.folder, None)
         upstream = {
             str(record.options[option]): self._add_upstream(run, record, option)
-            for record in records_of(run.manifest)
+            for record in run.manifest.records
             for option in record.upstream
         }
-        fits = [_fit_of(run, record) for record in records_of(run.manifest)]
+        fits = [_fit_of(run, record) for record in run.manifest.records]
         steps = {step.name: step for step in (*fits, *self._shared_steps(run, fits))}
         self.runs.append(GatheredRun(name=name, run=run, upstream=upstream, steps=steps))
         return name

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from clefkit.api import Reporter
 from clefkit.data.tables.findings import bullets
+from clefkit.store.runs import NAME_PATTERN
 
 INDEX = "clefkit-export.json"
 EXPORT_FORMAT = 1
@@ -26,7 +27,7 @@ DESKTOP_FILE = re.compile(r"__MACOSX/.*|(.*/)?(\.DS_Store|Thumbs\.db|desktop\.in
 _MAX_NAME_BYTES = 255
 _MAX_DEPTH = 32
 
-RunName = Annotated[str, Field(pattern=r"^\w[\w.+-]{0,99}$")]
+RunName = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 StepName = Annotated[str, Field(pattern=STEP_NAME)]
 
 

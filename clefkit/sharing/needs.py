@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from clefkit import registry
-from clefkit.api import Metric
+from clefkit.api import EmbeddingOptions, Metric
 from clefkit.errors import ClefkitError
 from clefkit.registry import InstalledPlugin
-from clefkit.sharing.gathering import records_of
 from clefkit.store.manifest import Manifest, StageRecord
 
 
@@ -15,10 +14,10 @@ def outside_needs(manifest: Manifest) -> Iterator[str]:
     edition = None if manifest.edition_source else _installed("edition", manifest.edition)
     if edition and edition.package != "clefkit":
         yield f"the package {edition.package} {edition.version}, for edition {manifest.edition}"
-    for record in records_of(manifest):
-        if record.kind == "file":
+    for record in manifest.records:
+        if record.kind == "file" or _has_embeddings(record):
             yield f"rows for new images: the member {record.label} has only those of its files"
-        elif _is_packaged(record) and record.package != "clefkit":
+        if _is_packaged(record) and record.package != "clefkit":
             yield (
                 f"the package {record.package} {record.version}, for the {record.kind} "
                 f"'{record.plugin}', and anything that it reads from outside its model's folder"
@@ -30,7 +29,7 @@ def not_installed(manifest: Manifest) -> Iterator[str]:
     """Yield what this machine lacks."""
     if not manifest.edition_source and not _installed("edition", manifest.edition):
         yield f"edition {manifest.edition}, which is not installed here"
-    for record in filter(_is_packaged, records_of(manifest)):
+    for record in filter(_is_packaged, manifest.records):
         found = _installed(record.kind, record.plugin)
         if found is None or found.cls.revision != record.revision:
             fault = "has another revision" if found else "is not installed"
@@ -52,6 +51,12 @@ def _of_metrics(record: StageRecord) -> Iterator[str]:
             model = ", ".join(models) or settings.get("model")  # Release 0.1.0 has no `models`.
             which = f" ({model})" if model else ""
             yield f"the model of the metric '{name}'{which}, which {record.label} uses"
+
+
+def _has_embeddings(record: StageRecord) -> bool:
+    found = _installed(record.kind, record.plugin)
+    takes_them = found is not None and issubclass(found.cls, EmbeddingOptions)
+    return takes_them and bool(record.options.get("embeddings"))
 
 
 def _is_packaged(record: StageRecord) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clefkit.errors import ClefkitError
-from clefkit.sharing.gathering import records_of
 from clefkit.sharing.index import STEP_RECORD, FileEntry, files_in, folded
 from clefkit.sharing.reading import ExportReader
 from clefkit.sharing.records import PackedRun
@@ -91,7 +90,7 @@ def _is_same_run(
         return all(
             read_record(folder.parent / CACHE / "fit" / record.fit_key).id == record.fit_id
             and all(has_upstream(manifest, record, option) for option in record.upstream)
-            for record in records_of(manifest)
+            for record in manifest.records
         )
     except ClefkitError:
         return False
@@ -99,7 +98,6 @@ def _is_same_run(
 
 def _models_of(manifest: Manifest) -> object:
     stages = [
-        [one.plugin, one.fit_id, one.options, one.upstream, one.tuned]
-        for one in records_of(manifest)
+        [one.plugin, one.fit_id, one.options, one.upstream, one.tuned] for one in manifest.records
     ]
     return [manifest.identity, stages]

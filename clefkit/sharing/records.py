@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from clefkit.sharing.gathering import records_of
 from clefkit.sharing.index import (
     STEP_NAME,
     STEP_RECORD,
@@ -110,7 +109,7 @@ def _check_manifest(manifest: Manifest, entry: RunEntry, fits: dict[str, PackedS
     if not manifest.stages or manifest.created.tzinfo is None or "\0" in manifest.data.path:
         raise ValueError("it lacks its stages, the time zone of its build or its data's path")
     _check_step_names(manifest.steps)
-    for record in records_of(manifest):
+    for record in manifest.records:
         fit = fits.get(f"fit/{record.fit_key}")
         if fit is None or fit.id != record.fit_id:
             raise ValueError(f"the fitted model of {record.label} is not in the zip")

@@ -127,10 +127,14 @@ class Manifest(_Record):
     imported: ImportRecord | None = None
 
     @property
+    def records(self) -> list[StageRecord]:
+        """The stages, and the baseline."""
+        return [*self.stages, *filter(None, [self.baseline])]
+
+    @property
     def sources(self) -> list[str]:
         """The SPEC of the run's copy of each local plugin."""
-        stages = [*self.stages, *filter(None, [self.baseline])]
-        stated = [self.edition_source, *(stage.source for stage in stages)]
+        stated = [self.edition_source, *(stage.source for stage in self.records)]
         return list(dict.fromkeys(filter(None, stated)))
 
     def upstream_name(self, record: StageRecord, option: str) -> str:

@@ -31,11 +31,11 @@ def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
         for path in (*files, *steps):
             link = mirror / path.relative_to(root)
             link.parent.mkdir(parents=True, exist_ok=True)
-            _link_or_copy(path, link)
+            _symlink_or_copy(path, link)
         yield replace(run, folder=mirror / run.name)
 
 
-def _link_or_copy(path: Path, link: Path) -> None:
+def _symlink_or_copy(path: Path, link: Path) -> None:
     try:
         link.symlink_to(path, path.is_dir())
     except OSError:  # Windows gives most users no right to make symbolic links.

@@ -49,7 +49,8 @@ def _speedups(request):
 
     def copy_into_caches(target):
         if ".cache" not in target.parts:
-            return write_images(target)
+            write_images(target)
+            return
         for split in SIZES:
             shutil.copytree(request.getfixturevalue("sample") / split, target / split)
 

@@ -13,6 +13,7 @@ from clefkit.nn.backbones.backbone import Backbone
 from clefkit.nn.backbones.embeddings import fetch_embeddings, holds_embeddings
 from clefkit.nn.backbones.pretrained import fetch_backbone
 from clefkit.nn.training.batches import check_batch_norm, suits_batch_norm
+from clefkit.store.files import link_or_copy
 
 
 def fetch_encoder(options: BackboneOptions, context: Context, *, to_train: bool = False) -> Path:
@@ -63,11 +64,4 @@ def kept_encoder(folder: Path) -> Path:
 
 def link_folder(source: Path, target: Path) -> None:
     """Copy a folder as hard links where the disk allows. Do not edit either copy afterwards."""
-    shutil.copytree(source, target, copy_function=_link_or_copy)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        Path(target).hardlink_to(source)
-    except OSError:
-        shutil.copyfile(source, target)
+    shutil.copytree(source, target, copy_function=link_or_copy)

@@ -17,7 +17,7 @@ from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import source_of, spec_name
 from clefkit.pipeline.recipe.external import OpenRun, external_member
-from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
+from clefkit.pipeline.recipe.recipe import Entry, Recipe, all_options, spec_of
 from clefkit.pipeline.recipe.settings import Settings
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
 from clefkit.tasks import TASKS
@@ -60,7 +60,7 @@ class Plan:
         """Return the plugins as a recipe states them, with every option spelled out."""
         by_kind: dict[str, list[Entry]] = {"member": [], "ensembler": [], "post-processor": []}
         for system in self.systems:
-            entry: Entry = {"plugin": spec_name(system), **system.model_dump(mode="json")}
+            entry: Entry = {"plugin": spec_name(system), **all_options(system)}
             external = isinstance(system, RunMember | FileMember)
             by_kind.get(system.kind, by_kind["member"]).append(str(system) if external else entry)
         return {

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator
+from pydantic_core import to_jsonable_python
 
 from clefkit import registry
 from clefkit.api import Edition, Plugin, Reporter
@@ -130,9 +131,17 @@ def without_instances(
             )
         if isinstance(entry, Edition):
             return name
-        return {"plugin": name, **entry.model_dump(mode="json", exclude_unset=True)}
+        stated = {k: v for k, v in all_options(entry).items() if k in entry.model_fields_set}
+        return {"plugin": name, **stated}
 
     return map_entries(recipe, as_table)
+
+
+def all_options(plugin: Plugin) -> dict[str, Any]:
+    """Include the defaults that `exclude_if` keeps out of cache keys: a setting could fill them."""
+    fields, dumped = type(plugin).model_fields, plugin.model_dump(mode="json")
+    left_out = [key for key in fields if fields[key].exclude_if and key not in dumped]
+    return dumped | {key: to_jsonable_python(getattr(plugin, key)) for key in left_out}
 
 
 def renamed(entry: Entry, rename: Callable[[str], str]) -> Entry:

@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,16 +51,27 @@ def build_sweep(
     root, log = runs_folder(runs), WarningLog(reporter)
     job = prepare_sweep(recipe, name, grid or {}, seeds, root, overrides or {}, force, log)
     job.check_points(all_points=False, reporter=SilentReporter())
-    build = partial(
-        build_run,
-        recipe,
-        runs=root,
-        force=force,
-        refit=refit,
-        devices=devices,
-        log_to=log_to,
-        reporter=reporter,
-    )
+    at_start = {one.name: job.inputs_of(one) for one in job.sweep.runs if not one.error}
+
+    def build(one: SweepRun) -> Run:
+        if job.inputs_of(one) != at_start[one.name]:
+            raise ClefkitError(
+                "Its code, its settings or a file that it uses changed during the sweep, so it "
+                "would differ from the earlier runs. Undo that and repeat the sweep, or pass "
+                "--force to build all with the change."
+            )
+        return build_run(
+            recipe,
+            name=one.name,
+            runs=root,
+            overrides=job.overrides[one.name],
+            force=force,
+            refit=refit,
+            devices=devices,
+            log_to=log_to,
+            reporter=reporter,
+        )
+
     command = repr([recipe, job.overrides])
     with refitting(root / CACHE, command) if refit else nullcontext() as refit_id:
         sweep = replace(job.sweep, refit_id=refit_id)
@@ -75,7 +85,7 @@ def build_sweep(
                 for warning in one.run.manifest.warnings:
                     log.warn(warning)
             elif not one.error:
-                _try_to_build(one, partial(build, name=one.name, overrides=job.overrides[one.name]))
+                _try_to_build(one, build)
                 write_sweep(sweep)
                 gc.collect()  # A failed fit leaves its model in reference cycles, on the device.
             if one.error:
@@ -104,9 +114,9 @@ def preview_sweep(
     return job.sweep
 
 
-def _try_to_build(one: SweepRun, build: Callable[[], Run]) -> None:
+def _try_to_build(one: SweepRun, build: Callable[[SweepRun], Run]) -> None:
     try:
-        one.run = build()
+        one.run = build(one)
     except ClefkitError as error:
         one.error = str(error)
     except Exception as error:  # A plugin can raise anything. Ctrl-C and SIGTERM pass.

@@ -1,19 +1,23 @@
 """The steps before a sweep trains: check its options, name and data, and find its finished runs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clefkit.api import Reporter
+from clefkit.api import Affects, Reporter
 from clefkit.data.ids import first_few
 from clefkit.data.sample.folder import cached_sample
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.build import Preview, preview_run
 from clefkit.pipeline.job import resolve_plan, stated_data_of
+from clefkit.pipeline.recipe.plan import Plan
 from clefkit.pipeline.recipe.recipe import Recipe
+from clefkit.pipeline.stages.keys import identity_of
 from clefkit.pipeline.sweeps.grid import Grid, expand_grid
 from clefkit.reporters import SilentReporter
+from clefkit.store.keys import digest
 from clefkit.store.runs import CACHE, SWEEP, check_name, open_run, restore_runs
 from clefkit.store.step_files import fallbacks_in
 from clefkit.store.steps import StepCache
@@ -29,6 +33,13 @@ class SweepJob:
     earlier: Sweep | None
     """The stored sweep of this name."""
     force: bool
+    resolve: Callable[[Mapping[str, Any]], Plan]
+    """Resolves the recipe with these overrides, reading its files as they are now."""
+
+    def inputs_of(self, one: SweepRun) -> str:
+        """Hash a run's options, with the content of the code and the files that they name."""
+        systems = self.resolve(self.overrides[one.name]).systems
+        return digest([identity_of(system, Affects.DECISION) for system in systems])
 
     def find_finished_runs(self) -> None:
         """Without `force`, refuse the whole sweep if another run has one of its names."""
@@ -96,15 +107,15 @@ def prepare_sweep(
     check_name(name)
     cache = StepCache(root / CACHE, SilentReporter())
     data = stated_data_of(recipe) or cached_sample(cache)
-    expanded = expand_grid(
-        name, grid, seeds, lambda point: resolve_plan(recipe, data, {**overrides, **point}, cache)
-    )
+    resolve = partial(resolve_plan, recipe, data, cache=cache)
+    expanded = expand_grid(name, grid, seeds, lambda point: resolve({**overrides, **point}))
     job = SweepJob(
         recipe=recipe,
         sweep=Sweep(folder=root / name, points=expanded.points),
         overrides={run: {**overrides, **own} for run, own in expanded.settings.items()},
         earlier=_earlier_sweep(root / name, force),
         force=force,
+        resolve=resolve,
     )
     job.find_finished_runs()
     finished = [one.name for one in job.earlier.runs if one.run] if job.earlier else []

@@ -203,3 +203,30 @@ def test_an_instance_from_a_module_that_was_edited_but_not_reloaded_is_refused(s
     with pytest.raises(ClefkitError, match="has changed since Python imported it"):
         build(sample, module.Mine())
     assert tags(build(sample, reload(module).Mine())) != tags(first)
+
+
+@pytest.mark.parametrize("constant", ["SHIFT = {}", "class CFG:\n    SHIFT: int = {}"])
+def test_a_constant_that_differs_from_its_file_is_refused(sample, monkeypatch, constant):
+    set_twice = "\nLOG = []\nLOG.append(1)\nMODE = 'a'\nMODE = 'b'\n"
+    write("constants.py", TAGGER + set_twice + constant.format(1))
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "constants", raising=False)
+    recipe = clefkit.Recipe(data=sample, taggers=[import_module("constants").Mine()])
+    clefkit.preview_run(recipe)
+
+    write("constants.py", TAGGER + set_twice + constant.format(20))
+    with pytest.raises(ClefkitError, match="says SHIFT = 20, but in Python it is 1"):
+        clefkit.preview_run(recipe)
+
+
+def test_a_module_in_a_folder_that_the_file_adds_to_the_path_is_in_the_key(sample, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "added", raising=False)
+    start = "import sys\nsys.path.insert(0, 'src')\nimport added\n"
+    write("mine.py", start + TAGGER.replace('"row.npy"), 0)', '"row.npy"), added.SHIFT)'))
+    runs = []
+    for shift in (1, 2):
+        write("src/added.py", f"SHIFT = {shift}")
+        runs.append(build(sample, "./mine.py"))
+    assert tags(runs[0]) != tags(runs[1])
+    assert any(name.endswith("added.py") for name in runs[0].manifest.files)

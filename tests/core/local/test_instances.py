@@ -2,6 +2,7 @@
 
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,9 @@ from clefkit.testing import check_plugin
 from clefkit_plugins.ensemblers.concepts.votes import Union
 from clefkit_plugins.metrics.f1 import F1
 from clefkit_plugins.taggers.frequent import Frequent
-from support import build, rows, write
+from support import Recorder, build, rows, write
 from support.local_plugins import TAGGER, as_in_a_new_process, build_and_count, notebook, tags
+from support.torch_taggers import Small
 
 SHIFTED = TAGGER.replace('"row.npy"), 0)', '"row.npy"), shift())')
 
@@ -134,7 +136,9 @@ def test_the_module_has_what_the_class_needs_in_an_order_that_runs(cell):
     assert not warnings
 
 
-def test_a_secret_and_a_log_are_kept_as_written_and_an_array_gets_a_warning(cell, monkeypatch):
+def test_a_secret_and_a_log_are_kept_as_written_and_get_a_warning_as_an_array_does(
+    cell, monkeypatch
+):
     monkeypatch.setenv("HUB", "hunter2")
     cell("import os\nHF_TOKEN = os.environ['HUB']\nlosses = []")
     cell(
@@ -148,7 +152,81 @@ def test_a_secret_and_a_log_are_kept_as_written_and_an_array_gets_a_warning(cell
 
     assert module_of(cell)[0] == before
     assert "hunter2" not in before
-    assert ["uses table from outside" in one for one in warnings] == [True]
+    assert ["uses losses, HF_TOKEN, table from outside" in one for one in warnings] == [True]
+
+
+@pytest.mark.parametrize(
+    ("setup", "expression", "edit"),
+    [
+        ("class CFG:\n    width = 1", "CFG.width", "CFG.width = 2"),
+        ("class CFG: ...\nCFG.width = 1", "CFG.width", "setattr(CFG, 'width', 2)"),
+        ("W = 1\nclass CFG:\n    width = W\nW = 2", "CFG.width", "class CFG:\n    width = W"),
+        ("cfg = {'w': 1, 'on': 1}", "cfg['w'] if cfg['on'] == 1 else 0", "cfg['w'] = 2"),
+        ("tokenizer = 'a'", "len(tokenizer)", "for tokenizer in ['bb']: pass"),
+        ("for p in np.arange(2): pass", "p", "for p in np.linspace(1, 2, 2): pass"),
+        ("D = 1\ndef f(d=D): return d\nD = 2", "f()", "def f(d=D): return d"),
+        ("D = 1\ndef f(*, d=D): return d\nD = 2", "f()", "def f(*, d=D): return d"),
+    ],
+)
+def test_the_copy_has_the_values_that_the_notebook_has(cell, setup, expression, edit):
+    cell(f"import numpy as np\nfrom clefkit.api import Tagger\n{setup}")
+    cell(f"class Mine(Tagger):\n    def fit(self):\n        return {expression}")
+    for step, expected in (("", 1), (edit, 2)):
+        live = cell(step)["Mine"].fit(None)
+        text, warnings = module_of(cell)
+        copied = runpy.run_path(str(write("again.py", text)))["Mine"].fit(None)
+        assert (live, copied, warnings) == (expected, expected, [])
+
+
+@pytest.mark.parametrize(
+    ("body", "edit"),
+    [("CFG.calls += 1", "CFG.calls = 7"), ("return CFG.calls", "CFG.table = np.ones(2)")],
+)
+def test_an_attribute_that_cannot_be_in_the_key_gets_a_warning(cell, body, edit):
+    cell("import numpy as np\nfrom clefkit.api import Tagger\nclass CFG:\n    calls = 0")
+    cell(f"class Mine(Tagger):\n    def fit(self):\n        {body}")
+    before, _ = module_of(cell)
+    cell(edit)
+    after, (warning,) = module_of(cell)
+    assert after == before
+    assert f"uses {edit.split()[0]} from outside" in warning
+
+
+def test_a_loop_over_objects_changes_the_key(cell):
+    cell("from clefkit.api import Tagger\nclass Mine(Tagger):\n    def fit(self): return sizes")
+    cell("for sizes in [range(1)]: pass")
+    before, _ = module_of(cell)
+    cell("for sizes in [range(2)]: pass")
+    assert module_of(cell)[0] != before
+
+
+def test_a_function_imported_before_its_reload_is_refused(sample, cell, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delitem(sys.modules, "shifts", raising=False)
+    write("shifts.py", "def shift(): return 0")
+    made = cell("import importlib, shifts\nfrom shifts import shift\n" + SHIFTED)["Mine"]()
+    first = build(sample, made)
+    write("shifts.py", "def shift(): return 0 + 1")
+    cell("importlib.reload(shifts)")
+    with pytest.raises(ClefkitError, match="repeat each import from it"):
+        build(sample, made)
+    cell("from shifts import shift")
+    assert tags(build(sample, made)) != tags(first)
+
+
+def test_an_instance_names_a_run_and_keeps_a_stated_default(sample):
+    build(sample, Small(epochs=1), name="base")
+    write("clefkit.toml", "[settings]\nema = 0.9")
+    recipe = clefkit.Recipe(data=sample, taggers=[Small(init="@base", ema=0)], ensemble="mean")
+    resolved = clefkit.preview_run(recipe).recipe
+    stored = clefkit.Recipe.load(write("recipe.toml", resolved.to_toml()))
+    for one in (stored, without_instances(recipe)):
+        (entry,) = clefkit.preview_run(one).recipe.taggers
+        assert (entry["init"], entry["ema"]) == ("@base", 0)
+
+    reporter = Recorder()
+    clefkit.preview_run(recipe, overrides={"split.folds": 2}, reporter=reporter)
+    assert any("images that the folds hold out" in one for one in reporter.warnings)
 
 
 def test_a_class_made_in_a_function_has_its_variables_in_its_key(sample):

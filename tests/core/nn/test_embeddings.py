@@ -107,3 +107,13 @@ def test_a_plugin_that_loads_the_backbone_gets_a_message(arrays):
     options = registry.create("tagger", f"knn:{FILES}")
     with pytest.raises(UsageError, match="has to see the pixels"):
         in_step(lambda _, step: Backbone.load(fetch_encoder(options, step)))
+
+
+def test_prediction_and_export_say_that_rows_are_found_by_name(sample, arrays, reporter):
+    build(sample, f"knn:{FILES}", name="inner")
+    run = build(sample, "@inner")
+    clefkit.predict(run, sample / "valid", reporter=reporter)
+    assert any("rows of knn are found by file name" in one for one in reporter.warnings)
+    assert any(
+        "rows for new images" in one for one in clefkit.export_run(run, "r.zip").contents.needs
+    )

@@ -13,6 +13,7 @@ from clefkit.api import ClefkitError
 from clefkit.cli.app import app
 from clefkit.store.runs import check_name
 from support import build, toy_plugins, write
+from support.local_plugins import TAGGER
 from support.small_sample import small_sample
 
 
@@ -236,3 +237,12 @@ def test_torchrun_is_refused(sweep, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
     assert "--devices" in sweep("").err
+
+
+def test_an_edit_during_the_sweep_fails_the_later_runs(sample):
+    edit = "        Path('mine.py').write_text(Path('mine.py').read_text() + '#')\n        np.save("
+    write("mine.py", TAGGER.replace("        np.save(", edit))
+    recipe = clefkit.Recipe(data=sample, taggers=["./mine.py:Mine"])
+    first, second = clefkit.build_sweep(recipe, name="s", seeds=2).runs
+    assert first.run
+    assert "changed during the sweep" in second.error

@@ -171,3 +171,12 @@ def test_a_metrics_model_is_named(data):
     assert clefkit.export_run(run.folder, "run.zip").contents.needs == [
         "the model of the metric 'bertscore' (roberta-base), which constant uses"
     ]
+
+
+def test_a_file_named_as_the_manifests_edition_is_not_executed(data):
+    run = build(data, captioners=["retrieval:backbone=test_resnet,weights=none,image_size=16"])
+    write("edition.py", "open('executed', 'w').close()")
+    manifest = json.loads((run.folder / "manifest.json").read_text())
+    write(run.folder / "manifest.json", json.dumps(manifest | {"edition": "./edition.py:Ours"}))
+    clefkit.export_run(run.folder, "run.zip")
+    assert not Path("executed").exists()

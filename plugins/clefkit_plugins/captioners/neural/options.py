@@ -72,7 +72,7 @@ class CaptionerOptions(DecodingOptions, OptimizerOptions, BackboneOptions, Capti
             raise ValueError("concept_weight needs a tagger: name its run with concepts=@RUN")
         if self.concepts is not None and self.samples:
             raise ValueError("concepts guides the search, so it cannot go with top_k or top_p")
-        if self.concepts is not None and self.concepts.task != "concepts":
+        if isinstance(self.concepts, FinishedRun) and self.concepts.task != "concepts":
             raise ValueError(
                 f"concepts needs a run of taggers, and {self.concepts} writes captions"
             )
