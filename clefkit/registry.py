@@ -98,6 +98,8 @@ def find(kind: str, name: str) -> InstalledPlugin:
         )
     if not matches:
         hint = did_you_mean(name, (plugin.cls.name for plugin in candidates))
+        if Path(name).suffix.lower() in (".npz", ".csv"):
+            hint = f"To make that file a member, write @{name}."
         failures = "".join(
             f"\n'{fault.name}' of the package '{fault.package}' failed to load: {fault.error}"
             for fault in _load_group(GROUP_OF_KIND[kind]).broken

@@ -10,7 +10,6 @@ from clefkit.cli.options import AsJson, Devices, RunName, Runs, SkipBadImages, r
 from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.distributed.torchrun import is_main_process
-from clefkit.errors import UsageError
 
 
 def predict(
@@ -23,7 +22,8 @@ def predict(
         ),
     ] = None,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="The CSV file or zip to write.")
+        Path | None,
+        Option(metavar="FILE", help="The CSV file or zip to write. Default: print the rows."),
     ] = None,
     scores: Annotated[
         Path | None, Option(metavar="FILE.npz", help="Write every concept's score to this file.")
@@ -40,8 +40,6 @@ def predict(
 ) -> None:
     """Predict on new images with a finished run. Its fitted models need no network access."""
     with handling_errors(as_json):
-        if not (out or scores):
-            raise UsageError("Name a file to write, with --out or --scores.")
         names: list[Any] = [name for some in splits or () for name in some.split(",")]
         labels = clefkit.predict(
             run,
@@ -57,9 +55,13 @@ def predict(
         )
     if not is_main_process():
         return
+    shown = {} if out or scores else labels
     if as_json:
-        print_json({"out": out, "images": len(labels)} | ({"scores": scores} if scores else {}))
+        extra = {"scores": scores, "predictions": shown}
+        print_json({"out": out, "images": len(labels)} | {k: v for k, v in extra.items() if v})
         return
+    for key, label in shown.items():
+        say(f"{key}  {label if isinstance(label, str) else ';'.join(label)}")
     if out:
         say(f"Wrote {len(labels):,} {'row' if len(labels) == 1 else 'rows'} to {out}")
     if scores:

@@ -89,7 +89,8 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
     fits = {stage.fit_id: stage.fit_seconds for stage in manifest.stages}  # Stages may share a fit.
     say(f"Fitting took {sum(fits.values()):,.0f} s.")
     models = dict.fromkeys(map(_assignments, provenance.outside_models.values()))
-    say("Outside models:" + ("".join(f"\n  {line}" for line in models) or " none"))
+    none = " none that its code states" if manifest.sources else " none"
+    say("Outside models:" + ("".join(f"\n  {line}" for line in models) or none))
     for stage in stages_of(run):
         say(f"\n{stage.label} ({stage.kind}, fitted in {stage.fit_seconds:,.0f} s)", "bold")
         facts = {key: value for key, value in stage.facts.items() if key != "source"}

@@ -150,6 +150,8 @@ def _print_results(sweep: Sweep) -> None:
         say(f"A model started from random weights, not pretrained ones: {', '.join(random)}.")
     if best := sweep.best:
         say(f"Best on tune: {', '.join(run.name for run in best.finished)}", "bold")
+        if tied := [one.label for one in rankings[0][1:] if one.tune == best.tune]:
+            say(f"The same score on tune: {'; '.join(tied)}")
     say(f"For a paper's table: clefkit compare {shlex.quote(str(short_path(sweep.folder)))}")
 
 

@@ -1,12 +1,14 @@
 """Scores files: a score for each image and concept, as an `.npz` or as a table."""
 
+import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -35,6 +37,8 @@ class ImageScores:
     ids: tuple[str, ...]
     concepts: Concepts
     scores: NDArray[np.float32]
+    decision_rule: Mapping[str, Any] = field(default_factory=dict)
+    """The decision options of the run that gave the scores, where they are not the defaults."""
 
 
 def read_scores(
@@ -50,7 +54,12 @@ def read_scores(
 
 
 def write_scores(
-    path: PathLike, *, ids: Iterable[str], concepts: Iterable[str], scores: ArrayLike
+    path: PathLike,
+    *,
+    ids: Iterable[str],
+    concepts: Iterable[str],
+    scores: ArrayLike,
+    decision_rule: Mapping[str, Any] | None = None,
 ) -> None:
     """Check the scores and write them as an `.npz`. It replaces only a file that clefkit wrote."""
     file = Path(path).expanduser()
@@ -69,7 +78,8 @@ def write_scores(
         with temporary.open("wb") as stream:
             np.savez(stream, ids=checked.ids, concepts=checked.concepts, scores=checked.scores)
         with zipfile.ZipFile(temporary, "a") as archive:
-            archive.comment = f"{_COMMENT}{SCORES_FORMAT}".encode()
+            rule = json.dumps(dict(decision_rule or {}))
+            archive.comment = f"{_COMMENT}{SCORES_FORMAT}\n{rule}".encode()
 
 
 def check_scores_destination(path: Path) -> None:
@@ -82,11 +92,25 @@ def check_scores_destination(path: Path) -> None:
         )
 
 
-def _format_of(path: Path) -> int | None:
+def decision_rule_in(path: Path) -> dict[str, Any]:
+    """Return the decision options that a file states. Only one from `write_scores` has any."""
+    if _format_of(path) != SCORES_FORMAT:
+        return {}
+    try:
+        return dict(json.loads(_comment_of(path).partition("\n")[2]))
+    except (TypeError, ValueError):
+        raise ClefkitError(f"The decision rule in {path} is damaged. Write it again.") from None
+
+
+def _comment_of(path: Path) -> str:
     with suppress(*ZIP_ERRORS, OSError), zipfile.ZipFile(path) as archive:
-        if found := re.fullmatch(rf"{_COMMENT}([0-9]+)", archive.comment.decode()):
-            return int(found[1])
-    return None
+        return archive.comment.decode(errors="replace")
+    return ""
+
+
+def _format_of(path: Path) -> int | None:
+    found = re.match(rf"{_COMMENT}([0-9]+)", _comment_of(path))
+    return int(found[1]) if found else None
 
 
 def _read_arrays(path: Path) -> ImageScores:
@@ -94,7 +118,8 @@ def _read_arrays(path: Path) -> ImageScores:
     with open_arrays(path) as file:
         ids, concepts = file.ids(), file.text("concepts")
         _check_shape(file.shape("scores"), len(ids), len(concepts), str(path))
-        return _checked(ids, concepts, file.numbers("scores"), str(path))
+        checked = _checked(ids, concepts, file.numbers("scores"), str(path))
+    return replace(checked, decision_rule=decision_rule_in(path))
 
 
 def _read_table(table: WideTable, reporter: Reporter) -> ImageScores:
@@ -150,9 +175,12 @@ def _checked(
     ids, values = unique_rows(ids, values, source)
     lowest, highest = float(values.min()), float(values.max())
     if lowest < -_ROUNDING or highest > 1 + _ROUNDING:
+        advice = "If they are logits, apply a sigmoid: 1 / (1 + np.exp(-scores))."
+        if lowest >= 0:
+            advice = f"If they are percentages, divide by 100. {advice}"
         raise ClefkitError(
             f"{source}: the scores go from {lowest:.4g} to {highest:.4g}, and must be from 0 to 1. "
-            "If they are logits, apply a sigmoid: 1 / (1 + np.exp(-scores))."
+            + advice
         )
     if lowest < 0 or highest > 1:
         values = values.clip(0, 1)

@@ -84,8 +84,8 @@ class _Extractor:
         name, found = self._cls.__name__, []
         if self._variables:
             found.append(
-                f"{name} uses {', '.join(self._variables)} from outside the class. Only the "
-                "statement that made each is kept, so a later change to its value trains nothing "
+                f"{name} uses {', '.join(self._variables)} from outside the class. The run keeps "
+                "only the statement that makes such a value, so changing the value does not train "
                 "again. Make it inside a method, or pass a file as an option of type Path."
             )
         if self._lost:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from clefkit.api import EmbeddingOptions, ImageFile, Plugin, Reporter
+from clefkit.api import DecisionRule, EmbeddingOptions, ImageFile, Plugin, Reporter
 from clefkit.api.records import Label
 from clefkit.data.discovery.names import TrackChoice, checked_track
 from clefkit.data.discovery.stated import resolve_keeping_name
@@ -150,8 +150,7 @@ def _predict(
         with Journal(root) if group.is_main else nullcontext() as journal:
             cache = StepCache(root, log, journal=journal)
             predictor = restore(finished, cache)
-            if with_scores:
-                _require_scores(finished, predictor.chain)
+            rule = _last_decision_rule(finished, predictor.chain) if with_scores else None
             if group.is_main:
                 _check_destinations(request, finished, predictor)
             found = main_process_first(lambda: _find_images(request, finished, predictor))
@@ -160,7 +159,7 @@ def _predict(
             for name, images in found.items():
                 cache.splits.append([image for image in images if image.digest])
                 labels |= predictor.predict(images, name)[predictor.last]
-            scores = _scores(predictor, found) if with_scores else None
+            scores = _scores(predictor, found, rule) if rule else None
         if scores and request.scores and group.is_main:
             write_scores(request.scores, **vars(scores))
         if request.out and group.is_main:
@@ -168,20 +167,23 @@ def _predict(
     return labels, scores
 
 
-def _require_scores(run: Run, chain: Chain) -> None:
+def _last_decision_rule(run: Run, chain: Chain) -> DecisionRule:
+    """Raise if the run does not end in scores."""
     last = chain.stages[-1]
     if isinstance(last.plugin, RunMember) and isinstance(last.plugin.run, StoredRun):
-        _require_scores(run, last.plugin.run.chain)
-    elif run.manifest.task != "concepts":
+        return _last_decision_rule(run, last.plugin.run.chain)
+    if run.manifest.task != "concepts":
         raise UsageError(
             f"The run '{run.name}' predicts {run.manifest.task}, which have no scores."
         )
-    elif not isinstance(last, DecidingStage):
+    if not isinstance(last, DecidingStage):
         raise UsageError(
             f"The run '{run.name}' has no scores: it ends in {last.label}, which gives only "
             "labels. Use a run that ends in a tagger, or in an ensembler that averages scores. "
             "Building one from the same members trains nothing again."
         )
+    rule: DecisionRule = last.plugin
+    return rule
 
 
 def _check_destinations(request: _Request, run: Run, predictor: Predictor) -> None:
@@ -225,7 +227,9 @@ def _matched_by_id(chain: Chain) -> list[str]:
     return labels
 
 
-def _scores(predictor: Predictor, found: Mapping[str, Sequence[ImageFile]]) -> ImageScores:
+def _scores(
+    predictor: Predictor, found: Mapping[str, Sequence[ImageFile]], rule: DecisionRule
+) -> ImageScores:
     every = [image for images in found.values() for image in images]
     readable = [[image for image in images if image.digest] for images in found.values()]
     outputs = [predictor.chain.predict(images)[-1].predictions for images in readable if images]
@@ -239,4 +243,9 @@ def _scores(predictor: Predictor, found: Mapping[str, Sequence[ImageFile]]) -> I
         ids=tuple(image.id for image in every if image.digest),
         concepts=parts[0].concepts,
         scores=np.vstack([part.values for part in parts]),
+        decision_rule={
+            key: getattr(rule, key)
+            for key, option in DecisionRule.model_fields.items()
+            if getattr(rule, key) != option.default
+        },
     )

@@ -11,14 +11,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from clefkit.errors import ClefkitError
+from clefkit.errors import ClefkitError, UsageError
 
 _FULL_DISK = re.compile(r"No space left|not enough space|quota exceeded|requested and \d+ written")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` once the block has succeeded."""
+    """Yield a temporary path that takes the place of `path` once the block has succeeded.
+
+    Through a symbolic link, its target is replaced.
+    """
+    refuse_special_file(path)
+    path = Path(os.path.realpath(path)) if path.is_symlink() else path
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     with explaining_full_disk(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -28,6 +33,12 @@ def replacing(path: Path) -> Iterator[Path]:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def refuse_special_file(path: Path) -> None:
+    """A rename would put a plain file in the place of a pipe or a device."""
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise UsageError(f"{path} is a pipe or a device. Name a file to write.")
 
 
 def write_bytes(path: Path, content: bytes) -> None:

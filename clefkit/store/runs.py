@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -51,8 +51,8 @@ class Run:
     """A finished run."""
 
     folder: Path
-    manifest: Manifest
-    scores: RunScores
+    manifest: Manifest = field(repr=False)
+    scores: RunScores = field(repr=False)
 
     @property
     def name(self) -> str:
@@ -94,7 +94,7 @@ def open_run(run: PathLike, *, runs: PathLike | None = None) -> Run:
         if (folder / SWEEP).is_file():
             raise ClefkitError(
                 f"'{run}' is a sweep, which `clefkit compare` shows. Here, name one of its runs: "
-                "`clefkit run list` has them."
+                "`clefkit run list` has them, with their scores on tune."
             )
     hint = did_you_mean(str(run), (folder.name for folder in run_folders(root)))
     raise ClefkitError(f"'{run}' is neither a run's folder nor a run in {root}. {hint}")
@@ -156,8 +156,9 @@ def _check_identity(folder: Path, identity: str, force: bool) -> None:
     manifest = _read(folder / MANIFEST, Manifest)
     remedy = "Choose another --name, or pass --force to replace it."
     if manifest.identity != identity:
+        code = ", other code" if manifest.sources else ""
         raise ClefkitError(
-            f"The run '{folder.name}' was built from another recipe or other data. {remedy}"
+            f"The run '{folder.name}' was built from another recipe{code} or other data. {remedy}"
         )
     for name, expected in manifest.files.items():
         if (folder / name).is_file() and file_digest(folder / name) != expected:

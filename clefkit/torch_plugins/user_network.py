@@ -1,5 +1,6 @@
 """Builds, feeds and stores the network that a plugin's `make_network` returns."""
 
+import copy
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.weak import WeakIdKeyDictionary
 
 from clefkit.api import (
     ClefkitError,
@@ -16,6 +18,7 @@ from clefkit.api import (
     UnavailableError,
     brief_cause,
 )
+from clefkit.local.bytecode import functions_of
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
 from clefkit.store.files import check_format, write_json
 from clefkit.torch_plugins.image_input import ImageInputOptions
@@ -23,6 +26,7 @@ from clefkit.torch_plugins.image_input import ImageInputOptions
 _FORMAT = 1
 _DESCRIPTION = "network.json"
 _WEIGHTS = "network.safetensors"
+_used = WeakIdKeyDictionary()
 
 
 class UserNetwork(nn.Module):
@@ -41,7 +45,7 @@ class UserNetwork(nn.Module):
         self._plugin = plugin
         # With the same seed, prediction gets the same random tensors that no state dict holds.
         torch.manual_seed(plugin.seed)
-        self.network: Any = _build(plugin.name, make, pretrained).cpu()
+        self.network: Any = _unshared(_build(plugin.name, make, pretrained), plugin).cpu()
         for name, values in (("mean", plugin.pixel_mean), ("std", plugin.pixel_std)):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
 
@@ -101,6 +105,22 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
     return load_file(folder / _WEIGHTS)
+
+
+def _unshared(network: nn.Module, plugin: ImageInputOptions) -> nn.Module:
+    """Copy a network that has parts from global variables, so that no fit continues another."""
+    scopes = (one.__globals__ for cls in type(plugin).__mro__ for one in functions_of(cls))
+    outside = {id(value) for scope in scopes for value in scope.values()}
+    if any(id(part) in outside for part in (*network.modules(), *network.parameters())):
+        network = copy.deepcopy(network)
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    if any(parameter in _used for parameter in trained):
+        raise ClefkitError(
+            f"make_network of '{plugin.name}' returns layers that it has returned before, so one "
+            "fit would continue another. Make new layers in each call."
+        )
+    _used.update((parameter, None) for parameter in trained)
+    return network
 
 
 def _build(name: str, make: Callable[[bool], nn.Module], pretrained: bool) -> nn.Module:

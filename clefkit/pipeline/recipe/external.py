@@ -3,10 +3,12 @@
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from clefkit import registry
 from clefkit.api import DecisionRule, FinishedRun, Task
 from clefkit.api.systems import System
+from clefkit.data.scores_file import decision_rule_in
 from clefkit.data.tables.wide import cui_columns, open_wide
 from clefkit.errors import UsageError
 from clefkit.pipeline.recipe.settings import Settings
@@ -29,7 +31,7 @@ def external_member(
     layers: Sequence[Settings],
     overrides: Settings,
 ) -> System:
-    """Scores take a decision rule from `layers`, then from the entry, then from `overrides`."""
+    """Scores take a decision rule from their file, `layers`, the entry, and last `overrides`."""
     if not (match := _FILES.fullmatch(entry)):
         return _run_member(entry, task, open_run)
     names = match[1] or match[2]
@@ -49,11 +51,24 @@ def external_member(
         raise UsageError(f"@{names} holds scores of concepts, so it cannot be a member for {task}.")
     inherited = {k: v for layer in layers for k, v in layer.options_for(DecisionRule).items()}
     options = inherited | own | overrides.options_for(DecisionRule)
+    if options.keys().isdisjoint(("decide", "threshold", "top_k")):
+        options = _rule_of(files, names) | options
     try:
         return registry.configure(ScoresMember, options | {"files": files, "encoding": encoding})
     except UsageError as error:
         plugin = f"The {ScoresMember.kind} '{ScoresMember.name}'"
         raise UsageError(str(error).replace(plugin, f"The member @{names}")) from None
+
+
+def _rule_of(files: Sequence[Path], names: str) -> dict[str, Any]:
+    """Return the decision rule of the run that wrote the files, so that they repeat its result."""
+    rules = [rule for file in files if (rule := decision_rule_in(file))]
+    if any(rule != rules[0] for rule in rules):
+        raise UsageError(
+            f"The files of @{names} come from runs with different decision rules. Choose one, as "
+            f"in @{names}:decide=threshold."
+        )
+    return rules[0] if rules else {}
 
 
 def _run_member(entry: str, task: Task, open_run: OpenRun) -> RunMember:

@@ -67,6 +67,11 @@ class Recipe(BaseModel):
         for one in value if isinstance(value, list | tuple) else [value]:
             if isinstance(one, type):
                 raise UsageError(f"Give an instance, as in {one.__name__}(), and not the class.")
+            if hasattr(one, "state_dict"):
+                raise UsageError(
+                    "A torch module is not a plugin. Return it from make_network, in a subclass of "
+                    "clefkit.TorchTagger or clefkit.TorchCaptioner."
+                )
         return value
 
     @classmethod

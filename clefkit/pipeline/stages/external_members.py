@@ -115,7 +115,10 @@ class StageOfFiles(_ExternalStage[F]):
 
     def _require_rows(self, images: Sequence[ImageFile]) -> None:
         if missing := [image.id for image in images if image.id not in self._rows]:
-            raise MissingRowsError(f"The member {self.label} has no row for {first_few(missing)}.")
+            raise MissingRowsError(
+                f"The member {self.label} has no row for these images: {first_few(missing)}. Add "
+                "their rows to its file, or name a further file after a comma, and build again."
+            )
 
 
 class FileStage(StageOfFiles[FileMember]):

@@ -279,3 +279,37 @@ def test_a_class_with_no_name_can_be_checked(cell):
     made = cell(TAGGER.replace("class Mine", "class MyFirstTagger"))["MyFirstTagger"]()
     check_plugin(made)
     assert made.name == "my-first-tagger"
+
+
+def test_layers_from_a_cell_start_afresh_in_each_fit(sample, cell):
+    made = cell(
+        "import clefkit, functools\nfrom torch import nn\n"
+        "body = nn.Sequential(nn.Flatten(), nn.Linear(192, 4))\n"
+        "class Mine(clefkit.TorchTagger):\n"
+        "    def make_network(self, concepts, pretrained):\n"
+        "        return nn.Sequential(body, head(len(concepts)))\n"
+        "def head(size): return nn.Linear(4, size)"
+    )["Mine"](image_size=8, epochs=1)
+    first, second = (
+        clefkit.build_run(clefkit.Recipe(data=sample, taggers=[made]), runs=folder)
+        for folder in "ab"
+    )
+    scores = [clefkit.predict_scores(run, split="valid").scores for run in (first, second)]
+    assert (scores[0] == scores[1]).all()
+
+    cell(
+        "class Mine(clefkit.TorchTagger):\n"
+        "    def make_network(self, concepts, _):\n        return last(len(concepts))"
+    )
+    cell(
+        "@functools.cache\ndef last(size): return nn.Sequential(nn.Flatten(), nn.Linear(192, size))"
+    )
+    with pytest.raises(ClefkitError, match="layers that it has returned before"):
+        build(sample, cell("")["Mine"](image_size=8, epochs=1))
+
+
+def test_a_bare_module_or_file_is_refused_with_the_remedy(sample):
+    with pytest.raises(UsageError, match="Return it from make_network"):
+        clefkit.Recipe(taggers=[Small().make_network(["C1"], False)])
+    with pytest.raises(UsageError, match=r"write @theirs\.npz"):
+        build(sample, "theirs.npz")

@@ -80,7 +80,7 @@ def test_files_are_members_and_the_run_outlives_them(sample):
     shutil.rmtree(source.folder)
     predicted = clefkit.predict(run, sample / "test")
     assert {key: set(row) for key, row in predicted.items()} == sets(run.folder / "submission.csv")
-    with pytest.raises(ClefkitError, match="has no row for synthetic_train"):
+    with pytest.raises(ClefkitError, match="has no row for these images: synthetic_train"):
         clefkit.predict(run, sample / "train")
 
 

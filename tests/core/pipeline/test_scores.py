@@ -103,7 +103,7 @@ def test_scores_never_replace_a_users_file_or_a_members(small, scores, cli):
     names = ("own.npz", "theirs.npz", "s.csv", "s.npz", "s.npz")
     assert [cli(*command, "--scores", name).code for name in names] == [2, 2, 2, 0, 0]
     assert [Path(name).read_bytes() for name in ("own.npz", "theirs.npz")] == before
-    assert [cli(*command).code, cli(*command, "--split", "dev", "--out", "p.csv").code] == [2, 2]
+    assert cli(*command, "--split", "dev", "--out", "p.csv").code == 2
 
 
 def test_splits_are_found_in_moved_data_but_not_in_changed_data(small, reporter):
@@ -195,7 +195,7 @@ def test_a_member_that_cannot_be_used_is_refused(small, source, scores):
     np.save("s.npy", scores.scores)
     shutil.copy(source.folder / "run.csv", "labels.csv")
     for member, error, message in (
-        ("@part.npz", ClefkitError, f"no row for {scores.ids[0]}.*data split"),
+        ("@part.npz", ClefkitError, f"no row for these images: {scores.ids[0]}.*data split"),
         ("@s.npz,other.npz", ClefkitError, "make two members"),
         ("@strange.npz", ClefkitError, "none of the data's concepts"),
         ("@s.npy", UsageError, "ids, concepts and scores"),
@@ -278,3 +278,25 @@ def test_a_column_of_gold_captions_is_no_candidate(small):
     write("c.csv", "ID,Caption,reference\na_1,A chest film,An X-ray of the chest\n")
     with pytest.raises(ClefkitError, match="name them caption_1, caption_2"):
         build(small, captioners=["@c.csv"])
+
+
+def test_an_ensembles_scores_bring_its_decision_rule_unless_another_is_stated(small):
+    first = build(small, "nearest", "frequent", ensemble="mean:min_concepts=2")
+    clefkit.predict(first, split=SPLITS, scores="a.npz")
+    assert files(build(small, "@a.npz")) == files(first)
+    options = build(small, "@a.npz:threshold=0.5").manifest.stages[0].options
+    assert (options["decide"], options["min_concepts"]) == ("threshold", 0)
+
+    scores = clefkit.read_scores("a.npz")
+    assert scores.decision_rule == {"decide": "expected-f1", "min_concepts": 2}
+    clefkit.write_scores("b.npz", **vars(replace(scores, decision_rule={"decide": "top-k"})))
+    with pytest.raises(UsageError, match="different decision rules"):
+        build(small, "@a.npz,b.npz")
+
+
+def test_with_no_file_to_write_the_predictions_are_shown(small, source, cli):
+    image = min((small / "test").iterdir())
+    expected = rows(source.folder / "submission.csv")[image.stem]
+    assert cli("run", "predict", "source", image).out.split() == [image.stem, expected]
+    shown = cli("run", "predict", "source", image, "--json").json["predictions"]
+    assert shown == {image.stem: expected.split(";")}

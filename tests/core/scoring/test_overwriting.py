@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from support import write
+from support import build, write
 from support.data_sets import (
     ORIGINAL,
     baseline,
@@ -155,3 +155,19 @@ def test_a_run_predicts_from_a_read_only_runs_folder(monkeypatch, toys, can_link
     assert sorted(Path("runs").rglob("*")) == before
     monkeypatch.setattr(os, "access", lambda path, mode: True)
     assert predicted == clefkit.predict(run, data / "train")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="It needs pipes and symbolic links.")
+def test_a_link_is_written_through_and_a_pipe_is_refused(sample, cli):
+    build(sample, "frequent", name="a")
+    os.mkfifo("pipe.csv")
+    Path("link.csv").symlink_to("real.csv")
+    for command in (
+        ("run", "predict", "a", "--split", "valid", "--out"),
+        ("score", "a", "--per-image"),
+    ):
+        assert "pipe.csv is a pipe or a device" in cli(*command, "pipe.csv").err
+        assert cli(*command, "link.csv").code == 0
+        assert Path("pipe.csv").is_fifo()
+        assert Path("link.csv").is_symlink()
+        Path("real.csv").unlink()

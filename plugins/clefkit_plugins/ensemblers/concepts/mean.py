@@ -90,4 +90,6 @@ class Mean(WeightedMean):
         else:
             weights = normalised(self.weighting)
         summary = self._save_weights(weights, data, members, folder, context)
-        context.note(f"{self.name}: {summary}")
+        unused = [one.name for one, weight in zip(members, weights, strict=True) if not weight]
+        without = f"; no weight for {', '.join(unused)}" if unused else ""
+        context.note(f"{self.name}: {summary}{without}")
