@@ -1,14 +1,12 @@
 """Plain values, which can be written into a module's source and read back."""
 
 import ast
+import sys
 from typing import Any
-
-import numpy as np
 
 
 def is_literal(value: Any) -> bool:
-    if isinstance(value, np.generic):
-        value = value.item()
+    value = _without_numpy(value)
     if type(value) is dict:
         return is_literal(list(value.items()))
     if type(value) in (list, tuple, set):
@@ -25,7 +23,7 @@ def literal(value: Any) -> str:
     if type(value) in (list, tuple):
         items = "".join(f"{literal(one)}, " for one in value).rstrip()
         return f"[{items}]" if type(value) is list else f"({items})"
-    return ast.unparse(ast.Constant(value.item() if isinstance(value, np.generic) else value))
+    return ast.unparse(ast.Constant(_without_numpy(value)))
 
 
 def written_literal(node: ast.AST | None) -> str | None:
@@ -37,3 +35,8 @@ def written_literal(node: ast.AST | None) -> str | None:
     except (ValueError, TypeError):
         return None
     return literal(value) if is_literal(value) else None
+
+
+def _without_numpy(value: Any) -> Any:
+    numpy = sys.modules.get("numpy")  # Importing it would slow down `--help`.
+    return value.item() if numpy and isinstance(value, numpy.generic) else value

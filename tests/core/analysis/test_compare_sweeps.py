@@ -69,10 +69,8 @@ def test_each_point_is_a_mean_and_deviation_in_every_format(sweep, cli):
     systems = clefkit.compare([theirs, "s"], resamples=99, metrics=["f1"]).systems
     over_seeds = stats.ttest_1samp(scores[1], scores[1][0]).pvalue
     assert systems[2].estimates["f1"].p_value >= over_seeds - 1e-9
-    assert (
-        "sd"
-        not in cli("compare", "s-k_3-seed0", *QUICK, "--json").json["systems"][0]["estimates"]["f1"]
-    )
+    (alone,) = cli("compare", "s-k_3-seed0", *QUICK, "--json").json["systems"]
+    assert alone["estimates"]["f1"]["sd"] is None
     assert cli("run", "list").code == 0
 
 

@@ -100,7 +100,7 @@ def test_a_faulty_file_stops_the_build_before_training(sample, toys):
     write("words.csv", "ID,Caption\nsynthetic_valid_000001,A chest film.\n")
     write("strange.csv", "ID,CUIs\nx,C0000001\n")
     for member, rule, message in (
-        ("@short.csv", "union", "no row for synthetic_valid_000120"),
+        ("@short.csv", "union", "no row for these images: synthetic_valid_000120"),
         ("@short.csv,other.csv", "union", "differ on synthetic_valid_000001"),
         ("@words.csv", "union", "holds captions"),
         ("@strange.csv", "union", "No split"),
