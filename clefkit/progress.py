@@ -3,7 +3,7 @@
 import time
 from datetime import timedelta
 
-_SECONDS_OF_A_HEAD_START = 1
+_SECONDS_TO_REPORT_RESUMED = 1
 
 
 class Meter:
@@ -12,13 +12,13 @@ class Meter:
         self.total = total
         self.done = 0
         self._started = time.monotonic()
-        self._head_start: int | None = None
+        self._resumed: int | None = None
 
     def advance(self, count: int) -> None:
         self.done += count
-        if self._head_start is None:
+        if self._resumed is None:
             # Resumed work first reports all that it did before, which must not count as speed.
-            self._head_start = count if self.seconds < _SECONDS_OF_A_HEAD_START else 0
+            self._resumed = count if self.seconds < _SECONDS_TO_REPORT_RESUMED else 0
 
     @property
     def seconds(self) -> float:
@@ -28,7 +28,7 @@ class Meter:
     def rate(self) -> float:
         """Items per second, or 0 while that is unknown."""
         seconds = self.seconds
-        return (self.done - (self._head_start or 0)) / seconds if seconds else 0.0
+        return (self.done - (self._resumed or 0)) / seconds if seconds else 0.0
 
     def __str__(self) -> str:
         text = f"{self.description}: {self.done:,} of {self.total:,}"

@@ -65,10 +65,9 @@ def build(
             edition=edition,
             skip_bad_images=skip_bad_images,
         )
-        from clefkit.pipeline.tracking.trackers import checked_trackers  # Too slow for --help.
-
-        trackers = checked_trackers(log_to or ())  # Also in a dry run.
-        build_run = partial(clefkit.build_run, devices=devices, log_to=trackers)
+        if dry_run:
+            check_trackers(log_to)
+        build_run = partial(clefkit.build_run, devices=devices, log_to=log_to or ())
         call = clefkit.preview_run if dry_run else build_run
         result = call(
             planned,
@@ -88,6 +87,13 @@ def build(
     else:
         say()
         print_results(result)
+
+
+def check_trackers(log_to: list[str] | None) -> None:
+    """For a dry run, which takes no trackers. A build checks them itself."""
+    from clefkit.pipeline.tracking.trackers import checked_trackers  # Too slow for --help.
+
+    checked_trackers(log_to or ())
 
 
 def recipe_from_flags(

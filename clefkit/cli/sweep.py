@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 import clefkit
 from clefkit.cli import options
-from clefkit.cli.build import recipe_from_flags
+from clefkit.cli.build import check_trackers, recipe_from_flags
 from clefkit.cli.terminal import (
     TerminalReporter,
     handling_errors,
@@ -82,10 +82,9 @@ def sweep(
             edition=edition,
             skip_bad_images=skip_bad_images,
         )
-        from clefkit.pipeline.tracking.trackers import checked_trackers  # Too slow for --help.
-
-        trackers = checked_trackers(log_to or ())  # Also in a dry run.
-        build_sweep = partial(clefkit.build_sweep, devices=devices, log_to=trackers)
+        if dry_run:
+            check_trackers(log_to)
+        build_sweep = partial(clefkit.build_sweep, devices=devices, log_to=log_to or ())
         call = clefkit.preview_sweep if dry_run else build_sweep
         result = call(
             planned,

@@ -86,7 +86,7 @@ def check_scores_destination(path: Path) -> None:
     check_file_name(path)
     if path.suffix.lower() != ".npz":
         raise UsageError(f"{path} would hold NumPy arrays. Name an .npz file.")
-    if path.exists() and _format_of(path) is None:
+    if path.exists() and _comment_of(path) is None:
         raise UsageError(
             f"Writing {path} would overwrite a file that clefkit did not write. Name another file."
         )
@@ -94,32 +94,30 @@ def check_scores_destination(path: Path) -> None:
 
 def decision_rule_in(path: Path) -> dict[str, Any]:
     """Return the decision options that a file states. Only one from `write_scores` has any."""
-    if _format_of(path) != SCORES_FORMAT:
+    if not (comment := _comment_of(path)):
         return {}
+    check_format(path, int(comment["format"]), SCORES_FORMAT)
     try:
-        return dict(json.loads(_comment_of(path).partition("\n")[2]))
+        return dict(json.loads(comment["rule"]))
     except (TypeError, ValueError):
         raise ClefkitError(f"The decision rule in {path} is damaged. Write it again.") from None
 
 
-def _comment_of(path: Path) -> str:
+def _comment_of(path: Path) -> re.Match[str] | None:
+    """Return None for a file that clefkit did not write."""
     with suppress(*ZIP_ERRORS, OSError), zipfile.ZipFile(path) as archive:
-        return archive.comment.decode(errors="replace")
-    return ""
-
-
-def _format_of(path: Path) -> int | None:
-    found = re.match(rf"{_COMMENT}([0-9]+)", _comment_of(path))
-    return int(found[1]) if found else None
+        text = archive.comment.decode(errors="replace")
+        return re.match(rf"{_COMMENT}(?P<format>[0-9]+)\n?(?P<rule>.*)", text, re.DOTALL)
+    return None
 
 
 def _read_arrays(path: Path) -> ImageScores:
-    check_format(path, _format_of(path) or SCORES_FORMAT, SCORES_FORMAT)
+    rule = decision_rule_in(path)
     with open_arrays(path) as file:
         ids, concepts = file.ids(), file.text("concepts")
         _check_shape(file.shape("scores"), len(ids), len(concepts), str(path))
         checked = _checked(ids, concepts, file.numbers("scores"), str(path))
-    return replace(checked, decision_rule=decision_rule_in(path))
+    return replace(checked, decision_rule=rule)
 
 
 def _read_table(table: WideTable, reporter: Reporter) -> ImageScores:

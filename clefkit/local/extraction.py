@@ -16,7 +16,14 @@ from typing import Any
 
 from clefkit.api import Plugin
 from clefkit.local.bytecode import fingerprint, functions_of, global_names
-from clefkit.local.history import Definition, bindings_of, changed_names, definition_of, history_of
+from clefkit.local.history import (
+    Definition,
+    bindings_of,
+    changed_names,
+    definition_of,
+    first_line,
+    history_of,
+)
 from clefkit.local.literals import is_literal, literal, written_literal
 from clefkit.local.source import Source, own_folders, with_imports
 
@@ -43,6 +50,7 @@ class _Extractor:
         module = sys.modules.get(cls.__module__)
         self.namespace = methods[0].__globals__ if methods else vars(module) if module else {}
         self._history = history_of(cls, self.namespace)
+        self._changed_anywhere = changed_names(*self._history)
         # A base class may have been defined again since.
         bases = {base.__name__: base for base in reversed(cls.__mro__) if self._is_own(base)}
         self._values = self.namespace | bases
@@ -52,28 +60,28 @@ class _Extractor:
         self._variables: list[str] = []
         self._lost: list[str] = []
 
-    def add(self, name: str, user: str = "") -> None:
-        """Add what defines `name`. `user` is the text that refers to it."""
+    def add(self, name: str, used_in: str = "") -> None:
+        """Add what defines `name`. `used_in` is the text that refers to it."""
         if name not in self._values or name.startswith("__"):
             return
         value, bindings = self._values[name], list(bindings_of(name, self._history))
         if isinstance(value, ModuleType):  # `import a.b` and `import a.c` both bind `a`.
             dotted = (one for one in bindings if isinstance(one, ast.Import))
-            used = (one for one in dotted if f"{one.names[0].name}." in user)
+            used = (one for one in dotted if f"{one.names[0].name}." in used_in)
             self._imports.update(ast.unparse(one) for one in used if not one.names[0].asname)
         if name in self._seen:
             return
         self._seen.add(name)
         latest = bindings[0] if bindings else None
         if self._is_own(value) and value.__name__ == name:
-            self._add_definition(name, value, user)
+            self._add_definition(name, value, used_in)
         elif isinstance(latest, ast.Import | ast.ImportFrom) and not is_literal(value):
             is_dotted = isinstance(latest, ast.Import) and not latest.names[0].asname
             self._imports.add(f"import {name}" if is_dotted else ast.unparse(latest))
         elif statement := _import_of(name, value) or self._star_import_of(name, value):
             self._imports.add(statement)
         else:
-            self._add_variable(name, value, latest, user)
+            self._add_variable(name, value, latest, used_in)
 
     def text(self) -> str:
         futures = [one for one in self._history if getattr(one, "module", None) == "__future__"]
@@ -108,7 +116,7 @@ class _Extractor:
         is_definition = inspect.isclass(value) or bool(functions_of(value))
         return is_definition and value.__module__ == self._cls.__module__
 
-    def _add_definition(self, name: str, value: Any, user: str) -> None:
+    def _add_definition(self, name: str, value: Any, used_in: str) -> None:
         functions = functions_of(value)
         for function in functions:
             for free, cell in zip(
@@ -119,7 +127,7 @@ class _Extractor:
         if node := definition_of(value, self._history):
             _write_defaults_into(node, functions)
             with suppress(SyntaxError):  # `nonlocal` means nothing in a module.
-                return self._add_statement(node, self._attributes_of(value, node, user))
+                return self._add_statement(node, self._attributes_of(value, node, used_in))
         # The bytecode stands in, so that an edit still changes the key.
         hashes = [fingerprint(function.__code__) for function in functions]
         attributes = vars(value).items() if inspect.isclass(value) else ()
@@ -133,7 +141,7 @@ class _Extractor:
                 self.add(free)
         return None
 
-    def _attributes_of(self, cls: Any, node: Definition, user: str) -> list[str]:
+    def _attributes_of(self, cls: Any, node: Definition, used_in: str) -> list[str]:
         """Return assignments for a class's attributes that differ from its statement's.
 
         Notebooks often keep their settings in a class, and change them as in `CFG.width = 32`.
@@ -141,8 +149,7 @@ class _Extractor:
         if not inspect.isclass(cls):
             return []
         name, lines = cls.__name__, []
-        outputs = changed_names(f"{user}\n{ast.unparse(node)}")
-        changed = changed_names("\n".join(map(ast.unparse, self._history)))
+        changed_by_plugin = changed_names(ast.parse(used_in), node)
         # Of a plugin, only the class variables: its fields are options, and clefkit sets `name`.
         own = getattr(cls, "__class_vars__", vars(cls).keys())
         for key, value in vars(cls).items():
@@ -151,17 +158,22 @@ class _Extractor:
                 continue
             written = next(bindings_of(key, node.body), None)
             if not is_literal(value) or _is_secret(key, value, written):
-                self._variables += [path] if path in changed else []
+                if path in self._changed_anywhere:
+                    self._variables.append(path)
             elif literal(value) != written_literal(written):
-                if outputs.isdisjoint([path, f"cls.{key}"]):
+                if changed_by_plugin.isdisjoint([path, f"cls.{key}"]):
                     lines.append(f"{path} = {literal(value)}")
                 else:
                     self._variables.append(path)
         return lines
 
-    def _add_variable(self, name: str, value: Any, assignment: ast.stmt | None, user: str) -> None:
-        # With a log that `fit` fills in the key, each build would train again.
-        as_written = _is_secret(name, value, assignment) or name in changed_names(user)
+    def _add_variable(
+        self, name: str, value: Any, assignment: ast.stmt | None, used_in: str
+    ) -> None:
+        # A list that `fit` appends to must stay out of the key, or each build would train again.
+        as_written = _is_secret(name, value, assignment) or name in changed_names(
+            ast.parse(used_in)
+        )
         if isinstance(value, PurePath):
             self._imports.add("import pathlib")
             self._parts.append(f"{name} = pathlib.Path({str(value)!r})")
@@ -181,9 +193,9 @@ class _Extractor:
         self._parts.append(text)
         self._add_globals(code, "LOAD_GLOBAL", text)
 
-    def _add_globals(self, code: CodeType, operation: str, user: str) -> None:
+    def _add_globals(self, code: CodeType, operation: str, used_in: str) -> None:
         for name in global_names(code, operation):
-            self.add(name, user)
+            self.add(name, used_in)
 
     def _add_lost(self, name: str, stand_in: object) -> None:
         self._lost.append(name)
@@ -207,8 +219,7 @@ def _write_defaults_into(node: Definition, functions: Sequence[FunctionType]) ->
 
     by_line = {one.__code__.co_firstlineno: one for one in functions}
     for inner in (one for one in ast.walk(node) if isinstance(one, ast.FunctionDef)):
-        first_line = min([inner.lineno, *(one.lineno for one in inner.decorator_list)])
-        if function := by_line.get(first_line):
+        if function := by_line.get(first_line(inner)):
             arguments, named = inner.args, function.__kwdefaults__ or {}
             arguments.defaults = list(map(live, arguments.defaults, function.__defaults__ or ()))
             values = [named.get(one.arg) for one in arguments.kwonlyargs]

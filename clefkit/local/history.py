@@ -30,10 +30,15 @@ def definition_of(value: Any, history: list[ast.stmt]) -> Definition | None:
     nodes = reversed(history) if not codes else ast.walk(_parse(_text_of(codes[0].co_filename)))
     for node in nodes:
         if isinstance(node, Definition) and node.name == value.__name__:
-            first = min(one.lineno for one in (node, *node.decorator_list))
+            first = first_line(node)
             if not codes or first <= codes[0].co_firstlineno <= (node.end_lineno or first):
                 return node
     return None
+
+
+def first_line(node: Definition) -> int:
+    """Return the line at which Python says that a definition starts: that of its decorators."""
+    return min(one.lineno for one in (node, *node.decorator_list))
 
 
 def bindings_of(name: str, history: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -55,10 +60,10 @@ def bindings_of(name: str, history: list[ast.stmt]) -> Iterator[ast.stmt]:
                 yield node
 
 
-def changed_names(text: str) -> set[str]:
+def changed_names(*trees: ast.AST) -> set[str]:
     """Return the variables, and attributes such as `CFG.width`, that some code changes in place."""
     found: set[str] = set()
-    for node in ast.walk(_parse(text)):
+    for node in (one for tree in trees for one in ast.walk(tree)):
         match node:
             case ast.Global(names):
                 found.update(names)

@@ -18,8 +18,8 @@ from clefkit.sharing.needs import outside_needs
 from clefkit.sharing.reading import RECORDS, copy_hashing
 from clefkit.store import runs as store
 from clefkit.store.files import replacing
-from clefkit.store.keys import file_digest
 from clefkit.store.runs import PathLike, Run
+from clefkit.store.step_files import STEP_RECORD
 from clefkit.store.steps import StepCache
 
 
@@ -92,7 +92,7 @@ def _paths(runs: Sequence[GatheredRun]) -> tuple[dict[str, Path], list[str]]:
                 files[f"{layout.run_path(one.name)}/{name}"] = one.run.folder / name
         for name, step in one.steps.items():
             home = layout.step_path(one.name, name)
-            files[f"{home}/{layout.STEP_RECORD}"] = step.record
+            files[f"{home}/{STEP_RECORD}"] = step.record
             files |= {f"{home}/files/{at}": step.folder / at for at in layout.files_in(step.folder)}
             folders += [
                 f"{home}/{path.relative_to(step.folder.parent).as_posix()}/"
@@ -129,7 +129,7 @@ def _hashed(files: Mapping[str, Path]) -> dict[str, FileEntry]:
         status = file.stat()
         same = (status.st_dev, status.st_ino) if status.st_nlink > 1 and status.st_ino else file
         if same not in known:
-            known[same] = FileEntry(size=status.st_size, sha256=file_digest(file))
+            known[same] = FileEntry.of(file)
         entries[name] = known[same]
     return entries
 

@@ -13,7 +13,7 @@ from clefkit.api import Reporter
 from clefkit.errors import ClefkitError
 from clefkit.local.source import CODE
 from clefkit.reporters import default_reporter
-from clefkit.sharing.index import STEP_RECORD, Contents, report_contents, run_path
+from clefkit.sharing.index import Contents, report_contents, run_path
 from clefkit.sharing.needs import not_installed
 from clefkit.sharing.placing import choose_names, refuse_false_ids
 from clefkit.sharing.reading import ExportReader, open_export
@@ -21,7 +21,7 @@ from clefkit.sharing.records import PackedRun, read_runs
 from clefkit.store.files import commit_folder, explaining_full_disk, link_or_copy, write_json
 from clefkit.store.journal import BUILDS, Journal
 from clefkit.store.runs import CACHE, MANIFEST, PathLike, Run, check_name, open_run, runs_folder
-from clefkit.store.step_files import read_step
+from clefkit.store.step_files import STEP_RECORD, read_step
 
 _STAGING = f"import/{'0' * 64}.partial"
 """Named as an unfinished step is, so that `run clean` frees what a killed import left."""

@@ -9,18 +9,19 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from clefkit.api import Reporter
 from clefkit.data.tables.findings import bullets
+from clefkit.store.keys import file_digest
+from clefkit.store.manifest import Record
 from clefkit.store.runs import NAME_PATTERN
 
 INDEX = "clefkit-export.json"
 EXPORT_FORMAT = 1
 MAX_FILES = 100_000
-STEP_RECORD = "step.json"
 STEP_NAME = r"^[\w-]{1,100}/[0-9a-f]{64}(-[0-9]{1,20})?$"
 DESKTOP_FILE = re.compile(r"__MACOSX/.*|(.*/)?(\.DS_Store|Thumbs\.db|desktop\.ini)")
 """What a file manager leaves in the folders that it shows or zips."""
@@ -31,23 +32,23 @@ RunName = Annotated[str, Field(pattern=f"^{NAME_PATTERN}$")]
 StepName = Annotated[str, Field(pattern=STEP_NAME)]
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class FileEntry(_Record):
+class FileEntry(Record):
     size: NonNegativeInt
     sha256: str
 
+    @classmethod
+    def of(cls, file: Path) -> Self:
+        return cls(size=file.stat().st_size, sha256=file_digest(file))
 
-class RunEntry(_Record):
+
+class RunEntry(Record):
     name: RunName
     upstream: dict[str, RunName]
     """For each `@RUN` in its options, that run's name in this zip. It may be absent from it."""
     steps: list[StepName]
 
 
-class Contents(_Record):
+class Contents(Record):
     """What to know of an export before passing it on, or predicting with it."""
 
     training_captions: dict[str, int]
@@ -60,7 +61,7 @@ class Contents(_Record):
     """What prediction may need that is not in the zip."""
 
 
-class Index(_Record):
+class Index(Record):
     format: int = EXPORT_FORMAT
     runs: list[RunEntry] = Field(min_length=1)
     """Each run follows those that it uses, so the exported one is last."""

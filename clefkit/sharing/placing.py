@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clefkit.errors import ClefkitError
-from clefkit.sharing.index import STEP_RECORD, FileEntry, files_in, folded
+from clefkit.sharing.index import FileEntry, files_in, folded
 from clefkit.sharing.reading import ExportReader
 from clefkit.sharing.records import PackedRun
-from clefkit.store.keys import digest, file_digest
+from clefkit.store.keys import digest
 from clefkit.store.manifest import Manifest, StageRecord
 from clefkit.store.runs import CACHE, MANIFEST, open_run, run_folders
-from clefkit.store.step_files import read_record
+from clefkit.store.step_files import STEP_RECORD, read_record
 
 
 def choose_names(
@@ -55,16 +55,12 @@ def refuse_false_ids(export: ExportReader, runs: Sequence[PackedRun], cache: Pat
         except ClefkitError:
             continue  # No run predicts with a damaged step.
         if rivals := [step.files for step in claimed if step.id == local.id]:
-            files = {name: _entry_of(local.folder / name) for name in files_in(local.folder)}
+            files = {name: FileEntry.of(local.folder / name) for name in files_in(local.folder)}
             if any(rival != files for rival in rivals):
                 raise export.refusal(
                     f"one of its models has the ID of {record.parent}, and other files. One of "
                     "the two has been edited. Import it into another folder, with --runs"
                 )
-
-
-def _entry_of(file: Path) -> FileEntry:
-    return FileEntry(size=file.stat().st_size, sha256=file_digest(file))
 
 
 def _is_same_run(

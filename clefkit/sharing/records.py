@@ -10,7 +10,6 @@ from pydantic import TypeAdapter
 
 from clefkit.sharing.index import (
     STEP_NAME,
-    STEP_RECORD,
     FileEntry,
     RunEntry,
     path_fault,
@@ -22,7 +21,7 @@ from clefkit.store.files import check_format
 from clefkit.store.keys import digest
 from clefkit.store.manifest import RUN_FORMAT, ImportRecord, Manifest, RunScores
 from clefkit.store.runs import MANIFEST, SCORES
-from clefkit.store.step_files import STEP_FORMAT, Step, fallbacks_in
+from clefkit.store.step_files import STEP_FORMAT, STEP_RECORD, Step, fallbacks_in
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,13 @@ from clefkit.api import Task
 RUN_FORMAT = 1
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
+    """The base of what is stored as JSON."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class StageRecord(_Record):
+class StageRecord(Record):
     """One fitted plugin: enough to predict with it again, and to say how it was made."""
 
     label: str
@@ -49,7 +51,7 @@ class StageRecord(_Record):
     """The precision of its frozen `features` and of its own `model`, where it has them."""
 
 
-class DataSource(_Record):
+class DataSource(Record):
     """A table or a folder of images, and what was taken from it."""
 
     split: str | None
@@ -60,7 +62,7 @@ class DataSource(_Record):
     """The number of rows or images that the split takes from it."""
 
 
-class ExtraRecord(_Record):
+class ExtraRecord(Record):
     """A folder of outside data that joined the train split."""
 
     path: str
@@ -80,7 +82,7 @@ class ExtraRecord(_Record):
         return f"{self.path} adds {self.added:,} images; dropped: {self.copies:,} copies{others}"
 
 
-class DataRecord(_Record):
+class DataRecord(Record):
     path: str
     """Absolute, or relative to the run's folder for the built-in sample."""
     sample: bool
@@ -99,7 +101,7 @@ class DataRecord(_Record):
     extra: list[ExtraRecord] = []
 
 
-class ImportRecord(_Record):
+class ImportRecord(Record):
     file: str
     """The name of the zip."""
     time: datetime
@@ -107,7 +109,7 @@ class ImportRecord(_Record):
     """For each `@RUN` in the stages' options, that run's name in this runs folder."""
 
 
-class Manifest(_Record):
+class Manifest(Record):
     format: int = RUN_FORMAT
     created: datetime
     task: Task
@@ -143,7 +145,7 @@ class Manifest(_Record):
         return (self.imported.upstream if self.imported else {}).get(text, text.removeprefix("@"))
 
 
-class StageScores(_Record):
+class StageScores(Record):
     label: str
     tune: dict[str, float]
     valid: dict[str, float]
@@ -155,7 +157,7 @@ class StageScores(_Record):
     """For a stage with scores, thresholds and the F1 of each on tune."""
 
 
-class RunScores(_Record):
+class RunScores(Record):
     """`scores` is the run's result on the validation split, and `stages` has each stage's."""
 
     format: int = RUN_FORMAT

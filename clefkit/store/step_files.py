@@ -13,6 +13,7 @@ from typing import Any
 from clefkit.errors import ClefkitError
 from clefkit.store.files import check_format, write_json
 
+STEP_RECORD = "step.json"
 STEP_FORMAT = 1
 _MAX_CHECKSUM_BYTES = 2**28
 """Only the size of a larger file is checked, as reading it would slow every build."""
@@ -56,7 +57,7 @@ class Step:
 
     @property
     def record(self) -> Path:
-        return self.folder.with_name("step.json")
+        return self.folder.with_name(STEP_RECORD)
 
     @property
     def fallbacks(self) -> set[str]:
@@ -74,7 +75,7 @@ def seal_step(home: Path, fields: dict[str, Any], basis: dict[str, Any] | None =
     sizes = {name: path.stat().st_size for name, path in files.items()}
     sums = {name: _checksum(files[name]) for name in files if sizes[name] <= _MAX_CHECKSUM_BYTES}
     stored = {"format": STEP_FORMAT, "step": fields, "sizes": sizes, "crc32": sums}
-    write_json(home / "step.json", stored | ({"basis": basis} if basis else {}))
+    write_json(home / STEP_RECORD, stored | ({"basis": basis} if basis else {}))
 
 
 def read_step(home: Path) -> Step:
@@ -107,7 +108,7 @@ def _step(home: Path, stored: dict[str, Any]) -> Step:
 @contextmanager
 def _reading(home: Path) -> Iterator[dict[str, Any]]:
     try:
-        stored = json.loads((home / "step.json").read_bytes())
+        stored = json.loads((home / STEP_RECORD).read_bytes())
         check_format(home, stored["format"], STEP_FORMAT)
         yield stored
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:

@@ -7,12 +7,13 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from clefkit.errors import ClefkitError, did_you_mean
 from clefkit.escaping import for_terminal
 from clefkit.spec import format_value
 from clefkit.store.files import check_format, write_json
+from clefkit.store.manifest import Record
 from clefkit.store.runs import (
     MANIFEST,
     NAME_PATTERN,
@@ -123,11 +124,7 @@ class Sweep:
         return rankings[0][0] if len(rankings) == 1 else None
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class _RunRecord(_Record):
+class _RunRecord(Record):
     name: str = Field(pattern=f"^{NAME_PATTERN}$")
     seed: int
     identity: str | None
@@ -135,13 +132,13 @@ class _RunRecord(_Record):
     error: str | None
 
 
-class _PointRecord(_Record):
+class _PointRecord(Record):
     options: dict[str, Any]
     tune_split: dict[str, Any]
     runs: list[_RunRecord]
 
 
-class _SweepRecord(_Record):
+class _SweepRecord(Record):
     format: int = SWEEP_FORMAT
     refit_id: str | None
     points: list[_PointRecord]

@@ -19,6 +19,7 @@ from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.reporters import WarningLog
+from clefkit.store.step_files import STEP_RECORD
 from clefkit.store.steps import StepCache
 from clefkit.testing import sample_data
 from clefkit.testing.assertions import (
@@ -95,7 +96,7 @@ def _inputs(stage: Stage[Any], images: Sequence[ImageFile]) -> list[Output]:
 
 
 def _written_since_fit(stage: Stage[Any]) -> list[str]:
-    committed = (stage.fitted.folder.parent / "step.json").stat().st_mtime_ns
+    committed = (stage.fitted.folder.parent / STEP_RECORD).stat().st_mtime_ns
     return [path.name for path in stage.model.rglob("*") if path.stat().st_mtime_ns > committed]
 
 

@@ -26,7 +26,8 @@ from clefkit.torch_plugins.image_input import ImageInputOptions
 _FORMAT = 1
 _DESCRIPTION = "network.json"
 _WEIGHTS = "network.safetensors"
-_used = WeakIdKeyDictionary()
+_earlier_parameters = WeakIdKeyDictionary()
+"""The trainable parameters of every network made so far. It is used as a set."""
 
 
 class UserNetwork(nn.Module):
@@ -114,12 +115,12 @@ def _unshared(network: nn.Module, plugin: ImageInputOptions) -> nn.Module:
     if any(id(part) in outside for part in (*network.modules(), *network.parameters())):
         network = copy.deepcopy(network)
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    if any(parameter in _used for parameter in trained):
+    if any(parameter in _earlier_parameters for parameter in trained):
         raise ClefkitError(
             f"make_network of '{plugin.name}' returns layers that it has returned before, so one "
             "fit would continue another. Make new layers in each call."
         )
-    _used.update((parameter, None) for parameter in trained)
+    _earlier_parameters.update((parameter, None) for parameter in trained)
     return network
 
 

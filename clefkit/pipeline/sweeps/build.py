@@ -51,7 +51,8 @@ def build_sweep(
     root, log = runs_folder(runs), WarningLog(reporter)
     job = prepare_sweep(recipe, name, grid or {}, seeds, root, overrides or {}, force, log)
     job.check_points(all_points=False, reporter=SilentReporter())
-    at_start = {one.name: job.inputs_of(one) for one in job.sweep.runs if not one.error}
+    to_build = [one for one in job.sweep.runs if not one.error and (refit or not one.run)]
+    at_start = {one.name: job.inputs_of(one) for one in to_build}
 
     def build(one: SweepRun) -> Run:
         if job.inputs_of(one) != at_start[one.name]:
