@@ -14,7 +14,7 @@ from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 # A build makes the rest of its cache again: downloads, unpacked and decoded images, and features.
-_KINDS = ("fit", "score", "tune", "predict", "refits")
+_KINDS = ("fit", "score", "tune", "predict", "refits", "durable")
 _ZIPS = ("backup-a.zip", "backup-b.zip")
 _LINKS = "links.json"
 _ATTEMPTS = 20

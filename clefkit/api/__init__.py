@@ -17,6 +17,7 @@ from clefkit.api.records import (
     Task,
     TrainingData,
 )
+from clefkit.api.remote import RemoteCaptioner
 from clefkit.api.reporter import Reporter
 from clefkit.api.runs import FinishedRun, FittedModel
 from clefkit.api.systems import (
@@ -71,6 +72,7 @@ __all__ = [
     "PrecisionOptions",
     "Predictions",
     "PretrainedModel",
+    "RemoteCaptioner",
     "Reporter",
     "ScoreEnsembler",
     "Scoring",

@@ -65,6 +65,19 @@ class Context(Reporter, ABC):
         `repository` is the model's `OWNER/NAME` on the hub. A new revision there redoes the step.
         """
 
+    def record_usage(self, service: str, request: str, counts: Mapping[str, int]) -> None:
+        """Record what one request to a service took, such as its tokens, even if it was cached.
+
+        The run's manifest has each service's totals, in which each `request` ID counts once.
+        """
+
+    def durable_folder(self, name: str) -> Path:
+        """Return a folder for results that cost money. All runs share it; `run clean` leaves it.
+
+        Other processes may be writing there, so give each file its name only when it is whole.
+        """
+        return self.scratch / name
+
     def load_once(self, name: str, load: Callable[[], T]) -> T:
         """Return `load()`, such as the fitted model, and keep it for the split's other parts.
 

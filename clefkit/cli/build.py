@@ -118,6 +118,8 @@ def _print_preview(preview: "clefkit.Preview", as_json: bool) -> None:
         state = "already fitted" if fitted else "would be trained"
         shared = preview.shares.get(label)
         say(f"{label}: {f'uses the model of {shared}' if shared else state}")
+    for url, count in preview.requests.items():
+        say(f"It would send {count:,} requests to {url}, less any whose replies are stored.")
     say(f"The run would go to {short_path(preview.folder)}")
     if not preview.sizes["test"]:
         say("It would have no submission: no test images were found.", "bold yellow")

@@ -145,6 +145,8 @@ def print_results(run: "clefkit.Run") -> None:
         say(f"For {', '.join(scores.costly)}, which need models, run: {command}")
     for line in _devices_and_precisions(run):
         say(line)
+    for service, counts in run.manifest.usage.items():
+        say(f"Usage of {service}: {_assignments(counts)}")
     if run.manifest.data.sample:
         say("These scores are on the built-in synthetic sample.")
     if random := dict.fromkeys(name for one in stages_of(run) for name in one.random_weights):

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +20,7 @@ from clefkit.pipeline.predictor import Labels
 from clefkit.pipeline.publish import BuildResults, publish
 from clefkit.pipeline.recipe.recipe import Recipe, without_instances
 from clefkit.pipeline.results import score_stages
+from clefkit.pipeline.stages.remote import RemoteStage, count_requests
 from clefkit.pipeline.tracking.metrics_log import MetricsLog, logging_metrics
 from clefkit.pipeline.tracking.trackers import checked_trackers
 from clefkit.reporters import WarningLog, default_reporter
@@ -44,6 +45,8 @@ class Preview:
     """For each member, whether its model is already in the cache."""
     shares: dict[str, str]
     """For a member with the same fit as an earlier member, that member's label."""
+    requests: dict[str, int] = field(default_factory=dict)
+    """For each url that would get images, the number of requests if no reply is stored yet."""
 
 
 def build_run(
@@ -107,7 +110,12 @@ def preview_run(
     reuse = ReusePolicy(refit=uuid.uuid4().hex if refit else None)
     cache = StepCache(store.runs_folder(runs) / store.CACHE, WarningLog(reporter), reuse=reuse)
     job = prepare_job(recipe, cache, name=name, overrides=overrides or {}, force=force, fetch=False)
-    members = [one for one in job.predictor.chain.stages if isinstance(one.plugin, Member)]
+    stages = job.predictor.chain.stages
+    for stage in stages:
+        if isinstance(stage, RemoteStage):
+            stage.announce()
+    readable = sum(bool(image.digest) for images in job.to_predict.values() for image in images)
+    members = [one for one in stages if isinstance(one.plugin, Member)]
     status = {stage.label: stage.fit_status(job.fit_data) for stage in members}
     keys = {label: key for label, (key, _) in status.items()}
     first = {key: label for label, key in reversed(keys.items())}
@@ -117,6 +125,7 @@ def preview_run(
         sizes=job.sizes,
         fitted={label: is_cached for label, (_, is_cached) in status.items()},
         shares={label: first[key] for label, key in keys.items() if first[key] != label},
+        requests=count_requests(stages, readable, job.sizes["train"], job.sizes["tune"]),
     )
 
 

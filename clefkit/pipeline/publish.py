@@ -24,6 +24,7 @@ from clefkit.store.files import write_bytes, write_json
 from clefkit.store.keys import digest, file_digest
 from clefkit.store.manifest import DataRecord, Manifest, RunScores
 from clefkit.store.metrics import METRICS, Point, as_lines
+from clefkit.store.usage import total_usage
 
 _LIBRARIES = ("clefkit", "accelerate", "numpy", "pillow", "timm", "torch", "transformers")
 
@@ -124,6 +125,7 @@ def _manifest(
         files={file.relative_to(folder).as_posix(): file_digest(file) for file in files},
         libraries={library: _version(library) for library in _LIBRARIES},
         warnings=warnings,
+        usage=total_usage(predictor.cache.root, steps),
     )
 
 

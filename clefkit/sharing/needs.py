@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from clefkit import registry
-from clefkit.api import EmbeddingOptions, Metric
+from clefkit.api import EmbeddingOptions, Metric, RemoteCaptioner
 from clefkit.errors import ClefkitError
 from clefkit.registry import InstalledPlugin
 from clefkit.store.manifest import Manifest, StageRecord
@@ -23,6 +23,15 @@ def outside_needs(manifest: Manifest) -> Iterator[str]:
                 f"'{record.plugin}', and anything that it reads from outside its model's folder"
             )
         yield from _of_metrics(record)
+    yield from servers(manifest)
+
+
+def servers(manifest: Manifest) -> Iterator[str]:
+    """Yield the servers that prediction sends images to."""
+    for record in manifest.records:
+        found = _installed(record.kind, record.plugin)
+        if found and issubclass(found.cls, RemoteCaptioner):
+            yield f"the server {record.options.get('url')}, to which it sends your images"
 
 
 def not_installed(manifest: Manifest) -> Iterator[str]:

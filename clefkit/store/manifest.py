@@ -127,6 +127,8 @@ class Manifest(Record):
     libraries: dict[str, str]
     warnings: list[str]
     imported: ImportRecord | None = None
+    usage: dict[str, dict[str, int]] = {}
+    """By service, the requests and tokens behind the predictions, whichever command paid."""
 
     @property
     def records(self) -> list[StageRecord]:

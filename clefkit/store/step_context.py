@@ -34,6 +34,7 @@ class StillUnavailable(BaseException):
 class _Cache(Protocol):
     """What a context needs of the `StepCache` that made it."""
 
+    root: Path
     reporter: Reporter
     splits: KnownSplits
     reuse: ReusePolicy
@@ -52,6 +53,7 @@ class StepContext(Context):
         self._depends = depends
         self._retry = retry
         self.facts: dict[str, Any] = {}
+        self._usage: dict[str, dict[str, dict[str, int]]] = {}
         self.warnings: dict[str, None] = {}
         self.metrics = StepMetrics(
             scratch.with_suffix(".metrics"), scratch.is_dir(), cache.reporter
@@ -74,6 +76,8 @@ class StepContext(Context):
             "facts": self.facts,
             "warnings": list(self.warnings),
             "uses": list(self.uses),
+            # Left out if empty, as release 0.1.0 refuses a step with a field that it does not know.
+            **({"usage": self._usage} if self._usage else {}),
         }
 
     def dependencies(self) -> dict[str, Any]:
@@ -165,6 +169,13 @@ class StepContext(Context):
             self._cache.reuse.unavailable.add(name)
             if self._retry and self._retry <= self._cache.reuse.unavailable:
                 raise StillUnavailable(self)
+
+    def record_usage(self, service: str, request: str, counts: Mapping[str, int]) -> None:
+        self._usage.setdefault(service, {})[request] = {key: int(n) for key, n in counts.items()}
+
+    def durable_folder(self, name: str) -> Path:
+        (folder := self._cache.root / "durable" / name).mkdir(parents=True, exist_ok=True)
+        return folder
 
     def load_once(self, name: str, load: Callable[[], T]) -> T:
         if name not in self._depends.loaded:

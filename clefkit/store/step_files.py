@@ -50,6 +50,8 @@ class Step:
     """The ID of the refit that made it."""
     reusable: bool = True
     """False if an input file changed while it ran, so that the key may not match the result."""
+    usage: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict)
+    """By service and request, the counts given to `Context.record_usage`."""
 
     @property
     def name(self) -> str:

@@ -26,6 +26,7 @@ RECIPES = {
     },
     "captions": {"captioners": ["constant"], "post": ["dedupe"], "split": {"scheme": "merged"}},
 }
+REQUIRED_OPTIONS = {"served": {"url": "http://localhost:8000/v1", "model": "some/model"}}
 
 
 def write_data(folder):
@@ -50,7 +51,7 @@ def default_keys():
     for found in clefkit.list_plugins().plugins:
         if found.package == "clefkit" and issubclass(found.cls, System):
             try:
-                plugin = registry.configure(found.cls, {})
+                plugin = registry.configure(found.cls, REQUIRED_OPTIONS.get(found.cls.name, {}))
             except UsageError:
                 continue  # It has an option with no default.
             keys[f"{plugin.kind} {plugin.name}"] = digest(identity_of(plugin, Affects.DECISION))[

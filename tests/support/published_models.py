@@ -4,6 +4,8 @@ import transformers as hf
 
 _QWEN3_VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
 _QWEN3_VISION |= {"deepstack_visual_indexes": [5, 11, 17]}
+_SIGLIP_400M = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
+_SIGLIP_400M |= {"num_attention_heads": 16, "patch_size": 14}
 
 
 def _qwen_text(width, inner, layers, heads, key_value_heads):
@@ -38,6 +40,7 @@ def configs():
         "facebook/dinov2-small": hf.Dinov2Config(
             image_size=518, hidden_size=384, num_attention_heads=6
         ),
+        "google/medsiglip-448": hf.SiglipConfig(vision_config=_SIGLIP_400M | {"image_size": 448}),
         "google/vit-base-patch16-384": hf.ViTConfig(image_size=384),
         "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext": hf.BertConfig(),
     }

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import nltk
 
 import clefkit
+from support.mock_server import MockServer
 from support.tiny_metric_models.bertscore import write_model as write_deberta
 from support.tiny_metric_models.image_text import write_clip, write_insight
 from support.tiny_metric_models.medcat import install_stand_in, make_pack
@@ -39,6 +40,7 @@ OPTIONS = {
         "constant": "",
         "encoder-decoder": CAPTIONING + ",decoder_weights={gpt2},freeze=true",
         "retrieval": f"{BACKBONE},neighbours=3",
+        "served": "url={server},model=m,neighbours=2,backbone=test_resnet,backbone_weights=none",
         "vit-gpt2": CAPTIONING + ",decoder_weights={gpt2}",
         "vit-pubmedbert": CAPTIONING + ",decoder_weights={bert},short_side=40",
         "vlm": WRITING + ",weights={qwen},finetune=lora,prompt=?,top_p=0.9,candidates=2",
@@ -79,6 +81,7 @@ MODELS = {
     "insight": write_insight,
     "medcat": partial(make_pack, concepts=[("C1", "chest", "T023"), ("C2", "showing", "T047")]),
     "qwen": partial(write_vlm, "qwen"),
+    "server": lambda _: MockServer().url,
 }
 BUNDLED = [
     (one.cls.kind, one.cls.name)

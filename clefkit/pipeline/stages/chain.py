@@ -11,6 +11,7 @@ from clefkit.api import (
     FinishedRun,
     ImageFile,
     PostProcessor,
+    RemoteCaptioner,
     ScoreEnsembler,
     Tagger,
     Task,
@@ -35,6 +36,7 @@ from clefkit.pipeline.stages.kinds import (
     TaggerStage,
 )
 from clefkit.pipeline.stages.outputs import concatenate
+from clefkit.pipeline.stages.remote import RemoteStage
 from clefkit.pipeline.stages.scores_member import ScoresStage
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.store.keys import digest
@@ -43,6 +45,7 @@ from clefkit.tasks import TASKS
 
 _STAGES: Mapping[type[System], type[Stage[Any]]] = {
     Tagger: TaggerStage,
+    RemoteCaptioner: RemoteStage,
     Captioner: CaptionerStage,
     ScoreEnsembler: ScoreEnsemblerStage,
     RunMember: RunStage,

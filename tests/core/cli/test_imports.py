@@ -4,7 +4,7 @@ import pytest
 
 from support import TESTS, build, python
 
-HEAVY = {"torch", "timm", "transformers", "accelerate"}
+HEAVY = {"torch", "timm", "transformers", "accelerate", "openai"}
 CONCEPTS = TESTS / "conformance/concepts"
 SPY = """
 import atexit, sys

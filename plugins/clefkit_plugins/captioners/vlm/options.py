@@ -14,10 +14,11 @@ from clefkit.api import (
     OptimizerOptions,
     Weights,
 )
+from clefkit_plugins.captioners.vlm.prompt_options import PromptOptions
 from clefkit_plugins.generation.options import DMMCS_WEIGHT
 
 
-class VlmOptions(DecodingOptions, OptimizerOptions, Captioner):
+class VlmOptions(PromptOptions, DecodingOptions, OptimizerOptions, Captioner):
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     """A model that transformers loads as AutoModelForImageTextToText."""
     weights: Weights = "required"
@@ -35,18 +36,8 @@ class VlmOptions(DecodingOptions, OptimizerOptions, Captioner):
     recompute: Annotated[bool, Affects.NOTHING] = False
     """Gradient checkpointing: recompute activations in the backward pass, to save memory."""
 
-    prompt: str = "auto"
-    """The instruction; `auto` asks a chat model for a caption, and gives other models none."""
-    neighbours: int = Field(default=0, ge=0)
-    """Put the captions of this many similar training images in the prompt."""
-    backbone: str = "facebook/dinov2-small"
-    """The model whose features find the `neighbours`."""
     backbone_weights: Literal["auto"] | Weights = Field(default="auto", union_mode="left_to_right")
     """As `weights`, for the backbone; `auto` follows `weights`, unless that is a path."""
-    concepts: FinishedRun | None = None
-    """@RUN: put the names of the concepts that this run predicts in the prompt."""
-    max_side: int = Field(default=896, ge=32)
-    """Scale an image's longer side down to this many px, before the model's own processing."""
     tiles: bool = False
     """Let SmolVLM and Idefics also see enlarged tiles, at up to 17 times the cost."""
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from clefkit.api import ClefkitError, Context, Example, ImageFile
-from clefkit_plugins.captioners.vlm.options import VlmOptions
-from clefkit_plugins.retrieval.neighbours import find_neighbours, index_images
+from clefkit_plugins.captioners.vlm.prompt_options import PromptOptions
 from clefkit_plugins.text.concept_names import concept_names
 
 _INSTRUCTION = "Write a short figure caption for this medical image."
@@ -17,18 +16,20 @@ _NEIGHBOUR_WORDS = 40
 
 
 def store_hints(
-    options: VlmOptions, examples: Sequence[Example], folder: Path, context: Context
+    options: PromptOptions, examples: Sequence[Example], folder: Path, context: Context
 ) -> None:
     names = concept_names(options.concepts, context) if options.concepts is not None else {}
     captions = []
     if options.neighbours:
+        from clefkit_plugins.retrieval.neighbours import index_images  # It loads torch.
+
         index_images(options.retriever(), "mean", examples, folder, context)
         captions = [" ".join(one.caption.split()[:_NEIGHBOUR_WORDS]) for one in examples]
     (folder / _HINTS).write_text(json.dumps({"captions": captions, "names": names}))
 
 
 def build_prompts(
-    options: VlmOptions,
+    options: PromptOptions,
     images: Sequence[ImageFile],
     folder: Path,
     context: Context,
@@ -40,6 +41,8 @@ def build_prompts(
     stored = json.loads((folder / _HINTS).read_bytes())
     hints: list[list[str]] = [[] for _ in images]
     if options.neighbours:
+        from clefkit_plugins.retrieval.neighbours import find_neighbours
+
         found = find_neighbours("mean", images, options.neighbours, folder, context)
         for lines, near in zip(hints, found, strict=True):
             lines.append("Captions of similar images:")

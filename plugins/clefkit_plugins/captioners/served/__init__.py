@@ -1,0 +1,1 @@
+"""A captioner that prompts a model behind an OpenAI-compatible server."""
