@@ -76,7 +76,8 @@ class Context(Reporter, ABC):
 
         Other processes may be writing there, so give each file its name only when it is whole.
         """
-        return self.scratch / name
+        (folder := self.scratch / name).mkdir(parents=True, exist_ok=True)
+        return folder
 
     def load_once(self, name: str, load: Callable[[], T]) -> T:
         """Return `load()`, such as the fitted model, and keep it for the split's other parts.

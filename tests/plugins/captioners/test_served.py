@@ -154,14 +154,14 @@ def test_replies_of_format_1_are_found_and_read():
 
 
 def test_rate_limits_time_outs_and_server_faults_lose_nothing(server):
-    tries = Counter()
+    tries, page = Counter(), (500, '<img src="image.png"> Contact support', {})
 
     def answer(call):
         tries[call.image] += 1
         if tries[call.image] <= 4:  # More than `retries`, which rate limits do not use up.
             return error(429, "You exceeded your current quota. See billing.")
         if tries[call.image] == 5:
-            return (200, {"error": {"code": 502}}, {}) if grey_of(call) % 20 else error(503, "Busy")
+            return (200, {"error": {"code": 502}}, {}) if grey_of(call) % 20 else page
         if tries[call.image] == 6 and grey_of(call) == 180:
             server.closed.wait()
         return None

@@ -19,6 +19,8 @@ def cleaned(text, **marks):
         "Here is the caption. {}",
         "Based on the similar images, a suitable caption would be: {}",
         "**Figure 1.** {}",
+        " **Image Description:**\n\n{}",
+        "Description: A scan.\nCaption: {}",
         "Fig. 2: *{}*",
         '**Caption:** "Figure X: {}"\n\nLet me know if you need a longer one!',
         "### Figure Caption\n{}\n\n### Explanation\nThe mass is round.",
@@ -40,7 +42,7 @@ def test_a_wrapper_is_removed(wrapper):
 @pytest.mark.parametrize(
     "caption",
     [
-        "Axial T2*-weighted and T2* images: a lesion (*) and a cyst (*) of 2*3 cm.",
+        "Axial T2*-weighted and T2* images: a lesion (*) and a cyst (**) of 2*3 cm.",
         "Chest X-ray: no effusion. Note: the tube is in place. Please note the clip.",
         '"Bird\'s beak" sign, also called "rat tail"',
         "Figure-of-eight sign. There is a cyst, and here is the needle: it is bent.",

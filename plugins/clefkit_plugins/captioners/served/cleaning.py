@@ -11,7 +11,9 @@ Fault: TypeAlias = Literal["refused", "empty", "cut_off"]
 _THINKING = re.compile(r"\A.*</(think|thinking)>|<(think|thinking)>.*", re.S | re.I)
 _MARKUP = re.compile(r"</?(answer|caption)>|<\|\w+\|>|^ *```\w*|```|^ *(>+|[-*•]|\d\.) +", re.M)
 # A star after a letter or digit is text, as in T2*, and so is one in brackets.
-_EMPHASIS = re.compile(r"\*\*|(?<![\w(*])\*(?=\w)([^*\n]+)(?<=[\w.:])\*(?![\w)-])")
+_EMPHASIS = re.compile(
+    r"(?<!\()\*\*|\*\*(?!\))|(?<![\w(*])\*(?=\w)([^*\n]+)(?<=[\w.:])\*(?![\w)-])"
+)
 _HEADING = re.compile(r"^ *#+ +(.*)$", re.M)
 _RULE = re.compile(r"^ *[-_*=]{3,} *$", re.M)
 _ASSENT = re.compile(r"\A(sure|certainly|okay|ok|of course|absolutely)( thing)?[!.,]\s*", re.I)
@@ -22,6 +24,7 @@ _INTRODUCTION = re.compile(
 )
 _LABEL = r"(?:\w+ ){0,3}caption(?: \d)?|option \d(?: \([^)\n]*\))?"
 _LABELLED = re.compile(rf"^ *(?:{_LABEL}) *(?::|$)", re.I | re.M)
+_DESCRIPTION = re.compile(r"\A(?:\w+ ){0,2}description: *", re.I)
 _FIGURE_NUMBER = re.compile(
     r"\Afig(?:ure|\.)? ?(?:\d+[a-z]?|x|\[\w+\])? ?(?:[:.|]|\s[-\u2013])\s*", re.I
 )
@@ -70,7 +73,7 @@ def _unwrapped(text: str) -> str:
     else:
         text = _HEADING.sub("", text).strip() or _HEADING.sub(r"\1", text)
     text = " ".join(_AFTERWORD.sub("", text.strip()).split())
-    text = _FIGURE_NUMBER.sub("", text)
+    text = _FIGURE_NUMBER.sub("", _DESCRIPTION.sub("", text))
     if quoted := _QUOTED.fullmatch(text):
         text = _FIGURE_NUMBER.sub("", quoted[1] or quoted[2] or "")
     return text

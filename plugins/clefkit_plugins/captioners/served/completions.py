@@ -116,9 +116,11 @@ def remedy(failure: Failure, model: str, key_variable: str, has_key: bool) -> st
 
 
 def _lacks_vision(failure: Failure) -> bool:
-    # llama.cpp and Ollama report it as their own fault, with status 500.
+    # Some servers give this status 500. A gateway's HTML page can hold these words by chance.
+    if failure.status not in (400, 404, 422, 500) or failure.message.lstrip().startswith("<"):
+        return False
     denied = re.search(r"support|not a multi|only allowed|must be a|missing", failure.message, re.I)
-    return bool(failure.status not in (None, 429) and denied and _NO_VISION.search(failure.message))
+    return bool(denied and _NO_VISION.search(failure.message))
 
 
 def _reply(completion: _Completion, image_id: str) -> Reply:
