@@ -16,10 +16,12 @@ WITHOUT_NETWORK = {
     "ensembler": {"at-least", "consensus", "intersection", "majority", "mean", "select", "union"},
     "post-processor": {"dedupe"},
 }
+# Tests on a card may open no connection. Its only network is the backbone of `retrieval`.
+NEEDS_A_SERVER = {"served"}
 WITH_NETWORK = [
     (kind, name)
     for kind, name in BUNDLED
-    if kind not in ("metric", "edition") and name not in WITHOUT_NETWORK[kind]
+    if kind not in ("metric", "edition") and name not in WITHOUT_NETWORK[kind] | NEEDS_A_SERVER
 ]
 
 

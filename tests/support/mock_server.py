@@ -63,6 +63,13 @@ class MockServer(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # It keeps connections open, as real servers do.
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        with suppress(ConnectionError):  # The client has timed out, or was killed.
+            super().handle()
+
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         headers = {name.lower(): value for name, value in self.headers.items()}
@@ -70,12 +77,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.calls.append(call := Call(len(self.server.calls), self.path, headers, body))
         status, content, headers = self.server.answer(call) or completion(call.caption)
         content = (content if isinstance(content, str) else json.dumps(content)).encode()
-        with suppress(ConnectionError):  # The client has timed out, or was killed.
-            self.send_response(status)
-            for name, value in {**headers, "content-length": len(content)}.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(content)
+        self.send_response(status)
+        for name, value in {**headers, "content-length": len(content)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(content)
 
     def log_message(self, *_):
         pass

@@ -8,7 +8,6 @@ import random
 import re
 import threading
 import time
-from itertools import count
 from typing import Any
 
 import httpx2
@@ -80,8 +79,9 @@ class Server:
         self._client.close()
 
     def _ask(self, request: Request) -> Reply:
-        messages, started, faults = request.messages(), time.monotonic(), 0
-        for attempt in count():
+        messages, started = request.messages(), time.monotonic()
+        faults, backoff = 0, _FIRST_DELAY
+        while True:
             self._wait_for_rate_limit()
             parameters = self._accepted(request.parameters)
             result = self._send(messages, parameters, request.image.id)
@@ -92,21 +92,15 @@ class Server:
                 continue
             faults += result.status != 429
             # Jitter keeps the threads from coming back together.
-            delay = min(_FIRST_DELAY * 2 ** min(attempt, 20), _LONGEST_DELAY)
-            delay *= random.uniform(0.75, 1)
+            delay, backoff = backoff * random.uniform(0.75, 1), min(2 * backoff, _LONGEST_DELAY)
             if result.retry_after and result.retry_after > 0:
                 delay = result.retry_after
             waited = time.monotonic() - max(started, self._replied_at or started)
             too_long = delay + (waited if result.status == 429 else 0) > self._options.max_wait
             if not result.may_pass or faults > self._options.retries or too_long:
-                break
+                self.stop()
+                raise self._error(result, request.image.id)
             self._back_off(result, delay)
-        self.stop()
-        cause = remedy(result, self._options.model, self._key.variable, bool(self._key.value))
-        raise ClefkitError(
-            f"For {request.image.id}, {self._describe(result)}. {cause} The replies so far are "
-            "stored, and are not requested again."
-        )
 
     def _send(
         self, messages: list[Any], parameters: dict[str, Any], image_id: str
@@ -165,6 +159,13 @@ class Server:
             if time.monotonic() >= self._paused_until:
                 return
         raise StoppedError
+
+    def _error(self, failure: Failure, image_id: str) -> ClefkitError:
+        cause = remedy(failure, self._options.model, self._key.variable, bool(self._key.value))
+        return ClefkitError(
+            f"For {image_id}, {self._describe(failure)}. {cause} The replies so far are stored, "
+            "and are not requested again."
+        )
 
     def _describe(self, failure: Failure) -> str:
         quote = " ".join(self._key.hidden_in_error(failure.message).split())[:_LONGEST_QUOTE]
