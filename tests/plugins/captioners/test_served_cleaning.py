@@ -29,6 +29,7 @@ def cleaned(text, **marks):
         "Okay, here are a few caption options:\n\n**Option 1 (Short):**\n> {}\n\n**Option 2:** CT.",
         "I can't give a diagnosis, but here is a caption: {}",
         "```text\n{}\n```",
+        "{}<end_of_utterance><|im_end|></s>",
         "{} I hope this helps.",
         "{}\n\n---\n\n**Disclaimer:** For research only.",
         "<think>Caption: a liver?\nI cannot tell.</think>\n\n{}",

@@ -9,7 +9,11 @@ Fault: TypeAlias = Literal["refused", "empty", "cut_off"]
 
 # A chat template may open the block itself, and `max_tokens` may end it.
 _THINKING = re.compile(r"\A.*</(think|thinking)>|<(think|thinking)>.*", re.S | re.I)
-_MARKUP = re.compile(r"</?(answer|caption)>|<\|\w+\|>|^ *```\w*|```|^ *(>+|[-*•]|\d\.) +", re.M)
+_MARKUP = re.compile(
+    r"</?(answer|caption|s|pad|eos|end_of_\w+)>|<\|\w+\|>"
+    r"|^ *```\w*|```|^ *(>+|[-*•]|\d\.) +",
+    re.M,
+)
 # A star after a letter or digit is text, as in T2*, and so is one in brackets.
 _EMPHASIS = re.compile(
     r"(?<!\()\*\*|\*\*(?!\))|(?<![\w(*])\*(?=\w)([^*\n]+)(?<=[\w.:])\*(?![\w)-])"
