@@ -42,7 +42,7 @@ TASKS: dict[Task, TaskTraits] = {
     "captions": TaskTraits(
         member_kind="captioner",
         label_is_text=True,
-        extra_tables=("attribution",),
+        extra_tables=("concept_names", "attribution"),
         separator=" ",
         unlabelled="Blank captions",
         usual_ensembler="consensus",

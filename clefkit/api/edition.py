@@ -59,6 +59,8 @@ class Scoring:
     """Each aggregate's name, and the metrics or earlier aggregates whose mean it is."""
     unconfirmed: tuple[str, ...] = ()
     """The names of the metrics whose settings no source confirms. They are marked unofficial."""
+    also_shown: tuple[str, ...] = ()
+    """The SPECs of unofficial metrics that a build shows beside `metrics`. They need no model."""
     caveat: str = ""
     """A warning to give with every score."""
     baseline: str | None = None

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic
 
@@ -20,6 +20,8 @@ class Evaluation(Generic[L]):
     gold: Sequence[L]
     images: Sequence[ImageFile] | None = None
     """The images, for a metric that sets `needs_images`."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The data set's concept names by CUI, for a metric that sets `needs_names`."""
     cache: Path | None = None
     """A folder in which the metric may cache work between calls. It may not exist yet."""
 
@@ -33,6 +35,7 @@ class Metric(Plugin):
     manual_gold: ClassVar[bool] = False
     """Whether the gold labels come from the table of manually curated concepts."""
     needs_images: ClassVar[bool] = False
+    needs_names: ClassVar[bool] = False
     cheap: ClassVar[bool] = True
     """Whether the metric needs no model and no download. A build runs only the cheap metrics."""
 

@@ -63,7 +63,8 @@ class TrainingData:
     All folds have the same columns, so a concept may have no example in a fold's `train`.
     """
     names: Mapping[str, str] = field(default_factory=dict)
-    """Concept names by CUI, where the data set has them."""
+    """Concept names by CUI, where the data set has them. Captions have no concepts, so there it is
+    empty, unless one of the plugin's `metrics` sets `needs_names`."""
 
     def __post_init__(self) -> None:
         if not self.concepts:

@@ -16,7 +16,7 @@ from clefkit.cli.terminal import (
     say,
     short_path,
 )
-from clefkit.scoring.style import STYLE_HEADINGS, style_cells
+from clefkit.scoring.style import style_cells, style_headings
 from clefkit.spec import format_value, parse_assignments
 from clefkit.store.differences import data_name
 from clefkit.store.provenance import stages_of
@@ -124,7 +124,7 @@ def print_results(run: "clefkit.Run") -> None:
             *(f"valid {name}" for name in scores.scores),
             *(f"{track} {name}" for track, name in by_track),
             *(f"tune {name}" for name in on_tune),
-            *(STYLE_HEADINGS if rows[0].style else ()),
+            *style_headings(rows[0].style),
             "",
         ],
         (
@@ -132,12 +132,16 @@ def print_results(run: "clefkit.Run") -> None:
             + [row.valid.get(name, "") for name in scores.scores]
             + [row.tracks[track].get(name, "") for track, name in by_track]
             + [row.tune.get(name, "") for name in on_tune]
-            + (style_cells(row.style) if row.style else [])
+            + style_cells(row.style)
             + [_assignments(_scalars(tuned.get(row.label, {})))]
             for row in rows
         ),
     )
     say()
+    if unofficial := [
+        name for name, one in scores.signatures.items() if one.endswith("|unofficial")
+    ]:
+        say(f"Unofficial: {', '.join(unofficial)}.")
     for name, reason in scores.unavailable.items():
         say(f"{name} is unavailable. {reason}")
     if scores.costly:

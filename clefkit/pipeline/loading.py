@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from clefkit.api import ImageFile, TrainingData
@@ -98,14 +99,16 @@ def _warn_of_no_valid(dataset: DataSet, files: DataFolder) -> None:
 def _fit_data(dataset: DataSet, files: DataFolder, split: SplitOptions) -> FitData:
     train, tune = train_and_tune(dataset.train.examples(), split)
     data = TrainingData(train=train, tune=tune)
+    all_names = cache(files.concept_names)
     if not data.concepts:
-        return FitData(data, hash_of(dataset.train))
+        return FitData(data, hash_of(dataset.train), all_names=all_names)
 
     def of_concepts(names: Mapping[str, str]) -> dict[str, str]:
         return {cui: names[cui] for cui in data.concepts if names.get(cui)}
 
     return FitData(
-        replace(data, names=of_concepts(files.concept_names())),
+        replace(data, names=of_concepts(all_names())),
         hash_of(dataset.train),
         layout_names=of_concepts(files.concept_names_by_layout()),
+        all_names=all_names,
     )

@@ -13,8 +13,10 @@ from clefkit.data.ids import first_few
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
 from clefkit.pipeline.stages.stage import Stage
+from clefkit.scoring.grammar import Grammar
 from clefkit.scoring.measure import Scores
 from clefkit.scoring.style import is_repetition, words
+from clefkit.tasks import TASKS
 
 # Fewer images than this can agree, or differ, by chance.
 _MIN_IMAGES = 10
@@ -22,6 +24,13 @@ _MIN_IMAGES = 10
 _MAX_TUNE_GAP = 0.1
 _STANDARD_ERRORS = 3
 _NEARLY_ALL = 0.98
+_MAX_EXTRA_ILL_FORMED = 0.05
+# As a share of the distinct gold captions. A GRU has 0.8, and under 0.3 once it games ROUGE-1.
+_FEWEST_DISTINCT = 0.3
+_REWARD_ADVICE = (
+    "If the model was trained on a reward, hold it nearer to its start, with a larger KL term or "
+    "share of cross-entropy."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +47,7 @@ class SplitResults:
 
 
 def plausibility_warnings(
-    job: Job, tune: SplitResults, valid: SplitResults, metric: str
+    job: Job, grammar: Grammar, tune: SplitResults, valid: SplitResults, metric: str
 ) -> Iterator[str]:
     """Yield a warning for each suspicious result. None changes a prediction."""
     outcomes = [one for one in (tune, valid) if one.rows]
@@ -62,6 +71,9 @@ def plausibility_warnings(
     if baseline:
         yield from _under_baseline(job.predictor.last, baseline.label, outcomes[-1], metric)
     yield from _repetitions(job.predictor.last, outcomes[-1])
+    if TASKS[job.task].label_is_text:
+        yield from _ill_formed(job.predictor.last, outcomes[-1], grammar)
+        yield from _nearly_all_alike(job.predictor.last, outcomes[-1])
 
 
 def _better_on_tune(label: str, tune: SplitResults, valid: SplitResults, metric: str) -> str | None:
@@ -156,6 +168,30 @@ def _repetitions(label: str, outcome: SplitResults) -> Iterator[str]:
             f"{len(ids):,} of the {len(rows):,} captions for {outcome.split} repeat one token or "
             f"phrase over and over: {first_few(ids)}. Check the captioner's training and its "
             "decoding options."
+        )
+
+
+def _ill_formed(label: str, outcome: SplitResults, grammar: Grammar) -> Iterator[str]:
+    rows = outcome.rows[label]
+    faults = [(row, fault) for row in map(str, rows.values()) if (fault := grammar.fault(row))]
+    # Real captions have some too, and the more the smaller the training set is.
+    in_gold = sum(grammar.fault(str(one)) is not None for one in outcome.gold.values())
+    if len(faults) - in_gold >= max(_MIN_IMAGES, _MAX_EXTRA_ILL_FORMED * len(rows)):
+        yield (
+            f"{len(faults):,} of the {len(rows):,} captions for {outcome.split} are ill-formed, "
+            f"and only {in_gold:,} of the gold ones. In '{faults[0][0]}', {faults[0][1]}. A limit "
+            f"on tokens may cut them short. {_REWARD_ADVICE}"
+        )
+
+
+def _nearly_all_alike(label: str, outcome: SplitResults) -> Iterator[str]:
+    distinct = len(set(_labels(label, [outcome])))
+    in_gold = len(set(map(_normalised, outcome.gold.values())))
+    # One caption for all images is the baseline's design, and has its own warning in other members.
+    if 1 < distinct < _FEWEST_DISTINCT * in_gold:
+        yield (
+            f"The captions for {outcome.split} are nearly all alike: its {len(outcome.gold):,} "
+            f"images get only {distinct:,} different ones. {_REWARD_ADVICE}"
         )
 
 

@@ -9,6 +9,7 @@ from clefkit.api.decisions.thresholds import threshold_curve
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.plausibility import SplitResults, plausibility_warnings
 from clefkit.pipeline.predictor import Labels
+from clefkit.scoring.grammar import Grammar
 from clefkit.scoring.measure import Gold, measure
 from clefkit.scoring.style import measure_style
 from clefkit.scoring.suite import MetricSuite
@@ -22,18 +23,21 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
     """Score the predictions, which may be empty for a split, and warn of implausible results."""
     predictor, dataset = job.predictor, job.dataset
     suite = MetricSuite.choose(predictor.edition, job.task)
-    cheap = suite.cheap()
+    cheap = suite.cheap().with_also_shown()
     tune_gold = Gold(
         labels={one.id: dataset.train.labels[one.id] for one in job.fit_data.training.tune},
         images=lambda: job.fit_data.tune_images,
+        names=job.fit_data.all_names,
     )
     valid_gold = Gold(
         labels=dataset.valid.labels,
         manual=dataset.valid.manual,
         images=lambda: dataset.valid.images,
+        names=job.fit_data.all_names,
         tracks=dataset.valid.tracks,
     )
-    on_tune = replace(cheap, metrics=cheap.metrics[:1] if tune else [])
+    primary = replace(suite, metrics=suite.cheap().metrics[:1]).with_also_shown()
+    on_tune = replace(primary, metrics=primary.metrics if tune else [])
     on_valid = replace(cheap, metrics=cheap.metrics if valid else [])
     curves = _threshold_curves(job) if tune else {}
     results = {
@@ -44,21 +48,23 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         label: measure(tune.get(label, {}), tune_gold, on_tune, predictor.cache)
         for label in results
     }
+    is_text = TASKS[job.task].label_is_text
+    grammar = Grammar(one.caption for one in job.fit_data.training.train if is_text)
     for warning in plausibility_warnings(
         job,
+        grammar,
         SplitResults(split="tune", gold=tune_gold.labels, rows=tune, scores=tune_results),
         SplitResults(split="valid", gold=valid_gold.labels, rows=valid, scores=results),
         metric=cheap.metrics[0].name if cheap.metrics else "",
     ):
         predictor.cache.reporter.warn(warning)
-    is_text = TASKS[job.task].label_is_text
     rows = {
         label: StageScores(
             label=label,
             tune=tune_results[label].scores,
             valid=result.scores,
             tracks={track: scores for track, scores in result.tracks.items() if scores},
-            style=measure_style(valid[label].values()) if valid and is_text else {},
+            style=measure_style(valid[label].values(), grammar) if valid and is_text else {},
             threshold_curve=curves.get(label, []),
         )
         for label, result in results.items()

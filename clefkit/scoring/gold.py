@@ -57,6 +57,7 @@ def _from_table(file: PredictionFile, gold: TableFile, data: PathLike | None) ->
     return Gold(
         labels={image_id: table.labels[image_id] for image_id in chosen.ids},
         images=cache(lambda: _images(file, file.data(data), list(chosen.ids))),
+        names=cache(lambda: folder.concept_names() if (folder := file.data(data)) else {}),
         files=[gold.path],
         tracks=chosen.ids,
         other_track=chosen.other_track,
@@ -91,6 +92,7 @@ def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: b
         labels=found.labels(split.name),
         manual=found.labels(split.name, "manual_concepts") if manual else None,
         images=cache(lambda: _images(file, found, list(split.ids))),
+        names=cache(found.concept_names),
         files=[rows.file.path for rows in (*tables, *manual)],
         tracks=split.ids,
         other_track={key for one in others for key in replace(found, track=one).ids(split.name)}

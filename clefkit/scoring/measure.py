@@ -16,6 +16,8 @@ from clefkit.store.steps import StepCache
 Labels = Mapping[str, Label]
 PerImage = list[float | None]
 
+NO_NAMES = "It needs a data folder with a table of the concepts' names, such as cui_mapping.csv."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Gold:
@@ -23,6 +25,8 @@ class Gold:
     manual: Labels | None = None
     images: Callable[[], Sequence[ImageFile]]
     """Returns the images in the labels' order. It is called only for a metric that needs them."""
+    names: Callable[[], Mapping[str, str]] = dict
+    """Returns the data set's concept names. It is called only for a metric that needs them."""
     files: Sequence[Path] = ()
     """The tables that were read, those of `labels` first."""
     tracks: Mapping[str, str] = field(default_factory=dict)
@@ -63,7 +67,8 @@ def measure(predicted: Labels, gold: Gold, suite: MetricSuite, cache: StepCache)
             continue
         result.scores[metric.name] = fmean(value for value in values if value is not None)
         result.per_image[metric.name] = values
-        result.signatures[metric.name] = suite.signature(metric)
+        names = gold.names() if metric.needs_names else None
+        result.signatures[metric.name] = suite.signature(metric, names)
     for name, parts in suite.aggregates.items():
         if missing := [part for part in parts if part not in result.scores]:
             result.unavailable[name] = f"It needs {' and '.join(missing)}."
@@ -97,11 +102,14 @@ def _per_image(
             f"The table of manual concepts lacks {len(missing):,} of the images, such as "
             f"{missing[0]}. Pass the right one with --manual-gold FILE."
         )
+    if metric.needs_names and not gold.names():
+        raise UnavailableError(NO_NAMES)
     evaluation = Evaluation(
         ids=ids,
         predicted=[predicted[image_id] for image_id in ids],
         gold=[labels[image_id] for image_id in ids],
         images=gold.images() if metric.needs_images else None,
+        names=gold.names() if metric.needs_names else {},
         cache=cache.root / "metrics" / metric.name,
     )
     values = [

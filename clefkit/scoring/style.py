@@ -1,10 +1,17 @@
-"""Length and diversity of captions, which show up a system that scores by repeating itself."""
+"""Length, diversity and grammar of captions, which show up a system that games a metric."""
 
 import re
 from collections.abc import Iterable
 
+from clefkit.scoring.grammar import Grammar
+
 WORD = re.compile(r"\w+")
-STYLE_HEADINGS = ("mean words", "distinct captions", "repeated words")
+_HEADINGS = {
+    "mean_words": "mean words",
+    "distinct": "distinct captions",
+    "repeated_words": "repeated words",
+    "ill_formed": "ill-formed",
+}
 # The same characters 8 or more times in a row. Not words, as a model may leave out the spaces.
 _REPETITION = re.compile(r"(.{1,40}?)\1{7,}")
 
@@ -19,18 +26,27 @@ def is_repetition(caption: str) -> bool:
     return 2 * sum(len(match[0]) for match in _REPETITION.finditer(text)) > len(text)
 
 
-def measure_style(captions: Iterable[object]) -> dict[str, float]:
+def measure_style(captions: Iterable[object], grammar: Grammar | None) -> dict[str, float]:
     """A word counts as repeated if it occurs earlier in the same caption."""
-    texts = [tuple(words(caption)) for caption in captions]
+    written = list(map(str, captions))
+    texts = [tuple(words(caption)) for caption in written]
     total = sum(map(len, texts))
-    return {
+    style = {
         "mean_words": total / len(texts),
         "distinct": len(set(texts)) / len(texts),
         "repeated_words": (total - sum(len(set(text)) for text in texts)) / max(total, 1),
     }
+    if grammar:
+        style["ill_formed"] = sum(grammar.fault(one) is not None for one in written) / len(written)
+    return style
+
+
+def style_headings(style: dict[str, float]) -> list[str]:
+    """Runs of release 0.1.0 lack `ill_formed`."""
+    return [heading for name, heading in _HEADINGS.items() if name in style]
 
 
 def style_cells(style: dict[str, float]) -> list[str]:
-    """Return the figures as text, in the order of `STYLE_HEADINGS`."""
-    shares = (f"{style[name]:.1%}" for name in ("distinct", "repeated_words"))
-    return [f"{style['mean_words']:.1f}", *shares]
+    """Return the figures as text, in the order of `style_headings`."""
+    shown = (name for name in _HEADINGS if name in style)
+    return [format(style[name], ".1f" if name == "mean_words" else ".1%") for name in shown]

@@ -56,7 +56,12 @@ class MetricSuite:
     def cheap(self) -> Self:
         return replace(self, metrics=[metric for metric in self.metrics if metric.cheap])
 
-    def signature(self, metric: Metric) -> str:
+    def with_also_shown(self) -> Self:
+        shown = [_configure(_named(spec), self.rules) for spec in self.rules.also_shown]
+        return replace(self, metrics=[*self.metrics, *shown])
+
+    def signature(self, metric: Metric, names: Mapping[str, str] | None = None) -> str:
+        """`names` are the concept names that the metric was given, if it needs them."""
         settings, sources = metric.settings(), metric.model_sources()
         official = (
             metric.name in _official_specs(self.rules)
@@ -70,6 +75,8 @@ class MetricSuite:
         signed = {**settings, **{key: _model_id(source) for key, source in sources.items()}}
         if local := source_of(metric):
             signed["source"] = f"sha256-{local.digest[:_HASH_DIGITS]}"
+        if names:
+            signed["names"] = f"sha256-{digest(names)[:_HASH_DIGITS]}"
         details = [f"{key}:{format_value(signed[key])}" for key in sorted(signed)]
         return _join(metric.name, [*details, f"revision:{metric.revision}"], official)
 

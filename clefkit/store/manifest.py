@@ -152,7 +152,8 @@ class StageScores(Record):
     tracks: dict[str, dict[str, float]] = {}
     """Where valid has both tracks, the scores on each."""
     style: dict[str, float] = {}
-    """For captions on valid: `mean_words`, and the shares `distinct` and `repeated_words`."""
+    """For captions on valid: `mean_words`, and the shares `distinct`, `repeated_words` and
+    `ill_formed`."""
     threshold_curve: list[tuple[float, float]]
     """For a stage with scores, thresholds and the F1 of each on tune."""
 

@@ -57,6 +57,7 @@ def _evaluation(metric: Metric, images: Sequence[ImageFile]) -> Evaluation[Any]:
         predicted=sample_data.drafts(images, metric.task, 0).labels,
         gold=[sample_data.label(image.id, metric.task) for image in images],
         images=images if metric.needs_images else None,
+        names=sample_data.NAMES if metric.needs_names else {},
     )
 
 

@@ -16,6 +16,7 @@ from clefkit.data.sample.cases import CUIS, Case, draw_cases
 from clefkit.tasks import TASKS
 
 _TRAIN, _TUNE, _UNSEEN = 32, 8, 7
+NAMES = {cui: name for name, cui in CUIS.items()}
 _COLUMNS = tuple(sorted(CUIS.values()))
 
 
@@ -42,8 +43,7 @@ def training_data(task: Task, folder: Path, *, other: bool = False) -> TrainingD
         return TrainingData(train=examples[:_TRAIN], tune=examples[_TRAIN:])
     examples = [Example(**vars(image), concepts=cases()[image.id].concepts) for image in images]
     train, tune = examples[:_TRAIN], examples[_TRAIN:]
-    names = {cui: name for name, cui in CUIS.items()}
-    return TrainingData(train=train, tune=tune, concepts=_COLUMNS, names=names)
+    return TrainingData(train=train, tune=tune, concepts=_COLUMNS, names=NAMES)
 
 
 def drafts(images: Sequence[ImageFile], task: Task, member: int) -> Predictions[Any]:

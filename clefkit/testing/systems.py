@@ -70,7 +70,10 @@ def _fit(plugin: System, task: Task, data: TrainingData, cache: Path) -> Stage[A
     drafted = [*data.train, *data.tune] if isinstance(plugin, DraftOptions) else data.tune
     stage.prepare()
     with _as_conformance_errors():
-        stage.fit(FitData(data, source=""), _inputs(stage, unlabelled(drafted)))
+        stage.fit(
+            FitData(data, source="", all_names=sample_data.NAMES.copy),
+            _inputs(stage, unlabelled(drafted)),
+        )
     stage.plugin = plugin
     return stage
 

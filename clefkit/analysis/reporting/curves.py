@@ -7,9 +7,11 @@ from typing import Any
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Chart, Section, Series
 from clefkit.errors import UnavailableError
+from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import Run
 
 _HISTORY = "history"
+_PART = "tune_score_"
 _MEASURES = {"loss": ("tune_loss", "train_loss"), "score on tune": ("tune_score",)}
 
 
@@ -17,7 +19,7 @@ def learning_curves(data: ReportData) -> Section:
     charts = [
         Chart(f"learning {name} {measure}", name, "epoch", measure, series)
         for name, run in _runs(data)
-        for measure, keys in _MEASURES.items()
+        for measure, keys in _measures(run).items()
         if (series := list(_histories(run, keys)))
     ]
     if not charts:
@@ -50,15 +52,31 @@ def _runs(data: ReportData) -> list[tuple[str, Run]]:
     return [(entry.name, entry.source_run) for entry in data.entries if entry.source_run]
 
 
-def _histories(run: Run, keys: Sequence[str]) -> Iterator[Series]:
+def _measures(run: Run) -> dict[str, tuple[str, ...]]:
+    """A score that is a mix of rewards comes with each of them, as `tune_score_NAME`."""
+    keys = (
+        str(key)
+        for stage, suffix in _trainings(run)
+        for epoch in stage.facts[_HISTORY + suffix]
+        if isinstance(epoch, Mapping)
+        for key in epoch
+    )
+    parts = (key for key in keys if key.startswith(_PART))
+    return _MEASURES | {f"{key.removeprefix(_PART)} on tune": (key,) for key in parts}
+
+
+def _trainings(run: Run) -> list[tuple[StageRecord, str]]:
     """A stage that trains several times records `history_SUFFIX` and `best_epoch_SUFFIX`."""
-    trainings = [
+    return [
         (stage, fact.removeprefix(_HISTORY))
         for stage in run.manifest.stages
         for fact, value in stage.facts.items()
         if fact.startswith(_HISTORY) and isinstance(value, list)
     ]
-    for colour, (stage, suffix) in enumerate(trainings):
+
+
+def _histories(run: Run, keys: Sequence[str]) -> Iterator[Series]:
+    for colour, (stage, suffix) in enumerate(_trainings(run)):
         label = f"{stage.label} {suffix.strip('_ ')}".strip()
         best_epoch = _number(stage.facts.get(f"best_epoch{suffix}"))
         for key in keys:

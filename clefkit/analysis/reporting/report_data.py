@@ -84,6 +84,13 @@ class ReportData:
         return Counter(cui for cuis in labels.values() for cui in cuis)
 
     @cached_property
+    def training_captions(self) -> list[str]:
+        """Those of the scored images are left out, as the merged split draws some from train."""
+        labels = self.folder.labels("train") if self.folder else {}
+        scored = set(self.scores[0].ids)
+        return [str(caption) for key, caption in labels.items() if key not in scored]
+
+    @cached_property
     def names(self) -> Mapping[str, str]:
         return self.folder.concept_names() if self.folder else {}
 

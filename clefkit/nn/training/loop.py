@@ -24,7 +24,7 @@ from clefkit.nn.training.checkpoint import (
 )
 from clefkit.nn.training.schedule import History, learning_rate
 from clefkit.nn.training.signals import DeferredSignals
-from clefkit.nn.training.trainer import Trainer
+from clefkit.nn.training.trainer import Trainer, Tune
 from clefkit.store.step_context import StepContext
 
 # Counts calls of `train`: one fit may train several models, and each needs its own checkpoint.
@@ -39,7 +39,7 @@ def train(
     model: nn.Module,
     *,
     train: Batches,
-    tune: Batches | Callable[[], float],
+    tune: Tune,
     options: TrainingOptions,
     seed: int,
     context: Context,
@@ -48,7 +48,8 @@ def train(
 ) -> None:
     """Train a model whose `forward` returns a batch's mean loss, and leave it at its best epoch.
 
-    The best epoch has the lowest loss on `tune`, or the highest score if `tune` is a function.
+    The best epoch has the lowest loss on `tune`, or the highest score if `tune` is a function. That
+    may return several values by name: `score` picks the epoch, and each is logged as `tune_NAME`.
     With `judge_start`, the starting weights are evaluated too, as epoch 0. `after_epoch` gets the
     results of all epochs so far. Any state that it changes must be in the model's buffers. With
     `ema`, the averaged weights are the ones that are evaluated and kept.

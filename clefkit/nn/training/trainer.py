@@ -1,7 +1,7 @@
 """The optimiser step, in mixed precision and across processes, and evaluation on the tune split."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from clefkit.nn.training.optimizer import make_optimizer
 
 MicroBatch = tuple[int, Inputs]
 """A micro-batch: the number of examples that it counts for, and its inputs."""
+Tune = Batches | Callable[[], float | Mapping[str, float]]
 
 _LOWEST_LOSS_SCALE = 2**-16  # The scale halves at each step whose gradients are not finite.
 _FP16_REMEDY = "Some models, Gemma among them, overflow in fp16: for those, set precision=fp32."
@@ -105,11 +106,14 @@ class Trainer:
         return total
 
     @torch.no_grad()
-    def evaluate(self, tune: Batches | Callable[[], float], seed: int) -> dict[str, float]:
+    def evaluate(self, tune: Tune, seed: int) -> dict[str, float]:
         self.model.eval()
         torch.manual_seed(seed)
         if not isinstance(tune, Batches):
-            return {"tune_score": self.group.broadcast(float(tune()))}
+            values = found if isinstance(found := tune(), Mapping) else {"score": found}
+            if "score" not in values:
+                raise ClefkitError("The function `tune` must name one of its values `score`.")
+            return self.group.broadcast({f"tune_{key}": float(one) for key, one in values.items()})
         batches = self.splitter.micro_batches(tune.shortest_first())
         loaded = zip(batches, prefetched(tune.load, batches), strict=True)
         total = sum(self._loss(self._forward, inputs).item() * len(at) for at, inputs in loaded)

@@ -95,6 +95,7 @@ class Chain:
                 f"For a model of your own, {TUNE_ADVICE}"
             )
         for stage in self.stages:
+            stage.with_names(data)
             if isinstance(stage, ScoresStage):
                 stage.check(data)
         drafted = [stage for stage in learners if isinstance(stage.plugin, DraftOptions)]

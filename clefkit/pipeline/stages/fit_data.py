@@ -1,7 +1,7 @@
 """The data that a stage is fitted on."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -25,6 +25,8 @@ class FitData:
     """The IDs of the examples that came from outside data."""
     layout_names: Mapping[str, str] = field(default_factory=dict)
     """The concepts' names as release 0.1.0 read them: only from a file that the layout names."""
+    all_names: Callable[[], Mapping[str, str]] = dict
+    """Returns every concept name of the data set. Only metrics that set `needs_names` need them."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -65,6 +67,9 @@ class FitData:
 
     def with_layout_names(self) -> Self:
         return replace(self, training=replace(self.training, names=self.layout_names))
+
+    def with_all_names(self) -> Self:
+        return replace(self, training=replace(self.training, names=self.all_names()))
 
     def with_min_count(self, times: int) -> Self:
         counts = Counter(

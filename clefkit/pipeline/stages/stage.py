@@ -36,6 +36,7 @@ from clefkit.pipeline.stages.keys import (
     metric_models,
     sources_key,
 )
+from clefkit.scoring.measure import NO_NAMES
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest
 from clefkit.store.manifest import StageRecord
@@ -110,6 +111,13 @@ class Stage(ABC, Generic[S]):
     def prepared(self) -> Step | None:
         return self.cache.reusable("prepare", *self._prepare_step())
 
+    def with_names(self, data: FitData) -> FitData:
+        """Add the concept names if a metric needs them. They stay out of other stages' keys."""
+        metric = next((one for one in self._metrics if one.needs_names), None)
+        if metric and not data.all_names():
+            raise ClefkitError(f"{self.label} cannot use the metric '{metric.name}'. {NO_NAMES}")
+        return data.with_all_names() if metric else data
+
     def fit_status(self, data: FitData) -> tuple[str, bool]:
         """Return the key of a member's fit, and whether it is cached."""
         key, depends = self._fit_step(self._own_data(data), [])
@@ -127,7 +135,7 @@ class Stage(ABC, Generic[S]):
             return self
         final = copy.copy(self)
         final._rehearsal = self.fitted
-        final._fit_or_reuse(self._select_concepts(all_labelled), [])
+        final._fit_or_reuse(self.with_names(self._select_concepts(all_labelled)), [])
         return final
 
     def restore(self, record: StageRecord) -> None:
@@ -188,7 +196,7 @@ class Stage(ABC, Generic[S]):
         return data
 
     def _own_data(self, data: FitData) -> FitData:
-        data = self._select_concepts(data)
+        data = self.with_names(self._select_concepts(data))
         return data.of_fold(*self.fold) if self.fold else data
 
     def _fit_or_reuse(self, data: FitData, inputs: Sequence[Output]) -> None:

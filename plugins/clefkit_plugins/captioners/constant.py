@@ -42,7 +42,8 @@ class Constant(Captioner):
 
         def mean_score(at: int) -> float:
             others = pool[:at] + pool[at + 1 :]
-            values = score(Evaluation(ids=ids, predicted=[pool[at]] * len(ids), gold=others))
+            same = [pool[at]] * len(ids)
+            values = score(Evaluation(ids=ids, predicted=same, gold=others, names=data.names))
             return fmean(value or 0 for value in values)
 
         (folder / _CAPTION).write_text(json.dumps(pool[max(range(len(pool)), key=mean_score)]))

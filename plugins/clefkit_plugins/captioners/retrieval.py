@@ -9,11 +9,12 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from clefkit.api import Affects, Captioner, Context, EmbeddingOptions, ImageFile, TrainingData
-from clefkit_plugins.ensemblers.captions.mix import Mix, parse_mix
 from clefkit_plugins.ensemblers.captions.pool import Pool
 from clefkit_plugins.ensemblers.captions.utility import Utility, fetch_metrics, first_argmax
+from clefkit_plugins.metrics.mix import Mix, parse_mix
 
 _CAPTIONS = "captions.json"
+_NAMES = "names.json"
 
 
 class Retrieval(EmbeddingOptions, Captioner):
@@ -54,6 +55,8 @@ class Retrieval(EmbeddingOptions, Captioner):
         captioned = [example for example in data.train if example.caption.strip()]
         index_images(self, self.pooling, captioned, folder, context)
         (folder / _CAPTIONS).write_text(json.dumps([example.caption for example in captioned]))
+        if data.names:
+            (folder / _NAMES).write_text(json.dumps(dict(data.names)))
 
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
@@ -67,7 +70,8 @@ class Retrieval(EmbeddingOptions, Captioner):
             yield from candidate_lists
             return
         mix = parse_mix(self.consensus)
-        utility = Utility(mix, captions, context)
+        names = json.loads(file.read_text()) if (file := folder / _NAMES).exists() else {}
+        utility = Utility(mix, captions, names, context)
         for image, candidates in zip(images, candidate_lists, strict=True):
             pool = Pool([candidates])
             rated = utility.score(image, pool.captions, pool.pseudo_references([1]))

@@ -14,7 +14,9 @@ def _concepts(*metrics: str, unconfirmed: tuple[str, ...] = ()) -> Scoring:
 
 
 def _captions(*metrics: str, unconfirmed: tuple[str, ...] = ()) -> Scoring:
-    return Scoring(metrics=metrics, unconfirmed=unconfirmed, baseline="constant")
+    return Scoring(
+        metrics=metrics, unconfirmed=unconfirmed, also_shown=("concept_f1",), baseline="constant"
+    )
 
 
 def _bertscore_first(*unconfirmed: str) -> Scoring:

@@ -6,6 +6,7 @@ from clefkit_plugins.metrics.bertscore.metric import BertScore
 from clefkit_plugins.metrics.bleu import Bleu, Bleu1
 from clefkit_plugins.metrics.bleurt.metric import Bleurt
 from clefkit_plugins.metrics.cider import Cider
+from clefkit_plugins.metrics.concept_f1 import ConceptF1
 from clefkit_plugins.metrics.f1 import F1, ManualF1, Precision, Recall
 from clefkit_plugins.metrics.image_text.clipscore import ClipScore, RefClipScore
 from clefkit_plugins.metrics.image_text.similarity import Similarity
@@ -25,6 +26,7 @@ def clefkit_plugins() -> list[type[Plugin]]:
         Cider,
         ClipScore,
         RefClipScore,
+        ConceptF1,
         F1,
         ManualF1,
         Precision,

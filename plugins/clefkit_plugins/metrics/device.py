@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +11,18 @@ from torch import nn
 from clefkit.api import UnavailableError
 from clefkit.nn import autocast, best_device
 
+_DTYPE = ContextVar("dtype", default=torch.float32)
+
+
+@contextmanager
+def reward_precision(dtype: torch.dtype) -> Iterator[None]:
+    """Let `inference` use half precision in this block: a reward need only rank some samples."""
+    token = _DTYPE.set(dtype)
+    try:
+        yield
+    finally:
+        _DTYPE.reset(token)
+
 
 def move_to_device(network: nn.Module) -> None:
     with _explaining_out_of_memory():
@@ -17,7 +30,7 @@ def move_to_device(network: nn.Module) -> None:
 
 
 @contextmanager
-def fp32_inference() -> Iterator[None]:
+def inference() -> Iterator[None]:
     """Turn off gradients, autocast and TF32, whatever the caller has set.
 
     A reward is computed within a training step's autocast. TF32 keeps 10 of fp32's 23 bits, and is
@@ -29,7 +42,7 @@ def fp32_inference() -> Iterator[None]:
     try:
         for backend in with_tf32:
             backend.fp32_precision = "ieee"
-        with torch.inference_mode(), autocast(torch.float32), _explaining_out_of_memory():
+        with torch.inference_mode(), autocast(_DTYPE.get()), _explaining_out_of_memory():
             yield
     finally:
         for backend in with_tf32:

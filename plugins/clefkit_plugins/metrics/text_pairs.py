@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from clefkit.api import UnavailableError
 from clefkit.nn import best_device
-from clefkit_plugins.metrics.device import fp32_inference, move_to_device
+from clefkit_plugins.metrics.device import inference, move_to_device
 from clefkit_plugins.metrics.model_files import REMEDY, loading
 
 MAX_TOKENS = 512
@@ -59,7 +59,7 @@ def score_pairs(
         advance(len(window) - len(distinct))
         values: dict[Pair, float] = {}
         for batch in _batches(distinct):
-            with fp32_inference():
+            with inference():
                 output = network(*(part.to(device) for part in _padded(batch, pad)))
             values.update(zip(batch, output.tolist(), strict=True))
             advance(len(batch))

@@ -31,8 +31,7 @@ from clefkit_plugins.captioners.neural.gru import GruDecoder
 from clefkit_plugins.captioners.neural.options import CaptionerOptions, GruOptions
 from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
 from clefkit_plugins.metrics.text import clean
-
-PADDING = -100
+from clefkit_plugins.reinforcement.policy import IGNORED
 
 _DESIGN = "design.json"
 _SCALE = "scale.safetensors"
@@ -83,19 +82,32 @@ class CaptionModel(nn.Module):
             normalise=clean if self.options.clean_text else str.lower,
         )
 
-    def log_likelihood(self, memory: Tensor, targets: Tensor, *, ban: bool = False) -> Tensor:
-        """Return each padded caption's log-probability. `ban` masks the tokens as `sample` does."""
+    def logits(self, memory: Tensor, targets: Tensor) -> Tensor:
+        """Return the logits at each position of the padded captions, by teacher forcing."""
         vocabulary = self.vocabulary
         tokens = functional.pad(targets[:, :-1], (1, 0), value=vocabulary.start)
-        logits = self.decoder(memory, tokens.masked_fill(tokens == PADDING, vocabulary.end)).float()
-        if ban:
-            logits = logits.masked_fill(vocabulary.banned, -torch.inf)
-            wordless = vocabulary.is_word[tokens.clamp(min=0)].cumsum(dim=1) == 0
-            logits[..., vocabulary.end].masked_fill_(wordless, -torch.inf)
+        logits: Tensor = self.decoder(memory, tokens.masked_fill(tokens == IGNORED, vocabulary.end))
+        return logits
+
+    def log_likelihood(self, memory: Tensor, targets: Tensor) -> Tensor:
+        """Return each padded caption's log-probability."""
+        logits = self.logits(memory, targets).float().flatten(0, 1)
         losses = functional.cross_entropy(
-            logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING, reduction="none"
+            logits, targets.flatten(), ignore_index=IGNORED, reduction="none"
         )
         return -losses.view_as(targets).sum(dim=1)
+
+    def search(
+        self,
+        memory: Tensor,
+        decoding: DecodingOptions,
+        seeds: Sequence[Sequence[int]] = (),
+        guide: Guide | None = None,
+    ) -> list[list[Hypothesis]]:
+        step = self.decoder.stepper(memory)
+        if decoding.samples:
+            return sample(step, seeds, self.vocabulary, decoding)
+        return beam_search(step, len(memory), self.vocabulary, decoding, guide)
 
     def generate(
         self,
@@ -148,10 +160,7 @@ class CaptionModel(nn.Module):
         device = self.encoder.centre.device
         with autocast(dtype):  # One block for all steps, so that each weight is cast once.
             memory = self.encoder(**{key: value.to(device) for key, value in inputs.items()})
-            step = self.decoder.stepper(memory)
-            if decoding.samples:
-                return sample(step, seeds, self.vocabulary, decoding)
-            return beam_search(step, len(memory), self.vocabulary, decoding, guide)
+            return self.search(memory, decoding, seeds, guide)
 
 
 def decoder_class(options: CaptionerOptions) -> type[Decoder]:
@@ -169,4 +178,4 @@ def with_stored_design(options: CaptionerOptions, folder: Path) -> CaptionerOpti
 
 def padded(captions: Sequence[Sequence[int]]) -> Tensor:
     rows = [torch.tensor(caption) for caption in captions]
-    return pad_sequence(rows, batch_first=True, padding_value=PADDING)
+    return pad_sequence(rows, batch_first=True, padding_value=IGNORED)

@@ -14,10 +14,10 @@ from clefkit.api import (
     DecodingOptions,
     FineTuningOptions,
     FinishedRun,
-    OptimizerOptions,
     Weights,
 )
 from clefkit_plugins.generation.options import DMMCS_WEIGHT
+from clefkit_plugins.reinforcement.options import RewardOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ class EncoderConfig:
         return self.freeze and not self.rotate and self.short_side is None
 
 
-class CaptionerOptions(DecodingOptions, OptimizerOptions, BackboneOptions, Captioner):
+class CaptionerOptions(DecodingOptions, RewardOptions, BackboneOptions, Captioner):
     """The options that do not depend on the kind of decoder."""
 
     design: ClassVar[tuple[str, ...]] = ("backbone", "image_size", "clean_text")
@@ -54,16 +54,14 @@ class CaptionerOptions(DecodingOptions, OptimizerOptions, BackboneOptions, Capti
     """Train on captions in lower case, with no punctuation and with `number` for digits."""
     stop_on: str = "loss"
     """What picks the best epoch: `loss`, or the SPEC of a metric, computed on greedy captions."""
-    init: FinishedRun | None = None
-    """@RUN: start from that run's model, with its encoder, decoder and vocabulary."""
     l2: float = Field(default=0.0, ge=0)
     """An L2 penalty: add this times half the sum of the squared trained weights to the loss."""
-    loss: Literal["cross-entropy", "scst"] = "cross-entropy"
-    """`scst` is self-critical training: it fine-tunes the model in `init` to raise `reward`."""
+    # Stated again, as release 0.1.0's cache keys hold these four even at their defaults.
+    init: FinishedRun | None = None
+    """@RUN: start from that run's model, with its encoder, decoder and vocabulary."""
+    loss: Literal["cross-entropy", "scst", "grpo"] = "cross-entropy"
     reward: str = "rouge1"
-    """The SPEC of the metric that `loss=scst` raises."""
-    cross_entropy_share: float = Field(default=0.0, ge=0, lt=1)
-    """With `loss=scst`, the share of the loss that is still cross-entropy."""
+    cross_entropy_share: float = 0.0
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -76,10 +74,11 @@ class CaptionerOptions(DecodingOptions, OptimizerOptions, BackboneOptions, Capti
             raise ValueError(
                 f"concepts needs a run of taggers, and {self.concepts} writes captions"
             )
-        if self.loss == "scst" and self.init is None:
-            raise ValueError("loss=scst refines a trained model: name its run with init=@RUN")
-        if self.loss != "scst" and (self.cross_entropy_share or self.reward != "rouge1"):
-            raise ValueError("reward and cross_entropy_share matter only with loss=scst")
+        if self.loss != "cross-entropy" and self.init is None and not self.sft_epochs:
+            raise ValueError(
+                f"loss={self.loss} refines a trained model: name its run with init=@RUN, or train "
+                "it first with sft_epochs=N"
+            )
         if self.init is not None and self.encoder is not None:
             raise ValueError("init brings its own encoder: give init or encoder, not both")
         return self

@@ -35,8 +35,7 @@ class NeuralCaptioner(CaptionerOptions):
         ]
 
     def metrics(self) -> list[str]:
-        specs = [] if self.stop_on == "loss" else [self.stop_on]
-        return [*specs, self.reward] if self.loss == "scst" else specs
+        return [*([] if self.stop_on == "loss" else [self.stop_on]), *self.rewards()]
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.captioners.neural import training

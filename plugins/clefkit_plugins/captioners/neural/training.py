@@ -1,15 +1,23 @@
 """Trains a neural captioner, either a new one or the model of a finished run (`init`)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
-from clefkit.api import ClefkitError, Context, Evaluation, Example, Metric, TrainingData, UsageError
-from clefkit.nn import Batches, autocast, choose_precision, fetch_encoder, map_over_processes, train
-from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, Loader, memory_shape
+from clefkit.api import ClefkitError, Context, Example, TrainingData, UsageError
+from clefkit.nn import (
+    Batches,
+    best_device,
+    choose_precision,
+    fetch_encoder,
+    map_over_processes,
+    train,
+)
+from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, memory_shape
 from clefkit_plugins.captioners.neural.losses import CaptionLoss
 from clefkit_plugins.captioners.neural.model import (
     CaptionModel,
@@ -20,15 +28,13 @@ from clefkit_plugins.captioners.neural.model import (
 from clefkit_plugins.captioners.neural.options import CaptionerOptions
 from clefkit_plugins.generation.dmmcs import store_captions
 from clefkit_plugins.metrics.text import clean
-
-Scorer = Callable[[Sequence[Example], Sequence[int], Sequence[str]], list[float | None]]
-"""`score(examples, positions, captions)` scores a caption for each of the examples indexed."""
+from clefkit_plugins.reinforcement.loss import RewardLoss
+from clefkit_plugins.reinforcement.rewards import Scorers, fetch_metrics
+from clefkit_plugins.reinforcement.training import train_on_rewards
 
 
 def prepare(options: CaptionerOptions, context: Context) -> None:
-    for spec in filter(None, dict.fromkeys(_metric_specs(options))):
-        if not (metric := _caption_metric(spec, context)).cheap:
-            metric.judge(["a caption", "another"], context)  # This fetches the metric's model.
+    fetch_metrics(options.metrics(), context)
     if options.init is not None:
         _init_folder(options, context)
     else:
@@ -43,8 +49,7 @@ def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Co
     options = with_stored_design(options, start) if start else options
     train_images, captions = _captioned(data.train, "train", options, context)
     tune_images, tune_captions = _captioned(data.tune, "tune", options, context)
-    stop_on, reward = _metric_specs(options)
-    scorers = {spec: _scorer(spec, train_images, context) for spec in {stop_on, reward} if spec}
+    scorers = Scorers(options.metrics(), replace(data, train=train_images), context)
 
     if start:
         model = CaptionModel.load(options, start)
@@ -53,33 +58,32 @@ def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Co
         model = _new_model(options, train_images, captions, context)
     model.decoder.check_length("train_tokens", options.train_tokens)
     batches = _batches(model, train_images, captions, context)
-    tune: Batches | Callable[[], float]
-    if stop_on:
-        # All processes cache the features together, before each decodes its own share.
-        load = model.encoder.loader(tune_images, context)
-        tune = partial(_greedy_score, model, tune_images, load, scorers[stop_on], context)
-    else:
-        tune = _batches(model, tune_images, tune_captions, context)
+    mean_length = fmean(batches.lengths or ())
+    # All processes cache the features together, before each decodes its own share.
+    decode = partial(model.greedy_captions, model.encoder.loader(tune_images, context))
+    stop_on = options.rewards() if options.stop_on == "loss" else {options.stop_on: 1.0}
 
-    histories: list[Sequence[Mapping[str, float]]] = [[]]
-    reward_of = partial(scorers[reward], train_images) if reward else None
+    def score() -> dict[str, float]:
+        # A metric may take statistics from all the captions of a call, so only decoding is shared.
+        greedy = map_over_processes(partial(decode, context=context), range(len(tune_images)))
+        return scorers.on_tune(stop_on, tune_images, greedy)
+
     choose_precision("model", model, context)  # This lets `train` use bf16 on a CPU.
-    train(
-        CaptionLoss(model, fmean(batches.lengths or ()), reward_of),
-        train=batches,
-        tune=tune,
-        options=options,
-        seed=options.seed,
-        context=context,
-        judge_start=reward is not None,
-        after_epoch=histories.append,
-    )
-    scores = [epoch["tune_score"] for epoch in histories[-1] if "tune_score" in epoch]
-    if reward and scores and scores[0] == max(scores):
-        context.warn(
-            f"No epoch of self-critical training beat {options.init} on tune, so that model is "
-            "kept. Try another lr, or a cross_entropy_share."
+    if (supervised := options.supervised()).epochs:
+        by_loss = options.stop_on == "loss"
+        train(
+            CaptionLoss(model, mean_length, None),
+            train=batches,
+            tune=_batches(model, tune_images, tune_captions, context) if by_loss else score,
+            options=supervised,
+            seed=options.seed,
+            context=context,
         )
+    if options.rewards():
+        held = model.to(best_device()).decoder.parameters()
+        reward = RewardLoss(options, options.train_tokens, held, scorers, train_images)
+        loss = CaptionLoss(model, mean_length, reward)
+        train_on_rewards(loss, batches, score, options, options.seed, context)
     model.save(folder)
     store_captions(train_images, captions, folder)
 
@@ -148,42 +152,3 @@ def _batches(
         return {**load_images(batch), "targets": tokens, "positions": torch.tensor(batch)}
 
     return Batches(len(images), load, lengths=[len(target) for target in targets])
-
-
-def _metric_specs(options: CaptionerOptions) -> tuple[str | None, str | None]:
-    """Return the SPECs of the metric that picks the best epoch, and of the reward."""
-    reward = options.reward if options.loss == "scst" else None
-    return reward if options.stop_on == "loss" else options.stop_on, reward
-
-
-def _caption_metric(spec: str, context: Context) -> Metric:
-    metric = context.metric(spec)
-    if metric.task != "captions":
-        raise UsageError(f"The metric '{metric.name}' scores concepts, not captions.")
-    return metric
-
-
-def _scorer(spec: str, corpus: Sequence[Example], context: Context) -> Scorer:
-    measure = _caption_metric(spec, context).judge([one.caption for one in corpus], context)
-
-    def score(
-        examples: Sequence[Example], positions: Sequence[int], captions: Sequence[str]
-    ) -> list[float | None]:
-        chosen = [examples[position] for position in positions]
-        ids, gold = [one.id for one in chosen], [one.caption for one in chosen]
-        # Mixed precision would give other values than `clefkit score` does.
-        with autocast(torch.float32):
-            return list(measure(Evaluation(ids=ids, predicted=captions, gold=gold, images=chosen)))
-
-    return score
-
-
-def _greedy_score(
-    model: CaptionModel, examples: Sequence[Example], load: Loader, score: Scorer, context: Context
-) -> float:
-    positions = range(len(examples))
-    decode = partial(model.greedy_captions, load, context=context)
-    # A metric may take statistics from all the captions of a call, so only decoding is shared out.
-    captions = map_over_processes(decode, positions)
-    values = [one for one in score(examples, positions, captions) if one is not None]
-    return fmean(values) if values else 0.0

@@ -19,7 +19,6 @@ from clefkit.api import (
     UsageError,
 )
 from clefkit_plugins.ensemblers.captions import concept_match, weight_search
-from clefkit_plugins.ensemblers.captions.mix import Mix, parse_mix
 from clefkit_plugins.ensemblers.captions.pool import Floats, Members, pools
 from clefkit_plugins.ensemblers.captions.splices import with_splices
 from clefkit_plugins.ensemblers.captions.utility import (
@@ -30,6 +29,7 @@ from clefkit_plugins.ensemblers.captions.utility import (
     fetch_metrics,
     first_argmax,
 )
+from clefkit_plugins.metrics.mix import Mix, parse_mix
 from clefkit_plugins.text.concept_names import concept_names
 
 _MODEL = "consensus.json"
@@ -100,6 +100,7 @@ class Consensus(Ensembler):
         model: dict[str, Any] = {
             "corpus": [example.caption for example in data.train if example.caption.strip()],
             "names": concept_names(tagger, context) if tagger else {},
+            "metric_names": dict(data.names),
             "cues": concept_match.learn_keywords(data.train, tagger.data.train) if tagger else {},
             "votes": None if isinstance(self.weighting, str) else self.weighting,  # By member.
             "weights": [*parse_mix(self.utility).values(), *given],  # By term.
@@ -133,7 +134,8 @@ class Consensus(Ensembler):
         context: Context,
     ) -> Iterator[tuple[ScoredCandidates, Floats]]:
         """Yield each image's candidates with their terms: expected scores, length and concepts."""
-        utility = Utility(parse_mix(self.utility), model["corpus"], context, self.shortlist)
+        corpus, names = model["corpus"], model.get("metric_names", {})
+        utility = Utility(parse_mix(self.utility), corpus, names, context, self.shortlist)
         rows = zip(members[0].images, pools(members), tags, gold, strict=True)
         for image, pool, concepts, gold_caption in rows:
             references = pool.pseudo_references(model["votes"] or [1] * len(members))
@@ -153,7 +155,8 @@ class Consensus(Ensembler):
         images = members[0].images
         tags = self.concepts.predict_unseen(images).labels if self.concepts else [()] * len(images)
         mix, goal, tune = parse_mix(self.utility), self._goal(), []
-        extra = {one: PairScorer(one, model["corpus"], context) for one in goal if one not in mix}
+        corpus, names = model["corpus"], model["metric_names"]
+        extra = {one: PairScorer(one, corpus, names, context) for one in goal if one not in mix}
         rows = zip(images, gold, self._terms(model, members, tags, gold, context), strict=True)
         with context.progress("consensus: tuning", len(images)) as advance:
             for image, reference, (scored, terms) in rows:

@@ -1,6 +1,6 @@
 """Each candidate's expected score under each metric, with the pool as pseudo-references."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,10 @@ SHORTLIST = 20
 class PairScorer:
     """Scores candidates against references under one metric, whose model stays loaded."""
 
-    def __init__(self, spec: str, corpus: Sequence[str], context: Context) -> None:
-        self._metric = context.metric(spec)
+    def __init__(
+        self, spec: str, corpus: Sequence[str], names: Mapping[str, str], context: Context
+    ) -> None:
+        self._metric, self._names = context.metric(spec), names
         if self._metric.task != "captions":
             raise UsageError(f"The metric '{self._metric.name}' does not score captions.")
         self._score = self._metric.judge(corpus, context)
@@ -47,6 +49,7 @@ class PairScorer:
             predicted=[candidate for candidate, _ in pairs],
             gold=[reference for _, reference in pairs],
             images=[image] * len(pairs) if self._metric.needs_images else None,
+            names=self._names,
         )
         values = np.array([value or 0.0 for value in self._score(evaluation)], dtype=np.float64)
         if len(values) != len(pairs) or not np.isfinite(values).all():
@@ -60,7 +63,7 @@ class PairScorer:
 def fetch_metrics(specs: Iterable[str], context: Context) -> None:
     """Check the metrics and download their models."""
     for spec in specs:
-        PairScorer(spec, ["One caption.", "Another."], context)
+        PairScorer(spec, ["One caption.", "Another."], {}, context)
 
 
 class ScoredCandidates(NamedTuple):
@@ -72,16 +75,17 @@ class ScoredCandidates(NamedTuple):
 
 
 class Utility:
-    """The utility's metrics. `corpus` holds the training captions, for statistics such as idf."""
+    """The utility's metrics, which may need the training captions (`corpus`) or concept `names`."""
 
     def __init__(
         self,
         specs: Collection[str],
         corpus: Sequence[str],
+        names: Mapping[str, str],
         context: Context,
         shortlist: int | None = SHORTLIST,
     ) -> None:
-        self._scorers = {spec: PairScorer(spec, corpus, context) for spec in specs}
+        self._scorers = {spec: PairScorer(spec, corpus, names, context) for spec in specs}
         only_rouge = all(scorer.rouge for scorer in self._scorers.values())
         self._shortlist = None if only_rouge else shortlist
 

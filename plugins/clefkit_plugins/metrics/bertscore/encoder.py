@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from clefkit.api import UsageError
 from clefkit.nn import best_device, from_pretrained, quiet_transformers
-from clefkit_plugins.metrics.device import fp32_inference, move_to_device
+from clefkit_plugins.metrics.device import inference, move_to_device
 from clefkit_plugins.metrics.model_files import fingerprint, loading
 
 Tokens = tuple[int, ...]
@@ -63,13 +63,13 @@ class TokenEncoder:
             advance(len(batch))
         return vectors
 
-    @fp32_inference()
+    @inference()
     def _encode_batch(self, batch: Sequence[Tokens]) -> list[Tensor]:
         padding = self._tokenizer.pad_token_id or 0
         ids = pad_sequence([torch.tensor(text) for text in batch], True, padding)
         mask = torch.arange(ids.shape[1]) < torch.tensor([[len(text)] for text in batch])
         output = self.model(ids.to(self.device), attention_mask=mask.long().to(self.device))
-        rows = zip(output.last_hidden_state.cpu(), batch, strict=True)
+        rows = zip(output.last_hidden_state.float().cpu(), batch, strict=True)
         return [normalize(states[: len(text)], dim=1) for states, text in rows]
 
 

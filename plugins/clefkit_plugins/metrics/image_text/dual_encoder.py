@@ -17,7 +17,7 @@ from transformers import CLIPTokenizer
 
 from clefkit.api import ImageFile, UnavailableError
 from clefkit.nn import best_device
-from clefkit_plugins.metrics.device import fp32_inference
+from clefkit_plugins.metrics.device import inference
 
 
 class DualEncoder(ABC):
@@ -44,14 +44,14 @@ class DualEncoder(ABC):
         if self._tokenizer.vocab_size != vocab_size:
             raise ValueError(f"it lacks a tokenizer of {vocab_size:,} tokens")
 
-    @fp32_inference()
+    @inference()
     def embed_images(self, images: Sequence[ImageFile]) -> NDArray[np.float32]:
         with ThreadPoolExecutor(8) as decoders:
             squares = np.stack(list(decoders.map(self._decode, images)))
         pixels = torch.from_numpy(squares).to(self._device).permute(0, 3, 1, 2) / 255
         return _normalize(self._encode_images((pixels - self._mean) / self._std, images))
 
-    @fp32_inference()
+    @inference()
     def embed_texts(self, texts: Sequence[str]) -> NDArray[np.float32]:
         tokens = self._tokenizer(
             [" ".join(self._fix_text(text).lower().split()) for text in texts],
@@ -86,4 +86,4 @@ class DualEncoder(ABC):
 
 
 def _normalize(vectors: Tensor) -> NDArray[np.float32]:
-    return functional.normalize(vectors, dim=1).cpu().numpy()
+    return functional.normalize(vectors.float(), dim=1).cpu().numpy()

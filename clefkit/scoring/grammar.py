@@ -1,0 +1,53 @@
+"""Finds ill-formed captions, such as `image of the showing a mass in the`, with no model."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+# English words that need another after them. The verbs are those that join the halves of a caption.
+_LEADING_TEXT = """
+    a an the its their and or but of in on at to from with without by for into onto within between
+    during through as than that which is are was were has have had be been
+    show shows showed showing demonstrate demonstrates demonstrated demonstrating reveal reveals
+    revealed revealing depicts depicting indicates indicating involving
+"""
+_LEADING = frozenset(_LEADING_TEXT.split())
+# These end a passive sentence, as in `A mass is demonstrated`.
+_MAY_END = frozenset(["demonstrated", "revealed"])
+_FUNCTION_WORDS = _LEADING | {"this", "these", "there", "it", "no", "not", "after", "also", "both"}
+_LONGEST_SEQUENCE = 3
+# A hyphen or a slash joins words, so `T2-in-phase` and `and/or` hold no function word.
+_TOKEN = re.compile(r"\w+(?:[-/'\u2019]\w+)*|[^\w\s]")
+# Labels and abbreviations that look like function words: `panel A`, `(a)`, `severe AS`.
+_LABEL = re.compile(r"(?<=[\w,(] )A\b|\b[aA](?=\))|\b[A-Z]{2,}\b")
+
+
+class Grammar:
+    """Judges captions by the sequences of function words that the training captions have."""
+
+    def __init__(self, training: Iterable[str]) -> None:
+        self._known = {one for caption in training for one in _sequences(_tokens(caption))}
+
+    def fault(self, caption: str) -> str | None:
+        """Say what makes a caption ill-formed, or return None."""
+        tokens = _tokens(caption)
+        last = next((token for token in reversed(tokens) if token[0].isalnum()), "")
+        if last in _LEADING - _MAY_END:
+            return f"it ends in '{last}'"
+        if unseen := next((one for one in _sequences(tokens) if one not in self._known), None):
+            return f"no training caption has '{' '.join(unseen)}'"
+        if caption.rfind("(") > caption.rfind(")"):
+            return "it leaves a bracket open"
+        return None
+
+
+def _tokens(caption: str) -> list[str]:
+    return _TOKEN.findall(_LABEL.sub("label", caption).lower())
+
+
+def _sequences(tokens: list[str]) -> Iterator[tuple[str, ...]]:
+    """Yield every two or three function words in a row. Punctuation ends a sequence."""
+    for is_function_word, group in groupby(tokens, _FUNCTION_WORDS.__contains__):
+        run = tuple(group) if is_function_word else ()
+        for length in range(2, _LONGEST_SEQUENCE + 1):
+            yield from (run[at : at + length] for at in range(len(run) - length + 1))

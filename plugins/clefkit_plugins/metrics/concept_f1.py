@@ -1,0 +1,75 @@
+"""A stand-in for the organisers' `medcat` that needs no licence: it looks for concepts' names."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from clefkit.api import Evaluation, Metric, Reporter, UnavailableError, f1_from_counts
+
+Words = tuple[str, ...]
+
+_WORD = re.compile(r"[^\W_]+")
+# What UMLS adds to a name and no caption says: `Entire femur (body structure)`, `Stent, device`.
+_WRAPPING = re.compile(
+    r"^(?:(?:bone )?structure of|entire) | \(.*\)$| - .*|,? (?:nos|unspecified)$|, device$"
+)
+_ENDING = re.compile(r" structure$")
+# One form for a singular and its plural: arteries and artery, masses and mass, lobes and lobe.
+_PLURALS = ((r"(?<=..)ies$", "y"), (r"(?<=ss|us|ch|sh)es$", ""), (r"(?<=..[^siu])s$", ""))
+
+
+class ConceptF1(Metric):
+    """F1 of the data set's concept names that occur in a caption and in its reference."""
+
+    name = "concept_f1"
+    task = "captions"
+    needs_names = True
+
+    def measure(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float | None]:
+        if not evaluation.names:
+            raise UnavailableError(f"'{self.name}' needs the concepts' names, as Evaluation.names.")
+        finder = _finder(tuple(evaluation.names.values()))
+        for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
+            found, true = finder.names_in(predicted), finder.names_in(gold)
+            # Counting such an image as 1 for a caption that names nothing would reward silence.
+            yield float(f1_from_counts(len(found & true), len(found), len(true))) if true else None
+
+
+class NameFinder:
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = {words for name in names if (words := _as_in_a_caption(name))}
+        self._longest = max(map(len, self._names), default=0)
+        # Rewards and consensus compare each text many times in a row.
+        self.names_in = lru_cache(maxsize=1024)(self._find)
+
+    def _find(self, caption: str) -> frozenset[Words]:
+        """Take the longest name at each word: `pleural effusion` is not also `effusion`."""
+        words, found, at = _words(caption), set(), 0
+        while at < len(words):
+            spans = (words[at : at + length] for length in range(self._longest, 0, -1))
+            if name := next((span for span in spans if span in self._names), ()):
+                found.add(name)
+            at += len(name) or 1
+        return frozenset(found)
+
+
+_finder = lru_cache(maxsize=2)(NameFinder)
+
+
+def _as_in_a_caption(name: str) -> Words:
+    """UMLS inverts some names: `Hernia, Inguinal` is an inguinal hernia. Lists stay in order."""
+    parts = _ENDING.sub("", _WRAPPING.sub("", name.lower().strip())).split(", ")
+    is_list = parts[-1].startswith(("and ", "or "))
+    return _words(" ".join(parts if is_list else reversed(parts)))
+
+
+def _words(text: str) -> Words:
+    return tuple(_singular(word) for word in _WORD.findall(text.lower()) if word != "the")
+
+
+@lru_cache(maxsize=65_536)
+def _singular(word: str) -> str:
+    for ending, singular in _PLURALS:
+        if (shorter := re.sub(ending, singular, word)) != word:
+            return shorter
+    return word

@@ -1,0 +1,1 @@
+"""Trains a captioner to raise metrics: self-critical training, and GRPO."""

@@ -1,0 +1,111 @@
+"""The policy gradient of `scst` and `grpo`, which differ only in their samples' baseline.
+
+Each batch is sampled by the weights that it then updates, once. So PPO's probability ratio is
+always 1, and there is nothing to clip.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from clefkit.api import DecodingOptions, Example
+from clefkit_plugins.reinforcement import advantages
+from clefkit_plugins.reinforcement.options import RewardOptions
+from clefkit_plugins.reinforcement.policy import Policy
+from clefkit_plugins.reinforcement.rewards import Scorers
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class RewardLoss:
+    """Make it when the model has its starting weights, and is on the device.
+
+    `held` are the weights that the KL term compares with their start: all but the image encoder's.
+    """
+
+    def __init__(
+        self,
+        options: RewardOptions,
+        max_tokens: int,
+        held: Iterable[nn.Parameter],
+        scorers: Scorers,
+        examples: Sequence[Example],
+    ) -> None:
+        self._options, self._scorers, self._examples = options, scorers, examples
+        self._greedy = DecodingOptions(max_tokens=max_tokens)
+        # Any truncation or penalty in the sampling would bias the gradient.
+        self._sampling = DecodingOptions(max_tokens=max_tokens, top_p=1)
+        has_kl = options.loss == "grpo" and options.kl_weight > 0
+        self._start = StartingWeights(held) if has_kl else None
+
+    def __call__(self, policy: Policy, positions: Tensor) -> Tensor:
+        """Return the mean loss of a caption. `positions` are the images' places in `examples`."""
+        share = self._options.cross_entropy_share
+        supervised = share * policy.cross_entropy() if share else 0.0
+        examples = [self._examples[at] for at in positions.tolist()]
+        return supervised + (1 - share) * self._policy_gradient(policy, examples)
+
+    def _policy_gradient(self, policy: Policy, examples: list[Example]) -> Tensor:
+        with torch.no_grad():
+            samples, advantage = self._draw(policy, examples)
+            if self._start:
+                with self._start.applied():
+                    at_start = policy.log_probs(samples)
+        # Autocast would reuse the weights that it cast under no_grad, which carry no gradient.
+        torch.clear_autocast_cache()
+        log_probs = policy.log_probs(samples)
+        lengths = torch.tensor([len(tokens) for row in samples for tokens in row])
+        of_token = advantage.flatten().repeat_interleave(lengths).float().to(log_probs.device)
+        losses = -of_token * log_probs
+        if self._start:
+            # Schulman's k2, whose gradient is that of the KL divergence. That of the usual k3
+            # is bounded where the start finds a token most unlikely, so grammar could still decay.
+            losses = losses + self._options.kl_weight * (log_probs - at_start).square() / 2
+        return losses.sum() / len(lengths)
+
+    def _draw(
+        self, policy: Policy, examples: list[Example]
+    ) -> tuple[list[list[list[int]]], Tensor]:
+        """Return the samples' tokens and advantages, each indexed by sample and then by image."""
+        options, weights = self._options, self._options.rewards()
+        count = options.group_size if options.loss == "grpo" else 1
+        drawn = policy.decode(self._sampling, torch.randint(2**62, (len(examples), count)).tolist())
+        samples = [[one.tokens for one in row] for row in zip(*drawn, strict=True)]
+        scored = samples
+        if options.loss == "scst":
+            scored = [*samples, [best.tokens for best, *_ in policy.decode(self._greedy)]]
+        texts = [policy.text(tokens) for row in scored for tokens in row]
+        dtype = _DTYPES[options.reward_precision]
+        rewards = self._scorers.score(weights, examples * len(scored), texts, dtype)
+        rewards = rewards.view(len(weights), len(scored), len(examples))
+        if options.loss == "scst":
+            return samples, advantages.self_critical(rewards)
+        return samples, advantages.group_relative(rewards, rewards.new_tensor([*weights.values()]))
+
+
+class StartingWeights:
+    """The reference policy, as a copy of only the trained weights: under LoRA, the adapters.
+
+    It is in no checkpoint, as a resumed fit loads the same start again.
+    """
+
+    def __init__(self, weights: Iterable[nn.Parameter]) -> None:
+        self._weights = [weight for weight in weights if weight.requires_grad]
+        # Copied together, so that a GRU's stay in the one block of memory that cuDNN wants.
+        self._set_aside = copy.deepcopy([weight.detach() for weight in self._weights])
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for at, weight in enumerate(self._weights):
+            weight.data, self._set_aside[at] = self._set_aside[at], weight.data
+        torch.clear_autocast_cache()

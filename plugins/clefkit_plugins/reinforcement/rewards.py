@@ -1,0 +1,84 @@
+"""Metrics as rewards, and as the score that picks the best epoch."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from clefkit.api import (
+    ClefkitError,
+    Context,
+    Evaluation,
+    Example,
+    Metric,
+    TrainingData,
+    UsageError,
+)
+from clefkit.nn import autocast
+from clefkit_plugins.metrics.device import reward_precision
+
+
+def fetch_metrics(specs: Iterable[str], context: Context) -> None:
+    """Check the metrics, and download their models."""
+    for spec in dict.fromkeys(specs):
+        if not (metric := _caption_metric(spec, context)).cheap:
+            metric.judge(["a caption", "another"], context)
+
+
+class Scorers:
+    """Scores captions under some metrics, whose models stay loaded."""
+
+    def __init__(self, specs: Iterable[str], data: TrainingData, context: Context) -> None:
+        self._names = data.names
+        corpus = [example.caption for example in data.train]
+        self._metrics = {spec: _caption_metric(spec, context) for spec in dict.fromkeys(specs)}
+        self._judges = {spec: one.judge(corpus, context) for spec, one in self._metrics.items()}
+
+    def score(
+        self,
+        specs: Iterable[str],
+        examples: Sequence[Example],
+        captions: Sequence[str],
+        dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
+        """Return metrics x captions, with NaN where a metric leaves the image out.
+
+        A metric gets all the captions in one call, so its model encodes each reference once.
+        """
+        ids, gold = [one.id for one in examples], [one.caption for one in examples]
+        evaluation = Evaluation(
+            ids=ids, predicted=captions, gold=gold, images=examples, names=self._names
+        )
+        rows = []
+        for spec in specs:
+            with autocast(dtype), reward_precision(dtype):
+                values = list(self._judges[spec](evaluation))
+            if len(values) != len(ids) or not all(v is None or math.isfinite(v) for v in values):
+                cause = "It may overflow in fp16: set reward_precision=fp32."
+                raise ClefkitError(
+                    f"The metric '{self._metrics[spec].name}' did not give a number for every "
+                    f"caption. {cause if dtype == torch.float16 else 'This is a fault in it.'}"
+                )
+            rows.append([math.nan if value is None else float(value) for value in values])
+        return torch.tensor(rows, dtype=torch.float64)
+
+    def on_tune(
+        self, weights: Mapping[str, float], examples: Sequence[Example], captions: Sequence[str]
+    ) -> dict[str, float]:
+        """Return the metrics' weighted mean as `score`, and if there are several, each one's."""
+        values = self.score(self._judges, examples, captions).nanmean(dim=1).nan_to_num(0)
+        means = dict(zip(self._judges, values.tolist(), strict=True))
+        results = {"score": fmean([means[spec] for spec in weights], list(weights.values()))}
+        names = [metric.name for metric in self._metrics.values()]
+        for name, (spec, mean) in zip(names, means.items(), strict=True) if len(means) > 1 else ():
+            results[f"score_{name if names.count(name) == 1 else spec}"] = mean
+        return results
+
+
+def _caption_metric(spec: str, context: Context) -> Metric:
+    metric = context.metric(spec)
+    if metric.task != "captions":
+        raise UsageError(f"The metric '{metric.name}' scores concepts, not captions.")
+    return metric
