@@ -10,6 +10,7 @@ from support.tiny_plugins import BACKBONE, BUNDLED, CAPTIONING, WRITING
 from support.tiny_vlms import FAMILIES, write_vlm
 
 # Whatever is not listed here is run, so a new plugin cannot be left out.
+GRPO = "loss=grpo,reward=rouge1+concept_f1,group_size=2,cross_entropy_share=0.1"
 WITHOUT_NETWORK = {
     "tagger": {"frequent"},
     "captioner": {"constant"},
@@ -86,3 +87,10 @@ def test_a_captioner_trains_on_a_reward_and_follows_a_tagger(check, few):
     gru = f"cnn-rnn:{CAPTIONING},hidden=8,embedding=8"
     check({"captioners": [f"{gru},stop_on=rouge1"]}, name="first")
     check({"captioners": [f"cnn-rnn:{WRITING},init=@first,loss=scst,concepts=@tags"]})
+    check({"captioners": [f"cnn-rnn:{WRITING},init=@first,{GRPO}"]})
+
+
+@pytest.mark.cards("t4", "real")
+def test_a_vlm_trains_on_rewards(check, tiny_spec):
+    tuned = "finetune=lora,recompute=true"
+    check({"captioners": [f"vlm:{WRITING},weights={tiny_spec['qwen']},{tuned},{GRPO}"]})

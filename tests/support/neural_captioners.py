@@ -34,10 +34,10 @@ class CaptionerHarness:
         self.cache.splits[:] = [self.images]
         self.trained = {}
 
-    def step(self, work):
-        return self.cache.run("test", {"step": next(self.steps)}, work)
+    def step(self, work, key=None):
+        return self.cache.run("test", {"step": key or next(self.steps)}, work)
 
-    def fit(self, family, data=None, **options):
+    def fit(self, family, data=None, key=None, **options):
         if family == "gru":
             name, own = "cnn-rnn", {"hidden": 32, "embedding": 32, "dropout": 0.1}
         else:
@@ -52,7 +52,7 @@ class CaptionerHarness:
             plugin.prepare(step)
             plugin.fit(data or self.data, folder, step)
 
-        return Run(plugin, self.step(work))
+        return Run(plugin, self.step(work, key))
 
     def converged(self, family):
         if family not in self.trained:

@@ -40,6 +40,7 @@ def sampling_log_probs(logits: Tensor, targets: Tensor, vocabulary: VocabularyIn
     kept = targets != IGNORED
     is_word = vocabulary.is_word[targets.clamp(min=0)] & kept
     wordless = (is_word.cumsum(dim=1) - is_word.long() == 0)[kept]
-    scores = logits[kept].float().masked_fill(vocabulary.banned, -torch.inf)
-    scores[:, vocabulary.end].masked_fill_(wordless, -torch.inf)
+    banned = vocabulary.banned.repeat(len(wordless), 1)
+    banned[:, vocabulary.end] = wordless  # It may be among `banned` too, as a special token.
+    scores = logits[kept].float().masked_fill(banned, -torch.inf)
     return -functional.cross_entropy(scores, targets[kept], reduction="none")

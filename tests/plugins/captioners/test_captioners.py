@@ -15,7 +15,7 @@ from clefkit import registry
 from clefkit.api import DecodingOptions, UsageError
 from clefkit.nn import Backbone, kept_encoder
 from clefkit.nn import sample as draw
-from clefkit_plugins.captioners.neural.losses import CaptionLoss
+from clefkit_plugins.captioners.neural.losses import CaptionLoss, DecoderPolicy
 from clefkit_plugins.captioners.neural.model import CaptionModel, padded
 from support import rows
 from support.captioning import FakeTaggerRun
@@ -118,7 +118,7 @@ def test_a_sample_is_rescored_under_the_distribution_that_drew_it(harness, famil
     )
     firsts = padded([one.tokens[:1] for one in found])
     assert family == "gru" or len(firsts.unique()) > 50
-    model.log_likelihood(memory.expand(draws, -1, -1), firsts, ban=True).mean().backward()
+    DecoderPolicy(model, memory, None).log_probs(firsts[:, None].tolist()).mean().backward()
     bias = next(
         value
         for value in model.decoder.parameters()

@@ -3,7 +3,7 @@
 Each model family's own `generate` prepares the inputs, and then hands over to clefkit's loop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -50,11 +50,22 @@ def caption(
     generator = context.load_once(
         "vlm", lambda: VlmGenerator(_load_fitted(options, folder, dtype), processor)
     )
-    dmmcs, end = None, generator.format.end
+    dmmcs = None
     if (tagger := options.guide) is not None:
         lexicon, weight = generator.lexicon(), options.guide_weight
         dmmcs = ConceptGuide(images, lexicon, folder, tagger, weight, options.revision, context)
+    found = generate_in_batches(generator, options, images, prompts, dmmcs)
+    for hypotheses in found:
+        yield [generator.text(one.tokens, tokenizer) for one in hypotheses[: options.candidates]]
 
+
+def generate_in_batches(
+    generator: "VlmGenerator",
+    options: VlmOptions,
+    images: Sequence[ImageFile],
+    prompts: Sequence[str],
+    dmmcs: ConceptGuide | None = None,
+) -> Iterator[list[Hypothesis]]:
     def decode(batch: Sequence[int]) -> list[list[Hypothesis]]:
         pictures = open_images([images[at] for at in batch], options.max_side)
         seeds = [sample_seeds(images[at], options.seed, options.candidates) for at in batch]
@@ -65,11 +76,7 @@ def caption(
     size = _FIRST_BATCH if options.predict_batch == "auto" else options.predict_batch
     # If the model cannot take padding, only equal prompts share a batch.
     for _, group in groupby(range(len(images)), lambda at: generator.format.can_pad or prompts[at]):
-        for hypotheses in map_in_batches(decode, [*group], size, grow=grow, limit=_LARGEST_BATCH):
-            yield [
-                tokenizer.decode(token for token in hypothesis.tokens if token != end)
-                for hypothesis in hypotheses[: options.candidates]
-            ]
+        yield from map_in_batches(decode, [*group], size, grow=grow, limit=_LARGEST_BATCH)
 
 
 def _load_text(options: VlmOptions, folder: Path) -> tuple[Any, CaptionTokenizer]:
@@ -86,16 +93,19 @@ def _load_fitted(options: VlmOptions, folder: Path, dtype: torch.dtype) -> Any:
 
 class VlmGenerator:
     def __init__(self, model: Any, processor: Any) -> None:
-        self._model = model.eval()
+        self.model = model.eval()
         self.format = PromptFormat(processor, model)
-        self._vocabulary = self.format.vocabulary_info().to(model.device)
+        self.vocabulary = self.format.vocabulary_info().to(model.device)
 
     def lexicon(self) -> Lexicon:
         return Lexicon(
             encode=lambda text: self.format.encode(text)[0],
-            embeddings=self._model.get_input_embeddings().weight[: self.format.vocab_size],
-            is_word=self._vocabulary.is_word & ~self._vocabulary.banned,
+            embeddings=self.model.get_input_embeddings().weight[: self.format.vocab_size],
+            is_word=self.vocabulary.is_word & ~self.vocabulary.banned,
         )
+
+    def text(self, tokens: Sequence[int], tokenizer: CaptionTokenizer) -> str:
+        return tokenizer.decode(token for token in tokens if token != self.format.end)
 
     def generate(
         self,
@@ -105,7 +115,20 @@ class VlmGenerator:
         seeds: Sequence[Sequence[int]] = (),
         guide: Guide | None = None,
     ) -> list[list[Hypothesis]]:
-        def decode(
+        with quiet_transformers():
+            inputs = self.format.generation_inputs(images, prompts, options.max_tokens)
+        return self.decode(inputs, options, seeds, guide)
+
+    def decode(
+        self,
+        inputs: Mapping[str, Tensor],
+        options: DecodingOptions,
+        seeds: Sequence[Sequence[int]] = (),
+        guide: Guide | None = None,
+    ) -> list[list[Hypothesis]]:
+        """`inputs` come from `PromptFormat.generation_inputs`."""
+
+        def search(
             model: Any,
             input_ids: Tensor,
             logits_processor: Any,
@@ -116,18 +139,18 @@ class VlmGenerator:
             step = Stepper(model, input_ids, state, self.format)
             try:
                 if options.samples:
-                    return sample(step, seeds, self._vocabulary, options)
-                return beam_search(step, len(images), self._vocabulary, options, guide)
+                    return sample(step, seeds, self.vocabulary, options)
+                return beam_search(step, len(input_ids), self.vocabulary, options, guide)
             except NonFiniteLogitsError as error:
                 raise NonFiniteLogitsError(
                     f"{error} Gemma overflows in fp16. To fit a model in fp32, add quantize=4bit."
                 ) from error
 
+        copied = {**inputs, "input_ids": inputs["input_ids"].clone()}  # BLIP edits them in place.
         with quiet_transformers():
-            inputs = self.format.generation_inputs(images, prompts, options.max_tokens)
-            found: list[list[Hypothesis]] = self._model.generate(
-                **BatchFeature(inputs).to(self._model.device, self._model.dtype),
-                custom_generate=decode,
+            found: list[list[Hypothesis]] = self.model.generate(
+                **BatchFeature(copied).to(self.model.device, self.model.dtype),
+                custom_generate=search,
                 max_new_tokens=options.max_tokens,
                 use_cache=True,
             )

@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import BatchFeature
 
 from clefkit_plugins.captioners.vlm.layers import image_encoders
-from clefkit_plugins.captioners.vlm.prompt_format import IGNORED
+from clefkit_plugins.reinforcement.policy import IGNORED
 
 
 class ReplyLoss(nn.Module):
@@ -40,13 +40,17 @@ class ReplyLoss(nn.Module):
         logits: Tensor = self.model(**batch, **trimmed, use_cache=False).logits[:, -width:]
         return logits
 
-    def forward(self, targets: Tensor, **inputs: Tensor) -> Tensor:
+    def cross_entropy(self, targets: Tensor, **inputs: Tensor) -> Tensor:
+        """Return the mean negative log-likelihood of a reply."""
         logits = self.logits(targets, **inputs).flatten(0, 1).float()
         total = functional.cross_entropy(
             logits, targets.flatten(), ignore_index=IGNORED, reduction="sum"
         )
+        return total / len(targets)
+
+    def forward(self, **inputs: Tensor) -> Tensor:
         # A fixed length gives each token the same weight, however micro-batches are cut.
-        return total / (len(targets) * self._mean_tokens)
+        return self.cross_entropy(**inputs) / self._mean_tokens
 
 
 def _omit_frozen(loss: ReplyLoss, state: dict[str, Tensor], *_: Any) -> None:

@@ -11,13 +11,15 @@ from clefkit.api import (
     Captioner,
     DecodingOptions,
     FinishedRun,
-    OptimizerOptions,
     Weights,
 )
 from clefkit_plugins.generation.options import DMMCS_WEIGHT
+from clefkit_plugins.reinforcement.options import RewardOptions
+
+_TRAINING = ("epochs", "lr", "train_tokens", "loss", "init")
 
 
-class VlmOptions(DecodingOptions, OptimizerOptions, Captioner):
+class VlmOptions(DecodingOptions, RewardOptions, Captioner):
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     """A model that transformers loads as AutoModelForImageTextToText."""
     weights: Weights = "required"
@@ -72,15 +74,13 @@ class VlmOptions(DecodingOptions, OptimizerOptions, Captioner):
         if self.quantize != "none" and self.finetune == "whole":
             raise ValueError("finetune=whole cannot train quantised weights: use finetune=lora")
         needs = [
-            (("epochs", "lr", "train_tokens"), self.finetune != "none", "finetune=lora or whole"),
+            (_TRAINING, self.finetune != "none", "finetune=lora or whole"),
             (("lora_rank",), self.finetune == "lora", "finetune=lora"),
             (("backbone", "backbone_weights"), self.neighbours > 0, "neighbours=N"),
             (("guide_weight",), self.guide is not None, "guide=@RUN"),
         ]
         for keys, met, condition in needs:
-            for key in keys:
-                if not met and getattr(self, key) != type(self).model_fields[key].default:
-                    raise ValueError(f"{key} matters only with {condition}")
+            self.refuse_idle(keys, met, condition)
         return self
 
     def retriever(self) -> BackboneOptions:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from clefkit.api import (
     Context,
+    FinishedRun,
     ImageFile,
     LoadedModel,
     PretrainedModel,
     TrainingData,
     UnavailableError,
 )
+from clefkit_plugins.captioners.vlm.init_model import init_member
 from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.text.concept_names import concept_names
 from clefkit_plugins.text.pretrained import transformers_model
@@ -32,11 +34,13 @@ class Vlm(VlmOptions):
 
     def models(self) -> list[str]:
         # Even random weights need the model's config and processor.
-        own = [] if isinstance(self.weights, Path) else [self.model]
+        own = [] if self.init or isinstance(self.weights, Path) else [self.model]
         return own + (self.retriever().backbone_models() if self.neighbours else [])
 
     def pretrained_models(self) -> list[PretrainedModel]:
-        own = transformers_model(self.model, self.weights, "model", "weights")
+        started = init_member(self) if isinstance(self.init, FinishedRun) else None
+        name = started[0].model if started else self.model
+        own = transformers_model(name, self.init or self.weights, "model", "weights")
         backbone = replace(
             self.retriever().pretrained_backbone(), weights_option="backbone_weights"
         )
@@ -53,6 +57,9 @@ class Vlm(VlmOptions):
             lora_rank=self.lora_rank if self.finetune == "lora" else 0,
         )
         return [[loaded], *([LoadedModel(backbone)] for backbone in backbones)]
+
+    def metrics(self) -> list[str]:
+        return list(self.rewards())
 
     def prepare(self, context: Context) -> None:
         if self.concepts is not None:

@@ -1,7 +1,7 @@
 """Images, prompts and captions in the form that a vision-language model expects."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from inspect import signature
 from threading import Lock
 from typing import Any
@@ -13,8 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from clefkit.api import UsageError
 from clefkit.nn import VocabularyInfo
-
-IGNORED = -100
+from clefkit_plugins.reinforcement.policy import IGNORED
 
 _SPECIAL = re.compile(r"<[^<>\s]{2,}>|\[unused\d+\]")
 _PLACEHOLDER = "Xyzzy"
@@ -83,10 +82,17 @@ class PromptFormat:
         replies: Sequence[Sequence[int]],
     ) -> dict[str, Tensor]:
         """Return the arguments of `forward`, and the `targets` of its last positions."""
-        inputs = self._process(images, prompts, max(map(len, replies)), "right")
-        answers = [torch.tensor(reply) for reply in replies]
+        longest = max(map(len, replies))
+        return self.with_replies(self._process(images, prompts, longest, "right"), replies)
+
+    def with_replies(
+        self, prompts: Mapping[str, Tensor], replies: Sequence[Sequence[int]]
+    ) -> dict[str, Tensor]:
+        """As `training_inputs`, from processed prompts such as `generation_inputs` returns."""
+        inputs, ids = dict(prompts), prompts["input_ids"]
+        answers = [ids.new_tensor(reply) for reply in replies]
         if self._is_seq2seq:
-            shifted = [torch.tensor([self._start, *reply[:-1]]) for reply in replies]
+            shifted = [ids.new_tensor([self._start, *reply[:-1]]) for reply in replies]
             inputs["decoder_input_ids"] = _padded(shifted, self._tokenizer.pad_token_id)
             return inputs | {"targets": _padded(answers, IGNORED)}
         # Append each reply, less its last token, to its unpadded prompt, and pad again.
@@ -106,10 +112,18 @@ class PromptFormat:
             inputs["input_ids"][:, 0] = self._text_config.bos_token_id
         # The targets start at the last token of the shortest prompt.
         targets = [
-            torch.cat([torch.full([length - min(lengths)], IGNORED), answer])
+            torch.cat([ids.new_full([length - min(lengths)], IGNORED), answer])
             for length, answer in zip(lengths, answers, strict=True)
         ]
         return inputs | {"targets": _padded(targets, IGNORED)}
+
+    def with_one_end(self, logits: Tensor) -> Tensor:
+        """A model may have several end tokens and a search has one, so pool their probability."""
+        pooled = logits[..., : self.vocab_size].to(torch.float, copy=True)
+        end = pooled[..., self.ends].logsumexp(dim=-1)
+        pooled[..., self.ends] = -torch.inf
+        pooled[..., self.end] = end
+        return pooled
 
     def reply_values(self) -> dict[str, int | None]:
         """Return each per-token input's value within a reply. None means the reply's tokens."""

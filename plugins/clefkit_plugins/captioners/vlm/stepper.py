@@ -34,17 +34,12 @@ class Stepper:
         return self._forward(next_sequence_length=1)
 
     def _forward(self, **flags: int) -> Tensor:
-        model, ends = self._model, self._format.ends
+        model = self._model
         inputs = model.prepare_inputs_for_generation(self._tokens, **flags, **self._state)
         outputs = model(**inputs, return_dict=True)
         if "cache" in outputs:
             self._state["cache"] = outputs["cache"]
-        logits: Tensor = outputs.logits[:, -1, : self._format.vocab_size].to(torch.float, copy=True)
-        # A model may have several end tokens and the search has one, so pool their probability.
-        end_logit = logits[:, ends].logsumexp(dim=1)
-        logits[:, ends] = -torch.inf
-        logits[:, self._format.end] = end_logit
-        return logits
+        return self._format.with_one_end(outputs.logits[:, -1])
 
     def _append(self, tokens: Tensor) -> None:
         """Add a token to each row, and its value to each input that has one for every token."""

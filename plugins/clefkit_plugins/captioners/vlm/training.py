@@ -1,34 +1,50 @@
 """Fits `vlm`: stores its hints, and fine-tunes it if asked."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
-from clefkit.api import ClefkitError, Context, Example, TrainingData, UsageError
+from clefkit.api import Context, DecodingOptions, TrainingData, UsageError
 from clefkit.nn import (
-    Batches,
+    autocast,
     choose_precision,
     fetch_encoder,
     link_folder,
+    map_over_processes,
     quiet_transformers,
     train,
 )
 from clefkit_plugins.captioners.vlm import files
-from clefkit_plugins.captioners.vlm.adapters import add_adapters, is_quantised
+from clefkit_plugins.captioners.vlm.adapters import (
+    add_adapters,
+    apply_adapters,
+    is_quantised,
+    load_adapters,
+)
 from clefkit_plugins.captioners.vlm.checks import check_causal, check_generates
+from clefkit_plugins.captioners.vlm.dataset import VlmDataset
+from clefkit_plugins.captioners.vlm.decoding import VlmGenerator, generate_in_batches
+from clefkit_plugins.captioners.vlm.init_model import init_folder
+from clefkit_plugins.captioners.vlm.layers import image_encoders
 from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.options import VlmOptions
+from clefkit_plugins.captioners.vlm.policy import VlmRewardLoss
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
-from clefkit_plugins.captioners.vlm.prompts import build_prompts, open_images, store_hints
+from clefkit_plugins.captioners.vlm.prompts import store_hints
 from clefkit_plugins.generation.dmmcs import store_captions
+from clefkit_plugins.reinforcement.loss import RewardLoss
+from clefkit_plugins.reinforcement.rewards import Scorers, fetch_metrics
+from clefkit_plugins.reinforcement.training import train_on_rewards
 from clefkit_plugins.text.tokenization import CaptionTokenizer
 
 
 def prepare(options: VlmOptions, context: Context) -> None:
+    fetch_metrics(options.rewards(), context)
     files.load_processor(_fetch(options, context), tiles=options.tiles)
     if options.neighbours:
         fetch_encoder(options.retriever(), context)
@@ -62,6 +78,8 @@ def fit(options: VlmOptions, data: TrainingData, folder: Path, context: Context)
 
 
 def _fetch(options: VlmOptions, context: Context) -> Path:
+    if options.init:
+        return init_folder(options, context) / files.MODEL
     name, weights = options.model, options.weights
     if not isinstance(weights, Path) and Path(name).is_dir():
         raise UsageError(f"Give the local model {name} as weights={name}, not by name.")
@@ -84,22 +102,73 @@ def _finetune(
     train_set = VlmDataset(options, prompt_format, data.train, "train", folder, context)
     tune_set = VlmDataset(options, prompt_format, data.tune, "tune", folder, context)
     torch.manual_seed(options.seed)
-    adapted = add_adapters(model, options.lora_rank) if options.finetune == "lora" else None
+    adapted = _make_trainable(options, model, context)
     if options.recompute:
         _enable_checkpointing(model)
-    loss = ReplyLoss(model, fmean(map(len, train_set.replies)))
+    loss = ReplyLoss(model, train_set.mean_tokens)
     with quiet_transformers():
         train_set.check_longest()
         tune_set.check_longest()
         check_causal(loss, prompt_format)
-        batches, tune = train_set.batches(), tune_set.batches()
-        train(loss, train=batches, tune=tune, options=options, seed=options.seed, context=context)
+        if (supervised := options.supervised()).epochs:
+            batches, tune, seed = train_set.batches(), tune_set.batches(), options.seed
+            train(loss, train=batches, tune=tune, options=supervised, seed=seed, context=context)
+        if options.rewards():
+            scorers = Scorers(options.rewards(), replace(data, train=train_set.images), context)
+            generator = VlmGenerator(model, processor)
+            _reinforce(options, generator, train_set, tune_set, scorers, folder, context)
     if adapted is not None:
         adapted.save_pretrained(folder / files.ADAPTER, save_embedding_layers=False)
         if is_quantised(model):
             context.note("  Quantised weights keep their adapters unmerged, so decoding is slower.")
     elif _is_main_process():
         files.save(model, processor, folder / files.MODEL)
+
+
+def _make_trainable(options: VlmOptions, model: Any, context: Context) -> Any:
+    """Return peft's wrapper of the model, or None if all its weights are to be trained."""
+    stored = init_folder(options, context) / files.ADAPTER if options.init else None
+    if not (stored and stored.is_dir()):
+        return add_adapters(model, options.lora_rank) if options.finetune == "lora" else None
+    if options.finetune == "lora":
+        return load_adapters(model, stored, to_train=True)
+    apply_adapters(model, stored).requires_grad_(True)
+    return None
+
+
+def _reinforce(
+    options: VlmOptions,
+    generator: VlmGenerator,
+    train_set: VlmDataset,
+    tune_set: VlmDataset,
+    scorers: Scorers,
+    folder: Path,
+    context: Context,
+) -> None:
+    model, tokens = generator.model, options.train_tokens
+    text = partial(generator.text, tokenizer=CaptionTokenizer.load(folder / files.SPELLING))
+    dtype = choose_precision("model", model, context)
+    # The user's decoding options are not in the fit's cache key, so must not affect the fit.
+    greedy = options.model_copy(update=DecodingOptions(max_tokens=tokens).model_dump())
+
+    def decode(positions: Sequence[int]) -> list[str]:
+        images = [tune_set.images[at] for at in positions]
+        prompts = [tune_set.prompts[at] for at in positions]
+        with autocast(dtype):
+            found = generate_in_batches(generator, greedy, images, prompts)
+            return [text(best.tokens) for best, *_ in found]
+
+    def score() -> dict[str, float]:
+        captions = map_over_processes(decode, range(len(tune_set.images)))
+        return scorers.on_tune(options.rewards(), tune_set.images, captions)
+
+    in_encoder = {weight for encoder in image_encoders(model) for weight in encoder.parameters()}
+    held = [weight for weight in model.parameters() if weight not in in_encoder]
+    reward = RewardLoss(options, tokens, held, scorers, train_set.images)
+    loss = VlmRewardLoss(generator, text, train_set.replies, train_set.mean_tokens, reward)
+    if not generator.format.can_pad and len(set(train_set.prompts)) > 1:
+        options = options.model_copy(update={"accumulate": options.batch_size})
+    train_on_rewards(loss, train_set.prompt_batches(), score, options, options.seed, context)
 
 
 def _enable_checkpointing(model: Any) -> None:
@@ -115,52 +184,3 @@ def _is_main_process() -> bool:
     """Only this process's folder is kept, so the others need not write a copy of the model."""
     in_group = distributed.is_available() and distributed.is_initialized()
     return not in_group or distributed.get_rank() == 0
-
-
-class VlmDataset:
-    """The captioned images of a split, each with its prompt and the reply to learn."""
-
-    def __init__(
-        self,
-        options: VlmOptions,
-        prompt_format: PromptFormat,
-        examples: Sequence[Example],
-        split: str,
-        folder: Path,
-        context: Context,
-    ) -> None:
-        self._options = options
-        self._format = prompt_format
-        self._images = [example for example in examples if example.caption.strip()]
-        if not self._images:
-            raise ClefkitError(f"No image of the {split} split has a caption to learn from.")
-        if empty := len(examples) - len(self._images):
-            context.warn(f"{empty:,} {split} images have an empty caption, and are left out.")
-        encoded = [prompt_format.encode(example.caption) for example in self._images]
-        if uncovered := sum(not covered for _, covered in encoded):
-            context.warn(
-                f"{uncovered:,} {split} captions have characters that the model's vocabulary "
-                "lacks. The words that hold them are left out."
-            )
-        self.replies = [[*ids[: options.train_tokens], prompt_format.end] for ids, _ in encoded]
-        self._prompts = build_prompts(
-            options, self._images, folder, context, is_chat=prompt_format.is_chat, to_train=True
-        )
-        self._lengths = [
-            len(prompt_format.encode(prompt)[0]) + len(reply)
-            for prompt, reply in zip(self._prompts, self.replies, strict=True)
-        ]
-
-    def batches(self) -> Batches:
-        return Batches(len(self._images), self._load, self._lengths)
-
-    def check_longest(self) -> None:
-        """Fail before training if the longest example does not fit in the model."""
-        self._load([self._lengths.index(max(self._lengths))])
-
-    def _load(self, positions: Sequence[int]) -> dict[str, Tensor]:
-        return self._format.training_inputs(
-            open_images([self._images[at] for at in positions], self._options.max_side),
-            [self._prompts[at] for at in positions],
-            [self.replies[at] for at in positions],
-        )
