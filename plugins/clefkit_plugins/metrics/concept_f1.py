@@ -11,9 +11,9 @@ Words = tuple[str, ...]
 _WORD = re.compile(r"[^\W_]+")
 # What UMLS adds to a name and no caption says: `Entire femur (body structure)`, `Stent, device`.
 _WRAPPING = re.compile(
-    r"^(?:(?:bone )?structure of|entire) | \(.*\)$| - .*|,? (?:nos|unspecified)$|, device$"
+    r"^(?:(?:bone )?structure of|entire) "
+    r"|(?: structure|,? nos|, unspecified|, device| - .*)?(?: \(.*\))?$"
 )
-_ENDING = re.compile(r" structure$")
 # One form for a singular and its plural: arteries and artery, masses and mass, lobes and lobe.
 _PLURALS = ((r"(?<=..)ies$", "y"), (r"(?<=ss|us|ch|sh)es$", ""), (r"(?<=..[^siu])s$", ""))
 
@@ -37,8 +37,9 @@ class ConceptF1(Metric):
 
 class NameFinder:
     def __init__(self, names: Iterable[str]) -> None:
-        self._names = {words for name in names if (words := _as_in_a_caption(name))}
-        self._longest = max(map(len, self._names), default=0)
+        self._by_first_word: dict[str, list[Words]] = {}
+        for words in sorted(filter(None, map(_as_in_a_caption, names)), key=len, reverse=True):
+            self._by_first_word.setdefault(words[0], []).append(words)
         # Rewards and consensus compare each text many times in a row.
         self.names_in = lru_cache(maxsize=1024)(self._find)
 
@@ -46,8 +47,8 @@ class NameFinder:
         """Take the longest name at each word: `pleural effusion` is not also `effusion`."""
         words, found, at = _words(caption), set(), 0
         while at < len(words):
-            spans = (words[at : at + length] for length in range(self._longest, 0, -1))
-            if name := next((span for span in spans if span in self._names), ()):
+            names = self._by_first_word.get(words[at], ())
+            if name := next((one for one in names if words[at : at + len(one)] == one), ()):
                 found.add(name)
             at += len(name) or 1
         return frozenset(found)
@@ -58,7 +59,7 @@ _finder = lru_cache(maxsize=2)(NameFinder)
 
 def _as_in_a_caption(name: str) -> Words:
     """UMLS inverts some names: `Hernia, Inguinal` is an inguinal hernia. Lists stay in order."""
-    parts = _ENDING.sub("", _WRAPPING.sub("", name.lower().strip())).split(", ")
+    parts = _WRAPPING.sub("", name.lower().strip()).split(", ")
     is_list = parts[-1].startswith(("and ", "or "))
     return _words(" ".join(parts if is_list else reversed(parts)))
 

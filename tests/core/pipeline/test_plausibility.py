@@ -171,3 +171,20 @@ def test_a_caption_that_repeats_one_token(sample, caption, warned):
     run = build(sample, captioners=[member("own", "captions", captions)])
     found = about(run, "over and over: synthetic_valid_000007")
     assert len(found) == warned
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "warning"),
+    [
+        (lambda caption, _: caption.replace(" a ", " of the showing a "), "are ill-formed"),
+        (lambda caption, _: caption.rstrip(".") + " and", "it ends in 'and'"),
+        (lambda _, number: f"Image {number % 3}.", "nearly all alike"),
+        (lambda caption, _: caption, None),
+    ],
+)
+def test_captions_that_have_decayed(sample, rewrite, warning):
+    fluent = shuffled(gold(sample, "valid", "captions"))
+    captions = {key: rewrite(text, at) for at, (key, text) in enumerate(fluent.items())}
+    run = build(sample, captioners=[member("own", "captions", captions)])
+    found = about(run, "If the model was trained on a reward")
+    assert [warning in one for one in found] == [True] * bool(warning)

@@ -8,6 +8,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from clefkit.api import DecodingOptions, FittedModel, TrainingData, UsageError
 from clefkit.nn.training import loop
+from clefkit_plugins.captioners.vlm import files
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
 from clefkit_plugins.captioners.vlm.layers import image_encoders
 from clefkit_plugins.captioners.vlm.policy import VlmRewardLoss
@@ -26,7 +27,12 @@ def neural(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def vlm(tmp_path_factory):
-    return VlmHarness(tmp_path_factory.mktemp("vlm"))
+    harness = VlmHarness(tmp_path_factory.mktemp("vlm"))
+    model, processor = harness.model_and_processor("smolvlm")
+    model.lm_head.weight.data *= 4  # LoRA leaves it frozen, and could make no token likely.
+    harness.peaked = harness.root / "peaked"
+    files.save(model, processor, harness.peaked)
+    return harness
 
 
 def labelled(harness, caption_of):
@@ -57,9 +63,10 @@ def fit(request, neural, vlm):
         return lambda key=None: neural.fit(
             family, data, key, init=start, epochs=5, **GRPO | options
         )
-    first = vlm.plugin("smolvlm", finetune=family, epochs=12, lr=0.03, lr_decay=1)
+    own = {"finetune": family, "weights": vlm.peaked}
+    first = vlm.plugin("smolvlm", epochs=10, batch_size=12, lr_decay=0.5, **own)
     start = as_run(first, vlm.fit(first, misleading(vlm)))
-    plugin = vlm.plugin("smolvlm", finetune=family, init=start, epochs=4, recompute=True, **GRPO)
+    plugin = vlm.plugin("smolvlm", init=start, epochs=4, recompute=True, **own | GRPO)
     return lambda key=None: vlm.fit(plugin, labelled(vlm, lambda _: "l"), key)
 
 

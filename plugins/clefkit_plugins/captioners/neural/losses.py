@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from clefkit.api import DecodingOptions
@@ -11,6 +12,8 @@ from clefkit.nn import Hypothesis
 from clefkit_plugins.captioners.neural.model import CaptionModel, padded
 from clefkit_plugins.reinforcement.loss import RewardLoss
 from clefkit_plugins.reinforcement.policy import sampling_log_probs
+
+_PASSES = 4
 
 
 class CaptionLoss(nn.Module):
@@ -53,10 +56,21 @@ class DecoderPolicy:
         return self.model.decoder.decode(tokens)
 
     def log_probs(self, captions: Sequence[Sequence[Sequence[int]]]) -> Tensor:
-        targets = padded([tokens for row in captions for tokens in row]).to(self.memory.device)
-        with _without_dropout(self.model.decoder):
-            logits = self.model.logits(self.memory.repeat(len(captions), 1, 1), targets)
-        return sampling_log_probs(logits, targets, self.model.vocabulary)
+        rows = [tokens for row in captions for tokens in row]
+        # Samples differ so much in length that one pass would be mostly padding.
+        by_length = torch.tensor([len(tokens) for tokens in rows]).argsort(stable=True)
+        found: dict[int, Tensor] = {}
+        for part in by_length.chunk(_PASSES):
+            indices = part.tolist()
+            targets = padded([rows[at] for at in indices]).to(self.memory.device)
+            memory = self.memory[part.to(targets.device) % len(self.memory)]
+            with _without_dropout(self.model.decoder):
+                logits = self.model.logits(memory, targets)
+            log_probs = sampling_log_probs(logits, targets, self.model.vocabulary)
+            found.update(
+                zip(indices, log_probs.split([len(rows[at]) for at in indices]), strict=True)
+            )
+        return torch.cat([found[at] for at in range(len(rows))])
 
     def cross_entropy(self) -> Tensor:
         return -self.model.log_likelihood(self.memory, self.targets).mean()

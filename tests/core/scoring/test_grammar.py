@@ -1,0 +1,38 @@
+"""Which captions count as ill-formed."""
+
+import pytest
+
+from clefkit.scoring.grammar import Grammar
+from clefkit.scoring.style import measure_style, style_cells, style_headings
+
+GRAMMAR = Grammar(["CT of the chest showing a mass in the lung.", "It is of note. The end"])
+
+
+@pytest.mark.parametrize(
+    ("caption", "fault"),
+    [
+        ("Ultrasound showing a mass in the left and", "it ends in 'and'"),
+        ("CT of the.", "it ends in 'the'"),
+        ("A mass (arrow) with a", "it ends in 'a'"),
+        ("Ultrasound image of the showing a mass", "no training caption has 'the showing'"),
+        ("A mass of in the lung", "no training caption has 'of in'"),
+        ("It is of the lung", "no training caption has 'is of the'"),
+        ("A mass (arrow", "it leaves a bracket open"),
+        ("MRI OF THE LIVER. A mass in the liver (arrow).", None),
+        ("A mass is seen, as. In the lung", None),
+        ("The same lung as seen in panel A", None),
+        ("A mass (a)", None),
+        ("Severe AS.", None),
+        ("Image of in-phase MRI", None),
+        ("", None),
+    ],
+)
+def test_a_fault_is_named(caption, fault):
+    assert GRAMMAR.fault(caption) == fault
+
+
+def test_the_share_is_a_column_that_older_runs_lack():
+    style = measure_style(["CT of the", "CT", "CT", "CT of the lung"], GRAMMAR)
+    assert (style_headings(style)[-1], style_cells(style)[-1]) == ("ill-formed", "25.0%")
+    del style["ill_formed"]
+    assert len(style_headings(style)) == len(style_cells(style)) == 3
