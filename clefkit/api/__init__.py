@@ -1,5 +1,6 @@
 """The contract between clefkit and its plugins. Import these names from here only."""
 
+from clefkit.api.backbones import backbone_names
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule, f1_from_counts, f1_from_sets
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
@@ -83,6 +84,7 @@ __all__ = [
     "UnavailableError",
     "UsageError",
     "Weights",
+    "backbone_names",
     "brief_cause",
     "f1_from_counts",
     "f1_from_sets",

@@ -5,12 +5,13 @@ New ones go into a subclass, which a plugin chooses to inherit.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import AfterValidator, Field, model_validator
 
+from clefkit.api.backbones import backbone_names, split_backbones
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.runs import FinishedRun
 
@@ -39,6 +40,14 @@ class PretrainedModel:
     name_option: str
     weights_option: str
     """Under this name, the manifest records `pretrained`, `local`, `random` or `@RUN`."""
+
+
+def each_backbone(model: PretrainedModel) -> list[PretrainedModel]:
+    """Return a model for each name in `backbone=A+B`, and any other model as it is."""
+    if model.name is None or model.name_option != "backbone":
+        return [model]
+    parts: list[tuple[str, Any]] = split_backbones(model.name, model.weights)
+    return [replace(model, name=name, weights=weights) for name, weights in parts]
 
 
 @dataclass(frozen=True)
@@ -74,18 +83,18 @@ class BackboneOptions(PrecisionOptions):
     """The options of `clefkit.nn.fetch_encoder`. Inherit them beside a plugin kind."""
 
     backbone: str = "efficientnet_b0"
-    """A timm model such as resnet18, or a transformers one such as facebook/dinov2-small."""
+    """A timm or transformers model, such as resnet18 or facebook/dinov2-small; or A+B, frozen."""
     weights: Weights = "required"
-    """Pretrained weights: `required`, `optional` (random if unavailable), `none`, or a path."""
+    """`required`, `optional` (random if unavailable), `none`, or a path: for A+B, one folder."""
     image_size: Annotated[int, Field(ge=16)] | Literal["auto"] = "auto"
     """Images are resized to a square of this many pixels a side; `auto` is the backbone's size."""
     encoder: FinishedRun | None = None
     """@RUN: take that run's trained backbone, in place of backbone, weights and image_size."""
 
     def backbone_models(self) -> list[str]:
-        """For `models`: return the backbone's name if its weights come from the hub."""
+        """For `models`: return each backbone's name if its weights come from the hub."""
         from_hub = self.encoder is None and self.weights in ("required", "optional")
-        return [self.backbone] if from_hub else []
+        return backbone_names(self.backbone, self.weights) if from_hub else []
 
     def pretrained_backbone(self) -> PretrainedModel:
         """For `pretrained_models`: describe the backbone."""

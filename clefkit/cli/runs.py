@@ -164,7 +164,7 @@ def _devices_and_precisions(run: "clefkit.Run") -> list[str]:
     used: dict[str, set[str]] = {}
     for stage in run.manifest.stages:
         for part, precision in stage.precision.items():
-            what = "frozen features" if part == "features" else "models"
+            what = "frozen features" if part.startswith("features") else "models"
             used.setdefault(str(stage.device), set()).add(f"{what} in {precision}")
     return [f"Fitted on {device}: {', '.join(sorted(parts))}." for device, parts in used.items()]
 

@@ -1,7 +1,7 @@
 """The memory that each stage needs, from its plugin's `loaded_models`, and whether it fits."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from clefkit.api import LoadedModel, OptimizerOptions
 from clefkit.api.systems import System
+from clefkit.api.training import each_backbone
 from clefkit.doctor.configs import HubConfigs
 from clefkit.doctor.devices import DeviceCheck
 from clefkit.doctor.meta_models import meta_model
@@ -82,6 +83,11 @@ class _Counter:
         return StageMemory(stage=label, bytes=sum(n for n, _ in peak), remedy=_remedy(largest))
 
     def _bytes(self, loaded: LoadedModel, ema: bool) -> int:
+        # The backbones of A+B are on the device one at a time.
+        parts = each_backbone(loaded.model)
+        return max(self._bytes_of_one(replace(loaded, model=part), ema) for part in parts)
+
+    def _bytes_of_one(self, loaded: LoadedModel, ema: bool) -> int:
         stated = loaded.model
         key = repr((stated.name, str(stated.weights), loaded.auto_class, loaded.overrides))
         if key not in self._built:

@@ -31,13 +31,15 @@ def meta_model(loaded: LoadedModel, configs: HubConfigs) -> nn.Module:
 
 
 def _from_run(loaded: LoadedModel, run: FinishedRun) -> nn.Module:
-    files = (kept_encoder(member.folder) / "backbone.json" for member in run.members)
-    file = next(filter(Path.is_file, files), None)
-    if loaded.auto_class or file is None:
+    """Of several frozen backbones, which run one at a time, return the largest."""
+    kept = (list(kept_encoder(member.folder).rglob("backbone.json")) for member in run.members)
+    files = next(filter(None, kept), None)
+    if loaded.auto_class or files is None:
         raise UnavailableError("only a backbone can be counted in a finished run")
-    architecture = Architecture(**json.loads(file.read_bytes())["architecture"])
+    stored = [json.loads(file.read_bytes())["architecture"] for file in files]
     with torch.device("meta"):
-        return architecture.build()
+        models = [Architecture(**one).build() for one in stored]
+    return max(models, key=lambda model: sum(weight.numel() for weight in model.parameters()))
 
 
 def _from_timm(name: str) -> nn.Module:

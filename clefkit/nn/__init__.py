@@ -2,6 +2,7 @@
 
 from clefkit.distributed.group import map_over_processes
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
+from clefkit.nn.backbones.concatenated import concatenated_widths
 from clefkit.nn.backbones.encoders import fetch_encoder, keep_encoder, kept_encoder, link_folder
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.device import best_device
@@ -47,6 +48,7 @@ __all__ = [
     "beam_search",
     "best_device",
     "choose_precision",
+    "concatenated_widths",
     "concept_loss",
     "fetch_encoder",
     "fetching_description",

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from clefkit.api import Context, ImageFile
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
+from clefkit.nn.backbones.concatenated import backbones_in
 from clefkit.nn.backbones.embeddings import embeddings_of, holds_embeddings
-from clefkit.nn.precision import choose_precision
+from clefkit.nn.precision import backbone_precision, choose_precision
 from clefkit.nn.rows import image_rows
 
 _GEM_FLOOR = 1e-6
@@ -52,15 +53,32 @@ def frozen_features(
 ) -> NDArray[np.float32]:
     """Return each image's pooled features from the backbone in that folder. They are cached.
 
-    Precomputed embeddings are found by image ID, and returned as they are.
+    Precomputed embeddings are found by image ID, and returned as they are. The features of
+    several backbones are each L2-normalised, and then concatenated.
     """
     if holds_embeddings(backbone):
         return embeddings_of(images, backbone)
+    if not (several := backbones_in(backbone)):
+        dtype = choose_precision("features", backbone, context)
+        return _pooled(backbone, pooling, images, dtype, context)
+    blocks = []
+    for name, _, folder in several:
+        block = _pooled(folder, pooling, images, backbone_precision(name, folder, context), context)
+        block /= np.linalg.norm(block, axis=1, keepdims=True).clip(min=1e-12)
+        blocks.append(block)
+    return np.concatenate(blocks, axis=1)
+
+
+def _pooled(
+    backbone: Path,
+    pooling: Pooling,
+    images: Sequence[ImageFile],
+    dtype: torch.dtype,
+    context: Context,
+) -> NDArray[np.float32]:
     power = pooling.power.item() if pooling.kind == "gem" else _DEFAULT_POWER
     # The backbone's pass takes nearly all the time, so cache every kind of pooling from it.
     poolings = [Pooling(kind, power=power) for kind in _KINDS]
-
-    dtype = choose_precision("features", backbone, context)
 
     @torch.no_grad()
     def extract(block: Sequence[ImageFile]) -> Iterator[NDArray[np.float32]]:

@@ -34,6 +34,11 @@ def choose_precision(part: Part, model: nn.Module | Path, context: Context) -> t
     return _recorded_precision(part, model, context, applies_auto=True)
 
 
+def backbone_precision(name: str, folder: Path, context: Context) -> torch.dtype:
+    """As `choose_precision`, for one backbone of several. It gets the dtype that it has alone."""
+    return _recorded_precision("features", folder, context, applies_auto=True, of=f" of {name}")
+
+
 def training_precision(model: nn.Module, context: Context) -> torch.dtype:
     """As `choose_precision`, but on a CPU `auto` gives bf16 only if the plugin has called that.
 
@@ -43,22 +48,22 @@ def training_precision(model: nn.Module, context: Context) -> torch.dtype:
 
 
 def _recorded_precision(
-    part: Part, model: nn.Module | Path, context: Context, *, applies_auto: bool
+    part: Part, model: nn.Module | Path, context: Context, *, applies_auto: bool, of: str = ""
 ) -> torch.dtype:
     if not isinstance(context, StepContext):
         return torch.float32
-    if part not in context.precision:
+    if (key := part + of) not in context.precision:
         fitted, stated = context.fitted_precision, context.stated_precision
         if fitted is None:
             stated = None if stated == "auto" and not applies_auto else stated
             name = precision_for_fitting(part, model, stated)
-            context.note(f"  {_TITLES[part]} in {name}, on {device_name()}")
+            context.note(f"  {_TITLES[part]}{of} in {name}, on {device_name()}")
         else:
-            name = _for_predicting(fitted.get(part), model, context)
+            name = _for_predicting(fitted.get(key), model, context)
         if problem := unusable_gpu():
             context.warn(problem)
-        context.precision[part], context.device = name, device_name()
-    return DTYPES[context.precision[part]]
+        context.precision[key], context.device = name, device_name()
+    return DTYPES[context.precision[key]]
 
 
 def autocast(dtype: torch.dtype) -> AbstractContextManager[object]:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from clefkit import registry
-from clefkit.api import Metric, PretrainedModel
+from clefkit.api import Metric, PretrainedModel, backbone_names
 from clefkit.api.systems import System
 from clefkit.errors import ClefkitError
 from clefkit.spec import format_value
@@ -30,19 +30,21 @@ def with_stated_models(
     models: dict[str, str] = {}
     stated = plugin.pretrained_models()
     for model in stated:
-        origin = _origin(model, loaded)
+        names = _names(model)
+        origins = [_origin(name, model, loaded) for name in names]
         # The fact `weights` describes the model loaded last, so only other facts are trusted.
-        if model.weights_option != "weights":
-            origin = facts.get(model.weights_option, origin)
-        facts[model.weights_option] = origin
-        if origin == "random":
-            random.append(model.name or record.label)
+        if model.weights_option != "weights" and len(names) == 1:
+            origins = [facts.get(model.weights_option, origins[0])]
+        facts[model.weights_option] = "random" if "random" in origins else origins[0]
+        for name, origin in zip(names, origins, strict=True):
+            if origin == "random":
+                random.append(name or record.label)
         if isinstance(model.weights, Path) or model.weights in _ORIGINS:
             models |= {model.name_option: model.name} if model.name else {}
             is_local = isinstance(model.weights, Path)
             path = record.options.get(model.weights_option, model.weights)
-            models[model.weights_option] = str(path) if is_local else origin
-    known = {_without_timm(model.name) for model in stated if model.name}
+            models[model.weights_option] = str(path) if is_local else "+".join(origins)
+    known = {_without_timm(name) for model in stated for name in _names(model)}
     unnamed = any(model.name is None for model in stated)
     for name, origin in loaded.items():
         if _without_timm(name) not in known and not (unnamed and origin == "local"):
@@ -95,10 +97,15 @@ def _plugin_of(record: StageRecord) -> System:
     return cls.model_construct(**options)
 
 
-def _origin(model: PretrainedModel, loaded: Mapping[str, str]) -> str:
+def _names(model: PretrainedModel) -> list[str]:
+    name = model.name or ""
+    return backbone_names(name, model.weights) if model.name_option == "backbone" else [name]
+
+
+def _origin(name: str, model: PretrainedModel, loaded: Mapping[str, str]) -> str:
     if isinstance(model.weights, Path):
         return "local"
-    if model.weights == "optional" and loaded.get(_without_timm(model.name or "")) in _RANDOM:
+    if model.weights == "optional" and loaded.get(_without_timm(name)) in _RANDOM:
         return "random"
     return _ORIGINS.get(str(model.weights), str(model.weights))
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from clefkit.api import ClefkitError, ImageFile, UsageError
+from clefkit.nn.backbones.concatenated import backbones_in
 from clefkit.nn.backbones.embeddings import holds_embeddings
 from clefkit.nn.backbones.open_clip_tower import build_tower
 from clefkit.nn.device import best_device, device_name, is_out_of_memory
@@ -94,6 +95,12 @@ class Backbone(nn.Module):
             raise UsageError(
                 "Precomputed embeddings cannot replace a backbone that has to see the pixels, as "
                 "for fine-tuning or augmentation."
+            )
+        if several := backbones_in(folder):
+            raise UsageError(
+                f"The backbones {'+'.join(one.name for one in several)} give only pooled, frozen "
+                "features. For fine-tuning, augmentation or a patch grid, use one backbone; or "
+                "turn those off, as with freeze=true and, in encoder-decoder, pool_to=1."
             )
         stored = json.loads((folder / _DESCRIPTION).read_bytes())
         check_format(folder / _DESCRIPTION, stored["format"], _FORMAT)

@@ -1,15 +1,17 @@
 """Where a plugin's image encoder comes from, and where its fitted model keeps it."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 from torch import nn
 
 from clefkit.api import BackboneOptions, Context, EmbeddingOptions, TrainingOptions, UsageError
+from clefkit.api.backbones import backbone_names, split_backbones
 from clefkit.distributed.torchrun import process_count
 from clefkit.nn.backbones.backbone import Backbone
+from clefkit.nn.backbones.concatenated import describe_backbones
 from clefkit.nn.backbones.embeddings import fetch_embeddings, holds_embeddings
 from clefkit.nn.backbones.pretrained import fetch_backbone
 from clefkit.nn.training.batches import check_batch_norm, suits_batch_norm
@@ -20,10 +22,15 @@ def fetch_encoder(options: BackboneOptions, context: Context, *, to_train: bool 
     """Return a folder for `Backbone.load`: a finished run's backbone, or a pretrained one.
 
     With `to_train`, a `batch_size` too small for its BatchNorm layers is refused before a download.
-    With the option `embeddings`, the folder serves only `frozen_features` and `keep_encoder`.
+    With `embeddings` or `backbone=A+B`, it serves only `frozen_features` and `keep_encoder`.
     """
     if isinstance(options, EmbeddingOptions) and options.embeddings:
         return fetch_embeddings(options.embeddings, context)
+    if to_train and len(backbone_names(options.backbone, options.encoder or options.weights)) > 1:
+        raise UsageError(
+            f"backbone={options.backbone} names several backbones, which cannot be trained. "
+            "Freeze them, or name one."
+        )
     batch_size = options.batch_size if to_train and isinstance(options, TrainingOptions) else None
     if batch_size is None or suits_batch_norm(batch_size, process_count()):
         return _find_encoder(options, context, None)
@@ -38,7 +45,18 @@ def _find_encoder(
 ) -> Path:
     if (run := options.encoder) is None:
         size = None if options.image_size == "auto" else options.image_size
-        return fetch_backbone(options.backbone, options.weights, size, context, check)
+        folders = {
+            name: fetch_backbone(name, weights, size, context, check)
+            for name, weights in split_backbones(options.backbone, options.weights)
+        }
+        if len(folders) > 1:
+            return _join(folders, context)
+        if "+" in options.backbone and isinstance(options.weights, Path):
+            context.warn(
+                f"{options.weights} holds one model, so {options.backbone} is taken as one name. "
+                "For several backbones, give a folder with each one's weights under its name."
+            )
+        return folders[options.backbone]
     kept = (kept_encoder(member.folder) for member in run.members)
     found = [folder for folder in kept if folder.is_dir() and not holds_embeddings(folder)]
     if not found:
@@ -47,6 +65,20 @@ def _find_encoder(
         context.warn(f"encoder={run} has {len(found)} backbones, and its first member's is used.")
     context.record(weights=str(run))
     return found[0]
+
+
+def _join(backbones: Mapping[str, Path], context: Context) -> Path:
+    """Return a shared folder with an exact copy of each, so its features keep their cache key."""
+
+    def join(folder: Path, step: Context) -> None:
+        widths = {}
+        for name, source in backbones.items():
+            grid, class_token = Backbone.load(source).probe()
+            widths[name] = grid.shape[1] + (0 if class_token is None else class_token.shape[1])
+        for one in describe_backbones(widths, folder):
+            link_folder(backbones[one.name], one.folder)
+
+    return context.shared("backbones", {"backbones": list(backbones.items())}, join)
 
 
 def keep_encoder(encoder: Backbone | Path, folder: Path) -> None:

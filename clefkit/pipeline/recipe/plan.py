@@ -12,6 +12,7 @@ from clefkit import registry
 from clefkit.api import DecisionRule, Ensembler, FinishedRun, Plugin, Task
 from clefkit.api.plugin import allowed_types
 from clefkit.api.systems import Member, System
+from clefkit.api.training import each_backbone
 from clefkit.data.config import describe_errors
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
@@ -176,6 +177,8 @@ def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run:
                 f"The {cls.kind} '{cls.name}' cannot take {key}={options.get(key, value)}: "
                 f"{value} does not exist. {cls.model_fields[key].description or ''}"
             )
+    for model in system.pretrained_models():
+        each_backbone(model)  # A faulty A+B is refused before any stage downloads.
     return system
 
 

@@ -3,13 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from clefkit.api import BackboneOptions, ClefkitError, Context, ImageFile
-from clefkit.nn import Pooling, fetch_encoder, frozen_features, keep_encoder, kept_encoder
+from clefkit.nn import (
+    Pooling,
+    concatenated_widths,
+    fetch_encoder,
+    frozen_features,
+    keep_encoder,
+    kept_encoder,
+)
+from clefkit_plugins.balancing import balancing_scale
 from clefkit_plugins.retrieval.exact_search import l2_normalise, nearest
 
 PoolingKind = Literal["max", "mean", "gem"]
@@ -43,11 +51,15 @@ def index_images(
     keep_encoder(encoder, folder)
     features = frozen_features(encoder, Pooling(pooling), images, context)
     centre = features.mean(axis=0, dtype=np.float64).astype(np.float32) if centred else 0
+    balance: dict[str, Any] = {}
+    if widths := concatenated_widths(encoder):
+        balance["scale"] = balancing_scale(features.std(axis=0), widths)
     np.savez(
         folder / _INDEX,
-        vectors=l2_normalise(features - centre),
+        vectors=l2_normalise((features - centre) * balance.get("scale", 1)),
         digests=np.array(digests, dtype=np.bytes_),
         centre=centre,
+        **balance,
     )
 
 
@@ -57,10 +69,11 @@ def find_neighbours(
     """Yield up to `k` neighbours for each image, never the image itself or an exact copy."""
     with np.load(folder / _INDEX) as stored:
         vectors, digests, centre = stored["vectors"], stored["digests"], stored.get("centre", 0)
+        scale = stored.get("scale", 1)
     query_digests = [image.digest.encode() for image in images]
     copies = Counter(digests.tolist())
     features = frozen_features(kept_encoder(folder), Pooling(pooling), images, context)
-    queries = l2_normalise(features - centre)
+    queries = l2_normalise((features - centre) * scale)
     found = nearest(vectors, queries, k + max(copies[digest] for digest in query_digests))
     for digest, (positions, cosines) in zip(query_digests, found, strict=True):
         others = digests[positions] != digest

@@ -23,12 +23,14 @@ from clefkit.nn import (
     augment,
     best_device,
     choose_precision,
+    concatenated_widths,
     frozen_features,
     image_batches,
     image_rows,
     keep_encoder,
     pixel_loader,
 )
+from clefkit_plugins.balancing import balancing_scale
 from clefkit_plugins.captioners.neural.options import EncoderConfig
 
 Loader: TypeAlias = Callable[[Sequence[int]], Mapping[str, Tensor]]
@@ -71,6 +73,9 @@ class CaptionEncoder(nn.Module):
         spread = vectors.std(dim=dims, correction=0)
         self.centre.copy_(vectors.mean(dim=dims))
         self.spread.copy_(spread.clamp(min=max(0.1 * spread.mean().item(), 1e-12)))
+        if widths := concatenated_widths(self._folder):
+            scale = balancing_scale((spread / self.spread)[0].numpy(), widths)
+            self.spread /= torch.from_numpy(scale)
 
     def loader(self, images: Sequence[ImageFile], context: Context, once: bool = False) -> Loader:
         """Return a function from indices into `images` to the arguments of `forward`."""
@@ -116,6 +121,9 @@ class CaptionEncoder(nn.Module):
 
 def memory_shape(config: EncoderConfig, backbone_folder: Path) -> tuple[int, ...]:
     """Return one image's output shape, vectors x channels. Refuse a config that cannot work."""
+    widths = concatenated_widths(backbone_folder)
+    if widths and config.is_cacheable and config.pool_to == 1:
+        return (1, sum(widths))
     backbone = Backbone.load(backbone_folder)
     if config.short_side is not None and config.short_side < backbone.image_size:
         raise UsageError(

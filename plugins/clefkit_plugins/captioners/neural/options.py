@@ -15,6 +15,7 @@ from clefkit.api import (
     FineTuningOptions,
     FinishedRun,
     Weights,
+    backbone_names,
 )
 from clefkit_plugins.generation.options import DMMCS_WEIGHT
 from clefkit_plugins.reinforcement.options import RewardOptions
@@ -120,6 +121,16 @@ class TransformerOptions(CaptionerOptions, FineTuningOptions):
     """Scale the shorter side to this many px, and crop: at random in training, else centrally."""
     rotate: float = Field(default=0.0, ge=0, le=180)
     """Augment: rotate training images by up to this many degrees."""
+
+    @model_validator(mode="after")
+    def _check_several_backbones(self) -> Self:
+        names = backbone_names(self.backbone, self.init or self.encoder or self.weights)
+        if len(names) > 1 and not (self.encoder_config().is_cacheable and self.pool_to == 1):
+            raise ValueError(
+                f"backbone={self.backbone} names several backbones, which give only pooled, frozen "
+                "features: set freeze=true,pool_to=1,rotate=0,short_side=none, or name one"
+            )
+        return self
 
     @property
     def decoder_source(self) -> Weights:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from clefkit.api import Concepts
 from clefkit.nn import Pooling
+from clefkit_plugins.balancing import balancing_scale
 from clefkit_plugins.taggers.neural.options import CnnOptions
 
 
@@ -54,12 +55,17 @@ class Head(nn.Module, ABC):
     def after_epoch(self, epoch: int) -> None:
         """Update the head between epochs. Keep state in buffers, which a checkpoint restores."""
 
-    def fit_standardisation(self, features: NDArray[np.float32]) -> None:
-        """Store the features' mean and std, so one learning rate suits any frozen backbone."""
+    def fit_standardisation(self, features: NDArray[np.float32], widths: Sequence[int]) -> None:
+        """Store the features' mean and std, so one learning rate suits any frozen backbone.
+
+        `widths` are those of concatenated backbones, of which the widest would otherwise dominate.
+        """
         spread = torch.from_numpy(features.std(axis=0))
         self.centre.copy_(torch.from_numpy(features.mean(axis=0)))
         # The floor keeps a nearly constant feature from being amplified.
         self.spread.copy_(spread.clamp(min=max(0.1 * spread.mean().item(), 1e-12)))
+        if widths:
+            self.spread /= torch.from_numpy(balancing_scale((spread / self.spread).numpy(), widths))
 
     def standardised(self, pooled: Tensor) -> Tensor:
         return (pooled - self.centre) / self.spread

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from clefkit.api import EmbeddingOptions, Tagger, TaggerOptions, Weights
+from clefkit.api import EmbeddingOptions, Tagger, TaggerOptions, Weights, backbone_names
 
 _NEED_A_BACKBONE = ("freeze_layers", "learn_gem_power", "tta", "init")
 
@@ -39,6 +39,19 @@ class CnnOptions(EmbeddingOptions, TaggerOptions, Tagger):
         if self.embeddings and (stated or not self.freeze):
             what = stated[0] if stated else "freeze=false"
             raise ValueError(f"{what} needs a backbone and pixels, which embeddings replace")
+        names = backbone_names(self.backbone, self.init or self.encoder or self.weights)
+        if len(names) > 1 and not self.embeddings:
+            several = f"backbone={self.backbone} names several backbones"
+            if not self.freeze:
+                raise ValueError(
+                    f"{several}, which cannot be trained: add freeze=true, or name one"
+                )
+            # Each view of `tta` has cached features of its own.
+            if uncached := [key for key in stated if key != "tta"]:
+                raise ValueError(
+                    f"{several}, whose features are computed once: leave out {uncached[0]}, or "
+                    "name one"
+                )
         if self.init is not None and self.encoder is not None:
             raise ValueError("init brings its own backbone: leave out encoder")
         if self.freeze and self.backbone_lr:

@@ -20,6 +20,7 @@ from clefkit.nn import (
     autocast,
     best_device,
     choose_precision,
+    concatenated_widths,
     fetch_encoder,
     frozen_features,
     keep_encoder,
@@ -82,7 +83,8 @@ def prepare_backbone(options: CnnOptions, start: InitModel | None, context: Cont
         encoder = kept_encoder(start.folder)
     else:
         encoder = fetch_encoder(options, context, to_train=to_train)
-    if options.freeze_layers:
+    # A run may bring several backbones. If they have to see pixels, loading refuses them.
+    if options.freeze_layers or (concatenated_widths(encoder) and not _features_are_fixed(options)):
         _frozen_layers(options, Backbone.load(encoder))
     return encoder
 
@@ -119,7 +121,7 @@ def fit_head(
     if _features_are_fixed(options):
         features = frozen_features(encoder, make_pooling(options), data.train, context)
         backbone, head = None, make_head(features.shape[1])
-        head.fit_standardisation(features)
+        head.fit_standardisation(features, concatenated_widths(encoder))
     else:
         if options.freeze:
             context.note("With augmentation or learn_gem_power, a frozen backbone runs each epoch.")

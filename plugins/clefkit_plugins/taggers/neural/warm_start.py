@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from clefkit.api import Concepts, Context, Plugin, UsageError
-from clefkit.nn import Backbone, InitModel, kept_encoder
+from clefkit.nn import Backbone, InitModel, concatenated_widths, kept_encoder
 from clefkit_plugins.taggers.neural.heads import Head
 from clefkit_plugins.taggers.neural.options import CnnOptions, ContrastiveOptions, MultitaskOptions
 
@@ -31,7 +31,10 @@ def find_init(options: CnnOptions, context: Context) -> InitModel | None:
             f"init={run} brings its own backbone, so it cannot start one of {options.backbone}."
         )
     if options.image_size not in ("auto", stored["image_size"]):
-        size = Backbone.load(kept_encoder(start.folder)).image_size
+        encoder = kept_encoder(start.folder)
+        size = stored["image_size"]
+        if not concatenated_widths(encoder):
+            size = Backbone.load(encoder).image_size
         if size != options.image_size:
             raise UsageError(
                 f"init={run} brings its own image_size, {size}: leave that option out."
