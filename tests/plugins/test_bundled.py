@@ -23,6 +23,8 @@ def test_it_keeps_the_contract(kind, name, tiny_spec):
         ("aueb-2023-captions", "bart"),
         ("csiro-2021", "vit-pubmedbert"),
         ("cpu-captions", "cnn-rnn"),
+        ("grpo-2026", "Qwen3-VL"),
+        ("finetuned-2026", "gemma"),
         ("gpu-captions", "vlm"),
         ("t4-captions", "Qwen3-VL"),
         ("t4-concepts", "multitask"),

@@ -4,9 +4,11 @@ import transformers as hf
 
 _QWEN3_VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
 _QWEN3_VISION |= {"deepstack_visual_indexes": [5, 11, 17]}
+_GEMMA3_VISION = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
+_GEMMA3_VISION |= {"image_size": 896, "patch_size": 14, "vision_use_head": False}
 
 
-def _qwen_text(width, inner, layers, heads, key_value_heads):
+def _text(width, inner, layers, heads, key_value_heads):
     return {
         "vocab_size": 151936,
         "hidden_size": width,
@@ -25,13 +27,17 @@ def _qwen3(text, vision, tied):
 def configs():
     """Where no argument is given, transformers' default is that model's."""
     return {
-        "Qwen/Qwen3-VL-2B-Instruct": _qwen3(_qwen_text(2048, 6144, 28, 16, 8), _QWEN3_VISION, True),
-        "Qwen/Qwen3-VL-4B-Instruct": _qwen3(_qwen_text(2560, 9728, 36, 32, 8), _QWEN3_VISION, True),
-        "Qwen/Qwen3-VL-8B-Instruct": _qwen3(_qwen_text(4096, 12288, 36, 32, 8), {}, False),
+        "Qwen/Qwen3-VL-2B-Instruct": _qwen3(_text(2048, 6144, 28, 16, 8), _QWEN3_VISION, True),
+        "Qwen/Qwen3-VL-4B-Instruct": _qwen3(_text(2560, 9728, 36, 32, 8), _QWEN3_VISION, True),
+        "Qwen/Qwen3-VL-8B-Instruct": _qwen3(_text(4096, 12288, 36, 32, 8), {}, False),
         "Qwen/Qwen2.5-VL-3B-Instruct": hf.Qwen2_5_VLConfig(
-            text_config=_qwen_text(2048, 11008, 36, 16, 2),
+            text_config=_text(2048, 11008, 36, 16, 2),
             vision_config={"hidden_size": 1280, "out_hidden_size": 2048},
             tie_word_embeddings=True,
+        ),
+        "google/gemma-3-27b-it": hf.Gemma3Config(
+            text_config=_text(5376, 21504, 62, 32, 16) | {"head_dim": 128, "vocab_size": 262208},
+            vision_config=_GEMMA3_VISION,
         ),
         "facebook/bart-large": hf.BartConfig(),
         "facebook/dinov2-base": hf.Dinov2Config(image_size=518),
