@@ -83,6 +83,9 @@ def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Co
         held = model.to(best_device()).decoder.parameters()
         reward = RewardLoss(options, options.train_tokens, held, scorers, train_images)
         loss = CaptionLoss(model, mean_length, reward)
+        if options.loss == "grpo":
+            # A batch of only long or only short references would pull every caption to that length.
+            batches = replace(batches, lengths=None)
         train_on_rewards(loss, batches, score, options, options.seed, context)
     model.save(folder)
     store_captions(train_images, captions, folder)
