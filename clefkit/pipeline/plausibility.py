@@ -72,8 +72,11 @@ def plausibility_warnings(
         yield from _under_baseline(job.predictor.last, baseline.label, outcomes[-1], metric)
     yield from _repetitions(job.predictor.last, outcomes[-1])
     if TASKS[job.task].label_is_text:
-        yield from _ill_formed(job.predictor.last, outcomes[-1], grammar)
-        yield from _nearly_all_alike(job.predictor.last, outcomes[-1])
+        # An ensemble's captions can hide a member whose own have decayed.
+        trained = [one.label for one in members if isinstance(one.plugin, Member)]
+        for label in dict.fromkeys([*trained, job.predictor.last]):
+            yield from _ill_formed(label, outcomes[-1], grammar)
+            yield from _nearly_all_alike(label, outcomes[-1])
 
 
 def _better_on_tune(label: str, tune: SplitResults, valid: SplitResults, metric: str) -> str | None:
@@ -178,9 +181,9 @@ def _ill_formed(label: str, outcome: SplitResults, grammar: Grammar) -> Iterator
     in_gold = sum(grammar.fault(str(one)) is not None for one in outcome.gold.values())
     if len(faults) - in_gold >= max(_MIN_IMAGES, _MAX_EXTRA_ILL_FORMED * len(rows)):
         yield (
-            f"{len(faults):,} of the {len(rows):,} captions for {outcome.split} are ill-formed, "
-            f"and only {in_gold:,} of the gold ones. In '{faults[0][0]}', {faults[0][1]}. A limit "
-            f"on tokens may cut them short. {_REWARD_ADVICE}"
+            f"{label}: {len(faults):,} of the {len(rows):,} captions for {outcome.split} are "
+            f"ill-formed, and only {in_gold:,} of the gold ones. In '{faults[0][0]}', "
+            f"{faults[0][1]}. A limit on tokens may cut them short. {_REWARD_ADVICE}"
         )
 
 
@@ -190,8 +193,8 @@ def _nearly_all_alike(label: str, outcome: SplitResults) -> Iterator[str]:
     # One caption for all images is the baseline's design, and has its own warning in other members.
     if 1 < distinct < _FEWEST_DISTINCT * in_gold:
         yield (
-            f"The captions for {outcome.split} are nearly all alike: its {len(outcome.gold):,} "
-            f"images get only {distinct:,} different ones. {_REWARD_ADVICE}"
+            f"{label}: the captions for {outcome.split} are nearly all alike. Its "
+            f"{len(outcome.gold):,} images get only {distinct:,} different ones. {_REWARD_ADVICE}"
         )
 
 

@@ -49,7 +49,7 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         for label in results
     }
     is_text = TASKS[job.task].label_is_text
-    grammar = Grammar(one.caption for one in job.fit_data.training.train if is_text)
+    grammar = Grammar(map(str, job.dataset.train.labels.values()) if is_text else ())
     for warning in plausibility_warnings(
         job,
         grammar,

@@ -1,6 +1,7 @@
 """Finds ill-formed captions, such as `image of the showing a mass in the`, with no model."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
@@ -16,6 +17,9 @@ _LEADING = frozenset(_LEADING_TEXT.split())
 _MAY_END = frozenset(["demonstrated", "revealed"])
 _FUNCTION_WORDS = _LEADING | {"this", "these", "there", "it", "no", "not", "after", "also", "both"}
 _LONGEST_SEQUENCE = 3
+# Any other word dangles if the training captions have it this often, and it seldom ends a sentence.
+_COMMON, _SELDOM = 50, 0.025
+_IN_BRACKETS = re.compile(r"\([^()]*\)")
 # A hyphen or a slash joins words, so `T2-in-phase` and `and/or` hold no function word.
 _TOKEN = re.compile(r"\w+(?:[-/'\u2019]\w+)*|[^\w\s]")
 # Labels and abbreviations that look like function words: `panel A`, `(a)`, `severe AS`.
@@ -23,10 +27,21 @@ _LABEL = re.compile(r"(?<=[\w,(] )A\b|\b[aA](?=\))|\b[A-Z]{2,}\b")
 
 
 class Grammar:
-    """Judges captions by the sequences of function words that the training captions have."""
+    """Judges captions by the training captions' sequences of function words, and their endings."""
 
     def __init__(self, training: Iterable[str]) -> None:
-        self._known = {one for caption in training for one in _sequences(_tokens(caption))}
+        self._known: set[tuple[str, ...]] = set()
+        # Words and trigrams: how often each occurs, and how often before a full stop.
+        self._anywhere: Counter[tuple[str, ...]] = Counter()
+        self._last: Counter[tuple[str, ...]] = Counter()
+        for caption in training:
+            self._known.update(_sequences(_tokens(caption)))
+            tokens = (*_tokens(_IN_BRACKETS.sub(" ", caption)), ".")
+            for at in range(3, len(tokens)):
+                endings = (tokens[at - 1 : at], tokens[at - 3 : at])
+                self._anywhere.update(endings)
+                if tokens[at] == ".":
+                    self._last.update(endings)
 
     def fault(self, caption: str) -> str | None:
         """Say what makes a caption ill-formed, or return None."""
@@ -38,7 +53,15 @@ class Grammar:
             return f"no training caption has '{' '.join(unseen)}'"
         if caption.rfind("(") > caption.rfind(")"):
             return "it leaves a bracket open"
-        return None
+        ending = tuple(_tokens(_IN_BRACKETS.sub(" ", caption).rstrip(". ")))[-3:]
+        return f"it ends in '{ending[-1]}'" if self._dangles(ending) else None
+
+    def _dangles(self, trigram: tuple[str, ...]) -> bool:
+        """The trigram spares `on the left`, although `left` itself is seldom last."""
+        word = trigram[-1:]
+        return self._anywhere[word] >= _COMMON and all(
+            self._last[one] <= _SELDOM * self._anywhere[one] for one in (word, trigram)
+        )
 
 
 def _tokens(caption: str) -> list[str]:

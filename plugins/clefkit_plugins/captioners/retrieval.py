@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 
 from clefkit.api import Affects, Captioner, Context, EmbeddingOptions, ImageFile, TrainingData
 from clefkit_plugins.ensemblers.captions.pool import Pool
-from clefkit_plugins.ensemblers.captions.utility import Utility, fetch_metrics, first_argmax
-from clefkit_plugins.metrics.mix import Mix, parse_mix
+from clefkit_plugins.ensemblers.captions.utility import Utility, first_argmax
+from clefkit_plugins.metrics.mix import Mix, fetch_metrics, parse_mix
 
 _CAPTIONS = "captions.json"
 _NAMES = "names.json"

@@ -31,7 +31,7 @@ def move_to_device(network: nn.Module) -> None:
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """Turn off gradients, autocast and TF32, whatever the caller has set.
+    """Turn off gradients and TF32, and autocast unless `reward_precision` asks for it.
 
     A reward is computed within a training step's autocast. TF32 keeps 10 of fp32's 23 bits, and is
     torch's default for convolutions on Ampere and newer.

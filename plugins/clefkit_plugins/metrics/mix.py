@@ -2,9 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Annotated, TypeAlias
 
 from pydantic import AfterValidator
+
+from clefkit.api import Context, Metric, UsageError
 
 _BEFORE_METRIC = re.compile(r"\+(?!\d)")
 # Colons separate the options, since a comma would end the value inside another plugin's SPEC.
@@ -25,6 +28,19 @@ def parse_mix(text: str) -> dict[str, float]:
             raise ValueError(f"gives {spec} more than one weight")
         mix[spec] = _weight(weights[0]) if weights else 1.0
     return mix
+
+
+def caption_metric(spec: str, context: Context) -> Metric:
+    metric = context.metric(spec)
+    if metric.task != "captions":
+        raise UsageError(f"The metric '{metric.name}' does not score captions.")
+    return metric
+
+
+def fetch_metrics(specs: Iterable[str], context: Context) -> None:
+    """Check the metrics, and download their models."""
+    for spec in dict.fromkeys(specs):
+        caption_metric(spec, context).judge(["One caption.", "Another."], context)
 
 
 def _weight(text: str) -> float:

@@ -7,6 +7,14 @@ from pydantic import Field, PositiveFloat, model_validator
 from clefkit.api import FinishedRun, OptimizerOptions
 from clefkit_plugins.metrics.mix import parse_mix
 
+_WITH_A_REWARD = (
+    "reward",
+    "reward_precision",
+    "sample_tokens",
+    "cross_entropy_share",
+    "sft_epochs",
+)
+
 
 def _added(default: Any, **limits: Any) -> Any:
     """Keep an option's default out of cache keys, so that older stored runs stay valid."""
@@ -22,6 +30,8 @@ class RewardOptions(OptimizerOptions):
     """The SPEC of a metric. `loss=grpo` also takes a sum, as in rouge1+concept_f1:weight=0.5."""
     reward_precision: Literal["fp32", "bf16", "fp16"] = _added("fp32")
     """The format in which a reward's network scores the samples. Tune is scored in fp32."""
+    sample_tokens: int | None = _added(None, ge=1)
+    """With a reward, cut the samples at this many tokens, in place of `train_tokens`."""
     group_size: int = _added(8, ge=2)
     """With `loss=grpo`, how many captions are sampled for each image."""
     kl_weight: float = _added(0.1, ge=0)
@@ -35,8 +45,7 @@ class RewardOptions(OptimizerOptions):
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        with_reward = ("reward", "reward_precision", "cross_entropy_share", "sft_epochs")
-        self.refuse_idle(with_reward, self.loss != "cross-entropy", "loss=scst or grpo")
+        self.refuse_idle(_WITH_A_REWARD, self.loss != "cross-entropy", "loss=scst or grpo")
         self.refuse_idle(("group_size", "kl_weight"), self.loss == "grpo", "loss=grpo")
         self.refuse_idle(("sft_lr",), self.sft_epochs > 0, "sft_epochs=N")
         name = self.reward.partition(":")[0]

@@ -7,24 +7,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from clefkit.api import (
-    ClefkitError,
-    Context,
-    Evaluation,
-    Example,
-    Metric,
-    TrainingData,
-    UsageError,
-)
+from clefkit.api import ClefkitError, Context, Evaluation, Example, TrainingData
 from clefkit.nn import autocast
 from clefkit_plugins.metrics.device import reward_precision
-
-
-def fetch_metrics(specs: Iterable[str], context: Context) -> None:
-    """Check the metrics, and download their models."""
-    for spec in dict.fromkeys(specs):
-        if not (metric := _caption_metric(spec, context)).cheap:
-            metric.judge(["a caption", "another"], context)
+from clefkit_plugins.metrics.mix import caption_metric
 
 
 class Scorers:
@@ -33,7 +19,7 @@ class Scorers:
     def __init__(self, specs: Iterable[str], data: TrainingData, context: Context) -> None:
         self._names = data.names
         corpus = [example.caption for example in data.train]
-        self._metrics = {spec: _caption_metric(spec, context) for spec in dict.fromkeys(specs)}
+        self._metrics = {spec: caption_metric(spec, context) for spec in dict.fromkeys(specs)}
         self._judges = {spec: one.judge(corpus, context) for spec, one in self._metrics.items()}
 
     def score(
@@ -75,10 +61,3 @@ class Scorers:
         for name, (spec, mean) in zip(names, means.items(), strict=True) if len(means) > 1 else ():
             results[f"score_{name if names.count(name) == 1 else spec}"] = mean
         return results
-
-
-def _caption_metric(spec: str, context: Context) -> Metric:
-    metric = context.metric(spec)
-    if metric.task != "captions":
-        raise UsageError(f"The metric '{metric.name}' scores concepts, not captions.")
-    return metric

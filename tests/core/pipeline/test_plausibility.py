@@ -188,3 +188,17 @@ def test_captions_that_have_decayed(sample, rewrite, warning):
     run = build(sample, captioners=[member("own", "captions", captions)])
     found = about(run, "If the model was trained on a reward")
     assert [warning in one for one in found] == [True] * bool(warning)
+
+
+def test_a_member_that_has_decayed_is_named_although_the_ensemble_reads_well(sample):
+    write(
+        "decayed.py",
+        "from clefkit.api import Captioner\n"
+        "class Decayed(Captioner):\n"
+        "    def fit(self, *_): pass\n"
+        "    def caption(self, images, *_): return [f'{one.id} of the' for one in images]\n",
+    )
+    captioners = ["./decayed.py:Decayed", "constant:sample=20"]
+    run = build(sample, captioners=captioners, ensemble="consensus:weighting=0,1,tune_for=none")
+    [found] = about(run, "are ill-formed")
+    assert found.lower().startswith("decayed: ")

@@ -31,6 +31,23 @@ def test_a_fault_is_named(caption, fault):
     assert GRAMMAR.fault(caption) == fault
 
 
+@pytest.mark.parametrize(
+    ("caption", "fault"),
+    [
+        ("A mass in the left", "it ends in 'left'"),
+        ("A mass in the left (arrow).", "it ends in 'left'"),
+        ("A mass in the large.", "it ends in 'large'"),
+        ("A mass in the left lung (left)", None),
+        ("A mass on the left.", None),
+        ("A mass in the hilar", None),  # Too rare to judge.
+    ],
+)
+def test_a_common_word_that_seldom_ends_a_sentence_dangles(caption, fault):
+    usual = ["Chest film: a large mass in the left lung (arrow)."] * 60
+    rare = ["A mass on the left.", "A mass in the hilar region."]
+    assert Grammar(usual + rare).fault(caption) == fault
+
+
 def test_the_share_is_a_column_that_older_runs_lack():
     style = measure_style(["CT of the", "CT", "CT", "CT of the lung"], GRAMMAR)
     assert (style_headings(style)[-1], style_cells(style)[-1]) == ("ill-formed", "25.0%")

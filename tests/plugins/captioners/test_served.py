@@ -237,11 +237,12 @@ def test_an_interrupted_build_repeats_no_finished_request(server, kill):
         (error(400, "'temperature' does not support 0"), "temperature=none"),
     ],
 )
-def test_a_lasting_fault_stops_the_build_after_one_request(server, answer, cause):
+def test_a_lasting_fault_stops_the_build_and_is_named(server, answer, cause):
     server.answer = lambda call: answer
     with pytest.raises(ClefkitError, match=cause):
         build(server)
-    assert (len(server.calls), stored_replies()) == (1, [])
+    # A 400 may be about one image, so it stops the build only after all three of valid.
+    assert (len(server.calls), stored_replies()) == (3 if answer[0] == 400 else 1, [])
 
 
 def test_a_server_that_stays_down_stops_the_build_and_its_replies_are_kept(server):
@@ -249,6 +250,36 @@ def test_a_server_that_stays_down_stops_the_build_and_its_replies_are_kept(serve
     with pytest.raises(ClefkitError, match=r"For valid_2, .* answered 500 \(Out of memory\)"):
         build(server, "concurrency=1,retries=2")
     assert (len(server.calls), len(stored_replies())) == (5, 2)
+
+
+def test_one_rejected_image_is_named_and_the_build_goes_on(server, reporter, monkeypatch):
+    server.answer = lambda call: error(400, "Unsupported image") if grey_of(call) == 180 else None
+    assert clefkit.validate(build(server, reporter=reporter).upload).valid
+    assert (
+        f"1 of 3 requests were rejected: test_1. For the first, {server.url} answered 400 "
+        "(Unsupported image)."
+    ) in "\n".join(reporter.warnings)
+    monkeypatch.setattr(captioning, "_MOST_REJECTED_IN_A_ROW", 2)
+    server.answer = lambda call: error(400, "No") if grey_of(call) >= 180 else None
+    with pytest.raises(ClefkitError, match=r"For test_2, .* answered 400 \(No\)"):
+        build(server, "concurrency=1,max_tokens=9")
+
+
+def test_blank_replies_from_a_server_in_trouble_are_asked_for_again(server, monkeypatch):
+    monkeypatch.setattr(captioning, "_TRIAL_IMAGES", 1)
+    server.answer = lambda call: completion("")
+    with pytest.raises(ClefkitError, match="were empty"):
+        build(server)
+    server.answer = lambda call: None
+    assert "empty" not in usage_of(build(server))
+
+
+def test_max_wait_does_not_limit_retries_and_a_short_key_garbles_no_error(server, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "x")
+    server.answer = lambda call: error(503, "The context of x")
+    with pytest.raises(ClefkitError, match=r"\(The context of \[key\]\)"):
+        build(server, "max_wait=0,retries=2")
+    assert len(server.calls) == 3
 
 
 def test_a_parameter_on_which_servers_differ_is_renamed_or_dropped(server):

@@ -93,6 +93,38 @@ def test_the_loss_adds_the_policy_gradient_the_kl_term_and_cross_entropy():
     assert policy.weights.tolist() == [-1, -2, -1]
 
 
+class TwoImages:
+    """Draws the same three captions for each of two images. Each sample has its own weight."""
+
+    texts = ("lung", "a scan", "no")
+
+    def __init__(self):
+        self.weights = torch.nn.Parameter(torch.zeros(2, 3))
+
+    def decode(self, options, seeds=()):
+        return [[Hypothesis(0, [3 * image + at]) for at in range(3)] for image in range(2)]
+
+    def text(self, tokens):
+        return self.texts[tokens[0] % 3]
+
+    def log_probs(self, captions):
+        return self.weights.flatten()[[token for row in captions for (token,) in row]]
+
+
+def test_each_sample_is_scored_against_its_own_images_reference_by_every_reward():
+    policy, gold = TwoImages(), examples("unused", "a scan of lung", "no")
+    reward = "rouge1+concept_f1:weight=3"
+    options = RewardOptions(loss="grpo", group_size=3, kl_weight=0, reward=reward)
+    RewardLoss(options, 5, [], scorers(options.rewards()), gold)(
+        policy, torch.tensor([1, 2])
+    ).backward()
+    # For the first image ROUGE-1 is (2/5, 2/3, 0) and concept F1 (1, 0, 0), so they disagree.
+    rouge, concepts = torch.tensor([[0.1622, 1.1355, -1.2978], [1.4142, -0.7071, -0.7071]])
+    # The second's reference names no concept, and its ROUGE-1 is (0, 0, 1).
+    expected = torch.stack([rouge + 3 * concepts, concepts.flip(0)]) / 4
+    torch.testing.assert_close(-6 * policy.weights.grad, expected, atol=1e-3, rtol=0)
+
+
 def test_tune_has_the_weighted_mean_of_the_rewards_and_each_of_them():
     weights = {"rouge1": 3, "concept_f1": 1}
     found = scorers(weights).on_tune(weights, examples("left lung", "a scan"), ["lung", "no"])

@@ -93,6 +93,15 @@ def test_it_raises_two_rewards_and_resumes_exactly(fit, monkeypatch, request):
         assert file.read_bytes() == (resumed.folder / file.relative_to(whole.folder)).read_bytes()
 
 
+def test_rewards_teach_each_image_its_own_caption(neural):
+    start = neural.fit("gru", labelled(neural, lambda number: "ls"[number // 3 % 2]), epochs=4)
+    data = neural.relabelled(lambda one: "l" if one.caption.startswith("CT") else "s")
+    options = GRPO | {"reward": "rouge1", "train_tokens": 20, "sample_tokens": 3, "kl_weight": 0}
+    run = neural.fit("gru", data, init=start, epochs=8, **options)
+    assert run.facts["history"][0]["tune_score"] < 1
+    assert neural.caption(run, beams=1) == [[one.caption] for one in data.tune]
+
+
 def test_sft_epochs_give_what_a_run_and_init_do(neural):
     data = labelled(neural, lambda number: "ls"[number % 3 == 0])
     start = neural.fit("gru", data, epochs=2, lr=0.02)
@@ -148,5 +157,11 @@ def test_a_vlm_goes_on_only_from_a_model_that_suits_it(vlm):
     assert vlm.caption(as_first, merged.folder) == vlm.caption(first, start.members[0].folder)
     with pytest.raises(UsageError, match="whose model has lora_rank=2"):
         vlm.fit(vlm.plugin("smolvlm", finetune="lora", lora_rank=4, init=start))
+    second = vlm.plugin("smolvlm", finetune="lora", init=start)
+    third = vlm.plugin(
+        "smolvlm", finetune="lora", lora_rank=4, init=as_run(second, vlm.fit(second))
+    )
+    with pytest.raises(UsageError, match="whose model has lora_rank=2"):
+        vlm.fit(third)
     with pytest.raises(UsageError, match="no model like 'vlm'"):
         vlm.fit(vlm.plugin("smolvlm", finetune="lora", init=ToyRun()))

@@ -27,9 +27,10 @@ from clefkit_plugins.captioners.neural.model import (
 )
 from clefkit_plugins.captioners.neural.options import CaptionerOptions
 from clefkit_plugins.generation.dmmcs import store_captions
+from clefkit_plugins.metrics.mix import fetch_metrics
 from clefkit_plugins.metrics.text import clean
 from clefkit_plugins.reinforcement.loss import RewardLoss
-from clefkit_plugins.reinforcement.rewards import Scorers, fetch_metrics
+from clefkit_plugins.reinforcement.rewards import Scorers
 from clefkit_plugins.reinforcement.training import train_on_rewards
 
 
@@ -57,6 +58,8 @@ def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Co
     else:
         model = _new_model(options, train_images, captions, context)
     model.decoder.check_length("train_tokens", options.train_tokens)
+    if options.sample_tokens:
+        model.decoder.check_length("sample_tokens", options.sample_tokens)
     batches = _batches(model, train_images, captions, context)
     mean_length = fmean(batches.lengths or ())
     # All processes cache the features together, before each decodes its own share.
@@ -81,7 +84,8 @@ def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Co
         )
     if options.rewards():
         held = model.to(best_device()).decoder.parameters()
-        reward = RewardLoss(options, options.train_tokens, held, scorers, train_images)
+        tokens = options.sample_tokens or options.train_tokens
+        reward = RewardLoss(options, tokens, held, scorers, train_images)
         loss = CaptionLoss(model, mean_length, reward)
         if options.loss == "grpo":
             # A batch of only long or only short references would pull every caption to that length.

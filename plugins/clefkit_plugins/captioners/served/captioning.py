@@ -11,10 +11,11 @@ from clefkit_plugins.captioners.served.cleaning import Cleaned, Fault, clean
 from clefkit_plugins.captioners.served.options import ServedOptions
 from clefkit_plugins.captioners.served.replies import Reply, stored_or_new
 from clefkit_plugins.captioners.served.request import make_request
-from clefkit_plugins.captioners.served.server import Server, StoppedError
+from clefkit_plugins.captioners.served.server import RejectedError, Server, StoppedError
 from clefkit_plugins.captioners.vlm.prompts import build_prompts
 
 _TRIAL_IMAGES = 20
+_MOST_REJECTED_IN_A_ROW = 20
 _IDS_SHOWN = 20
 _FAULTS: dict[Fault, str] = {
     "refused": "were refusals, and are left out",
@@ -31,13 +32,16 @@ def caption(
     store, service = context.durable_folder("replies"), f"{options.model} at {options.base_url}"
     slots = list(product(range(len(images)), range(options.candidates)))
     cleaned: dict[tuple[int, int], Cleaned] = {}
-    has_caption = False
+    rejected: dict[tuple[int, int], RejectedError] = {}
+    has_caption, rejected_in_a_row = False, 0
 
-    def fetch(slot: tuple[int, int]) -> tuple[tuple[int, int], str, Reply] | None:
+    def fetch(slot: tuple[int, int]) -> tuple[tuple[int, int], str, Reply | RejectedError] | None:
         at, candidate = slot
         request = make_request(options, images[at], prompts[at], candidate)
         try:
             return slot, request.key, stored_or_new(store, request.key, lambda: server.ask(request))
+        except RejectedError as error:
+            return slot, request.key, error
         except StoppedError:
             return None  # The thread that stopped the job raises the cause.
 
@@ -47,15 +51,29 @@ def caption(
         context.progress(f"  replies from {options.model}", len(slots)) as advance,
     ):
         for slot, key, reply in filter(None, pool.imap_unordered(fetch, slots)):
+            advance(1)
+            if isinstance(reply, RejectedError):
+                rejected[slot], rejected_in_a_row = reply, rejected_in_a_row + 1
+                if rejected_in_a_row == min(_MOST_REJECTED_IN_A_ROW, len(slots)):
+                    raise reply
+                continue
+            rejected_in_a_row = 0
             one = cleaned[slot] = clean(reply)
             counts = reply.tokens or {"without_token_counts": 1}
             context.record_usage(service, key, counts | ({one.fault: 1} if one.fault else {}))
-            advance(1)
             has_caption |= bool(one.caption)
             if not has_caption and len(cleaned) == _TRIAL_IMAGES * options.candidates:
                 raise _no_captions(service, [*cleaned.values()])
 
-    per_image = [[cleaned[at, n] for n in range(options.candidates)] for at in range(len(images))]
+    per_image: list[list[Cleaned]] = [[] for _ in images]
+    for (at, _), one in sorted(cleaned.items()):
+        per_image[at].append(one)
+    if rejected:
+        context.warn(
+            f"{len(rejected):,} of {len(slots):,} requests were rejected: "
+            f"{_listed([images[at].id for at, _ in sorted(rejected)])}. "
+            f"For the first, {rejected[min(rejected)].answer}."
+        )
     _warn_of_faults(images, per_image, options, context)
     # The sort is stable, and puts whole replies before those that were cut off.
     ranked = (sorted(replies, key=lambda one: bool(one.fault)) for replies in per_image)
@@ -101,9 +119,13 @@ def _warn_of_faults(
     pairs = [(image, one) for image, found in zip(images, per_image, strict=True) for one in found]
     for fault, what in _FAULTS.items():
         if faulty := [image.id for image, one in pairs if one.fault == fault]:
-            ids = list(dict.fromkeys(faulty))
-            more = f" and {len(ids) - _IDS_SHOWN:,} more" if len(ids) > _IDS_SHOWN else ""
             context.warn(
                 f"{len(faulty):,} of {len(pairs):,} replies from {options.model} {what}: "
-                f"{', '.join(ids[:_IDS_SHOWN])}{more}."
+                f"{_listed(faulty)}."
             )
+
+
+def _listed(ids: Sequence[str]) -> str:
+    ids = list(dict.fromkeys(ids))
+    more = f" and {len(ids) - _IDS_SHOWN:,} more" if len(ids) > _IDS_SHOWN else ""
+    return ", ".join(ids[:_IDS_SHOWN]) + more

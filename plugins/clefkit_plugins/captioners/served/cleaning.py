@@ -20,12 +20,16 @@ _EMPHASIS = re.compile(
 )
 _HEADING = re.compile(r"^ *#+ +(.*)$", re.M)
 _RULE = re.compile(r"^ *[-_*=]{3,} *$", re.M)
+_BREAK = "\f"  # Stands for a rule. It is white space, so one before the caption is stripped.
 _ASSENT = re.compile(r"\A(sure|certainly|okay|ok|of course|absolutely)( thing)?[!.,]\s*", re.I)
 _INTRODUCTION = re.compile(
-    r"\A(?:[^\n:]{0,300}\b)?(?:here(?:'s| is| are)|below is)\b[^\n:.]*\bcaptions?\b[^\n:.]*[:.\n]"
+    r"\A(?:[^\n:]{0,300}\b)?(?:here(?:'s| is| are)|below is)\b[^\n:.]*\b(?:caption|option)s?\b"
+    r"[^\n:.]*[:.\n]"
     r"|\A[^\n:]{0,300}\bcaption\b[^\n:.]{0,60}\b(?:be|is|reads?)(?: as follows)?:",
     re.I,
 )
+_SEVERAL = re.compile(r"\b(?:captions|options)\b", re.I)
+_ALTERNATIVE = re.compile(r"(?<=[.!?\"])\s*\n(?:alternative|shorter|longer) [\w ]*:.*", re.I | re.S)
 _LABEL = r"(?:\w+ ){0,3}caption(?: \d)?|option \d(?: \([^)\n]*\))?"
 _LABELLED = re.compile(rf"^ *(?:{_LABEL}) *(?::|$)", re.I | re.M)
 _DESCRIPTION = re.compile(r"\A(?:\w+ ){0,2}description: *", re.I)
@@ -44,6 +48,7 @@ _REFUSAL = re.compile(
     re.I,
 )
 _QUOTED = re.compile(r"[\"“]([^\"“”]*)[\"”]?\.?|'([^']*)'")
+_QUOTED_FIRST_LINE = re.compile(r"\A([\"“][^\"“”\n]*[\"”]) *\n.*", re.S)
 _UP_TO_LAST_SENTENCE = re.compile(r".*(?:[a-z]{2}|[A-Z\d)])[.!?](?= [A-Z(]|$)")
 
 
@@ -67,8 +72,10 @@ def clean(reply: Reply) -> Cleaned:
 
 def _unwrapped(text: str) -> str:
     text = _THINKING.sub("", text).replace("\u2019", "'").replace("\r\n", "\n")
-    text = _EMPHASIS.sub(lambda found: found[1] or "", _MARKUP.sub("", _RULE.sub("", text)))
-    text = _INTRODUCTION.sub("", _ASSENT.sub("", text.strip())).strip()
+    text = _EMPHASIS.sub(lambda found: found[1] or "", _MARKUP.sub("", _RULE.sub(_BREAK, text)))
+    text = _ASSENT.sub("", text.strip())
+    offers_several = bool((opening := _INTRODUCTION.match(text)) and _SEVERAL.search(opening[0]))
+    text = _ALTERNATIVE.sub("", _INTRODUCTION.sub("", text).strip())
     # What comes before a label is talk, and a second label starts an alternative.
     if labelled := [
         part for part in _LABELLED.split(_HEADING.sub(r"\1", text))[1:] if part.strip()
@@ -76,7 +83,8 @@ def _unwrapped(text: str) -> str:
         text = labelled[0]
     else:
         text = _HEADING.sub("", text).strip() or _HEADING.sub(r"\1", text)
-    text = " ".join(_AFTERWORD.sub("", text.strip()).split())
+    text = text.strip().partition("\n" if offers_several else _BREAK)[0]
+    text = " ".join(_QUOTED_FIRST_LINE.sub(r"\1", _AFTERWORD.sub("", text)).split())
     text = _FIGURE_NUMBER.sub("", _DESCRIPTION.sub("", text))
     if quoted := _QUOTED.fullmatch(text):
         text = _FIGURE_NUMBER.sub("", quoted[1] or quoted[2] or "")

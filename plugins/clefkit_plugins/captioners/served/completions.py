@@ -58,6 +58,11 @@ class Failure:
         return self.status == 402 or bool(_NO_CREDIT.search(self.body))
 
     @property
+    def is_rejection(self) -> bool:
+        """Whether the server may be rejecting only this image or its prompt."""
+        return self.status in (400, 413, 415, 422) and not self.is_out_of_credit
+
+    @property
     def may_pass(self) -> bool:
         """Whether the same request may succeed later."""
         if self.is_out_of_credit or _lacks_vision(self):

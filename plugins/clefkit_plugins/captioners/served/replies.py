@@ -29,14 +29,20 @@ class Reply(BaseModel):
 
 
 def stored_or_new(folder: Path, key: str, ask: Callable[[], Reply]) -> Reply:
-    """Return the stored reply to a request, or ask for it and store it."""
+    """Return the stored reply to a request, or ask for it and store it.
+
+    A blank reply with no stated cause is not stored, as a server in trouble gives such replies.
+    """
     path = folder / key[:2] / f"{key}.json"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         # Another build, or a copy of the image in this one, may be making the same request.
         with FileLock(lock := path.with_suffix(".lock")):
             if not path.exists():
-                _write(path, ask())
+                reply = ask()
+                if not (reply.text.strip() or reply.refused or reply.cut_off):
+                    return reply
+                _write(path, reply)
         with suppress(OSError):  # It guards nothing once the reply is there.
             lock.unlink()
     return _read(path)

@@ -31,6 +31,14 @@ class StoppedError(Exception):
     """The request was not sent, as the job is stopping."""
 
 
+class RejectedError(ClefkitError):
+    """The server does not accept one request. It may still accept the others."""
+
+    def __init__(self, message: str, answer: str) -> None:
+        super().__init__(message)
+        self.answer = answer
+
+
 class Server:
     """One server, for any number of threads."""
 
@@ -90,16 +98,20 @@ class Server:
                 return result.model_copy(update={"text": self._key.hidden_in_reply(result.text)})
             if self._adapt(result, parameters):
                 continue
+            if result.is_rejection:
+                message = self._message(result, request.image.id)
+                raise RejectedError(message, self._describe(result))
             faults += result.status != 429
             # Jitter keeps the threads from coming back together.
             delay, backoff = backoff * random.uniform(0.75, 1), min(2 * backoff, _LONGEST_DELAY)
             if result.retry_after and result.retry_after > 0:
                 delay = result.retry_after
             waited = time.monotonic() - max(started, self._replied_at or started)
-            too_long = delay + (waited if result.status == 429 else 0) > self._options.max_wait
+            is_limited = result.status == 429 or bool(result.retry_after)
+            too_long = is_limited and waited + delay > self._options.max_wait
             if not result.may_pass or faults > self._options.retries or too_long:
                 self.stop()
-                raise self._error(result, request.image.id)
+                raise ClefkitError(self._message(result, request.image.id))
             self._back_off(result, delay)
 
     def _send(
@@ -160,9 +172,9 @@ class Server:
                 return
         raise StoppedError
 
-    def _error(self, failure: Failure, image_id: str) -> ClefkitError:
+    def _message(self, failure: Failure, image_id: str) -> str:
         cause = remedy(failure, self._options.model, self._key.variable, bool(self._key.value))
-        return ClefkitError(
+        return (
             f"For {image_id}, {self._describe(failure)}. {cause} The replies so far are stored, "
             "and are not requested again."
         )

@@ -57,7 +57,7 @@ class VlmDataset:
         """Return batches to sample from: the inputs of `generate`, and the images' `positions`."""
 
         def load(positions: Sequence[int]) -> dict[str, Tensor]:
-            longest = self._options.train_tokens + 1
+            longest = max(self._options.train_tokens, self._options.sample_tokens or 0) + 1
             inputs = self._format.generation_inputs(*self._pictures_and_prompts(positions), longest)
             return inputs | {"positions": torch.tensor(positions)}
 

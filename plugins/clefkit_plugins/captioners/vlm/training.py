@@ -29,7 +29,7 @@ from clefkit_plugins.captioners.vlm.adapters import (
 from clefkit_plugins.captioners.vlm.checks import check_causal, check_generates
 from clefkit_plugins.captioners.vlm.dataset import VlmDataset
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator, generate_in_batches
-from clefkit_plugins.captioners.vlm.init_model import init_folder
+from clefkit_plugins.captioners.vlm.init_model import init_folder, store_origin
 from clefkit_plugins.captioners.vlm.layers import image_encoders
 from clefkit_plugins.captioners.vlm.loss import ReplyLoss
 from clefkit_plugins.captioners.vlm.options import VlmOptions
@@ -37,8 +37,9 @@ from clefkit_plugins.captioners.vlm.policy import VlmRewardLoss
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
 from clefkit_plugins.captioners.vlm.prompts import store_hints
 from clefkit_plugins.generation.dmmcs import store_captions
+from clefkit_plugins.metrics.mix import fetch_metrics
 from clefkit_plugins.reinforcement.loss import RewardLoss
-from clefkit_plugins.reinforcement.rewards import Scorers, fetch_metrics
+from clefkit_plugins.reinforcement.rewards import Scorers
 from clefkit_plugins.reinforcement.training import train_on_rewards
 from clefkit_plugins.text.tokenization import CaptionTokenizer
 
@@ -54,6 +55,7 @@ def fit(options: VlmOptions, data: TrainingData, folder: Path, context: Context)
     captioned = [example for example in data.train if example.caption.strip()]
     store_hints(options, captioned, folder, context)
     base = _fetch(options, context)
+    store_origin(options, folder)
     processor = files.load_processor(base, tiles=options.tiles)
     (spelling := folder / files.SPELLING).mkdir()
     captions = [example.caption for example in captioned]
@@ -145,7 +147,7 @@ def _reinforce(
     folder: Path,
     context: Context,
 ) -> None:
-    model, tokens = generator.model, options.train_tokens
+    model, tokens = generator.model, options.sample_tokens or options.train_tokens
     text = partial(generator.text, tokenizer=CaptionTokenizer.load(folder / files.SPELLING))
     dtype = choose_precision("model", model, context)
     # The user's decoding options are not in the fit's cache key, so must not affect the fit.

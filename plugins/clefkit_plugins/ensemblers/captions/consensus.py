@@ -26,10 +26,9 @@ from clefkit_plugins.ensemblers.captions.utility import (
     PairScorer,
     ScoredCandidates,
     Utility,
-    fetch_metrics,
     first_argmax,
 )
-from clefkit_plugins.metrics.mix import Mix, parse_mix
+from clefkit_plugins.metrics.mix import Mix, fetch_metrics, parse_mix
 from clefkit_plugins.text.concept_names import concept_names
 
 _MODEL = "consensus.json"

@@ -1,12 +1,13 @@
 """Each candidate's expected score under each metric, with the pool as pseudo-references."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from clefkit.api import ClefkitError, Context, Evaluation, ImageFile, UsageError
+from clefkit.api import ClefkitError, Context, Evaluation, ImageFile
 from clefkit_plugins.ensemblers.captions.pool import Floats, References, best_by_rouge, subsample
+from clefkit_plugins.metrics.mix import caption_metric
 from clefkit_plugins.metrics.rouge import Rouge1
 
 SHORTLIST = 20
@@ -18,9 +19,7 @@ class PairScorer:
     def __init__(
         self, spec: str, corpus: Sequence[str], names: Mapping[str, str], context: Context
     ) -> None:
-        self._metric, self._names = context.metric(spec), names
-        if self._metric.task != "captions":
-            raise UsageError(f"The metric '{self._metric.name}' does not score captions.")
+        self._metric, self._names = caption_metric(spec, context), names
         self._score = self._metric.judge(corpus, context)
         # Only ROUGE-1 itself has the fast matrix form: a subclass may score in another way.
         self.rouge = self._metric if type(self._metric) is Rouge1 else None
@@ -58,12 +57,6 @@ class PairScorer:
                 f"captions of {image.id}. This is a fault in the plugin."
             )
         return values.reshape(len(candidates), -1)
-
-
-def fetch_metrics(specs: Iterable[str], context: Context) -> None:
-    """Check the metrics and download their models."""
-    for spec in specs:
-        PairScorer(spec, ["One caption.", "Another."], {}, context)
 
 
 class ScoredCandidates(NamedTuple):
