@@ -5,6 +5,7 @@ from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule, f1_from_counts, f1_from_sets
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
 from clefkit.api.generation import DecodingOptions
+from clefkit.api.grammar import Grammar
 from clefkit.api.hooks import hookimpl
 from clefkit.api.metric import Evaluation, Metric
 from clefkit.api.plugin import Affects, Plugin
@@ -62,6 +63,7 @@ __all__ = [
     "FineTuningOptions",
     "FinishedRun",
     "FittedModel",
+    "Grammar",
     "ImageFile",
     "Label",
     "Layout",

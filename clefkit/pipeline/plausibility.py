@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from statistics import fmean, variance
 from typing import Any
 
-from clefkit.api import Ensembler
+from clefkit.api import Ensembler, Grammar
 from clefkit.api.records import Label
 from clefkit.api.systems import Member
 from clefkit.data.ids import first_few
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
 from clefkit.pipeline.stages.stage import Stage
-from clefkit.scoring.grammar import Grammar
 from clefkit.scoring.measure import Scores
 from clefkit.scoring.style import is_repetition, words
 from clefkit.tasks import TASKS

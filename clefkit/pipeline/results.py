@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from clefkit.api import Grammar
 from clefkit.api.decisions.thresholds import threshold_curve
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.plausibility import SplitResults, plausibility_warnings
 from clefkit.pipeline.predictor import Labels
-from clefkit.scoring.grammar import Grammar
 from clefkit.scoring.measure import Gold, measure
 from clefkit.scoring.style import measure_style
 from clefkit.scoring.suite import MetricSuite

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from clefkit.scoring.grammar import Grammar
+from clefkit.api import Grammar
 
 WORD = re.compile(r"\w+")
 _HEADINGS = {

@@ -2,7 +2,7 @@
 
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section, Table
-from clefkit.scoring.grammar import Grammar
+from clefkit.api import Grammar
 from clefkit.scoring.style import measure_style, style_cells, style_headings
 
 

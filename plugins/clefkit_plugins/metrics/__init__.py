@@ -13,6 +13,7 @@ from clefkit_plugins.metrics.image_text.similarity import Similarity
 from clefkit_plugins.metrics.medcat.metric import MedCat
 from clefkit_plugins.metrics.meteor import Meteor
 from clefkit_plugins.metrics.rouge import Rouge1
+from clefkit_plugins.metrics.well_formed import WellFormed
 
 
 @hookimpl
@@ -35,4 +36,5 @@ def clefkit_plugins() -> list[type[Plugin]]:
         Meteor,
         Rouge1,
         Similarity,
+        WellFormed,
     ]

@@ -2,8 +2,9 @@
 
 import pytest
 
-from clefkit.scoring.grammar import Grammar
+from clefkit.api import Grammar
 from clefkit.scoring.style import measure_style, style_cells, style_headings
+from support import build, rows, write
 
 GRAMMAR = Grammar(["CT of the chest showing a mass in the lung.", "It is of note. The end"])
 
@@ -46,6 +47,21 @@ def test_a_common_word_that_seldom_ends_a_sentence_dangles(caption, fault):
     usual = ["Chest film: a large mass in the left lung (arrow)."] * 60
     rare = ["A mass on the left.", "A mass in the hilar region."]
     assert Grammar(usual + rare).fault(caption) == fault
+
+
+def test_as_a_utility_it_keeps_consensus_from_an_ill_formed_caption(sample):
+    write(
+        "fixed.py",
+        "from clefkit.api import Captioner\n"
+        "class Fixed(Captioner):\n"
+        "    def fit(self, *_): pass\n"
+        "    def caption(self, images, *_):\n"
+        "        return [['A mass in the', 'A mass in the', 'A mass.'] for _ in images]\n",
+    )
+    for utility, expected in (("rouge1", "A mass in the"), ("rouge1+well_formed", "A mass.")):
+        ensemble = f"consensus:utility={utility},tune_for=none"
+        run = build(sample, captioners=["./fixed.py:Fixed"], members=1, ensemble=ensemble)
+        assert {*rows(run.folder / "submission.csv").values()} == {expected}
 
 
 def test_the_share_is_a_column_that_older_runs_lack():
