@@ -133,7 +133,7 @@ def test_of_an_open_clip_model_only_the_image_tower_is_counted(monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in RECIPES.glob("*.toml")))
 def test_a_recipe_states_its_computed_memory_and_so_does_the_manual(cli, monkeypatch, name):
-    describe_cards(monkeypatch, "T4")
+    describe_cards(monkeypatch, "H100" if name == "finetuned-2026" else "T4")
     required = {"url": "http://localhost:8000/v1"} if name == "prompted-2026" else {}
     found = clefkit.diagnose(clefkit.Recipe.load(name), overrides=required)
     figure = gibibytes(max(one.bytes for one in found.memory)).removesuffix(" GiB")

@@ -56,4 +56,4 @@ def test_a_stored_recipe_finds_its_fitted_models(run):
     assert fitted_models() == before
     for old, new in zip(run.manifest.stages, again.manifest.stages, strict=True):
         assert new.fit_id == old.fit_id
-    assert again.scores.scores == run.scores.scores
+    assert again.scores.scores.items() >= run.scores.scores.items()  # Later ones show more.
