@@ -59,6 +59,10 @@ class Metric(Plugin):
                 sources |= {f"{key}.{at}": path for at, path in enumerate(paths, start=1)}
         return sources
 
+    def can_lack_names(self) -> bool:
+        """Say whether a system may use this metric, with a warning, on data that has no names."""
+        return False
+
     def is_substitute(self) -> bool:
         """Say whether scores are unofficial whatever the options, as with a user's own model."""
         return False

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
+from pydantic import Field
+
 from clefkit.api import Evaluation, Metric, Reporter, UnavailableError, f1_from_counts
 
 Words = tuple[str, ...]
@@ -25,8 +27,14 @@ class ConceptF1(Metric):
     task = "captions"
     needs_names = True
 
+    optional: bool = Field(default=False, exclude_if=lambda optional: not optional)
+    """As a reward or a utility: if the data has no concept names, warn and count for nothing."""
+
+    def can_lack_names(self) -> bool:
+        return self.optional
+
     def measure(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float | None]:
-        if not evaluation.names:
+        if not (evaluation.names or self.optional):
             raise UnavailableError(f"'{self.name}' needs the concepts' names, as Evaluation.names.")
         finder = _finder(tuple(evaluation.names.values()))
         for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):

@@ -268,11 +268,12 @@ def test_captioners_ensemblers_and_post_processors_chain(sample, cli):
     run = clefkit.open_run("words")
     assert set(rows(run.folder / "submission.csv").values()) == {'"SECOND, ""CHOICE"" | 2"'}
     assert run.manifest.stages[-1].facts["drafts"] is True
-    assert list(run.scores.scores) == ["rouge1"]
+    assert list(run.scores.scores) == ["rouge1", "concept_f1"]
     assert run.scores.stages[-1].style == {
         "mean_words": 3,
         "distinct": 1 / 120,
         "repeated_words": 0,
+        "ill_formed": 0,
     }
     assert "0.8%" in result.out
     assert run.scores.stages[0].valid["rouge1"] > run.scores.scores["rouge1"]

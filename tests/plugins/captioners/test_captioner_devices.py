@@ -18,6 +18,7 @@ from clefkit_plugins.captioners.neural import encoder, training
 from clefkit_plugins.captioners.neural.gru import GruDecoder
 from clefkit_plugins.captioners.neural.model import CaptionModel
 from clefkit_plugins.captioners.neural.options import EncoderConfig
+from clefkit_plugins.reinforcement.rewards import Scorers
 from support import build, rows
 from support.captioning import in_a_step
 from support.neural_captioners import CaptionerHarness
@@ -100,9 +101,10 @@ def test_a_reward_is_measured_in_fp32(harness, monkeypatch):
 
     metric = in_a_step(lambda context: context.metric("rouge1"))
     monkeypatch.setattr(type(metric), "judge", judge)
-    score = in_a_step(partial(training._scorer, "rouge1", harness.images))
+    scorers = in_a_step(partial(Scorers, ["rouge1"], harness.data))
     with autocast(torch.float16):
-        assert score(harness.images, [0], ["a"]) == [pytest.approx(1 / 3, abs=1e-7)]
+        value = scorers.score(["rouge1"], harness.images[:1], ["a"]).item()
+    assert value == pytest.approx(1 / 3, abs=1e-7)
 
 
 @pytest.mark.parametrize("options", [{"beams": 3}, {"top_p": 0.99, "temperature": 3}])
@@ -142,7 +144,7 @@ def test_each_process_decodes_its_share_of_tune_from_features_cached_before(harn
     monkeypatch.setattr(training, "train", train)
     harness.fit("gru", init=start, stop_on="rouge1")
     assert group.sent == [one.caption for one in harness.data.tune[3:]]
-    assert scores == [0.5]
+    assert scores == [{"score": 0.5}]
 
 
 @pytest.mark.parametrize(("length", "side"), [(16, 3), (7, 4), (14, 4), (24, 5), (16, 4)])

@@ -219,7 +219,7 @@ def test_cached_vectors_equal_those_of_a_running_backbone(harness, pool_to, vect
 @pytest.mark.parametrize(
     ("family", "options", "message"),
     [
-        ("gru", {"stop_on": "f1"}, "scores concepts"),
+        ("gru", {"stop_on": "f1"}, "does not score captions"),
         ("gru", {"stop_on": "rogue1"}, "rouge1"),
         ("gpt2", {"pool_to": 9}, "more than the backbone's 1 patches"),
         ("gpt2", {"short_side": 20}, "less than the 32 px"),
