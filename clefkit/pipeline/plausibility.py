@@ -73,8 +73,10 @@ def plausibility_warnings(
     if TASKS[job.task].label_is_text:
         # An ensemble's captions can hide a member whose own have decayed.
         trained = [one.label for one in members if isinstance(one.plugin, Member)]
+        # Real captions are ill-formed too, and the more often the smaller the training set is.
+        in_gold = sum(grammar.fault(str(one)) is not None for one in outcomes[-1].gold.values())
         for label in dict.fromkeys([*trained, job.predictor.last]):
-            yield from _ill_formed(label, outcomes[-1], grammar)
+            yield from _ill_formed(label, outcomes[-1], grammar, in_gold)
             yield from _nearly_all_alike(label, outcomes[-1])
 
 
@@ -173,11 +175,9 @@ def _repetitions(label: str, outcome: SplitResults) -> Iterator[str]:
         )
 
 
-def _ill_formed(label: str, outcome: SplitResults, grammar: Grammar) -> Iterator[str]:
+def _ill_formed(label: str, outcome: SplitResults, grammar: Grammar, in_gold: int) -> Iterator[str]:
     rows = outcome.rows[label]
     faults = [(row, fault) for row in map(str, rows.values()) if (fault := grammar.fault(row))]
-    # Real captions have some too, and the more the smaller the training set is.
-    in_gold = sum(grammar.fault(str(one)) is not None for one in outcome.gold.values())
     if len(faults) - in_gold >= max(_MIN_IMAGES, _MAX_EXTRA_ILL_FORMED * len(rows)):
         yield (
             f"{label}: {len(faults):,} of the {len(rows):,} captions for {outcome.split} are "

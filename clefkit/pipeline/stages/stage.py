@@ -114,13 +114,18 @@ class Stage(ABC, Generic[S]):
     def with_names(self, data: FitData) -> FitData:
         """Add the concept names if a metric needs them. They stay out of other stages' keys."""
         metrics = [one for one in self._metrics if one.needs_names]
-        for metric in metrics if metrics and not data.all_names() else ():
+        if not metrics:
+            return data
+        data = data.with_all_names()
+        if data.training.names:
+            return data
+        for metric in metrics:
             if not metric.can_lack_names():
                 raise ClefkitError(
                     f"{self.label} cannot use the metric '{metric.name}'. {NO_NAMES}"
                 )
             self.cache.reporter.warn(f"The build goes on without '{metric.name}'. {NO_NAMES}")
-        return data.with_all_names() if metrics else data
+        return data
 
     def fit_status(self, data: FitData) -> tuple[str, bool]:
         """Return the key of a member's fit, and whether it is cached."""

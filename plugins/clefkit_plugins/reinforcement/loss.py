@@ -29,12 +29,13 @@ class RewardLoss:
     def __init__(
         self,
         options: RewardOptions,
-        max_tokens: int,
+        train_tokens: int,
         held: Iterable[nn.Parameter],
         scorers: Scorers,
         examples: Sequence[Example],
     ) -> None:
         self._options, self._scorers, self._examples = options, scorers, examples
+        max_tokens = options.sample_tokens or train_tokens
         self._greedy = DecodingOptions(max_tokens=max_tokens)
         # Any truncation or penalty in the sampling would bias the gradient.
         self._sampling = DecodingOptions(max_tokens=max_tokens, top_p=1)

@@ -56,4 +56,6 @@ def test_a_stored_recipe_finds_its_fitted_models(run):
     assert fitted_models() == before
     for old, new in zip(run.manifest.stages, again.manifest.stages, strict=True):
         assert new.fit_id == old.fit_id
-    assert again.scores.scores.items() >= run.scores.scores.items()  # Later ones show more.
+    # Release 0.1.0 had no concept_f1.
+    scores = {name: value for name, value in again.scores.scores.items() if name != "concept_f1"}
+    assert scores == run.scores.scores

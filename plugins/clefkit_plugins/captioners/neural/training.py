@@ -84,8 +84,7 @@ def fit(options: CaptionerOptions, data: TrainingData, folder: Path, context: Co
         )
     if options.rewards():
         held = model.to(best_device()).decoder.parameters()
-        tokens = options.sample_tokens or options.train_tokens
-        reward = RewardLoss(options, tokens, held, scorers, train_images)
+        reward = RewardLoss(options, options.train_tokens, held, scorers, train_images)
         loss = CaptionLoss(model, mean_length, reward)
         if options.loss == "grpo":
             # A batch of only long or only short references would pull every caption to that length.

@@ -21,8 +21,10 @@ class ApiKey:
 
     def hidden_in_error(self, text: str) -> str:
         """Also hide the key's start and end, which servers quote around a row of stars."""
-        if len(self.value) < _SHORTEST_SECRET:
-            return re.sub(rf"\b{re.escape(self.value)}\b", _HIDDEN, text) if self.value else text
+        if not self.value:
+            return text
+        if len(self.value) < _SHORTEST_SECRET:  # It may be part of other words, which must stay.
+            return re.sub(rf"(?<!\w){re.escape(self.value)}(?!\w)", _HIDDEN, text)
         start, end = re.escape(self.value[:_SHORTEST_SECRET]), re.escape(self.value[-4:])
         return re.sub(rf"{start}\S*|(?<=[*.…]){end}", _HIDDEN, text)
 

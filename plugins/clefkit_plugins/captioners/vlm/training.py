@@ -147,13 +147,11 @@ def _reinforce(
     folder: Path,
     context: Context,
 ) -> None:
-    model, tokens = generator.model, options.sample_tokens or options.train_tokens
+    model, tokens = generator.model, options.train_tokens
     text = partial(generator.text, tokenizer=CaptionTokenizer.load(folder / files.SPELLING))
     dtype = choose_precision("model", model, context)
     # The user's decoding options are not in the fit's cache key, so must not affect the fit.
-    greedy = options.model_copy(
-        update=DecodingOptions(max_tokens=options.train_tokens).model_dump()
-    )
+    greedy = options.model_copy(update=DecodingOptions(max_tokens=tokens).model_dump())
 
     def decode(positions: Sequence[int]) -> list[str]:
         images = [tune_set.images[at] for at in positions]
