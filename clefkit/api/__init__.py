@@ -4,6 +4,7 @@ from clefkit.api.backbones import backbone_names
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule, f1_from_counts, f1_from_sets
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
+from clefkit.api.explaining import ConceptGradients, NeighbourSearch, PhraseGradients
 from clefkit.api.generation import DecodingOptions
 from clefkit.api.grammar import Grammar
 from clefkit.api.hooks import hookimpl
@@ -49,6 +50,7 @@ __all__ = [
     "BackboneOptions",
     "Captioner",
     "ClefkitError",
+    "ConceptGradients",
     "ConceptScores",
     "Concepts",
     "Context",
@@ -69,7 +71,9 @@ __all__ = [
     "Layout",
     "LoadedModel",
     "Metric",
+    "NeighbourSearch",
     "OptimizerOptions",
+    "PhraseGradients",
     "Plugin",
     "PostProcessor",
     "PrecisionOptions",

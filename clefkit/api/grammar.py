@@ -15,7 +15,7 @@ _LEADING_TEXT = """
 _LEADING = frozenset(_LEADING_TEXT.split())
 # These end a passive sentence, as in `A mass is demonstrated`.
 _MAY_END = frozenset(["demonstrated", "revealed"])
-_FUNCTION_WORDS = _LEADING | {"this", "these", "there", "it", "no", "not", "after", "also", "both"}
+FUNCTION_WORDS = _LEADING | {"this", "these", "there", "it", "no", "not", "after", "also", "both"}
 _LONGEST_SEQUENCE = 3
 # Any other word dangles if the training captions have it this often, and it seldom ends a sentence.
 _COMMON, _SELDOM = 50, 0.025
@@ -70,7 +70,7 @@ def _tokens(caption: str) -> list[str]:
 
 def _sequences(tokens: list[str]) -> Iterator[tuple[str, ...]]:
     """Yield every two or three function words in a row. Punctuation ends a sequence."""
-    for is_function_word, group in groupby(tokens, _FUNCTION_WORDS.__contains__):
+    for is_function_word, group in groupby(tokens, FUNCTION_WORDS.__contains__):
         run = tuple(group) if is_function_word else ()
         for length in range(2, _LONGEST_SEQUENCE + 1):
             yield from (run[at : at + length] for at in range(len(run) - length + 1))

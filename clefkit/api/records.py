@@ -21,6 +21,9 @@ Concepts: TypeAlias = tuple[str, ...]
 MOST_CONCEPTS = 100
 """The most concepts that `top-k` and `expected-f1` assign to an image: the organisers' limit."""
 
+COPY_MARK = "+"
+"""The digest of an altered copy is the original's, this mark, and what was altered."""
+
 Label: TypeAlias = Concepts | str
 L = TypeVar("L", bound=Label)
 
@@ -32,6 +35,11 @@ class ImageFile:
     id: str
     path: Path
     digest: str
+
+    @property
+    def original_digest(self) -> str:
+        """For a copy that `explain` has partly hidden, the original's digest; otherwise `digest`."""
+        return self.digest.partition(COPY_MARK)[0]
 
     def open(self) -> Image:
         """Decode to upright 8-bit RGB."""

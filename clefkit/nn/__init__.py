@@ -12,6 +12,7 @@ from clefkit.nn.generation.hypotheses import Hypothesis, NonFiniteLogitsError
 from clefkit.nn.generation.sampling import sample, sample_seeds
 from clefkit.nn.generation.step import Step, VocabularyInfo, uncached_step
 from clefkit.nn.generation.word_vocabulary import WordVocabulary
+from clefkit.nn.gradients import gradient_maps
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import augment, image_batches
 from clefkit.nn.precision import autocast, choose_precision
@@ -54,6 +55,7 @@ __all__ = [
     "fetching_description",
     "from_pretrained",
     "frozen_features",
+    "gradient_maps",
     "image_batches",
     "image_rows",
     "keep_encoder",

@@ -88,6 +88,11 @@ class Backbone(nn.Module):
     def image_size(self) -> int:
         return self._architecture.image_size
 
+    @staticmethod
+    def can_load(folder: Path) -> bool:
+        """Say whether the folder holds one backbone, rather than several or embeddings."""
+        return (folder / _DESCRIPTION).is_file()
+
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Read what `save` or `fetch_encoder` wrote. The result is in evaluation mode."""

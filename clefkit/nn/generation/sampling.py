@@ -37,7 +37,7 @@ def sample(
 
 def sample_seeds(image: ImageFile, seed: int, count: int) -> list[int]:
     """Return `count` seeds from the pixels, so that a sample depends on no other image."""
-    rng = random.Random(f"{seed}:{image.digest}")
+    rng = random.Random(f"{seed}:{image.original_digest}")
     return [rng.getrandbits(63) for _ in range(count)]
 
 

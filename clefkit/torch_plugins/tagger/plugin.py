@@ -5,11 +5,11 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from clefkit.api import Context, ImageFile, TrainingData
+from clefkit.api import ConceptGradients, Context, ImageFile, TrainingData
 from clefkit.torch_plugins.tagger.options import TorchTaggerOptions
 
 
-class TorchTagger(TorchTaggerOptions):
+class TorchTagger(TorchTaggerOptions, ConceptGradients):
     """Define `make_network`, and clefkit trains, stores and runs that network."""
 
     def prepare(self, context: Context) -> None:
@@ -28,3 +28,10 @@ class TorchTagger(TorchTaggerOptions):
         from clefkit.torch_plugins.tagger import training
 
         return training.score(self, images, folder, context)
+
+    def concept_maps(
+        self, image: ImageFile, columns: Sequence[int], folder: Path, context: Context
+    ) -> ArrayLike | None:
+        from clefkit.torch_plugins.tagger import training
+
+        return training.concept_maps(self, image, columns, folder, context)

@@ -18,6 +18,7 @@ from clefkit.api import (
     TrainingData,
 )
 from clefkit.nn.batching import map_in_batches
+from clefkit.nn.gradients import gradient_maps
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import image_batches
 from clefkit.nn.precision import autocast, choose_precision
@@ -73,6 +74,22 @@ def score(
     for pixels in zip(*(image_batches(view, tagger.image_size) for view in views), strict=True):
         per_view = [_probabilities(model, dtype, one) for one in pixels]
         yield from torch.stack(per_view).mean(0).numpy()
+
+
+def concept_maps(
+    tagger: TorchTaggerOptions,
+    image: ImageFile,
+    columns: Sequence[int],
+    folder: Path,
+    context: Context,
+) -> NDArray[np.float32] | None:
+    model = context.load_once(str(folder), partial(_load, tagger, folder))
+    [pixels] = image_batches([image], tagger.image_size)
+    return gradient_maps(
+        model.network,
+        pixels.to(model.mean.device),
+        lambda batch: model.logits(batch)[:, list(columns)],
+    )
 
 
 @torch.no_grad()

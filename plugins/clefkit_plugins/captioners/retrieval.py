@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from clefkit.api import Affects, Captioner, Context, EmbeddingOptions, ImageFile, TrainingData
+from clefkit.api import Affects, Captioner, Context, EmbeddingOptions, ImageFile, NeighbourSearch, TrainingData
 from clefkit_plugins.ensemblers.captions.pool import Pool
 from clefkit_plugins.ensemblers.captions.utility import Utility, first_argmax
 from clefkit_plugins.metrics.mix import Mix, fetch_metrics, parse_mix
@@ -17,7 +17,7 @@ _CAPTIONS = "captions.json"
 _NAMES = "names.json"
 
 
-class Retrieval(EmbeddingOptions, Captioner):
+class Retrieval(EmbeddingOptions, NeighbourSearch, Captioner):
     """Gives an image the caption of the nearest training image, by the cosine of their features."""
 
     name = "retrieval"
@@ -78,3 +78,10 @@ class Retrieval(EmbeddingOptions, Captioner):
             best = rated.captions[first_argmax(rated.expected @ np.array(list(mix.values())))]
             candidates.remove(best)
             yield [best, *candidates]
+
+    def nearest_images(
+        self, images: Sequence[ImageFile], count: int, folder: Path, context: Context
+    ) -> Iterable[list[tuple[str, float]]]:
+        from clefkit_plugins.retrieval.neighbours import neighbour_digests
+
+        return neighbour_digests(self.pooling, images, count, folder, context)

@@ -70,7 +70,7 @@ def find_neighbours(
     with np.load(folder / _INDEX) as stored:
         vectors, digests, centre = stored["vectors"], stored["digests"], stored.get("centre", 0)
         scale = stored.get("scale", 1)
-    query_digests = [image.digest.encode() for image in images]
+    query_digests = [image.original_digest.encode() for image in images]
     copies = Counter(digests.tolist())
     features = frozen_features(kept_encoder(folder), Pooling(pooling), images, context)
     queries = l2_normalise((features - centre) * scale)
@@ -78,3 +78,13 @@ def find_neighbours(
     for digest, (positions, cosines) in zip(query_digests, found, strict=True):
         others = digests[positions] != digest
         yield Neighbours(positions[others][:k], cosines[others][:k])
+
+
+def neighbour_digests(
+    pooling: PoolingKind, images: Sequence[ImageFile], k: int, folder: Path, context: Context
+) -> Iterator[list[tuple[str, float]]]:
+    """As `find_neighbours`, in the form of `NeighbourSearch.nearest_images`."""
+    with np.load(folder / _INDEX) as stored:
+        digests = stored["digests"].astype(str)
+    for positions, cosines in find_neighbours(pooling, images, k, folder, context):
+        yield list(zip(digests[positions].tolist(), cosines.tolist(), strict=True))

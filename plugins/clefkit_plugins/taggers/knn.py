@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
-from clefkit.api import Affects, Context, EmbeddingOptions, ImageFile, Tagger, TrainingData
+from clefkit.api import Affects, Context, EmbeddingOptions, ImageFile, NeighbourSearch, Tagger, TrainingData
 
 _TARGETS = "targets.npz"
 
 
-class Knn(EmbeddingOptions, Tagger):
+class Knn(EmbeddingOptions, NeighbourSearch, Tagger):
     """Scores a concept by its share of the votes of the nearest training images, by cosine."""
 
     name = "knn"
@@ -58,6 +58,13 @@ class Knn(EmbeddingOptions, Tagger):
             votes = self._vote_weights(nearest.cosines)
             targets = np.unpackbits(bits[nearest.positions], axis=1, count=concepts)
             yield np.minimum(votes @ targets / votes.sum(), 1)
+
+    def nearest_images(
+        self, images: Sequence[ImageFile], count: int, folder: Path, context: Context
+    ) -> Iterable[list[tuple[str, float]]]:
+        from clefkit_plugins.retrieval.neighbours import neighbour_digests
+
+        return neighbour_digests(self.pooling, images, count, folder, context)
 
     def _vote_weights(self, cosines: NDArray[np.float32]) -> NDArray[np.float32]:
         if self.vote == "rank":

@@ -98,8 +98,11 @@ class CaptionEncoder(nn.Module):
                 inputs = _crop(inputs, sizes, self.backbone.image_size, at_random=self.training)
             if self.training:
                 inputs = augment(inputs, rotate=self.config.rotate, crop=1)
-            inputs = _to_memory(self.backbone(inputs), self.config)
+            return self.from_features(self.backbone(inputs))
         return (inputs - self.centre) / self.spread
+
+    def from_features(self, features: FeatureMap) -> Tensor:
+        return (_to_memory(features, self.config) - self.centre) / self.spread
 
     def _cached_features(
         self, images: Sequence[ImageFile], context: Context
@@ -160,6 +163,13 @@ def _average_pool(square: Tensor, side: int) -> Tensor:
     windows = [slice(n * length // side, math.ceil((n + 1) * length / side)) for n in range(side)]
     rows = torch.stack([square[:, :, window].mean(dim=2) for window in windows], dim=2)
     return torch.stack([rows[..., window].mean(dim=3) for window in windows], dim=3)
+
+
+def centre_crop(image: ImageFile, short_side: int, side: int) -> tuple[Tensor, tuple[int, int]]:
+    """Return the pixels that prediction reads, and the scaled image's height and width."""
+    inputs, sizes = _load_uncropped([image], short_side).values()
+    height, width = sizes[0].tolist()
+    return _crop(inputs, sizes, side, at_random=False), (height, width)
 
 
 def _load_uncropped(images: Sequence[ImageFile], short_side: int) -> dict[str, Tensor]:

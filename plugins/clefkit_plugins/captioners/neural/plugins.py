@@ -9,7 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from clefkit.api import Context, ImageFile, LoadedModel, PretrainedModel, TrainingData
+from numpy.typing import ArrayLike
+
+from clefkit.api import Context, ImageFile, LoadedModel, PhraseGradients, PretrainedModel, TrainingData
 from clefkit_plugins.captioners.neural.options import (
     CaptionerOptions,
     GruOptions,
@@ -19,7 +21,7 @@ from clefkit_plugins.text.concept_names import concept_names
 from clefkit_plugins.text.pretrained import transformers_model
 
 
-class NeuralCaptioner(CaptionerOptions):
+class NeuralCaptioner(CaptionerOptions, PhraseGradients):
     """An image encoder and a text decoder."""
 
     def models(self) -> list[str]:
@@ -65,6 +67,18 @@ class NeuralCaptioner(CaptionerOptions):
                 images, model.lexicon(), folder, tagger, self.concept_weight, self.revision, context
             )
         return model.generate(images, self, context, candidates=self.candidates, dmmcs=dmmcs)
+
+    def phrase_maps(
+        self,
+        image: ImageFile,
+        caption: str,
+        spans: Sequence[tuple[int, int]],
+        folder: Path,
+        context: Context,
+    ) -> ArrayLike | None:
+        from clefkit_plugins.captioners.neural import gradients
+
+        return gradients.phrase_maps(self, image, caption, spans, folder, context)
 
 
 class CnnRnn(GruOptions, NeuralCaptioner):

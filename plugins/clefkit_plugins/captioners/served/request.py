@@ -38,7 +38,7 @@ def make_request(options: ServedOptions, image: ImageFile, prompt: str, candidat
     """Each candidate is a request, since many servers refuse the parameter `n`, or ignore it."""
     [picture] = open_images([image], options.max_side)
     # A seed of 31 bits, which every server can hold. Greedy decoding does not depend on it.
-    seed = int(_hash([options.seed, image.digest, candidate])[:8], 16) >> 1
+    seed = int(_hash([options.seed, image.original_digest, candidate])[:8], 16) >> 1
     stated = {
         "model": options.model,
         "max_tokens": options.max_tokens,

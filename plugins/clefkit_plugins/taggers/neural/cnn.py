@@ -28,19 +28,16 @@ class Classifier(Head):
         self.output.bias.copy_(base_rates(targets).logit())
 
     def loss(self, pooled: Tensor, targets: Tensor) -> Tensor:
-        return concept_loss(self.options, self._logits(pooled), targets)
+        return concept_loss(self.options, self.logits(pooled), targets)
 
-    def probabilities(self, pooled: Tensor) -> Tensor:
-        return self._logits(pooled).sigmoid()
+    def logits(self, pooled: Tensor) -> Tensor:
+        logits: Tensor = self.output(self.hidden(self.standardised(pooled)))
+        return logits
 
     def concept_rows(
         self, weights: Mapping[str, Tensor], concepts: Concepts
     ) -> Mapping[str, Sequence[str]]:
         return dict.fromkeys(("output.weight", "output.bias"), concepts)
-
-    def _logits(self, pooled: Tensor) -> Tensor:
-        logits: Tensor = self.output(self.hidden(self.standardised(pooled)))
-        return logits
 
 
 def fit(
@@ -56,10 +53,14 @@ def fit(
     training.save_head(training.fit_head(options, make_head, data, folder, context, start), folder)
 
 
-def score(
-    options: CnnOptions, images: Sequence[ImageFile], folder: Path, context: Context
-) -> Iterator[NDArray[np.float32]]:
+def load(options: CnnOptions, folder: Path) -> Classifier:
     def make_head(weights: dict[str, Tensor]) -> Classifier:
         return Classifier(options, len(weights["centre"]), len(weights["output.bias"]))
 
-    return training.score_images(training.load_head(make_head, folder), images, folder, context)
+    return training.load_head(make_head, folder)
+
+
+def score(
+    options: CnnOptions, images: Sequence[ImageFile], folder: Path, context: Context
+) -> Iterator[NDArray[np.float32]]:
+    return training.score_images(load(options, folder), images, folder, context)

@@ -75,9 +75,9 @@ class ContrastiveHead(Head):
             return loss
         return (loss + concept_loss(self.options, self._mixed_logits(pooled, logits), targets)) / 2
 
-    def probabilities(self, pooled: Tensor) -> Tensor:
+    def logits(self, pooled: Tensor) -> Tensor:
         logits = self._similarity_logits(pooled)
-        return (self._mixed_logits(pooled, logits) if self.options.mixed else logits).sigmoid()
+        return self._mixed_logits(pooled, logits) if self.options.mixed else logits
 
     def scores(self, views: Sequence[Tensor]) -> Tensor:
         probabilities = super().scores(views)
@@ -126,13 +126,11 @@ def fit(options: ContrastiveOptions, data: TrainingData, folder: Path, context: 
     training.save_head(head, folder)
 
 
-def score(
-    options: ContrastiveOptions, images: Sequence[ImageFile], folder: Path, context: Context
-) -> Iterator[NDArray[np.float32]]:
+def load(options: ContrastiveOptions, folder: Path) -> ContrastiveHead:
     def make_head(weights: dict[str, Tensor]) -> ContrastiveHead:
         return ContrastiveHead(options, len(weights["centre"]), weights["vectors"])
 
-    return training.score_images(training.load_head(make_head, folder), images, folder, context)
+    return training.load_head(make_head, folder)
 
 
 def _fit_regressor(

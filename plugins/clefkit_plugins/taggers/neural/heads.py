@@ -39,8 +39,11 @@ class Head(nn.Module, ABC):
         """Return the loss, averaged over the batch."""
 
     @abstractmethod
+    def logits(self, pooled: Tensor) -> Tensor:
+        """Return log-odds of shape (images, concepts)."""
+
     def probabilities(self, pooled: Tensor) -> Tensor:
-        """Return probabilities of shape (images, concepts)."""
+        return self.logits(pooled).sigmoid()
 
     @abstractmethod
     def concept_rows(

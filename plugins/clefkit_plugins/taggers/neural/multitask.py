@@ -71,7 +71,17 @@ class MultitaskHead(Head):
     def probabilities(self, pooled: Tensor) -> Tensor:
         inputs = self.standardised(pooled)
         modalities = self.modality(inputs).softmax(1)[:, :-1]  # Without the class "none".
-        joined = torch.cat([modalities, self.rest(inputs).sigmoid()], dim=1)
+        return self._in_concept_order(modalities, self.rest(inputs).sigmoid())
+
+    def logits(self, pooled: Tensor) -> Tensor:
+        inputs = self.standardised(pooled)
+        classes = self.modality(inputs)
+        itself = torch.eye(classes.shape[1], dtype=torch.bool, device=classes.device)
+        others = classes[:, None].masked_fill(itself, -torch.inf).logsumexp(2)
+        return self._in_concept_order((classes - others)[:, :-1], self.rest(inputs))
+
+    def _in_concept_order(self, modalities: Tensor, rest: Tensor) -> Tensor:
+        joined = torch.cat([modalities, rest], dim=1)
         return joined[:, torch.cat([self.modality_columns, self.other_columns]).argsort()]
 
     def concept_rows(
@@ -132,12 +142,10 @@ def fit(options: MultitaskOptions, data: TrainingData, folder: Path, context: Co
     training.save_head(head, folder)
 
 
-def score(
-    options: MultitaskOptions, images: Sequence[ImageFile], folder: Path, context: Context
-) -> Iterator[NDArray[np.float32]]:
+def load(options: MultitaskOptions, folder: Path) -> MultitaskHead:
     def make_head(weights: dict[str, Tensor]) -> MultitaskHead:
         columns = weights["modality_columns"].tolist()
         concepts = len(columns) + len(weights["other_columns"])
         return MultitaskHead(options, len(weights["centre"]), concepts, columns)
 
-    return training.score_images(training.load_head(make_head, folder), images, folder, context)
+    return training.load_head(make_head, folder)

@@ -6,6 +6,7 @@ Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 4.1.
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,21 @@ def score(
             routed = [images[row] for row in rows]
             scores[rows] = list(cnn.score(options, routed, specialist, context))
     return scores
+
+
+def concept_maps(
+    options: ModalityOptions,
+    image: ImageFile,
+    columns: Sequence[int],
+    folder: Path,
+    context: Context,
+) -> NDArray[np.float32] | None:
+    """Return the maps of the classifier that scores this image."""
+    modalities = json.loads((folder / _COLUMNS).read_text())
+    [index] = route(np.stack(list(cnn.score(options, [image], folder, context)))[:, modalities])
+    if index < len(modalities) and (own := _specialist_folder(folder, modalities[index])).is_dir():
+        folder = own
+    return training.concept_maps(partial(cnn.load, options), image, columns, folder, context)
 
 
 def route(modalities: NDArray[np.float32]) -> NDArray[np.intp]:

@@ -6,11 +6,12 @@ Each imports its network inside its methods, so that listing plugins loads no to
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
 from clefkit.api import (
+    ConceptGradients,
     Concepts,
     ConceptScores,
     Context,
@@ -27,8 +28,11 @@ from clefkit_plugins.taggers.neural.options import (
 )
 from clefkit_plugins.text.pretrained import transformers_model
 
+if TYPE_CHECKING:
+    from clefkit_plugins.taggers.neural.heads import Head
 
-class Cnn(CnnOptions):
+
+class Cnn(CnnOptions, ConceptGradients):
     """An image encoder, global pooling and a feed-forward head, trained on binary cross-entropy."""
 
     name = "cnn"
@@ -59,9 +63,21 @@ class Cnn(CnnOptions):
     def score(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> Iterable[ArrayLike]:
+        from clefkit_plugins.taggers.neural import training
+
+        return training.score_images(self._load_head(folder), images, folder, context)
+
+    def concept_maps(
+        self, image: ImageFile, columns: Sequence[int], folder: Path, context: Context
+    ) -> ArrayLike | None:
+        from clefkit_plugins.taggers.neural import training
+
+        return training.concept_maps(self._load_head, image, columns, folder, context)
+
+    def _load_head(self, folder: Path) -> "Head":
         from clefkit_plugins.taggers.neural import cnn
 
-        return cnn.score(self, images, folder, context)
+        return cnn.load(self, folder)
 
 
 class EffNet(Cnn):
@@ -95,12 +111,10 @@ class Multitask(MultitaskOptions, Cnn):
 
         multitask.fit(self, data, folder, context)
 
-    def score(
-        self, images: Sequence[ImageFile], folder: Path, context: Context
-    ) -> Iterable[ArrayLike]:
+    def _load_head(self, folder: Path) -> "Head":
         from clefkit_plugins.taggers.neural import multitask
 
-        return multitask.score(self, images, folder, context)
+        return multitask.load(self, folder)
 
 
 class PerModality(ModalityOptions, Cnn):
@@ -119,6 +133,13 @@ class PerModality(ModalityOptions, Cnn):
         from clefkit_plugins.taggers.neural import per_modality
 
         return per_modality.score(self, images, folder, context)
+
+    def concept_maps(
+        self, image: ImageFile, columns: Sequence[int], folder: Path, context: Context
+    ) -> ArrayLike | None:
+        from clefkit_plugins.taggers.neural import per_modality
+
+        return per_modality.concept_maps(self, image, columns, folder, context)
 
 
 class Contrastive(ContrastiveOptions, Cnn):
@@ -150,12 +171,10 @@ class Contrastive(ContrastiveOptions, Cnn):
 
         contrastive.fit(self, data, folder, context)
 
-    def score(
-        self, images: Sequence[ImageFile], folder: Path, context: Context
-    ) -> Iterable[ArrayLike]:
+    def _load_head(self, folder: Path) -> "Head":
         from clefkit_plugins.taggers.neural import contrastive
 
-        return contrastive.score(self, images, folder, context)
+        return contrastive.load(self, folder)
 
     def tune(self, scores: ConceptScores, gold: Sequence[Concepts]) -> Mapping[str, Any]:
         if self._learns_k and self.decide == "threshold" and self.threshold == "auto":

@@ -23,6 +23,8 @@ from clefkit.nn import (
     concatenated_widths,
     fetch_encoder,
     frozen_features,
+    gradient_maps,
+    image_batches,
     keep_encoder,
     kept_encoder,
     pixel_loader,
@@ -200,6 +202,29 @@ def pooled_batches(
         streams = [map(head.pooling, backbone.run_frozen(images, dtype)) for images in views]
     for batches in zip(*streams, strict=True):
         yield list(batches)
+
+
+def concept_maps(
+    load: Callable[[Path], Head],
+    image: ImageFile,
+    columns: Sequence[int],
+    folder: Path,
+    context: Context,
+) -> NDArray[np.float32] | None:
+    """`load(folder)` returns the head. The views of `tta` are left out."""
+    if not Backbone.can_load(encoder := kept_encoder(folder)):
+        return None
+    device = best_device()
+    backbone, head = context.load_once(
+        f"gradients of {folder}",
+        lambda: (Backbone.load(encoder).to(device), load(folder).to(device).eval()),
+    )
+    [pixels] = image_batches([image], backbone.image_size)
+    return gradient_maps(
+        backbone,
+        pixels.to(device),
+        lambda batch: head.logits(head.pooling(backbone(batch)))[:, list(columns)],
+    )
 
 
 def _features_are_fixed(options: CnnOptions) -> bool:
