@@ -1,5 +1,7 @@
 from .analysis.comparison.compare import compare as compare
 from .analysis.comparison.results import Comparison as Comparison
+from .analysis.explaining.explain import explain as explain
+from .analysis.explaining.results import Explanation as Explanation
 from .analysis.reporting.report import Report as Report
 from .analysis.reporting.report import report as report
 from .curation.check.check import DataCheck as DataCheck

@@ -12,6 +12,10 @@ class UsageError(ClefkitError):
     """A request that makes no sense as typed: an unknown name, option or combination."""
 
 
+class MissingRowsError(ClefkitError):
+    """A file of predictions or embeddings has no row for some of the images."""
+
+
 class UnavailableError(ClefkitError):
     """A model, licence or file that is needed is not available on this machine."""
 

@@ -1,7 +1,7 @@
 """Reporters that wrap or replace the user's."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from clefkit.api import Reporter
 from clefkit.notebook import NotebookReporter, in_notebook
@@ -17,10 +17,11 @@ class WarningLog(Reporter):
 
     def __init__(self, reporter: Reporter | None) -> None:
         self._reporter = reporter or default_reporter()
+        self._progress = self._reporter
         self.warnings: list[str] = []
 
     def note(self, message: str) -> None:
-        self._reporter.note(message)
+        self._progress.note(message)
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -30,7 +31,17 @@ class WarningLog(Reporter):
     def progress(
         self, description: str, total: int
     ) -> AbstractContextManager[Callable[[int], None]]:
-        return self._reporter.progress(description, total)
+        return self._progress.progress(description, total)
+
+    @contextmanager
+    def only_progress(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
+        """Show this bar in place of the notes and bars of the many small steps in the block."""
+        with self.progress(description, total) as advance:
+            shown, self._progress = self._progress, SilentReporter()
+            try:
+                yield advance
+            finally:
+                self._progress = shown
 
 
 class SilentReporter(Reporter):

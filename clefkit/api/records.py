@@ -38,7 +38,7 @@ class ImageFile:
 
     @property
     def original_digest(self) -> str:
-        """For a copy that `explain` has partly hidden, the original's digest; otherwise `digest`."""
+        """For a copy that `explain` has partly hidden, the original's digest; else `digest`."""
         return self.digest.partition(COPY_MARK)[0]
 
     def open(self) -> Image:

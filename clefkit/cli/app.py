@@ -13,6 +13,7 @@ from clefkit.cli import (
     data,
     data_check,
     doctor,
+    explain,
     plugins,
     predict,
     report,
@@ -42,6 +43,7 @@ app = _group(
     validate=validate.validate,
     compare=compare.compare,
     report=report.report,
+    explain=explain.explain,
     doctor=doctor.doctor,
 )
 run_group = _group(

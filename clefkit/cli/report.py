@@ -9,7 +9,7 @@ from typer import Option
 import clefkit
 from clefkit.analysis.comparison.results import RESAMPLES
 from clefkit.cli import options
-from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say
+from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say, say_left_out
 
 
 def report(
@@ -17,6 +17,10 @@ def report(
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
     figures: Annotated[
         Path | None, Option(metavar="DIR", help="Also save each figure here, as a PDF.")
+    ] = None,
+    concept_table: Annotated[
+        Path | None,
+        Option(metavar="FILE.csv", help="Also save each concept's precision, recall and counts."),
     ] = None,
     gold: options.Gold = None,
     manual_gold: options.ManualGold = None,
@@ -37,6 +41,7 @@ def report(
             systems,
             out=out,
             figures=figures,
+            concept_table=concept_table,
             gold=gold,
             manual_gold=manual_gold,
             data=data,
@@ -53,10 +58,9 @@ def report(
     if as_json:
         print_json(asdict(result))
         return
-    if result.left_out:
-        say("Left out:", "bold")
-    for part, reason in result.left_out.items():
-        say(f"  - {part}: {reason}")
+    say_left_out(result.left_out)
     if figures:
         say(f"Figures: {len(result.figures)} in {figures}")
+    if concept_table:
+        say(f"Concepts: {result.concept_table}")
     say(f"Report: {result.file}", "bold")

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,14 @@ def plain(text: object, style: str = "") -> Text:
 
 def say(text: object = "", style: str = "") -> None:
     Console().print(plain(text, style), soft_wrap=True)
+
+
+def say_left_out(reasons: Mapping[str, str]) -> None:
+    """List the parts that a page lacks."""
+    if reasons:
+        say("Left out:", "bold")
+    for part, reason in reasons.items():
+        say(f"  - {part}: {reason}")
 
 
 def print_json(value: Any) -> None:

@@ -27,9 +27,8 @@ def load_extra(
     inspection = Inspection(cache.root, cache.reporter)
     splits = [labelled_split(folder, split, inspection) for split in ("train", "valid")]
     inspection.raise_faults(skip_bad_images, f"The extra data {folder.root}")
-    # The same ID may name another image in the main set, or in the folder's other split.
     examples = [
-        replace(example, id=f"extra{number}_{name}_{example.id}")
+        replace(example, id=extra_id(number, name, example.id))
         for name, split in zip(("train", "valid"), splits, strict=True)
         for example in split.examples()
     ]
@@ -48,6 +47,11 @@ def load_extra(
     if not kept:
         cache.reporter.warn(f"The extra data {folder.root} adds no image to training.")
     return kept, record
+
+
+def extra_id(number: int, split: str, image_id: str) -> str:
+    """The same ID may name another image in the main set, or in the folder's other split."""
+    return f"extra{number}_{split}_{image_id}"
 
 
 def _with_concepts(examples: Sequence[Example], concepts: set[str]) -> list[Example]:

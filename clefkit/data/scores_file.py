@@ -83,12 +83,18 @@ def write_scores(
 
 
 def check_scores_destination(path: Path) -> None:
+    check_arrays_destination(path, _COMMENT)
+
+
+def check_arrays_destination(path: Path, comment: str) -> None:
+    """Only a file whose zip comment starts with `comment` and a format number may be replaced."""
     check_file_name(path)
     if path.suffix.lower() != ".npz":
         raise UsageError(f"{path} would hold NumPy arrays. Name an .npz file.")
-    if path.exists() and _comment_of(path) is None:
+    if path.exists() and _comment_of(path, comment) is None:
         raise UsageError(
-            f"Writing {path} would overwrite a file that clefkit did not write. Name another file."
+            f"Writing {path} would overwrite a file that clefkit did not write, or one of another "
+            "kind. Name another file."
         )
 
 
@@ -103,11 +109,11 @@ def decision_rule_in(path: Path) -> dict[str, Any]:
         raise ClefkitError(f"The decision rule in {path} is damaged. Write it again.") from None
 
 
-def _comment_of(path: Path) -> re.Match[str] | None:
+def _comment_of(path: Path, start: str = _COMMENT) -> re.Match[str] | None:
     """Return None for a file that clefkit did not write."""
     with suppress(*ZIP_ERRORS, OSError), zipfile.ZipFile(path) as archive:
         text = archive.comment.decode(errors="replace")
-        return re.match(rf"{_COMMENT}(?P<format>[0-9]+)\n?(?P<rule>.*)", text, re.DOTALL)
+        return re.match(rf"{start}(?P<format>[0-9]+)\n?(?P<rule>.*)", text, re.DOTALL)
     return None
 
 

@@ -143,7 +143,7 @@ def _as_layer(output: object, images: int, earlier: Sequence[_Layer]) -> _Layer 
 class _AttentionValues(TorchFunctionMode):
     """Keeps the last attention's values, with tokens on the last axis but one.
 
-    Each library names and fuses its attention modules differently, but all call one of two functions.
+    Libraries name and fuse their attention modules differently, but call one of two functions.
     """
 
     values: Tensor | None = None

@@ -68,17 +68,12 @@ def images_of_splits(
     skip_bad_images: bool,
 ) -> dict[str, Sequence[ImageFile]]:
     """Return each split's images as the run's build had them. `folder` has the data if it moved."""
-    recipe, record, task = Recipe.load(run.folder), run.manifest.data, run.manifest.task
-    root = folder or run.data_folder
+    recipe, record, root = Recipe.load(run.folder), run.manifest.data, folder or run.data_folder
     if not root.is_dir():
         raise ClefkitError(
             f"The data of the run '{run.name}' is not at {root}. Give its folder with the split."
         )
-    quiet = StepCache(cache.root, SilentReporter())  # The build gave the warnings.
-    if root == run.data_folder:
-        data = open_data_of(run, task, quiet, edition)
-    else:
-        data = open_data(root, task, quiet, edition, track=record.track, encoding=record.encoding)
+    data = reopen_data(run, root, cache, edition)
     loaded = load_data(data, [], recipe.split, skip_bad_images or recipe.skip_bad_images)
     tune, seen = loaded.fit_data.tune_images, SeenImages.read(run.folder)
     is_same = len(tune) == record.sizes["tune"] and seen.tuned.issuperset(map(short_digest, tune))
@@ -102,6 +97,15 @@ def images_of_splits(
         if split != "train":
             _warn_if_trained_on(images[split], split, seen, cache.reporter)
     return {split: images[split] for split in splits}
+
+
+def reopen_data(run: Run, root: Path, cache: StepCache, edition: Edition) -> DataFolder:
+    """Open the run's data, which may have moved to `root`. Its build gave the warnings."""
+    record, task = run.manifest.data, run.manifest.task
+    quiet = StepCache(cache.root, SilentReporter())
+    if root == run.data_folder:
+        return open_data_of(run, task, quiet, edition)
+    return open_data(root, task, quiet, edition, track=record.track, encoding=record.encoding)
 
 
 def _warn_if_trained_on(

@@ -186,9 +186,13 @@ def _last_decision_rule(run: Run, chain: Chain) -> DecisionRule:
     return rule
 
 
+def member_files(chain: Chain, kind: type[FileMember] = FileMember) -> list[Path]:
+    plugins = [stage.plugin for stage in chain.stages]
+    return [file for one in plugins if isinstance(one, kind) for file in one.files]
+
+
 def _check_destinations(request: _Request, run: Run, predictor: Predictor) -> None:
-    plugins = [stage.plugin for stage in predictor.chain.stages]
-    members = [file for one in plugins if isinstance(one, ScoresMember) for file in one.files]
+    members = member_files(predictor.chain, ScoresMember)
     if request.out:
         check_destination(request.out, predictor.edition.submission)
         inputs = [*members, *([request.images] if request.images else [])]
@@ -205,13 +209,17 @@ def _find_images(
 ) -> Mapping[str, Sequence[ImageFile]]:
     cache, edition, skip = predictor.cache, predictor.edition, request.skip_bad_images
     if request.images and not request.split:
-        if labels := _matched_by_id(predictor.chain):
-            cache.reporter.warn(
-                f"The rows of {', '.join(labels)} are found by file name, and no pixels are read. "
-                "Another image with the same name would get the same result."
-            )
+        warn_of_rows_by_name(predictor)
         return {"given": images_in(request.images, run, cache, edition, request.track, skip)}
     return images_of_splits(request.split, request.images, run, cache, edition, skip)
+
+
+def warn_of_rows_by_name(predictor: Predictor) -> None:
+    if labels := _matched_by_id(predictor.chain):
+        predictor.cache.reporter.warn(
+            f"The rows of {', '.join(labels)} are found by file name, and no pixels are read. "
+            "Another image with the same name would get the same result."
+        )
 
 
 def _matched_by_id(chain: Chain) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from clefkit.api import Grammar
 from clefkit.api.decisions.thresholds import threshold_curve
+from clefkit.pipeline.confidence import calibration_curve
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.plausibility import SplitResults, plausibility_warnings
 from clefkit.pipeline.predictor import Labels
@@ -77,6 +78,9 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         costly=[metric.name for metric in suite.metrics if valid and not metric.cheap],
         stages=[rows[stage.label] for stage in predictor.chain.stages],
         baseline=rows[predictor.baseline.label] if predictor.baseline else None,
+        calibration=calibration_curve(predictor.chain, job.fit_data)
+        if tune and not is_text
+        else [],
     )
 
 

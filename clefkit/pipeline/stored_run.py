@@ -18,11 +18,12 @@ from clefkit.api import (
     TrainingData,
 )
 from clefkit.api.systems import Member
+from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.splits import fold
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import from_run
-from clefkit.pipeline.loading import load_data, open_extra
+from clefkit.pipeline.loading import LoadedData, load_data, open_extra
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import Chain, make_stage
@@ -67,6 +68,16 @@ def edition_of(run: Run) -> Edition:
     source, name = run.manifest.edition_source, run.manifest.edition
     cls = from_run(run.folder, source) if source else registry.find("edition", name).cls
     return cast(Edition, cls())
+
+
+def reload_data(run: Run, files: DataFolder, title: str) -> LoadedData:
+    """Load the run's data as its build did. `title` names the run if the data has changed."""
+    recipe = Recipe.load(run.folder)
+    extra = open_extra([Path(one.path) for one in run.manifest.data.extra], files)
+    loaded = load_data(files, extra, recipe.split, recipe.skip_bad_images)
+    if loaded.fit_data.source != run.manifest.data.hashes["train"]:
+        raise ClefkitError(f"The data of {title} has changed since it was built. Build it again.")
+    return loaded
 
 
 def _class_of(run: Run, record: StageRecord) -> type[Plugin]:
@@ -192,20 +203,14 @@ class StoredRun(_ChainRun):
 
     @cached_property
     def fit_data(self) -> FitData:
-        run, recipe = self.run, Recipe.load(self.run.folder)
+        run = self.run
         if not run.data_folder.is_dir():
             raise ClefkitError(f"The data of {self} is needed, and is not at {run.data_folder}.")
         cache = StepCache(self._cache.root, SilentReporter())  # Its build gave the warnings.
         edition = edition_of(run)
         with single_process():  # Other processes may have read it already.
             files = open_data_of(run, self.task, cache, edition)
-            extra = open_extra([Path(one.path) for one in run.manifest.data.extra], files)
-            fit_data = load_data(files, extra, recipe.split, recipe.skip_bad_images).fit_data
-        if fit_data.source != run.manifest.data.hashes["train"]:
-            raise ClefkitError(
-                f"The data of {self} has changed since it was built. Build it again."
-            )
-        return fit_data
+            return reload_data(run, files, str(self)).fit_data
 
     def refit_excluding(
         self, held_out: Sequence[ImageFile], fit_data: FitData, cache: StepCache

@@ -171,3 +171,6 @@ class RunScores(Record):
     """The edition's metrics that need a model, and that a build leaves to `clefkit score`."""
     stages: list[StageScores]
     baseline: StageScores | None
+    calibration: list[list[float]] = []
+    """For concepts, points [the run's score, the share that are correct on tune]. A final fit is
+    trained on tune, so only the build can measure this. Older runs lack it."""

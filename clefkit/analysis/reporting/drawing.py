@@ -1,64 +1,30 @@
-"""Draws charts with matplotlib, leaving the caller's own settings and figures alone."""
+"""Draws a report's charts with matplotlib."""
 
-import io
 import math
 import textwrap
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from clefkit.analysis.reporting.sections import Chart, Series
-from clefkit.api import Reporter
 from clefkit.escaping import one_line
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555")
 _MARKERS = ("", "s", "^", "D")
 _HATCHES = ("", "////", "....", "xxxx")
-_STYLE: dict[str, Any] = {
-    "text.parse_math": False,  # Dollar signs in a name must not start a formula.
-    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
-    "svg.fonttype": "none",
-    "svg.hashsalt": "clefkit",
-    "font.size": 9,
-    "axes.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.axisbelow": True,
-    "grid.color": "#e4e4e4",
-    "legend.frameon": False,
-}
-_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _WIDTH_INCHES = 4.2
 _LEGEND_ROW_INCHES = 0.18
 _WIDTH_CHARS = 44
 _LEGEND_HANDLE_CHARS = 7
 
 
-def draw(chart: Chart, formats: Sequence[str], reporter: Reporter) -> dict[str, bytes]:
-    """Return the chart as `svg`, `pdf` or both."""
-    files = {}
-    with style.context(["default", _STYLE]), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        figure = _figure(chart)
-        for form in formats:
-            buffer = io.BytesIO()
-            figure.savefig(buffer, format=form, metadata=_UNDATED[form])
-            files[form] = buffer.getvalue()
-    # Only PDFs are affected: a browser draws an SVG with its own fonts.
-    if "pdf" in formats and any("missing from" in str(one.message) for one in caught):
-        reporter.warn("The PDF figures' font lacks some letters of the names, and shows boxes.")
-    return files
-
-
-def _figure(chart: Chart) -> Figure:
+def chart_figure(chart: Chart) -> Figure:
     figure = Figure(layout="constrained")
     axes = figure.subplots()
     drawn = _bars(axes, chart) if chart.groups else _lines(axes, chart)

@@ -1,12 +1,11 @@
 """Each system's best and worst images, with gold and predicted labels side by side."""
 
-import base64
-import io
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from clefkit.analysis.pages import data_uri
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Card, Gallery, Section, Token
 from clefkit.api.decoding import decode
@@ -78,7 +77,4 @@ def _thumbnail(path: Path) -> str | None:
         image = decode(path)
     except Exception:  # Pillow's decoders raise errors of many types.
         return None
-    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=80, comment=b"")
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return data_uri(image, _THUMBNAIL_PIXELS)

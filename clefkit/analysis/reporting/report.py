@@ -1,8 +1,8 @@
 """Builds a report. A part whose inputs are missing is left out, and the page says why."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from clefkit.analysis.comparison.compare import compare_scores
@@ -15,8 +15,10 @@ from clefkit.analysis.comparison.entries import (
 )
 from clefkit.analysis.comparison.results import RESAMPLES, Comparison
 from clefkit.analysis.comparison.significance import Resampling
-from clefkit.analysis.reporting import breakdowns, captions, curves, gallery, misses
-from clefkit.analysis.reporting.drawing import draw
+from clefkit.analysis.figures import draw, file_stems
+from clefkit.analysis.pages import destinations
+from clefkit.analysis.reporting import breakdowns, captions, curves, gallery, misses, per_concept
+from clefkit.analysis.reporting.drawing import chart_figure
 from clefkit.analysis.reporting.page import render_page
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section
@@ -24,13 +26,14 @@ from clefkit.api import Metric, Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.merged import MergedFolder
+from clefkit.data.tables.writer import check_table_name, write_csv
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.reporters import WarningLog
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Scores
 from clefkit.scoring.prediction_file import PredictionFile
-from clefkit.store.files import write_bytes
+from clefkit.store.files import replacing, write_bytes
 from clefkit.store.runs import PathLike
 
 _TITLES: dict[Task, str] = {"concepts": "Concept detection", "captions": "Caption prediction"}
@@ -40,6 +43,7 @@ _SECTIONS: dict[Task, dict[str, Callable[[ReportData], Section]]] = {
         "F1 against threshold": curves.threshold_curves,
         "By modality": breakdowns.by_modality,
         "By concept frequency": breakdowns.by_concept_frequency,
+        "By concept": per_concept.by_concept,
         "Commonest misses": misses.concept_misses,
         "Best and worst images": gallery.galleries,
     },
@@ -62,6 +66,8 @@ class Report:
     comparison: Comparison
     left_out: dict[str, str]
     """For each part that is missing or incomplete, the reason. The page lists them too."""
+    concept_table: Path | None = None
+    """The CSV file of each concept's precision, recall and counts, if it was asked for."""
 
 
 def report(
@@ -69,6 +75,7 @@ def report(
     *,
     out: PathLike,
     figures: PathLike | None = None,
+    concept_table: PathLike | None = None,
     gold: PathLike | None = None,
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
@@ -84,9 +91,13 @@ def report(
 ) -> Report:
     """Write the HTML page `out` and, into the folder `figures`, each of its charts as a PDF.
 
-    The other arguments are those of `compare`. The first metric groups and ranks the images.
+    `concept_table` is a CSV file for each concept's precision, recall and counts. The other
+    arguments are those of `compare`. The first metric groups and ranks the images.
     """
-    page, folder = _destinations(out, figures)
+    page, folder = destinations(out, figures)
+    table = Path(concept_table).expanduser() if concept_table else None
+    if table:
+        check_table_name(table, zipped=False)
     resampling = Resampling(resamples=resamples, seed=seed)
     log = WarningLog(reporter)
     entries = open_entries(
@@ -125,12 +136,15 @@ def report(
         folder=data_folder,
         why_no_data=why_no_data,
     )
+    if table and comparison.task != "concepts":
+        raise UsageError("--concept-table needs predicted concepts, and these are captions.")
+    concept_rows = list(per_concept.csv_rows(report_data)) if table else []
     sections, incomplete = _make_sections(report_data)
     left_out |= comparison.unavailable | incomplete
 
     formats = ["svg", "pdf"] if folder else ["svg"]
     charts = [chart for section in sections.values() for chart in section.charts]
-    drawn = {chart.name: draw(chart, formats, log) for chart in charts}
+    drawn = {chart.name: draw(partial(chart_figure, chart), formats, log) for chart in charts}
     html = render_page(
         _TITLES[comparison.task],
         comparison,
@@ -140,22 +154,18 @@ def report(
         log.warnings,
         synthetic=any(one.run and one.run.manifest.data.sample for one in entries),
     )
-    pdfs = [folder / f"{stem}.pdf" for stem in _stems(drawn)] if folder else []
-    for path in pdfs:
+    pdfs = [folder / f"{stem}.pdf" for stem in file_stems(drawn)] if folder else []
+    for path in filter(None, [*pdfs, table]):
         main_file.check_output(path, inputs, [gold, data])
     write_bytes(page, html.encode())
     for path, files in zip(pdfs, drawn.values(), strict=False):
         write_bytes(path, files["pdf"])
-    return Report(file=page, figures=pdfs, comparison=comparison, left_out=left_out)
-
-
-def _destinations(out: PathLike, figures: PathLike | None) -> tuple[Path, Path | None]:
-    page, folder = Path(out).expanduser(), Path(figures).expanduser() if figures else None
-    if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"{page} cannot be the report. Name a file that ends in .html.")
-    if folder and (folder.is_file() or folder.resolve() == page.resolve()):
-        raise UsageError(f"{folder} is a file. Name a folder for the figures.")
-    return page, folder
+    if table:
+        with replacing(table) as temporary:
+            write_csv(temporary, per_concept.CSV_HEADER, concept_rows)
+    return Report(
+        file=page, figures=pdfs, comparison=comparison, left_out=left_out, concept_table=table
+    )
 
 
 def _data_folder(file: PredictionFile, data: PathLike | None) -> DataFolder | None:
@@ -191,14 +201,3 @@ def _make_sections(report_data: ReportData) -> tuple[dict[str, Section], dict[st
         except ClefkitError as reason:  # A damaged table drops only the sections that read it.
             left_out[title] = str(reason)
     return sections, {title: reason for title, reason in left_out.items() if reason}
-
-
-def _stems(names: Iterable[str]) -> list[str]:
-    """Return file names that LaTeX can include and that differ on any file system."""
-    stems: list[str] = []
-    for name in names:
-        stem = "-".join(re.findall("[a-z0-9]+", name.lower()))[:150]
-        while stem in stems:
-            stem += f"-{len(stems)}"
-        stems.append(stem)
-    return stems

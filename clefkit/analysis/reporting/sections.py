@@ -30,6 +30,8 @@ class Table:
     title: str = ""
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
+    is_long: bool = False
+    """If so, it scrolls within the page, under its headings."""
 
 
 class Token(NamedTuple):

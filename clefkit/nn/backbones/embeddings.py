@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from clefkit.api import ClefkitError, Context, ImageFile
+from clefkit.api import Context, ImageFile
 from clefkit.data.embeddings import find_rows, read_embeddings
 from clefkit.data.ids import first_few
+from clefkit.errors import MissingRowsError
 from clefkit.store.files import check_format, write_json
 
 _FORMAT = 1
@@ -37,7 +38,7 @@ def embeddings_of(images: Sequence[ImageFile], folder: Path) -> NDArray[np.float
     check_format(folder / _DESCRIPTION, stored["format"], _FORMAT)
     rows, missing = find_rows(images, stored["ids"])
     if missing:
-        raise ClefkitError(
+        raise MissingRowsError(
             f"The model was fitted on precomputed embeddings, which have no row for "
             f"{first_few(missing)}. It cannot encode new images: build the run again with their "
             "rows added to embeddings=, or with a backbone."

@@ -18,12 +18,11 @@ from clefkit.api import (
 )
 from clefkit.api.systems import System
 from clefkit.data.splits import fold
-from clefkit.errors import ClefkitError
+from clefkit.errors import ClefkitError, MissingRowsError
 from clefkit.pipeline.stages.external_members import (
     TUNE_ADVICE,
     FileMember,
     FileStage,
-    MissingRowsError,
     RunMember,
     RunStage,
     ScoresMember,
@@ -77,6 +76,11 @@ def make_stage(
 @dataclass(frozen=True)
 class Chain:
     stages: Sequence[Stage[Any]]
+
+    @property
+    def members(self) -> list[Stage[Any]]:
+        """The stages that predict from the images alone. They come first."""
+        return [one for one in self.stages if not isinstance(one.plugin, Ensembler | PostProcessor)]
 
     def missing_members(self, images: Sequence[ImageFile]) -> list[str]:
         """Return the labels of the members that cannot predict for these images."""
@@ -139,10 +143,10 @@ class Chain:
         copy.fit(data)
         return copy
 
-    def predict(self, images: Sequence[ImageFile]) -> list[Output]:
-        """Return each stage's output."""
-        done: list[Output] = []
-        for stage in self.stages:
+    def predict(self, images: Sequence[ImageFile], first: Sequence[Output] = ()) -> list[Output]:
+        """Return each stage's output. `first` takes the place of the first stages' outputs."""
+        done = list(first)
+        for stage in self.stages[len(first) :]:
             done.append(stage.predict(images, _inputs(stage, done)))
         return done
 

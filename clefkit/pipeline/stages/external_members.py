@@ -24,7 +24,7 @@ from clefkit.api.records import Label
 from clefkit.api.systems import System
 from clefkit.data.ids import first_few
 from clefkit.data.tables.candidates import read_candidates
-from clefkit.errors import ClefkitError
+from clefkit.errors import ClefkitError, MissingRowsError
 from clefkit.pipeline.stages.keys import images_key
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.spec import format_value
@@ -35,10 +35,6 @@ TUNE_ADVICE = (
     "`clefkit data split` lists the tune images: train without them, and predict for them too."
 )
 _ROWS, _CANDIDATES = "rows.json", "candidates.json"
-
-
-class MissingRowsError(ClefkitError):
-    """A member that is given as files has rows for only some of the images."""
 
 
 class RunMember(System):

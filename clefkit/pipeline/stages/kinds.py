@@ -1,6 +1,5 @@
 """The stage of each kind of plugin."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any, TypeVar
 from clefkit.api import (
     Affects,
     Captioner,
-    Concepts,
     ConceptScores,
     Context,
     DecisionRule,
@@ -95,7 +93,7 @@ class TaggerStage(DecidingStage[Tagger]):
         self.plugin.fit(data, folder, step)
 
     def _scores(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Scored:
-        concepts = _concepts_in(self.fitted.folder)
+        concepts = self.concepts
 
         def work(part: Sequence[ImageFile], title: str, folder: Path, step: Context) -> None:
             rows = self.plugin.score(part, self.model, step)
@@ -130,7 +128,7 @@ class ScoreEnsemblerStage(DecidingStage[ScoreEnsembler]):
 
         upstream = [[one.id for one in inputs], images_key(images)]
         done = self._run_step("score", Affects.PREDICTION, upstream, work, images)
-        return done.id, outputs.read_scores([done.folder], _concepts_in(done.folder))
+        return done.id, outputs.read_scores([done.folder], outputs.read_concepts(done.folder))
 
 
 class CaptionerStage(Stage[Captioner]):
@@ -187,7 +185,3 @@ class LabelStage(Stage[Ensembler | PostProcessor]):
             self.plugin.fit(data, inputs, folder, step)
         else:
             self.plugin.fit(data, inputs[-1], folder, step)
-
-
-def _concepts_in(folder: Path) -> Concepts:
-    return tuple(json.loads((folder / "concepts.json").read_bytes()))

@@ -56,6 +56,10 @@ def read_scores(folders: Sequence[Path], concepts: Concepts) -> ConceptScores:
     return ConceptScores(concepts=concepts, values=np.vstack(parts) if parts[1:] else parts[0])
 
 
+def read_concepts(folder: Path) -> Concepts:
+    return tuple(json.loads((folder / "concepts.json").read_bytes()))
+
+
 def write_labels(folder: Path, results: Iterable[Any], task: Task, plugin: Plugin) -> None:
     check = _as_caption if TASKS[task].label_is_text else _as_concepts
     _write(folder, [check(result, plugin) for result in results])

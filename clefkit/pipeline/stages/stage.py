@@ -1,9 +1,11 @@
 """A stage: one plugin of a run, fitted and applied as cached steps."""
 
 import copy
+import json
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Any, Generic, Self, TypeVar, get_args
 from clefkit import registry
 from clefkit.api import (
     Affects,
+    Concepts,
     Context,
     FinishedRun,
     ImageFile,
@@ -36,13 +39,14 @@ from clefkit.pipeline.stages.keys import (
     metric_models,
     sources_key,
 )
+from clefkit.pipeline.stages.outputs import read_concepts
 from clefkit.scoring.measure import NO_NAMES
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest
 from clefkit.store.manifest import StageRecord
 from clefkit.store.reuse import Dependencies
 from clefkit.store.stated_models import metrics_of, with_stated_models
-from clefkit.store.step_context import Work
+from clefkit.store.step_context import StepContext, Work
 from clefkit.store.step_files import Step
 from clefkit.store.steps import StepCache
 from clefkit.store.versions import untouched_since
@@ -83,6 +87,17 @@ class Stage(ABC, Generic[S]):
     @property
     def model(self) -> Path:
         return self.fitted.folder / "model"
+
+    @property
+    def concepts(self) -> Concepts:
+        """The concepts that it was fitted on. For a tagger, the columns of its scores."""
+        return read_concepts(self.fitted.folder)
+
+    @property
+    def concept_names(self) -> dict[str, str]:
+        """Their names. A fit of release 0.1.0 stored none."""
+        file = self.fitted.folder / CONCEPT_NAMES
+        return json.loads(file.read_bytes()) if file.exists() else {}
 
     @property
     def upstream(self) -> dict[str, FinishedRun]:
@@ -190,6 +205,12 @@ class Stage(ABC, Generic[S]):
         )
         return with_stated_models(record, self.plugin, first.models)
 
+    @contextmanager
+    def context(self) -> Iterator[Context]:
+        """Yield a context in which to use the fitted model for a result that is not cached."""
+        with tempfile.TemporaryDirectory(prefix="clefkit-") as folder:
+            yield StepContext(self.cache, Path(folder, "scratch"), self._using_fit((), {}), set())
+
     @abstractmethod
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output: ...
 
@@ -283,18 +304,21 @@ class Stage(ABC, Generic[S]):
             "upstream": upstream,
             **self._sources,
         }
-        depends = Dependencies(
+        depends = self._using_fit(images, {} if loaded is None else loaded)
+        step = self.cache.run(kind, key, work, depends)
+        self._warn_of_changed_models(step)
+        return step
+
+    def _using_fit(self, images: Sequence[ImageFile], loaded: dict[str, Any]) -> Dependencies:
+        return Dependencies(
             code=self._code,
             sources=self._sources,
             metric_models=metric_models(self._metrics),
             images=images,
             fitted=self.fitted,
             precision=self._precision,
-            loaded={} if loaded is None else loaded,
+            loaded=loaded,
         )
-        step = self.cache.run(kind, key, work, depends)
-        self._warn_of_changed_models(step)
-        return step
 
     def _warn_of_changed_models(self, step: Step) -> None:
         fitted = self.fitted

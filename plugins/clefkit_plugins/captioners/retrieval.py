@@ -8,7 +8,15 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from clefkit.api import Affects, Captioner, Context, EmbeddingOptions, ImageFile, NeighbourSearch, TrainingData
+from clefkit.api import (
+    Affects,
+    Captioner,
+    Context,
+    EmbeddingOptions,
+    ImageFile,
+    NeighbourSearch,
+    TrainingData,
+)
 from clefkit_plugins.ensemblers.captions.pool import Pool
 from clefkit_plugins.ensemblers.captions.utility import Utility, first_argmax
 from clefkit_plugins.metrics.mix import Mix, fetch_metrics, parse_mix

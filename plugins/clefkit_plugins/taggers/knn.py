@@ -8,7 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
-from clefkit.api import Affects, Context, EmbeddingOptions, ImageFile, NeighbourSearch, Tagger, TrainingData
+from clefkit.api import (
+    Affects,
+    Context,
+    EmbeddingOptions,
+    ImageFile,
+    NeighbourSearch,
+    Tagger,
+    TrainingData,
+)
 
 _TARGETS = "targets.npz"
 

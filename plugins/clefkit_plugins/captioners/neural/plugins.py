@@ -11,7 +11,14 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from clefkit.api import Context, ImageFile, LoadedModel, PhraseGradients, PretrainedModel, TrainingData
+from clefkit.api import (
+    Context,
+    ImageFile,
+    LoadedModel,
+    PhraseGradients,
+    PretrainedModel,
+    TrainingData,
+)
 from clefkit_plugins.captioners.neural.options import (
     CaptionerOptions,
     GruOptions,

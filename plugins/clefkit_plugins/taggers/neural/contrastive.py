@@ -4,7 +4,7 @@ Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 3.1.3.
 is cosine / temperature + bias. A regressor, trained afterwards, says how many concepts to assign.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clefkit.api import Concepts, Context, Example, ImageFile, TrainingData, TrainingOptions
+from clefkit.api import Concepts, Context, Example, TrainingData, TrainingOptions
 from clefkit.nn import Batches, concept_loss, train
 from clefkit_plugins.taggers.neural import training
 from clefkit_plugins.taggers.neural.concept_vectors import concept_vectors

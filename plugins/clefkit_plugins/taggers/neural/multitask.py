@@ -4,7 +4,7 @@ Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 3.1.2.
 loss is `MultitaskHead.loss`, and `adapt_weight` rebalances its two terms between epochs.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from clefkit.api import Concepts, Context, ImageFile, TrainingData
+from clefkit.api import Concepts, Context, TrainingData
 from clefkit.nn import concept_loss
 from clefkit_plugins.taggers.neural import training
 from clefkit_plugins.taggers.neural.heads import Head, base_rates, feed_forward

@@ -1,0 +1,68 @@
+"""Says how a run scores a caption's phrases: by how many of its captions have their words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from clefkit.analysis.explaining.occlusion import Floats
+from clefkit.analysis.explaining.phrases import Phrase
+from clefkit.analysis.explaining.targets import Targets, checked_maps, inherits_both
+from clefkit.api import Context, Ensembler, PhraseGradients, Predictions
+from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stages.stage import Output, Stage
+
+
+@dataclass(frozen=True)
+class PhraseTargets(Targets):
+    caption: str
+    phrases: Sequence[Phrase]
+
+    def __len__(self) -> int:
+        return len(self.phrases)
+
+    def member_scores(self, predictions: Predictions[Any]) -> Floats:
+        return np.stack([self._shares(some).mean(axis=0) for some in _candidates(predictions)])
+
+    def run_scores(self, chain: Chain, outputs: Sequence[Output]) -> Floats:
+        """Half of a score comes from the final caption, and half from the members' candidates."""
+        members = [self.member_scores(one.predictions) for one in outputs[: len(chain.members)]]
+        final = self._shares(outputs[-1].predictions.labels)
+        return np.asarray((final + np.mean(members, axis=0)) / 2)
+
+    def predicted_by(self, predictions: Predictions[Any]) -> list[bool]:
+        return [phrase.is_in(predictions.labels[0]) for phrase in self.phrases]
+
+    def contributions(self, chain: Chain, outputs: Sequence[Output]) -> Floats:
+        members = outputs[: len(chain.members)]
+        return np.vstack([self.member_scores(one.predictions) for one in members])
+
+    def gradient_maps(self, stage: Stage[Any], context: Context) -> list[Floats] | None:
+        plugin = stage.plugin
+        if not (
+            isinstance(plugin, PhraseGradients) and inherits_both(stage, "phrase_maps", "caption")
+        ):
+            return None
+        spans = [phrase.spans[0] for phrase in self.phrases]
+        maps = plugin.phrase_maps(self.image, self.caption, spans, stage.model, context)
+        return None if maps is None else list(checked_maps(maps, len(spans), stage))
+
+    def _shares(self, captions: Sequence[str]) -> Floats:
+        shares = [[phrase.share_in(caption) for phrase in self.phrases] for caption in captions]
+        return np.array(shares, dtype=np.float32)
+
+
+def other_candidates(chain: Chain, outputs: Sequence[Output]) -> list[str]:
+    """Return one image's candidates but the one that was taken, which is no evidence for itself."""
+    count = len(chain.members)
+    offered = [one for output in outputs[:count] for one in _candidates(output.predictions)[0]]
+    is_ensemble = any(isinstance(stage.plugin, Ensembler) for stage in chain.stages)
+    taken = outputs[count if is_ensemble else 0].predictions.labels[0]
+    if taken in offered:
+        offered.remove(taken)
+    return [caption for caption in offered if caption]
+
+
+def _candidates(predictions: Predictions[Any]) -> Sequence[Sequence[str]]:
+    return predictions.candidates or [[label] for label in predictions.labels]

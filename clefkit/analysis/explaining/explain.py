@@ -1,0 +1,158 @@
+"""`clefkit explain`: checks the request, explains each image, and writes the files."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from clefkit.analysis.explaining import data_files
+from clefkit.analysis.explaining.drawing import image_figure
+from clefkit.analysis.explaining.explainer import Explainer
+from clefkit.analysis.explaining.page import render_page
+from clefkit.analysis.explaining.results import NEIGHBOURS, Explanation
+from clefkit.analysis.explaining.run_data import RunData
+from clefkit.analysis.figures import draw, file_stems
+from clefkit.analysis.pages import destinations
+from clefkit.api import ImageFile, Reporter
+from clefkit.data.discovery.names import TrackChoice, checked_track
+from clefkit.data.discovery.stated import resolve_keeping_name
+from clefkit.data.ids import first_few
+from clefkit.data.tables.writer import check_file_name, check_table_name
+from clefkit.distributed.group import single_process
+from clefkit.errors import ClefkitError, UsageError
+from clefkit.pipeline.gpu_memory import explaining_full_gpu
+from clefkit.pipeline.images import images_in
+from clefkit.pipeline.predict import member_files, warn_of_rows_by_name
+from clefkit.pipeline.predictor import Predictor
+from clefkit.pipeline.stored_run import restore
+from clefkit.reporters import WarningLog
+from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
+from clefkit.store.files import explaining_full_disk, write_bytes
+from clefkit.store.journal import Journal
+from clefkit.store.read_only import writable
+from clefkit.store.runs import CACHE, PathLike, Run, open_run
+from clefkit.store.steps import StepCache
+from clefkit.tasks import TASKS
+
+_MANY_IMAGES = 100
+_FIGURE_FORMATS = ("pdf", "png")
+
+
+def explain(
+    run: Run | PathLike,
+    images: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike,
+    concepts: str | Sequence[str] = (),
+    maps: PathLike | None = None,
+    boxes: PathLike | None = None,
+    figures: PathLike | None = None,
+    neighbours: int = NEIGHBOURS,
+    heat_maps: bool = True,
+    data: PathLike | None = None,
+    track: TrackChoice | None = None,
+    skip_bad_images: bool = False,
+    runs: PathLike | None = None,
+    reporter: Reporter | None = None,
+) -> Explanation:
+    """Write the HTML page `out`, which gives the run's reasons for its prediction on each image.
+
+    `images` are images or folders of them. `concepts` are CUIs to explain even where they are not
+    predicted. `maps` is an `.npz` file for the heat maps, `boxes` a CSV file for their boxes, and
+    `figures` a folder for a PDF and a PNG of each image. `data` is the run's data, if it has moved.
+    """
+    page, figure_folder = destinations(out, figures)
+    maps_file, boxes_file, moved = (
+        Path(one).expanduser() if one else None for one in (maps, boxes, data)
+    )
+    listed = [images] if isinstance(images, str | os.PathLike) else images
+    given = [resolve_keeping_name(Path(one).expanduser()) for one in listed]
+    requested = [concepts] if isinstance(concepts, str) else list(concepts)
+    finished = run if isinstance(run, Run) else open_run(run, runs=runs)
+    is_text = TASKS[finished.manifest.task].label_is_text
+    if requested and is_text:
+        raise UsageError(f"The run '{finished.name}' writes captions, so leave --concept out.")
+    if neighbours < 0:
+        raise UsageError("The number of neighbours cannot be below 0.")
+    if maps_file and not heat_maps:
+        raise UsageError("--maps saves the heat maps, so leave --no-heat-maps out.")
+    if moved and not moved.is_dir():
+        raise ClefkitError(f"The data folder {moved} does not exist, or is not a folder.")
+    if maps_file:
+        data_files.check_maps_destination(maps_file)
+    if boxes_file:
+        check_table_name(boxes_file, zipped=False)
+
+    log = WarningLog(reporter)
+    with _opened(finished, log) as (usable, predictor):
+        found = _find_images(given, usable, predictor, checked_track(track), skip_bad_images)
+        stems = file_stems(f"{image.id} explained" for image in found) if figure_folder else []
+        drawn = [
+            [Path(figure_folder or "", f"{stem}.{form}") for form in _FIGURE_FORMATS]
+            for stem in stems
+        ]
+        root = moved.resolve() if moved else usable.data_folder
+        inputs = [*(image.path for image in found), *member_files(predictor.chain)]
+        for path in filter(None, [page, boxes_file, *(one for files in drawn for one in files)]):
+            check_file_name(path)
+            # Any image in a data folder counts as data, which would stop a repeated command.
+            data_paths = [] if path.suffix == ".png" else [root, *data_paths_of(usable)]
+            refuse_overwrite(path, inputs, data_paths, predictor.cache)
+
+        run_data = RunData(usable, predictor, root, given)
+        explainer = Explainer(run_data, found, log, neighbours=neighbours, heat_maps=heat_maps)
+        explanation = Explanation(
+            run=finished.name,
+            task=finished.manifest.task,
+            images=list(explainer.captions() if is_text else explainer.concepts(requested)),
+            file=page,
+            figures=[path for files in drawn for path in files],
+            maps=maps_file,
+            boxes=boxes_file,
+            left_out=explainer.left_out,
+        )
+        for image, files in zip(explanation.images, drawn, strict=False):
+            contents = draw(partial(image_figure, image), _FIGURE_FORMATS, log)
+            for path, content in zip(files, contents.values(), strict=True):
+                write_bytes(path, content)
+        html = render_page(explanation, run_data, explainer.similarity, log.warnings)
+    write_bytes(page, html.encode())
+    if maps_file:
+        data_files.write_maps(maps_file, explanation.images)
+    if boxes_file:
+        data_files.write_boxes(boxes_file, explanation.images)
+    return explanation
+
+
+@contextmanager
+def _opened(run: Run, log: Reporter) -> Iterator[tuple[Run, Predictor]]:
+    with writable(run, log) as usable, single_process(), explaining_full_gpu():
+        root = usable.folder.parent / CACHE
+        with explaining_full_disk(), Journal(root) as journal:
+            yield usable, restore(usable, StepCache(root, log, journal=journal))
+
+
+def _find_images(
+    given: Sequence[Path], run: Run, predictor: Predictor, track: TrackChoice | None, skip: bool
+) -> list[ImageFile]:
+    cache = predictor.cache
+    by_id: dict[str, ImageFile] = {}
+    for path in given:
+        for image in images_in(path, run, cache, predictor.edition, track, skip):
+            if (first := by_id.setdefault(image.id, image)).digest != image.digest:
+                raise UsageError(
+                    f"{first.path} and {image.path} differ, but both have the ID {image.id}. "
+                    "Rename one, or explain them separately."
+                )
+    if unreadable := [key for key, image in by_id.items() if not image.digest]:
+        cache.reporter.warn(f"Images that cannot be read are left out: {first_few(unreadable)}.")
+    if not (images := [image for image in by_id.values() if image.digest]):
+        raise ClefkitError("There is no readable image to explain.")
+    if len(images) > _MANY_IMAGES:
+        cache.reporter.warn(
+            f"{len(images):,} images make a long page, and each takes dozens of predictions. "
+            "You may name only a few."
+        )
+    warn_of_rows_by_name(predictor)
+    return images

@@ -1,0 +1,202 @@
+"""Gathers each image's explanation. A part that lacks its inputs is left out, with the reason."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from clefkit.analysis.explaining.captions import PhraseTargets, other_candidates
+from clefkit.analysis.explaining.concepts import ConceptTargets, choose_concepts, requested_concepts
+from clefkit.analysis.explaining.faithfulness import RANDOM_BOXES, measure_faithfulness
+from clefkit.analysis.explaining.neighbours import find_neighbours
+from clefkit.analysis.explaining.occlusion import WINDOWS
+from clefkit.analysis.explaining.phrases import clinical_phrases
+from clefkit.analysis.explaining.regions import box_of
+from clefkit.analysis.explaining.results import (
+    ConceptExplanation,
+    HeatMap,
+    ImageExplanation,
+    Neighbour,
+    PhraseExplanation,
+)
+from clefkit.analysis.explaining.run_data import RunData
+from clefkit.analysis.explaining.systems import Maps, System
+from clefkit.analysis.explaining.targets import Targets
+from clefkit.api import ImageFile, RemoteCaptioner
+from clefkit.api.decisions.calibration import calibrated
+from clefkit.errors import UnavailableError
+from clefkit.pipeline.confidence import Curve, run_scores, scored_concepts
+from clefkit.reporters import WarningLog
+from clefkit.store.seen_images import SeenImages, short_digest
+
+_NO_PIXELS = "Its result is the same for black, white and noise."
+
+
+class Explainer:
+    def __init__(
+        self,
+        data: RunData,
+        images: Sequence[ImageFile],
+        log: WarningLog,
+        *,
+        neighbours: int,
+        heat_maps: bool,
+    ) -> None:
+        self._data, self._images, self._log = data, images, log
+        self._neighbour_count, self._with_maps = neighbours, heat_maps
+        predictor = data.predictor
+        predictor.cache.splits.append(images)
+        self._labels: dict[str, Any] = predictor.predict(images, "given")[predictor.last]
+        self._system = System(predictor.chain, images)
+        self._trained = SeenImages.read(data.run.folder).trained
+        self.left_out: dict[str, str] = {}
+        self.similarity = ""
+        """What the neighbours are similar in."""
+
+    def concepts(self, requested: Sequence[str]) -> Iterator[ImageExplanation]:
+        system, names = self._system, self._data.names
+        scored = scored_concepts(system.outputs)
+        extra = requested_concepts(requested, scored, names)
+        rows = run_scores(system.chain, system.outputs, scored)
+        scores = [dict(zip(scored, row.tolist(), strict=True)) for row in rows]
+        pairs = zip(self._images, scores, strict=True)
+        chosen = [choose_concepts(self._labels[image.id], extra, own) for image, own in pairs]
+        wanted = list(map(ConceptTargets, self._images, map(tuple, chosen)))
+        curve: Curve = []
+        with self._or_left_out("Calibrated confidence"):
+            curve = self._data.calibration()
+        if not names:
+            self.left_out["Concept names"] = "The run's data has no table of them."
+        parts = zip(
+            wanted, chosen, scores, self._neighbours(), self._heat_maps(wanted), strict=True
+        )
+        for targets, statuses, own, neighbours, maps in parts:
+            values = np.array([own.get(cui, 0) for cui in statuses], dtype=np.float32)
+            shares = system.member_shares(targets)
+            concepts = [
+                ConceptExplanation(
+                    cui=cui,
+                    name=names.get(cui) or cui,
+                    status=status,
+                    score=float(values[at]),
+                    confidence=float(calibrated(values, curve)[at]) if curve else None,
+                    members=shares[at],
+                    heat_map=maps[at],
+                )
+                for at, (cui, status) in enumerate(statuses.items())
+            ]
+            yield self._explanation(targets.image, neighbours, concepts=concepts)
+
+    def captions(self) -> Iterator[ImageExplanation]:
+        system, captions = self._system, [self._labels[image.id] for image in self._images]
+        wanted = list(map(PhraseTargets, self._images, captions, map(clinical_phrases, captions)))
+        for targets, neighbours, maps in zip(
+            wanted, self._neighbours(), self._heat_maps(wanted), strict=True
+        ):
+            others = other_candidates(system.chain, system.outputs_for(targets.image))
+            phrases = []
+            for phrase, members, heat_map in zip(
+                targets.phrases, system.member_shares(targets), maps, strict=True
+            ):
+                agreeing = sum(map(phrase.is_in, others))
+                supporting = [one.id for one in neighbours if phrase.is_in(one.caption)]
+                explanation = PhraseExplanation(
+                    text=phrase.text,
+                    spans=phrase.spans,
+                    candidates=agreeing,
+                    neighbours=supporting,
+                    unsupported=bool(others or neighbours) and not (agreeing or supporting),
+                    members=members,
+                    heat_map=heat_map,
+                )
+                phrases.append(explanation)
+            if not (others or neighbours):
+                self.left_out["Support"] = "There is no other candidate or neighbour to check by."
+            yield self._explanation(
+                targets.image,
+                neighbours,
+                caption=targets.caption,
+                phrases=phrases,
+                other_candidates=len(others),
+            )
+
+    def _explanation(
+        self, image: ImageFile, neighbours: list[Neighbour], **parts: Any
+    ) -> ImageExplanation:
+        return ImageExplanation(
+            id=image.id,
+            path=image.path,
+            size=image.open().size,
+            attribution=self._data.attribution(image),
+            trained_on=short_digest(image) in self._trained,
+            neighbours=neighbours,
+            **parts,
+        )
+
+    def _neighbours(self) -> list[list[Neighbour]]:
+        found: list[list[Neighbour]] = [[] for _ in self._images]
+        if count := self._neighbour_count:
+            with self._or_left_out("Similar training images"):
+                found, self.similarity = find_neighbours(
+                    self._system, self._images, count, self._data
+                )
+        return found
+
+    def _heat_maps(self, every: Sequence[Targets]) -> list[list[HeatMap | None]]:
+        system, wanted = self._system, [targets for targets in every if targets]
+        found: dict[str, list[HeatMap | None]] = {}
+        if self._with_maps and wanted and self._reads_pixels():
+            self._warn_of_requests(wanted)
+            total = len(wanted) * len(system.models)
+            with self._log.only_progress("Making heat maps", total) as advance:
+                maps = list(system.heat_maps(wanted, advance))
+            with self._log.only_progress("Testing their faithfulness", len(wanted)) as advance:
+                for targets, own in zip(wanted, maps, strict=True):
+                    found[targets.image.id] = self._tested(targets, own)
+                    advance(1)
+        return [found.get(targets.image.id, [None] * len(targets)) for targets in every]
+
+    def _tested(self, targets: Targets, maps: Maps) -> list[HeatMap | None]:
+        size = targets.image.open().size
+        boxes = [box_of(heat.values, size) if heat else None for heat in maps]
+        results = measure_faithfulness(targets.image, boxes, partial(self._system.scores, targets))
+        return [
+            HeatMap(
+                values=heat.values,
+                methods=tuple(sorted(heat.methods)),
+                box=box,
+                faithfulness=result,
+            )
+            if heat
+            else None
+            for heat, box, result in zip(maps, boxes, results, strict=True)
+        ]
+
+    def _reads_pixels(self) -> bool:
+        with self._log.only_progress("Checking which models read pixels", 1) as advance:
+            for model in self._system.models:
+                if not model.reads_pixels:
+                    label = model.stage.label
+                    self.left_out[f"Heat maps of {label}"] = (
+                        f"{label} reads no pixels. {_NO_PIXELS}"
+                    )
+            advance(1)
+            return self._system.reads_pixels
+
+    def _warn_of_requests(self, wanted: Sequence[Targets]) -> None:
+        copies = sum(1 + WINDOWS + (1 + RANDOM_BOXES) * len(targets) for targets in wanted)
+        for plugin in (model.stage.plugin for model in self._system.models):
+            if isinstance(plugin, RemoteCaptioner):
+                self._log.warn(
+                    f"The heat maps take up to {copies * plugin.requests_per_image():,} more "
+                    f"requests to {plugin.url}. --no-heat-maps goes without them."
+                )
+
+    @contextmanager
+    def _or_left_out(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except UnavailableError as reason:
+            self.left_out[part] = str(reason)

@@ -1,0 +1,91 @@
+"""Finds the training images most like each image, by the run's own features where it has any."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from clefkit.analysis.explaining.occlusion import Floats
+from clefkit.analysis.explaining.results import Neighbour
+from clefkit.analysis.explaining.run_data import RunData
+from clefkit.analysis.explaining.systems import System
+from clefkit.api import ImageFile, NeighbourSearch
+from clefkit.data.duplicates import sketches
+from clefkit.pipeline.stages.fit_data import unlabelled
+
+Nearest = Iterable[Sequence[tuple[str, float]]]
+
+
+def find_neighbours(
+    system: System, images: Sequence[ImageFile], count: int, data: RunData
+) -> tuple[list[list[Neighbour]], str]:
+    """Return each image's neighbours, and what they are similar in."""
+    examples = data.examples
+    nearest, measure = _search(system, images, count, data)
+    found = [
+        [
+            Neighbour(
+                id=example.id,
+                path=example.path,
+                similarity=similarity,
+                attribution=data.attribution(example),
+                concepts=example.concepts,
+                caption=example.caption,
+            )
+            for digest, similarity in pairs
+            if (example := examples.get(digest))
+        ]
+        for pairs in nearest
+    ]
+    return found, measure
+
+
+def _search(
+    system: System, images: Sequence[ImageFile], count: int, data: RunData
+) -> tuple[Nearest, str]:
+    stages = [model.stage for model in system.models]
+    for stage in (one for one in stages if isinstance(one.plugin, NeighbourSearch)):
+        with stage.context() as context:
+            nearest = list(stage.plugin.nearest_images(images, count, stage.model, context))
+        # A member that is another run may have been fitted on other data.
+        if all(digest in data.examples for pairs in nearest for digest, _ in pairs):
+            return nearest, f"as {stage.label} finds them"
+
+    from clefkit.nn import Pooling, frozen_features, kept_encoder  # This loads torch.
+
+    train = unlabelled(data.loaded.fit_data.training.train)
+    if stage_with_encoder := next(
+        (one for one in stages if kept_encoder(one.model).is_dir()), None
+    ):
+        stage = stage_with_encoder
+        with stage.context() as context:
+            queries, known = (
+                frozen_features(kept_encoder(stage.model), Pooling("mean"), some, context)
+                for some in (images, train)
+            )
+        measure = f"by the image features of {stage.label}"
+    else:
+        queries, known = (sketches(some, {}, data.predictor.cache) for some in (images, train))
+        measure = "by the contrast in their thumbnails, as the run keeps no backbone"
+    return _by_cosine(images, queries, train, known, count), measure
+
+
+def _by_cosine(
+    images: Sequence[ImageFile],
+    queries: Floats,
+    train: Sequence[ImageFile],
+    known: Floats,
+    count: int,
+) -> Iterator[list[tuple[str, float]]]:
+    """Centring spreads the cosines out. An image is not its own neighbour, nor is a copy twice."""
+    digests, first = np.unique([image.digest for image in train], return_index=True)
+    centre = known.mean(axis=0)
+    queries, known = (_unit(rows - centre) for rows in (queries, known[first]))
+    for image, query in zip(images, queries, strict=True):
+        cosines = known @ query
+        order = np.argsort(-cosines, kind="stable")
+        nearest = order[digests[order] != image.digest][:count]
+        yield list(zip(digests[nearest].tolist(), cosines[nearest].tolist(), strict=True))
+
+
+def _unit(rows: Floats) -> Floats:
+    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12))

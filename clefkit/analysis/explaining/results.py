@@ -1,0 +1,125 @@
+"""What `explain` returns. The page, the figures and the data files all show these records."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from clefkit.api import Concepts, Task
+
+if TYPE_CHECKING:  # The command line imports this module when it starts.
+    import numpy as np
+    from numpy.typing import NDArray
+
+NEIGHBOURS = 8
+
+Method = Literal["gradients", "occlusion"]
+Status = Literal["predicted", "near miss", "requested"]
+
+
+class Box(NamedTuple):
+    """In pixels of the upright image. As in Pillow, `right` and `bottom` are just outside it."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Faithfulness:
+    score: float
+    """The run's score with nothing hidden."""
+    drop: float
+    """How far it falls when the box is hidden."""
+    random_drop: float
+    """The mean fall when a box of the same size is hidden at a random place."""
+    better_than_chance: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class HeatMap:
+    values: NDArray[np.float32] = field(repr=False)
+    """From 0 to 1, on a square grid that is stretched over the whole upright image."""
+    methods: tuple[Method, ...]
+    box: Box | None
+    """None, like `faithfulness`, if no region speaks for the prediction: the map is all 0."""
+    faithfulness: Faithfulness | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemberShare:
+    member: str
+    score: float
+    predicted: bool
+    """Whether the member's own prediction has the concept or phrase."""
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConceptExplanation:
+    cui: str
+    name: str
+    status: Status
+    score: float
+    confidence: float | None
+    """The share of such scores that were correct on the tune split. None if that is unknown."""
+    members: list[MemberShare]
+    """Empty unless the run is an ensemble."""
+    heat_map: HeatMap | None
+    """None if no member that has a share reads pixels, or if no maps were asked for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhraseExplanation:
+    text: str
+    spans: list[tuple[int, int]]
+    """Each place where it occurs in the caption."""
+    candidates: int
+    """How many of the image's `other_candidates` have it."""
+    neighbours: list[str]
+    """The IDs of the neighbours whose captions have it."""
+    unsupported: bool
+    """True if there are other candidates or neighbours, and none has it."""
+    members: list[MemberShare]
+    heat_map: HeatMap | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Neighbour:
+    id: str
+    path: Path
+    similarity: float
+    attribution: str
+    concepts: Concepts
+    caption: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageExplanation:
+    id: str
+    path: Path
+    size: tuple[int, int]
+    """The upright image's width and height."""
+    attribution: str
+    trained_on: bool
+    neighbours: list[Neighbour]
+    concepts: list[ConceptExplanation] = field(default_factory=list)
+    caption: str | None = None
+    phrases: list[PhraseExplanation] = field(default_factory=list)
+    other_candidates: int = 0
+    """The number of captions that the members offered, besides the one that was taken."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    run: str
+    task: Task
+    images: list[ImageExplanation]
+    file: Path
+    figures: list[Path]
+    maps: Path | None
+    boxes: Path | None
+    left_out: dict[str, str]
+    """For each part that is missing or incomplete, the reason. The page lists them too."""

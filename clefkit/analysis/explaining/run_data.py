@@ -1,0 +1,118 @@
+"""What an explanation takes from the data: labelled images, concept names and attributions."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from clefkit.api import Example, ImageFile
+from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.extra import extra_id
+from clefkit.errors import ClefkitError, UnavailableError
+from clefkit.pipeline.confidence import Curve, calibration_curve
+from clefkit.pipeline.images import reopen_data
+from clefkit.pipeline.loading import LoadedData, open_extra
+from clefkit.pipeline.predictor import Predictor
+from clefkit.pipeline.recipe.recipe import Recipe
+from clefkit.pipeline.stored_run import reload_data
+from clefkit.reporters import SilentReporter
+from clefkit.scoring.editions import open_data
+from clefkit.store.runs import Run
+from clefkit.store.steps import StepCache
+
+
+@dataclass(frozen=True)
+class RunData:
+    """The data may have gone. What needs it then raises `UnavailableError` with the reason."""
+
+    run: Run
+    predictor: Predictor
+    root: Path
+    given: Sequence[Path]
+    """The files and folders to explain."""
+
+    @property
+    def loaded(self) -> LoadedData:
+        if isinstance(self._loaded, str):
+            raise UnavailableError(self._loaded)
+        return self._loaded
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """The data's own table wins over the copy that each fit keeps."""
+        stages = self.predictor.chain.stages
+        stored = {cui: name for stage in stages for cui, name in stage.concept_names.items()}
+        return stored | (self._folder.concept_names() if self._folder else {})
+
+    @cached_property
+    def examples(self) -> dict[str, Example]:
+        """Every labelled image, by its digest."""
+        data = self.loaded.fit_data.training
+        every = (*self.loaded.dataset.valid.examples(), *data.tune, *reversed(data.train))
+        return {example.digest: example for example in every}
+
+    def calibration(self) -> Curve:
+        if curve := self.run.scores.calibration:
+            return curve
+        if Recipe.load(self.run.folder).split.final:
+            raise UnavailableError(
+                "The run's final fit was trained on the tune split. Build it again with --force, "
+                "which trains nothing, and stores a calibration."
+            )
+        data = self.loaded.fit_data
+        if missing := self.predictor.chain.missing_members(data.tune_images):
+            raise UnavailableError(f"{missing[0]} has no rows for the tune split.")
+        if not (curve := calibration_curve(self.predictor.chain, data)):
+            raise UnavailableError("The run predicts no concept on the tune split.")
+        return curve
+
+    def attribution(self, image: ImageFile) -> str:
+        """A renamed copy of one of the data set's images is recognised by its pixels."""
+        credits = self._attributions
+        return credits.get(image.id) or credits.get(self._id_of.get(image.digest, ""), "")
+
+    @cached_property
+    def _folder(self) -> DataFolder | None:
+        if not self.root.is_dir():
+            return None
+        return reopen_data(self.run, self.root, self.predictor.cache, self.predictor.edition)
+
+    @cached_property
+    def _loaded(self) -> LoadedData | str:
+        if self._folder is None:
+            return f"The run's data is not at {self.root}. Pass --data DIR."
+        try:
+            loaded = reload_data(self.run, self._folder, f"the run '{self.run.name}'")
+        except ClefkitError as error:
+            return str(error)
+        self.predictor.cache.splits += loaded.splits  # The build cached features by split.
+        return loaded
+
+    @cached_property
+    def _id_of(self) -> dict[str, str]:
+        splits = [] if isinstance(self._loaded, str) else self._loaded.splits
+        return {image.digest: image.id for split in splits for image in split}
+
+    @cached_property
+    def _attributions(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for folder in self._folders_of_given():
+            with suppress(ClefkitError):  # It may be no data set.
+                found |= folder.attributions()
+        if self._folder is None:
+            return found
+        found |= self._folder.attributions()
+        paths = [Path(one.path) for one in self.run.manifest.data.extra]
+        if not isinstance(self._loaded, str):
+            for number, extra in enumerate(open_extra(paths, self._folder), start=1):
+                for key, text in extra.attributions().items():
+                    found |= {extra_id(number, split, key): text for split in ("train", "valid")}
+        return found
+
+    def _folders_of_given(self) -> Iterator[DataFolder]:
+        """The images may belong to another data set, whose table lies beside or above them."""
+        quiet = StepCache(self.predictor.cache.root, SilentReporter())
+        folders = [path if path.is_dir() else path.parent for path in self.given]
+        for root in dict.fromkeys(one for folder in folders for one in (folder, folder.parent)):
+            yield open_data(root, self.run.manifest.task, quiet, files={}, search=False)

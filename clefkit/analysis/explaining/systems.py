@@ -1,0 +1,178 @@
+"""Makes a run's heat maps: each member's by gradients or occlusion, mixed by their shares."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from clefkit.analysis.explaining.occlusion import Floats, occlusion_maps, stand_ins
+from clefkit.analysis.explaining.regions import normalised
+from clefkit.analysis.explaining.results import MemberShare, Method
+from clefkit.analysis.explaining.targets import Targets
+from clefkit.api import BackboneOptions, EmbeddingOptions, ImageFile, Predictions, RemoteCaptioner
+from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stages.external_members import RunMember
+from clefkit.pipeline.stages.keys import images_key
+from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.pipeline.stored_run import StoredRun
+from clefkit.store.keys import digest
+
+
+class Heat(NamedTuple):
+    values: Floats
+    methods: frozenset[Method]
+
+
+Maps = list[Heat | None]
+"""One image's map for each target. None where nothing that reads pixels has a share."""
+Advance = Callable[[int], None]
+
+
+class Member:
+    """A tagger, a captioner or a file of predictions."""
+
+    def __init__(self, stage: Stage[Any], images: Sequence[ImageFile]) -> None:
+        self.stage = stage
+        self._image = images[0]
+
+    @cached_property
+    def reads_pixels(self) -> bool:
+        plugin = self.stage.plugin
+        if isinstance(plugin, BackboneOptions | RemoteCaptioner):
+            return not (isinstance(plugin, EmbeddingOptions) and plugin.embeddings)
+        return _depends_on_pixels(self._image, lambda one: self.stage.predict([one], []))
+
+    def predict_copies(self, image: ImageFile, copies: Sequence[ImageFile]) -> Output:
+        if self.reads_pixels:
+            return self.stage.predict(copies, [])
+        # It may find its rows by ID, and the copies have IDs of their own.
+        return _select(self.stage.predict([image], []), [image] * len(copies), as_if=copies)
+
+    def heat_maps(self, wanted: Sequence[Targets], advance: Advance) -> Iterator[Maps]:
+        with self.stage.context() as context:
+            for targets in wanted:
+                if (maps := targets.gradient_maps(self.stage, context)) is not None:
+                    yield _heat(maps, "gradients")
+                elif self.reads_pixels:
+                    found = occlusion_maps(targets.image, partial(self._scores, targets))
+                    yield _heat(list(found), "occlusion")
+                else:
+                    yield [None] * len(targets)
+                advance(1)
+
+    def _scores(self, targets: Targets, copies: Sequence[ImageFile]) -> Floats:
+        return targets.member_scores(self.stage.predict(copies, []).predictions)
+
+
+class System:
+    """A run, with its predictions for the images to explain. A member may be a run too."""
+
+    def __init__(self, chain: Chain, images: Sequence[ImageFile]) -> None:
+        self.chain = chain
+        self.outputs = chain.predict(images)
+        self._image = images[0]
+        self._members = [
+            System(one.plugin.run.chain, images)
+            if isinstance(one.plugin, RunMember) and isinstance(one.plugin.run, StoredRun)
+            else Member(one, images)
+            for one in chain.members
+        ]
+        self._shares: dict[str, Floats] = {}
+
+    @property
+    def models(self) -> list[Member]:
+        """The members, with a run's own members in place of each run."""
+        nested = ([one] if isinstance(one, Member) else one.models for one in self._members)
+        return [model for some in nested for model in some]
+
+    @cached_property
+    def reads_pixels(self) -> bool:
+        """A later stage may read them although no member does, as the synthesizer can."""
+        if any(model.reads_pixels for model in self.models):
+            return True
+        return _depends_on_pixels(self._image, lambda one: self.chain.predict([one])[-1])
+
+    def outputs_for(self, image: ImageFile) -> list[Output]:
+        return [_select(output, [image], as_if=[image]) for output in self.outputs]
+
+    def predict_copies(self, image: ImageFile, copies: Sequence[ImageFile]) -> Output:
+        return self._outputs_for_copies(image, copies)[-1]
+
+    def scores(self, targets: Targets, copies: Sequence[ImageFile]) -> Floats:
+        """Return the run's scores for copies of the targets' image."""
+        return targets.run_scores(self.chain, self._outputs_for_copies(targets.image, copies))
+
+    def member_shares(self, targets: Targets) -> list[list[MemberShare]]:
+        """Return each target's members, or none if the run has only one."""
+        found: list[list[MemberShare]] = [[] for _ in range(len(targets))]
+        if len(self._members) == 1 or not targets:
+            return found
+        outputs, shares = self.outputs_for(targets.image), self._shares_in(targets)
+        for stage, output, own in zip(self.chain.members, outputs, shares.tolist(), strict=False):
+            scores = targets.member_scores(output.predictions)[0].tolist()
+            rows = zip(found, scores, targets.predicted_by(output.predictions), own, strict=True)
+            for members, score, has_it, share in rows:
+                members.append(
+                    MemberShare(member=stage.label, score=score, predicted=has_it, share=share)
+                )
+        return found
+
+    def heat_maps(self, wanted: Sequence[Targets], advance: Advance) -> Iterator[Maps]:
+        """Call `advance` once for each image and each of `models`."""
+        # Member by member, so that only one model is loaded at a time.
+        by_member = [list(member.heat_maps(wanted, advance)) for member in self._members]
+        for targets, maps in zip(wanted, zip(*by_member, strict=True), strict=True):
+            if not any(map(any, maps)) and self.reads_pixels:
+                found = occlusion_maps(targets.image, partial(self.scores, targets))
+                yield _heat(list(found), "occlusion")
+            else:
+                shares = self._shares_in(targets).T
+                yield [_mixed(*pair) for pair in zip(zip(*maps, strict=True), shares, strict=True)]
+
+    def _shares_in(self, targets: Targets) -> Floats:
+        """Return members x targets. A target's shares sum to 1, or are all 0."""
+        if targets.image.id not in self._shares:
+            parts = targets.contributions(self.chain, self.outputs_for(targets.image))
+            self._shares[targets.image.id] = parts / parts.sum(axis=0).clip(min=1e-30)
+        return self._shares[targets.image.id]
+
+    def _outputs_for_copies(self, image: ImageFile, copies: Sequence[ImageFile]) -> list[Output]:
+        return self.chain.predict(
+            copies, [one.predict_copies(image, copies) for one in self._members]
+        )
+
+
+def _heat(maps: Sequence[ArrayLike], method: Method) -> Maps:
+    return [Heat(normalised(one), frozenset([method])) for one in maps]
+
+
+def _mixed(maps: Sequence[Heat | None], shares: Floats) -> Heat | None:
+    """If no member has a share, as in a phrase that a post-processor wrote, all count alike."""
+    weights = shares if shares.any() else np.ones_like(shares)
+    used = [(one, weight) for one, weight in zip(maps, weights, strict=True) if one and weight]
+    if not used:
+        return None
+    values = normalised(np.sum([weight * one.values for one, weight in used], axis=0))
+    return Heat(values, frozenset(method for one, _ in used for method in one.methods))
+
+
+def _select(output: Output, images: Sequence[ImageFile], as_if: Sequence[ImageFile]) -> Output:
+    """Return the rows of `images`, as the output for the images `as_if`."""
+    predictions = replace(output.predictions.of(images), images=as_if)
+    return Output(digest([output.id, images_key(as_if)]), predictions)
+
+
+def _depends_on_pixels(image: ImageFile, predict: Callable[[ImageFile], Output]) -> bool:
+    """Try it, so that no plugin has to declare it."""
+    own = _result(predict(image).predictions)
+    with closing(stand_ins(image)) as others:
+        return any(_result(predict(one).predictions) != own for one in others)
+
+
+def _result(predictions: Predictions[Any]) -> object:
+    scores = predictions.scores
+    return predictions.labels, predictions.candidates, scores and scores.values.tolist()
