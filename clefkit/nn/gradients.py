@@ -62,7 +62,8 @@ def gradient_maps(network: nn.Module, pixels: Tensor, scores: Scores) -> NDArray
     squares = maps.detach().view(-1, side, side).cpu().numpy()
     if not squares.any():
         return None
-    return np.asarray(gaussian_filter(squares, side * _SMOOTHING, axes=(1, 2)))
+    # Reflection at the edges would count a corner four times, and put many peaks there.
+    return np.asarray(gaussian_filter(squares, side * _SMOOTHING, mode="constant", axes=(1, 2)))
 
 
 def _grad_cam(layer: _Layer, scores: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ _OPACITY = 0.6
 _BOX_COLOUR = "#00e5ff"  # No colour of the heat map is near it.
 _COLUMNS = 4
 _PANEL_INCHES, _PANEL_PIXELS, _PANEL_CHARS = 1.75, 525, 30
-_LINE_INCHES = 0.125
+_LINE_INCHES, _MARGIN_INCHES = 0.125, 0.04
 _FONT_SIZE = 7
 
 
@@ -90,7 +90,10 @@ def _lay_out(panels: list[tuple[Image.Image, list[str]]], columns: int, notes: l
             figure.text(left / width, y, line, size=_FONT_SIZE)
 
     for number, (picture, lines) in enumerate(panels):
-        left, top = number % columns * _PANEL_INCHES, number // columns * row_height
+        left, top = (
+            _MARGIN_INCHES + number % columns * _PANEL_INCHES,
+            _MARGIN_INCHES + number // columns * row_height,
+        )
         bottom = 1 - (top + picture_height) / height
         axes = figure.add_axes(
             (left / width, bottom, picture_width / width, picture_height / height)
@@ -98,7 +101,7 @@ def _lay_out(panels: list[tuple[Image.Image, list[str]]], columns: int, notes: l
         axes.imshow(np.asarray(picture), interpolation="none")
         axes.set_axis_off()
         write(lines, left, top + picture_height)
-    write(notes, 0, notes_top)
+    write(notes, _MARGIN_INCHES, notes_top)
     return figure
 
 
