@@ -14,7 +14,7 @@ from clefkit import registry
 from clefkit.cli.app import app
 from support import Recorder, announce
 
-pytest_plugins = ["support.cards", "support.card_process", "support.speedups"]
+pytest_plugins = ["support.browser", "support.cards", "support.card_process", "support.speedups"]
 
 # Tiny models gain nothing from a second thread, and on a busy machine lose much waiting for it.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

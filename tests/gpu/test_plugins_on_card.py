@@ -8,6 +8,7 @@ from clefkit.api import PrecisionOptions
 from support import build
 from support.tiny_plugins import BACKBONE, BUNDLED, CAPTIONING, WRITING
 from support.tiny_vlms import FAMILIES, write_vlm
+from support.torch_taggers import Pooled
 
 # Whatever is not listed here is run, so a new plugin cannot be left out.
 GRPO = "loss=grpo,reward=rouge1+concept_f1,group_size=2,cross_entropy_share=0.1"
@@ -96,3 +97,19 @@ def test_a_captioner_trains_on_a_reward_and_follows_a_tagger(check, few):
 def test_a_vlm_trains_on_rewards(check, tiny_spec):
     tuned = "finetune=lora,recompute=true"
     check({"captioners": [f"vlm:{WRITING},weights={tiny_spec['qwen']},{tuned},{GRPO}"]})
+
+
+@pytest.mark.cards("t4", "real")
+@pytest.mark.parametrize("name", ["multitask", "small", "cnn-rnn", "vit-pubmedbert"])
+def test_a_plugin_gives_gradient_maps(card, few, unseen, tiny_spec, install, name):
+    install("squares", "support.squares")
+    if name == "small":
+        run = build(few, Pooled())
+    elif name == "multitask":
+        run = build(few, tiny_spec("tagger", name))
+    else:
+        run = build(few, captioners=[tiny_spec("captioner", name)], post=["inventor:text=nodule"])
+    before = card.allocated()
+    [image] = clefkit.explain(run, min(unseen.iterdir()), out="page.html").images
+    assert {one.heat_map.methods for one in (*image.concepts, *image.phrases)} == {("gradients",)}
+    assert card.allocated() == before, "Explaining left tensors on the card."

@@ -25,6 +25,18 @@ class Small(TorchTagger):
         return nn.Sequential(*body, nn.Linear(128, len(concepts)))
 
 
+class Pooled(Small):
+    """Its feature map is fine enough for gradient maps."""
+
+    name = "pooled"
+
+    def make_network(self, concepts, pretrained):
+        from torch import nn
+
+        body = [nn.Conv2d(3, 8, 3), nn.ReLU(inplace=True), nn.AdaptiveMaxPool2d(1), nn.Flatten()]
+        return nn.Sequential(*body, nn.Linear(8, len(concepts)))
+
+
 @hookimpl
 def clefkit_plugins():
     return [Small]

@@ -48,7 +48,7 @@ def image_figure(image: ImageExplanation) -> Figure:
         (
             [
                 one.name,
-                wording.confidence_text(one),
+                " ".join(wording.confidence(one)),
                 *([] if one.status == "predicted" else ["not predicted"]),
             ],
             one.heat_map,

@@ -1,14 +1,16 @@
 """What an explanation takes from the data: labelled images, concept names and attributions."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from clefkit.api import Example, ImageFile
 from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.names import ATTRIBUTION_WORDS, words
+from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.extra import extra_id
+from clefkit.data.tables.lookups import attributions
 from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.pipeline.confidence import Curve, calibration_curve
 from clefkit.pipeline.images import reopen_data
@@ -16,10 +18,8 @@ from clefkit.pipeline.loading import LoadedData, open_extra
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stored_run import reload_data
-from clefkit.reporters import SilentReporter
-from clefkit.scoring.editions import open_data
+from clefkit.scoring.selection import open_table
 from clefkit.store.runs import Run
-from clefkit.store.steps import StepCache
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,11 @@ class RunData:
     @cached_property
     def _attributions(self) -> dict[str, str]:
         found: dict[str, str] = {}
-        for folder in self._folders_of_given():
-            with suppress(ClefkitError):  # It may be no data set.
-                found |= folder.attributions()
+        for table in self._tables_near_given():
+            try:
+                found |= attributions(table.cells())
+            except ClefkitError as error:
+                self.predictor.cache.reporter.warn(f"A table of attribution is left out. {error}")
         if self._folder is None:
             return found
         found |= self._folder.attributions()
@@ -110,9 +112,10 @@ class RunData:
                     found |= {extra_id(number, split, key): text for split in ("train", "valid")}
         return found
 
-    def _folders_of_given(self) -> Iterator[DataFolder]:
+    def _tables_near_given(self) -> Iterator[TableFile]:
         """The images may belong to another data set, whose table lies beside or above them."""
-        quiet = StepCache(self.predictor.cache.root, SilentReporter())
         folders = [path if path.is_dir() else path.parent for path in self.given]
-        for root in dict.fromkeys(one for folder in folders for one in (folder, folder.parent)):
-            yield open_data(root, self.run.manifest.task, quiet, files={}, search=False)
+        for root in dict.fromkeys(one for folder in folders for one in (folder.parent, folder)):
+            for path in sorted(root.glob("*.csv")):
+                if words(path.stem) & ATTRIBUTION_WORDS:
+                    yield open_table(path, self.predictor.cache, None)

@@ -7,12 +7,12 @@ BY_CHANCE = "no better than chance"
 NO_REGION = "no region raises its score"
 
 
-def confidence_text(concept: ConceptExplanation) -> str:
-    """A calibration never shows certainty, so the ends are not rounded to it."""
+def confidence(concept: ConceptExplanation) -> tuple[str, str]:
+    """Return a label and a value. A calibration never shows certainty, so none is rounded to it."""
     if concept.confidence is None:
-        return f"uncalibrated score {concept.score:.2f}"
+        return "uncalibrated score", f"{concept.score:.2f}"
     percent = round(100 * concept.confidence)
-    return f"confidence {'<1' if percent < 1 else '>99' if percent > 99 else percent}%"
+    return "confidence", f"{'<1' if percent < 1 else '>99' if percent > 99 else percent}%"
 
 
 def faithfulness_text(heat_map: HeatMap) -> str:

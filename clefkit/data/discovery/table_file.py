@@ -14,7 +14,7 @@ from clefkit.data.tables.cells import Cells, mostly, read_cells
 from clefkit.data.tables.labels import guess_task
 from clefkit.data.tables.lookups import attribution_column, name_columns
 from clefkit.data.tables.reader import Table, read_table
-from clefkit.data.tables.shape import TASK_OF_NAME
+from clefkit.data.tables.shape import TASK_OF_NAME, plain_heading
 from clefkit.errors import ClefkitError
 
 Kind: TypeAlias = Literal[
@@ -25,6 +25,8 @@ Kind: TypeAlias = Literal[
 _LINES_SAMPLED = 50
 _WORDS_FOR_NAMES = {"map", "mapping", "name", "names"}
 _TEXT_HEADINGS = {"text", "description", "label", "labels"}
+# The tables that `report` and `explain` write hold CUIs and their names, but are no data.
+_RESULT_HEADINGS = ({"precision", "recall"}, {"betterthanchance"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +144,11 @@ class TableFile:
     def _kinds_by_content(self) -> set[Kind]:
         if (cells := self._first_rows) is None:
             return self._kinds_by_name()
+        if any(
+            headings <= {*map(plain_heading, cells.headings or cells.rows[0])}
+            for headings in _RESULT_HEADINGS
+        ):
+            return set()
         if name_columns(cells, known=self._is_named_as_concept_names):
             return {"concept_names"}
         if max(map(len, cells.rows)) == 1 and len(cells.headings) < 2:

@@ -13,9 +13,8 @@ import pytest
 
 import clefkit
 from support import build, rows, write
+from support.browser import MARKUP, WIDTHS, shown
 
-MARKUP = "<img src=x onerror=\"document.title='ran'\"> & $\\nope^$"
-CHROMIUM = shutil.which("chromium")
 CT, XRAY, LIVER, RARE = "C0040405", "C1306645", "C0023884", "C0000009"
 
 
@@ -76,6 +75,28 @@ def test_concept_figures_by_hand(by_hand):
     assert "Best im_0 1.000 Gold CT scan Liver Predicted CT scan Liver im_1 0.500" in best
     assert worst == " im_2 0.000 Gold Plain film Predicted CT scan"
     assert "missing or cannot be decoded: im_0" in result.left_out["Best and worst images"]
+
+
+def test_each_concepts_precision_and_recall_by_hand(by_hand, cli):
+    files = table("a.csv", "CUIs", [f"{CT};{LIVER}", CT, CT]), table("=b.csv", "CUIs", [XRAY] * 3)
+    report(*files, data=by_hand, concept_table="concepts.csv")
+    assert cells("by-concept")[1:] == [
+        ["Liver", LIVER, "2", "1", "1.000", "0.500", "0", "", "0.000"],
+        ["CT scan", CT, "2", "3", "0.667", "1.000", "0", "", "0.000"],
+        [RARE, RARE, "1", "0", "", "0.000", "0", "", "0.000"],
+        ["Plain film", XRAY, "1", "0", "", "0.000", "3", "0.333", "1.000"],
+    ]
+    lines = Path("concepts.csv").read_text().splitlines()
+    assert lines[:3] == [
+        "system,cui,name,gold,predicted,correct,precision,recall,f1",
+        f"a.csv,{LIVER},Liver,2,1,1,1.0,0.5,{2 / 3}",
+        f"'=b.csv,{LIVER},Liver,2,0,0,,0.0,0.0",
+    ]
+    assert len(lines) == 9
+    line = ["--data", by_hand, "--out", "report.html", "--concept-table"]
+    assert cli("report", "a.csv", *line, "concepts.csv").code == 0
+    assert "an input" in cli("report", "a.csv", *line, "a.csv").err
+    assert cli("report", table("c.csv", "Caption", "xyz"), *line, "concepts.csv").code == 2
 
 
 def test_caption_figures_by_hand(by_hand):
@@ -151,6 +172,7 @@ def test_without_the_data_it_says_what_is_left_out_and_why(runs, data, by_hand, 
         "Intervals and tests",
         "By modality",
         "By concept frequency",
+        "By concept",
         "Commonest misses",
         "Best and worst images",
     ]
@@ -162,7 +184,9 @@ def test_without_the_data_it_says_what_is_left_out_and_why(runs, data, by_hand, 
     assert chart_labels("learning-curves")
 
     with_gold = report(*runs, gold=moved / "valid_concepts.csv")
-    assert list(with_gold.left_out) == list(result.left_out)[2:]
+    assert list(with_gold.left_out) == [
+        one for one in list(result.left_out)[2:] if one != "By concept"
+    ]
     assert CT in text(section("commonest-misses"))
     assert "<article>" in section("best-and-worst-images")
     assert report(*runs, data=moved).left_out == {}
@@ -242,36 +266,14 @@ def test_no_input_is_overwritten(by_hand, cli, options):
     assert rows("a.csv") == before
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not CHROMIUM:
-        pytest.skip("chromium is not on the PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
-
-
 def assert_reads_well(browser, width):
-    page = browser.new_page(viewport={"width": width, "height": 800})
-    requests, complaints = [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: complaints.append(message.text))
-    address = Path("report.html").resolve().as_uri()
-    page.goto(address)
-    for closed in page.locator("details:not([open]) summary").element_handles():
-        closed.click()
-    assert [url for url in requests if not url.startswith("data:")] == [address]
-    assert complaints == []
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert set(page.evaluate("[...document.images].map(one => one.naturalWidth > 0)")) == {True}
-    for link in page.locator("nav a").all():
-        assert page.locator(link.get_attribute("href")).count() == 1
-    comparison = page.locator("#comparison .scrolls")
-    assert comparison.evaluate("one => one.scrollWidth <= one.clientWidth")
-    gold, predicted = (page.locator(one).last.bounding_box() for one in (".gold", ".predicted"))
-    assert gold["y"] == predicted["y"]
-    assert gold["x"] + gold["width"] <= predicted["x"]
-    assert MARKUP in page.locator("#best-and-worst-images").inner_text()
-    page.close()
+    with shown(browser, "report.html", width) as page:
+        comparison = page.locator("#comparison .scrolls")
+        assert comparison.evaluate("one => one.scrollWidth <= one.clientWidth")
+        gold, predicted = (page.locator(one).last.bounding_box() for one in (".gold", ".predicted"))
+        assert gold["y"] == predicted["y"]
+        assert gold["x"] + gold["width"] <= predicted["x"]
+        assert MARKUP in page.locator("#best-and-worst-images").inner_text()
 
 
 def test_a_browser_shows_a_concept_report_wide_and_narrow(browser, runs, data):
@@ -280,11 +282,11 @@ def test_a_browser_shows_a_concept_report_wide_and_narrow(browser, runs, data):
     with (data / "cui_mapping.csv").open("w", newline="") as file:
         csv.writer(file).writerows(names)
     report(*runs)
-    for width in (1280, 360):
+    for width in WIDTHS:
         assert_reads_well(browser, width)
 
 
 def test_a_browser_shows_a_caption_report_wide_and_narrow(browser, by_hand):
     report(table("a.csv", "Caption", [MARKUP, "x" * 300, "chest film"]), data=by_hand)
-    for width in (1280, 360):
+    for width in WIDTHS:
         assert_reads_well(browser, width)

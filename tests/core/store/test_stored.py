@@ -27,6 +27,17 @@ def test_a_stored_run_opens_scores_and_predicts(stored, name):
 
 
 @pytest.mark.parametrize("name", RECIPES)
+def test_a_stored_run_is_explained(stored, name):
+    file = min(Path("data/test").iterdir())
+    [image] = clefkit.explain(name, file, out="page.html", data="data").images
+    predicted = [one for one in image.concepts if one.status == "predicted"]
+    label = image.caption or tuple(one.cui for one in predicted)
+    assert {file.stem: label} == clefkit.predict(name, file)
+    assert image.neighbours
+    assert all(one.confidence for one in predicted) == (name != "nested")  # It has a final fit.
+
+
+@pytest.mark.parametrize("name", RECIPES)
 def test_a_stored_recipe_finds_its_fitted_members(stored, name):
     before = clefkit.open_run(name)
     after = clefkit.build_run(clefkit.Recipe.load(before.folder), name=name)
