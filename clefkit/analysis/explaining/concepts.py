@@ -18,7 +18,7 @@ from clefkit.pipeline.stages.kinds import ScoreEnsemblerStage
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.store.keys import digest
 
-_NEAR_MISSES = 3
+_NEAR_MISSES, _LOWEST_NEAR_SCORE = 3, 0.01
 
 
 def requested_concepts(
@@ -45,7 +45,7 @@ def choose_concepts(
     chosen: dict[str, Status] = dict.fromkeys(predicted, "predicted")
     for cui in requested:
         chosen.setdefault(cui, "requested")
-    others = (cui for cui in scores if scores[cui] > 0 and cui not in predicted)
+    others = (cui for cui in scores if scores[cui] >= _LOWEST_NEAR_SCORE and cui not in predicted)
     for cui in sorted(others, key=lambda cui: -scores[cui])[:_NEAR_MISSES]:
         chosen.setdefault(cui, "near miss")
     return chosen

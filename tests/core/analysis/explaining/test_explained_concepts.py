@@ -85,6 +85,7 @@ def test_near_misses_and_requested_concepts(squares, cli):
     assert {cui: one.status for cui, one in explain(run, WITH_NODULE)[1].items()} == statuses
     asked = explain(run, WITH_NODULE, concepts=f"{CYST.lower()}, {SCAN}")[1]
     assert {cui: one.status for cui, one in asked.items()} == statuses | {CYST: "requested"}
+    assert CYST not in explain(build(squares, f"places:ignores={CYST}"), heat_maps=False)[1]
     by_name = cli("explain", run.name, BOTH, "--out", "other.html", "--concept", "cyst")
     assert by_name.code == 2
     assert f"Did you mean {CYST} (Cyst)?" in by_name.err
@@ -101,7 +102,7 @@ def test_confidence_is_calibrated_also_after_a_final_fit_and_without_the_data(sq
     run = build(squares, Timid(), split={"tune": 0.5, "final": True})
     shutil.copy(WITH_NODULE, "a.png")
     shutil.rmtree(squares)
-    result, concepts = explain(run, "a.png")
+    result, concepts = explain(run, "a.png", concepts=CYST)
     assert concepts[NODULE].name == "Nodule"
     assert concepts[NODULE].score == 0.25
     assert concepts[NODULE].confidence > 0.95
