@@ -1,7 +1,7 @@
 """Heat maps from the gradients of a convolutional network or a vision transformer.
 
-Grad-CAM: Selvaraju et al., 2017. Conductance: Dhamdhere et al., 2019. Captum has both, but runs the
-whole network again for each score, where here all scores share one forward pass.
+Grad-CAM: Selvaraju et al., 2017. HiResCAM: Draelos and Carin, 2020. Conductance: Dhamdhere et al.,
+2019. Captum runs the whole network again for each score, where here they share one forward pass.
 """
 
 import math
@@ -42,11 +42,15 @@ class _Layer(NamedTuple):
         return torch.stack([self.by_position(one) for one in found])
 
 
-def gradient_maps(network: nn.Module, pixels: Tensor, scores: Scores) -> NDArray[np.float32] | None:
-    """Return a square heat map for each score, or None if no feature map has a gradient.
+def gradient_maps(
+    network: nn.Module, pixels: Tensor, scores: Scores, *, pooled: bool = False
+) -> NDArray[np.float32] | None:
+    """Return a square heat map for each score, or None if the network has no usable feature map.
 
     `pixels` is one image, 1 x 3 x size x size. `scores(pixels)` runs `network` on a batch of such
     images, and returns logits or log-probabilities: images x scores. Everything runs in fp32.
+    With `pooled`, the scores come from a global pooling of the last feature map, which allows
+    Grad-CAM. Otherwise each position keeps its own gradient, as in HiResCAM.
     """
     pixels = pixels.float()
     # cuDNN's recurrent layers have no backward pass in evaluation mode.
@@ -55,7 +59,8 @@ def gradient_maps(network: nn.Module, pixels: Tensor, scores: Scores) -> NDArray
         if not outputs.requires_grad or all(one.side < _SMALLEST_SIDE for one in layers):
             return None
         if layers[-1].side >= _SMALLEST_SIDE:
-            maps = _grad_cam(layers[-1], outputs) + _class_token_maps(values, layers[-1], outputs)
+            maps = _last_layer_maps(layers[-1], outputs, pooled)
+            maps = maps + _class_token_maps(values, layers[-1], outputs)
         else:
             maps = _conductance(network, pixels, scores)
     side = math.isqrt(maps.shape[1])
@@ -66,10 +71,12 @@ def gradient_maps(network: nn.Module, pixels: Tensor, scores: Scores) -> NDArray
     return np.asarray(gaussian_filter(squares, side * _SMOOTHING, mode="constant", axes=(1, 2)))
 
 
-def _grad_cam(layer: _Layer, scores: Tensor) -> Tensor:
+def _last_layer_maps(layer: _Layer, scores: Tensor, pooled: bool) -> Tensor:
     """Each channel is centred, so a position counts by how it differs from the rest."""
     activations = layer.by_position(layer.activations)[0]
-    return layer.gradients(scores)[:, 0].mean(1) @ (activations - activations.mean(0)).T
+    gradients = layer.gradients(scores)[:, 0]
+    weights = gradients.mean(1, keepdim=True) if pooled else gradients
+    return (weights * (activations - activations.mean(0))).sum(2)
 
 
 def _class_token_maps(values: Tensor | None, last: _Layer, scores: Tensor) -> Tensor | float:
@@ -102,9 +109,12 @@ def _run(
 ) -> tuple[Tensor, list[_Layer], Tensor | None]:
     """Return the scores, the network's feature maps in order, and its last attention's values."""
     layers: list[_Layer] = []
+    convolutions: list[tuple[nn.Module, int]] = []
     watcher = _AttentionValues()
 
-    def record(module: nn.Module, inputs: object, output: object) -> None:
+    def record(module: nn.Module, inputs: Sequence[Tensor], output: object) -> None:
+        if isinstance(module, nn.Conv2d) and inputs:
+            convolutions.append((module, min(inputs[0].shape[-2:])))
         layer = _as_layer(output, len(pixels), layers)
         if layer and layer.activations.requires_grad:
             layers.append(layer)
@@ -118,6 +128,11 @@ def _run(
         hooks.enter_context(network.register_forward_hook(lambda *_: watcher.stop()))
         with watcher:
             outputs = scores(pixels.detach().requires_grad_())
+    if convolutions:
+        # A network that crops the image, or reads several views of it, has maps of those.
+        first, side = convolutions[0]
+        if side < pixels.shape[-1] or sum(module is first for module, _ in convolutions) > 1:
+            layers.clear()
     return outputs, layers, watcher.values
 
 

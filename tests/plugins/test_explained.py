@@ -1,6 +1,7 @@
 """Every bundled system is explained, and trained networks' maps point at what they learned."""
 
 import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,9 @@ from clefkit.analysis.explaining.regions import resized
 from clefkit.nn import Backbone
 from clefkit_plugins.taggers.neural.multitask import MultitaskHead
 from support import REPOSITORY, build
-from support.squares import CYST, NODULE, PLACES, holds, write_data
+from support.squares import CYST, NODULE, PLACES, holds, picture, write_data
 from support.tiny_plugins import BACKBONE, BUNDLED
+from support.torch_taggers import ThroughNumpy
 
 IMAGE = "data/test/test_3.png"
 # Whatever is not listed here must give gradient maps.
@@ -59,7 +61,24 @@ def test_the_first_neighbour_of_retrieval_is_the_source_of_its_caption(sample):
     run = build(sample, captioners=[f"retrieval:{BACKBONE},pooling=max"])
     files = sorted((sample / "test").iterdir())[:6]
     for image in clefkit.explain(run, files, out="page.html", heat_maps=False).images:
-        assert image.neighbours[0].caption == image.caption
+        source = image.neighbours[0]
+        assert [one for one in image.neighbours if one.is_source] == [source]
+        assert source.caption == image.caption
+        assert not any(source.id in phrase.neighbours for phrase in image.phrases)
+
+
+def test_copies_among_the_training_images_are_neighbours_with_their_own_labels(squares):
+    for number in range(12):
+        shutil.copy(IMAGE, f"data/train/train_{number}.png")
+    picture([NODULE, CYST], 999).save("near.png")
+    found = explain(build(squares, f"knn:{BACKBONE}"), "near.png", heat_maps=False, neighbours=60)
+    assert len({one.id for one in found.neighbours}) == len(found.neighbours) > 50
+
+
+def test_a_torch_tagger_with_no_gradient_for_its_pixels_gets_occlusion(squares, reporter):
+    found = explain(build(squares, ThroughNumpy()), reporter=reporter)
+    assert found.concepts[0].heat_map.methods == ("occlusion",)
+    assert any("gives no gradients" in one for one in reporter.warnings)
 
 
 def test_hiding_part_of_a_training_image_does_not_make_it_its_own_neighbour(squares):
@@ -82,8 +101,8 @@ def test_a_findings_map_points_at_it_and_changes_with_random_weights(sample, mon
     run = build(sample, f"cnn:{TRAINED},image_size=64,pooling=mean,epochs=8")
     cases = list(runpy.run_path(str(REPOSITORY / "benchmarks/pointing.py"))["phantoms"](10))
     files = [Path(f"{number}.png") for number in range(len(cases))]
-    for file, (picture, _) in zip(files, cases, strict=True):
-        picture.save(file)
+    for file, (phantom, _) in zip(files, cases, strict=True):
+        phantom.save(file)
     findings = sorted({cui for _, places in cases for cui in places})
 
     def maps():

@@ -37,6 +37,15 @@ class Pooled(Small):
         return nn.Sequential(*body, nn.Linear(8, len(concepts)))
 
 
+class ThroughNumpy(Pooled):
+    name = "through-numpy"
+
+    def make_network(self, concepts, pretrained):
+        network = super().make_network(concepts, pretrained)
+        network.register_forward_pre_hook(lambda _, given: given[0].new_tensor(given[0].numpy()))
+        return network
+
+
 @hookimpl
 def clefkit_plugins():
     return [Small]

@@ -8,8 +8,9 @@ import numpy as np
 
 from clefkit.analysis.explaining.occlusion import Floats
 from clefkit.analysis.explaining.phrases import Phrase
-from clefkit.analysis.explaining.targets import Targets, checked_maps, inherits_both
+from clefkit.analysis.explaining.targets import Targets, checked_maps, is_stale
 from clefkit.api import Context, Ensembler, PhraseGradients, Predictions
+from clefkit.pipeline.member_runs import RunOutput
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.stage import Output, Stage
 
@@ -22,12 +23,12 @@ class PhraseTargets(Targets):
     def __len__(self) -> int:
         return len(self.phrases)
 
-    def member_scores(self, predictions: Predictions[Any]) -> Floats:
-        return np.stack([self._shares(some).mean(axis=0) for some in _candidates(predictions)])
+    def member_scores(self, output: Output) -> Floats:
+        return np.stack([self._shares(some).mean(axis=0) for some in _candidates(output)])
 
     def run_scores(self, chain: Chain, outputs: Sequence[Output]) -> Floats:
         """Half of a score comes from the final caption, and half from the members' candidates."""
-        members = [self.member_scores(one.predictions) for one in outputs[: len(chain.members)]]
+        members = [self.member_scores(one) for one in outputs[: len(chain.members)]]
         final = self._shares(outputs[-1].predictions.labels)
         return np.asarray((final + np.mean(members, axis=0)) / 2)
 
@@ -36,13 +37,11 @@ class PhraseTargets(Targets):
 
     def contributions(self, chain: Chain, outputs: Sequence[Output]) -> Floats:
         members = outputs[: len(chain.members)]
-        return np.vstack([self.member_scores(one.predictions) for one in members])
+        return np.vstack([self.member_scores(one) for one in members])
 
     def gradient_maps(self, stage: Stage[Any], context: Context) -> list[Floats] | None:
         plugin = stage.plugin
-        if not (
-            isinstance(plugin, PhraseGradients) and inherits_both(stage, "phrase_maps", "caption")
-        ):
+        if not isinstance(plugin, PhraseGradients) or is_stale(stage, "phrase_maps", "caption"):
             return None
         spans = [phrase.spans[0] for phrase in self.phrases]
         maps = plugin.phrase_maps(self.image, self.caption, spans, stage.model, context)
@@ -53,16 +52,25 @@ class PhraseTargets(Targets):
         return np.array(shares, dtype=np.float32)
 
 
-def other_candidates(chain: Chain, outputs: Sequence[Output]) -> list[str]:
-    """Return one image's candidates but the one that was taken, which is no evidence for itself."""
-    count = len(chain.members)
-    offered = [one for output in outputs[:count] for one in _candidates(output.predictions)[0]]
+def draft_of(chain: Chain, outputs: Sequence[Output]) -> str:
+    """Return the first image's caption as it was before any post-processor."""
     is_ensemble = any(isinstance(stage.plugin, Ensembler) for stage in chain.stages)
-    taken = outputs[count if is_ensemble else 0].predictions.labels[0]
-    if taken in offered:
-        offered.remove(taken)
+    output = outputs[len(chain.members) if is_ensemble else 0]
+    if isinstance(output, RunOutput):
+        return draft_of(output.chain, output.outputs)
+    return str(output.predictions.labels[0])
+
+
+def other_candidates(chain: Chain, outputs: Sequence[Output]) -> list[str]:
+    """Return the first image's candidates but the draft, which is no evidence for itself."""
+    offered = [one for output in outputs[: len(chain.members)] for one in _candidates(output)[0]]
+    if (draft := draft_of(chain, outputs)) in offered:
+        offered.remove(draft)
     return [caption for caption in offered if caption]
 
 
-def _candidates(predictions: Predictions[Any]) -> Sequence[Sequence[str]]:
-    return predictions.candidates or [[label] for label in predictions.labels]
+def _candidates(output: Output) -> Sequence[Sequence[str]]:
+    if isinstance(output, RunOutput):
+        by_member = map(_candidates, output.outputs[: len(output.chain.members)])
+        return [[one for some in own for one in some] for own in zip(*by_member, strict=True)]
+    return output.predictions.candidates or [[label] for label in output.predictions.labels]

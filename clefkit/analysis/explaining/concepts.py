@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from clefkit.analysis.explaining.occlusion import Floats
 from clefkit.analysis.explaining.results import Status
-from clefkit.analysis.explaining.targets import Targets, checked_maps, inherits_both
+from clefkit.analysis.explaining.targets import Targets, checked_maps, is_stale
 from clefkit.api import ConceptGradients, Concepts, Context, Predictions
 from clefkit.errors import UsageError
 from clefkit.pipeline import confidence
@@ -58,8 +58,8 @@ class ConceptTargets(Targets):
     def __len__(self) -> int:
         return len(self.concepts)
 
-    def member_scores(self, predictions: Predictions[Any]) -> Floats:
-        return confidence.stage_scores(predictions, self.concepts)
+    def member_scores(self, output: Output) -> Floats:
+        return confidence.stage_scores(output, self.concepts)
 
     def run_scores(self, chain: Chain, outputs: Sequence[Output]) -> Floats:
         return confidence.run_scores(chain, outputs, self.concepts)
@@ -70,7 +70,7 @@ class ConceptTargets(Targets):
     def contributions(self, chain: Chain, outputs: Sequence[Output]) -> Floats:
         """Under a mean, the fall in score without a member. Under a vote, the member's vote."""
         members = outputs[: len(chain.members)]
-        scores = np.vstack([self.member_scores(one.predictions) for one in members])
+        scores = np.vstack([self.member_scores(one) for one in members])
         ensembler = next(
             (one for one in chain.stages if isinstance(one, ScoreEnsemblerStage)), None
         )
@@ -81,15 +81,13 @@ class ConceptTargets(Targets):
                 ensembler.predict([self.image], [_zeroed(o) if o is one else o for o in members])
                 for one in members
             ]
-            rest = np.vstack([self.member_scores(one.predictions) for one in without])
+            rest = np.vstack([self.member_scores(one) for one in without])
             found = (self.run_scores(chain, outputs) - rest).clip(min=0)
         return np.where(found.any(axis=0), found, scores)
 
     def gradient_maps(self, stage: Stage[Any], context: Context) -> Sequence[ArrayLike] | None:
         plugin = stage.plugin
-        if not (
-            isinstance(plugin, ConceptGradients) and inherits_both(stage, "concept_maps", "score")
-        ):
+        if not isinstance(plugin, ConceptGradients) or is_stale(stage, "concept_maps", "score"):
             return None
         column_of = {cui: column for column, cui in enumerate(stage.concepts)}
         known = [cui for cui in self.concepts if cui in column_of]

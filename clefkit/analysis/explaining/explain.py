@@ -1,6 +1,7 @@
 """`clefkit explain`: checks the request, explains each image, and writes the files."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +18,7 @@ from clefkit.analysis.pages import destinations
 from clefkit.api import ImageFile, Reporter
 from clefkit.data.discovery.names import TrackChoice, checked_track
 from clefkit.data.discovery.stated import resolve_keeping_name
-from clefkit.data.ids import first_few
+from clefkit.data.ids import first_few, is_image_name
 from clefkit.data.tables.writer import check_file_name, check_table_name
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
@@ -30,6 +31,7 @@ from clefkit.reporters import WarningLog
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.files import explaining_full_disk, write_bytes
 from clefkit.store.journal import Journal
+from clefkit.store.keys import digest
 from clefkit.store.read_only import writable
 from clefkit.store.runs import CACHE, PathLike, Run, open_run
 from clefkit.store.steps import StepCache
@@ -87,12 +89,8 @@ def explain(
     log = WarningLog(reporter)
     with _opened(finished, log) as (usable, predictor):
         found = _find_images(given, usable, predictor, checked_track(track), skip_bad_images)
-        stems = file_stems(f"{image.id} explained" for image in found) if figure_folder else []
-        drawn = [
-            [Path(figure_folder or "", f"{stem}.{form}") for form in _FIGURE_FORMATS]
-            for stem in stems
-        ]
         root = moved.resolve() if moved else usable.data_folder
+        drawn = _figure_files(figure_folder, found, [root, *given]) if figure_folder else []
         inputs = [*(image.path for image in found), *member_files(predictor.chain)]
         for path in filter(None, [page, boxes_file, *(one for files in drawn for one in files)]):
             check_file_name(path)
@@ -156,3 +154,22 @@ def _find_images(
         )
     warn_of_rows_by_name(predictor)
     return images
+
+
+def _figure_files(
+    folder: Path, images: Sequence[ImageFile], sources: Sequence[Path]
+) -> list[list[Path]]:
+    """`sources` are where images are read from. A figure among those would be taken for one."""
+    others = (one.name for one in folder.glob("*") if "-explained" not in one.stem)
+    is_source = any(folder.resolve().is_relative_to(one.resolve()) for one in sources)
+    if is_source and any(map(is_image_name, others)):
+        raise UsageError(f"{folder} holds the images themselves. Name another folder for figures.")
+    # A stem has only ASCII letters and digits, so another command's ID could lead to the same one.
+    names = (
+        one.id
+        if re.fullmatch(r"[\w-]{1,100}", one.id, re.A)
+        else f"{one.id[:100]} {digest(one.id)[:6]}"
+        for one in images
+    )
+    stems = file_stems(f"{name} explained" for name in names)
+    return [[folder / f"{stem}.{form}" for form in _FIGURE_FORMATS] for stem in stems]

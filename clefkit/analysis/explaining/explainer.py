@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from clefkit.analysis.explaining.captions import PhraseTargets, other_candidates
+from clefkit.analysis.explaining.captions import PhraseTargets, draft_of, other_candidates
 from clefkit.analysis.explaining.concepts import ConceptTargets, choose_concepts, requested_concepts
 from clefkit.analysis.explaining.faithfulness import RANDOM_BOXES, measure_faithfulness
 from clefkit.analysis.explaining.neighbours import find_neighbours
@@ -24,14 +25,13 @@ from clefkit.analysis.explaining.results import (
 from clefkit.analysis.explaining.run_data import RunData
 from clefkit.analysis.explaining.systems import Maps, System
 from clefkit.analysis.explaining.targets import Targets
-from clefkit.api import ImageFile, RemoteCaptioner
+from clefkit.api import ImageFile, NeighbourSearch, RemoteCaptioner
 from clefkit.api.decisions.calibration import calibrated
 from clefkit.errors import UnavailableError
 from clefkit.pipeline.confidence import Curve, run_scores, scored_concepts
+from clefkit.pipeline.member_runs import predict_within
 from clefkit.reporters import WarningLog
 from clefkit.store.seen_images import SeenImages, short_digest
-
-_NO_PIXELS = "Its result is the same for black, white and noise."
 
 
 class Explainer:
@@ -49,7 +49,7 @@ class Explainer:
         predictor = data.predictor
         predictor.cache.splits.append(images)
         self._labels: dict[str, Any] = predictor.predict(images, "given")[predictor.last]
-        self._system = System(predictor.chain, images)
+        self._system = System(predictor.chain, predict_within(predictor.chain, images))
         self._trained = SeenImages.read(data.run.folder).trained
         self.left_out: dict[str, str] = {}
         self.similarity = ""
@@ -90,37 +90,41 @@ class Explainer:
             yield self._explanation(targets.image, neighbours, concepts=concepts)
 
     def captions(self) -> Iterator[ImageExplanation]:
-        system, captions = self._system, [self._labels[image.id] for image in self._images]
+        captions = [self._labels[image.id] for image in self._images]
         wanted = list(map(PhraseTargets, self._images, captions, map(clinical_phrases, captions)))
-        for targets, neighbours, maps in zip(
-            wanted, self._neighbours(), self._heat_maps(wanted), strict=True
-        ):
-            others = other_candidates(system.chain, system.outputs_for(targets.image))
-            phrases = []
-            for phrase, members, heat_map in zip(
-                targets.phrases, system.member_shares(targets), maps, strict=True
-            ):
-                agreeing = sum(map(phrase.is_in, others))
-                supporting = [one.id for one in neighbours if phrase.is_in(one.caption)]
-                explanation = PhraseExplanation(
-                    text=phrase.text,
-                    spans=phrase.spans,
-                    candidates=agreeing,
-                    neighbours=supporting,
-                    unsupported=bool(others or neighbours) and not (agreeing or supporting),
-                    members=members,
-                    heat_map=heat_map,
-                )
-                phrases.append(explanation)
-            if not (others or neighbours):
-                self.left_out["Support"] = "There is no other candidate or neighbour to check by."
-            yield self._explanation(
-                targets.image,
-                neighbours,
-                caption=targets.caption,
-                phrases=phrases,
-                other_candidates=len(others),
+        return map(self._caption, wanted, self._neighbours(), self._heat_maps(wanted))
+
+    def _caption(
+        self, targets: PhraseTargets, neighbours: list[Neighbour], maps: list[HeatMap | None]
+    ) -> ImageExplanation:
+        system, outputs = self._system, self._system.outputs_for(targets.image)
+        if any(isinstance(model.stage.plugin, NeighbourSearch) for model in system.models):
+            neighbours = _with_source(neighbours, draft_of(system.chain, outputs))
+        others = other_candidates(system.chain, outputs)
+        independent = [one for one in neighbours if not one.is_source]
+        if not (others or independent):
+            self.left_out["Support"] = "There is no other candidate or neighbour to check by."
+        phrases, shares = [], system.member_shares(targets)
+        for phrase, members, heat_map in zip(targets.phrases, shares, maps, strict=True):
+            agreeing = sum(map(phrase.is_in, others))
+            supporting = [one.id for one in independent if phrase.is_in(one.caption)]
+            explanation = PhraseExplanation(
+                text=phrase.text,
+                spans=phrase.spans,
+                candidates=agreeing,
+                neighbours=supporting,
+                unsupported=bool(others or independent) and not (agreeing or supporting),
+                members=members,
+                heat_map=heat_map,
             )
+            phrases.append(explanation)
+        return self._explanation(
+            targets.image,
+            neighbours,
+            caption=targets.caption,
+            phrases=phrases,
+            other_candidates=len(others),
+        )
 
     def _explanation(
         self, image: ImageFile, neighbours: list[Neighbour], **parts: Any
@@ -178,10 +182,8 @@ class Explainer:
         with self._log.only_progress("Checking which models read pixels", 1) as advance:
             for model in self._system.models:
                 if not model.reads_pixels:
-                    label = model.stage.label
-                    self.left_out[f"Heat maps of {label}"] = (
-                        f"{label} reads no pixels. {_NO_PIXELS}"
-                    )
+                    part = f"Heat maps of {model.stage.label}"
+                    self.left_out[part] = "It reads no pixels, so no region bears on its result."
             advance(1)
             return self._system.reads_pixels
 
@@ -200,3 +202,8 @@ class Explainer:
             yield
         except UnavailableError as reason:
             self.left_out[part] = str(reason)
+
+
+def _with_source(neighbours: Sequence[Neighbour], draft: str) -> list[Neighbour]:
+    source = next((one for one in neighbours if one.caption.split() == draft.split()), None)
+    return [replace(one, is_source=one is source) for one in neighbours]

@@ -19,11 +19,16 @@ def find_neighbours(
     system: System, images: Sequence[ImageFile], count: int, data: RunData
 ) -> tuple[list[list[Neighbour]], str]:
     """Return each image's neighbours, and what they are similar in."""
-    examples = data.examples
     nearest, measure = _search(system, images, count, data)
-    found = [
-        [
-            Neighbour(
+    return [list(_labelled(pairs, data)) for pairs in nearest], measure
+
+
+def _labelled(pairs: Sequence[tuple[str, float]], data: RunData) -> Iterator[Neighbour]:
+    """Exact copies share a digest, and may differ in their labels. Each is taken in turn."""
+    copies = {digest: iter(data.examples[digest]) for digest, _ in pairs}
+    for digest, similarity in pairs:
+        if example := next(copies[digest], None):
+            yield Neighbour(
                 id=example.id,
                 path=example.path,
                 similarity=similarity,
@@ -31,23 +36,18 @@ def find_neighbours(
                 concepts=example.concepts,
                 caption=example.caption,
             )
-            for digest, similarity in pairs
-            if (example := examples.get(digest))
-        ]
-        for pairs in nearest
-    ]
-    return found, measure
 
 
 def _search(
     system: System, images: Sequence[ImageFile], count: int, data: RunData
 ) -> tuple[Nearest, str]:
+    examples = data.examples
     stages = [model.stage for model in system.models]
     for stage in (one for one in stages if isinstance(one.plugin, NeighbourSearch)):
         with stage.context() as context:
             nearest = list(stage.plugin.nearest_images(images, count, stage.model, context))
         # A member that is another run may have been fitted on other data.
-        if all(digest in data.examples for pairs in nearest for digest, _ in pairs):
+        if all(digest in examples for pairs in nearest for digest, _ in pairs):
             return nearest, f"as {stage.label} finds them"
 
     from clefkit.nn import Pooling, frozen_features, kept_encoder  # This loads torch.

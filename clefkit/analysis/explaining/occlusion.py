@@ -30,7 +30,7 @@ _WINDOW_CELLS = 2
 WINDOWS = (_CELLS - _WINDOW_CELLS + 1) ** 2
 ROUNDING = 1e-6
 """A smaller change in a score may come from the order of a sum."""
-_COPIES_AT_ONCE = 100
+_MOST_COPIES, _MOST_PIXELS = 100, 200_000_000  # On the disk at a time.
 
 
 def score_hidden(image: ImageFile, boxes: Sequence[Box], score: Scorer) -> tuple[Floats, Floats]:
@@ -39,10 +39,11 @@ def score_hidden(image: ImageFile, boxes: Sequence[Box], score: Scorer) -> tuple
     # The whole image is copied too, so that nothing but the box differs.
     whole = Box(0, 0, 0, 0)
     distinct, rows = list(dict.fromkeys([whole, *boxes])), []
-    for start in range(0, len(distinct), _COPIES_AT_ONCE):
+    at_once = max(1, min(_MOST_COPIES, _MOST_PIXELS // (picture.width * picture.height)))
+    for start in range(0, len(distinct), at_once):
         makers = {
             "hidden-" + "-".join(map(str, box)): partial(_hide, picture, box)
-            for box in distinct[start : start + _COPIES_AT_ONCE]
+            for box in distinct[start : start + at_once]
         }
         with _copies(image, makers) as copies:
             try:

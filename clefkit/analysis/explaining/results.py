@@ -94,6 +94,8 @@ class Neighbour:
     attribution: str
     concepts: Concepts
     caption: str
+    is_source: bool = False
+    """Whether the run copied its caption from here. It then supports no phrase."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """What an explanation takes from the data: labelled images, concept names and attributions."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +16,15 @@ from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.pipeline.confidence import Curve, calibration_curve
 from clefkit.pipeline.images import reopen_data
 from clefkit.pipeline.loading import LoadedData, open_extra
+from clefkit.pipeline.member_runs import runs_within
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stored_run import reload_data
 from clefkit.scoring.selection import open_table
 from clefkit.store.runs import Run
+from clefkit.store.seen_images import SeenImages
+
+_MOST_COPIES = 0.05  # A few images of tune may have exact copies in train.
 
 
 @dataclass(frozen=True)
@@ -41,18 +46,24 @@ class RunData:
     @cached_property
     def names(self) -> dict[str, str]:
         """The data's own table wins over the copy that each fit keeps."""
-        stages = self.predictor.chain.stages
+        chains = [*(run.chain for run in runs_within(self.predictor.chain)), self.predictor.chain]
+        stages = [stage for chain in chains for stage in chain.stages]
         stored = {cui: name for stage in stages for cui, name in stage.concept_names.items()}
         return stored | (self._folder.concept_names() if self._folder else {})
 
     @cached_property
-    def examples(self) -> dict[str, Example]:
-        """Every labelled image, by its digest."""
-        data = self.loaded.fit_data.training
-        every = (*self.loaded.dataset.valid.examples(), *data.tune, *reversed(data.train))
-        return {example.digest: example for example in every}
+    def examples(self) -> dict[str, list[Example]]:
+        """Every labelled image, by its digest. Of exact copies, those of train come first."""
+        data, found = self.loaded.fit_data.training, defaultdict(list)
+        for example in (*data.train, *data.tune, *self.loaded.dataset.valid.examples()):
+            found[example.digest].append(example)
+        return dict(found)
 
     def calibration(self) -> Curve:
+        tuned = SeenImages.read(self.run.folder).tuned
+        for member in runs_within(self.predictor.chain):
+            if len(member.seen_images.trained & tuned) > _MOST_COPIES * len(tuned):
+                raise UnavailableError(f"{member} was trained on this run's tune split.")
         if curve := self.run.scores.calibration:
             return curve
         if Recipe.load(self.run.folder).split.final:

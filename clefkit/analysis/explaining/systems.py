@@ -14,11 +14,10 @@ from clefkit.analysis.explaining.regions import normalised
 from clefkit.analysis.explaining.results import MemberShare, Method
 from clefkit.analysis.explaining.targets import Targets
 from clefkit.api import BackboneOptions, EmbeddingOptions, ImageFile, Predictions, RemoteCaptioner
+from clefkit.pipeline.member_runs import RunOutput
 from clefkit.pipeline.stages.chain import Chain
-from clefkit.pipeline.stages.external_members import RunMember
 from clefkit.pipeline.stages.keys import images_key
 from clefkit.pipeline.stages.stage import Output, Stage
-from clefkit.pipeline.stored_run import StoredRun
 from clefkit.store.keys import digest
 
 
@@ -35,22 +34,22 @@ Advance = Callable[[int], None]
 class Member:
     """A tagger, a captioner or a file of predictions."""
 
-    def __init__(self, stage: Stage[Any], images: Sequence[ImageFile]) -> None:
+    def __init__(self, stage: Stage[Any], output: Output) -> None:
         self.stage = stage
-        self._image = images[0]
+        self._output = output
 
     @cached_property
     def reads_pixels(self) -> bool:
         plugin = self.stage.plugin
         if isinstance(plugin, BackboneOptions | RemoteCaptioner):
             return not (isinstance(plugin, EmbeddingOptions) and plugin.embeddings)
-        return _depends_on_pixels(self._image, lambda one: self.stage.predict([one], []))
+        return _depends_on_pixels(self._output, lambda one: self.stage.predict([one], []))
 
     def predict_copies(self, image: ImageFile, copies: Sequence[ImageFile]) -> Output:
         if self.reads_pixels:
             return self.stage.predict(copies, [])
         # It may find its rows by ID, and the copies have IDs of their own.
-        return _select(self.stage.predict([image], []), [image] * len(copies), as_if=copies)
+        return _select(self._output, [image] * len(copies), as_if=copies)
 
     def heat_maps(self, wanted: Sequence[Targets], advance: Advance) -> Iterator[Maps]:
         with self.stage.context() as context:
@@ -65,21 +64,18 @@ class Member:
                 advance(1)
 
     def _scores(self, targets: Targets, copies: Sequence[ImageFile]) -> Floats:
-        return targets.member_scores(self.stage.predict(copies, []).predictions)
+        return targets.member_scores(self.stage.predict(copies, []))
 
 
 class System:
     """A run, with its predictions for the images to explain. A member may be a run too."""
 
-    def __init__(self, chain: Chain, images: Sequence[ImageFile]) -> None:
+    def __init__(self, chain: Chain, outputs: Sequence[Output]) -> None:
         self.chain = chain
-        self.outputs = chain.predict(images)
-        self._image = images[0]
+        self.outputs = outputs
         self._members = [
-            System(one.plugin.run.chain, images)
-            if isinstance(one.plugin, RunMember) and isinstance(one.plugin.run, StoredRun)
-            else Member(one, images)
-            for one in chain.members
+            System(one.chain, one.outputs) if isinstance(one, RunOutput) else Member(stage, one)
+            for stage, one in zip(chain.members, outputs, strict=False)
         ]
         self._shares: dict[str, Floats] = {}
 
@@ -94,13 +90,14 @@ class System:
         """A later stage may read them although no member does, as the synthesizer can."""
         if any(model.reads_pixels for model in self.models):
             return True
-        return _depends_on_pixels(self._image, lambda one: self.chain.predict([one])[-1])
+        return _depends_on_pixels(self.outputs[-1], lambda one: self.chain.predict([one])[-1])
 
     def outputs_for(self, image: ImageFile) -> list[Output]:
         return [_select(output, [image], as_if=[image]) for output in self.outputs]
 
     def predict_copies(self, image: ImageFile, copies: Sequence[ImageFile]) -> Output:
-        return self._outputs_for_copies(image, copies)[-1]
+        outputs = self._outputs_for_copies(image, copies)
+        return RunOutput(outputs[-1].id, outputs[-1].predictions, self.chain, outputs)
 
     def scores(self, targets: Targets, copies: Sequence[ImageFile]) -> Floats:
         """Return the run's scores for copies of the targets' image."""
@@ -113,7 +110,7 @@ class System:
             return found
         outputs, shares = self.outputs_for(targets.image), self._shares_in(targets)
         for stage, output, own in zip(self.chain.members, outputs, shares.tolist(), strict=False):
-            scores = targets.member_scores(output.predictions)[0].tolist()
+            scores = targets.member_scores(output)[0].tolist()
             rows = zip(found, scores, targets.predicted_by(output.predictions), own, strict=True)
             for members, score, has_it, share in rows:
                 members.append(
@@ -163,16 +160,24 @@ def _mixed(maps: Sequence[Heat | None], shares: Floats) -> Heat | None:
 def _select(output: Output, images: Sequence[ImageFile], as_if: Sequence[ImageFile]) -> Output:
     """Return the rows of `images`, as the output for the images `as_if`."""
     predictions = replace(output.predictions.of(images), images=as_if)
-    return Output(digest([output.id, images_key(as_if)]), predictions)
+    if isinstance(output, RunOutput):
+        output = replace(output, outputs=[_select(one, images, as_if) for one in output.outputs])
+    return replace(output, id=digest([output.id, images_key(as_if)]), predictions=predictions)
 
 
-def _depends_on_pixels(image: ImageFile, predict: Callable[[ImageFile], Output]) -> bool:
-    """Try it, so that no plugin has to declare it."""
-    own = _result(predict(image).predictions)
-    with closing(stand_ins(image)) as others:
-        return any(_result(predict(one).predictions) != own for one in others)
+def _depends_on_pixels(known: Output, predict: Callable[[ImageFile], Output]) -> bool:
+    """Try it, so that no plugin has to declare it. One image might just match all its stand-ins."""
+    images = known.predictions.images
+    results = [_result(known.predictions, row) for row in range(len(images))]
+    other = next((row for row, result in enumerate(results) if result != results[0]), 0)
+    for row in {0, other}:
+        with closing(stand_ins(images[row])) as copies:
+            if any(_result(predict(one).predictions, 0) != results[row] for one in copies):
+                return True
+    return False
 
 
-def _result(predictions: Predictions[Any]) -> object:
-    scores = predictions.scores
-    return predictions.labels, predictions.candidates, scores and scores.values.tolist()
+def _result(predictions: Predictions[Any], row: int) -> object:
+    scores, candidates = predictions.scores, predictions.candidates
+    values = scores and scores.values[row].tobytes()
+    return predictions.labels[row], candidates and candidates[row], values

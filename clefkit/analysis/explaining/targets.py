@@ -25,7 +25,7 @@ class Targets(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def member_scores(self, predictions: Predictions[Any]) -> Floats: ...
+    def member_scores(self, output: Output) -> Floats: ...
 
     @abstractmethod
     def run_scores(self, chain: Chain, outputs: Sequence[Output]) -> Floats: ...
@@ -43,10 +43,10 @@ class Targets(ABC):
         """Return a member's own map for each target, or None if it offers none."""
 
 
-def inherits_both(stage: Stage[Any], optional: str, predicting: str) -> bool:
-    """False for a subclass that predicts in its own way, but keeps its base's optional method."""
+def is_stale(stage: Stage[Any], optional: str, predicting: str) -> bool:
+    """True for a subclass that predicts in its own way, but keeps its base's optional method."""
     defines = ({optional, predicting} & vars(cls).keys() for cls in type(stage.plugin).__mro__)
-    return optional in next(filter(None, defines))
+    return optional not in next(filter(None, defines))
 
 
 def checked_maps(maps: ArrayLike, count: int, stage: Stage[Any]) -> Floats:

@@ -4,7 +4,7 @@ from clefkit.analysis.explaining.results import ConceptExplanation, HeatMap
 
 NOT_A_DIAGNOSIS = "These are a model's reasons, not a diagnosis."
 BY_CHANCE = "no better than chance"
-NO_REGION = "no region raises its score"
+NO_REGION = "no single region stands out"
 
 
 def confidence(concept: ConceptExplanation) -> tuple[str, str]:

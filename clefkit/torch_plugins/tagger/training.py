@@ -16,6 +16,7 @@ from clefkit.api import (
     Example,
     ImageFile,
     TrainingData,
+    brief_cause,
 )
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.gradients import gradient_maps
@@ -85,11 +86,18 @@ def concept_maps(
 ) -> NDArray[np.float32] | None:
     model = context.load_once(str(folder), partial(_load, tagger, folder))
     [pixels] = image_batches([image], tagger.image_size)
-    return gradient_maps(
-        model.network,
-        pixels.to(model.mean.device),
-        lambda batch: model.logits(batch)[:, list(columns)],
-    )
+    try:
+        return gradient_maps(
+            model.network,
+            pixels.to(model.mean.device),
+            lambda batch: model.logits(batch)[:, list(columns)],
+        )
+    except RuntimeError as error:  # Training needs no gradient for the pixels, so may have worked.
+        context.warn(
+            f"The network of '{tagger.name}' gives no gradients for its pixels, so its heat maps "
+            f"come from occlusion. torch says: {brief_cause(error)}."
+        )
+        return None
 
 
 @torch.no_grad()

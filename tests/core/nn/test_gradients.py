@@ -29,7 +29,7 @@ def smoothed(values):
 
 def test_the_last_feature_map_gives_captums_grad_cam_less_its_mean():
     captum, network = pytest.importorskip("captum.attr"), convnet(2, 2)
-    for target, ours in enumerate(gradient_maps(network, noise(), network)):
+    for target, ours in enumerate(gradient_maps(network, noise(), network, pooled=True)):
         theirs = captum.LayerGradCam(network, network[1]).attribute(noise(), target)[0, 0]
         np.testing.assert_allclose(ours, smoothed(theirs - theirs.mean()), atol=1e-6)
 
@@ -80,6 +80,23 @@ def test_a_head_on_a_class_token_gets_a_map_of_what_it_looks_for(library):
     [found] = gradient_maps(network, pixels, lambda batch: token(batch) @ direction.T)
     row, column = np.unravel_index(found.argmax(), found.shape)
     assert (found.shape, row in (1, 2), column in (5, 6)) == ((8, 8), True, True)
+
+
+def test_a_head_that_reads_one_corner_gets_a_map_of_that_corner():
+    network = nn.Sequential(nn.Conv2d(3, 1, 1, bias=False), nn.ReLU())
+    nn.init.ones_(network[0].weight)
+    pixels = torch.zeros(1, 3, 24, 24)
+    pixels[..., 3:6, 3:6], pixels[..., 16:22, 16:22] = 1, 2
+    [found] = gradient_maps(
+        network, pixels, lambda batch: network(batch)[..., :12, :12].sum((2, 3))
+    )
+    assert np.unravel_index(found.argmax(), found.shape) == (4, 4)
+
+
+@pytest.mark.parametrize("views", [lambda x: [x, x.flip(3)], lambda x: [x[..., :16, :16]]])
+def test_a_network_that_mirrors_or_crops_the_image_asks_for_occlusion(views):
+    network = convnet(2)
+    assert gradient_maps(network, noise(), lambda batch: sum(map(network, views(batch)))) is None
 
 
 class Detached(nn.Module):

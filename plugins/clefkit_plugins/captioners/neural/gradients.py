@@ -40,12 +40,13 @@ def phrase_maps(
         per_token = -functional.cross_entropy(logits.mT, targets, reduction="none")
         return per_token @ in_phrase.to(device).T
 
-    if (short_side := model.encoder.config.short_side) is None:
-        [pixels] = image_batches([image], backbone.image_size)
-        return gradient_maps(backbone, pixels.to(device), log_probabilities)
-    pixels, shape = centre_crop(image, short_side, backbone.image_size)
-    maps = gradient_maps(backbone, pixels.to(device), log_probabilities)
-    return None if maps is None else _uncropped(maps, backbone.image_size, shape)
+    config, side = model.encoder.config, backbone.image_size
+    if config.short_side is None:
+        [pixels], shape = image_batches([image], side), None
+    else:
+        pixels, shape = centre_crop(image, config.short_side, side)
+    maps = gradient_maps(backbone, pixels.to(device), log_probabilities, pooled=config.pool_to == 1)
+    return maps if maps is None or shape is None else _uncropped(maps, side, shape)
 
 
 def _load(options: CaptionerOptions, folder: Path) -> tuple[CaptionModel, Backbone]:

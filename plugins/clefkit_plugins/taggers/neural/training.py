@@ -224,6 +224,7 @@ def concept_maps(
         backbone,
         pixels.to(device),
         lambda batch: head.logits(head.pooling(backbone(batch)))[:, list(columns)],
+        pooled=True,
     )
 
 

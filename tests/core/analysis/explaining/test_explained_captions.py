@@ -8,7 +8,7 @@ import clefkit
 from clefkit.analysis.explaining.phrases import clinical_phrases
 from clefkit.api import FinishedRun
 from support import build, write
-from support.squares import CYST, NODULE, PLACES, Describer, holds
+from support.squares import CYST, NODULE, PLACES, Describer, brightness, holds
 
 
 def explain(run, number=3, **options):
@@ -28,6 +28,13 @@ def explain(run, number=3, **options):
             ["T2-weighted image", "white matter"],
         ),
         ("No effusion or mass, but severe AS.", ["no effusion", "no mass", "severe AS"]),
+        ("CT without contrast showed a liver cyst", ["CT", "without contrast", "liver cyst"]),
+        ("CT without contrast of the head, edema", ["CT", "without contrast", "head", "edema"]),
+        ("MRI without contrast, fluid (F)", ["MRI", "without contrast", "fluid"]),
+        ("no air and a large effusion", ["no air", "large effusion"]),
+        ("No sign of air, blood or pus in the lung", ["no air", "no blood", "no pus", "lung"]),
+        ("The kidney is not enlarged", ["kidney", "not enlarged"]),
+        ("Air is not seen in fat", ["Air is not seen", "fat"]),
         ("Image of the patient.", []),
         ("Masses near a mass", ["Masses"]),
     ],
@@ -46,6 +53,9 @@ def test_a_captions_phrases(caption, phrases):
         ("pleural effusion", "CT without contrast showing a pleural effusion.", True),
         ("no fracture", "The skull, without fractures.", True),
         ("no fracture", "A fracture.", False),
+        ("pneumothorax", "Pneumothorax is not seen", False),
+        ("contrast CT", "Non-contrast CT", False),
+        ("noncontrast CT", "Non contrast CT", True),
         ("contrast-enhanced CT scan", "CT, contrast enhanced", True),
         ("4 cm", "A 4cm mass", True),
         ("4 cm", "A 4.5 cm mass", False),
@@ -119,3 +129,25 @@ def test_a_hint_from_a_file_of_rows_follows_the_hidden_copies(squares):
     build(squares, "@mine.csv", name="tags")
     _, phrases = explain(build(squares, captioners=[Hinted(hints="@tags")]))
     assert holds(phrases["nodule"].heat_map.box, PLACES[NODULE])
+
+
+def test_a_member_that_is_a_run_brings_its_candidates(squares):
+    build(squares, captioners=["describer:also=Cysts"], post=["inventor"], name="inner")
+    result, phrases = explain(build(squares, captioners=["@inner"]), neighbours=0)
+    assert (result.images[0].other_candidates, phrases["cyst"].candidates) == (1, 1)
+    assert holds(phrases["nodule"].heat_map.box, PLACES[NODULE])
+
+
+class Picky(Describer):
+    name = "picky"
+
+    def caption(self, images, folder, context):
+        values = (brightness(image) for image in images)
+        return ["Cyst" if one[CYST] - one[NODULE] > 0.5 else "Normal" for one in values]
+
+
+def test_a_model_that_treats_one_image_like_any_stand_in_still_reads_pixels(squares):
+    files = [f"data/test/test_{number}.png" for number in (0, 2)]
+    result = clefkit.explain(build(squares, captioners=[Picky()]), files, out="page.html")
+    assert result.left_out == {}
+    assert result.images[1].phrases[0].heat_map.box

@@ -36,7 +36,7 @@ def test_a_plugin_with_no_help_is_explained_by_occlusion(squares):
         assert found.faithfulness.better_than_chance
     assert concepts[SCAN].heat_map.box is None  # Its score is always 1.
     assert not concepts[SCAN].heat_map.values.any()
-    assert "no region raises its score" in Path("page.html").read_text()
+    assert "no single region stands out" in Path("page.html").read_text()
 
 
 class Misleading(Places, ConceptGradients):
@@ -180,3 +180,18 @@ def test_moved_data_is_used_and_changed_data_is_not(squares):
     result, _ = explain(run, image, data=moved, heat_maps=False)
     assert "has changed" in result.left_out["Similar training images"]
     assert result.images[0].attribution == "CC BY [Author of test_3]"
+
+
+def test_a_voting_run_keeps_its_scores_as_a_member(squares):
+    members = ("places:threshold=0.5", f"places:ignores={NODULE},threshold=0.5")
+    inner = explain(build(squares, *members, ensemble="intersection", name="inner"))[1]
+    outer = explain(build(squares, "@inner"), concepts=NODULE)[1]
+    assert (outer[NODULE].score, outer[NODULE].confidence) == (0.5, inner[NODULE].confidence)
+    assert outer[NODULE].heat_map.faithfulness == inner[NODULE].heat_map.faithfulness
+
+
+def test_no_confidence_is_given_if_a_member_was_trained_on_tune(squares):
+    build(squares, "places", split={"final": True}, name="final")
+    result, concepts = explain(build(squares, "@final"), heat_maps=False)
+    assert concepts[CYST].confidence is None
+    assert "@final was trained on" in result.left_out["Calibrated confidence"]

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 
 import clefkit
 from clefkit.analysis.explaining.drawing import image_figure
+from clefkit.store.keys import digest
 from support import build, write
 from support.browser import MARKUP, WIDTHS, shown
 from support.squares import (
@@ -65,7 +66,7 @@ def test_maps_boxes_and_figures_are_of_the_upright_image_and_can_be_made_again(r
     starts = {Path(one).name: Path(one).read_bytes()[:4] for one in result["figures"]}
     assert starts == {
         f"{stem}-explained.{form}": start
-        for stem in ("turned", "test-3")
+        for stem in (f"turned-{digest('=turned')[:6]}", "test-3")
         for form, start in {"pdf": b"%PDF", "png": b"\x89PNG"}.items()
     }
     assert cli(*line).json == result
@@ -109,6 +110,7 @@ def test_attributions_follow_a_renamed_copy_extra_data_and_another_data_set(squa
         (["--maps", "maps.npz", "--no-heat-maps"], 2, "leave --no-heat-maps out"),
         (["--boxes", "data/train_concepts.csv"], 2, "a file of a data set"),
         (["test-3-explained.png", "--figures", "."], 2, "an input"),
+        (["--figures", "data/valid"], 2, "holds the images themselves"),
         (["--concept", "C0000009"], 2, "no score to 'C0000009'"),
         (["--data", "nowhere"], 1, "nowhere does not exist"),
         (["absent.png"], 1, "does not exist"),
