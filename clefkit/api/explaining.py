@@ -31,7 +31,21 @@ class ConceptGradients(Plugin):
 
 
 class PhraseGradients(Plugin):
-    """A captioner that makes heat maps from its gradients."""
+    """A captioner that can say how likely a phrase is, and make heat maps from the gradient."""
+
+    @abstractmethod
+    def phrase_probabilities(
+        self,
+        images: Sequence[ImageFile],
+        caption: str,
+        spans: Sequence[tuple[int, int]],
+        folder: Path,
+        context: Context,
+    ) -> "ArrayLike":
+        """Return images x spans: how likely each `caption[start:end]` is, after the text before it.
+
+        The caption is the run's, so in an ensemble another member may have written it.
+        """
 
     @abstractmethod
     def phrase_maps(
@@ -42,10 +56,7 @@ class PhraseGradients(Plugin):
         folder: Path,
         context: Context,
     ) -> "ArrayLike | None":
-        """As `ConceptGradients.concept_maps`, with a map for each `caption[start:end]`.
-
-        The caption is the run's, so in an ensemble another member may have written it.
-        """
+        """As `ConceptGradients.concept_maps`, with a map for each span."""
 
 
 class NeighbourSearch(Plugin):

@@ -139,3 +139,6 @@ def test_a_decoders_phrases_point_at_their_own_places(squares):
     for text, cui in {"nodule": NODULE, "cyst": CYST}.items():
         left, top, right, bottom = PLACES[cui]
         assert holds(phrases[text].box, [(left + right) // 2, (top + bottom) // 2] * 2)
+        test = phrases[text].faithfulness
+        assert 0.5 < test.score < 1  # A probability, where the caption itself would score 1.
+        assert test.drop > max(0.3, test.random_drop)

@@ -1,4 +1,4 @@
-"""Says how a run scores a caption's phrases: by how many of its captions have their words."""
+"""Says how a run scores a caption's phrases: by their probability, or by who has their words."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import numpy as np
 
 from clefkit.analysis.explaining.occlusion import Floats
 from clefkit.analysis.explaining.phrases import Phrase
-from clefkit.analysis.explaining.targets import Targets, checked_maps, is_stale
-from clefkit.api import Context, Ensembler, PhraseGradients, Predictions
+from clefkit.analysis.explaining.targets import Targets, checked, is_stale
+from clefkit.api import Context, Ensembler, ImageFile, PhraseGradients, Predictions
 from clefkit.pipeline.member_runs import RunOutput
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.stage import Output, Stage
@@ -19,6 +19,8 @@ from clefkit.pipeline.stages.stage import Output, Stage
 class PhraseTargets(Targets):
     caption: str
     phrases: Sequence[Phrase]
+    # A caption changes by whole words or not at all, so few of its falls could be ranked.
+    averages_members = True
 
     def __len__(self) -> int:
         return len(self.phrases)
@@ -27,10 +29,7 @@ class PhraseTargets(Targets):
         return np.stack([self._shares(some).mean(axis=0) for some in _candidates(output)])
 
     def run_scores(self, chain: Chain, outputs: Sequence[Output]) -> Floats:
-        """Half of a score comes from the final caption, and half from the members' candidates."""
-        members = [self.member_scores(one) for one in outputs[: len(chain.members)]]
-        final = self._shares(outputs[-1].predictions.labels)
-        return np.asarray((final + np.mean(members, axis=0)) / 2)
+        return self._shares(outputs[-1].predictions.labels)
 
     def predicted_by(self, predictions: Predictions[Any]) -> list[bool]:
         return [phrase.is_in(predictions.labels[0]) for phrase in self.phrases]
@@ -40,12 +39,23 @@ class PhraseTargets(Targets):
         return np.vstack([self.member_scores(one) for one in members])
 
     def gradient_maps(self, stage: Stage[Any], context: Context) -> list[Floats] | None:
-        plugin = stage.plugin
-        if not isinstance(plugin, PhraseGradients) or is_stale(stage, "phrase_maps", "caption"):
+        if (plugin := _with_gradients(stage)) is None:
             return None
-        spans = [phrase.spans[0] for phrase in self.phrases]
-        maps = plugin.phrase_maps(self.image, self.caption, spans, stage.model, context)
-        return None if maps is None else list(checked_maps(maps, len(spans), stage))
+        maps = plugin.phrase_maps(self.image, self.caption, self._spans, stage.model, context)
+        return None if maps is None else list(checked(maps, len(self), 3, "phrase_maps", stage))
+
+    def own_scores(self, stage: Stage[Any], images: Sequence[ImageFile]) -> Floats | None:
+        if (plugin := _with_gradients(stage)) is None:
+            return None
+        with stage.context() as step:
+            found = plugin.phrase_probabilities(
+                images, self.caption, self._spans, stage.model, step
+            )
+        return checked(found, len(images), 2, "phrase_probabilities", stage)
+
+    @property
+    def _spans(self) -> list[tuple[int, int]]:
+        return [phrase.spans[0] for phrase in self.phrases]
 
     def _shares(self, captions: Sequence[str]) -> Floats:
         shares = [[phrase.share_in(caption) for phrase in self.phrases] for caption in captions]
@@ -67,6 +77,12 @@ def other_candidates(chain: Chain, outputs: Sequence[Output]) -> list[str]:
     if (draft := draft_of(chain, outputs)) in offered:
         offered.remove(draft)
     return [caption for caption in offered if caption]
+
+
+def _with_gradients(stage: Stage[Any]) -> PhraseGradients | None:
+    if isinstance(stage.plugin, PhraseGradients) and not is_stale(stage, "phrase_maps", "caption"):
+        return stage.plugin
+    return None
 
 
 def _candidates(output: Output) -> Sequence[Sequence[str]]:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from clefkit.analysis.explaining.occlusion import Floats
 from clefkit.analysis.explaining.results import Status
-from clefkit.analysis.explaining.targets import Targets, checked_maps, is_stale
+from clefkit.analysis.explaining.targets import Targets, checked, is_stale
 from clefkit.api import ConceptGradients, Concepts, Context, Predictions
 from clefkit.errors import UsageError
 from clefkit.pipeline import confidence
@@ -96,7 +96,8 @@ class ConceptTargets(Targets):
             columns = [column_of[cui] for cui in known]
             if (maps := plugin.concept_maps(self.image, columns, stage.model, context)) is None:
                 return None
-            by_concept.update(zip(known, checked_maps(maps, len(known), stage), strict=True))
+            maps = checked(maps, len(known), 3, "concept_maps", stage)
+            by_concept.update(zip(known, maps, strict=True))
         return [by_concept.get(cui, [[0]]) for cui in self.concepts]
 
 

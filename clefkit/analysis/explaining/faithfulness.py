@@ -41,11 +41,12 @@ def _random_boxes(image: ImageFile, box: Box, size: tuple[int, int]) -> list[Box
 
 def _compare(score: float, drops: Floats) -> Faithfulness:
     drop, by_chance = float(drops[0]), drops[1:]
-    beaten = (by_chance < drop - ROUNDING).sum()
+    beaten = int((by_chance < drop - ROUNDING).sum())
     is_clear = drop > max(_SMALLEST_DROP * score, by_chance.mean())
     return Faithfulness(
         score=score,
         drop=drop,
         random_drop=float(by_chance.mean()),
+        random_boxes_beaten=beaten,
         better_than_chance=bool(is_clear and beaten >= BOXES_TO_BEAT),
     )

@@ -55,7 +55,10 @@ def score_hidden(image: ImageFile, boxes: Sequence[Box], score: Scorer) -> tuple
 
 
 def occlusion_maps(image: ImageFile, score: Scorer) -> Floats:
-    """Return a map for each score: in each cell, the mean fall under the windows that cover it."""
+    """Return a map for each score: in each cell, the sum of the falls of the windows over it.
+
+    A mean would favour the edge, where a cell has only the windows that hid a finding beside it.
+    """
     x, y = (np.linspace(0, side, _CELLS + 1).round().astype(int) for side in image.open().size)
     covered, boxes = np.zeros((WINDOWS, _CELLS, _CELLS), dtype=np.float32), []
     starts = product(range(_CELLS - _WINDOW_CELLS + 1), repeat=2)
@@ -65,7 +68,7 @@ def occlusion_maps(image: ImageFile, score: Scorer) -> Floats:
         boxes.append(Box(*map(int, (x[column], y[row], x[end_column], y[end_row]))))
     drops = score_hidden(image, boxes, score)[1]
     drops[abs(drops) < ROUNDING] = 0
-    return np.asarray(np.tensordot(drops.T, covered, 1) / covered.sum(axis=0))
+    return np.asarray(np.tensordot(drops.T, covered, 1))
 
 
 def stand_ins(image: ImageFile) -> Generator[ImageFile]:

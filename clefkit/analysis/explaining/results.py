@@ -35,6 +35,8 @@ class Faithfulness:
     """How far it falls when the box is hidden."""
     random_drop: float
     """The mean fall when a box of the same size is hidden at a random place."""
+    random_boxes_beaten: int
+    """How many of those boxes lower the score less."""
     better_than_chance: bool
 
 
@@ -52,6 +54,7 @@ class HeatMap:
 class MemberShare:
     member: str
     score: float
+    """For a phrase, the share of its words in the member's candidates."""
     predicted: bool
     """Whether the member's own prediction has the concept or phrase."""
     share: float

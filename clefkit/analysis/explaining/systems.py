@@ -57,14 +57,16 @@ class Member:
                 if (maps := targets.gradient_maps(self.stage, context)) is not None:
                     yield _heat(maps, "gradients")
                 elif self.reads_pixels:
-                    found = occlusion_maps(targets.image, partial(self._scores, targets))
+                    found = occlusion_maps(targets.image, partial(self.scores, targets))
                     yield _heat(list(found), "occlusion")
                 else:
                     yield [None] * len(targets)
                 advance(1)
 
-    def _scores(self, targets: Targets, copies: Sequence[ImageFile]) -> Floats:
-        return targets.member_scores(self.stage.predict(copies, []))
+    def scores(self, targets: Targets, copies: Sequence[ImageFile]) -> Floats:
+        if (own := targets.own_scores(self.stage, copies)) is not None:
+            return own
+        return targets.member_scores(self.predict_copies(targets.image, copies))
 
 
 class System:
@@ -101,6 +103,8 @@ class System:
 
     def scores(self, targets: Targets, copies: Sequence[ImageFile]) -> Floats:
         """Return the run's scores for copies of the targets' image."""
+        if targets.averages_members and any(model.reads_pixels for model in self.models):
+            return np.asarray(np.mean([one.scores(targets, copies) for one in self._members], 0))
         return targets.run_scores(self.chain, self._outputs_for_copies(targets.image, copies))
 
     def member_shares(self, targets: Targets) -> list[list[MemberShare]]:

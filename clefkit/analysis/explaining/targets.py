@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +20,8 @@ class Targets(ABC):
     """Scores are from 0 to 1, as images x targets. `outputs` has one for each stage of `chain`."""
 
     image: ImageFile
+    averages_members: ClassVar[bool] = False
+    """Whether faithfulness is tested on the members' mean score, without the later stages."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -42,6 +44,10 @@ class Targets(ABC):
     def gradient_maps(self, stage: Stage[Any], context: Context) -> Sequence[ArrayLike] | None:
         """Return a member's own map for each target, or None if it offers none."""
 
+    def own_scores(self, stage: Stage[Any], images: Sequence[ImageFile]) -> Floats | None:
+        """Return finer scores than a member's predictions give, if it offers any."""
+        return None
+
 
 def is_stale(stage: Stage[Any], optional: str, predicting: str) -> bool:
     """True for a subclass that predicts in its own way, but keeps its base's optional method."""
@@ -49,14 +55,15 @@ def is_stale(stage: Stage[Any], optional: str, predicting: str) -> bool:
     return optional not in next(filter(None, defines))
 
 
-def checked_maps(maps: ArrayLike, count: int, stage: Stage[Any]) -> Floats:
+def checked(given: ArrayLike, rows: int, axes: int, method: str, stage: Stage[Any]) -> Floats:
     try:
-        values = np.asarray(maps, dtype=np.float32)
+        values = np.asarray(given, dtype=np.float32)
     except (TypeError, ValueError, RuntimeError):  # torch raises the last.
         values = np.empty(0, dtype=np.float32)
-    if values.ndim != 3 or len(values) != count or not (values.size and np.isfinite(values).all()):
+    has_shape = values.ndim == axes and len(values) == rows and values.size
+    if not (has_shape and np.isfinite(values).all()):
         raise ClefkitError(
-            f"{stage.label} did not give {count} heat maps as one 3-D array of finite numbers. "
-            "This is a fault in the plugin."
+            f"`{method}` of {stage.label} did not give a {axes}-D array of finite numbers, of "
+            f"length {rows}. This is a fault in the plugin."
         )
     return values

@@ -1,4 +1,4 @@
-"""A neural captioner's heat map for a phrase, from the gradient of the phrase's log-probability."""
+"""How likely a neural captioner finds a phrase, and a heat map from the gradient of that."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -11,11 +11,42 @@ from torch import Tensor
 from torch.nn import functional
 
 from clefkit.api import Context, ImageFile
-from clefkit.nn import Backbone, best_device, gradient_maps, image_batches, kept_encoder
+from clefkit.nn import (
+    Backbone,
+    best_device,
+    gradient_maps,
+    image_batches,
+    kept_encoder,
+    map_in_batches,
+)
 from clefkit_plugins.captioners.neural.encoder import centre_crop
 from clefkit_plugins.captioners.neural.model import CaptionModel
 from clefkit_plugins.captioners.neural.options import CaptionerOptions
 from clefkit_plugins.metrics.text import clean
+
+_BATCH_SIZE = 8
+
+
+@torch.no_grad()
+def phrase_probabilities(
+    options: CaptionerOptions,
+    images: Sequence[ImageFile],
+    caption: str,
+    spans: Sequence[tuple[int, int]],
+    folder: Path,
+    context: Context,
+) -> NDArray[np.float32]:
+    """Each is the geometric mean over the phrase's tokens, so that a long phrase's is not tiny."""
+    model = CaptionModel.load(options, folder).to(best_device()).eval()
+    tokens, in_phrase = _phrase_tokens(model, caption, spans)
+    load, lengths = model.encoder.loader(images, context, once=True), in_phrase.sum(1)
+
+    def work(batch: Sequence[int]) -> list[Tensor]:
+        memory = model.encoder(**{key: one.to(best_device()) for key, one in load(batch).items()})
+        totals = _log_probabilities(model, memory, tokens, in_phrase).cpu()
+        return list((totals / lengths).exp().nan_to_num())
+
+    return torch.stack(list(map_in_batches(work, range(len(images)), _BATCH_SIZE))).numpy()
 
 
 def phrase_maps(
@@ -35,10 +66,8 @@ def phrase_maps(
     device = best_device()
 
     def log_probabilities(pixels: Tensor) -> Tensor:
-        targets = tokens.to(device).expand(len(pixels), -1)
-        logits = model.logits(model.encoder.from_features(backbone(pixels)), targets)
-        per_token = -functional.cross_entropy(logits.mT, targets, reduction="none")
-        return per_token @ in_phrase.to(device).T
+        memory = model.encoder.from_features(backbone(pixels))
+        return _log_probabilities(model, memory, tokens, in_phrase)
 
     config, side = model.encoder.config, backbone.image_size
     if config.short_side is None:
@@ -47,6 +76,15 @@ def phrase_maps(
         pixels, shape = centre_crop(image, config.short_side, side)
     maps = gradient_maps(backbone, pixels.to(device), log_probabilities, pooled=config.pool_to == 1)
     return maps if maps is None or shape is None else _uncropped(maps, side, shape)
+
+
+def _log_probabilities(
+    model: CaptionModel, memory: Tensor, tokens: Tensor, in_phrase: Tensor
+) -> Tensor:
+    """Return images x phrases, by teacher forcing."""
+    targets = tokens.to(memory.device).expand(len(memory), -1)
+    losses = functional.cross_entropy(model.logits(memory, targets).mT, targets, reduction="none")
+    return -losses @ in_phrase.to(memory.device).T
 
 
 def _load(options: CaptionerOptions, folder: Path) -> tuple[CaptionModel, Backbone]:
@@ -64,12 +102,13 @@ def _phrase_tokens(
         return model.decoder.encode(" ".join(words))
 
     # Another member's caption may have more tokens than this decoder has positions.
-    tokens = encode(caption)[: max(model.options.train_tokens, model.options.max_tokens)]
+    tokens = encode(caption)[: max(model.options.train_tokens, model.options.max_tokens - 1)]
+    tokens.append(model.vocabulary.end)  # The decoder needs a token, and may know no word of it.
     in_phrase = torch.zeros(len(spans), len(tokens))
     for row, (start, end) in zip(in_phrase, spans, strict=True):
         pairs = zip(tokens, encode(caption[:start]), strict=False)
         before = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        row[before : len(encode(caption[:end]))] = 1
+        row[before : min(len(encode(caption[:end])), len(tokens) - 1)] = 1
     return torch.tensor(tokens, dtype=torch.int64), in_phrase
 
 

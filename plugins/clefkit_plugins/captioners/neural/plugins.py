@@ -75,6 +75,18 @@ class NeuralCaptioner(CaptionerOptions, PhraseGradients):
             )
         return model.generate(images, self, context, candidates=self.candidates, dmmcs=dmmcs)
 
+    def phrase_probabilities(
+        self,
+        images: Sequence[ImageFile],
+        caption: str,
+        spans: Sequence[tuple[int, int]],
+        folder: Path,
+        context: Context,
+    ) -> ArrayLike:
+        from clefkit_plugins.captioners.neural import gradients
+
+        return gradients.phrase_probabilities(self, images, caption, spans, folder, context)
+
     def phrase_maps(
         self,
         image: ImageFile,

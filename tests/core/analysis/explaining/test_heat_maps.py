@@ -37,10 +37,11 @@ def test_occlusion_agrees_with_captum(image):
 
     maps = occlusion_maps(image, lambda copies: model(grey(copies)).numpy())
     pixels, windows = grey([image]), {"sliding_window_shapes": (8, 12), "strides": (4, 6)}
+    windows_over = np.outer(*[[1, 2, 2, 2, 2, 2, 2, 1]] * 2)  # Captum takes the mean.
     for target, ours in enumerate(maps):
         fill = pixels.mean().round().item()
         theirs = captum.Occlusion(model).attribute(pixels, baselines=fill, target=target, **windows)
-        np.testing.assert_allclose(ours, theirs[0, ::4, ::6], atol=1e-5)
+        np.testing.assert_allclose(ours / windows_over, theirs[0, ::4, ::6], atol=1e-5)
 
 
 def test_a_box_holds_the_hottest_region_alone():
