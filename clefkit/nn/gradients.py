@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.ndimage import gaussian_filter
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -52,6 +51,8 @@ def gradient_maps(
     With `pooled`, the scores come from a global pooling of the last feature map, which allows
     Grad-CAM. Otherwise each position keeps its own gradient, as in HiResCAM.
     """
+    from scipy.ndimage import gaussian_filter  # Slow to import, and every build imports this file.
+
     pixels = pixels.float()
     # cuDNN's recurrent layers have no backward pass in evaluation mode.
     with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):

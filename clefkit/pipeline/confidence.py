@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from clefkit.api import Concepts, ConceptScores
 from clefkit.api.decisions.expected import calibrate
 from clefkit.api.records import multi_hot
-from clefkit.pipeline.member_runs import RunOutput, predict_within
+from clefkit.pipeline.member_runs import RunOutput
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.stage import Output
@@ -47,9 +47,11 @@ def scored_concepts(outputs: Sequence[Output]) -> Concepts:
     return tuple(sorted(found))
 
 
-def calibration_curve(chain: Chain, data: FitData) -> Curve:
-    """The chain must not have been trained on tune. Empty if it predicts no concept there."""
-    outputs = predict_within(chain, data.tune_images)
+def calibration_curve(chain: Chain, outputs: Sequence[Output], data: FitData) -> Curve:
+    """`outputs` are from `predict_within` on tune, on which the chain must not have been trained.
+
+    The curve is empty if they have no concept.
+    """
     if not (concepts := scored_concepts(outputs)):
         return []
     scores = ConceptScores(concepts=concepts, values=run_scores(chain, outputs, concepts))

@@ -27,11 +27,12 @@ from clefkit.distributed.torchrun import join_group
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.images import images_in, images_of_splits
+from clefkit.pipeline.member_runs import run_of
 from clefkit.pipeline.predictor import Labels, Predictor
 from clefkit.pipeline.stages.chain import Chain
-from clefkit.pipeline.stages.external_members import FileMember, RunMember, ScoresMember
+from clefkit.pipeline.stages.external_members import FileMember, ScoresMember
 from clefkit.pipeline.stages.kinds import DecidingStage
-from clefkit.pipeline.stored_run import StoredRun, restore
+from clefkit.pipeline.stored_run import restore
 from clefkit.reporters import default_reporter
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.files import explaining_full_disk
@@ -170,8 +171,8 @@ def _predict(
 def _last_decision_rule(run: Run, chain: Chain) -> DecisionRule:
     """Raise if the run does not end in scores."""
     last = chain.stages[-1]
-    if isinstance(last.plugin, RunMember) and isinstance(last.plugin.run, StoredRun):
-        return _last_decision_rule(run, last.plugin.run.chain)
+    if member := run_of(last):
+        return _last_decision_rule(run, member.chain)
     if run.manifest.task != "concepts":
         raise UsageError(
             f"The run '{run.name}' predicts {run.manifest.task}, which have no scores."
@@ -230,8 +231,8 @@ def _matched_by_id(chain: Chain) -> list[str]:
         has_embeddings = isinstance(plugin, EmbeddingOptions) and plugin.embeddings
         if has_embeddings or isinstance(plugin, FileMember):
             labels.append(stage.label)
-        elif isinstance(plugin, RunMember) and isinstance(plugin.run, StoredRun):
-            labels += _matched_by_id(plugin.run.chain)
+        elif member := run_of(stage):
+            labels += _matched_by_id(member.chain)
     return labels
 
 

@@ -1,6 +1,6 @@
 """Scores each stage of a run, and its baseline, with the metrics that need no model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,8 +9,10 @@ from clefkit.api import Grammar
 from clefkit.api.decisions.thresholds import threshold_curve
 from clefkit.pipeline.confidence import calibration_curve
 from clefkit.pipeline.job import Job
+from clefkit.pipeline.member_runs import predict_within
 from clefkit.pipeline.plausibility import SplitResults, plausibility_warnings
 from clefkit.pipeline.predictor import Labels
+from clefkit.pipeline.stages.stage import Output
 from clefkit.scoring.measure import Gold, measure
 from clefkit.scoring.style import measure_style
 from clefkit.scoring.suite import MetricSuite
@@ -40,7 +42,8 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
     primary = replace(suite, metrics=suite.cheap().metrics[:1]).with_also_shown()
     on_tune = replace(primary, metrics=primary.metrics if tune else [])
     on_valid = replace(cheap, metrics=cheap.metrics if valid else [])
-    curves = _threshold_curves(job) if tune else {}
+    tune_outputs = predict_within(predictor.chain, job.fit_data.tune_images) if tune else []
+    curves = _threshold_curves(job, tune_outputs)
     results = {
         stage.label: measure(valid.get(stage.label, {}), valid_gold, on_valid, predictor.cache)
         for stage in predictor.stages
@@ -78,16 +81,18 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         costly=[metric.name for metric in suite.metrics if valid and not metric.cheap],
         stages=[rows[stage.label] for stage in predictor.chain.stages],
         baseline=rows[predictor.baseline.label] if predictor.baseline else None,
-        calibration=calibration_curve(predictor.chain, job.fit_data)
-        if tune and not is_text
-        else [],
+        calibration=[]
+        if is_text
+        else calibration_curve(predictor.chain, tune_outputs, job.fit_data),
     )
 
 
-def _threshold_curves(job: Job) -> dict[str, list[tuple[float, float]]]:
+def _threshold_curves(
+    job: Job, tune_outputs: Sequence[Output]
+) -> dict[str, list[tuple[float, float]]]:
     gold = [example.concepts for example in job.fit_data.training.tune]
     curves = {}
-    for output in job.predictor.chain.predict(job.fit_data.tune_images):
+    for output in tune_outputs:
         if scores := output.predictions.scores:
             means = threshold_curve(scores, gold, _THRESHOLDS, fewest=0).round(4)
             curves[output.predictions.name] = [

@@ -8,7 +8,7 @@ import numpy as np
 
 from clefkit.analysis.explaining.occlusion import Floats
 from clefkit.analysis.explaining.phrases import Phrase
-from clefkit.analysis.explaining.targets import Targets, checked, is_stale
+from clefkit.analysis.explaining.targets import Targets, checked_array, overrides_only_prediction
 from clefkit.api import Context, Ensembler, ImageFile, PhraseGradients, Predictions
 from clefkit.pipeline.member_runs import RunOutput
 from clefkit.pipeline.stages.chain import Chain
@@ -19,7 +19,7 @@ from clefkit.pipeline.stages.stage import Output, Stage
 class PhraseTargets(Targets):
     caption: str
     phrases: Sequence[Phrase]
-    # A caption changes by whole words or not at all, so few of its falls could be ranked.
+    # The final caption keeps a phrase or loses it, so most boxes would tie.
     averages_members = True
 
     def __len__(self) -> int:
@@ -42,7 +42,9 @@ class PhraseTargets(Targets):
         if (plugin := _with_gradients(stage)) is None:
             return None
         maps = plugin.phrase_maps(self.image, self.caption, self._spans, stage.model, context)
-        return None if maps is None else list(checked(maps, len(self), 3, "phrase_maps", stage))
+        return (
+            None if maps is None else list(checked_array(maps, len(self), 3, "phrase_maps", stage))
+        )
 
     def own_scores(self, stage: Stage[Any], images: Sequence[ImageFile]) -> Floats | None:
         if (plugin := _with_gradients(stage)) is None:
@@ -51,7 +53,7 @@ class PhraseTargets(Targets):
             found = plugin.phrase_probabilities(
                 images, self.caption, self._spans, stage.model, step
             )
-        return checked(found, len(images), 2, "phrase_probabilities", stage)
+        return checked_array(found, len(images), 2, "phrase_probabilities", stage)
 
     @property
     def _spans(self) -> list[tuple[int, int]]:
@@ -80,7 +82,9 @@ def other_candidates(chain: Chain, outputs: Sequence[Output]) -> list[str]:
 
 
 def _with_gradients(stage: Stage[Any]) -> PhraseGradients | None:
-    if isinstance(stage.plugin, PhraseGradients) and not is_stale(stage, "phrase_maps", "caption"):
+    if isinstance(stage.plugin, PhraseGradients) and not overrides_only_prediction(
+        stage, "phrase_maps", "caption"
+    ):
         return stage.plugin
     return None
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from clefkit.analysis.explaining.occlusion import Floats
 from clefkit.analysis.explaining.results import Status
-from clefkit.analysis.explaining.targets import Targets, checked, is_stale
+from clefkit.analysis.explaining.targets import Targets, checked_array, overrides_only_prediction
 from clefkit.api import ConceptGradients, Concepts, Context, Predictions
 from clefkit.errors import UsageError
 from clefkit.pipeline import confidence
@@ -25,18 +25,17 @@ def requested_concepts(
     given: Sequence[str], scored: Concepts, names: Mapping[str, str]
 ) -> Concepts:
     """Return the CUIs that the user gave, which may be joined by commas or semicolons."""
-    cuis = [part.strip() for text in given for part in text.replace(";", ",").split(",")]
-    for cui in (one for one in cuis if one and one.upper() not in scored):
-        similar = sorted(
-            (one for one in scored if cui.lower() in names.get(one, "").lower()),
-            key=lambda one: len(names[one]),
-        )
-        hint = f"Did you mean {similar[0]} ({names[similar[0]]})?" if similar else ""
+    parts = (part.strip() for text in given for part in text.replace(";", ",").split(","))
+    cuis = list(filter(None, parts))
+    if unknown := next((cui for cui in cuis if cui.upper() not in scored), None):
+        hint = "--concept takes the CUI of a concept that the run has learned."
+        if similar := [cui for cui in scored if unknown.lower() in names.get(cui, "").lower()]:
+            nearest = min(similar, key=lambda cui: len(names[cui]))
+            hint = f"Did you mean {nearest} ({names[nearest]})?"
         raise UsageError(
-            f"The run gives no score to '{cui}', so it cannot be explained. "
-            + (hint or "--concept takes the CUI of a concept that the run has learned.")
+            f"The run gives no score to '{unknown}', so it cannot be explained. {hint}"
         )
-    return tuple(cui.upper() for cui in cuis if cui)
+    return tuple(cui.upper() for cui in cuis)
 
 
 def choose_concepts(
@@ -87,7 +86,9 @@ class ConceptTargets(Targets):
 
     def gradient_maps(self, stage: Stage[Any], context: Context) -> Sequence[ArrayLike] | None:
         plugin = stage.plugin
-        if not isinstance(plugin, ConceptGradients) or is_stale(stage, "concept_maps", "score"):
+        if not isinstance(plugin, ConceptGradients) or overrides_only_prediction(
+            stage, "concept_maps", "score"
+        ):
             return None
         column_of = {cui: column for column, cui in enumerate(stage.concepts)}
         known = [cui for cui in self.concepts if cui in column_of]
@@ -96,7 +97,7 @@ class ConceptTargets(Targets):
             columns = [column_of[cui] for cui in known]
             if (maps := plugin.concept_maps(self.image, columns, stage.model, context)) is None:
                 return None
-            maps = checked(maps, len(known), 3, "concept_maps", stage)
+            maps = checked_array(maps, len(known), 3, "concept_maps", stage)
             by_concept.update(zip(known, maps, strict=True))
         return [by_concept.get(cui, [[0]]) for cui in self.concepts]
 

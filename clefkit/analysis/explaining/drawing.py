@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Iterator
 
 import numpy as np
 from matplotlib import colormaps
@@ -44,24 +45,9 @@ def overlay(picture: Image.Image, heat_map: HeatMap, image_size: tuple[int, int]
 def image_figure(image: ImageExplanation) -> Figure:
     """The image, then a panel for each concept or phrase. Near misses are left to the page."""
     picture = fitted(decode(image.path), _PANEL_PIXELS)
-    entries = [
-        (
-            [
-                one.name,
-                " ".join(wording.confidence(one)),
-                *([] if one.status == "predicted" else ["not predicted"]),
-            ],
-            one.heat_map,
-        )
-        for one in image.concepts
-        if one.status != "near miss"
-    ] + [
-        ([one.text, *(["unsupported"] if one.unsupported else [])], one.heat_map)
-        for one in image.phrases
-    ]
     panels = [(picture, _wrapped([image.id], 1))]
     notes = [image.caption] if image.caption else []
-    for lines, heat_map in entries:
+    for lines, heat_map in _labelled_maps(image):
         if heat_map is None:
             notes.append(f"{', '.join(lines)}; no heat map.")
             continue
@@ -72,6 +58,16 @@ def image_figure(image: ImageExplanation) -> Figure:
     columns = min(max(len(panels), 2), _COLUMNS)
     notes += [f"Image: {image.attribution}"] if image.attribution else []
     return _lay_out(panels, columns, _wrapped([*notes, wording.NOT_A_DIAGNOSIS], columns))
+
+
+def _labelled_maps(image: ImageExplanation) -> Iterator[tuple[list[str], HeatMap | None]]:
+    for concept in (one for one in image.concepts if one.status != "near miss"):
+        lines = [concept.name, " ".join(wording.confidence(concept))]
+        if concept.status != "predicted":
+            lines.append("not predicted")
+        yield lines, concept.heat_map
+    for phrase in image.phrases:
+        yield [phrase.text, "unsupported"] if phrase.unsupported else [phrase.text], phrase.heat_map
 
 
 def _lay_out(panels: list[tuple[Image.Image, list[str]]], columns: int, notes: list[str]) -> Figure:

@@ -11,6 +11,7 @@ import numpy as np
 from clefkit.analysis.explaining.captions import PhraseTargets, draft_of, other_candidates
 from clefkit.analysis.explaining.concepts import ConceptTargets, choose_concepts, requested_concepts
 from clefkit.analysis.explaining.faithfulness import RANDOM_BOXES, measure_faithfulness
+from clefkit.analysis.explaining.heat_maps import ExplainedRun, Maps
 from clefkit.analysis.explaining.neighbours import find_neighbours
 from clefkit.analysis.explaining.occlusion import WINDOWS
 from clefkit.analysis.explaining.phrases import clinical_phrases
@@ -23,7 +24,6 @@ from clefkit.analysis.explaining.results import (
     PhraseExplanation,
 )
 from clefkit.analysis.explaining.run_data import RunData
-from clefkit.analysis.explaining.systems import Maps, System
 from clefkit.analysis.explaining.targets import Targets
 from clefkit.api import ImageFile, NeighbourSearch, RemoteCaptioner
 from clefkit.api.decisions.calibration import calibrated
@@ -31,7 +31,7 @@ from clefkit.errors import UnavailableError
 from clefkit.pipeline.confidence import Curve, run_scores, scored_concepts
 from clefkit.pipeline.member_runs import predict_within
 from clefkit.reporters import WarningLog
-from clefkit.store.seen_images import SeenImages, short_digest
+from clefkit.store.seen_images import short_digest
 
 
 class Explainer:
@@ -49,17 +49,16 @@ class Explainer:
         predictor = data.predictor
         predictor.cache.splits.append(images)
         self._labels: dict[str, Any] = predictor.predict(images, "given")[predictor.last]
-        self._system = System(predictor.chain, predict_within(predictor.chain, images))
-        self._trained = SeenImages.read(data.run.folder).trained
+        self._run = ExplainedRun(predictor.chain, predict_within(predictor.chain, images))
         self.left_out: dict[str, str] = {}
         self.similarity = ""
         """What the neighbours are similar in."""
 
     def concepts(self, requested: Sequence[str]) -> Iterator[ImageExplanation]:
-        system, names = self._system, self._data.names
-        scored = scored_concepts(system.outputs)
+        run, names = self._run, self._data.names
+        scored = scored_concepts(run.outputs)
         extra = requested_concepts(requested, scored, names)
-        rows = run_scores(system.chain, system.outputs, scored)
+        rows = run_scores(run.chain, run.outputs, scored)
         scores = [dict(zip(scored, row.tolist(), strict=True)) for row in rows]
         pairs = zip(self._images, scores, strict=True)
         chosen = [choose_concepts(self._labels[image.id], extra, own) for image, own in pairs]
@@ -74,14 +73,15 @@ class Explainer:
         )
         for targets, statuses, own, neighbours, maps in parts:
             values = np.array([own.get(cui, 0) for cui in statuses], dtype=np.float32)
-            shares = system.member_shares(targets)
+            confidences = calibrated(values, curve).tolist() if curve else [None] * len(values)
+            shares = run.member_shares(targets)
             concepts = [
                 ConceptExplanation(
                     cui=cui,
                     name=names.get(cui) or cui,
                     status=status,
                     score=float(values[at]),
-                    confidence=float(calibrated(values, curve)[at]) if curve else None,
+                    confidence=confidences[at],
                     members=shares[at],
                     heat_map=maps[at],
                 )
@@ -97,14 +97,14 @@ class Explainer:
     def _caption(
         self, targets: PhraseTargets, neighbours: list[Neighbour], maps: list[HeatMap | None]
     ) -> ImageExplanation:
-        system, outputs = self._system, self._system.outputs_for(targets.image)
-        if any(isinstance(model.stage.plugin, NeighbourSearch) for model in system.models):
-            neighbours = _with_source(neighbours, draft_of(system.chain, outputs))
-        others = other_candidates(system.chain, outputs)
+        run, outputs = self._run, self._run.outputs_for(targets.image)
+        if any(isinstance(model.stage.plugin, NeighbourSearch) for model in run.models):
+            neighbours = _with_source(neighbours, draft_of(run.chain, outputs))
+        others = other_candidates(run.chain, outputs)
         independent = [one for one in neighbours if not one.is_source]
         if not (others or independent):
             self.left_out["Support"] = "There is no other candidate or neighbour to check by."
-        phrases, shares = [], system.member_shares(targets)
+        phrases, shares = [], run.member_shares(targets)
         for phrase, members, heat_map in zip(targets.phrases, shares, maps, strict=True):
             agreeing = sum(map(phrase.is_in, others))
             supporting = [one.id for one in independent if phrase.is_in(one.caption)]
@@ -134,7 +134,7 @@ class Explainer:
             path=image.path,
             size=image.open().size,
             attribution=self._data.attribution(image),
-            trained_on=short_digest(image) in self._trained,
+            trained_on=short_digest(image) in self._data.seen_images.trained,
             neighbours=neighbours,
             **parts,
         )
@@ -143,19 +143,17 @@ class Explainer:
         found: list[list[Neighbour]] = [[] for _ in self._images]
         if count := self._neighbour_count:
             with self._or_left_out("Similar training images"):
-                found, self.similarity = find_neighbours(
-                    self._system, self._images, count, self._data
-                )
+                found, self.similarity = find_neighbours(self._run, self._images, count, self._data)
         return found
 
     def _heat_maps(self, every: Sequence[Targets]) -> list[list[HeatMap | None]]:
-        system, wanted = self._system, [targets for targets in every if targets]
+        run, wanted = self._run, [targets for targets in every if targets]
         found: dict[str, list[HeatMap | None]] = {}
         if self._with_maps and wanted and self._reads_pixels():
             self._warn_of_requests(wanted)
-            total = len(wanted) * len(system.models)
+            total = len(wanted) * len(run.models)
             with self._log.only_progress("Making heat maps", total) as advance:
-                maps = list(system.heat_maps(wanted, advance))
+                maps = list(run.heat_maps(wanted, advance))
             with self._log.only_progress("Testing their faithfulness", len(wanted)) as advance:
                 for targets, own in zip(wanted, maps, strict=True):
                     found[targets.image.id] = self._tested(targets, own)
@@ -165,7 +163,7 @@ class Explainer:
     def _tested(self, targets: Targets, maps: Maps) -> list[HeatMap | None]:
         size = targets.image.open().size
         boxes = [box_of(heat.values, size) if heat else None for heat in maps]
-        results = measure_faithfulness(targets.image, boxes, partial(self._system.scores, targets))
+        results = measure_faithfulness(targets.image, boxes, partial(self._run.scores, targets))
         return [
             HeatMap(
                 values=heat.values,
@@ -180,16 +178,16 @@ class Explainer:
 
     def _reads_pixels(self) -> bool:
         with self._log.only_progress("Checking which models read pixels", 1) as advance:
-            for model in self._system.models:
+            for model in self._run.models:
                 if not model.reads_pixels:
                     part = f"Heat maps of {model.stage.label}"
                     self.left_out[part] = "It reads no pixels, so no region bears on its result."
             advance(1)
-            return self._system.reads_pixels
+            return self._run.reads_pixels
 
     def _warn_of_requests(self, wanted: Sequence[Targets]) -> None:
         copies = sum(1 + WINDOWS + (1 + RANDOM_BOXES) * len(targets) for targets in wanted)
-        for plugin in (model.stage.plugin for model in self._system.models):
+        for plugin in (model.stage.plugin for model in self._run.models):
             if isinstance(plugin, RemoteCaptioner):
                 self._log.warn(
                     f"The heat maps take up to {copies * plugin.requests_per_image():,} more "

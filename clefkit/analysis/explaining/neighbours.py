@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from clefkit.analysis.explaining.heat_maps import ExplainedRun
 from clefkit.analysis.explaining.occlusion import Floats
 from clefkit.analysis.explaining.results import Neighbour
 from clefkit.analysis.explaining.run_data import RunData
-from clefkit.analysis.explaining.systems import System
 from clefkit.api import ImageFile, NeighbourSearch
 from clefkit.data.duplicates import sketches
 from clefkit.pipeline.stages.fit_data import unlabelled
@@ -16,10 +16,10 @@ Nearest = Iterable[Sequence[tuple[str, float]]]
 
 
 def find_neighbours(
-    system: System, images: Sequence[ImageFile], count: int, data: RunData
+    run: ExplainedRun, images: Sequence[ImageFile], count: int, data: RunData
 ) -> tuple[list[list[Neighbour]], str]:
     """Return each image's neighbours, and what they are similar in."""
-    nearest, measure = _search(system, images, count, data)
+    nearest, measure = _search(run, images, count, data)
     return [list(_labelled(pairs, data)) for pairs in nearest], measure
 
 
@@ -39,10 +39,10 @@ def _labelled(pairs: Sequence[tuple[str, float]], data: RunData) -> Iterator[Nei
 
 
 def _search(
-    system: System, images: Sequence[ImageFile], count: int, data: RunData
+    run: ExplainedRun, images: Sequence[ImageFile], count: int, data: RunData
 ) -> tuple[Nearest, str]:
     examples = data.examples
-    stages = [model.stage for model in system.models]
+    stages = [model.stage for model in run.models]
     for stage in (one for one in stages if isinstance(one.plugin, NeighbourSearch)):
         with stage.context() as context:
             nearest = list(stage.plugin.nearest_images(images, count, stage.model, context))
@@ -53,10 +53,8 @@ def _search(
     from clefkit.nn import Pooling, frozen_features, kept_encoder  # This loads torch.
 
     train = unlabelled(data.loaded.fit_data.training.train)
-    if stage_with_encoder := next(
-        (one for one in stages if kept_encoder(one.model).is_dir()), None
-    ):
-        stage = stage_with_encoder
+    if with_encoder := [one for one in stages if kept_encoder(one.model).is_dir()]:
+        stage = with_encoder[0]
         with stage.context() as context:
             queries, known = (
                 frozen_features(kept_encoder(stage.model), Pooling("mean"), some, context)

@@ -16,7 +16,7 @@ from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.pipeline.confidence import Curve, calibration_curve
 from clefkit.pipeline.images import reopen_data
 from clefkit.pipeline.loading import LoadedData, open_extra
-from clefkit.pipeline.member_runs import runs_within
+from clefkit.pipeline.member_runs import predict_within, runs_within
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stored_run import reload_data
@@ -59,8 +59,12 @@ class RunData:
             found[example.digest].append(example)
         return dict(found)
 
+    @cached_property
+    def seen_images(self) -> SeenImages:
+        return SeenImages.read(self.run.folder)
+
     def calibration(self) -> Curve:
-        tuned = SeenImages.read(self.run.folder).tuned
+        tuned = self.seen_images.tuned
         for member in runs_within(self.predictor.chain):
             if len(member.seen_images.trained & tuned) > _MOST_COPIES * len(tuned):
                 raise UnavailableError(f"{member} was trained on this run's tune split.")
@@ -71,10 +75,10 @@ class RunData:
                 "The run's final fit was trained on the tune split. Build it again with --force, "
                 "which trains nothing, and stores a calibration."
             )
-        data = self.loaded.fit_data
-        if missing := self.predictor.chain.missing_members(data.tune_images):
+        chain, data = self.predictor.chain, self.loaded.fit_data
+        if missing := chain.missing_members(data.tune_images):
             raise UnavailableError(f"{missing[0]} has no rows for the tune split.")
-        if not (curve := calibration_curve(self.predictor.chain, data)):
+        if not (curve := calibration_curve(chain, predict_within(chain, data.tune_images), data)):
             raise UnavailableError("The run predicts no concept on the tune split.")
         return curve
 

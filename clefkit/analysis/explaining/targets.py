@@ -49,13 +49,13 @@ class Targets(ABC):
         return None
 
 
-def is_stale(stage: Stage[Any], optional: str, predicting: str) -> bool:
+def overrides_only_prediction(stage: Stage[Any], optional: str, predicting: str) -> bool:
     """True for a subclass that predicts in its own way, but keeps its base's optional method."""
     defines = ({optional, predicting} & vars(cls).keys() for cls in type(stage.plugin).__mro__)
     return optional not in next(filter(None, defines))
 
 
-def checked(given: ArrayLike, rows: int, axes: int, method: str, stage: Stage[Any]) -> Floats:
+def checked_array(given: ArrayLike, rows: int, axes: int, method: str, stage: Stage[Any]) -> Floats:
     try:
         values = np.asarray(given, dtype=np.float32)
     except (TypeError, ValueError, RuntimeError):  # torch raises the last.

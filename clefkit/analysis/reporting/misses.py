@@ -20,9 +20,10 @@ _MIN_WORD_LENGTH = 5
 def concept_misses(data: ReportData) -> Section:
     gold = {key: set(cuis) for key, cuis in data.gold.items()}
     missed, added = {}, {}
-    for system, labels in data.predictions.items():
-        missed[system] = Counter(cui for key in gold for cui in gold[key].difference(labels[key]))
-        added[system] = Counter(cui for key in gold for cui in set(labels[key]) - gold[key])
+    for system in data.predictions:
+        counts = [(cui, systems[system]) for cui, systems in data.concept_counts.items()]
+        missed[system] = Counter({cui: one.gold - one.correct for cui, one in counts})
+        added[system] = Counter({cui: one.predicted - one.correct for cui, one in counts})
     return Section(
         text="The number of images for which each system missed a concept, or wrongly added it.",
         tables=[

@@ -1,8 +1,6 @@
 """Each concept's count, precision and recall: a table for the page, and the same as CSV."""
 
-from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section, Table
@@ -12,28 +10,12 @@ from clefkit.escaping import for_csv
 CSV_HEADER = ("system", "cui", "name", "gold", "predicted", "correct", "precision", "recall", "f1")
 
 
-class _Counts(NamedTuple):
-    """Numbers of images."""
-
-    gold: int
-    predicted: int
-    correct: int
-
-    @property
-    def precision(self) -> float | None:
-        return self.correct / self.predicted if self.predicted else None
-
-    @property
-    def recall(self) -> float | None:
-        return self.correct / self.gold if self.gold else None
-
-
 def by_concept(data: ReportData) -> Section:
     headings = ["concept", "CUI", "in gold"]
     for system in data.predictions:
         headings += [f"{system}: {column}" for column in ("predicted", "precision", "recall")]
     rows = []
-    for cui, systems in _count(data).items():
+    for cui, systems in data.concept_counts.items():
         row = [data.name_of(cui), cui, f"{next(iter(systems.values())).gold:,}"]
         for one in systems.values():
             shares = (
@@ -49,24 +31,9 @@ def by_concept(data: ReportData) -> Section:
 
 
 def csv_rows(data: ReportData) -> Iterator[list[object]]:
-    for cui, systems in _count(data).items():
+    for cui, systems in data.concept_counts.items():
         for system, one in systems.items():
             texts = map(for_csv, (system, cui, data.names.get(cui, "")))
             f1 = f1_from_counts(one.correct, one.predicted, one.gold)
             is_defined = one.gold or one.predicted
             yield [*texts, *one, one.precision, one.recall, float(f1) if is_defined else None]
-
-
-def _count(data: ReportData) -> dict[str, dict[str, _Counts]]:
-    gold = {key: set(cuis) for key, cuis in data.gold.items()}
-    in_gold = Counter(cui for cuis in gold.values() for cui in cuis)
-    predicted, correct = {}, {}
-    for system, labels in data.predictions.items():
-        predicted[system] = Counter(cui for key in gold for cui in set(labels[key]))
-        correct[system] = Counter(
-            cui for key in gold for cui in gold[key].intersection(labels[key])
-        )
-    return {
-        cui: {one: _Counts(in_gold[cui], predicted[one][cui], correct[one][cui]) for one in correct}
-        for cui in sorted(set(in_gold).union(*predicted.values()), key=lambda c: (-in_gold[c], c))
-    }

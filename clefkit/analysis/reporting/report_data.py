@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from clefkit.analysis.comparison.entries import Entry
 from clefkit.api import Concepts, Task
@@ -16,6 +17,22 @@ from clefkit.tasks import TASKS
 
 # With the merged split, a run's validation images come from both official splits.
 _LABELLED_SPLITS = ("valid", "train")
+
+
+class ConceptCounts(NamedTuple):
+    """For one concept and one system, numbers of images."""
+
+    gold: int
+    predicted: int
+    correct: int
+
+    @property
+    def precision(self) -> float | None:
+        return self.correct / self.predicted if self.predicted else None
+
+    @property
+    def recall(self) -> float | None:
+        return self.correct / self.gold if self.gold else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +88,24 @@ class ReportData:
         raise UnavailableError(
             f"It needs the images' concepts, and the data has none for {len(gold) - len(found):,}."
         )
+
+    @cached_property
+    def concept_counts(self) -> dict[str, dict[str, ConceptCounts]]:
+        """By concept, the commonest in the gold labels first, and then by system."""
+        gold = {key: set(cuis) for key, cuis in self.gold.items()}
+        in_gold = Counter(cui for cuis in gold.values() for cui in cuis)
+        predicted, correct = {}, {}
+        for system, labels in self.predictions.items():
+            predicted[system] = Counter(cui for key in gold for cui in set(labels[key]))
+            correct[system] = Counter(cui for key in gold for cui in gold[key] & set(labels[key]))
+        concepts = set(in_gold).union(*predicted.values())
+        return {
+            cui: {
+                system: ConceptCounts(in_gold[cui], predicted[system][cui], correct[system][cui])
+                for system in self.predictions
+            }
+            for cui in sorted(concepts, key=lambda cui: (-in_gold[cui], cui))
+        }
 
     @cached_property
     def training_counts(self) -> Counter[str]:

@@ -144,10 +144,8 @@ class TableFile:
     def _kinds_by_content(self) -> set[Kind]:
         if (cells := self._first_rows) is None:
             return self._kinds_by_name()
-        if any(
-            headings <= {*map(plain_heading, cells.headings or cells.rows[0])}
-            for headings in _RESULT_HEADINGS
-        ):
+        headings = set(map(plain_heading, cells.headings or cells.rows[0]))
+        if any(headings >= one for one in _RESULT_HEADINGS):
             return set()
         if name_columns(cells, known=self._is_named_as_concept_names):
             return {"concept_names"}

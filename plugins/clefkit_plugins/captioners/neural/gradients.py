@@ -20,9 +20,8 @@ from clefkit.nn import (
     map_in_batches,
 )
 from clefkit_plugins.captioners.neural.encoder import centre_crop
-from clefkit_plugins.captioners.neural.model import CaptionModel
+from clefkit_plugins.captioners.neural.model import CaptionModel, target_text
 from clefkit_plugins.captioners.neural.options import CaptionerOptions
-from clefkit_plugins.metrics.text import clean
 
 _BATCH_SIZE = 8
 
@@ -83,8 +82,7 @@ def _log_probabilities(
 ) -> Tensor:
     """Return images x phrases, by teacher forcing."""
     targets = tokens.to(memory.device).expand(len(memory), -1)
-    losses = functional.cross_entropy(model.logits(memory, targets).mT, targets, reduction="none")
-    return -losses @ in_phrase.to(memory.device).T
+    return model.token_log_probs(memory, targets) @ in_phrase.to(memory.device).T
 
 
 def _load(options: CaptionerOptions, folder: Path) -> tuple[CaptionModel, Backbone]:
@@ -98,8 +96,7 @@ def _phrase_tokens(
     """Return the caption's tokens, and for each span a row with a 1 at each of its tokens."""
 
     def encode(text: str) -> list[int]:
-        words = (clean(text) if model.options.clean_text else text).split()
-        return model.decoder.encode(" ".join(words))
+        return model.decoder.encode(target_text(text, model.options))
 
     # Another member's caption may have more tokens than this decoder has positions.
     tokens = encode(caption)[: max(model.options.train_tokens, model.options.max_tokens - 1)]

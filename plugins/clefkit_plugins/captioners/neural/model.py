@@ -91,11 +91,15 @@ class CaptionModel(nn.Module):
 
     def log_likelihood(self, memory: Tensor, targets: Tensor) -> Tensor:
         """Return each padded caption's log-probability."""
+        return self.token_log_probs(memory, targets).sum(dim=1)
+
+    def token_log_probs(self, memory: Tensor, targets: Tensor) -> Tensor:
+        """Return each token's log-probability, or 0 for padding."""
         logits = self.logits(memory, targets).float().flatten(0, 1)
         losses = functional.cross_entropy(
             logits, targets.flatten(), ignore_index=IGNORED, reduction="none"
         )
-        return -losses.view_as(targets).sum(dim=1)
+        return -losses.view_as(targets)
 
     def search(
         self,
@@ -174,6 +178,11 @@ def decoder_class(options: CaptionerOptions) -> type[Decoder]:
 
 def with_stored_design(options: CaptionerOptions, folder: Path) -> CaptionerOptions:
     return options.model_copy(update=json.loads((folder / _DESIGN).read_bytes()))
+
+
+def target_text(caption: str, options: CaptionerOptions) -> str:
+    """Return a caption as the decoder learns to write it."""
+    return " ".join((clean(caption) if options.clean_text else caption).split())
 
 
 def padded(captions: Sequence[Sequence[int]]) -> Tensor:

@@ -23,12 +23,12 @@ from clefkit_plugins.captioners.neural.model import (
     CaptionModel,
     decoder_class,
     padded,
+    target_text,
     with_stored_design,
 )
 from clefkit_plugins.captioners.neural.options import CaptionerOptions
 from clefkit_plugins.generation.dmmcs import store_captions
 from clefkit_plugins.metrics.mix import fetch_metrics
-from clefkit_plugins.metrics.text import clean
 from clefkit_plugins.reinforcement.loss import RewardLoss
 from clefkit_plugins.reinforcement.rewards import Scorers
 from clefkit_plugins.reinforcement.training import train_on_rewards
@@ -136,9 +136,9 @@ def _captioned(
     """Return the examples that have a caption, and their target texts."""
     kept, texts = [], []
     for example in examples:
-        if words := (clean(example.caption) if options.clean_text else example.caption).split():
+        if text := target_text(example.caption, options):
             kept.append(example)
-            texts.append(" ".join(words))
+            texts.append(text)
     if not kept:
         raise ClefkitError(f"No image of the {split} split has a caption.")
     if empty := len(examples) - len(kept):

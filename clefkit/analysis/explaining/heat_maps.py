@@ -31,7 +31,7 @@ Maps = list[Heat | None]
 Advance = Callable[[int], None]
 
 
-class Member:
+class ExplainedMember:
     """A tagger, a captioner or a file of predictions."""
 
     def __init__(self, stage: Stage[Any], output: Output) -> None:
@@ -69,22 +69,26 @@ class Member:
         return targets.member_scores(self.predict_copies(targets.image, copies))
 
 
-class System:
+class ExplainedRun:
     """A run, with its predictions for the images to explain. A member may be a run too."""
 
     def __init__(self, chain: Chain, outputs: Sequence[Output]) -> None:
         self.chain = chain
         self.outputs = outputs
         self._members = [
-            System(one.chain, one.outputs) if isinstance(one, RunOutput) else Member(stage, one)
+            ExplainedRun(one.chain, one.outputs)
+            if isinstance(one, RunOutput)
+            else ExplainedMember(stage, one)
             for stage, one in zip(chain.members, outputs, strict=False)
         ]
         self._shares: dict[str, Floats] = {}
 
     @property
-    def models(self) -> list[Member]:
+    def models(self) -> list[ExplainedMember]:
         """The members, with a run's own members in place of each run."""
-        nested = ([one] if isinstance(one, Member) else one.models for one in self._members)
+        nested = (
+            [one] if isinstance(one, ExplainedMember) else one.models for one in self._members
+        )
         return [model for some in nested for model in some]
 
     @cached_property
