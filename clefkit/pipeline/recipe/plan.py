@@ -138,9 +138,6 @@ def make_plan(
         plan.warnings.append(
             f"split.folds makes {split.folds} members of each, not {recipe.members}."
         )
-    external = [str(one) for one in systems if isinstance(one, RunMember | FileMember)]
-    if split.final and external:
-        plan.warnings.append(f"split.final does not fit {' or '.join(external)} again.")
     for ensembler in (system for system in systems if isinstance(system, Ensembler)):
         ensembler.check_members(len(plan.stages()) - 1 - len(recipe.post))
     if len(set(trained)) < len(trained):
@@ -150,8 +147,8 @@ def make_plan(
 
 def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> int:
     trains = any(isinstance(member, Member) for member in members)
-    if not trains and (split.folds > 1 or split.final or (recipe.members or 1) > 1):
-        raise UsageError("--members, split.folds and split.final need a member to train.")
+    if not trains and (split.folds > 1 or (recipe.members or 1) > 1):
+        raise UsageError("--members and split.folds need a member to train.")
     alone = recipe.ensemble and trains and len(members) == 1
     copies = split.folds if split.folds > 1 else recipe.members or (DEFAULT_SEEDS if alone else 1)
     if len(members) * copies > 1 and not recipe.ensemble:
