@@ -78,6 +78,19 @@ class Plugin(BaseModel):
             for key, value in options.items()
         }
 
+    def idle_options(self) -> dict[str, str]:
+        """Return the options that have no effect given the others, each with the reason.
+
+        Add to `super().idle_options()`. A reason follows the option's name in a message, as in
+        `{"focal_gamma": "matters only with loss=focal"}`. A build refuses an idle option that the
+        user states, leaves it at its default otherwise, and does not record it.
+        """
+        return {}
+
+    def carried_options(self) -> dict[str, Any]:
+        """Return the options that come with a run, as with `init=@RUN`. Stated ones win."""
+        return {}
+
 
 def options_affecting(plugin: Plugin, step: Affects) -> dict[str, Any]:
     """Return the options that affect this step or an earlier one."""
