@@ -62,8 +62,12 @@ def default_keys():
 
 def build_portable(name, recipe, folder):
     """Build a run on `folder/data`, and leave in it no path that leads to `folder`."""
+    run = clefkit.build_run(Recipe(data=folder / "data", **recipe), name=name, runs=folder / "runs")
+    return make_portable(run, folder)
+
+
+def make_portable(run, folder):
     data = folder / "data"
-    run = clefkit.build_run(Recipe(data=data, **recipe), name=name, runs=folder / "runs")
     for file in (run.folder / "recipe.toml", run.folder / "manifest.json"):
         # The data's path counts from the run's folder, and an option's from the working folder.
         text = file.read_text().replace(str(data), "../../data")

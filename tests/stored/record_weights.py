@@ -159,7 +159,7 @@ def record(folder, names):
         ]
     drafts = [step for run in built for step in _drafts_of(run)]
     keep_fitted(runs, drafts)
-    _forget_base_of_adapters(folder)
+    forget_base_of_adapters(folder)
     for run in built:
         if run.manifest.task == "concepts":
             clefkit.predict(run.folder, data / "test")
@@ -176,10 +176,11 @@ def _drafts_of(run):
     return [step for step in earlier if step.startswith("predict/") and run.manifest.stages[1:]]
 
 
-def _forget_base_of_adapters(folder):
-    """peft notes the full path of the model that it adapted, which loading does not need."""
+def forget_base_of_adapters(folder):
+    """peft and `init` note the full path of the adapted model, which loading does not need."""
     for adapter in folder.glob("runs/.cache/fit/*/files/model/adapter"):
-        for file in (adapter / "adapter_config.json", adapter / "README.md"):
+        origin = adapter.parent.glob("origin.json")
+        for file in (adapter / "adapter_config.json", adapter / "README.md", *origin):
             file.write_text(file.read_text().replace(f"{folder}/", ""))
         step = adapter.parents[2]
         seal_step(step, json.loads((step / "step.json").read_text())["step"])
