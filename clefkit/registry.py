@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -15,7 +15,8 @@ from pydantic import ValidationError
 
 from clefkit.api import Captioner, Edition, Ensembler, Metric, Plugin, PostProcessor, Tagger, hooks
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.local.classes import from_file, register
+from clefkit.local.classes import register
+from clefkit.local.origins import Origin, load_class, require_pickles
 from clefkit.spec import Spec, format_value, parse_spec, split_file_name
 
 P = TypeVar("P", bound=Plugin)
@@ -108,11 +109,14 @@ def find(kind: str, name: str) -> InstalledPlugin:
     return matches[0]
 
 
-def resolve(kind: str, spec: Spec) -> type[Plugin]:
-    """Return the class that a SPEC names. Unlike `find`, this runs a file that it names."""
+def resolve(kind: str, spec: Spec, origins: Sequence[Origin] = ()) -> type[Plugin]:
+    """Return the class that a SPEC names. Unlike `find`, this runs a file that it names.
+
+    `origins` are those of the options that the SPEC may have been taken from.
+    """
     if spec.cls is None and not split_file_name(spec.name)[0]:
         return find(kind, spec.name).cls
-    cls = spec.cls or from_file(spec.name, kind)
+    cls = spec.cls or load_class(spec.name, kind, origins)
     if (found := getattr(cls, "kind", kind)) != kind:
         raise UsageError(f"{cls.__name__} cannot be the {kind}: its kind is {found}.")
     if spec.cls and all(one.cls is not cls for one in installed(kind)):
@@ -122,9 +126,13 @@ def resolve(kind: str, spec: Spec) -> type[Plugin]:
     return cls
 
 
-def create(kind: str, spec: str | Spec | Plugin) -> Any:
+def create(kind: str, spec: str | Spec | Plugin, origins: Sequence[Origin] = ()) -> Any:
     parsed = spec if isinstance(spec, Spec) else parse_spec(spec)
-    return configure(resolve(kind, parsed), parsed.options)
+    plugin = configure(resolve(kind, parsed, origins), parsed.options)
+    for option in plugin.pickle_options if isinstance(plugin, Metric) else ():
+        if path := getattr(plugin, option):
+            require_pickles(parsed.options.get(option), Path(path), origins)
+    return plugin
 
 
 def configure(cls: type[P], options: Mapping[str, Any]) -> P:

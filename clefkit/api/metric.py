@@ -38,6 +38,8 @@ class Metric(Plugin):
     needs_names: ClassVar[bool] = False
     cheap: ClassVar[bool] = True
     """Whether the metric needs no model and no download. A build runs only the cheap metrics."""
+    pickle_options: ClassVar[tuple[str, ...]] = ()
+    """The options that name a file whose loading can run code. They need the user's trust."""
 
     def settings(self) -> Mapping[str, Any]:
         """Return the options that can change a value. They make up the score's signature."""

@@ -1,13 +1,17 @@
 """Captioners that send the images to a server."""
 
 import re
+from collections.abc import Sequence
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ConfigDict, model_validator
 
+from clefkit.api.context import Context
 from clefkit.api.plugin import Affects
+from clefkit.api.records import ImageFile
 from clefkit.api.systems import Captioner
 
 # Narrower than a URL's grammar, so that every parser finds the same host in it.
@@ -16,7 +20,7 @@ _EXAMPLE = "url=http://localhost:8000/v1"
 
 
 class RemoteCaptioner(Captioner):
-    """A captioner that sends images to `url`. clefkit says so before it calls `caption`.
+    """A captioner that sends images to `url`, a server that the user named or trusted.
 
     Keep replies in `Context.durable_folder`, and give their cost to `Context.record_usage`.
     """
@@ -57,6 +61,13 @@ class RemoteCaptioner(Captioner):
             return ip_address(host).is_loopback or ip_address(host).is_unspecified
         except ValueError:
             return host == "localhost"
+
+    def has_replies(self, images: Sequence[ImageFile], folder: Path, context: Context) -> bool:
+        """Say whether `caption` would send nothing, as it has stored all the replies it needs.
+
+        Such images need no trust in `url`. Define this only if no other method uses the server.
+        """
+        return False
 
     def requests_per_image(self) -> int:
         """Return the most requests that one image takes, without retries, for `--dry-run`."""

@@ -47,6 +47,9 @@ def launch(
         "OMP_NUM_THREADS": str(threads),
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_SAVE),
     }
+    if not any(Path(entry).resolve() == Path.cwd().resolve() for entry in sys.path):
+        # `python -m` would import from the working directory, which may be a data folder.
+        defaults["PYTHONSAFEPATH"] = "1"
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
         request = Path(folder, "request.json")
         request.write_text(json.dumps({"call": call, "arguments": arguments}, default=str))

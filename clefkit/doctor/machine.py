@@ -85,7 +85,8 @@ def _peft_beside_torchao() -> str | None:
     # Importing peft can print warnings and ask the hub for kernels, so another process does it.
     trial = subprocess.run(
         [sys.executable, "-c", "import peft.import_utils as peft; peft.is_torchao_available()"],
-        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        # `python -c` would import from the working directory, which may be a data folder.
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONSAFEPATH": "1"},
         capture_output=True,
         text=True,
         errors="replace",

@@ -10,6 +10,7 @@ from clefkit import registry
 from clefkit.api import Metric, PretrainedModel, backbone_names
 from clefkit.api.systems import System
 from clefkit.errors import ClefkitError
+from clefkit.local.origins import Origin, origins_of, with_origins
 from clefkit.spec import format_value
 from clefkit.store.keys import paths_in
 from clefkit.store.manifest import StageRecord
@@ -19,7 +20,7 @@ _ORIGINS = {"required": "pretrained", "optional": "pretrained", "none": "random"
 
 
 def metrics_of(plugin: System) -> list[Metric]:
-    return [registry.create("metric", spec) for spec in plugin.metrics()]
+    return [registry.create("metric", spec, origins_of(plugin)) for spec in plugin.metrics()]
 
 
 def with_stated_models(
@@ -94,7 +95,8 @@ def _plugin_of(record: StageRecord) -> System:
         key: value if key in record.upstream else TypeAdapter(types[key]).validate_python(value)
         for key, value in record.options.items()
     }
-    return cls.model_construct(**options)
+    origin = Origin(path=Path(record.label), options=record.options)  # So that no code runs.
+    return with_origins(cls.model_construct(**options), [origin])
 
 
 def _names(model: PretrainedModel) -> list[str]:

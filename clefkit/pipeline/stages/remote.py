@@ -1,20 +1,35 @@
 """The stage of a captioner that sends images to a server, and the count of a build's requests."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, cast
 
-from clefkit.api import DraftOptions, ImageFile, RemoteCaptioner
+from clefkit.api import Affects, Context, DraftOptions, ImageFile, RemoteCaptioner
 from clefkit.distributed.group import current_group
+from clefkit.local.origins import UntrustedError, origins_of, require_allowed
 from clefkit.pipeline.stages.external_members import RunMember
 from clefkit.pipeline.stages.kinds import CaptionerStage
 from clefkit.pipeline.stages.stage import Output, Stage
 
 
 class RemoteStage(CaptionerStage):
-    """It names the server itself: a plugin's notes come only from the main process's steps."""
+    """Lets images go only to a server that the user named or trusted, and names it first."""
 
-    _announced = False
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._remote = plugin = cast(RemoteCaptioner, self.plugin)
+        self._announced = False
+        self._untrusted: UntrustedError | None = None
+        """If set, the stage can use only its stored replies."""
+        origin = next((one for one in origins_of(plugin) if "url" in one.options), None)
+        subject = origin.server(plugin.url) if origin else plugin.url
+        try:
+            require_allowed(subject, f"the server {plugin.url} to caption your images", origin)
+        except UntrustedError as error:
+            if type(plugin).has_replies is RemoteCaptioner.has_replies:
+                raise
+            self._untrusted = error
 
     def prepare(self) -> None:
         self.announce()
@@ -29,7 +44,10 @@ class RemoteStage(CaptionerStage):
         if self._announced:
             return
         self._announced = True
-        plugin, reporter = cast(RemoteCaptioner, self.plugin), self.cache.reporter
+        plugin, reporter = self._remote, self.cache.reporter
+        if self._untrusted:
+            reporter.note(f"{plugin.name} can use only its stored replies. {self._untrusted}")
+            return
         notice = f"{plugin.name} sends images and their prompts to {plugin.url}"
         if plugin.is_local:
             reporter.note(f"{notice}, on this machine.")
@@ -38,6 +56,21 @@ class RemoteStage(CaptionerStage):
             notice += ", unencrypted"
         # A warning, since a Python call shows no notes unless logging is set up.
         reporter.warn(f"{notice}. Check that the data's licence lets you pass them on.")
+
+    def _run_in_parts(
+        self,
+        kind: str,
+        affects: Affects,
+        images: Sequence[ImageFile],
+        inputs: Sequence[Output],
+        work: Callable[[Sequence[ImageFile], str, Path, Context], None],
+    ) -> tuple[str, list[Path]]:
+        def guarded(part: Sequence[ImageFile], title: str, folder: Path, step: Context) -> None:
+            if self._untrusted and not self._remote.has_replies(part, self.model, step):
+                raise self._untrusted
+            work(part, title, folder, step)
+
+        return super()._run_in_parts(kind, affects, images, inputs, guarded)
 
 
 def count_requests(

@@ -21,6 +21,7 @@ class MedCat(PreparedMetric):
 
     name = "medcat"
     cheap = False
+    pickle_options = ("pack",)
 
     pack: Path | None = None
     """Your licensed model pack, a zip or its folder; by default $CLEFKIT_MEDCAT_PACK.
