@@ -1,4 +1,4 @@
-"""Reads `clefkit.toml`, and works out which data folder and files it configures."""
+"""Reads `clefkit.toml`, and works out which data folder, files and settings it configures."""
 
 import os
 import tomllib
@@ -7,8 +7,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from clefkit.data.discovery.names import split_in, words
 from clefkit.data.discovery.stated import Files, with_absolute_paths
+from clefkit.data.ids import is_image_name
 from clefkit.errors import ClefkitError, did_you_mean
+from clefkit.local.origins import Origin
 from clefkit.store.files import check_format
 from clefkit.store.runs import PathLike
 
@@ -50,10 +53,45 @@ def configured_files(data: Path, *, own_only: bool = False) -> Files:
     The working directory's win, but are ignored with `own_only` or if its `data` is another folder.
     """
     files = with_absolute_paths(read_config(data).files, data)
-    config = Config() if own_only else read_config(Path.cwd())
+    config = Config() if own_only else _working_config(data)
     if config.data is None or config.data.expanduser().resolve() == data:
         files |= with_absolute_paths(config.files, Path.cwd(), data)
     return files
+
+
+def configured_settings(data: Path | None) -> dict[Path, tuple[dict[str, Any], Origin | None]]:
+    """Return by file the `[settings]` that apply to this data, with their origin. The last wins.
+
+    A file inside the data folder came with the data. Only one outside it is the user's own.
+    """
+    here = Path.cwd().resolve()
+    configs = {data.resolve(): read_config(data)} if data else {}
+    found = {}
+    for folder, config in ({**configs, here: _working_config(data)}).items():
+        origin = Origin(path=folder / CONFIG_FILE, options=config.settings)
+        came_with_data = any(folder.is_relative_to(root) for root in configs)
+        found[origin.path] = config.settings, origin if came_with_data else None
+    return found
+
+
+def _working_config(data: Path | None) -> Config:
+    """Return the working directory's file, or an empty one if that directory is other data."""
+    here = Path.cwd().resolve()
+    config = read_config(here)
+    if config == Config() or (data and data.resolve() == here):
+        return config
+    if config.data:
+        is_other_data = config.data.expanduser().resolve() == here
+    else:
+        folders = (one for one in here.iterdir() if not (data and data.is_relative_to(one)))
+        is_other_data = any(map(_holds_training_images, folders))
+    return Config() if is_other_data else config
+
+
+def _holds_training_images(folder: Path) -> bool:
+    if split_in(folder.name) != "train" and "dev" not in words(folder.name):
+        return False
+    return any(is_image_name(one.name) for depth in ("*", "*/*") for one in folder.glob(depth))
 
 
 def read_toml(path: Path, model: type[M], supported_format: int) -> M:
