@@ -35,9 +35,13 @@ def explain(
     neighbours: Annotated[
         int, Option(metavar="N", min=0, help="How many similar training images to show.")
     ] = NEIGHBOURS,
-    no_heat_maps: Annotated[
-        bool, Option("--no-heat-maps", help="Make no heat maps, which take dozens of predictions.")
-    ] = False,
+    with_maps: Annotated[
+        bool | None,
+        Option(
+            "--heat-maps/--no-heat-maps",
+            help="Heat maps take dozens of predictions. Default: made unless a server gives those.",
+        ),
+    ] = None,
     data: Annotated[
         Path | None, Option(metavar="DIR", help="The run's data folder, if it has moved.")
     ] = None,
@@ -59,7 +63,7 @@ def explain(
             boxes=boxes,
             figures=figures,
             neighbours=neighbours,
-            heat_maps=not no_heat_maps,
+            heat_maps=with_maps,
             data=data,
             track=track,
             skip_bad_images=skip_bad_images,

@@ -45,11 +45,11 @@ def test_a_member_is_explained(squares, tiny_spec, install, reporter, kind, name
     # A random decoder may write no phrase, so one is added. It is within `train_tokens`.
     captions = {"captioners": [spec], "post": ["inventor:text=nodule"]}
     run = build(squares, spec) if kind == "tagger" else build(squares, **captions)
-    found = explain(run, reporter=reporter)
+    found = explain(run, heat_maps=True, reporter=reporter)
     maps = [one.heat_map for one in (*found.concepts, *found.phrases)]
     assert {one and one.methods[0] for one in maps} == {METHODS.get(name, "gradients")}
     assert len(found.neighbours) == 8
-    assert any("more requests" in one for one in reporter.warnings) == (name == "served")
+    assert any("more requests" in one for one in reporter.notes) == (name == "served")
 
 
 def test_several_backbones_are_explained_by_occlusion(squares):

@@ -37,7 +37,6 @@ from clefkit.store.runs import CACHE, PathLike, Run, open_run
 from clefkit.store.steps import StepCache
 from clefkit.tasks import TASKS
 
-_MANY_IMAGES = 100
 _FIGURE_FORMATS = ("pdf", "png")
 
 
@@ -51,7 +50,7 @@ def explain(
     boxes: PathLike | None = None,
     figures: PathLike | None = None,
     neighbours: int = NEIGHBOURS,
-    heat_maps: bool = True,
+    heat_maps: bool | None = None,
     data: PathLike | None = None,
     track: TrackChoice | None = None,
     skip_bad_images: bool = False,
@@ -63,6 +62,7 @@ def explain(
     `images` are images or folders of them. `concepts` are CUIs to explain even where they are not
     predicted. `maps` is an `.npz` file for the heat maps, `boxes` a CSV file for their boxes, and
     `figures` a folder for a PDF and a PNG of each image. `data` is the run's data, if it has moved.
+    A run that uses a server gets heat maps only with `heat_maps=True`, `maps` or `boxes`.
     """
     page, figure_folder = destinations(out, figures)
     maps_file, boxes_file, moved = (
@@ -77,6 +77,8 @@ def explain(
         raise UsageError(f"The run '{finished.name}' writes captions, so leave --concept out.")
     if neighbours < 0:
         raise UsageError("The number of neighbours cannot be below 0.")
+    if heat_maps is None and (maps_file or boxes_file):
+        heat_maps = True
     if maps_file and not heat_maps:
         raise UsageError("--maps saves the heat maps, so leave --no-heat-maps out.")
     if moved and not moved.is_dir():
@@ -147,11 +149,6 @@ def _find_images(
         cache.reporter.warn(f"Images that cannot be read are left out: {first_few(unreadable)}.")
     if not (images := [image for image in by_id.values() if image.digest]):
         raise ClefkitError("There is no readable image to explain.")
-    if len(images) > _MANY_IMAGES:
-        cache.reporter.warn(
-            f"{len(images):,} images make a long page, and each takes dozens of predictions. "
-            "You may name only a few."
-        )
     warn_of_rows_by_name(predictor)
     return images
 

@@ -42,7 +42,7 @@ class Explainer:
         log: WarningLog,
         *,
         neighbours: int,
-        heat_maps: bool,
+        heat_maps: bool | None,
     ) -> None:
         self._data, self._images, self._log = data, images, log
         self._neighbour_count, self._with_maps = neighbours, heat_maps
@@ -149,8 +149,7 @@ class Explainer:
     def _heat_maps(self, every: Sequence[Targets]) -> list[list[HeatMap | None]]:
         run, wanted = self._run, [targets for targets in every if targets]
         found: dict[str, list[HeatMap | None]] = {}
-        if self._with_maps and wanted and self._reads_pixels():
-            self._warn_of_requests(wanted)
+        if wanted and self._wants_maps(wanted) and self._reads_pixels():
             total = len(wanted) * len(run.models)
             with self._log.only_progress("Making heat maps", total) as advance:
                 maps = list(run.heat_maps(wanted, advance))
@@ -185,14 +184,21 @@ class Explainer:
             advance(1)
             return self._run.reads_pixels
 
-    def _warn_of_requests(self, wanted: Sequence[Targets]) -> None:
+    def _wants_maps(self, wanted: Sequence[Targets]) -> bool:
+        """Say whether to make heat maps. By default they are made unless they take requests."""
+        plugins = [model.stage.plugin for model in self._run.models]
+        remote = [one for one in plugins if isinstance(one, RemoteCaptioner)]
+        if self._with_maps is False or not remote:
+            return self._with_maps is not False
         copies = sum(1 + WINDOWS + (1 + RANDOM_BOXES) * len(targets) for targets in wanted)
-        for plugin in (model.stage.plugin for model in self._run.models):
-            if isinstance(plugin, RemoteCaptioner):
-                self._log.warn(
-                    f"The heat maps take up to {copies * plugin.requests_per_image():,} more "
-                    f"requests to {plugin.url}. --no-heat-maps goes without them."
-                )
+        count = copies * sum(one.requests_per_image() for one in remote)
+        servers = " and ".join(dict.fromkeys(one.url for one in remote))
+        cost = f"take up to {count:,} more requests to {servers}."
+        if self._with_maps:
+            self._log.note(f"The heat maps {cost}")
+        else:
+            self.left_out["Heat maps"] = f"They {cost} Ask for them with --heat-maps."
+        return bool(self._with_maps)
 
     @contextmanager
     def _or_left_out(self, part: str) -> Iterator[None]:
