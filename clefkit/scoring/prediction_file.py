@@ -155,7 +155,7 @@ def open_prediction_file(
     run = _run_beside(path, reporter)
     table = read_table(path, encoding=encoding, column=column)
     stated = edition or (_edition_of(run) if run else None)
-    root = run.folder.parent if run else runs_folder(runs)
+    root = run.root if run else runs_folder(runs)
     cache = StepCache(root / CACHE, WarningLog(reporter))
     return PredictionFile(
         table, choose_edition(stated, table.labels), run, cache, checked_track(track), encoding

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from clefkit.errors import ClefkitError
 from clefkit.store.journal import cleaning_lock, delete_journal, is_running, journals
-from clefkit.store.runs import CACHE, PathLike, open_run, run_folders, runs_folder
+from clefkit.store.runs import CACHE, MANIFEST, PathLike, all_run_folders, open_run, runs_folder
 
 _STEP = re.compile(r"[0-9a-f]{64}(-\d+)?(\.partial|\.scratch|\.gone)?")
 
@@ -34,7 +34,7 @@ def clean_runs(
     unfinished: bool = False,
     confirm: Callable[[Cleaning], bool] = lambda planned: True,
 ) -> Cleaning:
-    """Remove the cached steps that no run in the folder uses, if `confirm` agrees to the plan.
+    """Remove the cached steps that no run under the folder uses, if `confirm` agrees to the plan.
 
     What interrupted builds need in order to resume is kept, unless `unfinished` is set.
     """
@@ -46,7 +46,7 @@ def clean_runs(
         interrupted = journals(cache)
         if any(map(is_running, interrupted)):
             raise ClefkitError(f"A build or prediction is using {cache}. Clean when it has ended.")
-        used = {step for folder in run_folders(root) for step in _steps_of(folder)}
+        used = _steps_in_use(root)
         resumable = set() if unfinished else set().union(*interrupted.values())
         unused = [
             path
@@ -67,13 +67,33 @@ def clean_runs(
     return replace(planned, done=True)
 
 
-def _steps_of(run: Path) -> list[str]:
-    try:
-        return open_run(run).manifest.steps
-    except ClefkitError as error:
-        raise ClefkitError(
-            f"Nothing was cleaned, as it is not known what '{run.name}' needs. {error}"
-        ) from error
+def _steps_in_use(root: Path) -> set[str]:
+    """Return the steps of the runs under `root`, and of the runs elsewhere that they use."""
+    pending = list(all_run_folders(root, _refuse_unread_folder))
+    steps, seen = set(), set(pending)
+    while pending:
+        folder = pending.pop()
+        try:
+            manifest = open_run(folder).manifest
+        except ClefkitError as error:
+            raise ClefkitError(
+                f"Nothing was cleaned, as it is not known what '{folder.name}' needs. {error}"
+            ) from error
+        steps.update(manifest.steps)
+        names = (
+            manifest.upstream_name(one, key) for one in manifest.stages for key in one.upstream
+        )
+        others = {root / name for name in names if (root / name / MANIFEST).is_file()} - seen
+        seen |= others
+        pending += others
+    return steps
+
+
+def _refuse_unread_folder(error: OSError) -> None:
+    raise ClefkitError(
+        f"Nothing was cleaned, as {error.filename} may hold runs and cannot be read "
+        f"({error.strerror}). Make it readable, or move it out of the runs folder."
+    ) from error
 
 
 def _step(path: Path) -> str:

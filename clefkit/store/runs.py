@@ -4,9 +4,10 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -19,6 +20,7 @@ from clefkit.store.keys import file_digest
 from clefkit.store.manifest import RUN_FORMAT, Manifest, RunScores
 from clefkit.store.seen_images import SEEN_IMAGES, SeenImages
 from clefkit.store.staging import PREVIOUS, Staging
+from clefkit.store.step_files import read_record
 
 PathLike: TypeAlias = str | os.PathLike[str]
 M = TypeVar("M", bound=BaseModel)
@@ -53,6 +55,12 @@ class Run:
     folder: Path
     manifest: Manifest = field(repr=False)
     scores: RunScores = field(repr=False)
+    root: Path = field(repr=False)
+    """The runs folder whose cache has its models. The run may have been moved since its build."""
+
+    @property
+    def cache(self) -> Path:
+        return self.root / CACHE
 
     @property
     def name(self) -> str:
@@ -76,7 +84,23 @@ class Run:
 
     @property
     def data_folder(self) -> Path:
-        return (self.folder / self.manifest.data.path).resolve()
+        # The built-in sample is in the cache, and its path starts where the run was built.
+        data = self.manifest.data
+        if data.sample and Path(data.path).parts[:1] == (os.pardir,):
+            return self.root.joinpath(*Path(data.path).parts[1:]).resolve()
+        return (self.folder / data.path).resolve()
+
+    def find_other(self, name: str, is_it: Callable[["Run"], bool]) -> Path:
+        """Return the folder of a run that this one uses, wherever either has been moved to.
+
+        If no run `is_it`, return the place that its `name` stands for.
+        """
+        places = [self.root / name, self.folder.parent / name]
+        for folder in chain(places, all_run_folders(self.root)):
+            with suppress(ClefkitError):
+                if (folder / MANIFEST).is_file() and is_it(_open(folder, self.root)):
+                    return folder
+        return places[0]
 
 
 def runs_folder(runs: PathLike | None = None) -> Path:
@@ -89,7 +113,7 @@ def open_run(run: PathLike, *, runs: PathLike | None = None) -> Run:
     for folder in (Path(run), root / run):
         restore_runs(folder.parent)
         if (folder / MANIFEST).is_file():
-            return _open(folder)
+            return _open(folder, root)
         _refuse_if_interrupted(folder)
         if (folder / SWEEP).is_file():
             raise ClefkitError(
@@ -102,11 +126,11 @@ def open_run(run: PathLike, *, runs: PathLike | None = None) -> Run:
 
 def list_runs(*, runs: PathLike | None = None, reporter: Reporter | None = None) -> list[Run]:
     """Return the finished runs, oldest first. One that cannot be opened gets a warning."""
-    found = []
-    for folder in run_folders(runs_folder(runs)):
+    found, root = [], runs_folder(runs)
+    for folder in run_folders(root):
         try:
             _refuse_if_interrupted(folder)
-            found.append(_open(folder))
+            found.append(_open(folder, root))
         except ClefkitError as error:
             (reporter or Reporter()).warn(str(error))
     return sorted(found, key=lambda run: run.manifest.created)
@@ -116,6 +140,24 @@ def run_folders(root: Path) -> list[Path]:
     """Includes runs that could not be restored, so that `run clean` keeps their steps."""
     unrestored = restore_runs(root)
     return sorted({*unrestored, *(path.parent for path in root.glob(f"[!.]*/{MANIFEST}"))})
+
+
+def all_run_folders(
+    root: Path, on_error: Callable[[OSError], None] | None = None
+) -> Iterator[Path]:
+    """Yield the runs at any depth, also in hidden folders and behind symbolic links."""
+    yield from (listed := run_folders(root))
+    seen = {*root.resolve().parents}
+    for parent, folders, files in os.walk(root, onerror=on_error, followlinks=True):
+        folder = Path(parent)
+        if (real := folder.resolve()) in seen or folder == root / CACHE:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(set(folders) - {"lost+found"})
+        # Other tools write a manifest.json too.
+        if MANIFEST in files and not {SCORES, RECIPE}.isdisjoint(files) and folder not in listed:
+            yield folder
 
 
 def restore_runs(root: Path) -> list[Path]:
@@ -184,9 +226,19 @@ def publishing(folder: Path, identity: str, force: bool) -> Iterator[Path]:
             staging.recover()
 
 
-def _open(folder: Path) -> Run:
+def _open(folder: Path, runs: Path) -> Run:
     manifest, scores = _read(folder / MANIFEST, Manifest), _read(folder / SCORES, RunScores)
-    return Run(folder.resolve(), manifest, scores)
+    # Around the run, around the link that leads to it, or else the runs folder in use.
+    roots = [*folder.resolve().parents, *folder.absolute().parents, runs]
+    root = next((one for one in roots if _has_fit(one / CACHE, manifest)), roots[0])
+    return Run(folder.resolve(), manifest, scores, root.resolve())
+
+
+def _has_fit(cache: Path, manifest: Manifest) -> bool:
+    with suppress(ClefkitError, OSError, ValueError, IndexError):
+        last = manifest.stages[-1]
+        return read_record(cache / "fit" / last.fit_key).id == last.fit_id
+    return False
 
 
 def _staging(folder: Path) -> Staging:
