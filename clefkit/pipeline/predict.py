@@ -38,7 +38,7 @@ from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.journal import Journal
 from clefkit.store.read_only import writable
-from clefkit.store.runs import CACHE, PathLike, Run, open_run
+from clefkit.store.runs import PathLike, Run, open_run
 from clefkit.store.steps import StepCache
 
 
@@ -142,7 +142,7 @@ def _request(
 def _predict(
     finished: Run, request: _Request, with_scores: bool, reporter: Reporter | None
 ) -> tuple[Labels, ImageScores | None]:
-    root = finished.folder.parent / CACHE
+    root = finished.cache
     with (
         join_group(reporter) as (group, log),
         explaining_full_disk(root.parent),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clefkit.errors import ClefkitError
 from clefkit.store.manifest import Manifest
-from clefkit.store.runs import open_run, run_folders
+from clefkit.store.runs import all_run_folders, open_run
 
 
 def manifest_in(folder: Path) -> Manifest | None:
@@ -23,7 +23,7 @@ def has_other_fits(folder: Path, keys: Iterable[str]) -> bool:
 
 
 def refuse_if_used(folder: Path) -> None:
-    for other in run_folders(folder.parent) if folder.exists() else ():
+    for other in all_run_folders(folder.parent) if folder.exists() else ():
         if other != folder and (manifest := manifest_in(other)):
             used = {manifest.upstream_name(s, key) for s in manifest.stages for key in s.upstream}
             if folder.name in used:

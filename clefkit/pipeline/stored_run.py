@@ -35,7 +35,7 @@ from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.keys import digest
 from clefkit.store.manifest import StageRecord
-from clefkit.store.runs import CACHE, MANIFEST, Run, open_run
+from clefkit.store.runs import MANIFEST, Run, open_run
 from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.store.steps import StepCache
 
@@ -48,7 +48,7 @@ def restore(run: Run, cache: StepCache) -> Predictor:
     def restored(record: StageRecord) -> Stage[Any]:
         cls = _class_of(run, record)
         upstream = {
-            key: StoredRun(_upstream_folder(run, record, key), cache, fingerprint)
+            key: StoredRun(upstream_folder(run, record, key), cache, fingerprint)
             for key, fingerprint in record.upstream.items()
         }
         system: Any = registry.configure(cls, record.options | upstream)
@@ -95,15 +95,18 @@ def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:
             found.add(folder)
             run = open_run(folder)
             pending += [
-                _upstream_folder(run, one, key)
+                upstream_folder(run, one, key)
                 for one in run.manifest.stages
                 for key in one.upstream
             ]
     return found
 
 
-def _upstream_folder(run: Run, record: StageRecord, option: str) -> Path:
-    return run.folder.parent / run.manifest.upstream_name(record, option)
+def upstream_folder(run: Run, record: StageRecord, option: str) -> Path:
+    return run.find_other(
+        run.manifest.upstream_name(record, option),
+        lambda other: _fingerprint(other.manifest.stages) == record.upstream[option],
+    )
 
 
 class _ChainRun(FinishedRun):
@@ -177,7 +180,7 @@ class StoredRun(_ChainRun):
     def run(self) -> Run:
         if not (self.folder / MANIFEST).is_file():
             raise ClefkitError(f"This run uses {self}, which is no longer at {self.folder}.")
-        run = open_run(self.folder)
+        run = open_run(self.folder, runs=self._cache.root.parent)
         if self._expected not in (None, _fingerprint([*run.manifest.stages])):
             raise ClefkitError(f"{self} has changed since this run was built. Build it again.")
         return run
@@ -197,7 +200,7 @@ class StoredRun(_ChainRun):
     @cached_property
     def chain(self) -> Chain:
         cache = self._cache
-        if (root := self.folder.parent / CACHE) != cache.root:
+        if (root := self.run.cache) != cache.root:
             cache = StepCache(root, cache.reporter, splits=cache.splits)
         return restore(self.run, cache).chain
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clefkit.errors import ClefkitError
-from clefkit.pipeline.stored_run import StoredRun
+from clefkit.pipeline.stored_run import StoredRun, upstream_folder
 from clefkit.sharing.index import STEP_NAME, files_in, folded
 from clefkit.store.manifest import StageRecord
-from clefkit.store.runs import CACHE, Run
+from clefkit.store.runs import Run
 from clefkit.store.step_files import Step, read_record, read_step
 from clefkit.store.steps import StepCache
 
@@ -49,7 +49,7 @@ class Gathering:
         return name
 
     def _add_upstream(self, run: Run, record: StageRecord, option: str) -> str:
-        folder = run.folder.parent / run.manifest.upstream_name(record, option)
+        folder = upstream_folder(run, record, option)
         try:
             used = StoredRun(folder, self.cache, record.upstream[option]).run
         except ClefkitError as error:
@@ -77,7 +77,7 @@ class Gathering:
 
     def _shared_steps(self, run: Run, fits: list[Step]) -> list[Step]:
         """Return what prediction passes to `context.shared`, unless it is of certain images."""
-        cache = run.folder.parent / CACHE
+        cache = run.cache
         listed = [name for name in run.manifest.steps if re.fullmatch(STEP_NAME, name)]
         read = {
             used
@@ -104,7 +104,7 @@ class Gathering:
 
 
 def _fit_of(run: Run, record: StageRecord) -> Step:
-    cache, name = run.folder.parent / CACHE, f"fit/{record.fit_key}"
+    cache, name = run.cache, f"fit/{record.fit_key}"
     is_there = re.fullmatch(STEP_NAME, name) and (cache / name).is_dir()
     if is_there and (step := read_step(cache / name)).id == record.fit_id:
         return step

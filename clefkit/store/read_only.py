@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from clefkit.api import Reporter
-from clefkit.store.runs import CACHE, Run, run_folders
+from clefkit.store.runs import CACHE, Run, all_run_folders
 
 _STEPS = "*/" + "[0-9a-f]" * 64 + "*"
 
@@ -17,7 +17,7 @@ _STEPS = "*/" + "[0-9a-f]" * 64 + "*"
 @contextmanager
 def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
     """Yield the run or, if its cache is read-only, a temporary copy made of symbolic links."""
-    root = run.folder.parent
+    root = run.root
     folders = [*root.glob(CACHE), *root.glob(f"{CACHE}/*")]
     if all(os.access(folder, os.W_OK) for folder in folders):
         yield run
@@ -26,13 +26,16 @@ def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="clefkit-") as temporary:
         mirror = Path(temporary).resolve()
         # All runs are linked, as this one may use the others.
-        files = [file for folder in run_folders(root) for file in folder.iterdir()]
+        files = [file for folder in all_run_folders(root) for file in folder.iterdir()]
         steps = [path for path in (root / CACHE).glob(_STEPS) if not path.suffix]
         for path in (*files, *steps):
             link = mirror / path.relative_to(root)
             link.parent.mkdir(parents=True, exist_ok=True)
-            _symlink_or_copy(path, link)
-        yield replace(run, folder=mirror / run.name)
+            if not link.exists():  # A run may be inside another.
+                _symlink_or_copy(path, link)
+        inside = run.folder.is_relative_to(root)
+        folder = mirror / run.folder.relative_to(root) if inside else run.folder
+        yield replace(run, folder=folder, root=mirror)
 
 
 def _symlink_or_copy(path: Path, link: Path) -> None:

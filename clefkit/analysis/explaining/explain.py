@@ -33,7 +33,7 @@ from clefkit.store.files import explaining_full_disk, write_bytes
 from clefkit.store.journal import Journal
 from clefkit.store.keys import digest
 from clefkit.store.read_only import writable
-from clefkit.store.runs import CACHE, PathLike, Run, open_run
+from clefkit.store.runs import PathLike, Run, open_run
 from clefkit.store.steps import StepCache
 from clefkit.tasks import TASKS
 
@@ -128,7 +128,7 @@ def explain(
 @contextmanager
 def _opened(run: Run, log: Reporter) -> Iterator[tuple[Run, Predictor]]:
     with writable(run, log) as usable, single_process(), explaining_full_gpu():
-        root = usable.folder.parent / CACHE
+        root = usable.cache
         with explaining_full_disk(), Journal(root) as journal:
             yield usable, restore(usable, StepCache(root, log, journal=journal))
 
