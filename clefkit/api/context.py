@@ -71,6 +71,12 @@ class Context(Reporter, ABC):
         The run's manifest has each service's totals, in which each `request` ID counts once.
         """
 
+    def mark_provisional(self) -> None:
+        """Use this step's result in this command only, as after a failure that may pass.
+
+        The next command does the step again, and so every step that read its result.
+        """
+
     def durable_folder(self, name: str) -> Path:
         """Return a folder for results that cost money. All runs share it; `run clean` leaves it.
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from clefkit.api import ImageFile
+from clefkit.local.origins import Origin
 from clefkit.store.code import Code
 from clefkit.store.step_files import Step, read_record
 from clefkit.store.versions import untouched_since, version_of
@@ -22,6 +23,8 @@ class Dependencies:
     code: Code | None = None
     sources: Mapping[str, Any] = field(default_factory=dict)
     """A local plugin's part of its own keys. The work that it shares depends on that too."""
+    origins: Sequence[Origin] = ()
+    """Those of the plugin's options, which decide whether a file that one names may run."""
     metric_models: Sequence[str] = ()
     """The folders and hub names of the models of the plugin's metrics."""
     images: Sequence[ImageFile] = ()

@@ -127,7 +127,7 @@ class StepContext(Context):
         return self._depends.rehearsal.facts if self._depends.rehearsal else {}
 
     def metric(self, spec: str) -> Metric:
-        metric: Metric = registry.create("metric", spec)
+        metric: Metric = registry.create("metric", spec, self._depends.origins)
         self._depend_on(map(str, metric.model_sources().values()))
         return metric
 
@@ -173,6 +173,9 @@ class StepContext(Context):
     def record_usage(self, service: str, request: str, counts: Mapping[str, int]) -> None:
         self._usage.setdefault(service, {})[request] = {key: int(n) for key, n in counts.items()}
 
+    def mark_provisional(self) -> None:
+        self._reusable = False
+
     def durable_folder(self, name: str) -> Path:
         (folder := self._cache.root / "durable" / name).mkdir(parents=True, exist_ok=True)
         return folder
@@ -195,6 +198,7 @@ class StepContext(Context):
         depends = Dependencies(
             code=code,
             sources=self._depends.sources,
+            origins=self._depends.origins,
             images=self._depends.images if code else (),
             refits=code is not None,
             fitted=self._depends.fitted,
