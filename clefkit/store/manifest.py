@@ -39,6 +39,8 @@ class StageRecord(Record):
     tuned: dict[str, Any]
     metrics: list[tuple[str, dict[str, Any]]] = []
     """The name and settings of each metric that it uses. Older runs lack this."""
+    metric_sources: dict[str, str] = {}
+    """For each metric that an option names as `FILE.py:CLASS`, the SPEC of the run's copy."""
     models: dict[str, str] | None = None
     """The models, runs and files that the plugin says it uses. None in runs of release 0.1.0."""
     random_weights: list[str] = []
@@ -139,6 +141,7 @@ class Manifest(Record):
     def sources(self) -> list[str]:
         """The SPEC of the run's copy of each local plugin."""
         stated = [self.edition_source, *(stage.source for stage in self.records)]
+        stated += [copy for stage in self.records for copy in stage.metric_sources.values()]
         return list(dict.fromkeys(filter(None, stated)))
 
     def upstream_name(self, record: StageRecord, option: str) -> str:
