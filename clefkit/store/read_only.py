@@ -28,7 +28,8 @@ def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
         # All runs are linked, as this one may use the others.
         files = [file for folder in all_run_folders(root) for file in folder.iterdir()]
         steps = [path for path in (root / CACHE).glob(_STEPS) if not path.suffix]
-        for path in (*files, *steps):
+        paid = [path for path in (root / CACHE).glob("durable/**/*") if path.is_file()]
+        for path in (*files, *steps, *paid):
             link = mirror / path.relative_to(root)
             link.parent.mkdir(parents=True, exist_ok=True)
             if not link.exists():  # A run may be inside another.

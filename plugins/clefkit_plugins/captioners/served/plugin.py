@@ -49,6 +49,12 @@ class Served(ServedOptions):
 
         store_hints(self, [one for one in data.train if one.caption.strip()], folder, context)
 
+    def has_replies(self, images: Sequence[ImageFile], folder: Path, context: Context) -> bool:
+        _require_client()
+        from clefkit_plugins.captioners.served import captioning
+
+        return captioning.has_replies(self, images, folder, context)
+
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> list[list[str]]:

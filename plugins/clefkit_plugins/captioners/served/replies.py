@@ -27,25 +27,35 @@ class Reply(BaseModel):
     tokens: dict[str, int] = {}
     """`prompt_tokens` and `completion_tokens`, if the server counts them."""
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether it has neither text nor a stated cause, as from a server in trouble."""
+        return not (self.text.strip() or self.refused or self.cut_off)
+
+
+def is_stored(folder: Path, key: str) -> bool:
+    return _path(folder, key).exists()
+
 
 def stored_or_new(folder: Path, key: str, ask: Callable[[], Reply]) -> Reply:
-    """Return the stored reply to a request, or ask for it and store it.
-
-    A blank reply with no stated cause is not stored, as a server in trouble gives such replies.
-    """
-    path = folder / key[:2] / f"{key}.json"
+    """Return the stored reply to a request, or ask for it and store it unless it is blank."""
+    path = _path(folder, key)
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
         # Another build, or a copy of the image in this one, may be making the same request.
         with FileLock(lock := path.with_suffix(".lock")):
             if not path.exists():
                 reply = ask()
-                if not (reply.text.strip() or reply.refused or reply.cut_off):
+                if reply.is_blank:
                     return reply
                 _write(path, reply)
         with suppress(OSError):  # It guards nothing once the reply is there.
             lock.unlink()
     return _read(path)
+
+
+def _path(folder: Path, key: str) -> Path:
+    return folder / key[:2] / f"{key}.json"
 
 
 def _write(path: Path, reply: Reply) -> None:
