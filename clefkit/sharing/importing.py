@@ -10,8 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from clefkit.api import Reporter
+from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError
-from clefkit.local.source import CODE
+from clefkit.pipeline.trusting import claims_within
 from clefkit.reporters import default_reporter
 from clefkit.sharing.index import Contents, report_contents, run_path
 from clefkit.sharing.needs import not_installed, servers
@@ -70,17 +71,23 @@ def import_run(
     contents = contents.model_copy(update={"needs": [*dict.fromkeys([*contents.needs, *lacking])]})
     report_contents(contents, reporter)
     run = open_run(root / names[packed[-1].entry.name])
-    if with_code := [names[one.entry.name] for one in new if one.manifest.sources]:
-        folders = ", ".join(str(root / one / CODE) for one in with_code)
-        reporter.note(
-            f"Python code came with the zip, and has not been run. Read the files in {folders}. "
-            f"To let them predict: clefkit run trust {shlex.quote(str(run.folder))}"
-        )
+    if new:
+        _note_claims(run, reporter)
     return ImportedRun(
         run=run,
         added=[names[one.entry.name] for one in new],
         contents=contents,
     )
+
+
+def _note_claims(run: Run, reporter: Reporter) -> None:
+    with suppress(ClefkitError):  # The run is imported. Predicting reports what is wrong with it.
+        claims = claims_within(run)
+        if named := [str(one) for some in claims for one in (*some.files, *some.servers)]:
+            reporter.note(
+                f"The run names code or servers, and none has been used:{bullets(named)}\n"
+                f"If you trust them, say so with: clefkit run trust {shlex.quote(str(run.folder))}"
+            )
 
 
 def _require_room(export: ExportReader, root: Path) -> None:

@@ -51,7 +51,7 @@ def not_installed(manifest: Manifest) -> Iterator[str]:
 def _of_metrics(record: StageRecord) -> Iterator[str]:
     for name, settings in record.metrics:
         found = _installed("metric", name)
-        if found is None or found.package != "clefkit":
+        if found.package != "clefkit" if found else not record.metric_sources:
             package = f" of the package {found.package} {found.version}" if found else ""
             yield f"the metric '{name}'{package}, which {record.label} uses"
         if found and issubclass(found.cls, Metric) and not found.cls.cheap:

@@ -1,6 +1,7 @@
 """Recipes: what to build, as typed on the command line or kept in a TOML file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar
@@ -17,8 +18,10 @@ from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.local.classes import source_of
+from clefkit.local.origins import Origin, with_origins
 from clefkit.spec import Spec, parse_spec, split_file_name
-from clefkit.store.runs import RECIPE, PathLike
+from clefkit.store.manifest import StageRecord
+from clefkit.store.runs import MANIFEST, RECIPE, PathLike, Run, open_run
 
 RECIPE_FORMAT = 1
 
@@ -89,7 +92,10 @@ class Recipe(BaseModel):
             "extra_train": [file.parent / path.expanduser() for path in recipe.extra_train],
         }
         recipe = recipe.model_copy(update={key: value for key, value in paths.items() if value})
-        return map_entries(recipe, partial(_with_file_in, file.parent.absolute()))
+        recipe = map_entries(recipe, partial(_with_file_in, file.parent.absolute()))
+        if file.name == RECIPE and (file.parent / MANIFEST).exists():
+            return with_origins(recipe, [_origin_of_recipe(file.parent, dict(recipe))])
+        return recipe
 
     def to_toml(self) -> str:
         stated = without_instances(self).model_dump(mode="json")
@@ -162,6 +168,26 @@ def _with_file_in(folder: Path, entry: Entry) -> Entry:
         return str(folder / Path(file).expanduser()) + name.removeprefix(file) if file else name
 
     return renamed(entry, absolute)
+
+
+def origin_of_run(run: Run, options: Mapping[str, Any], records: Sequence[StageRecord]) -> Origin:
+    """Return the origin of options that a run states for these stages."""
+    imported = run.manifest.imported
+    copies = {name: copy for one in records for name, copy in one.metric_sources.items()}
+    return Origin(
+        path=(run.folder / MANIFEST).resolve().parent,  # A read-only run predicts through links.
+        options={**options, **copies},
+        is_run=True,
+        copies=copies,
+        imported=imported.time.isoformat() if imported else "",
+    )
+
+
+def _origin_of_recipe(folder: Path, options: Mapping[str, Any]) -> Origin:
+    with suppress(ClefkitError):  # A damaged run can still be built again from its recipe.
+        run = open_run(folder.absolute())
+        return origin_of_run(run, options, run.manifest.stages)
+    return Origin(path=folder.resolve(), options=options, is_run=True)
 
 
 def spec_of(entry: Entry) -> Spec:
