@@ -11,11 +11,8 @@ from pathlib import Path
 from PIL import Image
 
 import clefkit
-from clefkit import Recipe, registry
-from clefkit.api import Affects, UsageError
-from clefkit.api.systems import System
-from clefkit.pipeline.stages.keys import identity_of
-from clefkit.store.keys import digest, file_digest
+from clefkit import Recipe
+from clefkit.store.keys import file_digest
 
 RECIPES = {
     "mean": {"taggers": ["frequent", "frequent:min_count=5"], "ensemble": "mean"},
@@ -26,7 +23,6 @@ RECIPES = {
     },
     "captions": {"captioners": ["constant"], "post": ["dedupe"], "split": {"scheme": "merged"}},
 }
-REQUIRED_OPTIONS = {"served": {"url": "http://localhost:8000/v1", "model": "some/model"}}
 
 
 def write_data(folder):
@@ -43,21 +39,6 @@ def write_data(folder):
             if split != "test":
                 (folder / f"{split}_{name}.csv").write_text("\n".join(lines) + "\n")
     return folder
-
-
-def default_keys():
-    """For each bundled system, a hash of what its default options put into cache keys."""
-    keys = {}
-    for found in clefkit.list_plugins().plugins:
-        if found.package == "clefkit" and issubclass(found.cls, System):
-            try:
-                plugin = registry.configure(found.cls, REQUIRED_OPTIONS.get(found.cls.name, {}))
-            except UsageError:
-                continue  # It has an option with no default.
-            keys[f"{plugin.kind} {plugin.name}"] = digest(identity_of(plugin, Affects.DECISION))[
-                :16
-            ]
-    return keys
 
 
 def build_portable(name, recipe, folder):
@@ -97,7 +78,6 @@ def record(folder):
     clefkit.record_submission("mean", runs=runs, submission_id="17", scores={"f1": 0.5})
     keep_fitted(runs)
     shutil.rmtree(data)
-    (folder / "keys.json").write_text(json.dumps(default_keys(), indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Stores what release 77f6d07 added, at its default options, for `test_stored_release.py`.
+"""Stores what release 77f6d07 added, at its default options, for `test_stored_weights.py`.
 
 Usage, in `tests`: python -m stored.record_release stored/release-COMMIT
 

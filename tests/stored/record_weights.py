@@ -24,7 +24,7 @@ from safetensors.torch import save_file
 import clefkit
 from clefkit.store.step_files import seal_step
 from stored.record import build_portable, keep_fitted
-from stored.weights_data import MODALITIES, SIDE, cached_scores, write_data
+from stored.weights_data import MODALITIES, SIDE, write_data
 from support.tiny_text_models import write_text_model
 from support.tiny_vlms import write_vlm
 
@@ -162,9 +162,9 @@ def record(folder, names):
     forget_base_of_adapters(folder)
     for run in built:
         if run.manifest.task == "concepts":
-            clefkit.predict(run.folder, data / "test")
+            scores = clefkit.predict_scores(run.folder, data / "test").scores
             (folder / "scores").mkdir(exist_ok=True)
-            np.save(folder / "scores" / f"{run.folder.name}.npy", cached_scores(runs))
+            np.save(folder / "scores" / f"{run.folder.name}.npy", scores)
             keep_fitted(runs, drafts)
     shutil.rmtree(data)
 

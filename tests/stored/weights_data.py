@@ -1,7 +1,6 @@
-"""The data of the runs in `weights-*`, and how their tests read a tagger's scores."""
+"""The data of the runs in `weights-*` and `release-*`."""
 
 import hashlib
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -33,14 +32,6 @@ def write_data(folder):
     names = ["CUI,Canonical name", *map(",".join, NAMES.items())]
     (folder / "cui_mapping.csv").write_text("\n".join(names) + "\n")
     return folder
-
-
-def cached_scores(runs):
-    """Return the scores that a prediction left in a cache which had none before it."""
-    found = map(np.load, Path(runs).glob(".cache/score/*/files/scores.npy"))
-    # The baseline's are there too, and are the same for every image.
-    (scores,) = (one for one in found if (one != one[0]).any())
-    return scores
 
 
 def _draw(name, modality, finding, side):
