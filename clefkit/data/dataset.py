@@ -12,7 +12,7 @@ from clefkit.data.discovery.rows import Rows
 from clefkit.data.discovery.sources import require_training_files
 from clefkit.data.discovery.split_finder import SplitImages
 from clefkit.data.ids import first_few
-from clefkit.data.scan import scan_images
+from clefkit.data.scan import Visitor, scan_images
 from clefkit.data.tables.findings import bullets
 from clefkit.data.tables.reader import gold_doubts, gold_faults
 from clefkit.errors import ClefkitError
@@ -52,6 +52,7 @@ class Inspection:
 
     cache: Path
     reporter: Reporter
+    visit: Visitor | None = None
     faults: list[str] = field(default_factory=list)
     bad_images: list[str] = field(default_factory=list)
 
@@ -70,7 +71,7 @@ class Inspection:
     ) -> tuple[ImageFile, ...]:
         """Decode the images of `ids`. Messages name `folder` as the place of a missing image."""
         paths = {image_id: files[image_id][0] for image_id in ids if image_id in files}
-        scans = scan_images(list(paths.values()), self.cache, self.reporter)
+        scans = scan_images(list(paths.values()), self.cache, self.reporter, self.visit)
         images = []
         for image_id in ids:
             if (path := paths.get(image_id)) is None:
@@ -98,11 +99,11 @@ class Inspection:
 
 
 def load_dataset(
-    folder: DataFolder, *, skip_bad_images: bool, manual_splits: Sequence[str] = ("valid",)
+    folder: DataFolder, *, skip_bad_images: bool, manual_splits: Sequence[str], visit: Visitor
 ) -> DataSet:
     require_training_files(folder)
     reporter = folder.cache.reporter
-    inspection = Inspection(folder.cache.root, reporter)
+    inspection = Inspection(folder.cache.root, reporter, visit)
     dataset = DataSet(
         train=labelled_split(folder, "train", inspection, "train" in manual_splits),
         valid=labelled_split(folder, "valid", inspection, "valid" in manual_splits),

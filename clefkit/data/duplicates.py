@@ -1,8 +1,10 @@
 """Finds duplicate images, also resized or recompressed ones, by the cosine of their sketches."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +25,10 @@ COPY_COSINE = 0.98
 
 _REVISION = 1
 _SIDE = 16
+_FINE_SIDE = 48
 _BLOCK = 256
+_MOST_MATCHES = 4
+"""Of an image's near copies, only the closest count. Those lead on to the others."""
 
 Vectors = NDArray[np.float32]
 
@@ -43,12 +48,25 @@ class Duplicate:
     similarity: float
 
 
-def sketch(image: "Image") -> Vectors:
-    """Return a unit vector of the local contrast at each pixel of a 16 x 16 grey thumbnail."""
+class Sketchbook(dict[str, Vectors]):
+    """The sketches at hand, by digest. As a scan's visitor, `add` saves a second decoding."""
+
+    def add(self, digest: str, image: "Image") -> None:
+        self[digest] = sketch(image)
+
+    def rows(self, images: Sequence[ImageFile], cache: StepCache) -> Vectors:
+        """Return the images' sketches. Missing ones are cached for their whole split."""
+        for split in cache.splits.containing([one for one in images if one.digest not in self]):
+            self.update(zip(_digests(split), sketches(split, self, cache), strict=True))
+        return np.array([self[one.digest] for one in images], np.float32).reshape(-1, _SIDE**2)
+
+
+def sketch(image: "Image", side: int = _SIDE) -> Vectors:
+    """Return a unit vector of the local contrast at each pixel of a square grey thumbnail."""
     from PIL.Image import Resampling
 
-    thumbnail = image.convert("L").resize((2 * _SIDE, 2 * _SIDE), Resampling.BILINEAR)
-    grey = np.asarray(thumbnail.convert("F").resize((_SIDE + 2, _SIDE + 2), Resampling.BILINEAR))
+    thumbnail = image.convert("L").resize((2 * side, 2 * side), Resampling.BILINEAR)
+    grey = np.asarray(thumbnail.convert("F").resize((side + 2, side + 2), Resampling.BILINEAR))
     around = (grey[2:, 1:-1] + grey[:-2, 1:-1] + grey[1:-1, 2:] + grey[1:-1, :-2]) / 4
     # Contrast saturates at a few grey levels, or any two figures in white frames would match.
     vector = np.tanh((grey[1:-1, 1:-1] - around) / 2).ravel()
@@ -73,7 +91,7 @@ def sketches(images: Sequence[ImageFile], done: Mapping[str, Vectors], cache: St
             pool.shutdown(cancel_futures=True)
         np.save(folder / "sketches.npy", rows)
 
-    key = {"revision": _REVISION, "images": [image.digest for image in images]}
+    key = {"revision": _REVISION, "images": _digests(images)}
     return np.asarray(np.load(cache.run("sketch", key, work).folder / "sketches.npy"))
 
 
@@ -111,34 +129,85 @@ def find_duplicates(
 
 
 def find_copies(
-    images: Sequence[ImageFile], known: Sequence[Sequence[ImageFile]], cache: StepCache
+    images: Sequence[ImageFile],
+    known: Sequence[Sequence[ImageFile]],
+    cache: StepCache,
+    book: Sketchbook | None = None,
 ) -> NDArray[np.bool_]:
     """Return a mask of the images that have a copy in one of the `known` splits."""
+    if not images or not any(known):
+        return np.zeros(len(images), dtype=np.bool_)
 
     def work(folder: Path, step: Context) -> None:
         digests = {image.digest for split in known for image in split}
         is_copy = np.array([image.digest in digests for image in images], dtype=np.bool_)
-        keys = np.concatenate([sketches(split, {}, cache) for split in known])
+        at_hand = Sketchbook() if book is None else book
+        keys = np.concatenate([at_hand.rows(split, cache) for split in known])
         with step.progress("Looking for copies", len(images)) as advance:
-            for row, _, similarity in _nearest(sketches(images, {}, cache), keys, within=False):
+            for row, _, similarity in _nearest(at_hand.rows(images, cache), keys, within=False):
                 is_copy[row] |= similarity >= COPY_COSINE
                 advance(1)
         np.save(folder / "copies.npy", is_copy)
 
-    all_digests = [[image.digest for image in split] for split in (images, *known)]
+    all_digests = [_digests(split) for split in (images, *known)]
     key = {"revision": _REVISION, "least": COPY_COSINE, "images": all_digests}
     return np.asarray(np.load(cache.run("copies", key, work).folder / "copies.npy"))
 
 
+def find_near_copies(
+    images: Sequence[ImageFile], known: Sequence[ImageFile], cache: StepCache, book: Sketchbook
+) -> list[list[str]]:
+    """Return pairs of digests: one of `images`, and its near copy among them or the `known`.
+
+    A near copy may be brightened or annotated. Different images of one simple shape are as close
+    in their sketches, so a match that is no sure copy must also hold in finer ones.
+    """
+    by_digest = {image.digest: image for image in (*known, *images)}
+    earlier = set(_digests(known))
+    order = [*sorted(earlier), *sorted(by_digest.keys() - earlier)]
+
+    @lru_cache(maxsize=4096)
+    def fine(row: int) -> Vectors:
+        return sketch(by_digest[order[row]].open(), _FINE_SIDE)
+
+    def work(folder: Path, step: Context) -> None:
+        vectors, pairs = book.rows([by_digest[digest] for digest in order], cache), []
+        with step.progress("Looking for near copies", len(order) - len(earlier)) as advance:
+            for row, cosines in _cosines(vectors, vectors, within=True, first=len(earlier)):
+                near = np.flatnonzero(cosines >= NEAR_COSINE)
+                for other in near[np.argsort(-cosines[near], kind="stable")][:_MOST_MATCHES]:
+                    if cosines[other] >= COPY_COSINE or fine(row) @ fine(other) >= NEAR_COSINE:
+                        pairs.append([order[row], order[other]])
+                advance(1)
+        (folder / "pairs.json").write_text(json.dumps(pairs), encoding="utf-8")
+
+    key = {"revision": _REVISION, "images": order, "known": len(earlier)}
+    return list(
+        json.loads((cache.run("near-copies", key, work).folder / "pairs.json").read_bytes())
+    )
+
+
+def _digests(images: Sequence[ImageFile]) -> list[str]:
+    return [image.digest for image in images]
+
+
 def _nearest(queries: Vectors, keys: Vectors, within: bool) -> Iterator[tuple[int, int, float]]:
-    """Yield each query's row, its nearest key's row and their cosine.
+    """Yield each query's row, its nearest key's row and their cosine."""
+    for row, cosines in _cosines(queries, keys, within):
+        best = int(cosines.argmax())
+        yield row, best, float(cosines[best])
+
+
+def _cosines(
+    queries: Vectors, keys: Vectors, within: bool, first: int = 0
+) -> Iterator[tuple[int, Vectors]]:
+    """Yield each query's row, from the `first`, and its cosines with the keys.
 
     Queries go in blocks, so memory grows linearly. With `within`, only earlier rows are keys.
     """
-    for start in range(0, len(queries) if len(keys) else 0, _BLOCK):
+    for start in range(first, len(queries) if len(keys) else 0, _BLOCK):
         end = start + _BLOCK
         cosines = queries[start:end] @ (keys[:end] if within else keys).T
         if within:
             cosines[:, start:] = np.tril(cosines[:, start:], -1)
-        for at, best in enumerate(cosines.argmax(axis=1).tolist()):
-            yield start + at, best, float(cosines[at, best])
+        yield from enumerate(cosines, start)

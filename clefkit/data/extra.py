@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from clefkit.api import Example, ImageFile
+from clefkit.data.cases import Origin, read_origins
 from clefkit.data.dataset import Inspection, labelled_split
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.sources import as_lines, sources_of
-from clefkit.data.duplicates import find_copies
+from clefkit.data.duplicates import Sketchbook, find_copies
 from clefkit.data.tables.findings import bullets
 from clefkit.store.manifest import ExtraRecord
 from clefkit.tasks import TASKS
@@ -21,18 +22,19 @@ def load_extra(
     known: Sequence[Sequence[ImageFile]],
     concepts: Collection[str],
     skip_bad_images: bool,
-) -> tuple[list[Example], ExtraRecord]:
-    """Return the folder's train and valid examples, less the copies of `known` images."""
+    book: Sketchbook,
+) -> tuple[list[Example], list[Origin], ExtraRecord]:
+    """Return the folder's train and valid examples and their origins, less copies of `known`."""
     cache = folder.cache
-    inspection = Inspection(cache.root, cache.reporter)
-    splits = [labelled_split(folder, split, inspection) for split in ("train", "valid")]
+    inspection = Inspection(cache.root, cache.reporter, book.add)
+    splits = {name: labelled_split(folder, name, inspection) for name in ("train", "valid")}
     inspection.raise_faults(skip_bad_images, f"The extra data {folder.root}")
     examples = [
         replace(example, id=extra_id(number, name, example.id))
-        for name, split in zip(("train", "valid"), splits, strict=True)
+        for name, split in splits.items()
         for example in split.examples()
     ]
-    is_copy = find_copies(examples, known, cache)
+    is_copy = find_copies(examples, known, cache, book)
     new = [examples[at] for at in np.flatnonzero(~is_copy)]
     kept = new if TASKS[folder.task].label_is_text else _with_concepts(new, set(concepts))
     record = ExtraRecord(
@@ -40,13 +42,16 @@ def load_extra(
         added=len(kept),
         copies=len(examples) - len(new),
         without_concepts=len(new) - len(kept),
-        unreadable=sum(len(split.unreadable) for split in splits),
+        unreadable=sum(len(split.unreadable) for split in splits.values()),
     )
     labelled = [one for one in sources_of(folder, ()) if one.split in ("train", "valid")]
     cache.reporter.note(f"Extra training data: {record}{bullets(as_lines(labelled))}")
     if not kept:
         cache.reporter.warn(f"The extra data {folder.root} adds no image to training.")
-    return kept, record
+    digests = {example.digest for example in kept}
+    origins = read_origins(folder, {name: split.readable for name, split in splits.items()})
+    own = [one._replace(split=f"extra{number}") for one in origins if one.digest in digests]
+    return kept, own, record
 
 
 def extra_id(number: int, split: str, image_id: str) -> str:

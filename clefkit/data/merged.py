@@ -1,5 +1,6 @@
 """`split.scheme=merged`: the 75/10/15 split of Kaliosis et al. (2023), with a redrawn valid."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +19,7 @@ from clefkit.errors import ClefkitError
 from clefkit.store.runs import VALID_GOLD, VALID_MANUAL_GOLD
 
 
-def redraw_valid(dataset: DataSet, seed: int) -> DataSet:
+def redraw_valid(dataset: DataSet, seed: int, cases: Mapping[str, str]) -> DataSet:
     train, valid = dataset.train, dataset.valid
     if shared := [image_id for image_id in valid.labels if image_id in train.labels]:
         raise ClefkitError(f"Train and valid cannot be merged: both have {first_few(shared)}.")
@@ -27,7 +28,8 @@ def redraw_valid(dataset: DataSet, seed: int) -> DataSet:
     manual = {**(train.manual or {}), **(valid.manual or {})}
     by_id = {image.id: image for image in (*train.readable, *valid.readable)}
     pool = [by_id[image_id] for image_id in in_official_order(by_id)]
-    rest, drawn = hold_out(pool, max(1, round(MERGED_VALID_SHARE * len(pool))), ["valid", seed])
+    count = max(1, round(MERGED_VALID_SHARE * len(pool)))
+    rest, drawn = hold_out(pool, count, ["valid", seed], cases)
     rest += [image for image in (*train.images, *valid.images) if not image.digest]
 
     def labelled(images: list[ImageFile]) -> ImageSet:

@@ -1,7 +1,10 @@
-"""Draws the tune split and the folds by seeded pixel hashes, so exact copies stay together."""
+"""Draws the tune split and the folds by seeded hashes, and keeps each case together.
+
+`cases` maps a pixel digest to its case's key. A digest that it lacks is a case of its own.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -23,6 +26,8 @@ class SplitOptions(BaseModel):
     tune: float = Field(default=0.1, gt=0, lt=1)
     """The share held out for tuning: of the official train, or with `merged` of all labelled."""
     seed: int = 0
+    groups: Literal["cases", "pixels"] = "cases"
+    """What a draw keeps together: the images of one case, or only those with the same pixels."""
     folds: int = Field(default=1, ge=1)
     """Fit each member once per fold: it stops early on that fold and trains on the others."""
     final: bool = False
@@ -35,46 +40,54 @@ class SplitOptions(BaseModel):
         return self
 
 
-def hold_out(images: Sequence[F], count: int, salt: object) -> tuple[list[F], list[F]]:
-    """Return the rest and `count` held-out images, in order. Exact copies can add a few."""
-    copies = Counter(image.digest for image in images)
+def hold_out(
+    images: Sequence[F], count: int, salt: object, cases: Mapping[str, str]
+) -> tuple[list[F], list[F]]:
+    """Return the rest and `count` held-out images, in order. The last case can add a few."""
+    keys = case_keys(images, cases)
+    sizes = Counter(keys)
     drawn: set[str] = set()
-    for image_digest in _shuffled_digests(images, salt):
+    for key in _shuffled(keys, salt):
         if count <= 0:
             break
-        drawn.add(image_digest)
-        count -= copies[image_digest]
-    return _partition(images, drawn)
+        drawn.add(key)
+        count -= sizes[key]
+    return _partition(images, keys, drawn)
 
 
 def train_and_tune(
-    examples: Sequence[Example], options: SplitOptions
+    examples: Sequence[Example], options: SplitOptions, cases: Mapping[str, str]
 ) -> tuple[list[Example], list[Example]]:
     share = options.tune / (1 - MERGED_VALID_SHARE if options.scheme == "merged" else 1)
     ordered = sorted(examples, key=lambda example: example.id)
-    train, tune = hold_out(ordered, max(1, round(share * len(examples))), options.seed)
-    if len(train) < 2:
-        raise ClefkitError(
-            f"The training set has {len({one.digest for one in examples})} different usable "
-            f"images: too few to train on after holding out {options.tune:.0%} for tuning."
-        )
-    return train, tune
+    return hold_out(ordered, max(1, round(share * len(examples))), options.seed, cases)
 
 
-def fold(images: Sequence[F], number: int, folds: int) -> tuple[list[F], list[F]]:
+def fold(
+    images: Sequence[F], number: int, folds: int, cases: Mapping[str, str] | None = None
+) -> tuple[list[F], list[F]]:
     """Return the images of the other folds, and those of fold `number`, counted from 0."""
-    shuffled = _shuffled_digests(images, "folds")
+    keys = case_keys(images, cases or {})
+    shuffled = _shuffled(keys, "folds")
     if len(shuffled) < 2 * folds:
-        raise ClefkitError(f"{len(shuffled)} different images are too few for {folds} folds.")
-    return _partition(images, set(shuffled[number::folds]))
+        raise ClefkitError(
+            f"{len(shuffled)} different cases are too few for {folds} folds, which need two each."
+        )
+    return _partition(images, keys, set(shuffled[number::folds]))
 
 
-def _shuffled_digests(images: Sequence[ImageFile], salt: object) -> list[str]:
-    return sorted({image.digest for image in images}, key=lambda one: digest([salt, one]))
+def case_keys(images: Sequence[ImageFile], cases: Mapping[str, str]) -> list[str]:
+    return [cases.get(image.digest, image.digest) for image in images]
 
 
-def _partition(images: Sequence[F], drawn: set[str]) -> tuple[list[F], list[F]]:
+def _shuffled(keys: Sequence[str], salt: object) -> list[str]:
+    return sorted(set(keys), key=lambda key: digest([salt, key]))
+
+
+def _partition(
+    images: Sequence[F], keys: Sequence[str], drawn: set[str]
+) -> tuple[list[F], list[F]]:
     return (
-        [image for image in images if image.digest not in drawn],
-        [image for image in images if image.digest in drawn],
+        [image for image, key in zip(images, keys, strict=True) if key not in drawn],
+        [image for image, key in zip(images, keys, strict=True) if key in drawn],
     )

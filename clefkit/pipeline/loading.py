@@ -1,18 +1,25 @@
-"""Loads a data folder, and any extra training data, as the data to fit on."""
+"""Loads a data folder, and any extra training data, as the data to fit on.
+
+Nothing is scored or tuned on an image that was trained on, on its copy or on one of its case.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import compress
 from pathlib import Path
 
-from clefkit.api import ImageFile, TrainingData
+from clefkit.api import Example, ImageFile, Reporter, TrainingData
+from clefkit.data.cases import Origin, attach_cases, find_cases, read_origins
 from clefkit.data.config import configured_files
 from clefkit.data.dataset import DataSet, ImageSet, load_dataset
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.rows import divide_ids
+from clefkit.data.duplicates import Sketchbook, find_copies, find_near_copies
 from clefkit.data.extra import load_extra
+from clefkit.data.ids import first_few
 from clefkit.data.merged import redraw_valid
-from clefkit.data.splits import SplitOptions, train_and_tune
+from clefkit.data.splits import SplitOptions, case_keys, train_and_tune
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.scoring.editions import open_data
@@ -20,13 +27,23 @@ from clefkit.store.keys import digest
 from clefkit.store.manifest import ExtraRecord
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoadedData:
     dataset: DataSet
     fit_data: FitData
-    extra: Sequence[ExtraRecord]
+    extra: Sequence[ExtraRecord] = ()
     splits: Sequence[Sequence[ImageFile]]
     """The readable images of train, valid and test, then of each folder of extra data."""
+    left_out: list[str]
+    """The IDs of the training images that are copies of valid's. No fit has them."""
+    same_case: list[Example]
+    """Other training images of a held-out case. Only a final fit has them."""
+
+    @property
+    def all_labelled(self) -> list[Example]:
+        """The examples of a final fit."""
+        data = self.fit_data.training
+        return [*data.train, *data.tune, *self.dataset.valid.examples(), *self.same_case]
 
 
 def open_extra(paths: Sequence[Path], main: DataFolder) -> list[DataFolder]:
@@ -50,29 +67,48 @@ def open_extra(paths: Sequence[Path], main: DataFolder) -> list[DataFolder]:
 
 
 def load_data(
-    files: DataFolder, extra: Sequence[DataFolder], split: SplitOptions, skip_bad_images: bool
+    files: DataFolder,
+    extra: Sequence[DataFolder],
+    split: SplitOptions,
+    skip_bad_images: bool,
+    *,
+    stored: bool = False,
 ) -> LoadedData:
+    """Load and split the data. With `stored`, `split` is from the recipe in a run's folder."""
+    # A run whose recipe lacks `groups` knew no cases, and kept the copies of valid in train.
+    keep_copies = stored and "groups" not in split.model_fields_set
+    is_merged, book = split.scheme == "merged", Sketchbook()
     dataset = load_dataset(
-        files, skip_bad_images=skip_bad_images, manual_splits=manual_splits(split)
+        files, skip_bad_images=skip_bad_images, manual_splits=manual_splits(split), visit=book.add
     )
-    known: list[Sequence[ImageFile]] = [
-        one.readable for one in (dataset.train, dataset.valid, dataset.test)
-    ]
-    if split.scheme == "merged":
-        dataset = redraw_valid(dataset, split.seed)
+    train, valid, test = (one.readable for one in (dataset.train, dataset.valid, dataset.test))
+    files.cache.splits += [train, valid]  # So that each is sketched once, whatever is drawn.
+    origins, cases = [], {}
+    if split.groups == "cases" and not keep_copies:
+        origins = read_origins(files, {"train": train, "valid": valid})
+        near_copies = find_near_copies([*train, *valid], [], files.cache, book)
+        cases = find_cases(origins, near_copies, pooled=is_merged)
+    if is_merged:
+        dataset = redraw_valid(dataset, split.seed, cases)
     elif not dataset.valid.images:
         _warn_of_no_valid(dataset, files)
-    fit_data = _fit_data(dataset, files, split)
-    records = []
-    for number, folder in enumerate(extra, start=1):
-        examples, record = load_extra(
-            folder, number, known, fit_data.training.concepts, skip_bad_images
-        )
-        records.append(record)
-        if examples:
-            known.append(unlabelled(examples))
-            fit_data = fit_data.with_extra(examples)
-    return LoadedData(dataset, fit_data, records, known)
+
+    examples, scored = dataset.train.examples(), dataset.valid.readable
+    is_copy = find_copies(examples, [] if keep_copies else [scored], files.cache, book)
+    usable, same_case = list(compress(examples, ~is_copy)), list[Example]()
+    if cases:
+        usable, same_case = _without_cases(usable, set(case_keys(scored, cases)), cases)
+    loaded = LoadedData(
+        dataset=dataset,
+        fit_data=_fit_data(dataset, usable, cases, files, split),
+        splits=[train, valid, test],
+        left_out=[example.id for example in compress(examples, is_copy)],
+        same_case=same_case,
+    )
+    for folder in extra:
+        loaded, origins = _with_extra(loaded, origins, folder, skip_bad_images, book)
+    _note_left_out(loaded, files.cache.reporter)
+    return loaded
 
 
 def manual_splits(split: SplitOptions) -> tuple[str, ...]:
@@ -96,19 +132,99 @@ def _warn_of_no_valid(dataset: DataSet, files: DataFolder) -> None:
         )
 
 
-def _fit_data(dataset: DataSet, files: DataFolder, split: SplitOptions) -> FitData:
-    train, tune = train_and_tune(dataset.train.examples(), split)
+def _without_cases(
+    examples: Sequence[Example], held: set[str], cases: Mapping[str, str]
+) -> tuple[list[Example], list[Example]]:
+    """Return the examples of other cases than the `held` ones, and the rest."""
+    return (
+        [example for example in examples if cases[example.digest] not in held],
+        [example for example in examples if cases[example.digest] in held],
+    )
+
+
+def _fit_data(
+    dataset: DataSet,
+    usable: Sequence[Example],
+    cases: Mapping[str, str],
+    files: DataFolder,
+    split: SplitOptions,
+) -> FitData:
+    examples, ids = dataset.train.examples(), {example.id for example in usable}
+    # With `groups=pixels`, leaving out a copy must not move another image into tune.
+    drawn = train_and_tune(usable if cases else examples, split, cases)
+    train, tune = ([example for example in part if example.id in ids] for part in drawn)
+    if len(train) < 2 or not tune:
+        raise _too_few_images(examples, usable, split)
+    source, keys = hash_of(dataset.train), case_keys(usable, cases)
+    if keys != [example.digest for example in examples]:
+        source = digest([source, keys])
     data = TrainingData(train=train, tune=tune)
-    all_names = cache(files.concept_names)
+    fit_data = FitData(data, source, all_names=cache(files.concept_names), cases=cases)
     if not data.concepts:
-        return FitData(data, hash_of(dataset.train), all_names=all_names)
+        return fit_data
 
     def of_concepts(names: Mapping[str, str]) -> dict[str, str]:
         return {cui: names[cui] for cui in data.concepts if names.get(cui)}
 
-    return FitData(
-        replace(data, names=of_concepts(all_names())),
-        hash_of(dataset.train),
+    return replace(
+        fit_data,
+        training=replace(data, names=of_concepts(fit_data.all_names())),
         layout_names=of_concepts(files.concept_names_by_layout()),
-        all_names=all_names,
     )
+
+
+def _too_few_images(
+    examples: Sequence[Example], usable: Sequence[Example], split: SplitOptions
+) -> ClefkitError:
+    if dropped := len(examples) - len(usable):
+        return ClefkitError(
+            f"{dropped:,} of the {len(examples):,} training images are copies of validation "
+            "images, or of the same cases, which leaves too few to train and tune on. Remove "
+            "those images from the validation table, or add other training images."
+        )
+    return ClefkitError(
+        f"The training set has {len({one.digest for one in examples})} different usable "
+        f"images: too few to train on after holding out {split.tune:.0%} for tuning."
+    )
+
+
+def _with_extra(
+    loaded: LoadedData,
+    origins: list[Origin],
+    folder: DataFolder,
+    skip_bad_images: bool,
+    book: Sketchbook,
+) -> tuple[LoadedData, list[Origin]]:
+    """Add a folder of outside data to `loaded`, and its images to the `origins` so far."""
+    fit_data, known = loaded.fit_data, loaded.splits
+    examples, own_origins, record = load_extra(
+        folder, len(loaded.extra) + 1, known, fit_data.training.concepts, skip_bad_images, book
+    )
+    loaded = replace(loaded, extra=[*loaded.extra, record])
+    if not examples:
+        return loaded, origins
+    loaded, origins = replace(loaded, splits=[*known, unlabelled(examples)]), origins + own_origins
+    if fit_data.cases:
+        labelled = [image for split in known for image in split if image.digest in fit_data.cases]
+        near_copies = find_near_copies(examples, labelled, folder.cache, book)
+        cases, bridges = attach_cases(fit_data.cases, origins, near_copies)
+        held = case_keys([*fit_data.training.tune, *loaded.dataset.valid.readable], cases)
+        examples, same_case = _without_cases(examples, set(held), cases)
+        same_case += [example for example in examples if example.digest in bridges]
+        examples = [example for example in examples if example.digest not in bridges]
+        loaded = replace(loaded, same_case=loaded.same_case + same_case)
+        fit_data = replace(fit_data, cases=cases)
+    return replace(loaded, fit_data=fit_data.with_extra(examples)), origins
+
+
+def _note_left_out(loaded: LoadedData, reporter: Reporter) -> None:
+    if ids := loaded.left_out:
+        reporter.note(
+            f"Training images that are copies of validation images stay out ({len(ids):,}): "
+            f"{first_few(ids)}."
+        )
+    if ids := [example.id for example in loaded.same_case]:
+        reporter.note(
+            "Training images of the same case as a held-out image serve only a final fit "
+            f"({len(ids):,}): {first_few(ids)}."
+        )

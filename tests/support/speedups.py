@@ -1,7 +1,7 @@
 """Saves the tests work that hundreds of them would repeat, and that changes no result.
 
-The sample's images are drawn, decoded and hashed once in each pytest process. Any other image
-takes the usual path, and so does every image in a process that a test starts.
+The sample's images are drawn, decoded, hashed and sketched once in each pytest process. Any other
+image takes the usual path, and so does every image in a process that a test starts.
 """
 
 import gc
@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from clefkit.api import decoding
-from clefkit.data import scan
+from clefkit.data import duplicates, scan
 from clefkit.data.sample import folder
 from clefkit.data.sample.cases import ID_PREFIX, SIZES
 
@@ -35,7 +35,8 @@ def pytest_runtest_logfinish():
 @pytest.fixture(scope="session", autouse=True)
 def _speedups(request):
     decode, scan_image, write_images = decoding.decode, scan._scan, folder._write_images
-    decoded, scanned = {}, {}
+    sketch = duplicates.sketch
+    decoded, scanned, sketched = {}, {}, {}
 
     def decode_once(path):
         if not Path(path).name.startswith(ID_PREFIX):
@@ -43,9 +44,18 @@ def _speedups(request):
         return _by_content(decoded, Path(path), decode).copy()
 
     def scan_once(path, visit):
-        if visit or not path.name.startswith(ID_PREFIX):
+        if not path.name.startswith(ID_PREFIX):
             return scan_image(path, visit)
-        return _by_content(scanned, path, lambda path: scan_image(path, None))
+        result = _by_content(scanned, path, lambda path: scan_image(path, None))
+        if visit and not result.fault:
+            visit(result.digest, _by_content(decoded, path, decode))
+        return result
+
+    def sketch_once(image, *side):
+        key = image.size, hash(image.tobytes()), side
+        if key not in sketched:
+            sketched[key] = sketch(image, *side)
+        return sketched[key]
 
     def copy_into_caches(target):
         if ".cache" not in target.parts:
@@ -57,6 +67,7 @@ def _speedups(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(decoding, "decode", decode_once)
         patch.setattr(scan, "_scan", scan_once)
+        patch.setattr(duplicates, "sketch", sketch_once)
         patch.setattr(folder, "_write_images", copy_into_caches)
         patch.setattr(os, "fsync", lambda _: None)  # It matters only if the machine loses power.
         yield

@@ -20,7 +20,7 @@ from clefkit.data.discovery.folder import DataFolder, join_labels
 from clefkit.data.discovery.names import SPLITS, TrackChoice
 from clefkit.data.discovery.rows import Rows
 from clefkit.data.discovery.split_finder import SplitImages
-from clefkit.data.duplicates import Duplicate, Vectors, find_duplicates, sketch, sketches
+from clefkit.data.duplicates import Duplicate, Sketchbook, find_duplicates, sketches
 from clefkit.data.ids import in_official_order
 from clefkit.data.scan import scan_images
 from clefkit.data.tables.reader import gold_doubts, gold_faults
@@ -124,7 +124,7 @@ class _Checker:
     faults: _Problems = field(default_factory=_Problems)
     doubts: _Problems = field(default_factory=_Problems)
     labels: dict[tuple[Task, str], list[Any]] = field(default_factory=dict)
-    sketches: dict[str, Vectors] = field(default_factory=dict)
+    sketches: Sketchbook = field(default_factory=Sketchbook)
 
     def check_split(self, split: str) -> list[ImageFile]:
         """Return the split's readable images, each once."""
@@ -144,7 +144,7 @@ class _Checker:
         self.doubts.add(f"Images of {split} with no row in {name}", found.unlisted)
         paths = {image_id: some[0] for image_id, some in files.items()}
         reporter = self.cache.reporter
-        scans = scan_images(list(paths.values()), self.cache.root, reporter, self._sketch)
+        scans = scan_images(list(paths.values()), self.cache.root, reporter, self.sketches.add)
         repeated = {i: " and ".join(p.name for p in some) for i, some in files.items() if some[1:]}
         broken = {i: f"{p.name} ({scans[p].fault})" for i, p in paths.items() if scans[p].fault}
         for message, cases in (("share an ID", repeated), ("cannot be decoded", broken)):
@@ -203,6 +203,3 @@ class _Checker:
             self.doubts.add("Doubts about a table", gold_doubts(rows.table))
         report("Faults in a table", repeated)
         return labels
-
-    def _sketch(self, digest: str, image: Any) -> None:
-        self.sketches[digest] = sketch(image)

@@ -156,6 +156,9 @@ class DataFolder:
     def attributions(self) -> dict[str, str]:
         return self._read_lookup("attribution", lookups.attributions)
 
+    def articles(self) -> dict[str, str]:
+        return self._read_lookup("attribution", lookups.articles)
+
     def in_layout(self, path: Path) -> bool:
         """Say whether the layout names this file as a table, of any split."""
         kinds = ("concepts", "manual_concepts", "captions", "ids", "file_names")

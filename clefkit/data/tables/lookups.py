@@ -1,4 +1,4 @@
-"""Reads the lookup tables: the name of each concept, and the attribution of each image."""
+"""Reads the lookup tables: the name of each concept, and each image's attribution and article."""
 
 import re
 
@@ -11,7 +11,15 @@ _CUI = re.compile(r"[Cc][0-9]+")
 _USUAL_HEADING = re.compile(r"(canonical|concept|cui|preferred)name")
 _NAME_HEADING = re.compile(r"name|term|description|label|\b(concepts?|str)\b")
 _ATTRIBUTION_HEADING = re.compile(r"attribution|credit|citation")
+_ARTICLE_ID = re.compile(r"(?<![a-z])pmc\d{4,}|\b10\.\d{4,}/[^\s\])]*\w", re.IGNORECASE)
+_ARTICLE_HEADING = re.compile(r"(article|case|paper|patient|pm|pmc|pubmed|study)(id)?")
+_LINK_HEADING = re.compile(r"(article|source)?(link|url)")
+_AUTHOR_OR_YEAR = re.compile(r"\bet al\b|\b(19|20)\d\d\b")
+_BLANKS = {"", "-", "n/a", "na", "nan", "none", "null", "unknown"}
 _ROWS_SAMPLED = 50
+
+CREDIT = "credit:"
+"""Starts the name of an article that is known only by its credit line, which others may share."""
 
 
 def name_columns(cells: Cells, *, known: bool = False) -> tuple[int, int] | None:
@@ -70,6 +78,28 @@ def attributions(cells: Cells) -> dict[str, str]:
         )
         for image_id, row in zip(cells.ids, cells.rows, strict=True)
     }
+
+
+def articles(cells: Cells) -> dict[str, str]:
+    """Return a name for each image's article: a PMCID or DOI, another ID, a link or its credit."""
+    columns = [
+        at
+        for pattern in (_ARTICLE_HEADING, _LINK_HEADING)
+        for at, heading in enumerate(cells.headings)
+        if pattern.fullmatch(heading) and at != cells.shape.id_column
+    ]
+    credits, found = attributions(cells), {}
+    for image_id, row in zip(cells.ids, cells.rows, strict=True):
+        named = (row[at] for at in columns if at < len(row) and row[at].lower() not in _BLANKS)
+        credit = CREDIT + credits[image_id] if _AUTHOR_OR_YEAR.search(credits[image_id]) else ""
+        found[image_id] = article_in(" ".join(row)) or next(named, credit)
+    return found
+
+
+def article_in(text: str) -> str:
+    """Return the text's first PMCID, else its first DOI, else an empty string."""
+    found = [name.upper() for name in _ARTICLE_ID.findall(text)]
+    return min(found, key=lambda name: not name.startswith("PMC"), default="")
 
 
 def _could_be_name(cell: str) -> bool:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Self
 
 from clefkit.api import Example, ImageFile, TrainingData
-from clefkit.data.splits import fold
+from clefkit.data.splits import case_keys, fold
 from clefkit.errors import ClefkitError
 from clefkit.store.keys import digest
 
@@ -27,6 +27,8 @@ class FitData:
     """The concepts' names as release 0.1.0 read them: only from a file that the layout names."""
     all_names: Callable[[], Mapping[str, str]] = dict
     """Returns every concept name of the data set. Only metrics that set `needs_names` need them."""
+    cases: Mapping[str, str] = field(default_factory=dict)
+    """Each labelled image's case, by its digest. A missing digest is a case of its own."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -57,13 +59,18 @@ class FitData:
             extra=self.extra | {one.id for one in examples},
         )
 
+    def fold(self, number: int, folds: int) -> tuple[list[Example], list[Example]]:
+        """Return train without fold `number`, and that fold. Each case is in one fold."""
+        return fold(self.training.train, number, folds, self.cases)
+
     def of_fold(self, number: int, folds: int) -> Self:
         """Tune on one fold, and train on the others. Outside data is never held out."""
         own = [one for one in self.training.train if one.id not in self.extra]
-        rest, held = fold(own, number, folds)
-        return self.with_examples(
-            [*rest, *(one for one in self.training.train if one.id in self.extra)], held
-        )
+        rest, held = fold(own, number, folds, self.cases)
+        extra = [one for one in self.training.train if one.id in self.extra]
+        held_cases = set(case_keys(held, self.cases))
+        rest += [one for one in extra if self.cases.get(one.digest) not in held_cases]
+        return self.with_examples(rest, held)
 
     def with_layout_names(self) -> Self:
         return replace(self, training=replace(self.training, names=self.layout_names))

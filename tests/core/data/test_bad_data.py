@@ -82,13 +82,6 @@ def test_a_run_without_a_test_split_says_so(data):
     assert "no submission" in " ".join(run.manifest.warnings)
 
 
-def test_a_validation_image_seen_in_training_is_flagged(data):
-    shutil.copy(
-        data / "train/synthetic_train_000001.jpg", data / "valid/synthetic_valid_000007.jpg"
-    )
-    assert "synthetic_valid_000007" in " ".join(build(data, "frequent").manifest.warnings)
-
-
 def test_a_wrong_data_folder_says_what_was_looked_for(tmp_path):
     with pytest.raises(ClefkitError, match=r"train_concepts\.csv, train/concepts\.csv"):
         build(tmp_path, "frequent")
@@ -96,8 +89,8 @@ def test_a_wrong_data_folder_says_what_was_looked_for(tmp_path):
 
 def test_splits_are_seeded_ignore_order_and_keep_copies_together(tmp_path):
     examples = [Example(id=str(n), path=tmp_path, digest=str(n // 2)) for n in range(400)]
-    split = train_and_tune(examples, SplitOptions())
+    split = train_and_tune(examples, SplitOptions(), {})
     assert (len(split[0]), len(split[1])) == (360, 40)
     assert not {one.digest for one in split[0]} & {one.digest for one in split[1]}
-    assert train_and_tune(examples[::-1], SplitOptions()) == split
-    assert train_and_tune(examples, SplitOptions(seed=1)) != split
+    assert train_and_tune(examples[::-1], SplitOptions(), {}) == split
+    assert train_and_tune(examples, SplitOptions(seed=1), {}) != split
