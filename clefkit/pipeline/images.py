@@ -74,7 +74,8 @@ def images_of_splits(
             f"The data of the run '{run.name}' is not at {root}. Give its folder with the split."
         )
     data = reopen_data(run, root, cache, edition)
-    loaded = load_data(data, [], recipe.split, skip_bad_images or recipe.skip_bad_images)
+    skip = skip_bad_images or recipe.skip_bad_images
+    loaded = load_data(data, [], recipe.split, skip, stored=True)
     tune, seen = loaded.fit_data.tune_images, SeenImages.read(run.folder)
     is_same = len(tune) == record.sizes["tune"] and seen.tuned.issuperset(map(short_digest, tune))
     drawn = {"train", "tune", *(["valid"] if recipe.split.scheme == "merged" else [])}

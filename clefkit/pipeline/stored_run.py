@@ -74,7 +74,7 @@ def reload_data(run: Run, files: DataFolder, title: str) -> LoadedData:
     """Load the run's data as its build did. `title` names the run if the data has changed."""
     recipe = Recipe.load(run.folder)
     extra = open_extra([Path(one.path) for one in run.manifest.data.extra], files)
-    loaded = load_data(files, extra, recipe.split, recipe.skip_bad_images)
+    loaded = load_data(files, extra, recipe.split, recipe.skip_bad_images, stored=True)
     if loaded.fit_data.source != run.manifest.data.hashes["train"]:
         raise ClefkitError(f"The data of {title} has changed since it was built. Build it again.")
     return loaded

@@ -41,7 +41,7 @@ def expand_grid(
     for options, plan in zip(combinations, plans, strict=True):
         if isinstance(plan, Plan):
             run_seeds, error = _run_seeds(plan, seeds), None
-            split = plan.split.model_dump(include={"scheme", "tune", "seed"})
+            split = plan.split.model_dump(include={"scheme", "tune", "seed", "groups"})
         else:
             run_seeds, error, split = range(seeds), str(plan), {}
         stem = _stem(name, options)
