@@ -35,7 +35,7 @@ TASKS: dict[Task, TaskTraits] = {
         extra_tables=("manual_concepts", "concept_names", "attribution"),
         separator=";",
         unlabelled="Images with no concept",
-        usual_ensembler="union",
+        usual_ensembler="mean",
         untuned_ensembler="union",
         images_per_part=4096,
     ),

@@ -21,9 +21,10 @@ from clefkit.data.tables.wide import WideTable, cui_columns, cui_in, open_wide
 from clefkit.data.tables.writer import check_file_name
 from clefkit.errors import ClefkitError, UsageError, brief_cause
 from clefkit.store.files import check_format, replacing
+from clefkit.store.migrations import migrated_decision_rule
 from clefkit.store.runs import PathLike
 
-SCORES_FORMAT = 1
+SCORES_FORMAT = 2
 # As the zip's comment, so that the file has no array but the three that every scores file has.
 _COMMENT = "clefkit scores, format "
 # A mean of ones in half precision can be this far above 1.
@@ -38,7 +39,7 @@ class ImageScores:
     concepts: Concepts
     scores: NDArray[np.float32]
     decision_rule: Mapping[str, Any] = field(default_factory=dict)
-    """The decision options of the run that gave the scores, where they are not the defaults."""
+    """The decision options of the run that gave the scores."""
 
 
 def read_scores(
@@ -104,7 +105,7 @@ def decision_rule_in(path: Path) -> dict[str, Any]:
         return {}
     check_format(path, int(comment["format"]), SCORES_FORMAT)
     try:
-        return dict(json.loads(comment["rule"]))
+        return migrated_decision_rule(dict(json.loads(comment["rule"])), int(comment["format"]))
     except (TypeError, ValueError):
         raise ClefkitError(f"The decision rule in {path} is damaged. Write it again.") from None
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from clefkit import registry
 from clefkit.api import DecisionRule, FinishedRun, Task
+from clefkit.api.decisions.rule import overridden
 from clefkit.api.systems import System
 from clefkit.data.scores_file import decision_rule_in
 from clefkit.data.tables.wide import cui_columns, open_wide
@@ -50,9 +51,9 @@ def external_member(
     if task not in ScoresMember.tasks:
         raise UsageError(f"@{names} holds scores of concepts, so it cannot be a member for {task}.")
     inherited = {k: v for layer in layers for k, v in layer.options_for(DecisionRule).items()}
-    options = inherited | own | overrides.options_for(DecisionRule)
+    options = overridden(DecisionRule, inherited | own, overrides.options_for(DecisionRule))
     if options.keys().isdisjoint(("decide", "threshold", "top_k")):
-        options = _rule_of(files, names) | options
+        options = overridden(DecisionRule, _rule_of(files, names), options)
     try:
         return registry.configure(ScoresMember, options | {"files": files, "encoding": encoding})
     except UsageError as error:

@@ -63,13 +63,7 @@ class DecidingStage(Stage[D]):
         gold = [example.concepts for example in data.training.tune[:count]]
 
         def work(folder: Path, step: Context) -> None:
-            tuned, rule = dict(self.plugin.tune(scores, gold)), self.plugin
-            step.record(tuned=tuned)
-            if rule.threshold == "auto" and tuned.get("threshold") in rule.threshold_range:
-                step.note(
-                    f"{self.label}: the best threshold, {tuned['threshold']}, is at the end of "
-                    "threshold_range, so a wider range may do better."
-                )
+            step.record(tuned=dict(self.plugin.tune(scores, gold)))
 
         self.tuned = self._run_step("tune", Affects.DECISION, scores_id, work).facts["tuned"]
 

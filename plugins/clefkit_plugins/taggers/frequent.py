@@ -3,23 +3,17 @@
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import Field
 
 from clefkit.api import Context, ImageFile, Tagger, TrainingData
-
-Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class Frequent(Tagger):
     """Gives every image the most frequent concepts, scored by their frequency in training."""
 
     name = "frequent"
-
-    threshold_range: tuple[Probability, Probability] = (0.01, 0.99)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
         np.save(folder / "shares.npy", data.targets(data.train).mean(axis=0))

@@ -35,7 +35,7 @@ class Knn(EmbeddingOptions, NeighbourSearch, Tagger):
     """How many training images vote."""
     vote: Annotated[Literal["plain", "rank", "similarity"], Affects.PREDICTION] = "similarity"
     """A vote's weight: 1 (`plain`), k for the nearest down to 1 (`rank`), or by `similarity`."""
-    similarity_power: Annotated[float, Affects.PREDICTION] = Field(default=8.0, gt=0)
+    similarity_power: Annotated[float, Affects.PREDICTION] = Field(default=4.0, gt=0)
     """For vote=similarity: a vote's weight is the cosine similarity to this power."""
 
     def models(self) -> list[str]:
@@ -60,8 +60,6 @@ class Knn(EmbeddingOptions, NeighbourSearch, Tagger):
 
         with np.load(folder / _TARGETS) as stored:
             bits, concepts = stored["bits"], int(stored["concepts"])
-        if self.neighbours > len(bits):
-            context.warn(f"neighbours={self.neighbours}, but only {len(bits)} images can vote.")
         for nearest in find_neighbours(self.pooling, images, self.neighbours, folder, context):
             votes = self._vote_weights(nearest.cosines)
             targets = np.unpackbits(bits[nearest.positions], axis=1, count=concepts)

@@ -46,14 +46,77 @@ def matrix(*rows):
 def test_the_search_finds_the_best_threshold_of_the_grid(seed, fewest):
     scores, gold = small_case(seed)
     rule = DecisionRule(min_concepts=fewest)
-    tried = (rule.assign(scores, {"threshold": step / 100}) for step in range(10, 71))
+    tried = (rule.assign(scores, {"threshold": step / 100}) for step in range(1, 100))
     best = max(mean_f1(labels, gold) for labels in tried)
-    assert mean_f1(decide(scores, gold, min_concepts=fewest), gold) == pytest.approx(best)
+    found = decide(scores, gold, decide="threshold", min_concepts=fewest)
+    assert mean_f1(found, gold) == pytest.approx(best)
 
 
-def test_taggers_default_to_a_threshold_and_put_the_highest_score_first():
+def test_a_threshold_puts_the_highest_score_first():
     decided = registry.create("tagger", "cnn").assign(matrix([0.6, 0.5, 0.9]), {"threshold": 0.5})
     assert list(decided) == [(CUIS[2], CUIS[0])]
+
+
+@pytest.mark.parametrize(
+    "plugin",
+    [
+        *(("tagger", name) for name in ("cnn", "knn", "frequent", "contrastive", "multitask")),
+        ("ensembler", "mean"),
+    ],
+)
+def test_the_default_rule_leaves_no_row_empty_and_beats_a_threshold(plugin):
+    tune, unseen = (draw_scores(seed, images=600, concepts=30) for seed in (7, 8))
+    rule = registry.create(*plugin)
+    labels = list(rule.assign(unseen[0], rule.tune(tune[0], with_a_concept(tune[1]))))
+    plain = decide(tune[0], with_a_concept(tune[1]), unseen[0], threshold="auto", min_concepts=0)
+    assert all(labels)
+    assert not all(plain)
+    assert mean_f1(labels, with_a_concept(unseen[1])) > mean_f1(plain, with_a_concept(unseen[1]))
+
+
+def with_a_concept(gold):
+    return [label or ("C9999999",) for label in gold]
+
+
+@pytest.mark.parametrize("rule", ["threshold", "per-label"])
+def test_a_tuned_threshold_leaves_a_row_empty_only_where_gold_labels_can_be(rule):
+    scores = matrix(*[[0.9, 0.1], [0.005, 0.002]] * 20)
+    assert decide(scores, [CUIS[:1], CUIS[5:]] * 20, decide=rule)[1] == CUIS[:1]
+    assert decide(scores, [CUIS[:1], ()] * 20, decide=rule)[1] == ()
+    assert decide(scores, [CUIS[:1], CUIS[5:]] * 20, decide=rule, threshold=0.5)[1] == ()
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec", "rule"),
+    [
+        ("tagger", "cnn:threshold=0.5", "threshold"),
+        ("tagger", "cnn:threshold=auto", "threshold"),
+        ("tagger", "knn:threshold_range=0.2,0.4", "threshold"),
+        ("tagger", "frequent:top_k=2", "top-k"),
+        ("tagger", "cnn:threshold=0.3,shrinkage=5", "per-label"),
+        ("tagger", "cnn:min_concepts=2", "expected-f1"),
+        ("tagger", "contrastive:learn_k=true", "threshold"),
+        ("tagger", "contrastive:learn_k=true,top_k=2", "top-k"),
+        ("ensembler", "mean:threshold=0.5", "threshold"),
+        ("ensembler", "select:top_k=2", "top-k"),
+        ("ensembler", "select:threshold_range=0.2,0.4", "auto"),
+    ],
+)
+def test_an_option_of_a_rule_chooses_that_rule(kind, spec, rule):
+    assert registry.create(kind, spec).decide == rule
+
+
+def test_a_subclass_chooses_a_rule_by_its_own_default_or_its_own_tuning():
+    class Halved(DecisionRule):
+        threshold: float = 0.5
+
+    class SelfTuned(DecisionRule):
+        def tune(self, scores, gold):
+            return {"threshold": 0.5}
+
+    scores, gold = matrix([0.6, 0.4], [0.2, 0.1]), [CUIS[:2]] * 2
+    for rule in (Halved(), SelfTuned(), DecisionRule(threshold=0.5)):
+        assert list(rule.assign(scores, rule.tune(scores, gold))) == [CUIS[:1], ()]
 
 
 @given(seeds)
@@ -158,7 +221,7 @@ def test_calibration_undoes_a_distortion_of_the_scores(distort):
         draw_scores(seed=5, images=2000, concepts=30),
     )
     undistorted = mean_f1(decide(*tune, unseen[0], decide="expected-f1"), unseen[1])
-    assert undistorted > mean_f1(decide(*tune, unseen[0]), unseen[1])
+    assert undistorted > mean_f1(decide(*tune, unseen[0], decide="threshold"), unseen[1])
     for scores, _ in (tune, unseen):
         scores.values[:] = distort(scores.values)
     labels = decide(*tune, unseen[0], decide="expected-f1")
@@ -193,8 +256,12 @@ def test_an_images_concepts_do_not_depend_on_the_other_images(rule):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("decide=expected-f1,threshold=0.3", "add decide=threshold"),
-        ("top_k=3", "add decide=top-k"),
+        ("decide=expected-f1,threshold=0.3", "give decide=threshold"),
+        ("decide=threshold,top_k=3", "give decide=top-k"),
+        ("decide=top-k,threshold_range=0.2,0.3", "give decide=threshold"),
+        ("decide=threshold,shrinkage=5", "give decide=per-label"),
+        ("threshold=0.3,threshold_range=0.2,0.3", "only with threshold=auto"),
+        ("threshold=0.3,top_k=2", "threshold has no effect with decide=top-k"),
         ("decide=top-k,top_k=1,min_concepts=2", "less than min_concepts"),
         ("decide=expected_f1", "expected-f1"),
     ],

@@ -21,11 +21,6 @@ def test_it_shows_tune_and_only_the_options_that_differ(sample, toys, cli, monke
     clefkit.build_run(clefkit.Recipe(data=sample, captioners=["parrot"]), name="caption")
     listed = cli("run", "list", "--json").json["runs"]
     assert listed[0]["tune"] == first.scores.stages[-1].tune
-    # What differs only between plugins, often by their defaults, comes last.
-    assert [run["options"].popitem()[0] for run in listed[:2]] == 2 * ["threshold_range"]
-    *_, of_nearest, _, of_frequent = listed[2]["options"]
-    assert (of_nearest, of_frequent) == ("nearest.threshold_range", "frequent.threshold_range")
-    del listed[2]["options"][of_nearest], listed[2]["options"][of_frequent]
     assert [run["options"] for run in listed] == [
         {"tagger": "nearest", "split.seed": "0", "seed": "0", "k": "5"},
         {"tagger": "nearest", "split.seed": "1", "seed": "0", "k": "3"},

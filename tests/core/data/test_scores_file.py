@@ -168,6 +168,6 @@ def test_a_written_file_is_plain_numpy_and_replaces_only_its_like():
 
 def test_a_newer_format_is_refused():
     with zipfile.ZipFile(saved(), "a") as archive:
-        archive.comment = b"clefkit scores, format 2"
+        archive.comment = b"clefkit scores, format 3"
     with pytest.raises(ClefkitError, match="Upgrade"):
         clefkit.read_scores("s.npz")

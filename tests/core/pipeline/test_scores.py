@@ -1,6 +1,7 @@
 """Scores out of a run, and into one as a member."""
 
 import shutil
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -285,13 +286,37 @@ def test_an_ensembles_scores_bring_its_decision_rule_unless_another_is_stated(sm
     clefkit.predict(first, split=SPLITS, scores="a.npz")
     assert files(build(small, "@a.npz")) == files(first)
     options = build(small, "@a.npz:threshold=0.5").manifest.stages[0].options
-    assert (options["decide"], options["min_concepts"]) == ("threshold", 0)
+    assert (options["decide"], options["min_concepts"]) == ("threshold", "auto")
 
     scores = clefkit.read_scores("a.npz")
     assert scores.decision_rule == {"decide": "expected-f1", "min_concepts": 2}
     clefkit.write_scores("b.npz", **vars(replace(scores, decision_rule={"decide": "top-k"})))
     with pytest.raises(UsageError, match="different decision rules"):
         build(small, "@a.npz,b.npz")
+
+
+def test_the_scores_of_select_bring_the_rule_that_it_chose(small):
+    first = build(small, "nearest", "frequent", ensemble="select")
+    clefkit.predict(first, split=SPLITS, scores="a.npz")
+    assert files(build(small, "@a.npz")) == files(first)
+
+
+def test_a_scores_file_of_format_1_keeps_the_default_rule_of_its_day(small):
+    first = build(small, "nearest:threshold_range=0.1,0.7,min_concepts=0")
+    clefkit.predict(first, split=SPLITS, scores="a.npz")
+    with zipfile.ZipFile("a.npz", "a") as archive:
+        archive.comment = b"clefkit scores, format 1\n{}"
+    again = build(small, "@a.npz")
+    assert files(again) == files(first)
+    assert again.manifest.stages[0].tuned == first.manifest.stages[0].tuned
+
+
+def test_scores_from_elsewhere_get_the_default_rule_which_a_setting_can_replace(small, scores):
+    save("s.npz", scores)
+    run = build(small, "@s.npz")
+    assert list(run.manifest.stages[0].tuned) == ["calibration"]
+    changed = clefkit.build_run(clefkit.Recipe.load(run.folder), overrides={"top_k": 2})
+    assert changed.manifest.stages[0].tuned == {"top_k": 2}
 
 
 def test_with_no_file_to_write_the_predictions_are_shown(small, source, cli):

@@ -152,11 +152,11 @@ def test_neither_an_image_nor_its_copy_is_its_own_neighbour(at_angles, library, 
     assert captions == [["b", "c"], ["a", "copy"]]
 
 
-def test_more_neighbours_than_images_warns_and_all_others_vote(at_angles, library, reporter):
+def test_with_more_neighbours_than_images_all_others_vote(at_angles, library, reporter):
     train = at_angles({"a": 0, "b": 20, "c": 50})
     (scores,) = fit_and_predict("tagger", "knn:neighbours=9,vote=plain", train, train[:1], reporter)
     assert scores.tolist() == [0, 0.5, 0.5]
-    assert "only 3 images can vote" in reporter.warnings[0]
+    assert not reporter.warnings
 
 
 def test_retrieval_passes_over_blank_captions_and_needs_two_images(at_angles, reporter):

@@ -26,7 +26,7 @@ XRAY, CT, UNSEEN = "C1306645", "C0040405", "C9999999"
 TAGGERS = [
     "multitask:warmup_steps=2,weight_step=0.1",
     "contrastive:text_weights=none",
-    "contrastive:text_weights=none,mixed=true",
+    "contrastive:text_weights=none,mixed=false,learn_k=true",
     "per-modality:seed=0",
 ]
 
@@ -179,7 +179,7 @@ def test_a_final_fit_repeats_the_epochs_of_each_specialist(sample):
 
 
 def test_contrastive_assigns_the_learned_number_of_concepts(sample):
-    run = build(sample, f"contrastive:text_weights=none,{FROZEN}")
+    run = build(sample, f"contrastive:text_weights=none,mixed=false,learn_k=true,{FROZEN}")
     stage = run.manifest.stages[0]
     counts = [len(cuis.split(";")) for cuis in rows(run.folder / "run.csv").values()]
     gold = [len(case.concepts) for case in draw_cases("valid")]
@@ -230,3 +230,6 @@ def test_the_2023_recipe_is_the_union_of_the_papers_three_backbones(cli, sample)
     recipe = cli("run", "build", *flags).json["recipe"]
     assert [one["plugin"] for one in recipe["taggers"]] == ["effnet", "effnet-v2", "densenet"]
     assert recipe["ensemble"]["plugin"] == "union"
+    papers = {"decide": "threshold", "threshold_range": [0.1, 0.7], "min_concepts": 0}
+    papers |= {"loss": "bce", "stop_on": "loss", "patience": 3, "pooling": "gem"}
+    assert all(papers.items() <= one.items() for one in recipe["taggers"])

@@ -23,8 +23,6 @@ _MODEL = "weights.json"
 class WeightedMean(ScoreEnsembler):
     """Merges scores by a saved weight for each member. Subclasses choose the weights."""
 
-    decide: Literal["threshold", "per-label", "top-k", "expected-f1"] = "expected-f1"
-
     def _save_weights(
         self, weights: Mix, data: TrainingData, members: Members, folder: Path, context: Context
     ) -> str:

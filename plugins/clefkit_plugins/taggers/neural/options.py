@@ -88,10 +88,18 @@ class ContrastiveOptions(CnnOptions):
     """The text model's weights: `required`, `optional` (else random), `none`, or a local folder."""
     temperature: float = Field(default=0.1, gt=0)
     """The cosine similarity of an image and a concept is divided by this."""
-    mixed: bool = False
+    mixed: bool = True
     """Also train a classifier head, and mix its probabilities in by a learned weight."""
-    learn_k: bool | Literal["auto"] = "auto"
+    learn_k: bool | Literal["auto"] = False
     """Assign an image its top k concepts, with k from a regressor. `auto` is on unless `mixed`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _threshold_with_learned_k(cls, options: Any) -> Any:
+        """The regressor acts through the threshold rule, so that is then the default."""
+        stated = options.get("learn_k", False) if isinstance(options, dict) else False
+        is_off = str(stated).lower() in ("false", "no", "off", "0")
+        return options if is_off or "decide" in options else {"threshold": "auto"} | options
 
     @property
     def _learns_k(self) -> bool:
