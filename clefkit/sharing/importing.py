@@ -15,7 +15,7 @@ from clefkit.errors import ClefkitError
 from clefkit.pipeline.trusting import claims_within
 from clefkit.reporters import default_reporter
 from clefkit.sharing.index import Contents, report_contents, run_path
-from clefkit.sharing.needs import not_installed, servers
+from clefkit.sharing.needs import not_installed
 from clefkit.sharing.placing import choose_names, refuse_false_ids
 from clefkit.sharing.reading import ExportReader, open_export
 from clefkit.sharing.records import PackedRun, read_runs
@@ -66,8 +66,6 @@ def import_run(
             reporter.note(f"The name '{own}' is taken, so that run of the zip is '{names[own]}'.")
     contents = export.index.contents
     lacking = [need for one in packed for need in not_installed(one.manifest)]
-    # From the options that prediction will use, as the zip's own list could leave one out.
-    lacking += [server for one in packed for server in servers(one.manifest)]
     contents = contents.model_copy(update={"needs": [*dict.fromkeys([*contents.needs, *lacking])]})
     report_contents(contents, reporter)
     run = open_run(root / names[packed[-1].entry.name])

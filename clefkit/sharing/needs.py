@@ -23,12 +23,6 @@ def outside_needs(manifest: Manifest) -> Iterator[str]:
                 f"'{record.plugin}', and anything that it reads from outside its model's folder"
             )
         yield from _of_metrics(record)
-    yield from servers(manifest)
-
-
-def servers(manifest: Manifest) -> Iterator[str]:
-    """Yield the servers that prediction sends images to."""
-    for record in manifest.records:
         found = _installed(record.kind, record.plugin)
         if found and issubclass(found.cls, RemoteCaptioner):
             yield f"the server {record.options.get('url')}, to which it sends your images"
