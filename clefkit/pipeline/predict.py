@@ -184,7 +184,7 @@ def _last_decision_rule(run: Run, chain: Chain) -> DecisionRule:
             "Building one from the same members trains nothing again."
         )
     rule: DecisionRule = last.plugin
-    return rule
+    return rule.model_copy(update={"decide": last.tuned.get("decide", rule.decide)})
 
 
 def member_files(chain: Chain, kind: type[FileMember] = FileMember) -> list[Path]:
@@ -254,7 +254,7 @@ def _scores(
         scores=np.vstack([part.values for part in parts]),
         decision_rule={
             key: getattr(rule, key)
-            for key, option in DecisionRule.model_fields.items()
-            if getattr(rule, key) != option.default
+            for key in DecisionRule.model_fields
+            if key not in rule.idle_options()
         },
     )
