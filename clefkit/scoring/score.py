@@ -17,6 +17,7 @@ from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Gold, Scores, measure
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
 from clefkit.scoring.suite import MetricSuite
+from clefkit.scoring.unseen import unseen_part
 from clefkit.store.files import replacing
 from clefkit.store.keys import digest
 from clefkit.store.runs import PathLike
@@ -45,6 +46,7 @@ def score(
 ) -> Scores:
     """Score a file, or a run's predictions for the validation split.
 
+    Images that the file's run was fitted or tuned on are left out.
     `metrics` are SPECs, by default the edition's. `per_image` names a CSV file to write.
     `track` leaves out the file's rows of the other track. `column` picks the predictions if
     several columns could hold them. `encoding` applies to tables that are not Unicode.
@@ -61,11 +63,8 @@ def score(
         file.check_output(output, found.files, [gold, data])
 
     check_predictions(file, found)
-    if seen := file.valid_run and file.valid_run.fitted_on.intersection(found.labels):
-        file.reporter.warn(
-            f"The run was fitted on {len(seen):,} of these images, which flatters its scores."
-        )
-    result = measure(table.labels, found, suite, file.cache)
+    unseen = unseen_part(found, {file.run.name: file}) if file.run else found
+    result = measure(table.labels, unseen, suite, file.cache)
     if output:
         _write_per_image(output, result)
     return result

@@ -14,7 +14,6 @@ from clefkit.analysis.comparison.entries import (
     repeat_build_warnings,
     require_same_signatures,
     score_entries,
-    warn_of_fitted_images,
 )
 from clefkit.analysis.comparison.groups import Group, expand_sweeps
 from clefkit.analysis.comparison.results import RESAMPLES, ComparedSystem, Comparison, Estimate
@@ -25,7 +24,8 @@ from clefkit.errors import ClefkitError
 from clefkit.reporters import default_reporter
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold
-from clefkit.scoring.measure import Scores
+from clefkit.scoring.measure import Gold, Scores
+from clefkit.scoring.unseen import fitted_on
 from clefkit.store.runs import PathLike
 from clefkit.store.sweeps import SeedMean
 
@@ -59,19 +59,21 @@ def compare(
     )
     suite = choose_suite(entries, metrics)
     main_file = choose_main_file(entries, stated=bool(gold or data or track))
-    scores = score_entries(entries, find_gold(main_file, gold, manual_gold, data), suite)
-    return compare_scores(entries, scores, resampling, groups)
+    found = find_gold(main_file, gold, manual_gold, data)
+    _, scores = score_entries(entries, found, suite)
+    return compare_scores(entries, scores, found, resampling, groups)
 
 
 def compare_scores(
     entries: Sequence[Entry],
     scores: Sequence[Scores],
+    gold: Gold | None,
     resampling: Resampling,
     groups: Sequence[Group] = (),
 ) -> Comparison:
     """Scores without per-image values get no intervals and no tests.
 
-    With no `groups`, each entry is a system.
+    `gold` includes the images that the scores leave out. With no `groups`, each entry is a system.
     """
     groups = groups or [Group([at]) for at in range(len(entries))]
     by_system = [[scores[at] for at in group.entries] for group in groups]
@@ -84,7 +86,6 @@ def compare_scores(
     if not signatures[0]:
         reasons = "".join(f"\n  - {name}: {why}" for name, why in unavailable.items())
         raise ClefkitError(f"There is no metric to compare by. Name one with --metric.{reasons}")
-    warn_of_fitted_images(entries)
     repeat_build_warnings(entries)
     by_metric = {}
     with entries[0].file.reporter.progress("Resampling", len(signatures[0])) as advance:
@@ -100,7 +101,7 @@ def compare_scores(
                 name=group.name or entries[group.entries[0]].name,
                 file=entries[group.entries[0]].file.table.path,
                 estimates={metric: estimates[at] for metric, estimates in by_metric.items()},
-                fitted_on=_fitted_on([entries[one] for one in group.entries]),
+                fitted_on=_fitted_on([entries[one] for one in group.entries], gold) if gold else [],
                 tracks=_mean_tracks(by_system[at]),
                 point=group.point,
             )
@@ -113,8 +114,8 @@ def compare_scores(
     )
 
 
-def _fitted_on(seeds: Sequence[Entry]) -> list[str]:
-    return list(dict.fromkeys(image_id for entry in seeds for image_id in entry.fitted_on()))
+def _fitted_on(seeds: Sequence[Entry], gold: Gold) -> list[str]:
+    return list(dict.fromkeys(key for entry in seeds for key in fitted_on(entry.file, gold)))
 
 
 def _mean_tracks(seeds: Sequence[Scores]) -> dict[str, dict[str, float]]:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
-from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.escaping import one_line
 from clefkit.scoring.editions import EditionChoice
@@ -14,7 +13,8 @@ from clefkit.scoring.measure import Gold, Scores, measure
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
 from clefkit.scoring.score import check_predictions, refuse_fatal
 from clefkit.scoring.suite import MetricSuite
-from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, PathLike, Run
+from clefkit.scoring.unseen import source_run, unseen_part
+from clefkit.store.runs import PathLike, Run
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,6 @@ class Entry:
     def run(self) -> Run | None:
         """The run whose predictions for the validation split these are."""
         return self.file.valid_run
-
-    @property
-    def source_run(self) -> Run | None:
-        """The run that wrote the file, for whichever split."""
-        is_submission = self.file.table.path.name in (SUBMISSION_TABLE, SUBMISSION_ZIP)
-        return self.file.run if is_submission else self.run
-
-    def fitted_on(self) -> list[str]:
-        seen = self.source_run.fitted_on if self.source_run else frozenset()
-        return [image_id for image_id in self.file.table.labels if image_id in seen]
 
 
 def open_entries(
@@ -120,27 +110,21 @@ def choose_main_file(entries: Sequence[Entry], *, stated: bool) -> PredictionFil
     return [*with_data, *(entry for entry, _ in runs), *entries][0].file
 
 
-def score_entries(entries: Sequence[Entry], gold: Gold, suite: MetricSuite) -> list[Scores]:
-    """Check every entry before any is scored, as a metric may take hours."""
-    for entry in entries:
+def score_entries(
+    entries: Sequence[Entry], gold: Gold, suite: MetricSuite
+) -> tuple[Gold, list[Scores]]:
+    """Return the part of `gold` that no entry has seen, and each entry's scores on it."""
+    for entry in entries:  # All of them first, as a metric may take hours.
         check_predictions(entry.file, gold, prefix=f"{entry.name}: ")
-    return [measure(one.file.table.labels, gold, suite, one.file.cache) for one in entries]
-
-
-def warn_of_fitted_images(entries: Sequence[Entry]) -> None:
-    for entry in entries:
-        if seen := entry.fitted_on():
-            entry.file.reporter.warn(
-                f"'{entry.name}' was fitted or tuned on {len(seen):,} of these images, which "
-                f"flatters its scores: {first_few(seen)}."
-            )
+    gold = unseen_part(gold, {entry.name: entry.file for entry in entries})
+    return gold, [measure(one.file.table.labels, gold, suite, one.file.cache) for one in entries]
 
 
 def repeat_build_warnings(entries: Sequence[Entry]) -> None:
     """Warnings such as random weights or unreadable images matter wherever a score is shown."""
     affected: dict[str, list[str]] = {}
     for entry in entries:
-        for warning in entry.source_run.manifest.warnings if entry.source_run else ():
+        for warning in run.manifest.warnings if (run := source_run(entry.file)) else ():
             affected.setdefault(warning, []).append(f"'{entry.name}'")
     for warning, names in affected.items():
         entries[0].file.reporter.warn(f"From the build of {', '.join(names)}: {warning}")

@@ -64,7 +64,7 @@ class ComparedSystem:
     estimates: dict[str, Estimate]
     """By metric name."""
     fitted_on: list[str] = field(repr=False)
-    """The scored images that it was fitted or tuned on. Nothing is known of a plain file."""
+    """The images that it was fitted or tuned on, which are left out of every system's scores."""
     tracks: dict[str, dict[str, float]] = field(default_factory=dict)
     """Its scores on each track. Empty unless the images come from both."""
     point: ComparedPoint | None = None
@@ -147,8 +147,8 @@ def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
             f"each metric; * marks {SIGNIFICANCE} or less."
         )
     notes += [
-        f"{tables.FITTED_MARK} {system.name} was fitted or tuned on {len(system.fitted_on):,} of "
-        "these images, which flatters its scores."
+        f"All scores leave out the {len(system.fitted_on):,} images that {system.name} was fitted "
+        "or tuned on."
         for system in comparison.systems
         if system.fitted_on
     ]
@@ -161,7 +161,6 @@ def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
 def _row(system: ComparedSystem, estimate: Estimate) -> tables.Row:
     return tables.Row(
         name=system.name,
-        fitted=bool(system.fitted_on),
         score=_with_interval(estimate.score, estimate.interval, ".4f"),
         difference=_with_interval(estimate.difference, estimate.difference_interval, "+z.4f"),
         p_holm=_p_value(estimate.p_holm),

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,15 +9,12 @@ from clefkit.escaping import for_csv, for_latex, for_markdown
 
 HEADINGS = ("score [95% CI]", "difference [95% CI]", "p (Holm)")
 SWEEP_HEADINGS = ("seeds", "mean ± SD", *HEADINGS[1:])
-FITTED_MARK = "†"
-_LATEX_SYMBOLS = {FITTED_MARK: r"$^\dagger$", "±": r"$\pm$"}
 
 
 class Row(NamedTuple):
     """One system's results on one metric, with the numbers already formatted."""
 
     name: str
-    fitted: bool
     score: str
     difference: str
     p_holm: str
@@ -29,10 +25,9 @@ class Row(NamedTuple):
 
     @property
     def cells(self) -> tuple[str, ...]:
-        name = f"{self.name} {FITTED_MARK}" if self.fitted else self.name
         p_holm = f"{self.p_holm} *" if self.significant else self.p_holm
         seeds = [str(self.seeds)] if self.seeds else []
-        return name, *seeds, self.score, self.difference, p_holm
+        return self.name, *seeds, self.score, self.difference, p_holm
 
 
 def as_markdown(
@@ -55,8 +50,7 @@ def as_latex(
     signatures: Iterable[str],
 ) -> str:
     def text(words: str) -> str:
-        parts = re.split(f"({'|'.join(_LATEX_SYMBOLS)})", words)
-        return "".join(_LATEX_SYMBOLS.get(part) or for_latex(part) for part in parts)
+        return r"$\pm$".join(map(for_latex, words.split("±")))
 
     def number(figures: str) -> str:
         # In math mode, so that a hyphen becomes a minus sign.
@@ -81,7 +75,7 @@ def as_latex(
             rf"\multicolumn{{{columns}}}{{@{{}}l}}{{\emph{{{text(metric)}}}}} \\",
         ]
         for row in rows:
-            name = for_latex(row.name) + (r"$^\dagger$" if row.fitted else "")
+            name = for_latex(row.name)
             p_holm = number(f"{row.p_holm}^*" if row.significant else row.p_holm)
             score = number(rf"\mathbf{{{row.score}}}" if row.bold else row.score)
             name = rf"\textbf{{{name}}}" if row.bold else name

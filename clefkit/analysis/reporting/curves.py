@@ -7,6 +7,7 @@ from typing import Any
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Chart, Section, Series
 from clefkit.errors import UnavailableError
+from clefkit.scoring.unseen import source_run
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import Run
 
@@ -49,7 +50,7 @@ def threshold_curves(data: ReportData) -> Section:
 
 
 def _runs(data: ReportData) -> list[tuple[str, Run]]:
-    return [(entry.name, entry.source_run) for entry in data.entries if entry.source_run]
+    return [(entry.name, run) for entry in data.entries if (run := source_run(entry.file))]
 
 
 def _measures(run: Run) -> dict[str, tuple[str, ...]]:

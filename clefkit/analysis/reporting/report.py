@@ -31,7 +31,7 @@ from clefkit.errors import ClefkitError, UsageError
 from clefkit.reporters import WarningLog
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold
-from clefkit.scoring.measure import Scores
+from clefkit.scoring.measure import Gold, Scores
 from clefkit.scoring.prediction_file import PredictionFile
 from clefkit.store.files import replacing, write_bytes
 from clefkit.store.runs import PathLike
@@ -109,25 +109,30 @@ def report(
     why_no_data = f"The data was not found{f' at {place}' if place else ''}. Pass --data DIR."
     left_out = {}
     inputs: list[Path] = []
+    found: Gold | None
     try:
         found = find_gold(main_file, gold, manual_gold, data)
     except ClefkitError as error:
-        # The builds' own scores can stand in only if no other scoring was asked for.
+        # The builds' own scores can stand in only if no other scoring was asked for, and no image
+        # must be left out.
         stated = gold or manual_gold or data or track or edition or metrics
         if stated or not all(one.run for one in entries):
             raise
+        if any(one.run and one.run.fitted_on & one.file.table.labels.keys() for one in entries):
+            raise
         if place and Path(place).is_dir():
             why_no_data = str(error)
-        labels, scores, data_folder = None, _stored_scores(entries), None
+        found, labels, scores, data_folder = None, None, _stored_scores(entries), None
         left_out["Intervals and tests"] = f"The scores are those of the builds. {why_no_data}"
     else:
-        labels, scores = found.labels, score_entries(entries, found, suite)
+        unseen, scores = score_entries(entries, found, suite)
+        labels = unseen.labels
         gold_folder = gold if gold and Path(gold).expanduser().is_dir() else None
         data_folder = _data_folder(main_file, data or gold_folder)
         inputs += found.files
     inputs += [entry.file.table.path for entry in entries]
     main_file.check_output(page, inputs, [gold, data])
-    comparison = compare_scores(entries, scores, resampling)
+    comparison = compare_scores(entries, scores, found, resampling)
     report_data = ReportData(
         entries=entries,
         scores=scores,

@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 import clefkit
 from clefkit.api import ClefkitError
 from clefkit.escaping import for_latex, for_markdown, one_line
-from support import build, rows, write
+from support import build, write
 
 ODD_NAMES = [
     "[a]_b & 50% #1 $x^2$ {c} ~",
@@ -140,26 +140,6 @@ def test_differing_gold_labels_are_refused(sample, data, cli):
     stated = cli("compare", "a", "b", "--gold", gold, "--resamples", 99)
     assert stated.code == 0
     assert f"a: {gold} differs from the labels that the build scored against" in stated.err
-
-
-def test_images_that_a_run_was_fitted_on_are_flagged_in_every_format(sample, data, cli):
-    leaked = list(rows(data / "valid_concepts.csv").items())[:3]
-    with (data / "train_concepts.csv").open("a") as file:
-        for image_id, cuis in leaked:
-            file.write(f"{image_id},{cuis}\n")
-            shutil.copy(data / "valid" / f"{image_id}.jpg", data / "train")
-    build(sample, "frequent", name="clean")
-    build(data, "frequent", name="leaky")
-    result = clefkit.compare(["clean", "leaky"], resamples=99)
-    assert [system.fitted_on for system in result.systems] == [[], list(dict(leaked))]
-    assert "| leaky † |" in result.render("markdown")
-    assert r"leaky$^\dagger$ &" in result.render("latex")
-    listed = csv.DictReader(io.StringIO(result.render("csv")))
-    assert {(row["system"], row["fitted_on"]) for row in listed} == {("clean", "0"), ("leaky", "3")}
-    shown = cli("compare", "clean", "leaky", "--resamples", 99)
-    assert "† leaky was fitted or tuned on 3 " in shown.out
-    assert leaked[0][0] in shown.err
-    assert "From the build of 'leaky': These validation images" in shown.err
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ def test_a_stored_run_opens_whole_and_predicts_from_its_own_weights(release, nam
     assert clefkit.describe_run(name)
     preview = clefkit.preview_run(clefkit.Recipe.load(run.folder), name="again")
     assert preview.sizes["test"] == run.manifest.data.sizes["test"]
-    assert clefkit.score(name, metrics=list(run.scores.scores)).scores == run.scores.scores
+    if name != "nested-final":  # It has seen all of valid, so no image is left to score.
+        assert clefkit.score(name, metrics=list(run.scores.scores)).scores == run.scores.scores
     shutil.rmtree("models")
     # Else the drafts of a later stage could be reused.
     shutil.rmtree("runs/.cache/predict", ignore_errors=True)
