@@ -45,17 +45,13 @@ def _find_encoder(
 ) -> Path:
     if (run := options.encoder) is None:
         size = None if options.image_size == "auto" else options.image_size
+        _refuse_one_model_for_several(options)
         folders = {
             name: fetch_backbone(name, weights, size, context, check)
             for name, weights in split_backbones(options.backbone, options.weights)
         }
         if len(folders) > 1:
             return _join(folders, context)
-        if "+" in options.backbone and isinstance(options.weights, Path):
-            context.warn(
-                f"{options.weights} holds one model, so {options.backbone} is taken as one name. "
-                "For several backbones, give a folder with each one's weights under its name."
-            )
         return folders[options.backbone]
     kept = (kept_encoder(member.folder) for member in run.members)
     found = [folder for folder in kept if folder.is_dir() and not holds_embeddings(folder)]
@@ -65,6 +61,19 @@ def _find_encoder(
         context.warn(f"encoder={run} has {len(found)} backbones, and its first member's is used.")
     context.record(weights=str(run))
     return found[0]
+
+
+def _refuse_one_model_for_several(options: BackboneOptions) -> None:
+    """Raise if `A+B` would be read as one name, although both A and B name a backbone."""
+    names = backbone_names(options.backbone, "none")
+    if len(names) > len(split_backbones(options.backbone, options.weights)):
+        import timm  # Slow to import, and transformers backbones do not need it.
+
+        if all("/" in name or timm.is_model(name) for name in names):
+            raise UsageError(
+                f"backbone={options.backbone} names several backbones, and {options.weights} holds "
+                "only one. Give a folder with each one's weights under its name."
+            )
 
 
 def _join(backbones: Mapping[str, Path], context: Context) -> Path:

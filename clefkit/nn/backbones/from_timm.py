@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from clefkit.api import Context, UsageError, Weights
 from clefkit.errors import did_you_mean
 from clefkit.nn.backbones.backbone import Architecture, Loader
-from clefkit.nn.backbones.state_dicts import find_state_dict
+from clefkit.nn.backbones.state_dicts import find_state_dict, refuse_unused
 from clefkit.nn.weights import fetching_description, refuse_missing
 
 
@@ -70,19 +70,11 @@ def _load_file(architecture: Architecture, path: Path, context: Context) -> nn.M
             raise
         found = find_state_dict(path, architecture.build().state_dict())
         model, missing, unexpected = _create(architecture, state_dict=found)
+    # Some ViTs have their last norm after the pooling instead. A norm starts with no gain or bias.
+    refuse_missing([name for name in missing if not name.startswith("norm.")])
     if missing:
-        context.warn(
-            f"{path} lacks {len(missing)} of the tensors of {architecture.name}, such as "
-            f"{missing[0]}. They keep their starting values, which were never trained."
-        )
-    # A deeper model of the same family has every tensor of a shallower one.
-    stages = {name for name, _ in model.named_children()} - {"head"}
-    stages &= {name.partition(".")[0] for name, _ in model.named_parameters()}
-    if extra := [name for name in unexpected if name.partition(".")[0] in stages]:
-        context.warn(
-            f"{path} has {len(extra)} tensors that {architecture.name} does not use, such as "
-            f"{extra[0]}. Check that backbone names the architecture that was saved."
-        )
+        context.note(f"{path} has no weights for the last norm of {architecture.name}.")
+    refuse_unused(model, unexpected)
     return model
 
 

@@ -10,7 +10,7 @@ from transformers.image_processing_base import ImageProcessingMixin
 
 from clefkit.api import Context, UsageError, Weights
 from clefkit.nn.backbones.backbone import Architecture, Loader
-from clefkit.nn.backbones.state_dicts import find_state_dict
+from clefkit.nn.backbones.state_dicts import find_state_dict, refuse_unused
 from clefkit.nn.weights import fetching_description, from_pretrained, refuse_missing
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
@@ -64,6 +64,7 @@ def _load_file(architecture: Architecture, path: Path) -> tuple[Any, dict[str, A
     if report["mismatched_keys"]:
         name, found, wanted = min(report["mismatched_keys"])
         raise ValueError(f"{name} has the shape {list(found)}, and should have {list(wanted)}")
+    refuse_unused(model, report["unexpected_keys"])
     return model, report
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from clefkit.data.ids import first_few
 
@@ -62,6 +62,22 @@ def find_state_dict(path: Path, names: Collection[str]) -> dict[str, Tensor]:
             "one that you want in a file of its own"
         )
     return first
+
+
+def refuse_unused(model: nn.Module, unexpected: Collection[str]) -> None:
+    """Raise `ValueError` if the model's own stages lack some of a checkpoint's layers.
+
+    A deeper model of the same family has every tensor of a shallower one. Heads and buffers pass.
+    """
+    names = [name.split(".") for name, _ in model.named_parameters()]
+    stages = {parts[0] for parts in names} - {"head"}
+    learned = {parts[-1] for parts in names} | {"gamma"}  # The name of a layer scale.
+    for name in sorted(unexpected):
+        if name.partition(".")[0] in stages and name.rpartition(".")[2] in learned:
+            raise ValueError(
+                f"it has layers that the model lacks, such as {name}. Set backbone to the "
+                "architecture that was saved"
+            )
 
 
 def _read(path: Path) -> Any:

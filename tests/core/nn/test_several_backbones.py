@@ -204,6 +204,13 @@ def test_another_authors_plugin_cannot_train_them():
         in_step(lambda _, step: fetch_encoder(options, step, to_train=True))
 
 
+def test_one_models_folder_is_refused_for_two_backbones():
+    write("one/config.json", "{}")
+    options = BackboneOptions(backbone="some/vit+test_resnet", weights=Path("one"))
+    with pytest.raises(UsageError, match="holds only one"):
+        in_step(lambda _, step: fetch_encoder(options, step))
+
+
 def test_a_plus_in_one_models_name_is_kept():
     write("c++/config.json", "{}")
     for name, weights in [

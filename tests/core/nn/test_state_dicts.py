@@ -92,6 +92,8 @@ def without(weights, part):
         (lambda one: {"model": HEAD}, "like model.head.weight, and the model's are like conv1"),
         (lambda one: under("net.", without(one, "layer3")), "missing, such as layer3"),
         (lambda one: under("net.", one | {"bn1.bias": torch.ones(1, 2)}), "mismatch for bn1.bias"),
+        (lambda one: without(one, "running_"), "missing, such as bn1.running_mean"),
+        (lambda one: one | {"layer1.1.conv1.weight": torch.ones(1)}, "lacks, such as layer1.1"),
         (lambda one: BESIDE | {"optimizer": None}, "has no state dict"),
         (lambda one: torch.nn.Linear(1, 1), "pickled objects, such as torch.nn.*Linear"),
     ],
@@ -119,11 +121,12 @@ def test_a_file_that_was_cut_off_is_refused(load, weights, length):
         load()
 
 
-def test_untrained_statistics_and_unused_layers_get_a_warning(load, weights, reporter):
-    load(without(weights, "running_") | {"layer1.1.conv1.weight": torch.ones(1)})
-    lacking, unused = dict.fromkeys(reporter.warnings)
-    assert "such as conv1.1.running_mean" in lacking
-    assert "does not use, such as layer1.1.conv1.weight" in unused
+def test_buffers_that_the_model_lacks_and_a_vits_last_norm_may_differ(load, weights, reporter):
+    loaded = load(weights | {"layer1.0.attn_mask": torch.ones(1)})
+    assert_same(loaded["bn1.bias"], weights["bn1.bias"])
+    vit = changed(timm.create_model("test_vit", img_size=32, global_pool="avg").state_dict())
+    assert_same(load(vit, "test_vit")["cls_token"], vit["cls_token"])
+    assert reporter.warnings == []
 
 
 def test_a_transformers_backbone_loads_from_a_file(load):
@@ -136,6 +139,8 @@ def test_a_transformers_backbone_loads_from_a_file(load):
         load(without(weights, "layernorm.bias"), "some/dino")
     with pytest.raises(ClefkitError, match=r"layernorm\.bias has the shape \[3\]"):
         load(weights | {"layernorm.bias": torch.ones(3)}, "some/dino")
+    with pytest.raises(ClefkitError, match=r"layers that the model lacks.*\.1\.norm1"):
+        load(weights | {"encoder.layer.1.norm1.weight": torch.ones(8)}, "some/dino")
 
 
 def test_an_open_clip_backbone_loads_from_a_wrapped_file(load):
