@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from clefkit.api import Evaluation, Reporter
+from clefkit.api import Evaluation, Reporter, UnavailableError
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric, clean
 from clefkit_plugins.metrics.words import Ngrams, ngrams
 
@@ -23,7 +23,9 @@ class Cider(PreparedMetric):
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         if len(references) == 1:
-            reporter.warn("cider weighs words by their rarity, so a single image scores 0.")
+            raise UnavailableError(
+                "cider weighs words by rarity, so it needs several images."
+            )
         texts = [clean(caption).split() for caption in references]
         document_counts = Counter(
             ngram for words in texts for order in _ORDERS for ngram in ngrams(words, order)

@@ -156,9 +156,9 @@ def test_cider_matches_the_coco_evaluator():
     assert measure_conformance_run(Cider()) == pytest.approx(expected, abs=1e-6)
 
 
-def test_cider_warns_that_one_image_cannot_score(caplog):
-    assert score(Cider(), "a liver cyst", "a liver cyst") == 0
-    assert "single image" in caplog.text
+def test_cider_gives_no_score_for_one_image():
+    with pytest.raises(UnavailableError, match="several images"):
+        score(Cider(), "a liver cyst", "a liver cyst")
 
 
 def test_meteor_matches_words_then_stems_then_synonyms(monkeypatch):

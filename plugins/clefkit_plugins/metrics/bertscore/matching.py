@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from clefkit.api import Evaluation, Reporter
+from clefkit.api import Evaluation, Reporter, UnavailableError
 from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder, Tokens
 from clefkit_plugins.metrics.cache import VectorCache
 from clefkit_plugins.metrics.text import clean
@@ -61,7 +61,13 @@ class BertScorer:
         if corpus is None:
             self._weights = TokenWeights(dict.fromkeys(encoder.special_tokens, 0.0), 1.0)
         else:
-            self._weights = idf_weights(encoder.tokenize(map(clean, corpus)))
+            references = encoder.tokenize(map(clean, corpus))
+            if len(references) == 1:
+                raise UnavailableError(
+                    "With idf, BERTScore weighs tokens by their rarity, so it needs several "
+                    "images. Score more at once, or pass idf=false."
+                )
+            self._weights = idf_weights(references)
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> list[float]:
         encoder = self._encoder

@@ -87,10 +87,15 @@ def test_empty_texts_score_0_and_are_counted(model):
     assert "4 of 5 pairs, a text is empty" in warning
 
 
-def test_idf_from_one_reference_scores_0_with_a_warning(model):
+def test_idf_gives_no_score_for_one_image(model):
+    with pytest.raises(UnavailableError, match="idf=false"):
+        score(model, ["chest ct"], ["knee mri"])
+
+
+def test_a_text_with_only_tokens_of_every_reference_scores_0_with_a_warning(model):
     reporter = Recorder()
-    assert score(model, ["chest ct"], ["knee mri"], reporter=reporter) == [0]
-    assert "idf=false" in reporter.warnings[0]
+    assert score(model, ["ct", "ct mri"], ["ct", "ct mri"], reporter=reporter)[0] == 0
+    assert "in 1 of 2 pairs, a text has only tokens" in reporter.warnings[0]
 
 
 def test_a_tokenizer_without_a_limit_gets_a_finite_one(model):
