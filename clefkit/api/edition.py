@@ -65,7 +65,7 @@ class Scoring:
     """A warning to give with every score."""
     baseline: str | None = None
     """The SPEC of a system that reads no pixels. Runs are compared with this baseline, and an
-    unreadable image gets the baseline's prediction."""
+    unreadable image or an empty caption gets the baseline's prediction."""
 
 
 class Edition(Plugin):

@@ -15,6 +15,9 @@ from clefkit.store.steps import StepCache
 
 Labels = dict[str, Label]
 
+_FEW = 2
+"""So many empty captions are filled in, whatever their share."""
+
 
 @dataclass(frozen=True)
 class Predictor:
@@ -40,6 +43,7 @@ class Predictor:
         raw: list[Labels] = [{} for _ in self.chain.stages]
         if readable:
             raw = [_by_id(output) for output in self.chain.predict(readable)]
+        self._refuse_mostly_empty(raw[-1], split)
         self._warn_of_repairs(raw[-1], images, split)
         return {
             stage.label: self._repaired(labels, images, fallback)
@@ -62,6 +66,15 @@ class Predictor:
                 as_written(label, form) if isinstance(label, str) else label[: form.max_concepts]
             )
         return rows
+
+    def _refuse_mostly_empty(self, labels: Labels, split: str) -> None:
+        """Raise if filling in the empty captions would make the result mostly the baseline's."""
+        empty = [image_id for image_id, label in labels.items() if label == ""]
+        if len(empty) > max(_FEW, len(labels) / 2):
+            raise ClefkitError(
+                f"{self.last} gave an empty caption for {len(empty):,} of the {len(labels):,} "
+                f"{split} images: {first_few(empty)}. Mend it, or use another captioner."
+            )
 
     def _warn_of_repairs(self, labels: Labels, images: Sequence[ImageFile], split: str) -> None:
         limit = self.edition.submission.max_concepts
