@@ -13,7 +13,7 @@ from clefkit.errors import ClefkitError
 from clefkit.local.classes import stored_source
 from clefkit.local.origins import Origin, source_in, texts_in
 from clefkit.local.source import Source
-from clefkit.local.trust import trust
+from clefkit.local.trust import Subject, trust
 from clefkit.pipeline.recipe.recipe import Recipe, origin_of_run, spec_of
 from clefkit.pipeline.stored_run import with_upstream_runs
 from clefkit.store.runs import PathLike, Run, open_run
@@ -46,7 +46,8 @@ def trust_run(run: PathLike, *, runs: PathLike | None = None) -> list[Path]:
     files = []
     for claims in claims_within(open_run(run, runs=runs)):
         scoped = map(claims.origin.server, claims.servers)
-        for subject in (*claims.sources, *claims.pickles, *claims.servers, *scoped):
+        subjects: list[Subject] = [*claims.sources, *claims.pickles, *claims.servers, *scoped]
+        for subject in subjects:
             trust(subject)
         files += claims.files
     return list(dict.fromkeys(files))
