@@ -95,6 +95,17 @@ def sketches(images: Sequence[ImageFile], done: Mapping[str, Vectors], cache: St
     return np.asarray(np.load(cache.run("sketch", key, work).folder / "sketches.npy"))
 
 
+def are_copies(one: Path, other: Path) -> bool:
+    """Say whether two files show the same picture. A file that cannot be decoded shows none."""
+    try:
+        ours, theirs = (
+            ImageFile(id=file.name, path=file, digest="").open() for file in (one, other)
+        )
+    except Exception:  # Pillow's decoders raise many kinds, and the scan reports them.
+        return False
+    return ours.tobytes() == theirs.tobytes() or float(sketch(ours) @ sketch(theirs)) >= COPY_COSINE
+
+
 def find_duplicates(
     images: Mapping[str, Sequence[ImageFile]], vectors: Mapping[str, Vectors], reporter: Reporter
 ) -> list[Duplicate]:

@@ -1,12 +1,13 @@
 """`clefkit validate`: would the organisers accept this file, and can it be repaired?"""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clefkit.api import Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
-from clefkit.data.discovery.names import SPLITS, Track, TrackChoice
+from clefkit.data.discovery.names import SPLITS, Track, TrackChoice, split_in, words
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.sources import missing_data_error
 from clefkit.data.discovery.stated import resolve_keeping_name
@@ -14,6 +15,7 @@ from clefkit.data.ids import in_official_order
 from clefkit.data.tables.findings import Cause, Finding, Findings, Severity
 from clefkit.data.tables.reader import read_table, usable_as_ids
 from clefkit.data.tables.writer import as_written, check_destination, write_table
+from clefkit.errors import ClefkitError
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.format_check import ODD_IDS, check_table, official_order
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
@@ -133,7 +135,8 @@ def _stated_ids(file: PredictionFile, source: Path) -> _Ids:
     # The data folder above a split's images may have a list in the official order.
     for root in source.parents[:2]:
         if splits := set(SPLITS).intersection(source.relative_to(root).parts):
-            found = _ids_in(file, file.open_data(root, search=False))
+            found = _test_ids_of_build(file, root, source) if "test" in splits else None
+            found = found or _ids_in(file, file.open_data(root, search=False))
             if found and found[0] in splits:
                 return found
     folder = file.open_data(source)
@@ -149,6 +152,18 @@ def _stated_ids(file: PredictionFile, source: Path) -> _Ids:
         )
     chosen = select(images, divide_ids(images), predicted, track, source)
     return chosen.split, chosen.ids
+
+
+def _test_ids_of_build(file: PredictionFile, root: Path, source: Path) -> _Ids | None:
+    """Return the test IDs of the data in `root`, if a build takes them from `source` alone."""
+    # Only what looks like a data folder is searched: `root` could be the home folder.
+    if any(split_in(path.name) == "train" or "dev" in words(path.name) for path in root.glob("*")):
+        with suppress(ClefkitError):
+            split = file.split_in(file.open_data(root))
+            folders = split.folder.images(split.name).folder_paths if split else []
+            if split and split.name == "test" and folders == [source]:
+                return split.name, split.ids
+    return None
 
 
 def _ids_in(file: PredictionFile, folder: DataFolder) -> _Ids | None:

@@ -1,13 +1,10 @@
-"""Warnings about what discovery chose: skipped files, unused tables, tracks and odd test IDs."""
+"""Warnings about what discovery chose: skipped files, unused tables, tracks and lost test IDs."""
 
 from collections.abc import Collection, Iterator
 
 from clefkit.data.discovery import names
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.ids import first_few
-
-# A download has one ID prefix for each of train and valid in each of two tracks.
-_MAX_ID_PREFIXES = 4
 
 
 def doubts_of(folder: DataFolder) -> list[str]:
@@ -17,7 +14,7 @@ def doubts_of(folder: DataFolder) -> list[str]:
         *_passed_over(folder),
         *_unused_tables(folder, labelled),
         *_missing_tracks(folder),
-        *_odd_test_ids(folder, labelled),
+        *_missing_test_ids(folder, labelled),
     ]
     return list(dict.fromkeys([*folder.doubts, *found]))
 
@@ -52,21 +49,19 @@ def _missing_tracks(folder: DataFolder) -> Iterator[str]:
             yield f"The {split} split has only the {present.pop()} track."
 
 
-def _odd_test_ids(folder: DataFolder, labelled: Collection[str]) -> Iterator[str]:
-    """With no list of test IDs, only the IDs' pattern can reveal a missing or a stray image."""
+def _missing_test_ids(folder: DataFolder, labelled: Collection[str]) -> Iterator[str]:
+    """With no list of test IDs, only the IDs' pattern can reveal a missing image."""
     test, groups = folder.images("test"), names.by_prefix(labelled)
-    if test.lists or not groups or len(groups) > _MAX_ID_PREFIXES:
+    if test.lists or not groups or len(groups) > names.MOST_ID_PREFIXES:
         return
     data_sets = set(map(names.data_set_of, groups))
     consecutive = all(names.split_in(one) and not _gaps(one, groups[one]) for one in groups)
-    strays, gaps = [], []
-    for prefix, ids in names.by_prefix(test.ids).items():
-        if names.data_set_of(prefix) not in data_sets:
-            strays += ids
-        elif consecutive:
-            gaps += _gaps(prefix, ids)
-    if 0 < len(strays) < len(test.ids):
-        yield f"Test images that are not named like the others also get a row: {first_few(strays)}."
+    gaps = [
+        gap
+        for prefix, ids in names.by_prefix(test.ids).items()
+        if consecutive and names.data_set_of(prefix) in data_sets
+        for gap in _gaps(prefix, ids)
+    ]
     if gaps:
         yield (
             "The numbers in the test IDs have gaps, and those in the training IDs do not. "

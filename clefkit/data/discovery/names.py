@@ -15,6 +15,8 @@ TrackChoice: TypeAlias = Literal["original", "synthetic", "both"]
 
 SPLITS = ("train", "valid", "test")
 TRACKS: tuple[Track, ...] = ("original", "synthetic")
+MOST_ID_PREFIXES = 4
+"""A download has one ID prefix for each of train and valid in each of two tracks."""
 
 CONCEPT_WORDS = frozenset({"concept", "concepts", "cui", "cuis", "tags"})
 CAPTION_WORDS = frozenset({"caption", "captions"})

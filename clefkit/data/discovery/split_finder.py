@@ -5,7 +5,9 @@ a track that has no list, from the image files that look like test images.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,8 +18,9 @@ from clefkit.data.discovery.image_finder import ImageFinder
 from clefkit.data.discovery.names import TRACKS, Track
 from clefkit.data.discovery.rows import Rows
 from clefkit.data.discovery.stated import AmbiguityError
+from clefkit.data.discovery.strays import StrayFinder
 from clefkit.data.discovery.unlisted import UnlistedImageFinder
-from clefkit.data.ids import in_official_order, is_image_name, without_ending
+from clefkit.data.ids import first_few, in_official_order, is_image_name, without_ending
 
 LabelRows: TypeAlias = Mapping[str, Sequence[Rows]]
 """The label rows of train and valid, by split."""
@@ -86,21 +89,31 @@ class SplitFinder:
         finder = UnlistedImageFinder(self.images, taken, self.lists.follows_layout)
         ids: dict[str, Track] = {}
         folders = dict(listed.folders)
+        stray_finder = StrayFinder(taken, partial(self._labelled_folders, labelled))
+        strays: set[str] = set()
         for track in tracks:
             if track not in listed.ids.values():
                 found = finder.locate(track)
+                strays |= stray_finder.among(found)
+                found = {key: directory for key, directory in found.items() if key not in strays}
                 if repeated := ids.keys() & found:
                     both = f"Both tracks have a test image with the ID {min(repeated)}."
                     raise AmbiguityError(both, "test_images")
                 ids |= dict.fromkeys([*found, *self.lists.attributed(track, found)], track)
                 folders |= found
             files = {without_ending(name) for name in listed.file_names.values()}
-            for directory, others in finder.others(track, folders.keys() | files).items():
+            for directory, others in finder.others(track, folders.keys() | files | strays).items():
                 self.doubts[
                     f"Not taken as test images: {len(others):,} in {directory.path}, such as "
                     f"{min(others)}. If they are test images, name every folder of test images in "
                     "clefkit.toml, under [files] as test_images."
                 ] = None
+        if strays := strays | stray_finder.beside(folders):
+            self.doubts[
+                "Files among the test images that are labelled images, copies or named unlike the "
+                f"rest do not get a row: {first_few(in_official_order(strays))}. If they are test "
+                "images, list all test IDs in a file test_ids.csv."
+            ] = None
         return SplitImages(
             ids=listed.ids | {image_id: ids[image_id] for image_id in in_official_order(ids)},
             folders=folders,
@@ -108,6 +121,13 @@ class SplitFinder:
             unlisted=[image_id for image_id in listed.unlisted if image_id not in ids],
             file_names=listed.file_names,
         )
+
+    def _labelled_folders(self, labelled: LabelRows) -> list[Mapping[str, Directory]]:
+        folders: list[Mapping[str, Directory]] = []
+        for split, rows in labelled.items():
+            with suppress(AmbiguityError):  # Validating a submission needs no labelled images.
+                folders += [self._listed(split, rows, labelled).folders] if rows else []
+        return folders
 
     def _listed(
         self, split: str, tables: Sequence[Rows | IdList], labelled: LabelRows

@@ -8,7 +8,6 @@ the validation table could be a model's predictions.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from clefkit.api import Label
 from clefkit.data.discovery import names
@@ -186,17 +185,21 @@ class TableFinder:
                 if known or not ids:
                     divided.setdefault((known or "train", track), []).extend(ids)
                     continue
+                splits = self._splits_by_folder(set(ids))
                 for image_id in ids:  # The image's folder decides, and the default is train.
-                    by_folder = self._splits_by_folder.get(image_id, "train")
-                    divided.setdefault((by_folder, track), []).append(image_id)
+                    divided.setdefault((splits.get(image_id, "train"), track), []).append(image_id)
             self._divided[file, kind, split] = divided
         return self._divided[file, kind, split]
 
-    @cached_property
-    def _splits_by_folder(self) -> dict[str, str]:
+    def _splits_by_folder(self, labelled: set[str]) -> dict[str, str]:
         splits: dict[str, str] = {}
         for split in names.SPLITS:  # A copy in valid or test keeps an image out of training.
             found = (one for one in self.listing.directories if one.split == split)
             for directory in self.stated.image_folders(split) or found:
-                splits |= dict.fromkeys(directory.images, split)
+                ids = labelled.intersection(directory.images)
+                if split == "test" and 2 * len(ids) < len(directory.images):
+                    # The table has no test labels, so these strayed here if they are elsewhere too.
+                    others = (one for one in self.listing.directories if one.split != "test")
+                    ids = ids.difference(*(one.images for one in others))
+                splits |= dict.fromkeys(ids, split)
         return splits

@@ -1,9 +1,10 @@
-"""No test image is left out of a submission without a message."""
+"""No test image is left out of a submission without a message, and no other image joins it."""
 
 import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import clefkit
 from clefkit.api import ClefkitError
@@ -18,6 +19,7 @@ from support.data_sets import (
     images,
     items,
     of,
+    table,
 )
 
 TEST_IDS = ids(ORIGINAL, "test")
@@ -152,6 +154,66 @@ def test_with_no_list_a_lost_or_stray_one_gets_a_warning(add_fault, warning):
     download_2026()
     add_fault()
     assert [warning in one for one in baseline("d").manifest.warnings] == [True] * bool(warning)
+
+
+def with_one_table(root, some):
+    by_split(root, some)
+    for file in Path(root).glob("*.csv"):
+        file.unlink()
+    table(Path(root) / "concepts.csv", of(some, "train", "valid"))
+
+
+@pytest.mark.parametrize(
+    ("lay_out", "some"),
+    [
+        (by_split, ORIGINAL),
+        (lambda root, _: download_2026(root), ORIGINAL),
+        (by_split, items("ROCO_{serial:05}")),
+        (with_one_table, items("ROCO_{serial:05}")),
+        (by_split, items("scan{serial}x")),
+    ],
+    ids=["2024", "2026", "IDs with no split", "one table", "IDs with no pattern"],
+)
+def test_copies_of_other_images_stay_out_and_are_named(lay_out, some):
+    lay_out("d", some)
+    train, valid, test = (ids(some, split) for split in ("train", "valid", "test"))
+    folder = file_of(test[0]).parent
+    shutil.copy(file_of(train[5]), file_of(test[5]))  # A true test image, with the same pixels.
+    strays = {
+        f"{train[0]}.png": train[0],
+        f"{valid[0]}.jpg": valid[0],
+        f"{train[1]} copy.png": train[1],
+        f"{test[1]} (1).png": test[1],
+        f"{test[2]} - Kopie (2).png": test[2],
+    }
+    for name, original in strays.items():
+        Image.open(file_of(original)).save(folder / name)
+    run = baseline("d")
+    assert list(rows(run.folder / "submission.csv")) == test
+    assert run.manifest.data.sizes == {"train": 11, "tune": 1, "valid": 4, "test": 11}
+    (warning,) = run.manifest.warnings
+    assert all(Path(name).stem in warning for name in strays)
+    checked = clefkit.check_data("d")
+    assert (checked.images["test"], [one.items for one in checked.doubts]) == (11, [[warning]])
+    upload = (run.folder / "submission.csv").read_text()
+    longer = write("submission.csv", f"{upload}{train[0]},C0000001\n")
+    for source in ("d", folder):
+        assert clefkit.validate(run.upload, ids=source).valid
+        assert train[0] in str(clefkit.validate(longer, ids=source).findings)
+
+
+def test_where_each_split_numbers_its_own_only_a_copy_past_the_last_stays_out():
+    root = by_split("d", items("{number}"))
+    for name in ("3.png", "11.png"):
+        shutil.copy(root / "train" / name, root / "test")
+    assert list(rows(baseline(root).folder / "submission.csv")) == list(map(str, range(11)))
+
+
+def test_one_that_is_named_unlike_the_rest_gets_a_row_only_if_it_is_listed():
+    shutil.copy(by_split("d") / f"train/{ORIGINAL[0].id}.png", "d/test/overview.png")
+    assert list(rows(baseline("d").folder / "submission.csv")) == TEST_IDS
+    csv_file("d/test_ids.csv", [["ID"], *zip([*TEST_IDS, "overview"])])
+    assert list(rows(baseline("d").folder / "submission.csv")) == [*TEST_IDS, "overview"]
 
 
 def test_those_in_a_folder_that_is_named_like_an_output_are_named():
