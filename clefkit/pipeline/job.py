@@ -10,7 +10,7 @@ from typing import Any
 from clefkit import registry
 from clefkit.api import Edition, EmbeddingOptions, ImageFile, Plugin, Reporter, Task
 from clefkit.api.plugin import Affects
-from clefkit.data.config import CONFIG_FILE, configured_data, configured_files, read_config
+from clefkit.data.config import configured_data, configured_files, configured_settings
 from clefkit.data.dataset import DataSet
 from clefkit.data.discovery.sources import (
     as_lines,
@@ -27,6 +27,7 @@ from clefkit.local.classes import spec_name
 from clefkit.pipeline.leaks import trace_seen_images, warn_of_seen_folds
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.predictor import Predictor
+from clefkit.pipeline.recipe.origins import stated_edition
 from clefkit.pipeline.recipe.plan import Plan, make_plan, task_of
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.recipe.seeds import SEED_OFFSET, with_seed_offset
@@ -117,7 +118,7 @@ def prepare_job(
         excluded=extra_folders,
         encoding=recipe.encoding,
     )
-    files, edition = with_edition(files, recipe.edition)
+    files, edition = with_edition(files, stated_edition(recipe))
     extra = open_extra(extra_folders, files)
     for one in (files, *extra):
         require_training_files(one)
@@ -203,10 +204,7 @@ def stated_files(recipe: Recipe, data: Path | None) -> tuple[Files, Files]:
 def resolve_plan(
     recipe: Recipe, data: Path | None, overrides: Mapping[str, Any], cache: StepCache
 ) -> Plan:
-    configs = {
-        str(folder / CONFIG_FILE): Settings(read_config(folder).settings)
-        for folder in filter(None, (data, Path.cwd()))
-    }
+    configs = {str(file): Settings(*stated) for file, stated in configured_settings(data).items()}
     overrides = dict(overrides)
     seed_offset = overrides.pop(SEED_OFFSET, 0)
     plan = make_plan(recipe, configs, Settings(overrides), partial(StoredRun.named, cache=cache))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from clefkit.api import ImageFile, Reporter, Task
-from clefkit.data.config import configured_data, read_config
+from clefkit.data.config import configured_data, configured_settings
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.discovery.sources import other_track_note, require_training_files
@@ -15,6 +15,7 @@ from clefkit.data.tables.writer import check_file_name, id_list
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.pipeline.job import stated_files
 from clefkit.pipeline.loading import load_data
+from clefkit.pipeline.recipe.origins import stated_edition
 from clefkit.pipeline.recipe.plan import resolve_split, task_of
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.recipe.settings import Settings
@@ -78,7 +79,7 @@ def split_data(
         task = task_of(stated)
     choices = [_open(stated, root, one, cache) for one in ([task] if task else TASKS)]
     files = next((one for one in choices if one.rows("train")), choices[0])
-    files, _ = with_edition(files, stated.edition)
+    files, _ = with_edition(files, stated_edition(stated))
     require_training_files(files)
     if note := other_track_note(files):
         cache.reporter.note(note)
@@ -106,7 +107,7 @@ def _options(recipe: Recipe, root: Path, overrides: Settings) -> SplitOptions:
         # With no dot in a key, only keys without one would be suggested.
         key = overrides.unknown_keys([], known)[0].partition(". ")[0]
         raise UsageError(f"The split has no option {key}. Choose from: {', '.join(known)}.")
-    configs = [Settings(read_config(folder).settings) for folder in (root, Path.cwd())]
+    configs = [Settings(*stated) for stated in configured_settings(root).values()]
     return resolve_split(recipe, configs, [Settings(recipe.settings), overrides])
 
 

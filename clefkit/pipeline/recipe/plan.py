@@ -18,6 +18,7 @@ from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import source_of, spec_name
 from clefkit.pipeline.recipe.external import OpenRun, external_member
+from clefkit.pipeline.recipe.origins import class_of, with_option_origins
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, all_options, spec_of
 from clefkit.pipeline.recipe.settings import Settings
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
@@ -110,11 +111,12 @@ def make_plan(
                 classes.append(DecisionRule if isinstance(member, DecisionRule) else Plugin)
                 continue
             spec = spec_of(entry)
-            cls = registry.resolve(kind, spec)
+            cls = class_of(kind, entry, recipe)
             classes.append(cls)
             inherited = {k: v for layer in layers for k, v in layer.options_for(cls).items()}
             options = inherited | spec.options | overrides.options_for(cls)
             systems.append(_configure(cls, options, task, open_run))
+            with_option_origins(systems[-1], entry, recipe, layers[:-1], overrides)
         except UsageError as error:
             faults.append(str(error))
     if len(classes) == len(entries):

@@ -5,12 +5,15 @@ from typing import Any
 
 from clefkit.api import Plugin
 from clefkit.errors import did_you_mean
+from clefkit.local.origins import Origin
 
 
 class Settings:
     """Keys are `option`, or `plugin.option` for one plugin and its presets."""
 
-    def __init__(self, stated: Mapping[str, Any]) -> None:
+    def __init__(self, stated: Mapping[str, Any], origin: Origin | None = None) -> None:
+        self.origin = origin
+        """Set for a data folder's settings."""
         self._values: dict[str, Any] = {}
         for key, value in stated.items():
             if isinstance(value, Mapping):  # TOML reads a dotted key as a table.
