@@ -14,6 +14,7 @@ from clefkit.api.systems import Member
 from clefkit.distributed.group import main_process_first
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
+from clefkit.local.origins import origins_of, with_origins
 from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.job import Job, prepare_job
 from clefkit.pipeline.predictor import Labels
@@ -76,6 +77,7 @@ def build_run(
             as_tables = without_instances(recipe, Path(sources), reporter)
             stated = as_tables.model_dump(mode="json", exclude_unset=True)
             request |= {"recipe": stated, "runs": root, "refit": refit, "log_to": log_to}
+            request["loaded_from"] = [origin.path for origin in origins_of(recipe)]
             folder = launch(devices, _build_in_worker, request, reporter)
         return store.open_run(folder)
     cache_root, command = root / store.CACHE, repr([recipe, name, overrides])
@@ -160,5 +162,6 @@ def _fit_and_predict(job: Job, reporter: Reporter, metrics: MetricsLog | None) -
     )
 
 
-def _build_in_worker(recipe: dict[str, Any], **arguments: Any) -> str:
-    return str(build_run(Recipe.model_validate(recipe), **arguments).folder)
+def _build_in_worker(recipe: dict[str, Any], loaded_from: list[str], **arguments: Any) -> str:
+    origins = [origin for run in loaded_from for origin in origins_of(Recipe.load(run))]
+    return str(build_run(with_origins(Recipe.model_validate(recipe), origins), **arguments).folder)

@@ -64,7 +64,8 @@ def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, fo
 def _with_copied_sources(job: Job, folder: Path) -> Recipe:
     """Copy the local plugins into the run, and return the recipe that names the copies."""
     copies = {}
-    for plugin in (job.predictor.edition, *(stage.plugin for stage in job.predictor.stages)):
+    plugins = [plugin for stage in job.predictor.stages for plugin in stage.plugins]
+    for plugin in (job.predictor.edition, *plugins):
         if source := source_of(plugin):
             source.write(folder)
             copies[spec_name(plugin)] = source.stored

@@ -23,9 +23,10 @@ from clefkit.data.splits import fold
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import from_run
+from clefkit.local.origins import with_origins
 from clefkit.pipeline.loading import LoadedData, load_data, open_extra
 from clefkit.pipeline.predictor import Predictor
-from clefkit.pipeline.recipe.recipe import Recipe
+from clefkit.pipeline.recipe.recipe import Recipe, origin_of_run
 from clefkit.pipeline.stages.chain import Chain, make_stage
 from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, RunMember
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
@@ -52,6 +53,7 @@ def restore(run: Run, cache: StepCache) -> Predictor:
             for key, fingerprint in record.upstream.items()
         }
         system: Any = registry.configure(cls, record.options | upstream)
+        with_origins(system, [origin_of_run(run, record.options, [record])])
         stage = make_stage(record.label, system, manifest.task, cache, record.fold)
         stage.restore(record)
         return stage

@@ -30,6 +30,7 @@ from clefkit.api.training import Precision
 from clefkit.distributed.group import distribute
 from clefkit.errors import ClefkitError
 from clefkit.local.classes import source_of
+from clefkit.local.origins import origins_of
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import (
     CONCEPT_NAMES,
@@ -41,6 +42,7 @@ from clefkit.pipeline.stages.keys import (
 )
 from clefkit.pipeline.stages.outputs import read_concepts
 from clefkit.scoring.measure import NO_NAMES
+from clefkit.spec import parse_spec
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest
 from clefkit.store.manifest import StageRecord
@@ -87,6 +89,11 @@ class Stage(ABC, Generic[S]):
     @property
     def model(self) -> Path:
         return self.fitted.folder / "model"
+
+    @property
+    def plugins(self) -> list[S | Metric]:
+        """Its plugin, and the metrics that this uses."""
+        return [self.plugin, *self._metrics]
 
     @property
     def concepts(self) -> Concepts:
@@ -199,6 +206,11 @@ class Stage(ABC, Generic[S]):
             facts=first.facts,
             tuned=self.tuned,
             metrics=[(one.name, dict(one.settings())) for one in self._metrics],
+            metric_sources={
+                parse_spec(spec).name: copied.stored
+                for spec, metric in zip(self.plugin.metrics(), self._metrics, strict=False)
+                if (copied := source_of(metric))
+            },
             versions={source: one for source, one in self.fitted.versions.items() if one},
             device=self.fitted.device,
             precision=self.fitted.precision,
@@ -265,7 +277,10 @@ class Stage(ABC, Generic[S]):
         # With the runs in the key, one that only prediction uses is still checked before training.
         runs = {"runs": self.upstream} if self.upstream else {}
         depends = Dependencies(
-            sources=self._sources, metric_models=metric_models(self._metrics), refits=True
+            sources=self._sources,
+            origins=origins_of(self.plugin),
+            metric_models=metric_models(self._metrics),
+            refits=True,
         )
         return identity_of(self.plugin, Affects.FIT) | runs, depends
 
@@ -275,6 +290,7 @@ class Stage(ABC, Generic[S]):
         depends = Dependencies(
             code=self._code,
             sources=self._sources,
+            origins=origins_of(self.plugin),
             metric_models=metric_models(self._metrics),
             images=[*data.training.train, *data.training.tune],
             refits=True,
@@ -313,6 +329,7 @@ class Stage(ABC, Generic[S]):
         return Dependencies(
             code=self._code,
             sources=self._sources,
+            origins=origins_of(self.plugin),
             metric_models=metric_models(self._metrics),
             images=images,
             fitted=self.fitted,
