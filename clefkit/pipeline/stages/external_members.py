@@ -88,7 +88,10 @@ class _ExternalStage(Stage[B]):
 
 class RunStage(_ExternalStage[RunMember]):
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
-        return self._output(self.plugin.run.fingerprint, self.plugin.run.predict(images))
+        found = self.plugin.run.predict(images)
+        # The same run gives other captions once a server has answered what it left blank.
+        source = digest([self.plugin.run.fingerprint, found.labels, found.candidates])
+        return self._output(source, found)
 
     def _fit_plugin(
         self, data: TrainingData, inputs: Sequence[Predictions[Any]], folder: Path, step: Context

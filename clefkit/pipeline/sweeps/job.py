@@ -18,8 +18,8 @@ from clefkit.pipeline.stages.keys import identity_of
 from clefkit.pipeline.sweeps.grid import Grid, expand_grid
 from clefkit.reporters import SilentReporter
 from clefkit.store.keys import digest
-from clefkit.store.runs import CACHE, SWEEP, check_name, open_run, restore_runs
-from clefkit.store.step_files import fallbacks_in
+from clefkit.store.runs import CACHE, SWEEP, Run, check_name, open_run, restore_runs
+from clefkit.store.step_files import fallbacks_in, read_record
 from clefkit.store.steps import StepCache
 from clefkit.store.sweeps import Sweep, SweepRun, open_sweep
 
@@ -53,7 +53,7 @@ class SweepJob:
                     continue
                 raise
             # A build restores models that were deleted, and tries a failed download again.
-            if all(preview.fitted.values()) and not fallbacks_in(run.manifest.warnings):
+            if all(preview.fitted.values()) and _is_settled(run):
                 one.run = run
 
     def check_points(self, *, all_points: bool, reporter: Reporter) -> None:
@@ -125,6 +125,13 @@ def prepare_sweep(
             "ordinary runs, and a grid that covers them takes them back."
         )
     return job
+
+
+def _is_settled(run: Run) -> bool:
+    """Say whether the run has no failed download, and no step that a build would do again."""
+    homes = (run.folder.parent / CACHE / name for name in run.manifest.steps)
+    reusable = all(read_record(home).reusable for home in homes if home.is_dir())
+    return reusable and not fallbacks_in(run.manifest.warnings)
 
 
 def _earlier_sweep(folder: Path, force: bool) -> Sweep | None:
