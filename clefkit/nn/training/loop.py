@@ -91,8 +91,6 @@ def train(
                 after_epoch(state.history)
             if finished := _finished(state, options, fixed_epochs):
                 # Only the best weights are needed now, which leaves the disk to the fitted model.
-                steps = len(trainer.splitter.batches(list(range(train.size))))
-                trainer.warn_if_every_step_was_skipped(epoch * steps)
                 trainer.release()
                 restore_weights(model, state.best_weights)
             wanted = finished or signals.received or checkpoints.quick or checkpoints.overdue
@@ -197,7 +195,8 @@ class _EpochRunner:
                 step = (epoch - 1) * len(batches) + state.steps
                 lr = learning_rate(options, step, options.epochs * len(batches), earlier)
                 seed = seeds[state.steps] + group.rank
-                batch_loss = trainer.step(self.data, batch, micro_batches, lr, seed)
+                take_step = trainer.step if step else trainer.first_step
+                batch_loss = take_step(self.data, batch, micro_batches, lr, seed)
                 loss += batch_loss
                 trainer.average.update(step)
                 state.steps += 1

@@ -51,7 +51,6 @@ class Trainer:
         ema = options.ema if isinstance(options, OptimizerOptions) else 0
         self.average = WeightAverage(model, ema)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype == torch.float16)
-        self._first_scale = self.scaler.get_scale()
         self._ddp: Any = None
         self._averages_after_backward = False
 
@@ -105,6 +104,19 @@ class Trainer:
             raise _no_memory_for_optimiser() from error
         return total
 
+    def first_step(
+        self, data: Batches, batch: list[int], loaded: list[MicroBatch], lr: float, seed: int
+    ) -> Tensor:
+        """Repeat `step` until the loss scale suits the gradients.
+
+        In fp16 a step that overflows is skipped, so a short training could skip them all.
+        """
+        while True:
+            scale = self.scaler.get_scale()
+            total = self.step(data, batch, loaded, lr, seed)
+            if not _LOWEST_LOSS_SCALE <= self.scaler.get_scale() < scale:
+                return total
+
     @torch.no_grad()
     def evaluate(self, tune: Tune, seed: int) -> dict[str, float]:
         self.model.eval()
@@ -129,14 +141,6 @@ class Trainer:
             torch.float16: f"Try a lower lr. {_FP16_REMEDY}",
         }[self._dtype]
         raise ClefkitError(f"Training diverged: {problem}. {remedy}")
-
-    def warn_if_every_step_was_skipped(self, steps: int) -> None:
-        if steps and self.scaler.get_scale() == self._first_scale * 0.5**steps:
-            self.context.warn(
-                "The model has learned nothing: in fp16 the first steps are skipped until the "
-                "loss scale suits the gradients, and there were no more. Raise epochs, or set "
-                "precision=fp32."
-            )
 
     def broadcast_buffers(self) -> None:
         """Give every process the main one's buffers, as each has its own BatchNorm statistics."""

@@ -178,9 +178,10 @@ def test_an_unusable_optimiser_is_refused(fit, make, message):
         fit(with_backbone(), cls=using(make), backbone_lr=1)
 
 
-def test_fp16_warns_if_an_optimiser_with_no_state_took_no_step(fit, reporter):
-    fit(Regression(), cls=using(torch.optim.SGD), precision="fp16", epochs=1, batch_size=33)
-    assert "learned nothing" in reporter.warnings[-1]
+def test_fp16_takes_a_step_with_an_optimiser_that_has_no_state(fit):
+    model = Regression()
+    fit(model, cls=using(torch.optim.SGD), precision="fp16", epochs=1, batch_size=33)
+    assert not model.layers[0].weight.cpu().equal(Regression().layers[0].weight)
 
 
 def test_the_average_is_evaluated_and_kept_but_not_trained_on(fit, after_step):

@@ -227,14 +227,18 @@ def test_a_run_resumed_in_fp16_keeps_its_loss_scale(fit):
     alone, resumed = scaled_loss(10), scaled_loss(10)
     facts = fit(alone, "alone", precision="fp16")
     with pytest.raises(KeyboardInterrupt):
-        fit(scaled_loss(10, crash_at=11), precision="fp16")
+        fit(scaled_loss(10, crash_at=alone.steps - 5), precision="fp16")
     assert (fit(resumed, precision="fp16"), resumed.steps) == (facts, 8)
     assert_same(resumed.state_dict(), alone.state_dict())
 
 
-def test_overflow_in_fp16_is_never_silent(fit, reporter):
-    fit(scaled_loss(1e4), "short", precision="fp16", epochs=1)
-    assert "learned nothing" in reporter.warnings[0]
+def test_a_short_training_in_fp16_learns_although_its_first_gradients_overflow(fit):
+    model = scaled_loss(1e4, noisy=False)
+    fit(model, precision="fp16", epochs=1)
+    assert not model.layers[0].weight.cpu().equal(Regression().layers[0].weight)
+
+
+def test_overflow_in_fp16_is_never_silent(fit):
     with pytest.raises(ClefkitError, match=r"gradients overflow.*precision=fp32"):
         fit(scaled_loss(1e20), precision="fp16", epochs=10, patience=10)
     with pytest.raises(ClefkitError, match=r"the loss is inf.*precision=fp32"):
