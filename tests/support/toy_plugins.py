@@ -66,13 +66,12 @@ class Faulty(Tagger):
 
 class Parrot(Captioner):
     name = "parrot"
-    silent: bool = False
 
     def fit(self, data, folder, context):
         (folder / "caption").write_text(data.train[self.seed].caption)
 
     def caption(self, images, folder, context):
-        first = "" if self.silent else (folder / "caption").read_text()
+        first = (folder / "caption").read_text()
         return [[first, f'Second, "choice"\n| {self.seed}']] * len(images)
 
 

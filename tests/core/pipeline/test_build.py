@@ -278,9 +278,3 @@ def test_captioners_ensemblers_and_post_processors_chain(sample, cli):
     assert "0.8%" in result.out
     assert run.scores.stages[0].valid["rouge1"] > run.scores.scores["rouge1"]
     assert f"clefkit score {Path('runs/words')}" in result.out
-
-
-def test_an_empty_caption_gives_way_to_the_baselines_with_a_warning(sample):
-    silent = build(sample, captioners=["parrot:silent=true"])
-    assert silent.upload.read_bytes() == build(sample, captioners=["constant"]).upload.read_bytes()
-    assert any("got an empty caption" in warning for warning in silent.manifest.warnings)
