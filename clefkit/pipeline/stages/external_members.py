@@ -32,7 +32,8 @@ from clefkit.store.files import write_json
 from clefkit.store.keys import digest
 
 TUNE_ADVICE = (
-    "`clefkit data split` lists the tune images: train without them, and predict for them too."
+    "`clefkit data split` lists the tune images: train without them, and predict for them too. "
+    "For a model that was trained on the lists of clefkit 0.1, pass --set split.groups=pixels."
 )
 _ROWS, _CANDIDATES = "rows.json", "candidates.json"
 
