@@ -1,6 +1,7 @@
 """The contract between clefkit and its plugins. Import these names from here only."""
 
 from clefkit.api.backbones import backbone_names
+from clefkit.api.carrying import fitted_options
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule, f1_from_counts, f1_from_sets
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
@@ -96,5 +97,6 @@ __all__ = [
     "brief_cause",
     "f1_from_counts",
     "f1_from_sets",
+    "fitted_options",
     "hookimpl",
 ]

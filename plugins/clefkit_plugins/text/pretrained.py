@@ -4,6 +4,8 @@ from pathlib import Path
 
 from clefkit.api import FinishedRun, PretrainedModel, Weights
 
+IN_THE_FOLDER = "has no effect with a folder of weights, which holds its own configuration"
+
 
 def transformers_model(
     name: str, weights: Weights | FinishedRun, name_option: str, weights_option: str
