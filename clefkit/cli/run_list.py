@@ -21,9 +21,12 @@ _MORE = " ..."
 
 def list_runs(runs: Runs = None, as_json: AsJson = False) -> None:
     """List the finished runs, oldest first, with their scores and the options that differ."""
+    from clefkit.pipeline.leaks import has_leak  # Too slow for --help.
+
     with handling_errors(as_json):
         found = clefkit.list_runs(runs=runs, reporter=TerminalReporter())
         sweeps = sweep_names(runs_folder(runs))
+    leaked = {run.name for run in found if has_leak(run)}
     by_task: dict[str, list[Run]] = {}
     for run in found:
         by_task.setdefault(run.manifest.task, []).append(run)
@@ -34,7 +37,8 @@ def list_runs(runs: Runs = None, as_json: AsJson = False) -> None:
     }
     if as_json:
         listed = [
-            run_summary(run) | {"tune": run.tune_scores, "options": options[run.name]}
+            run_summary(run)
+            | {"tune": run.tune_scores, "options": options[run.name], "leak": run.name in leaked}
             for run in found
         ]
         print_json({"runs": listed, "sweeps": sweeps})
@@ -44,15 +48,17 @@ def list_runs(runs: Runs = None, as_json: AsJson = False) -> None:
     for at, some in enumerate(by_task.values()):
         if at:
             say()
-        _print_runs(some, [one_line(describe_options(options[run.name])) for run in some])
+        described = [one_line(describe_options(options[run.name])) for run in some]
+        _print_runs(some, described, leaked)
     if sweeps:
         say(f"Sweeps, for `clefkit compare`: {', '.join(sweeps)}")
 
 
-def _print_runs(runs: Sequence[Run], options: Sequence[str]) -> None:
+def _print_runs(runs: Sequence[Run], options: Sequence[str], leaked: set[str]) -> None:
     tune = _score_columns("tune", [run.tune_scores for run in runs])
     valid = _score_columns("valid", [run.scores.scores for run in runs])
-    columns = {"run": [run.name for run in runs], "built": [*map(built_at, runs)], **tune, **valid}
+    names = [f"{run.name} *" if run.name in leaked else run.name for run in runs]
+    columns = {"run": names, "built": [*map(built_at, runs)], **tune, **valid}
 
     def room() -> int:
         widths = (max(map(len, [heading, *cells])) for heading, cells in columns.items())
@@ -70,6 +76,8 @@ def _print_runs(runs: Sequence[Run], options: Sequence[str]) -> None:
     say()
     if len(data := {data_name(run) for run in runs}) == 1:
         say(f"Data: {data.pop()}")
+    if not leaked.isdisjoint(run.name for run in runs):
+        say("* Scored on images that its models were trained on. Build it again, with --force.")
     if any(cell.endswith(_MORE) for cell in columns.get("options", ())):
         hidden.append("more options")
     if hidden:

@@ -86,6 +86,9 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
     for extra in manifest.data.extra:
         say(f"Extra training data: {extra}")
     say(f"Split: {_assignments(provenance.recipe.get('split', {}))}")
+    if left_out := manifest.data.left_out:
+        say(f"Left out as copies of validation images: {len(left_out):,} training images")
+    _print_training_images(run)
     fits = {stage.fit_id: stage.fit_seconds for stage in manifest.stages}  # Stages may share a fit.
     say(f"Fitting took {sum(fits.values()):,.0f} s.")
     models = dict.fromkeys(map(_assignments, provenance.outside_models.values()))
@@ -100,6 +103,16 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
         for title, values in rows.items():
             if values:
                 say(f"  {title}: {_assignments(values)}")
+
+
+def _print_training_images(run: "clefkit.Run") -> None:
+    if counts := run.manifest.training_images:
+        say("For the upload, each member was trained on:")
+    for label, count in counts.items():
+        images = f"{count:,} images" if count else "what clefkit did not record"
+        if count == run.manifest.data.labelled:
+            images = f"all {count:,} labelled images"
+        say(f"  {label}: {images}")
 
 
 def _print_submissions(

@@ -15,8 +15,10 @@ from clefkit.distributed.group import main_process_first
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
 from clefkit.local.origins import origins_of, with_origins
+from clefkit.pipeline.final_fit import chain_for_upload
 from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.job import Job, prepare_job
+from clefkit.pipeline.plausibility import refuse_gold_files
 from clefkit.pipeline.predictor import Labels
 from clefkit.pipeline.publish import BuildResults, publish
 from clefkit.pipeline.recipe.recipe import Recipe, without_instances
@@ -112,12 +114,14 @@ def preview_run(
     reuse = ReusePolicy(refit=uuid.uuid4().hex if refit else None)
     cache = StepCache(store.runs_folder(runs) / store.CACHE, WarningLog(reporter), reuse=reuse)
     job = prepare_job(recipe, cache, name=name, overrides=overrides or {}, force=force, fetch=False)
+    refuse_gold_files(job)
     stages = job.predictor.chain.stages
     for stage in stages:
         if isinstance(stage, RemoteStage):
             stage.announce()
     readable = sum(bool(image.digest) for images in job.to_predict.values() for image in images)
     members = [one for one in stages if isinstance(one.plugin, Member)]
+    waiting = [one.label for one in stages if not one.use_unseen_runs(job.fit_data, fit=False)]
     status = {stage.label: stage.fit_status(job.fit_data) for stage in members}
     keys = {label: key for label, (key, _) in status.items()}
     first = {key: label for label, key in reversed(keys.items())}
@@ -125,7 +129,7 @@ def preview_run(
         folder=job.folder,
         recipe=job.recipe,
         sizes=job.sizes,
-        fitted={label: is_cached for label, (_, is_cached) in status.items()},
+        fitted={label: cached and label not in waiting for label, (_, cached) in status.items()},
         shares={label: first[key] for label, key in keys.items() if first[key] != label},
         requests=count_requests(stages, readable, job.sizes["train"], job.sizes["tune"]),
     )
@@ -135,6 +139,7 @@ def _fit_and_predict(job: Job, reporter: Reporter, metrics: MetricsLog | None) -
     predictor, fit_data = job.predictor, job.fit_data
     sizes = ", ".join(f"{size:,} {split}" for split, size in job.sizes.items())
     reporter.note(f"Edition {predictor.edition.name}; images: {sizes}.")
+    refuse_gold_files(job)
     predictor.chain.fit(fit_data)
     if predictor.baseline:
         predictor.baseline.fit(fit_data, [])
@@ -146,11 +151,9 @@ def _fit_and_predict(job: Job, reporter: Reporter, metrics: MetricsLog | None) -
     scores = score_stages(job, predict("tune", "tune"), valid)
     if metrics:
         metrics.add_scores(scores)
-    if job.recipe.split.final:
-        data = fit_data.training
-        examples = [*data.train, *data.tune, *job.dataset.valid.examples()]
-        final = predictor.chain.refit_on_all(fit_data.with_examples(examples))
-        predictor = replace(predictor, chain=final)
+    everything = job.everything if job.recipe.split.final else None
+    final = chain_for_upload(predictor.chain, everything, predictor.cache)
+    predictor = replace(predictor, chain=final)
     test = predict("test", "test")
     last = predictor.last
     return BuildResults(

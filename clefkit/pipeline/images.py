@@ -95,8 +95,8 @@ def images_of_splits(
     for split in splits:
         if not images[split]:
             raise ClefkitError(f"The data in {root} has no {split} split.")
-        if split != "train":
-            _warn_if_trained_on(images[split], split, seen, cache.reporter)
+        if split in ("tune", "valid") and not recipe.split.final:
+            _warn_if_trained_on(images[split], split, seen.of_first_fit(), cache.reporter)
     return {split: images[split] for split in splits}
 
 
@@ -112,10 +112,11 @@ def reopen_data(run: Run, root: Path, cache: StepCache, edition: Edition) -> Dat
 def _warn_if_trained_on(
     images: Sequence[ImageFile], split: str, seen: SeenImages, reporter: Reporter
 ) -> None:
+    """Only a run of format 1 can have been, and it must predict as it did."""
     if count := sum(short_digest(image) in seen.trained for image in images):
         reporter.warn(
             f"The run was trained on {count:,} of the {len(images):,} {split} images, so its "
-            "predictions for them are better than for new images."
+            "predictions for them are better than for new images. Build it again, with --force."
         )
 
 

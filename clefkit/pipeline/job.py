@@ -24,7 +24,7 @@ from clefkit.data.sample.folder import cached_sample
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import spec_name
-from clefkit.pipeline.leaks import trace_seen_images, warn_of_seen_folds
+from clefkit.pipeline.final_fit import check_final_fit
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.origins import stated_edition
@@ -41,7 +41,6 @@ from clefkit.scoring.editions import open_data, with_edition
 from clefkit.store.keys import digest
 from clefkit.store.manifest import DataSource, ExtraRecord
 from clefkit.store.runs import MANIFEST, check_name, check_replaceable
-from clefkit.store.seen_images import SeenImages
 from clefkit.store.stated_models import metrics_of
 from clefkit.store.steps import StepCache
 from clefkit.store.versions import local_path, untouched_since
@@ -67,7 +66,9 @@ class Job:
     hashes: dict[str, str]
     fit_data: FitData
     predictor: Predictor
-    seen_images: SeenImages
+    everything: FitData
+    """All labelled images, for a final fit."""
+    left_out: list[str]
     to_predict: dict[str, Sequence[ImageFile]]
     """The images of tune, valid and test. A split that some member has no rows for is left out."""
 
@@ -96,12 +97,8 @@ def prepare_job(
     stated_data = stated_data_of(recipe)
     data_root = stated_data or _built_in_sample(cache)
     plan = resolve_plan(recipe, data_root, overrides, cache)
-    upstream = {
-        run.folder: run
-        for system in plan.systems
-        for _, run in system
-        if isinstance(run, StoredRun)
-    }
+    options = (value for system in plan.systems for _, value in system)
+    upstream = [run.folder for run in options if isinstance(run, StoredRun)]
     if name and root / name in with_upstream_runs(upstream):
         raise UsageError(f"A run cannot replace @{name}, which it uses. Choose another --name.")
 
@@ -143,8 +140,9 @@ def prepare_job(
         "test": hash_of(dataset.test),
     }
     predictor.chain.check(fit_data)
-    if plan.split.folds > 1:
-        warn_of_seen_folds(plan.systems, fit_data.training, cache.reporter)
+    everything = fit_data.with_examples(loaded.all_labelled)
+    if plan.split.final:
+        check_final_fit(predictor.chain, everything)
     identity = _identity(plan, edition, hashes, fit_data)
     identity = _with_metric_models(identity, plan, root / (name or _default_name(plan, identity)))
     folder = root / (name or _default_name(plan, identity))
@@ -178,9 +176,8 @@ def prepare_job(
         hashes=hashes,
         fit_data=fit_data,
         predictor=predictor,
-        seen_images=trace_seen_images(
-            fit_data.training, dataset, [*upstream.values()], plan.split.final, cache.reporter
-        ),
+        everything=everything,
+        left_out=loaded.left_out,
         to_predict=_splits_to_predict(predictor.chain, fit_data, dataset, cache.reporter),
     )
 

@@ -1,64 +1,80 @@
-"""Finds data leaks: tune and validation images that a run's models have been fitted on."""
+"""The rule against leaks through finished runs, and the data on which to fit such a run again.
+
+A run that a stage uses must not have been trained on a labelled image that the stage's own train
+split lacks, nor tuned on one that is scored. Copies of those images count too.
+"""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Self
 
-from clefkit.api import ImageFile, Plugin, Reporter, TaggerOptions, TrainingData
-from clefkit.data.dataset import DataSet
-from clefkit.data.ids import first_few
-from clefkit.pipeline.stored_run import StoredRun
-from clefkit.store.seen_images import SeenImages, short_digest
-
-
-def trace_seen_images(
-    data: TrainingData,
-    dataset: DataSet,
-    upstream: Sequence[StoredRun],
-    final: bool,
-    reporter: Reporter,
-) -> SeenImages:
-    """Return the images that the run will have seen, and warn of those in tune or valid."""
-    valid = dataset.valid.readable
-    trained, tuned = set(map(short_digest, data.train)), set(map(short_digest, data.tune))
-    if copies := _among(valid, trained | tuned):
-        reporter.warn(
-            "These validation images are also in the training set, which flatters their scores: "
-            f"{first_few(copies)}."
-        )
-    for run in upstream:
-        seen = run.seen_images
-        if ids := _among(valid, seen.trained | seen.tuned, but=trained | tuned):
-            reporter.warn(
-                f"{run} was fitted on {len(ids):,} of the validation images, which flatters "
-                f"their scores: {first_few(ids)}."
-            )
-        if ids := _among(data.tune, seen.trained):
-            reporter.warn(
-                f"{run} was trained on {len(ids):,} of the {len(data.tune):,} tune images, so "
-                "choices made on tune will trust it too much. Build both with the same split."
-            )
-    for run in upstream:
-        trained |= run.seen_images.trained
-        tuned |= run.seen_images.tuned
-    labelled = [*dataset.train.readable, *valid]
-    ids = _among(labelled, trained | tuned)
-    if final:
-        trained |= set(map(short_digest, labelled))
-    ids += _among(dataset.test.readable, trained | tuned)
-    return SeenImages(frozenset(ids), frozenset(trained), frozenset(tuned))
+from clefkit.api import Example, ImageFile
+from clefkit.data.duplicates import find_copies
+from clefkit.data.tables.reader import read_table
+from clefkit.errors import ClefkitError
+from clefkit.pipeline.recipe.recipe import Recipe
+from clefkit.pipeline.stages.fit_data import FitData
+from clefkit.store.runs import VALID_PREDICTIONS, Run
+from clefkit.store.seen_images import SeenImages, short_digest, short_digests
+from clefkit.store.steps import StepCache
 
 
-def warn_of_seen_folds(systems: Sequence[Plugin], data: TrainingData, reporter: Reporter) -> None:
-    """With `split.folds`, a member stops early on a part of train, which `init` may have seen."""
-    for run in (one.init for one in systems if isinstance(one, TaggerOptions)):
-        if isinstance(run, StoredRun) and (ids := _among(data.train, run.seen_images.trained)):
-            reporter.warn(
-                f"init={run} was trained on {len(ids):,} of the images that the folds hold out, "
-                "so early stopping will favour the first epochs. Leave out split.folds."
-            )
+@dataclass(frozen=True)
+class HeldOut:
+    """The short digests of the images that a stage's runs must not have seen."""
+
+    from_training: frozenset[str]
+    from_tuning: frozenset[str]
+
+    @classmethod
+    def of(cls, data: FitData, outside: Sequence[ImageFile], cache: StepCache) -> Self:
+        """`outside` are the images of other data sets, among which to look for copies."""
+
+        def with_copies(images: Sequence[ImageFile]) -> frozenset[str]:
+            is_copy = find_copies(outside, [images], cache) if outside and images else ()
+            return short_digests([*images, *compress(outside, is_copy)])
+
+        return cls(with_copies(data.held_out), with_copies(data.scored))
+
+    def count_in(self, seen: SeenImages) -> int:
+        return len(seen.trained & self.from_training | seen.tuned & self.from_tuning)
 
 
-def _among(
-    images: Iterable[ImageFile], digests: Iterable[str], but: Iterable[str] = ()
-) -> list[str]:
-    known = set(digests).difference(but)
-    return [image.id for image in images if short_digest(image) in known]
+def split_like(data: FitData, own: FitData, labelled: Sequence[Example], held: HeldOut) -> FitData:
+    """Divide another run's data, `own`, so that a stage which is fitted on `data` can use the run.
+
+    Where its `labelled` images include all of `data`'s tune split, as those of the other task do,
+    it gets that split. Otherwise it keeps its own, less the held-out images.
+    """
+    wanted = short_digests(data.training.tune)
+    if wanted <= short_digests(labelled):
+        train = _without(labelled, held.from_training)
+        tune = [example for example in labelled if short_digest(example) in wanted]
+    else:
+        train = _without(own.training.train, held.from_training)
+        tune = _without(own.training.tune, held.from_tuning)
+    if len(train) < 2 or not tune:
+        raise ClefkitError("Too few of its images would be left.")
+    # The runs that it uses in turn must keep clear of the same images.
+    return replace(
+        own.with_examples(train, tune), labelled=[*data.held_out, *train, *tune], scored=data.scored
+    )
+
+
+def has_leak(run: Run) -> bool:
+    """Say whether a run was scored on images that it had seen, as one of format 1 can be."""
+    if run.manifest.format > 1 or not run.manifest.warnings:  # Its build warned of any leak.
+        return False
+    with suppress(ClefkitError):
+        seen = SeenImages.read(run.folder)
+        if not Recipe.load(run.folder).split.final and not seen.trained.isdisjoint(seen.tuned):
+            return True
+        table = read_table(run.folder / VALID_PREDICTIONS, run.manifest.task)
+        return not seen.ids.isdisjoint(table.labels)
+    return False
+
+
+def _without(examples: Iterable[Example], digests: frozenset[str]) -> list[Example]:
+    return [example for example in examples if short_digest(example) not in digests]

@@ -108,7 +108,9 @@ def load_data(
     for folder in extra:
         loaded, origins = _with_extra(loaded, origins, folder, skip_bad_images, book)
     _note_left_out(loaded, files.cache.reporter)
-    return loaded
+    scored = [*scored, *compress(examples, is_copy)]
+    labelled = [*loaded.all_labelled, *compress(examples, is_copy)]
+    return replace(loaded, fit_data=replace(loaded.fit_data, labelled=labelled, scored=scored))
 
 
 def manual_splits(split: SplitOptions) -> tuple[str, ...]:

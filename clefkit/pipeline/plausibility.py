@@ -1,7 +1,10 @@
-"""Warns of results that are too good, too poor or too alike to be what the user meant."""
+"""Judges results that are too good, too poor or too alike to be what the user meant.
+
+A member that has seen the gold labels is refused. What may have an honest cause gets a warning.
+"""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from statistics import fmean, variance
 from typing import Any
@@ -10,8 +13,11 @@ from clefkit.api import Ensembler, Grammar
 from clefkit.api.records import Label
 from clefkit.api.systems import Member
 from clefkit.data.ids import first_few
+from clefkit.errors import ClefkitError
 from clefkit.pipeline.job import Job
-from clefkit.pipeline.stages.external_members import FileMember, RunMember
+from clefkit.pipeline.member_runs import runs_within
+from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stages.external_members import TUNE_ADVICE, StageOfFiles
 from clefkit.pipeline.stages.stage import Stage
 from clefkit.scoring.measure import Scores
 from clefkit.scoring.style import is_repetition, words
@@ -45,23 +51,29 @@ class SplitResults:
         return [one for one in self.scores[label].per_image.get(metric, ()) if one is not None]
 
 
+def refuse_gold_files(job: Job) -> None:
+    """Raise, before any training, if a member's file gives the gold labels of tune or valid."""
+    splits = {"tune": job.fit_data.training.tune, "valid": job.dataset.valid.examples()}
+    for stage in _outside_files(job.predictor.chain):
+        for split, examples in splits.items():
+            stated = stage.stated_labels(examples)
+            labels = job.dataset.valid.labels if split == "valid" else job.dataset.train.labels
+            gold = {key: labels[key] for key in stated if labels[key]}
+            if _nearly_all(exact := _exact(stated, gold), gold):
+                raise _leak(stage.label, split, _gives_gold(exact, gold))
+
+
 def plausibility_warnings(
     job: Job, grammar: Grammar, tune: SplitResults, valid: SplitResults, metric: str
 ) -> Iterator[str]:
-    """Yield a warning for each suspicious result. None changes a prediction."""
+    """Yield a warning for each suspicious result. Raise for a member that has seen the labels."""
     outcomes = [one for one in (tune, valid) if one.rows]
     if not outcomes:
         return
     stages, baseline = job.predictor.chain.stages, job.predictor.baseline
-    members = [one for one in stages if isinstance(one.plugin, Member | RunMember | FileMember)]
-    trained_on = {
-        _normalised(job.dataset.train.labels.get(one.id, "")) for one in job.fit_data.training.train
-    }
+    members = job.predictor.chain.members
+    yield from _judge_leaks(job, members, tune, valid, metric)
     for member in members:
-        # One sign of a leak is enough.
-        leaks = [_better_on_tune(member.label, tune, valid, metric)]
-        leaks += [_copies_gold(member, outcome, trained_on) for outcome in outcomes]
-        yield from list(filter(None, leaks))[:1]
         if baseline and isinstance(member.plugin, Member):
             yield from _ignores_images(member, baseline, outcomes)
     for stage in stages:
@@ -80,48 +92,72 @@ def plausibility_warnings(
             yield from _nearly_all_alike(label, outcomes[-1])
 
 
-def _better_on_tune(label: str, tune: SplitResults, valid: SplitResults, metric: str) -> str | None:
+def _judge_leaks(
+    job: Job, members: Sequence[Stage[Any]], tune: SplitResults, valid: SplitResults, metric: str
+) -> Iterator[str]:
+    """Refuse each member whose scores are too good, or warn where the data may be the cause."""
+    labels = job.dataset.train.labels
+    known = {_normalised(labels.get(one.id, "")) for one in job.fit_data.training.train}
+    gaps = {one.label: _tune_gap(one.label, tune, valid, metric) for one in members}
+    files = [one.label for one in members if any(_outside_files(Chain([one])))]
+    # Where valid is harder than train, every member has a gap, and a file may have as much.
+    usual = max([0, *(gap for label, (gap, _) in gaps.items() if label not in files)])
+    for label, (gap, margin) in gaps.items():
+        for outcome in (one for one in (tune, valid) if one.rows and label in files):
+            exact = _exact(outcome.rows[label], outcome.gold)
+            # On easy data an honest model can be perfect, but with labels that it met in training.
+            new = {key for key, gold in outcome.gold.items() if _normalised(gold) not in known}
+            if len(new) >= _MIN_IMAGES and 2 * len(exact & new) > len(new):
+                raise _leak(label, outcome.split, _gives_gold(exact, outcome.gold))
+        if gap <= margin:
+            continue
+        on_tune, on_valid = (fmean(one.values(label, metric)) for one in (tune, valid))
+        sign = f"its {metric} is {on_tune:.4f} there, and {on_valid:.4f} on valid"
+        knows_tune = _nearly_all(_exact(tune.rows[label], tune.gold), tune.gold)
+        if knows_tune or (label in files and gap > margin + usual):
+            raise _leak(label, "tune", sign, is_file=label in files)
+        yield (
+            f"{label} is implausibly good on tune: {sign}. Either valid is unlike train, or the "
+            "member has learned from tune, so do not choose it by its score there."
+        )
+
+
+def _tune_gap(
+    label: str, tune: SplitResults, valid: SplitResults, metric: str
+) -> tuple[float, float]:
+    """Return how much better a member is on tune than on valid, and the most that is plausible."""
     samples = [outcome.values(label, metric) for outcome in (tune, valid)]
     if min(map(len, samples)) < _MIN_IMAGES:
-        return None
-    on_tune, on_valid = map(fmean, samples)
+        return 0, _MAX_TUNE_GAP
     error = math.sqrt(sum(variance(values) / len(values) for values in samples))
-    if on_tune - on_valid <= _MAX_TUNE_GAP + _STANDARD_ERRORS * error:
-        return None
-    return (
-        f"{label} is implausibly good on tune: its {metric} is {on_tune:.4f} there, and "
-        f"{on_valid:.4f} on valid. {_leak_advice(tune)}"
-    )
+    return fmean(samples[0]) - fmean(samples[1]), _MAX_TUNE_GAP + _STANDARD_ERRORS * error
 
 
-def _copies_gold(member: Stage[Any], outcome: SplitResults, trained_on: set[object]) -> str | None:
-    """Looks at one split alone, so it also finds a member that has seen both tune and valid."""
-    rows = outcome.rows[member.label]
-    gold = {key: _normalised(label) for key, label in outcome.gold.items() if label}
-    exact = {key for key, label in gold.items() if _normalised(rows[key]) == label}
-    # On easy data an honest model can be perfect, but with labels that it met in training.
-    new = {key for key, label in gold.items() if label not in trained_on}
-    predicts_unseen = len(new) >= _MIN_IMAGES and 2 * len(exact & new) > len(new)
-    # A perfect file is far more likely the gold table than a model's work.
-    copied = isinstance(member.plugin, FileMember) and len(exact) >= max(
-        _NEARLY_ALL * len(gold), _MIN_IMAGES
-    )
-    if not (predicts_unseen or copied):
-        return None
-    return (
-        f"{member.label} is implausibly good on {outcome.split}: it gives exactly the gold label "
-        f"for {len(exact):,} of the {len(gold):,} images. {_leak_advice(outcome)}"
-    )
+def _outside_files(chain: Chain) -> Iterator[StageOfFiles[Any]]:
+    """Yield the members, also within runs, that are files of which clefkit knows no origin."""
+    for own in (chain, *(run.chain for run in runs_within(chain))):
+        yield from (one for one in own.members if isinstance(one, StageOfFiles) and one.is_outside)
 
 
-def _leak_advice(outcome: SplitResults) -> str:
-    if outcome.split == "tune":
-        return (
-            "Tune is cut from the training set. If the member has seen those labels, choices made "
-            "on tune trust it too much: give it predictions for images that it was not trained "
-            "on, or leave it out."
-        )
-    return "If it has seen those labels, the run's scores are too high: leave it out."
+def _exact(rows: Mapping[str, Label], gold: Mapping[str, Label]) -> set[str]:
+    return {key for key, label in gold.items() if _normalised(rows[key]) == _normalised(label)}
+
+
+def _nearly_all(exact: Sized, gold: Sized) -> bool:
+    return len(exact) >= max(_NEARLY_ALL * len(gold), _MIN_IMAGES)
+
+
+def _gives_gold(exact: Sized, gold: Sized) -> str:
+    return f"it gives exactly the gold label for {len(exact):,} of the {len(gold):,} images"
+
+
+def _leak(label: str, split: str, sign: str, is_file: bool = True) -> ClefkitError:
+    remedy = "Leave it out, or give it a model's predictions for images that it has not seen."
+    if not is_file:
+        remedy = "Its plugin must learn its weights from `data.train` alone."
+    elif split == "tune":
+        remedy = f"{TUNE_ADVICE} Or delete its rows for the training set, and use a fixed rule."
+    return ClefkitError(f"{label} has seen the labels of {split}: {sign}. {remedy}")
 
 
 def _ignores_images(

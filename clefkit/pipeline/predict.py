@@ -32,7 +32,7 @@ from clefkit.pipeline.predictor import Labels, Predictor
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.external_members import FileMember, ScoresMember
 from clefkit.pipeline.stages.kinds import DecidingStage
-from clefkit.pipeline.stored_run import restore
+from clefkit.pipeline.stored_run import StoredRun, restore
 from clefkit.reporters import default_reporter
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.files import explaining_full_disk
@@ -155,17 +155,31 @@ def _predict(
             if group.is_main:
                 _check_destinations(request, finished, predictor)
             found = main_process_first(lambda: _find_images(request, finished, predictor))
+            by_split = {name: _predictor_for(name, finished, predictor) for name in found}
             labels: Labels = {}
             # Each split by itself, as in the build, whose cached steps are then reused.
             for name, images in found.items():
                 cache.splits.append([image for image in images if image.digest])
-                labels |= predictor.predict(images, name)[predictor.last]
-            scores = _scores(predictor, found, rule) if rule else None
+                labels |= by_split[name].predict(images, name)[predictor.last]
+            scores = _scores(by_split, found, rule, log) if rule else None
         if scores and request.scores and group.is_main:
             write_scores(request.scores, **vars(scores))
         if request.out and group.is_main:
             write_table(request.out, finished.manifest.task, labels, predictor.edition.submission)
     return labels, scores
+
+
+def _predictor_for(split: str, run: Run, predictor: Predictor) -> Predictor:
+    """A final fit was trained on tune and valid, so the first fit predicts for those."""
+    stored = StoredRun(run.folder, predictor.cache)
+    if split not in ("tune", "valid") or not (stored.is_final or stored.seen_images.final):
+        return predictor
+    if first := stored.first_fit():
+        return replace(predictor, chain=first.chain)
+    raise ClefkitError(
+        f"The final fit of '{run.name}' was trained on {split}, and the run does not have its "
+        "first fit. Build it again from its recipe, with --force."
+    )
 
 
 def _last_decision_rule(run: Run, chain: Chain) -> DecisionRule:
@@ -237,16 +251,25 @@ def _matched_by_id(chain: Chain) -> list[str]:
 
 
 def _scores(
-    predictor: Predictor, found: Mapping[str, Sequence[ImageFile]], rule: DecisionRule
+    predictors: Mapping[str, Predictor],
+    found: Mapping[str, Sequence[ImageFile]],
+    rule: DecisionRule,
+    reporter: Reporter,
 ) -> ImageScores:
     every = [image for images in found.values() for image in images]
-    readable = [[image for image in images if image.digest] for images in found.values()]
-    outputs = [predictor.chain.predict(images)[-1].predictions for images in readable if images]
+    outputs = [
+        predictors[split].chain.predict(readable)[-1].predictions
+        for split, images in found.items()
+        if (readable := [image for image in images if image.digest])
+    ]
     if not (parts := [output.scores for output in outputs if output.scores]):
         raise ClefkitError("No image can be read, so there are no scores.")
     if unreadable := [image.id for image in every if not image.digest]:
-        predictor.cache.reporter.warn(
-            f"Images that cannot be read have no scores: {first_few(unreadable)}."
+        reporter.warn(f"Images that cannot be read have no scores: {first_few(unreadable)}.")
+    if len({part.concepts for part in parts}) > 1:
+        raise UsageError(
+            "The run's first and final fits score other concepts. Write the scores of tune and "
+            "valid to one file, and those of the other splits to another."
         )
     return ImageScores(
         ids=tuple(image.id for image in every if image.digest),

@@ -1,12 +1,13 @@
 """Writes a finished build as a run folder."""
 
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from clefkit.api import SubmissionFormat
+from clefkit.api import ImageFile, SubmissionFormat
 from clefkit.data.tables.findings import Severity, bullets
 from clefkit.data.tables.reader import read_table
 from clefkit.data.tables.writer import write_table
@@ -14,9 +15,11 @@ from clefkit.errors import ClefkitError
 from clefkit.local.classes import source_of, spec_name
 from clefkit.local.trust import trust
 from clefkit.pipeline.job import Job
+from clefkit.pipeline.member_runs import run_of
 from clefkit.pipeline.predictor import Labels, Predictor
 from clefkit.pipeline.recipe.recipe import Recipe, map_entries, renamed
 from clefkit.pipeline.replacing import has_other_fits, refuse_if_used
+from clefkit.pipeline.stages.chain import Chain
 from clefkit.reporters import WarningLog
 from clefkit.scoring.format_check import check_table
 from clefkit.store import runs as store
@@ -24,6 +27,7 @@ from clefkit.store.files import write_bytes, write_json
 from clefkit.store.keys import digest, file_digest
 from clefkit.store.manifest import DataRecord, Manifest, RunScores
 from clefkit.store.metrics import METRICS, Point, as_lines
+from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.store.usage import total_usage
 
 _LIBRARIES = ("clefkit", "accelerate", "numpy", "pillow", "timm", "torch", "transformers")
@@ -32,7 +36,7 @@ _LIBRARIES = ("clefkit", "accelerate", "numpy", "pillow", "timm", "torch", "tran
 @dataclass(frozen=True, kw_only=True)
 class BuildResults:
     predictor: Predictor
-    """With `split.final`, its members are those fitted on all labelled images."""
+    """With the models that made the upload. The job's has those that were scored."""
     scores: RunScores
     valid: Labels | None
     test: Labels | None
@@ -53,12 +57,39 @@ def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, fo
             _write_checked(job, folder / store.SUBMISSION_ZIP, test)
         if job.recipe.split.scheme == "merged":
             _write_gold(job, folder)
-        job.seen_images.write(folder)
+        _seen_images(job, predictor.chain).write(folder)
         write_bytes(folder / store.RECIPE, _with_copied_sources(job, folder).to_toml().encode())
         write_json(folder / store.SCORES, built.scores.model_dump(mode="json"))
         write_bytes(folder / METRICS, as_lines(built.metrics))
         manifest = _manifest(job, predictor, folder, steps, log.warnings)
         write_json(folder / store.MANIFEST, manifest.model_dump(mode="json"))
+
+
+def _seen_images(job: Job, final: Chain) -> SeenImages:
+    data, dataset = job.fit_data.training, job.dataset
+    first = job.predictor.chain.seen_images(data.train, data.tune)
+    everything = job.everything.training.train if job.recipe.split.final else ()
+    both = first | final.seen_images(everything, ())
+
+    def among(images: Sequence[ImageFile], seen: SeenImages) -> list[str]:
+        digests = seen.trained | seen.tuned
+        return [image.id for image in images if short_digest(image) in digests]
+
+    ids = among([*dataset.train.readable, *dataset.valid.readable], first)
+    return SeenImages(
+        ids=frozenset(ids + among(dataset.test.readable, both)),
+        trained=both.trained,
+        tuned=first.tuned,
+        final=both.trained - first.trained,
+    )
+
+
+def _training_images(chain: Chain, within: str = "") -> Iterator[tuple[str, int | None]]:
+    for stage in chain.members:
+        if run := run_of(stage):
+            yield from _training_images(run.chain, f"{within}{stage.label}/")
+        else:
+            yield within + stage.label, stage.training_images
 
 
 def _with_copied_sources(job: Job, folder: Path) -> Recipe:
@@ -96,7 +127,7 @@ def _write_checked(job: Job, path: Path, labels: Labels) -> None:
 def _manifest(
     job: Job, predictor: Predictor, folder: Path, steps: list[str], warnings: list[str]
 ) -> Manifest:
-    dataset = job.dataset
+    dataset, first = job.dataset, job.predictor.chain
     sample = job.recipe.data is None
     files = sorted(filter(Path.is_file, folder.rglob("*")))
     return Manifest(
@@ -119,8 +150,12 @@ def _manifest(
             encoding=job.recipe.encoding,
             sources=job.sources,
             extra=list(job.extra),
+            labelled=len(job.everything.training.train),
+            left_out=job.left_out,
         ),
         stages=[stage.record() for stage in predictor.chain.stages],
+        first_fit=[] if first is predictor.chain else [stage.record() for stage in first.stages],
+        training_images=dict(_training_images(predictor.chain)),
         baseline=predictor.baseline.record() if predictor.baseline else None,
         steps=steps,
         files={file.relative_to(folder).as_posix(): file_digest(file) for file in files},

@@ -1,7 +1,7 @@
 """Loads a finished run's fitted stages, to predict with it or to use it as `@RUN`."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -9,7 +9,7 @@ from typing import Any, cast
 from clefkit import registry
 from clefkit.api import (
     Edition,
-    FinishedRun,
+    Example,
     FittedModel,
     ImageFile,
     Plugin,
@@ -19,11 +19,11 @@ from clefkit.api import (
 )
 from clefkit.api.systems import Member
 from clefkit.data.discovery.folder import DataFolder
-from clefkit.data.splits import fold
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import from_run
 from clefkit.local.origins import with_origins
+from clefkit.pipeline.leaks import HeldOut, split_like
 from clefkit.pipeline.loading import LoadedData, load_data, open_extra
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.recipe import Recipe, origin_of_run
@@ -31,39 +31,52 @@ from clefkit.pipeline.stages.chain import Chain, make_stage
 from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, RunMember
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.outputs import concatenate
-from clefkit.pipeline.stages.stage import Stage
+from clefkit.pipeline.stages.stage import Fold, Stage, UsedRun
 from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.keys import digest
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import MANIFEST, Run, open_run
-from clefkit.store.seen_images import SeenImages, short_digest
+from clefkit.store.seen_images import SeenImages, short_digest, short_digests
 from clefkit.store.steps import StepCache
 
 _FOLDS = 2
 
 
 def restore(run: Run, cache: StepCache) -> Predictor:
+    """Return the run's stages as they made its upload."""
     manifest = run.manifest
-
-    def restored(record: StageRecord) -> Stage[Any]:
-        cls = _class_of(run, record)
-        upstream = {
-            key: StoredRun(upstream_folder(run, record, key), cache, fingerprint)
-            for key, fingerprint in record.upstream.items()
-        }
-        system: Any = registry.configure(cls, record.options | upstream)
-        with_origins(system, [origin_of_run(run, record.options, [record])])
-        stage = make_stage(record.label, system, manifest.task, cache, record.fold)
-        stage.restore(record)
-        return stage
-
     return Predictor(
-        Chain([restored(record) for record in manifest.stages]),
-        restored(manifest.baseline) if manifest.baseline else None,
+        _restore_chain(run, manifest.stages, [cache]),
+        _restore_stage(run, manifest.baseline, [cache]) if manifest.baseline else None,
         edition_of(run),
         cache,
     )
+
+
+def _restore_chain(run: Run, records: Sequence[StageRecord], caches: Sequence[StepCache]) -> Chain:
+    return Chain([_restore_stage(run, record, caches) for record in records])
+
+
+def _restore_stage(run: Run, record: StageRecord, caches: Sequence[StepCache]) -> Stage[Any]:
+    """`caches` are those of the runs that use this one, which may have refitted it, and its own."""
+    cls, upstream = _class_of(run, record), {}
+    for key, fingerprint in record.upstream.items():
+        upstream[key] = used = StoredRun(upstream_folder(run, record, key), caches[0], fingerprint)
+        used.caches = caches
+        if key in record.other_fits:
+            upstream[key] = _OtherFit(used, record.other_fits[key])
+    system: Any = registry.configure(cls, record.options | upstream)
+    with_origins(system, [origin_of_run(run, record.options, [record])])
+    cache = _cache_with(record, caches) or caches[-1]
+    stage = make_stage(record.label, system, run.manifest.task, cache, record.fold)
+    stage.restore(record)
+    return stage
+
+
+def _cache_with(record: StageRecord, caches: Sequence[StepCache]) -> StepCache | None:
+    steps = ((cache, cache.find("fit", record.fit_key)) for cache in reversed(caches))
+    return next((cache for cache, step in steps if step and step.id == record.fit_id), None)
 
 
 def edition_of(run: Run) -> Edition:
@@ -111,18 +124,73 @@ def upstream_folder(run: Run, record: StageRecord, option: str) -> Path:
     )
 
 
-class _ChainRun(FinishedRun):
-    def __init__(self, name: str, cache: StepCache) -> None:
-        self._name = name
-        self._cache = cache
+class StoredRun(UsedRun):
+    """Opened on first use, so a run that copied what it needed works after this one is deleted."""
+
+    def __init__(self, folder: Path, cache: StepCache, fingerprint: str | None = None) -> None:
+        self.folder = folder
+        self.caches: Sequence[StepCache] = [cache]
+        """The caches of the runs that use it, starting with this command's."""
+        self._expected = fingerprint
+        self._unseen: dict[tuple[str, Fold | None], StoredRun] = {}
+
+    @classmethod
+    def named(cls, text: str, cache: StepCache) -> "StoredRun":
+        try:
+            return cls(open_run(Path(text[1:]).expanduser(), runs=cache.root.parent).folder, cache)
+        except ClefkitError as error:
+            raise UsageError(str(error)) from None
+
+    def __str__(self) -> str:
+        is_beside = self.folder.parent == self._cache.root.parent
+        return f"@{self.folder.name if is_beside else self.folder}"
+
+    __repr__ = __str__
+
+    @cached_property
+    def run(self) -> Run:
+        if not (self.folder / MANIFEST).is_file():
+            raise ClefkitError(f"This run uses {self}, which is no longer at {self.folder}.")
+        run = open_run(self.folder, runs=self._cache.root.parent)
+        if self._expected not in (None, _fingerprint(run.manifest.stages)):
+            raise ClefkitError(f"{self} has changed since this run was built. Build it again.")
+        return run
 
     @property
-    @abstractmethod
-    def chain(self) -> Chain: ...
+    def as_stored(self) -> "StoredRun":
+        """The run with the models that made its upload."""
+        return self
 
     @property
-    @abstractmethod
-    def fit_data(self) -> FitData: ...
+    def records(self) -> list[StageRecord]:
+        return self.run.manifest.stages
+
+    @property
+    def task(self) -> Task:
+        return self.run.manifest.task
+
+    @property
+    def fingerprint(self) -> str:
+        return self._expected or _fingerprint(self.records)
+
+    @property
+    def is_final(self) -> bool:
+        return Recipe.load(self.run.folder).split.final
+
+    @cached_property
+    def seen_images(self) -> SeenImages:
+        return SeenImages.read(self.run.folder)
+
+    @cached_property
+    def chain(self) -> Chain:
+        chain = _restore_chain(self.run, self.records, self._with_own_cache)
+        for stage in chain.stages:
+            stage.run_name = str(self)
+        return chain
+
+    @property
+    def fit_data(self) -> FitData:
+        return self.as_stored._loaded.fit_data
 
     @property
     def data(self) -> TrainingData:
@@ -138,138 +206,170 @@ class _ChainRun(FinishedRun):
                 members.append(FittedModel(plugin=stage.plugin, folder=stage.model))
         return members
 
+    def covers(self, images: Sequence[ImageFile]) -> bool:
+        return not self.chain.missing_members(images)
+
     def predict(self, images: Sequence[ImageFile]) -> Predictions[Any]:
         return self.chain.predict(unlabelled(images))[-1].predictions
 
     def predict_unseen(self, images: Sequence[ImageFile]) -> Predictions[Any]:
         fit_data, parts, rest = self.fit_data, [], list(images)
         for number in range(_FOLDS):
-            others, held = fold(fit_data.training.train, number, _FOLDS)
+            others, held = fit_data.fold(number, _FOLDS)
             digests = {example.digest for example in held}
             if some := [image for image in rest if image.digest in digests]:
-                copy = self.chain.refit_excluding(held, fit_data.with_examples(others), self._cache)
+                copy = self.chain.refitted(fit_data.with_examples(others), self._cache)
                 parts.append(copy.predict(unlabelled(some))[-1].predictions)
                 rest = [image for image in rest if image.digest not in digests]
         return concatenate([*parts, *([self.predict(rest)] if rest else [])]).of(images)
 
-    def covers(self, images: Sequence[ImageFile]) -> bool:
-        return not self.chain.missing_members(images)
+    def first_fit(self) -> "StoredRun | None":
+        """Return the run as it was scored, if its upload has other models and those are kept."""
+        records = self.run.manifest.first_fit
+        if not records or not all(_cache_with(one, self._with_own_cache) for one in records):
+            return None
+        return _OtherFit(self, records, self.seen_images.of_first_fit())
 
-    def __str__(self) -> str:
-        return f"@{self._name}"
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-class StoredRun(_ChainRun):
-    """Opened on first use, so a run that copied what it needed works after this one is deleted."""
-
-    def __init__(self, folder: Path, cache: StepCache, fingerprint: str | None = None) -> None:
-        same_runs_folder = folder.parent == cache.root.parent
-        super().__init__(folder.name if same_runs_folder else str(folder), cache)
-        self.folder = folder
-        self._expected = fingerprint
-
-    @classmethod
-    def named(cls, text: str, cache: StepCache) -> "StoredRun":
+    def unseen(self, data: FitData, fold: Fold | None, fit: bool) -> "StoredRun | None":
+        if self is not self.as_stored:
+            return self.as_stored.unseen(data, fold, fit)
+        if (key := (data.fingerprint, fold)) in self._unseen:
+            return self._unseen[key]
+        held = HeldOut.of(data, list(self._outside_images(data)), self._cache)
+        fits = [self, *filter(None, [self.first_fit()])]
+        if found := next((one for one in fits if not held.count_in(one.seen_images)), None):
+            return self._unseen.setdefault(key, found)
+        leak = (
+            f"{self} has seen {held.count_in(fits[-1].seen_images):,} of the images that this "
+            "run holds out, or copies of them"
+        )
         try:
-            return cls(open_run(Path(text[1:]).expanduser(), runs=cache.root.parent).folder, cache)
+            self.require_files()
+            if not self._is_of(data):
+                data = split_like(data, self.fit_data, self._loaded.all_labelled, held)
+            chain = self.chain.of_fold(fold)
+            chain.check(data)
         except ClefkitError as error:
-            raise UsageError(str(error)) from None
+            raise ClefkitError(
+                f"{leak}, and cannot be fitted again without them. {error} Build that run on this "
+                "data and with this split, or leave it out."
+            ) from None
+        self._cache.reporter.note(f"{leak}, so it is fitted again without them.")
+        if not fit:
+            return None
+        chain = chain.refitted(data, self._cache)
+        seen = chain.seen_images(data.training.train, data.training.tune)
+        return self._unseen.setdefault(key, self.with_chain(chain, seen, data))
 
-    @cached_property
-    def run(self) -> Run:
-        if not (self.folder / MANIFEST).is_file():
-            raise ClefkitError(f"This run uses {self}, which is no longer at {self.folder}.")
-        run = open_run(self.folder, runs=self._cache.root.parent)
-        if self._expected not in (None, _fingerprint([*run.manifest.stages])):
-            raise ClefkitError(f"{self} has changed since this run was built. Build it again.")
-        return run
+    def with_chain(self, chain: Chain, seen: SeenImages, data: FitData | None) -> "StoredRun":
+        """Return the run with these models. `data` is what they were fitted on, if not its own."""
+        # A record's code and runs are found from the run's folder, by the names that it gave them.
+        kept = {"source", "metric_sources", "options"}
+        named = {record.label: record.model_dump(include=kept) for record in self.records}
+        records = [stage.record().model_copy(update=named[stage.label]) for stage in chain.stages]
+        other = _OtherFit(self.as_stored, records, seen, data)
+        other.chain = chain
+        return other
 
     @property
-    def task(self) -> Task:
-        return self.run.manifest.task
+    def other_data(self) -> FitData | None:
+        """The data of a refit that was not on the run's own split."""
+        return None
+
+    def has_data(self, data: FitData) -> bool:
+        return self._is_of(data) or self.run.data_folder.is_dir()
+
+    def everything(self, data: FitData) -> FitData:
+        """Return all of the run's labelled images. `data` has those of the run that uses it."""
+        if self._is_of(data):
+            return data
+        loaded = self.as_stored._loaded
+        return loaded.fit_data.with_examples(loaded.all_labelled)
+
+    def require_files(self) -> None:
+        """Raise if a file or folder that a fit reads, such as local weights, has gone."""
+        for stage in self.chain.stages:
+            if missing := [path for path in stage.files_of_fit if not path.exists()]:
+                raise ClefkitError(f"Its {stage.label} needs {missing[0]}, which does not exist.")
 
     @property
-    def fingerprint(self) -> str:
-        return self._expected or _fingerprint(self.run.manifest.stages)
+    def _cache(self) -> StepCache:
+        return self.caches[0]
 
     @cached_property
-    def seen_images(self) -> SeenImages:
-        return SeenImages.read(self.run.folder)
+    def _with_own_cache(self) -> list[StepCache]:
+        root, cache = self.run.cache, self._cache
+        if any(one.root == root for one in self.caches):
+            return list(self.caches)
+        return [*self.caches, StepCache(root, cache.reporter, splits=cache.splits)]
 
     @cached_property
-    def chain(self) -> Chain:
-        cache = self._cache
-        if (root := self.run.cache) != cache.root:
-            cache = StepCache(root, cache.reporter, splits=cache.splits)
-        return restore(self.run, cache).chain
-
-    @cached_property
-    def fit_data(self) -> FitData:
+    def _loaded(self) -> LoadedData:
         run = self.run
         if not run.data_folder.is_dir():
             raise ClefkitError(f"The data of {self} is needed, and is not at {run.data_folder}.")
         cache = StepCache(self._cache.root, SilentReporter())  # Its build gave the warnings.
         edition = edition_of(run)
         with single_process():  # Other processes may have read it already.
-            files = open_data_of(run, self.task, cache, edition)
-            return reload_data(run, files, str(self)).fit_data
+            return reload_data(run, open_data_of(run, self.task, cache, edition), str(self))
 
-    def refit_excluding(
-        self, held_out: Sequence[ImageFile], fit_data: FitData, cache: StepCache
-    ) -> FinishedRun:
-        if self.seen_images.trained.isdisjoint(map(short_digest, held_out)):
-            return self
-        if self.run.manifest.data.hashes["train"] != fit_data.source:
-            # A run of the other task is refitted, unless it also trained on other images.
-            known = {short_digest(image) for split in cache.splits for image in split}
-            if not self.seen_images.trained <= known:
-                cache.reporter.warn(
-                    f"{self} was trained on other data that has some of these training images, "
-                    "and is not fitted again. Their drafts may be better than new images'."
-                )
-                return self
-            kept = {example.digest for example in fit_data.training.train}
-            train = [example for example in self.data.train if example.digest in kept]
-            fit_data = self.fit_data.with_examples(train)
-        chain = self.chain.refit_excluding(held_out, fit_data, cache)
-        return _RefittedRun(self, chain, fit_data, cache)
+    def _is_of(self, data: FitData) -> bool:
+        return self.run.manifest.data.hashes["train"] == data.source
+
+    def _outside_images(self, data: FitData) -> Iterator[Example]:
+        """Yield the images that the run has seen and `data` lacks, as far as they are at hand."""
+        seen = self.seen_images
+        wanted = set(seen.trained | seen.tuned) - short_digests(data.labelled)
+        for folder in sorted(with_upstream_runs([self.folder])) if wanted else ():
+            with suppress(ClefkitError):
+                run = self if folder == self.folder else StoredRun(folder, self._cache)
+                yield from (one for one in run._loaded.all_labelled if short_digest(one) in wanted)
 
 
-class _RefittedRun(_ChainRun):
-    """A stored run that was fitted again without some images, for cross-fitting."""
+class _OtherFit(StoredRun):
+    """A run with other models than those of its upload: its first fit, or a refit."""
 
     def __init__(
-        self, original: StoredRun, chain: Chain, fit_data: FitData, cache: StepCache
+        self,
+        stored: StoredRun,
+        records: list[StageRecord],
+        seen: SeenImages | None = None,
+        data: FitData | None = None,
     ) -> None:
-        super().__init__(str(original)[1:], cache)
-        self._original = original
-        self._chain = chain
-        self._fit_data = fit_data
+        super().__init__(stored.folder, stored.caches[0])
+        self.caches = stored.caches
+        # One that is read from a manifest counts among the images of the run that holds it.
+        self.seen_images = seen or SeenImages()
+        self._stored = stored
+        self._records = records
+        self._data = data
+
+    @cached_property
+    def run(self) -> Run:
+        return self._stored.run
 
     @property
-    def chain(self) -> Chain:
-        return self._chain
+    def as_stored(self) -> StoredRun:
+        return self._stored
+
+    @property
+    def records(self) -> list[StageRecord]:
+        return self._records
+
+    @property
+    def other_data(self) -> FitData | None:
+        return self._data
 
     @property
     def fit_data(self) -> FitData:
-        return self._fit_data
-
-    @property
-    def task(self) -> Task:
-        return self._original.task
-
-    @property
-    def fingerprint(self) -> str:
-        return _fingerprint([stage.record() for stage in self.chain.stages])
-
-    def refit_excluding(
-        self, held_out: Sequence[ImageFile], fit_data: FitData, cache: StepCache
-    ) -> FinishedRun:
-        return self._original.refit_excluding(held_out, fit_data, cache)
+        return self._data or self._stored.fit_data
 
 
 def _fingerprint(stages: Sequence[StageRecord]) -> str:
-    return digest([[one.fit_id, one.options, one.upstream, one.tuned] for one in stages])
+    return digest(
+        [
+            [one.fit_id, one.options, one.upstream, one.tuned]
+            + [[key, _fingerprint(records)] for key, records in sorted(one.other_fits.items())]
+            for one in stages
+        ]
+    )

@@ -43,7 +43,9 @@ class Gathering:
             for record in run.manifest.records
             for option in record.upstream
         }
-        fits = [_fit_of(run, record) for record in run.manifest.records]
+        # A fit of a run that it uses may be in that run's cache, or in this one's.
+        caches = [one.cache for one in (run, *(each.run for each in self.runs))]
+        fits = [_fit_of(run, record, caches) for record in run.manifest.records_for_prediction]
         steps = {step.name: step for step in (*fits, *self._shared_steps(run, fits))}
         self.runs.append(GatheredRun(name=name, run=run, upstream=upstream, steps=steps))
         return name
@@ -103,13 +105,13 @@ class Gathering:
         return steps
 
 
-def _fit_of(run: Run, record: StageRecord) -> Step:
-    cache, name = run.cache, f"fit/{record.fit_key}"
-    is_there = re.fullmatch(STEP_NAME, name) and (cache / name).is_dir()
-    if is_there and (step := read_step(cache / name)).id == record.fit_id:
-        return step
+def _fit_of(run: Run, record: StageRecord, caches: list[Path]) -> Step:
+    name = f"fit/{record.fit_key}"
+    for cache in caches if re.fullmatch(STEP_NAME, name) else ():
+        if (cache / name).is_dir() and (step := read_step(cache / name)).id == record.fit_id:
+            return step
     raise ClefkitError(
-        f"The fitted model of {record.label} is not in {cache}, so '{run.name}' cannot be "
+        f"The fitted model of {record.label} is not in {caches[0]}, so '{run.name}' cannot be "
         "exported. Build it again from its recipe.toml."
     )
 

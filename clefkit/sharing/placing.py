@@ -94,6 +94,7 @@ def _is_same_run(
 
 def _models_of(manifest: Manifest) -> object:
     stages = [
-        [one.plugin, one.fit_id, one.options, one.upstream, one.tuned] for one in manifest.records
+        [one.plugin, one.fit_id, one.options, one.upstream, one.tuned]
+        for one in manifest.records_for_prediction
     ]
     return [manifest.identity, stages]

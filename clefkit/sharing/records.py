@@ -51,13 +51,18 @@ class PackedRun:
         """
 
         def moved(stage: dict[str, Any]) -> dict[str, Any]:
-            step = self.steps[f"fit/{stage['fit_key']}"]
-            return stage | {"fit_key": step.name.removeprefix("fit/")}
+            step = self.steps.get(f"fit/{stage['fit_key']}")
+            others = stage.get("other_fits", {})
+            return stage | {
+                "fit_key": step.name.removeprefix("fit/") if step else "0" * 64,
+                "other_fits": {option: list(map(moved, others[option])) for option in others},
+            }
 
         upstream = {text: names.get(name, name) for text, name in self.entry.upstream.items()}
         imported = ImportRecord(file=file.name, time=datetime.now(UTC), upstream=upstream)
         return self.stored | {
             "stages": list(map(moved, self.stored["stages"])),
+            "first_fit": [],  # An export has only the models that made the upload.
             "baseline": self.stored["baseline"] and moved(self.stored["baseline"]),
             "steps": [step.name for step in self.steps.values()],
             "imported": imported.model_dump(mode="json"),
@@ -108,10 +113,11 @@ def _check_manifest(manifest: Manifest, entry: RunEntry, fits: dict[str, PackedS
     if not manifest.stages or manifest.created.tzinfo is None or "\0" in manifest.data.path:
         raise ValueError("it lacks its stages, the time zone of its build or its data's path")
     _check_step_names(manifest.steps)
-    for record in manifest.records:
+    for record in manifest.records_for_prediction:
         fit = fits.get(f"fit/{record.fit_key}")
         if fit is None or fit.id != record.fit_id:
             raise ValueError(f"the fitted model of {record.label} is not in the zip")
+    for record in manifest.records:
         for option in record.upstream:
             if str(record.options[option]) not in entry.upstream:
                 raise ValueError(f"{record.options[option]} is not one of the zip's runs")

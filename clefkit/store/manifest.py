@@ -1,5 +1,6 @@
 """The stored records of a run: `manifest.json` and `scores.json`."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -8,7 +9,11 @@ from pydantic import BaseModel, ConfigDict
 
 from clefkit.api import Task
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
+"""Format 1 has no `other_fits` and no `first_fit`, and is read as it is."""
+
+WEIGHT_OPTIONS = ("init", "encoder")
+"""The options that take the weights of one of a run's members, and not the run's predictions."""
 
 
 class Record(BaseModel):
@@ -31,7 +36,11 @@ class StageRecord(Record):
     options: dict[str, Any]
     upstream: dict[str, str]
     """For each option that names a finished run, that run's fingerprint."""
+    other_fits: dict[str, list["StageRecord"]] = {}
+    """For those of them that serve with other models than their upload's, their stages."""
     fold: tuple[int, int] | None
+    training_images: int | None = None
+    """The number of images that a tagger or captioner was trained on."""
     fit_key: str
     fit_id: str
     fit_seconds: float
@@ -51,6 +60,13 @@ class StageRecord(Record):
     """The device that fitted its networks. None if it has none, and in runs of release 0.1.0."""
     precision: dict[str, str] = {}
     """The precision of its frozen `features` and of its own `model`, where it has them."""
+
+    def for_prediction(self) -> Iterator["StageRecord"]:
+        """Yield this record and, at any depth, the other fits that its predictions use."""
+        yield self
+        for option, records in self.other_fits.items():
+            for record in records if option not in WEIGHT_OPTIONS else ():
+                yield from record.for_prediction()
 
 
 class DataSource(Record):
@@ -101,6 +117,10 @@ class DataRecord(Record):
     encoding: str | None = None
     sources: list[DataSource] = []
     extra: list[ExtraRecord] = []
+    labelled: int = 0
+    """The number of images that a final fit trains on."""
+    left_out: list[str] = []
+    """The IDs of the training images that no fit uses, as they are copies of validation images."""
 
 
 class ImportRecord(Record):
@@ -122,6 +142,12 @@ class Manifest(Record):
     """A hash of the recipe and the data's content. Equal identities mean the same run."""
     data: DataRecord
     stages: list[StageRecord]
+    """As they made the upload."""
+    first_fit: list[StageRecord] = []
+    """The stages as they were scored, if a final fit made the upload."""
+    training_images: dict[str, int | None] = {}
+    """For each member, also within runs, how many images its model for the upload was trained on.
+    None for a file, and in a run of format 1."""
     baseline: StageRecord | None
     steps: list[str]
     files: dict[str, str]
@@ -136,6 +162,11 @@ class Manifest(Record):
     def records(self) -> list[StageRecord]:
         """The stages, and the baseline."""
         return [*self.stages, *filter(None, [self.baseline])]
+
+    @property
+    def records_for_prediction(self) -> list[StageRecord]:
+        """Those records, and the ones within them whose models prediction needs."""
+        return [inner for record in self.records for inner in record.for_prediction()]
 
     @property
     def sources(self) -> list[str]:
@@ -166,7 +197,7 @@ class StageScores(Record):
 class RunScores(Record):
     """`scores` is the run's result on the validation split, and `stages` has each stage's."""
 
-    format: int = RUN_FORMAT
+    format: int = 1
     scores: dict[str, float]
     unavailable: dict[str, str]
     signatures: dict[str, str]

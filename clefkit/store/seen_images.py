@@ -1,7 +1,8 @@
 """`images.json`: the images whose labels a run has seen, itself or through the runs it uses."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +12,6 @@ from clefkit.store.files import check_format, write_bytes
 
 SEEN_IMAGES = "images.json"
 _FORMAT = 1
-_FIELDS = ("ids", "trained", "tuned")
 
 
 def short_digest(image: ImageFile) -> str:
@@ -19,26 +19,38 @@ def short_digest(image: ImageFile) -> str:
     return image.digest[:16]
 
 
-@dataclass(frozen=True)
+def short_digests(images: Iterable[ImageFile]) -> frozenset[str]:
+    return frozenset(map(short_digest, images))
+
+
+@dataclass(frozen=True, kw_only=True)
 class SeenImages:
-    ids: frozenset[str]
+    ids: frozenset[str] = frozenset()
     """The IDs of the images whose predictions come from models that have seen them."""
-    trained: frozenset[str]
+    trained: frozenset[str] = frozenset()
     """The short digests of the images that the stored models, a final fit's too, trained on."""
-    tuned: frozenset[str]
+    tuned: frozenset[str] = frozenset()
+    final: frozenset[str] = frozenset()
+    """Those of `trained` that only a final fit trained on."""
+
+    def __or__(self, other: "SeenImages") -> "SeenImages":
+        return SeenImages(trained=self.trained | other.trained, tuned=self.tuned | other.tuned)
+
+    def of_first_fit(self) -> "SeenImages":
+        return SeenImages(trained=self.trained - self.final, tuned=self.tuned)
 
     @classmethod
     def read(cls, run: Path) -> Self:
         path = run / SEEN_IMAGES
         try:
-            stored = json.loads(path.read_bytes())
+            stored = {"final": []} | json.loads(path.read_bytes())
             check_format(path, stored["format"], _FORMAT)
-            return cls(*(frozenset(stored[name]) for name in _FIELDS))
+            return cls(**{field.name: frozenset(stored[field.name]) for field in fields(cls)})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ClefkitError(
                 f"{path} cannot be read ({error}). Build the run again with --force."
             ) from error
 
     def write(self, run: Path) -> None:
-        lists = {name: sorted(getattr(self, name)) for name in _FIELDS}
+        lists = {name: sorted(digests) for name, digests in vars(self).items()}
         write_bytes(run / SEEN_IMAGES, json.dumps({"format": _FORMAT, **lists}).encode())

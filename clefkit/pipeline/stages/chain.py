@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self, runtime_checkable
+from functools import reduce
+from operator import or_
+from typing import Any
 
 from clefkit.api import (
     Captioner,
     DraftOptions,
     Ensembler,
-    FinishedRun,
     ImageFile,
     PostProcessor,
     RemoteCaptioner,
@@ -17,7 +18,6 @@ from clefkit.api import (
     Task,
 )
 from clefkit.api.systems import System
-from clefkit.data.splits import fold
 from clefkit.errors import ClefkitError, MissingRowsError
 from clefkit.pipeline.stages.external_members import (
     TUNE_ADVICE,
@@ -37,8 +37,9 @@ from clefkit.pipeline.stages.kinds import (
 from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.remote import RemoteStage
 from clefkit.pipeline.stages.scores_member import ScoresStage
-from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.pipeline.stages.stage import Fold, Output, Stage, UsedRun
 from clefkit.store.keys import digest
+from clefkit.store.seen_images import SeenImages, short_digests
 from clefkit.store.steps import StepCache
 from clefkit.tasks import TASKS
 
@@ -54,20 +55,8 @@ _STAGES: Mapping[type[System], type[Stage[Any]]] = {
 }
 
 
-@runtime_checkable
-class RefittableRun(Protocol):
-    """The methods of a finished run that only the core uses."""
-
-    def covers(self, images: Sequence[ImageFile]) -> bool: ...
-
-    def refit_excluding(
-        self, held_out: Sequence[ImageFile], data: FitData, cache: StepCache
-    ) -> FinishedRun:
-        """Return the run, fitted again without these images if it was trained on them."""
-
-
 def make_stage(
-    label: str, system: System, task: Task, cache: StepCache, fold: tuple[int, int] | None = None
+    label: str, system: System, task: Task, cache: StepCache, fold: Fold | None = None
 ) -> Stage[Any]:
     kinds = (stage for base, stage in _STAGES.items() if isinstance(system, base))
     return next(kinds)(label, system, task, cache, fold)
@@ -113,6 +102,9 @@ class Chain:
             )
 
     def fit(self, data: FitData) -> None:
+        # First for all stages, so that a run which cannot be used stops the build early.
+        for stage in self.stages:
+            stage.use_unseen_runs(data)
         for at, stage in enumerate(self.stages):
             earlier = Chain(self.stages[:at])
             if not stage.fits_on_predictions:
@@ -124,24 +116,22 @@ class Chain:
                 images = [] if skips_tune else data.tune_images
                 stage.fit(data, _inputs(stage, earlier.predict(images)))
 
-    def refit_on_all(self, all_labelled: FitData) -> Self:
-        return replace(self, stages=[stage.refit_on_all(all_labelled) for stage in self.stages])
-
-    def refit_excluding(
-        self, held_out: Sequence[ImageFile], data: FitData, cache: StepCache
-    ) -> Self:
-        """Fit a copy on data that lacks these images, and likewise the runs that it uses."""
-        stages = []
-        for stage in self.stages:
-            runs = {
-                key: run for key, run in stage.upstream.items() if isinstance(run, RefittableRun)
-            }
-            unseen = {key: run.refit_excluding(held_out, data, cache) for key, run in runs.items()}
-            plugin = stage.plugin.model_copy(update=unseen)
-            stages.append(replace(stage, plugin=plugin, cache=cache))
-        copy = replace(self, stages=stages)
+    def refitted(self, data: FitData, cache: StepCache) -> "Chain":
+        """Return a copy that is fitted on other data."""
+        copy = Chain([stage.unfitted(cache) for stage in self.stages])
         copy.fit(data)
         return copy
+
+    def of_fold(self, fold: Fold | None) -> "Chain":
+        """Return the members that hold out this fold, or the whole chain if there is none."""
+        own = [replace(one, fold=None) for one in self.members if fold and one.fold == fold]
+        return Chain(own) if own else self
+
+    def seen_images(self, train: Sequence[ImageFile], tune: Sequence[ImageFile]) -> SeenImages:
+        """Return these images, on which the chain was fitted, and those that its runs have seen."""
+        runs = (run for stage in self.stages for run in stage.upstream.values())
+        own = SeenImages(trained=short_digests(train), tuned=short_digests(tune))
+        return reduce(or_, (run.seen_images for run in runs if isinstance(run, UsedRun)), own)
 
     def predict(self, images: Sequence[ImageFile], first: Sequence[Output] = ()) -> list[Output]:
         """Return each stage's output. `first` takes the place of the first stages' outputs."""
@@ -160,10 +150,8 @@ class Chain:
             cache.reporter.note(
                 f"{learner.label}: drafts for fold {number + 1} of {options.draft_folds}"
             )
-            rest, held = fold(data.training.train, number, options.draft_folds)
-            held_out = unlabelled(held)
-            refitted = self.refit_excluding(held_out, data.with_examples(rest), cache)
-            parts.append(refitted.predict(held_out))
+            rest, held = data.fold(number, options.draft_folds)
+            parts.append(self.refitted(data.with_examples(rest), cache).predict(unlabelled(held)))
         return [
             Output(
                 digest([part.id for part in outputs]),
@@ -175,7 +163,7 @@ class Chain:
 
 def _covers(stage: Stage[Any], images: Sequence[ImageFile]) -> bool:
     run = stage.plugin.run if isinstance(stage.plugin, RunMember) else None
-    return run.covers(images) if isinstance(run, RefittableRun) else stage.covers(images)
+    return run.covers(images) if isinstance(run, UsedRun) else stage.covers(images)
 
 
 def _inputs(stage: Stage[Any], done: Sequence[Output]) -> Sequence[Output]:

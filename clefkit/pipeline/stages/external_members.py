@@ -1,5 +1,6 @@
 """Members that were made elsewhere: `@RUN`, and files of labels or scores as `@FILE,FILE`."""
 
+import copy
 import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import Field
 
@@ -25,11 +26,14 @@ from clefkit.api.systems import System
 from clefkit.data.ids import first_few
 from clefkit.data.tables.candidates import read_candidates
 from clefkit.errors import ClefkitError, MissingRowsError
+from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import images_key
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.spec import format_value
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest
+from clefkit.store.runs import MANIFEST, SUBMISSION_TABLE, SUBMISSION_ZIP, VALID_PREDICTIONS
+from clefkit.store.steps import StepCache
 
 TUNE_ADVICE = (
     "`clefkit data split` lists the tune images: train without them, and predict for them too. "
@@ -107,6 +111,31 @@ class StageOfFiles(_ExternalStage[F]):
     @abstractmethod
     def _rows(self) -> Mapping[str, object]: ...
 
+    @property
+    def is_outside(self) -> bool:
+        """Whether it may have seen any label. A run's own `run.csv` and upload have not."""
+        own = (VALID_PREDICTIONS, SUBMISSION_TABLE, SUBMISSION_ZIP)
+        files = self.plugin.files
+        return not all(file.name in own and file.with_name(MANIFEST).is_file() for file in files)
+
+    @abstractmethod
+    def stated_labels(self, images: Sequence[ImageFile]) -> dict[str, Label]:
+        """Return, by ID, the labels that the files state for these images without any rule."""
+
+    @property
+    def files_of_fit(self) -> list[Path]:
+        return []
+
+    def unfitted(self, cache: StepCache) -> Self:
+        """Return a copy with the same rows, which do not depend on the split."""
+        other = copy.copy(self)
+        other.cache = cache
+        return other
+
+    def _fit_or_reuse(self, data: FitData, inputs: Sequence[Output]) -> None:
+        if not hasattr(self, "fitted"):
+            super()._fit_or_reuse(data, inputs)
+
     def covers(self, images: Sequence[ImageFile]) -> bool:
         if images and all(image.id not in self._rows for image in images):
             return False
@@ -122,6 +151,9 @@ class StageOfFiles(_ExternalStage[F]):
 
 
 class FileStage(StageOfFiles[FileMember]):
+    def stated_labels(self, images: Sequence[ImageFile]) -> dict[str, Label]:
+        return {image.id: self._rows[image.id][0] for image in images if image.id in self._rows}
+
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
         self._require_rows(images)
         rows = [self._rows[image.id] for image in images]

@@ -29,6 +29,10 @@ class FitData:
     """Returns every concept name of the data set. Only metrics that set `needs_names` need them."""
     cases: Mapping[str, str] = field(default_factory=dict)
     """Each labelled image's case, by its digest. A missing digest is a case of its own."""
+    labelled: Sequence[ImageFile] = ()
+    """Every labelled image of the data, whichever split has it."""
+    scored: Sequence[ImageFile] = ()
+    """The images of valid, and their copies."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -42,6 +46,12 @@ class FitData:
     @cached_property
     def tune_images(self) -> list[ImageFile]:
         return unlabelled(self.training.tune)
+
+    @property
+    def held_out(self) -> list[ImageFile]:
+        """The labelled images that train lacks."""
+        trained = {example.digest for example in self.training.train}
+        return [image for image in self.labelled if image.digest not in trained]
 
     def with_examples(
         self, train: Sequence[Example], tune: Sequence[Example] | None = None

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from clefkit.api import ConceptScores, Context, ImageFile, Predictions, TrainingData
+from clefkit.api import ConceptScores, Context, ImageFile, Label, Predictions, TrainingData
 from clefkit.data.arrays import unique_rows
 from clefkit.data.ids import first_few
 from clefkit.data.scores_file import ImageScores, read_scores
@@ -49,11 +50,15 @@ class ScoresStage(StageOfFiles[ScoresMember], DecidingStage[ScoresMember]):
                 f"{self.label} scores concepts that no training image has, and may assign them: "
                 f"{first_few(extra)}."
             )
-        if not any((row % 1).any() for row in table.scores):
-            warn(
-                f"The scores of {self.label} are all 0 or 1, as labels are. If they are a model's "
-                "decisions, its probabilities would serve better. If they are gold, leave it out."
-            )
+
+    def stated_labels(self, images: Sequence[ImageFile]) -> dict[str, Label]:
+        """Scores of only two values, such as 0 and 1, are labels."""
+        ids = [image.id for image in images if image.id in self._rows]
+        values = self._table.scores[[self._rows[key] for key in ids]]
+        if not ids or not np.isin(values, [values.min(), values.max()]).all():
+            return {}
+        rows = (tuple(compress(self._table.concepts, row)) for row in values > values.min())
+        return dict(zip(ids, rows, strict=True))
 
     def _fit_plugin(
         self, data: TrainingData, inputs: Sequence[Predictions[Any]], folder: Path, step: Context

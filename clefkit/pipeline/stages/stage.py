@@ -4,12 +4,12 @@ import copy
 import json
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar, get_args
+from typing import Any, Generic, Self, TypeAlias, TypeVar, get_args
 
 from clefkit import registry
 from clefkit.api import (
@@ -24,7 +24,7 @@ from clefkit.api import (
     Task,
     TrainingData,
 )
-from clefkit.api.plugin import options_affecting
+from clefkit.api.plugin import first_affected, options_affecting
 from clefkit.api.systems import Member, System
 from clefkit.api.training import Precision
 from clefkit.distributed.group import distribute
@@ -44,9 +44,10 @@ from clefkit.pipeline.stages.outputs import read_concepts
 from clefkit.scoring.measure import NO_NAMES
 from clefkit.spec import parse_spec
 from clefkit.store.files import write_json
-from clefkit.store.keys import digest
-from clefkit.store.manifest import StageRecord
+from clefkit.store.keys import digest, paths_in
+from clefkit.store.manifest import WEIGHT_OPTIONS, StageRecord
 from clefkit.store.reuse import Dependencies
+from clefkit.store.seen_images import SeenImages
 from clefkit.store.stated_models import metrics_of, with_stated_models
 from clefkit.store.step_context import StepContext, Work
 from clefkit.store.step_files import Step
@@ -55,6 +56,35 @@ from clefkit.store.versions import untouched_since
 from clefkit.tasks import TASKS
 
 S = TypeVar("S", bound=System)
+Fold: TypeAlias = tuple[int, int]
+"""The number of the fold that a k-fold member holds out, and k."""
+
+
+class UsedRun(FinishedRun):
+    """What the core needs of a finished run that a stage uses."""
+
+    @property
+    @abstractmethod
+    def seen_images(self) -> SeenImages: ...
+
+    @property
+    @abstractmethod
+    def as_stored(self) -> FinishedRun: ...
+
+    @property
+    @abstractmethod
+    def records(self) -> list[StageRecord]: ...
+
+    @abstractmethod
+    def covers(self, images: Sequence[ImageFile]) -> bool: ...
+
+    @abstractmethod
+    def unseen(self, data: FitData, fold: Fold | None, fit: bool) -> "UsedRun | None":
+        """Return a fit of the run that has seen none of the images that `data` holds out.
+
+        That is the stored one, its first fit, or else a new one, which is None unless `fit` is
+        set. With `fold`, a new one has only the run's members of that fold, if it has such.
+        """
 
 
 @dataclass(frozen=True)
@@ -73,12 +103,14 @@ class Stage(ABC, Generic[S]):
     plugin: S
     task: Task
     cache: StepCache
-    fold: tuple[int, int] | None = None
-    """For a k-fold member, the number of the fold that it holds out, and k."""
+    fold: Fold | None = None
+    run_name: str = ""
+    """`@RUN`, if this is a stage of a run that is used by another."""
 
     def __post_init__(self) -> None:
         self.fitted: Step
         self.tuned: dict[str, Any] = {}
+        self.training_images: int | None = None
         self._rehearsal: Step | None = None
         self._metrics: list[Metric] = []
         with suppress(ClefkitError):  # A stored run predicts even if its metric is uninstalled.
@@ -109,6 +141,16 @@ class Stage(ABC, Generic[S]):
     @property
     def upstream(self) -> dict[str, FinishedRun]:
         return {key: value for key, value in self.plugin if isinstance(value, FinishedRun)}
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether it is a tagger or captioner, which a final fit trains again."""
+        return isinstance(self.plugin, Member)
+
+    @property
+    def files_of_fit(self) -> list[Path]:
+        """The files and folders that its options name, and that a new fit would read."""
+        return paths_in(options_affecting(self.plugin, Affects.FIT))
 
     @property
     def fits_on_predictions(self) -> bool:
@@ -149,6 +191,33 @@ class Stage(ABC, Generic[S]):
             self.cache.reporter.warn(f"The build goes on without '{metric.name}'. {NO_NAMES}")
         return data
 
+    def is_fitted_with(self, option: str) -> bool:
+        return first_affected(type(self.plugin).model_fields[option].metadata) is Affects.FIT
+
+    def use_runs(self, runs: Mapping[str, FinishedRun]) -> None:
+        self.plugin = self.plugin.model_copy(update=runs)
+
+    def use_unseen_runs(self, data: FitData, fit: bool = True) -> bool:
+        """Replace each run that it uses by a fit that has not seen the images which it holds out.
+
+        Without `fit`, nothing is trained, and the result is False if something would have to be.
+        """
+        runs = {
+            option: run.unseen(
+                self._own_data(data) if self.is_fitted_with(option) else data,
+                self.fold if option in WEIGHT_OPTIONS else None,
+                fit,
+            )
+            for option, run in self._used_runs.items()
+        }
+        if found := {option: run for option, run in runs.items() if run}:
+            self.use_runs(found)
+        return len(found) == len(runs)
+
+    def unfitted(self, cache: StepCache) -> Self:
+        """Return a copy to fit on other data."""
+        return replace(self, cache=cache)
+
     def fit_status(self, data: FitData) -> tuple[str, bool]:
         """Return the key of a member's fit, and whether it is cached."""
         key, depends = self._fit_step(self._own_data(data), [])
@@ -160,13 +229,12 @@ class Stage(ABC, Generic[S]):
         self._fit_or_reuse(data, inputs)
         self._tune(data, inputs)
 
-    def refit_on_all(self, all_labelled: FitData) -> Self:
-        """Return a copy with a member's model fitted again. Its tuned decision rule is kept."""
-        if not isinstance(self.plugin, Member):
-            return self
+    def refit_on_all(self, everything: FitData, cache: StepCache) -> Self:
+        """Return a copy with a new model. Its concepts and its tuned decision rule are kept."""
         final = copy.copy(self)
-        final._rehearsal = self.fitted
-        final._fit_or_reuse(self.with_names(self._select_concepts(all_labelled)), [])
+        final.cache, final._rehearsal = cache, self.fitted
+        data = replace(everything, training=replace(everything.training, concepts=self.concepts))
+        final._fit_or_reuse(self.with_names(data), [])
         return final
 
     def restore(self, record: StageRecord) -> None:
@@ -182,13 +250,13 @@ class Stage(ABC, Generic[S]):
                 f"The fitted model of {self.label} is not in {self.cache.root}. Keep a run beside "
                 "the cache in which it was built, or build it again from its recipe.toml."
             )
-        self.fitted, self.tuned = step, record.tuned
+        self.fitted, self.tuned, self.training_images = step, record.tuned, record.training_images
         if self._code and not self._code.made(step):
             self.cache.reporter.warn(self._code.warning)
 
     def record(self) -> StageRecord:
         package, version = self._package()
-        first = self._rehearsal or self.fitted
+        first, runs = self._rehearsal or self.fitted, self._used_runs
         record = StageRecord(
             label=self.label,
             kind=self.plugin.kind,
@@ -198,7 +266,9 @@ class Stage(ABC, Generic[S]):
             version=version,
             source=source.stored if (source := source_of(self.plugin)) else None,
             options=self.plugin.model_dump(mode="json"),
-            upstream={key: run.fingerprint for key, run in self.upstream.items()},
+            upstream={key: run.as_stored.fingerprint for key, run in runs.items()},
+            other_fits={key: run.records for key, run in runs.items() if run is not run.as_stored},
+            training_images=self.training_images,
             fold=self.fold,
             fit_key=self.fitted.key,
             fit_id=self.fitted.id,
@@ -237,29 +307,35 @@ class Stage(ABC, Generic[S]):
     def _select_concepts(self, data: FitData) -> FitData:
         return data
 
+    @property
+    def _used_runs(self) -> dict[str, UsedRun]:
+        return {key: run for key, run in self.upstream.items() if isinstance(run, UsedRun)}
+
     def _own_data(self, data: FitData) -> FitData:
         data = self.with_names(self._select_concepts(data))
         return data.of_fold(*self.fold) if self.fold else data
 
     def _fit_or_reuse(self, data: FitData, inputs: Sequence[Output]) -> None:
         listener = self.cache.listener
-        title = f"{self.label} (final)" if self._rehearsal else self.label
+        label = f"{self.run_name}/{self.label}" if self.run_name else self.label
+        title = f"{label} (final)" if self._rehearsal else label
         with self.cache.open("fit", *self._fit_step(data, inputs)) as step:
             if step.context:
                 if listener:
                     step.context.metrics.send_to(listener.fit_started(title))
                 what = "fitting on all labelled images" if self._rehearsal else "fitting"
-                step.context.note(f"{self.label}: {what}")
+                step.context.note(f"{label}: {what}")
                 write_json(step.folder / "concepts.json", data.training.concepts)
                 write_json(step.folder / CONCEPT_NAMES, data.training.names)
                 (step.folder / "model").mkdir()
                 predictions = [one.predictions for one in inputs]
                 self._fit_plugin(data.training, predictions, step.folder / "model", step.context)
         self.fitted = step.result
+        self.training_images = len(data.training.train) if self.is_trained else None
         if listener:
             listener.fit_finished(title, self.fitted)
         if not step.context:
-            self.cache.reporter.note(f"{self.label}: reusing the fitted model")
+            self.cache.reporter.note(f"{label}: reusing the fitted model")
 
     @property
     def _precision(self) -> str | None:

@@ -126,21 +126,6 @@ def test_a_run_that_cannot_be_used_is_refused(sample):
             build(sample, captioners=[member], name="words", force=True)
 
 
-def test_images_that_an_upstream_run_has_seen_are_flagged_down_the_chain(sample, reporter):
-    honest = build(sample, "nearest", name="final", settings={"split.final": True})
-    assert not any("valid" in image_id for image_id in honest.fitted_on)
-    build(sample, "@final", name="middle")
-    run = build(sample, "@middle")
-    assert sum("valid" in image_id for image_id in run.fitted_on) == 120
-    warnings = " ".join(run.manifest.warnings)
-    assert "fitted on 120 of the validation images" in warnings
-    assert "48 of the 48 tune images" in warnings
-    clefkit.score(run.folder, reporter=reporter)
-    assert "fitted on 120 of these images" in reporter.warnings[0]
-    build(sample, "nearest", name="plain")
-    assert build(sample, "@plain").manifest.warnings == []
-
-
 def test_an_installed_recipe_is_found_by_name(sample, cli):
     assert clefkit.Recipe.load("aueb-2023-concepts").ensemble == "union"
     result = cli("run", "build", "--recipe", "aueb-2023-concept")

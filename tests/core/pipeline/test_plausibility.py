@@ -1,9 +1,13 @@
-"""A build warns of results that are too good, too poor or too alike, and of no honest one."""
+"""A build refuses a member that has seen the labels, and warns of no honest result."""
 
 import random
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+import clefkit
+from clefkit.api import ClefkitError
 from support import build, rows, write
 
 LEAKY = """
@@ -57,39 +61,57 @@ def merged(data, task, members):
     return build(data, captioners=[*members, "constant:sample=20"], ensemble="consensus")
 
 
+def refused(message):
+    return pytest.raises(ClefkitError, match=message)
+
+
 @pytest.mark.parametrize("task", ["concepts", "captions"])
 @pytest.mark.parametrize("has_valid", [True, False])
 def test_a_file_with_the_gold_labels_of_the_training_rows(sample, task, has_valid):
     guesses = shuffled(gold(sample, "valid", task)) if has_valid else {}
-    run = merged(sample, task, [member("own", task, gold(sample, "train", task) | guesses)])
-    (warning,) = about(run, "implausibly good")
-    assert warning.startswith("@own.csv is implausibly good on tune")
+    with refused("@own.csv has seen the labels of tune: it gives exactly.*clefkit data split"):
+        merged(sample, task, [member("own", task, gold(sample, "train", task) | guesses)])
+    assert not Path("runs/.cache/fit").exists()
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_gold_labels_as_scores(sample, noise):
+    labels = gold(sample, "train", "concepts") | shuffled(gold(sample, "valid", "concepts"))
+    concepts = sorted({cui for row in labels.values() for cui in row.split(";")})
+    scores = np.array([[0.9 if cui in row else 0.1 for cui in concepts] for row in labels.values()])
+    scores += noise * np.random.default_rng(0).random(scores.shape)
+    clefkit.write_scores("own.npz", ids=list(labels), concepts=concepts, scores=scores)
+    with refused("@own.npz has seen the labels of tune"):
+        merged(sample, "concepts", ["@own.npz"])
 
 
 def test_a_file_that_fits_the_training_rows_only_in_part(sample):
     train, valid = (gold(sample, split, "concepts") for split in ("train", "valid"))
     mostly = train | dict(list(shuffled(train).items())[::4])
-    run = merged(sample, "concepts", [member("own", "concepts", mostly | shuffled(valid))])
-    assert about(run, "@own.csv is implausibly good on tune")
+    with refused("@own.csv has seen the labels of tune: its f1 is"):
+        merged(sample, "concepts", [member("own", "concepts", mostly | shuffled(valid))])
+    assert not clefkit.list_runs()
 
 
 @pytest.mark.parametrize("task", ["concepts", "captions"])
 def test_the_gold_table_of_valid_as_a_member(sample, task):
     members = [f"@{sample / f'valid_{task}.csv'}"]
-    run = build(sample, *members) if task == "concepts" else build(sample, captioners=members)
-    assert about(run, "implausibly good on valid: it gives exactly the gold label for 120 of")
+    with refused("labels of valid: it gives exactly the gold label for 120 of"):
+        build(sample, *members) if task == "concepts" else build(sample, captioners=members)
 
 
-def test_a_plugin_that_trains_on_tune_and_a_run_of_it(sample, install):
+def test_a_plugin_that_trains_on_tune(sample, install):
     install("leaky", "leaky_plugin", LEAKY)
-    assert about(build(sample, "leaky", name="inner"), "leaky is implausibly good on tune")
-    assert about(merged(sample, "concepts", ["@inner"]), "@inner is implausibly good on tune")
+    with refused("leaky has seen the labels of tune.*`data.train` alone"):
+        build(sample, "leaky")
 
 
-def test_a_run_that_has_seen_both_tune_and_valid(sample):
-    everything = gold(sample, "train", "captions") | gold(sample, "valid", "captions")
-    build(sample, captioners=[member("own", "captions", everything)], name="inner")
-    assert about(build(sample, captioners=["@inner"]), "@inner is implausibly good")
+def test_a_harder_valid_refuses_neither_a_trained_member_nor_an_honest_file(data, toys):
+    member("data/valid_concepts", "concepts", shuffled(gold(data, "valid", "concepts")))
+    first = build(data, "nearest:share=0.1", name="first")
+    assert about(first, "nearest is implausibly good on tune")
+    clefkit.predict(first, split=["tune", "valid"], out="own.csv")
+    assert about(build(data, "@own.csv", "@first", ensemble="mean"), "@own.csv is implausibly good")
 
 
 def right_but_for_a_few(data):

@@ -119,12 +119,11 @@ def test_a_tagger_gives_cross_fitted_concepts_for_its_own_training_images(sample
     assert tags.data.names["C0006104"] == "Brain"
 
 
-def test_a_run_on_other_data_that_saw_the_images_gets_a_warning(sample, data):
+def test_cross_fitting_reaches_a_run_on_other_data_that_saw_the_images(sample, data):
     for number in range(1, 9):
         Image.new("L", (9, 9), number * 20).save(data / f"train/synthetic_train_{number:06}.jpg")
     build(data, captioners=["memory"], name="other")
-    run = build(sample, captioners=["memory:init=@other"], post=["reader"])
-    assert any("is not fitted again" in warning for warning in run.manifest.warnings)
+    assert drafts(sample, "memory:init=@other") == ["new"]
 
 
 def test_an_encoder_comes_from_a_finished_run(sample):
