@@ -7,15 +7,28 @@ import threading
 import time
 from collections import Counter
 from email.utils import formatdate
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import clefkit
 from clefkit.api import ClefkitError
 from clefkit_plugins.captioners.served import captioning
-from support import rows
+from support import rows, write
 from support.mock_server import completion, error
 from support.served import KEY_VARIABLE, REQUESTS, build, grey_of, recipe, stored_replies, usage_of
+
+FIRST = """
+from clefkit.api import Ensembler
+
+
+class First(Ensembler):
+    tasks = ("captions",)
+
+    def combine(self, members, folder, context):
+        return members[0].labels
+"""
 
 
 def test_rate_limits_time_outs_and_server_faults_lose_nothing(server):
@@ -117,15 +130,14 @@ def test_a_server_that_stays_down_stops_the_build_and_its_replies_are_kept(serve
     assert (len(server.calls), len(stored_replies())) == (5, 2)
 
 
-def test_one_rejected_image_is_named_and_the_build_goes_on(server, reporter, monkeypatch):
+def test_one_rejected_image_is_named_and_the_build_goes_on(server, reporter):
     server.answer = lambda call: error(400, "Unsupported image") if grey_of(call) == 180 else None
     assert clefkit.validate(build(server, reporter=reporter).upload).valid
     assert (
         f"1 of 3 requests were rejected: test_1. For the first, {server.url} answered 400 "
         "(Unsupported image)."
     ) in "\n".join(reporter.warnings)
-    monkeypatch.setattr(captioning, "_MOST_REJECTED_IN_A_ROW", 2)
-    server.answer = lambda call: error(400, "No") if grey_of(call) >= 180 else None
+    server.answer = lambda call: error(400, "No") if grey_of(call) >= 170 else None
     with pytest.raises(ClefkitError, match=r"For test_2, .* answered 400 \(No\)"):
         build(server, "concurrency=1,max_tokens=9")
 
@@ -137,6 +149,51 @@ def test_blank_replies_from_a_server_in_trouble_are_asked_for_again(server, monk
         build(server)
     server.answer = lambda call: None
     assert "empty" not in usage_of(build(server))
+
+
+@pytest.mark.parametrize("failure", [completion(""), error(400, "Busy")], ids=["blank", "rejected"])
+@pytest.mark.parametrize("command", ["build", "a run as a member", "sweep"])
+def test_repeating_a_command_asks_again_for_just_the_failures(server, cli, command, failure):
+    server.answer = lambda call: failure if grey_of(call) == 180 else None
+    [member] = recipe(server).captioners
+    if command == "a run as a member":
+        member = f"@{build(server).name}"
+    flags = ["run", "sweep" if command == "sweep" else "build", "--data", "data", "--name", "a"]
+    flags += ["--captioner", member, "--captioner", "constant", "--ensemble", "first.py"]
+    write("first.py", FIRST)
+    assert cli(*flags).code == 0
+    server.answer = lambda call: None
+    server.calls.clear()
+    for _ in range(2):
+        assert cli(*flags).code == 0
+    [call] = server.calls
+    [upload] = Path("runs").glob("a*/submission.csv")
+    assert rows(upload)["test_1"] == call.caption
+
+
+@pytest.mark.parametrize(
+    ("failure", "failing", "cause"),
+    [
+        (completion(""), range(2, 30), "4 replies .* were empty, of 30"),
+        (completion(""), range(26, 30), "4 replies .* were empty, of 30"),
+        (error(400, "Busy"), range(0, 30, 2), r"answered 400 \(Busy\)"),
+        (completion("I cannot."), range(2, 30), "28 of 30 images got no caption.* refusals"),
+    ],
+    ids=["early", "late", "scattered", "refusals"],
+)
+def test_many_failures_fail_the_build_wherever_they_come(server, failure, failing, cause):
+    for number in range(30):
+        Image.new("L", (8, 8), 200 + number).save(f"data/test/test_{number}.png")
+    server.answer = lambda call: failure if grey_of(call) - 200 in failing else None
+    with pytest.raises(ClefkitError, match=cause):
+        build(server, "concurrency=1")
+    if "refusals" not in cause:
+        stored = len(stored_replies())
+        server.answer = lambda call: None
+        server.calls.clear()
+        captions = rows(build(server).folder / "submission.csv").values()
+        assert all(caption.startswith("Scan") for caption in captions)
+        assert len(server.calls) == 34 - stored
 
 
 @pytest.mark.parametrize("key", ["x", "#x1!"])

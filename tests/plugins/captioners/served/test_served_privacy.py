@@ -64,5 +64,6 @@ def test_a_build_a_prediction_and_an_import_name_the_server_first(server, report
     imported = clefkit.import_run("run.zip", runs="theirs", reporter=reporter)
     assert reporter.warnings[-1].count(f"the server {server.url}, to which it sends") == 1
     reporter.notes.clear()
+    clefkit.trust_run(imported.run.folder)
     clefkit.predict(imported.run, "data/test", reporter=reporter)
     assert told == [True] * (REQUESTS + 3)
