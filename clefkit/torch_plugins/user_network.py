@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,12 +16,14 @@ from clefkit.api import (
     ClefkitError,
     Context,
     UnavailableError,
+    UsageError,
     brief_cause,
 )
 from clefkit.local.bytecode import functions_of
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
+from clefkit.spec import format_value
 from clefkit.store.files import check_format, write_json
-from clefkit.torch_plugins.image_input import ImageInputOptions
+from clefkit.torch_plugins.image_input import IMAGENET, ImageInputOptions
 
 _FORMAT = 1
 _DESCRIPTION = "network.json"
@@ -31,7 +33,10 @@ _earlier_parameters = WeakIdKeyDictionary()
 
 
 class UserNetwork(nn.Module):
-    """The author's `network`, on the CPU. `make(pretrained)` calls the plugin's `make_network`."""
+    """The author's `network`, on the CPU. `make(pretrained)` calls the plugin's `make_network`.
+
+    `fitted` is the folder of the weights that it will load, whose pixel statistics it keeps.
+    """
 
     mean: Tensor
     std: Tensor
@@ -40,15 +45,18 @@ class UserNetwork(nn.Module):
         self,
         plugin: ImageInputOptions,
         make: Callable[[bool], nn.Module],
-        pretrained: bool,
+        fitted: Path | None,
     ) -> None:
         super().__init__()
         self._plugin = plugin
         # With the same seed, prediction gets the same random tensors that no state dict holds.
         torch.manual_seed(plugin.seed)
-        self.network: Any = _unshared(_build(plugin.name, make, pretrained), plugin).cpu()
-        for name, values in (("mean", plugin.pixel_mean), ("std", plugin.pixel_std)):
-            self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
+        self.network: Any = _unshared(_build(plugin.name, make, fitted is None), plugin).cpu()
+        stored = read_description(fitted) if fitted else {}
+        self.statistics = {key: self._statistic(key, stored) for key in IMAGENET}
+        for key, values in self.statistics.items():
+            channels = 255 * torch.tensor(values).view(3, 1, 1)
+            self.register_buffer(key.removeprefix("pixel_"), channels, persistent=False)
 
     def train(self, mode: bool = True) -> Self:
         # In training mode, a frozen BatchNorm would go on changing its statistics.
@@ -62,24 +70,39 @@ class UserNetwork(nn.Module):
         # The cache's pixels have channels last, on which a network's `view` would fail.
         return ((pixels - self.mean) / self.std).contiguous()
 
-    def check_normalisation(self, context: Context) -> None:
-        """Warn if the default normalisation is not that of a timm model in the network."""
-        used = {"pixel_mean": self._plugin.pixel_mean, "pixel_std": self._plugin.pixel_std}
-        if any(value != ImageInputOptions.model_fields[key].default for key, value in used.items()):
-            return
-        for module in self.network.modules():
-            config = getattr(module, "pretrained_cfg", None) or {}
-            wanted = {key: tuple(config.get(key.removeprefix("pixel_"), used[key])) for key in used}
-            if wanted != used:
-                options = " and ".join(f"{key}={value}" for key, value in wanted.items())
-                context.warn(
-                    f"'{self._plugin.name}' normalises images as for ImageNet, but the pretrained "
-                    f"weights of {config.get('architecture')} expect {options}. Set those options."
-                )
+    def trial_pixels(self) -> Tensor:
+        """Return two random images, always the same ones."""
+        rng, side = torch.Generator().manual_seed(0), self._plugin.image_size
+        pixels = torch.randint(256, (2, 3, side, side), generator=rng, dtype=torch.uint8)
+        return pixels.to(self.mean.device)
+
+    def record_statistics(self, context: Context) -> None:
+        context.record(**{key: format_value(values) for key, values in self.statistics.items()})
+
+    def _statistic(self, key: str, stored: Mapping[str, Any]) -> Sequence[float]:
+        """Return `pixel_mean` or `pixel_std`: stated, stored, a timm model's, or ImageNet's."""
+        if (stated := getattr(self._plugin, key)) != "auto":
+            return tuple(stated)
+        if key in stored:
+            return tuple(stored[key])
+        configs = (getattr(module, "pretrained_cfg", None) for module in self.network.modules())
+        wanted = {
+            tuple(map(float, values)): config.get("architecture")
+            for config in configs
+            if isinstance(config, Mapping)
+            and len(values := config.get(key.removeprefix("pixel_"), ())) == 3
+        }
+        if len(wanted) > 1:
+            each = " and ".join(f"{name} expects {values}" for values, name in wanted.items())
+            raise UsageError(
+                f"The timm models of '{self._plugin.name}' differ in {key}: {each}. State "
+                "pixel_mean and pixel_std for one, and convert the other's input in `forward`."
+            )
+        return next(iter(wanted), IMAGENET[key])
 
     def save(self, folder: Path, **description: object) -> None:
         """Store the weights, and the JSON values from which the network is built again."""
-        write_json(folder / _DESCRIPTION, {"format": _FORMAT, **description})
+        write_json(folder / _DESCRIPTION, {"format": _FORMAT, **self.statistics, **description})
         save_file(distinct_weights(self.network), folder / _WEIGHTS)
 
     def load_weights(self, folder: Path) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from clefkit.api import Context, brief_cause
 from clefkit.torch_plugins.captioner.network import CaptionerModel
+from clefkit.torch_plugins.gradient_check import check_gradients
 
 _SHORT_LENGTH = 6
 # Limits on a change in log-probability. A GPU picks its kernels by shape, so other shapes round
@@ -52,6 +53,13 @@ def check_decodable(model: CaptionerModel) -> None:
     _check_steps(model, pixels, tokens, logits)
 
 
+def check_trainable(model: CaptionerModel) -> None:
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise model.fault("has no trainable weight. Leave a layer unfrozen.")
+    pixels, tokens = _inputs(model, _SHORT_LENGTH)
+    check_gradients(model.captioner.name, model, lambda: model.logits(pixels, tokens))
+
+
 @torch.no_grad()
 def warn_if_images_are_ignored(model: CaptionerModel, context: Context) -> None:
     pixels, tokens = _inputs(model.eval(), _SHORT_LENGTH)
@@ -82,13 +90,11 @@ def _check_steps(model: CaptionerModel, pixels: Tensor, tokens: Tensor, logits: 
 def _inputs(model: CaptionerModel, limit: int | None = None) -> tuple[Tensor, Tensor]:
     """Return two images, and two captions that share only the start token."""
     options, vocabulary = model.captioner, model.vocabulary
-    rng, side = torch.Generator().manual_seed(0), options.image_size
-    pixels = torch.randint(256, (2, 3, side, side), generator=rng, dtype=torch.uint8)
     longest = max(options.train_tokens + 1, options.max_tokens)
     offsets = torch.arange(2)[:, None] + torch.arange(longest)[:limit]
     tokens = vocabulary.unknown + offsets % (len(vocabulary) - vocabulary.unknown)
     tokens[:, 0] = vocabulary.start
-    return pixels.to(model.mean.device), tokens.to(model.mean.device)
+    return model.trial_pixels(), tokens.to(model.mean.device)
 
 
 def _differ(first: Tensor, second: Tensor, limit: float = _SAME_SHAPES) -> bool:

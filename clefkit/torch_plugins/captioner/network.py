@@ -1,6 +1,7 @@
 """A `TorchCaptioner`'s network, as the training loop and the search call it."""
 
 from functools import partial
+from pathlib import Path
 
 from torch import Tensor
 from torch.nn import functional
@@ -21,10 +22,10 @@ class CaptionerModel(UserNetwork):
     """Of the training captions, in tokens. Set for training only."""
 
     def __init__(
-        self, captioner: TorchCaptionerOptions, vocabulary: WordVocabulary, *, pretrained: bool
+        self, captioner: TorchCaptionerOptions, vocabulary: WordVocabulary, fitted: Path | None
     ) -> None:
         make = partial(captioner.make_network, tuple(vocabulary.tokens))
-        super().__init__(captioner, make, pretrained)
+        super().__init__(captioner, make, fitted)
         self.captioner = captioner
         self.vocabulary = vocabulary
 

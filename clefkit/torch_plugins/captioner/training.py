@@ -23,6 +23,7 @@ from clefkit.nn.training.loop import train
 from clefkit.torch_plugins.captioner.checks import (
     check_decodable,
     check_output,
+    check_trainable,
     warn_if_images_are_ignored,
 )
 from clefkit.torch_plugins.captioner.network import PADDING, CaptionerModel
@@ -42,12 +43,11 @@ def fit(
         raise ClefkitError(
             f"No word occurs {captioner.min_count} times in the training captions. Lower min_count."
         )
-    model = CaptionerModel(captioner, vocabulary, pretrained=True)
+    model = CaptionerModel(captioner, vocabulary, fitted=None)
     check_output(model)
     check_decodable(model)
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise model.fault("has no trainable weight. Leave a layer unfrozen.")
-    model.check_normalisation(context)
+    check_trainable(model)
+    model.record_statistics(context)
     offered = {name for name in ("encode", "decode", "stepper") if hasattr(model.network, name)}
     if offered == {"encode"}:
         context.warn(
@@ -100,7 +100,7 @@ def caption(
 
 def _load(captioner: TorchCaptionerOptions, folder: Path) -> CaptionerModel:
     vocabulary = WordVocabulary(read_description(folder)["vocabulary"])
-    model = CaptionerModel(captioner, vocabulary, pretrained=False)
+    model = CaptionerModel(captioner, vocabulary, folder)
     check_output(model)
     model.load_weights(folder)
     return model.to(best_device()).eval()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,8 +26,8 @@ class TaggerModel(UserNetwork):
     loss: Callable[[Tensor, Tensor], Tensor]
     """Set for training only."""
 
-    def __init__(self, tagger: TorchTaggerOptions, concepts: Concepts, *, pretrained: bool) -> None:
-        super().__init__(tagger, partial(tagger.make_network, concepts), pretrained)
+    def __init__(self, tagger: TorchTaggerOptions, concepts: Concepts, fitted: Path | None) -> None:
+        super().__init__(tagger, partial(tagger.make_network, concepts), fitted)
         self._name, self._augmentation = tagger.name, tagger.augmentation
         self._columns = len(concepts)
 
@@ -59,14 +60,13 @@ class TaggerModel(UserNetwork):
         return loss
 
 
-def build_model(tagger: TorchTaggerOptions, concepts: Concepts, *, pretrained: bool) -> TaggerModel:
+def build_model(tagger: TorchTaggerOptions, concepts: Concepts, fitted: Path | None) -> TaggerModel:
     """Return the model on the device, tried on two images. That also sizes any lazy layers."""
-    model = TaggerModel(tagger, concepts, pretrained=pretrained).to(best_device()).eval()
-    shape = (2, 3, tagger.image_size, tagger.image_size)
-    pixels = torch.randint(256, shape, generator=torch.Generator().manual_seed(0))
+    model = TaggerModel(tagger, concepts, fitted).to(best_device()).eval()
+    shape = tuple((pixels := model.trial_pixels()).shape)
     try:
         with torch.enable_grad():
-            logits = model.logits(pixels.to(model.mean.device))
+            logits = model.logits(pixels)
     except (RuntimeError, AssertionError, ValueError) as error:
         raise ClefkitError(
             f"The network of '{tagger.name}' fails on float32 images of shape {shape}: "

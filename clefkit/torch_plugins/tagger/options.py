@@ -3,18 +3,38 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
+from clefkit.api.idle import replaces
 from clefkit.api.records import Concepts, TrainingData
 from clefkit.api.systems import Tagger
-from clefkit.api.tagging import TaggerOptions
-from clefkit.torch_plugins.image_input import ImageInputOptions
+from clefkit.api.tagging import LOSS_OPTIONS, TaggerOptions
+from clefkit.torch_plugins.image_input import IMAGENET, ImageInputOptions
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
 class TorchTaggerOptions(TaggerOptions, ImageInputOptions, Tagger):
+    def idle_options(self) -> dict[str, str]:
+        own_loss = replaces(self, "make_loss", "concept_loss")
+        keys = chain(["loss"], *LOSS_OPTIONS.values()) if own_loss else ()
+        why = "has no effect, as the class's make_loss replaces the loss"
+        return super().idle_options() | dict.fromkeys(keys, why)
+
+    def carried_options(self) -> dict[str, Any]:
+        """Carry the image options over, unless this class has defaults of its own for them."""
+        if (earlier := self.init_plugin(lambda one: isinstance(one, TorchTaggerOptions))) is None:
+            return {}
+        own = type(self).model_fields
+        others = (ImageInputOptions.model_fields, type(earlier).model_fields)
+        return {
+            key: getattr(earlier, key)
+            for key in ("image_size", *IMAGENET)
+            if own[key].default in [fields[key].default for fields in others]
+        }
+
     @abstractmethod
     def make_network(self, concepts: Concepts, pretrained: bool) -> "nn.Module":
         """Return a module that maps images to logits, with a column for each CUI of `concepts`.

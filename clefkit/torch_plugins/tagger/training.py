@@ -28,6 +28,7 @@ from clefkit.nn.tagging.stopping import tune_criterion
 from clefkit.nn.tagging.tta import tta_views
 from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
+from clefkit.torch_plugins.gradient_check import check_gradients
 from clefkit.torch_plugins.tagger.network import TaggerModel, build_model
 from clefkit.torch_plugins.tagger.options import TorchTaggerOptions
 from clefkit.torch_plugins.user_network import read_description, read_weights
@@ -43,8 +44,9 @@ def find_init(tagger: TorchTaggerOptions, context: Context) -> InitModel | None:
 
 def fit(tagger: TorchTaggerOptions, data: TrainingData, folder: Path, context: Context) -> None:
     start = find_init(tagger, context)
-    model = build_model(tagger, data.concepts, pretrained=start is None)
-    model.check_normalisation(context)
+    model = build_model(tagger, data.concepts, start.folder if start else None)
+    check_gradients(tagger.name, model, lambda: model.logits(model.trial_pixels()))
+    model.record_statistics(context)
     if start:
         _load_init(tagger, model.network, data.concepts, start, context)
     model.loss = tagger.make_loss(data)
@@ -113,7 +115,7 @@ def _probabilities(model: TaggerModel, dtype: torch.dtype, pixels: Tensor) -> Te
 def _load(tagger: TorchTaggerOptions, folder: Path) -> TaggerModel:
     concepts = tuple(read_description(folder)["concepts"])
     with torch.random.fork_rng(devices=[]):
-        model = build_model(tagger, concepts, pretrained=False)
+        model = build_model(tagger, concepts, folder)
     model.load_weights(folder)
     return model
 
@@ -130,7 +132,7 @@ def _load_init(
     if start.concepts != concepts:
         # What belongs to the concepts is what changes in a network with one more.
         tensors = network.state_dict()
-        wider = build_model(tagger, (*concepts, concepts[0]), pretrained=False).network.state_dict()
+        wider = build_model(tagger, (*concepts, concepts[0]), start.folder).network.state_dict()
         for name in tensors.keys() & wider.keys() & stored.keys():
             sizes = list(zip(tensors[name].shape, wider[name].shape, strict=True))
             grown = [axis for axis, (size, wider_size) in enumerate(sizes) if size != wider_size]

@@ -135,10 +135,22 @@ def test_training_gives_the_documented_inputs_and_leaves_out_empty_captions(harn
     data = TrainingData(train=[*train, replace(third, caption="\u202f")], tune=train)
     options = {"min_count": 2, "train_tokens": 4, "pixel_mean": (0.5,) * 3, "pixel_std": (2,) * 3}
     harness.fit(captioner_of(altered(Recurrent, forward=forward), **options), data, None, reporter)
-    [(images, tokens)] = seen
+    _trial, (images, tokens) = seen
     assert tokens.tolist() == [[0, 4, 1, 1, 1], [0, 3, 3, 4, 2]]
     torch.testing.assert_close(images, (load_pixels([second, first], 8) / 255 - 0.5) / 2)
     assert "Leaving out the train images that have no caption: 1." in reporter.notes
+
+
+def test_a_timm_models_pixel_statistics_are_applied(harness):
+    described = altered(Recurrent, pretrained_cfg={"mean": (0.5,) * 3, "std": (0.25,) * 3})
+    auto, stated = (
+        load_file(harness.fit(captioner_of(network, **options)).folder / "network.safetensors")
+        for network, options in [
+            (described, {}),
+            (Recurrent, {"pixel_mean": (0.5,) * 3, "pixel_std": (0.25,) * 3}),
+        ]
+    )
+    torch.testing.assert_close(auto, stated, rtol=0, atol=0)
 
 
 def test_the_loss_is_the_cross_entropy_per_token_whatever_the_batches(harness):
@@ -153,7 +165,7 @@ def test_an_interrupted_fit_resumes_to_the_same_weights(harness):
     steps, reporter, options = count(1), Recorder(), {"epochs": 3, "batch_size": 6}
 
     def forward(self, images, tokens):
-        if self.training and next(steps) == 4:
+        if self.training and next(steps) == 5:
             raise KeyboardInterrupt
         return Split.forward(self, images, tokens)
 

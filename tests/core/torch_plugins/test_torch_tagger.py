@@ -189,14 +189,30 @@ def test_a_failed_download_is_told_from_a_fault_in_the_code(few):
         Fitted.of(tagger_of(lambda *_: 1 / 0), few)
 
 
-def test_a_timm_model_with_another_normalisation_gets_a_warning(few, reporter):
-    def make(concepts, _):
-        return timm.create_model("test_resnet", num_classes=len(concepts))
+def test_a_timm_models_pixel_statistics_are_applied_and_stored(few, reporter):
+    config = {}
 
-    Fitted.of(tagger_of(make, pixel_mean=(0.5,) * 3, pixel_std=(0.5,) * 3), few, reporter)
+    def make(concepts, _):
+        return timm.create_model("test_resnet", False, None, config, num_classes=len(concepts))
+
+    halves = {"pixel_mean": (0.5,) * 3, "pixel_std": (0.5,) * 3}
+    expected = Fitted.of(tagger_of(make, **halves), few).scores()
+    auto = Fitted.of(tagger_of(make), few, reporter)
+    assert auto.facts["pixel_std"] == "0.5,0.5,0.5"
     assert not reporter.warnings
-    Fitted.of(tagger_of(make), few, reporter)
-    assert "test_resnet expect pixel_mean=(0.5, 0.5, 0.5) and" in reporter.warnings[0]
+    stated = Fitted.of(tagger_of(make, pixel_std="1,1,1"), few)
+    assert (stated.facts["pixel_mean"], stated.facts["pixel_std"]) == ("0.5,0.5,0.5", "1.0,1.0,1.0")
+    config["mean"] = (0, 0, 0)  # As in a later timm.
+    np.testing.assert_array_equal(auto.scores(), expected)
+
+
+def test_timm_models_that_differ_in_their_statistics_need_stated_ones(few):
+    def make(concepts, _):
+        other = {"pretrained_cfg_overlay": {"mean": (0, 0, 0)}}
+        return nn.ModuleList(timm.create_model("test_resnet", **one) for one in ({}, other))
+
+    with pytest.raises(UsageError, match=r"differ in pixel_mean: test_resnet expects \(0.5"):
+        Fitted.of(tagger_of(make), few)
 
 
 @pytest.mark.parametrize(
