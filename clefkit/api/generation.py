@@ -38,9 +38,15 @@ class DecodingOptions(Plugin):
     def _check_decoding(self) -> Self:
         if self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens must not be above max_tokens, which is {self.max_tokens}")
-        if self.temperature != 1 and not self.samples:
-            raise ValueError("temperature matters only in sampling: give top_k or top_p as well")
         return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.samples:
+            return idle | {"beams": "matters only in a search: leave out top_k and top_p"}
+        if self.beams == 1:
+            idle["length_penalty"] = "matters only with several beams, such as beams=3"
+        return idle | {"temperature": "matters only in sampling: give top_k or top_p as well"}
 
     def check_candidates(self, count: int) -> None:
         """For a validator: raise `ValueError` unless an image can get `count` captions."""

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule
+from clefkit.api.idle import replaces
 from clefkit.api.plugin import Plugin
 from clefkit.api.records import (
     Concepts,
@@ -34,6 +35,12 @@ class System(Plugin):
 
     tasks: ClassVar[tuple[Task, ...]]
     """The tasks that the plugin serves."""
+
+    def idle_options(self) -> dict[str, str]:
+        own_rule = isinstance(self, DecisionRule) and replaces(self, "tune")
+        keys = DecisionRule.model_fields if own_rule and replaces(self, "assign") else ()
+        why = "has no effect, as the plugin's `tune` and `assign` replace the decision rule"
+        return super().idle_options() | dict.fromkeys(keys, why)
 
     def models(self) -> Sequence[str]:
         """Return the names of the models that `prepare` fetches, for `doctor` and `run show`."""
@@ -161,6 +168,10 @@ class DraftOptions(Plugin):
     """`cross-fitted` drafts come from models that never saw the image; `in-sample` is cheaper."""
     draft_folds: int = Field(default=2, ge=2)
     """The number of folds for cross-fitted drafts. Each fold fits the earlier stages once more."""
+
+    def idle_options(self) -> dict[str, str]:
+        keys = ["draft_folds"] if self.drafts == "in-sample" else []
+        return super().idle_options() | dict.fromkeys(keys, "matters only with drafts=cross-fitted")
 
 
 class PostProcessor(System):

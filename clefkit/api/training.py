@@ -1,6 +1,6 @@
 """Options for plugins that use `clefkit.nn`. They live here so that listing them needs no torch.
 
-A released class gains no option or method, as a plugin may have one of its own under that name.
+A released class gains no option, as a plugin may have one of its own under that name.
 New ones go into a subclass, which a plugin chooses to inherit.
 """
 
@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 from pydantic import AfterValidator, Field, model_validator
 
 from clefkit.api.backbones import backbone_names, split_backbones
+from clefkit.api.carrying import fitted_options
+from clefkit.api.idle import replaces
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.runs import FinishedRun
 
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16"]
+
+_CHOOSE_THE_BACKBONE = ("backbone", "weights", "image_size")
 
 _AbsolutePath: TypeAlias = Annotated[
     Path, AfterValidator(lambda path: path.expanduser().absolute())
@@ -91,6 +95,17 @@ class BackboneOptions(PrecisionOptions):
     encoder: FinishedRun | None = None
     """@RUN: take that run's trained backbone, in place of backbone, weights and image_size."""
 
+    def idle_options(self) -> dict[str, str]:
+        why = f"has no effect with encoder={self.encoder}, which brings its own backbone"
+        replaced = _CHOOSE_THE_BACKBONE if self.encoder else ()
+        return super().idle_options() | dict.fromkeys(replaced, why)
+
+    def carried_options(self) -> dict[str, Any]:
+        for member in self.encoder.members if isinstance(self.encoder, FinishedRun) else ():
+            if isinstance(member.plugin, BackboneOptions):
+                return fitted_options(member.plugin, _CHOOSE_THE_BACKBONE)
+        return super().carried_options()
+
     def backbone_models(self) -> list[str]:
         """For `models`: return each backbone's name if its weights come from the hub."""
         from_hub = self.encoder is None and self.weights in ("required", "optional")
@@ -112,11 +127,10 @@ class EmbeddingOptions(BackboneOptions):
     embeddings: tuple[_AbsolutePath, ...] = Field(default=(), exclude_if=lambda files: not files)
     """.npz files with `ids` and `embeddings`, used in place of the backbone and its pooling."""
 
-    @model_validator(mode="after")
-    def _check_one_encoder(self) -> Self:
-        if self.embeddings and self.encoder is not None:
-            raise ValueError("embeddings and encoder both replace the backbone: give only one")
-        return self
+    def idle_options(self) -> dict[str, str]:
+        why = "has no effect with embeddings, which replace the backbone and its pooling"
+        replaced = (*_CHOOSE_THE_BACKBONE, "encoder", "pooling") if self.embeddings else ()
+        return super().idle_options() | dict.fromkeys(replaced, why)
 
     def backbone_models(self) -> list[str]:
         return [] if self.embeddings else super().backbone_models()
@@ -179,6 +193,14 @@ class OptimizerOptions(TrainingOptions):
             )
         return self
 
+    def idle_options(self) -> dict[str, str]:
+        keys = () if self.schedule == "plateau" else ("plateau_patience", "plateau_factor")
+        idle = super().idle_options() | dict.fromkeys(keys, "matters only with schedule=plateau")
+        if replaces(self, "make_optimizer"):
+            why = "has no effect, as the class's make_optimizer does not take it from `groups`"
+            idle |= dict.fromkeys(self._dropped_by_the_optimizer(), why)
+        return idle
+
     def make_optimizer(self, groups: list[dict[str, Any]]) -> "Optimizer":
         """Return the optimiser of these parameter groups. The default is AdamW.
 
@@ -188,6 +210,22 @@ class OptimizerOptions(TrainingOptions):
         from torch.optim import AdamW
 
         return AdamW(groups, fused=True)
+
+    def _dropped_by_the_optimizer(self) -> list[str]:
+        """Return the options whose change leaves an optimiser of two tiny weights the same."""
+        from torch import nn, zeros
+
+        def settings(**changed: float) -> list[dict[str, Any]]:
+            weights = [nn.Parameter(zeros(2, 2)), nn.Parameter(zeros(2))]
+            group = {"params": weights, "lr": 1e-3, "weight_decay": 1e-3} | changed
+            return [one | {"params": None} for one in self.make_optimizer([group]).param_groups]
+
+        try:
+            usual = settings()
+            dropped = [key for key in ("lr", "weight_decay") if settings(**{key: 0.1}) == usual]
+        except Exception:  # It may need the real groups. Training reports a fault of its own.
+            return []
+        return [*dropped, "backbone_lr"] if "lr" in dropped else dropped
 
 
 class FineTuningOptions(OptimizerOptions):

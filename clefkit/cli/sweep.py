@@ -157,16 +157,17 @@ def _print_results(sweep: Sweep) -> None:
 def _print_points(points: list[SweepPoint]) -> None:
     first = points[0].finished[0]
     on_tune, on_valid = list(first.tune_scores)[:1], list(first.scores.scores)[:1]
+    keys = dict.fromkeys(key for point in points for key in point.options)
     print_table(
         [
-            *points[0].options,
+            *keys,
             "seeds",
             *(f"tune {metric}" for metric in on_tune),
             *(f"valid {metric}" for metric in on_valid),
         ],
         (
             [
-                *map(format_value, point.options.values()),
+                *(format_value(point.options.get(key, "")) for key in keys),
                 _seed_count(point),
                 *(point.tune for _ in on_tune),
                 *(point.valid.get(metric, "") for metric in on_valid),

@@ -80,7 +80,7 @@ def _varying_options(runs: Sequence[Run], scope: Callable[[StageRecord], str]) -
     for run in runs:
         values: dict[_Option, set[str]] = {}
         for stage in _stages(run):
-            for key in known[_plugin(stage)]:
+            for key in known[_plugin(stage)].difference(stage.idle_options):
                 value = format_value(stage.options.get(key, "the default"))
                 values.setdefault((scope(stage), key), set()).add(value)
         for option, own in values.items():

@@ -1,8 +1,10 @@
 """Resolves a recipe into configured plugins. No data is read and nothing is written."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,8 @@ from pydantic import ValidationError
 
 from clefkit import registry
 from clefkit.api import DecisionRule, Ensembler, FinishedRun, Plugin, Task
+from clefkit.api.decisions.rule import overridden
+from clefkit.api.idle import idle_options_of
 from clefkit.api.plugin import allowed_types
 from clefkit.api.systems import Member, System
 from clefkit.api.training import each_backbone
@@ -18,6 +22,16 @@ from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import source_of, spec_name
 from clefkit.pipeline.recipe.external import OpenRun, external_member
+from clefkit.pipeline.recipe.options import (
+    Configured,
+    Idle,
+    asked_for,
+    errors_in,
+    idle_in_entries,
+    idle_in_settings,
+    with_carried_options,
+    without_idle,
+)
 from clefkit.pipeline.recipe.origins import class_of, with_option_origins
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, all_options, spec_of
 from clefkit.pipeline.recipe.settings import Settings
@@ -25,7 +39,10 @@ from clefkit.pipeline.stages.external_members import FileMember, RunMember
 from clefkit.tasks import TASKS
 
 DEFAULT_SEEDS = 3
+IN_A_SWEEP = "sweep.point"
+"""A private override: refuse no idle option, as it may serve the sweep's other points."""
 _SPLIT_KEYS = [f"split.{key}" for key in SplitOptions.model_fields]
+_OPTION_NAME = re.compile(r"[:,]\s*(\w+)=")
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,8 @@ class Plan:
     copies: int
     """How many seeds, or folds, there are of each member that is trained."""
     warnings: list[str]
+    idle: Idle
+    """An override is under its own key."""
 
     def stages(self) -> list[PlannedStage]:
         folds = self.split.folds
@@ -59,10 +78,12 @@ class Plan:
         return [PlannedStage(label, *one) for label, one in zip(labels, made, strict=True)]
 
     def entries(self) -> dict[str, Any]:
-        """Return the plugins as a recipe states them, with every option spelled out."""
+        """Return the plugins as a recipe states them, with every option that has an effect."""
         by_kind: dict[str, list[Entry]] = {"member": [], "ensembler": [], "post-processor": []}
         for system in self.systems:
-            entry: Entry = {"plugin": spec_name(system), **all_options(system)}
+            idle = idle_options_of(system)
+            options = {key: value for key, value in all_options(system).items() if key not in idle}
+            entry: Entry = {"plugin": spec_name(system), **options}
             external = isinstance(system, RunMember | FileMember)
             by_kind.get(system.kind, by_kind["member"]).append(str(system) if external else entry)
         return {
@@ -87,9 +108,45 @@ def make_plan(
 ) -> Plan:
     """Resolve options, each source winning over those before it.
 
-    The order is: the plugin's default, each of `configs` (by file name), the recipe's settings, the
-    entry's own option, and `overrides`.
+    The order is: the plugin's default, each of `configs` (by file name), what `init` carries over,
+    the recipe's settings, the entry's own option, and `overrides`.
     """
+    resolve = partial(_resolve, recipe, list(configs.values()), open_run)
+    plugins, split, idle = resolve(overrides)
+    if errors_in(idle) and overrides.each():
+        # An override may well make some of the recipe's options idle.
+        try:
+            idle_anyway = resolve(Settings({}))[2]
+        except UsageError:  # The recipe needs its overrides.
+            idle_anyway = {}
+        idle = {key: error for key, error in idle.items() if key in idle_anyway}
+    idle = {f"the recipe's {key}": error for key, error in idle.items()}
+    idle |= idle_in_settings(plugins, overrides)
+    if errors_in(idle) and IN_A_SWEEP not in overrides.each():
+        raise UsageError(errors_in(idle))
+
+    systems = [plugin.system for plugin in plugins]
+    copies = _copies(recipe, systems[: len(recipe.taggers or recipe.captioners)], split)
+    systems = _with_distinct_seeds(systems, copies)
+    plan = Plan(task_of(recipe), split, systems, copies, _check_configs(configs, systems), idle)
+    trained = [
+        (type(one.system), repr(one.system), one.fold)
+        for one in plan.stages()
+        if isinstance(one.system, Member)
+    ]
+    for source in filter(None, map(source_of, systems)):
+        plan.warnings.extend(source.warnings)
+    for ensembler in (system for system in systems if isinstance(system, Ensembler)):
+        ensembler.check_members(len(plan.stages()) - 1 - len(recipe.post))
+    if len(set(trained)) < len(trained):
+        plan.warnings.append("Some members have the same options and seed, so they are one model.")
+    return plan
+
+
+def _resolve(
+    recipe: Recipe, configs: Sequence[Settings], open_run: OpenRun, overrides: Settings
+) -> tuple[list[Configured], SplitOptions, Idle]:
+    """Return the plugins, the split, and what the recipe states in vain."""
     task = task_of(recipe)
     members = recipe.taggers or recipe.captioners
     entries = [
@@ -98,53 +155,47 @@ def make_plan(
         *(("post-processor", entry) for entry in recipe.post),
     ]
     settings = Settings(recipe.settings)
-    layers = [*configs.values(), settings]
 
     faults: list[str] = []
     classes: list[type[Plugin]] = []
-    systems: list[System] = []
+    plugins: list[Configured] = []
     for at, (kind, entry) in enumerate(entries):
         try:
             if at < len(members) and isinstance(entry, str) and entry.startswith("@"):
+                layers = [*configs, settings]
                 member = external_member(entry, task, recipe.encoding, open_run, layers, overrides)
-                systems.append(member)
                 classes.append(DecisionRule if isinstance(member, DecisionRule) else Plugin)
+                own = asked_for(classes[-1], _OPTION_NAME.findall(entry))
+                plugins.append(without_idle(member, classes[-1], own))
                 continue
             spec = spec_of(entry)
             cls = class_of(kind, entry, recipe)
             classes.append(cls)
-            inherited = {k: v for layer in layers for k, v in layer.options_for(cls).items()}
-            options = inherited | spec.options | overrides.options_for(cls)
-            systems.append(_configure(cls, options, task, open_run))
-            with_option_origins(systems[-1], entry, recipe, layers[:-1], overrides)
+            usual = {k: v for config in configs for k, v in config.options_for(cls).items()}
+            in_recipe = settings.options_for(cls) | spec.options
+            stated = overridden(cls, in_recipe, overrides.options_for(cls))
+            system = with_carried_options(partial(_configure, cls, task, open_run), usual, stated)
+            own = spec.options if isinstance(entry, str) else asked_for(cls, spec.options)
+            plugins.append(without_idle(system, cls, own))
+            with_option_origins(plugins[-1].system, entry, recipe, configs, overrides)
+            _check_files(plugins[-1].system, usual | stated)
         except UsageError as error:
             faults.append(str(error))
     if len(classes) == len(entries):
-        for layer in (settings, overrides):
-            unknown = layer.unknown_keys(classes, _SPLIT_KEYS)
-            faults += [f"No plugin of this run has the option {key}" for key in unknown]
+        unknown = settings.unknown_keys(classes, _SPLIT_KEYS)
+        unknown += overrides.unknown_keys(classes, [*_SPLIT_KEYS, IN_A_SWEEP])
+        faults += [f"No plugin of this run has the option {key}" for key in unknown]
     if faults:
         raise UsageError("\n".join(dict.fromkeys(faults)))
 
-    split = resolve_split(recipe, list(configs.values()), [settings, overrides])
-    copies = _copies(recipe, systems[: len(members)], split)
-    plan = Plan(task, split, systems, copies, _check_configs(configs, systems))
-    trained = [
-        (type(one.system), repr(one.system), one.fold)
-        for one in plan.stages()
-        if isinstance(one.system, Member)
-    ]
-    for source in filter(None, map(source_of, systems)):
-        plan.warnings.extend(source.warnings)
+    split = resolve_split(recipe, configs, [settings, overrides])
+    idle = idle_in_entries(plugins, overrides) | idle_in_settings(plugins, settings)
     if split.folds > 1 and recipe.members not in (None, split.folds):
-        plan.warnings.append(
-            f"split.folds makes {split.folds} members of each, not {recipe.members}."
+        idle["--members"] = (
+            f"--members {recipe.members} has no effect with split.folds={split.folds}, which "
+            "trains a member for each fold. Give only one of them."
         )
-    for ensembler in (system for system in systems if isinstance(system, Ensembler)):
-        ensembler.check_members(len(plan.stages()) - 1 - len(recipe.post))
-    if len(set(trained)) < len(trained):
-        plan.warnings.append("Some members have the same options and seed, so they are one model.")
-    return plan
+    return plugins, split, idle
 
 
 def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> int:
@@ -159,7 +210,26 @@ def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> i
     return copies
 
 
-def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run: OpenRun) -> System:
+def _with_distinct_seeds(systems: Sequence[System], copies: int) -> list[System]:
+    """Give a member that is listed again the next free seeds, unless its seed is stated."""
+    distinct: list[System] = []
+    taken: set[tuple[type, str]] = set()
+
+    def models(member: Member) -> set[tuple[type, str]]:
+        seeds = range(member.seed, member.seed + copies)
+        return {(type(member), repr(member.model_copy(update={"seed": seed}))) for seed in seeds}
+
+    for system in systems:
+        if isinstance(system, Member):
+            is_free = "seed" not in system.model_fields_set
+            while is_free and models(system) & taken:
+                system = system.model_copy(update={"seed": system.seed + 1})
+            taken |= models(system)
+        distinct.append(system)
+    return distinct
+
+
+def _configure(cls: type[Plugin], task: Task, open_run: OpenRun, options: dict[str, Any]) -> System:
     runs = {
         key: open_run(value)
         for key, field in cls.model_fields.items()
@@ -170,6 +240,11 @@ def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run:
     system = registry.configure(cls, options | runs)
     if not isinstance(system, System) or task not in system.tasks:
         raise UsageError(f"The {cls.kind} '{cls.name}' does not work on {task}.")
+    return system
+
+
+def _check_files(system: System, options: Mapping[str, Any]) -> None:
+    cls = type(system)
     for key, value in system:
         if isinstance(value, Path) and not value.exists():
             raise UsageError(
@@ -178,7 +253,6 @@ def _configure(cls: type[Plugin], options: dict[str, Any], task: Task, open_run:
             )
     for model in system.pretrained_models():
         each_backbone(model)  # A faulty A+B is refused before any stage downloads.
-    return system
 
 
 def _check_configs(configs: Mapping[str, Settings], systems: Sequence[System]) -> list[str]:

@@ -21,6 +21,10 @@ class Settings:
             else:
                 self._values[key] = value
 
+    def each(self) -> dict[str, "Settings"]:
+        """Return each setting by itself, under its key."""
+        return {key: Settings({key: value}) for key, value in self._values.items()}
+
     def scoped(self, scope: str) -> dict[str, Any]:
         prefix = f"{scope}."
         return {k[len(prefix) :]: v for k, v in self._values.items() if k.startswith(prefix)}

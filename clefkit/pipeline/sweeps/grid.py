@@ -9,13 +9,15 @@ from typing import Any, TypeAlias
 from pydantic_core import to_jsonable_python
 
 from clefkit.errors import UsageError
-from clefkit.pipeline.recipe.plan import Plan
+from clefkit.pipeline.recipe.options import errors_in
+from clefkit.pipeline.recipe.plan import IN_A_SWEEP, Plan
 from clefkit.pipeline.recipe.seeds import SEED_OFFSET, seed_range
 from clefkit.spec import format_value
 from clefkit.store.keys import digest
 from clefkit.store.sweeps import SweepPoint, SweepRun, describe_options
 
 Grid: TypeAlias = Mapping[str, Iterable[Any]]
+_Point: TypeAlias = tuple[dict[str, Any], Plan | UsageError]
 
 _LONGEST_STEM = 76
 _SEED_LIMIT = 2**31
@@ -36,9 +38,11 @@ def expand_grid(
     combinations = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     plans = [_plan_or_fault(options, resolve) for options in combinations]
     _refuse_typos(combinations, plans)
-    _refuse_repeats(combinations, plans)
+    _refuse_idle(combinations, plans)
+    points = _without_idle_keys(combinations, plans)
+    _refuse_repeats(points)
     expanded = ExpandedGrid([], {})
-    for options, plan in zip(combinations, plans, strict=True):
+    for options, plan in points:
         if isinstance(plan, Plan):
             run_seeds, error = _run_seeds(plan, seeds), None
             split = plan.split.model_dump(include={"scheme", "tune", "seed", "groups"})
@@ -47,7 +51,8 @@ def expand_grid(
         stem = _stem(name, options)
         runs = [SweepRun(name=f"{stem}-seed{seed}", seed=seed, error=error) for seed in run_seeds]
         for run in runs:
-            expanded.settings[run.name] = options | {SEED_OFFSET: run.seed - run_seeds.start}
+            private = {IN_A_SWEEP: True, SEED_OFFSET: run.seed - run_seeds.start}
+            expanded.settings[run.name] = options | private
         stored = to_jsonable_python(options, fallback=str)
         expanded.points.append(SweepPoint(options=stored, tune_split=split, runs=runs))
     return expanded
@@ -68,7 +73,7 @@ def _plan_or_fault(
     options: dict[str, Any], resolve: Callable[[dict[str, Any]], Plan]
 ) -> Plan | UsageError:
     try:
-        return resolve(options)
+        return resolve(options | {IN_A_SWEEP: True})
     except UsageError as error:
         return error
 
@@ -85,9 +90,36 @@ def _refuse_typos(combinations: list[dict[str, Any]], plans: list[Plan | UsageEr
             raise plan
 
 
-def _refuse_repeats(combinations: list[dict[str, Any]], plans: list[Plan | UsageError]) -> None:
-    seen: dict[str, dict[str, Any]] = {}
+def _refuse_idle(combinations: list[dict[str, Any]], plans: list[Plan | UsageError]) -> None:
+    """An option, or a value of the grid, must take effect at one point at least."""
+    points = zip(combinations, plans, strict=True)
+    idle = [(options, plan.idle) for options, plan in points if isinstance(plan, Plan)]
+    for options, found in idle:
+        everywhere = {
+            key: error
+            for key, error in found.items()
+            if all(key in own for other, own in idle if other.get(key) == options.get(key))
+        }
+        if errors := errors_in(everywhere):
+            raise UsageError(errors)
+
+
+def _without_idle_keys(
+    combinations: list[dict[str, Any]], plans: list[Plan | UsageError]
+) -> list[_Point]:
+    """Make one point of those that differ only in options that have no effect there."""
+    points: list[_Point] = []
     for options, plan in zip(combinations, plans, strict=True):
+        idle = plan.idle if isinstance(plan, Plan) else {}
+        used = {key: value for key, value in options.items() if key not in idle}
+        if used == options or all(used != other for other, _ in points):
+            points.append((used, plan))
+    return points
+
+
+def _refuse_repeats(points: list[_Point]) -> None:
+    seen: dict[str, dict[str, Any]] = {}
+    for options, plan in points:
         if isinstance(plan, UsageError):
             continue
         resolved = repr([one.model_dump(mode="json") for one in (*plan.systems, plan.split)])

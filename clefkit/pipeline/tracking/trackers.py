@@ -9,6 +9,7 @@ from importlib.metadata import distributions
 from itertools import groupby
 
 from clefkit.api import Reporter
+from clefkit.api.idle import used_options
 from clefkit.distributed.torchrun import started_by_torchrun
 from clefkit.errors import ClefkitError, UnavailableError, UsageError, brief_cause, did_you_mean
 from clefkit.pipeline.job import Job
@@ -118,7 +119,7 @@ def _config(job: Job) -> Config:
     options |= {"task": job.task}
     options |= {_tag("split", key): one for key, one in job.recipe.split.model_dump().items()}
     for stage in job.predictor.chain.stages:
-        own = stage.plugin.model_dump(mode="json")
+        own = used_options(stage.plugin)
         options |= {_tag(stage.label, key): value for key, value in own.items()}
     # TensorBoard takes no other types.
     return {

@@ -53,6 +53,13 @@ class Synthesizer(Seq2SeqPlugin, PostProcessor):
             raise ValueError("neighbours=0 needs concepts=@RUN; for no hints at all, use denoiser")
         return self
 
+    def idle_options(self) -> dict[str, str]:
+        idle, keys = super().idle_options(), ("backbone", "backbone_weights", "image_size")
+        if not self.neighbours:
+            return idle | dict.fromkeys((*keys, "encoder"), "matters only with neighbours=N")
+        why = f"has no effect with encoder={self.encoder}, which brings its own backbone"
+        return idle | dict.fromkeys(keys if self.encoder else (), why)
+
     def models(self) -> list[str]:
         return super().models() + (self._backbone.backbone_models() if self.neighbours else [])
 

@@ -13,6 +13,7 @@ _WITH_A_REWARD = (
     "sample_tokens",
     "cross_entropy_share",
     "sft_epochs",
+    "sft_lr",
 )
 
 
@@ -45,9 +46,6 @@ class RewardOptions(OptimizerOptions):
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        self.refuse_idle(_WITH_A_REWARD, self.loss != "cross-entropy", "loss=scst or grpo")
-        self.refuse_idle(("group_size", "kl_weight"), self.loss == "grpo", "loss=grpo")
-        self.refuse_idle(("sft_lr",), self.sft_epochs > 0, "sft_epochs=N")
         name = self.reward.partition(":")[0]
         if self.loss == "scst" and "+" in name and not name.endswith(".py"):
             raise ValueError("loss=scst takes one metric as reward: for a sum, use loss=grpo")
@@ -57,11 +55,15 @@ class RewardOptions(OptimizerOptions):
             raise ValueError(f"reward {error}") from None
         return self
 
-    def refuse_idle(self, keys: tuple[str, ...], met: bool, condition: str) -> None:
-        """For a validator: refuse options that are set, but that would have no effect."""
-        for key in keys:
-            if not met and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} matters only with {condition}")
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if not self.sft_epochs:
+            idle["sft_lr"] = "matters only with sft_epochs=N"
+        if self.loss != "grpo":
+            idle |= dict.fromkeys(("group_size", "kl_weight"), "matters only with loss=grpo")
+        if self.loss == "cross-entropy":
+            idle |= dict.fromkeys(_WITH_A_REWARD, "matters only with loss=scst or grpo")
+        return idle
 
     def rewards(self) -> dict[str, float]:
         """Return the SPEC of each reward, with its weight."""

@@ -1,10 +1,12 @@
 """The options and the input of the sequence-to-sequence model. This module loads no torch."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import Field
 
 from clefkit.api import DecodingOptions, DraftOptions, OptimizerOptions, Weights
+from clefkit_plugins.text.pretrained import IN_THE_FOLDER
 
 
 class Source(NamedTuple):
@@ -35,3 +37,7 @@ class Seq2SeqOptions(DecodingOptions, OptimizerOptions, DraftOptions):
     clip_norm: float | None = 1.0
     beams: int = 3
     no_repeat_ngram: int = 3
+
+    def idle_options(self) -> dict[str, str]:
+        keys = ["model"] if isinstance(self.weights, Path) else []
+        return super().idle_options() | dict.fromkeys(keys, IN_THE_FOLDER)

@@ -97,7 +97,7 @@ def test_models_that_are_never_loaded_together_are_not_added_up():
     assert computed("tagger", f"contrastive:{TINY},text_weights=bert") == 4 * frozen
     large_text = f"contrastive:{TINY},text_model=facebook/bart-large"
     assert computed("tagger", large_text) == 4 * 406_291_456
-    assert computed("tagger", f"{large_text},text_weights=none") == 4 * frozen
+    assert computed("tagger", f"contrastive:{TINY},text_weights=none") == 4 * frozen
 
 
 def test_a_backbone_of_a_finished_run_or_in_timms_hub_format_is_counted(

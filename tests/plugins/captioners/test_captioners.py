@@ -225,7 +225,6 @@ def test_cached_vectors_equal_those_of_a_running_backbone(harness, pool_to, vect
         ("gpt2", {"short_side": 20}, "less than the 32 px"),
         ("bert", {"max_tokens": 600}, "509 at most"),
         ("gru", {"init": "gpt2"}, "no model like 'cnn-rnn'"),
-        ("gru", {"init": "gru", "hidden": 8}, "whose model has hidden=32"),
     ],
 )
 def test_a_wrong_option_is_named_before_training(harness, family, options, message):

@@ -159,8 +159,9 @@ def test_a_fine_tuned_model_reloads_from_a_moved_folder_with_no_network(tmp_path
 
 @pytest.mark.parametrize("family", ["qwen", "blip"])
 def test_samples_depend_on_neither_order_nor_batch(harness, family):
+    tuning = {"finetune": "lora", "epochs": 1} if family == "blip" else {}  # It has no chat.
     plugin = harness.plugin(
-        family, neighbours=1, **NEIGHBOURS, top_p=0.95, candidates=2, max_tokens=6
+        family, neighbours=1, **NEIGHBOURS, top_p=0.95, candidates=2, max_tokens=6, **tuning
     )
     folder, images = harness.fit(plugin).folder, harness.images[10:]
     together = harness.caption(plugin, folder, images)
@@ -263,14 +264,14 @@ def test_a_model_that_would_see_the_caption_in_advance_is_refused(harness, monke
         harness.fit(harness.plugin("paligemma", finetune="whole"))
 
 
-def test_what_is_left_out_or_unlikely_to_work_gets_a_warning(harness):
+def test_unknown_characters_get_a_warning_and_hints_need_a_chat_model(harness):
     first, second, *rest = harness.data.train
     train = [replace(first, caption="\u202f"), replace(second, caption="5 \u00b1 2"), *rest]
     step = harness.fit(harness.plugin("blip", finetune="whole"), replace(harness.data, train=train))
-    assert "1 train images have an empty caption" in step.warnings[0]
-    assert "1 train captions have characters" in step.warnings[1]
-    step = harness.fit(harness.plugin("blip", neighbours=1, **NEIGHBOURS))
-    assert "not a chat model" in step.warnings[0]
+    [warning] = step.warnings
+    assert "1 train captions have characters" in warning
+    with pytest.raises(UsageError, match="not a chat model"):
+        harness.fit(harness.plugin("blip", neighbours=1, **NEIGHBOURS))
 
 
 def test_tiles_and_max_side_set_how_much_the_model_sees(harness):

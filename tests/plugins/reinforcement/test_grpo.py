@@ -152,12 +152,11 @@ def test_a_vlm_goes_on_only_from_a_model_that_suits_it(vlm):
     start = as_run(first, vlm.fit(first))
     whole = vlm.plugin("smolvlm", finetune="whole", init=start, lr=1e-12)
     merged = vlm.fit(whole)
-    assert merged.warnings == ["init=@toy was fitted with prompt=Go., and now gets prompt=auto."]
     as_first = whole.model_copy(update={"prompt": "Go."})
     assert vlm.caption(as_first, merged.folder) == vlm.caption(first, start.members[0].folder)
     with pytest.raises(UsageError, match="whose model has lora_rank=2"):
         vlm.fit(vlm.plugin("smolvlm", finetune="lora", lora_rank=4, init=start))
-    second = vlm.plugin("smolvlm", finetune="lora", init=start)
+    second = vlm.plugin("smolvlm", finetune="lora", lora_rank=2, init=start)
     third = vlm.plugin(
         "smolvlm", finetune="lora", lora_rank=4, init=as_run(second, vlm.fit(second))
     )

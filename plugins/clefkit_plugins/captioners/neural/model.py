@@ -1,6 +1,5 @@
 """A captioner's encoder and decoder as one model: loading, saving, likelihood and generation."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -28,12 +27,16 @@ from clefkit.nn import (
 from clefkit_plugins.captioners.neural.decoder import Decoder
 from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, Loader
 from clefkit_plugins.captioners.neural.gru import GruDecoder
-from clefkit_plugins.captioners.neural.options import CaptionerOptions, GruOptions
+from clefkit_plugins.captioners.neural.options import (
+    DESIGN,
+    CaptionerOptions,
+    GruOptions,
+    stored_design,
+)
 from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
 from clefkit_plugins.metrics.text import clean
 from clefkit_plugins.reinforcement.policy import IGNORED
 
-_DESIGN = "design.json"
 _SCALE = "scale.safetensors"
 # Limits on a decoding batch: its beams or samples, and the image vectors that they attend to.
 # On CUDA, batches grow from here.
@@ -60,7 +63,7 @@ class CaptionModel(nn.Module):
 
     def save(self, folder: Path) -> None:
         design = self.options.model_dump_json(include=set(self.options.design))
-        (folder / _DESIGN).write_text(design, encoding="utf-8")
+        (folder / DESIGN).write_text(design, encoding="utf-8")
         scale = {"centre": self.encoder.centre.cpu(), "spread": self.encoder.spread.cpu()}
         save_file(scale, folder / _SCALE)
         self.encoder.save_backbone(folder)
@@ -177,7 +180,7 @@ def decoder_class(options: CaptionerOptions) -> type[Decoder]:
 
 
 def with_stored_design(options: CaptionerOptions, folder: Path) -> CaptionerOptions:
-    return options.model_copy(update=json.loads((folder / _DESIGN).read_bytes()))
+    return options.model_copy(update=stored_design(folder))
 
 
 def target_text(caption: str, options: CaptionerOptions) -> str:

@@ -1,9 +1,10 @@
 """The options of `cnn-rnn` and `encoder-decoder`. This module loads no torch."""
 
+import json
 from abc import abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,11 +15,23 @@ from clefkit.api import (
     DecodingOptions,
     FineTuningOptions,
     FinishedRun,
+    FittedModel,
     Weights,
     backbone_names,
+    fitted_options,
 )
 from clefkit_plugins.generation.options import DMMCS_WEIGHT
 from clefkit_plugins.reinforcement.options import RewardOptions
+from clefkit_plugins.text.pretrained import IN_THE_FOLDER
+
+DESIGN = "design.json"
+_STARTING_WEIGHTS = ("weights", "decoder_weights")
+
+
+def stored_design(folder: Path) -> dict[str, Any]:
+    """Return the options in `design` with which the model in this folder was built."""
+    design: dict[str, Any] = json.loads((folder / DESIGN).read_bytes())
+    return design
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +80,6 @@ class CaptionerOptions(DecodingOptions, RewardOptions, BackboneOptions, Captione
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         self.check_candidates(self.candidates)
-        if self.concepts is None and self.concept_weight != DMMCS_WEIGHT:
-            raise ValueError("concept_weight needs a tagger: name its run with concepts=@RUN")
         if self.concepts is not None and self.samples:
             raise ValueError("concepts guides the search, so it cannot go with top_k or top_p")
         if isinstance(self.concepts, FinishedRun) and self.concepts.task != "concepts":
@@ -80,9 +91,29 @@ class CaptionerOptions(DecodingOptions, RewardOptions, BackboneOptions, Captione
                 f"loss={self.loss} refines a trained model: name its run with init=@RUN, or train "
                 "it first with sft_epochs=N"
             )
-        if self.init is not None and self.encoder is not None:
-            raise ValueError("init brings its own encoder: give init or encoder, not both")
         return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.concepts is None:
+            idle["concept_weight"] = "needs a tagger: name its run with concepts=@RUN"
+        else:
+            idle.pop("length_penalty", None)  # It weighs the caption against the guidance.
+        if self.init:
+            why = f"has no effect with init={self.init}, which brings its own model"
+            idle |= dict.fromkeys((*self.design, *_STARTING_WEIGHTS, "encoder"), why)
+        return idle
+
+    def carried_options(self) -> dict[str, Any]:
+        if not (models := self.init_models()):
+            return super().carried_options()
+        weights = fitted_options(models[0].plugin, _STARTING_WEIGHTS)
+        return weights | stored_design(models[0].folder)
+
+    def init_models(self) -> list[FittedModel]:
+        """Return the members of `init` that have this kind of decoder."""
+        members = self.init.members if isinstance(self.init, FinishedRun) else ()
+        return [one for one in members if getattr(one.plugin, "design", None) == self.design]
 
     @abstractmethod
     def encoder_config(self) -> EncoderConfig: ...
@@ -131,6 +162,26 @@ class TransformerOptions(CaptionerOptions, FineTuningOptions):
                 "features: set freeze=true,pool_to=1,rotate=0,short_side=none, or name one"
             )
         return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self._weights_serve_the_decoder:
+            idle.pop("weights", None)
+        if isinstance(self.decoder_weights, Path) and not self.init:
+            idle["decoder"] = IN_THE_FOLDER
+        if self.freeze:
+            idle["backbone_lr"] = "needs a backbone that is trained, not a frozen one"
+        return idle
+
+    def carried_options(self) -> dict[str, Any]:
+        carried = super().carried_options()
+        if self._weights_serve_the_decoder:
+            carried.pop("weights", None)
+        return carried
+
+    @property
+    def _weights_serve_the_decoder(self) -> bool:
+        return self.decoder_weights == "auto" and not self.init
 
     @property
     def decoder_source(self) -> Weights:

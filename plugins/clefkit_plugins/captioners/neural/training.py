@@ -109,23 +109,11 @@ def _new_model(
 
 def _init_folder(options: CaptionerOptions, context: Context) -> Path:
     """Return the folder of the fitted model that `init` names."""
-    run = options.init
-    folders = [
-        member.folder
-        for member in (run.members if run else ())
-        if isinstance(member.plugin, CaptionerOptions) and member.plugin.design == options.design
-    ]
+    run, folders = options.init, [model.folder for model in options.init_models()]
     if not folders:
         raise UsageError(f"init={run} cannot be used: that run has no model like '{options.name}'.")
     if len(folders) > 1:
         context.warn(f"init={run} has {len(folders)} such models, and its first is used.")
-    stored = with_stored_design(options, folders[0])
-    for key in options.design:
-        given, kept = getattr(options, key), getattr(stored, key)
-        if given not in (kept, type(options).model_fields[key].default):
-            raise UsageError(
-                f"{key}={given} cannot be used with init={run}, whose model has {key}={kept}."
-            )
     context.record(weights=str(run))
     return folders[0]
 

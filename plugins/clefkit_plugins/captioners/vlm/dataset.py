@@ -33,7 +33,7 @@ class VlmDataset:
         if not self.images:
             raise ClefkitError(f"No image of the {split} split has a caption to learn from.")
         if empty := len(examples) - len(self.images):
-            context.warn(f"{empty:,} {split} images have an empty caption, and are left out.")
+            context.note(f"Leaving out the {split} images that have no caption: {empty:,}.")
         encoded = [prompt_format.encode(example.caption) for example in self.images]
         if uncovered := sum(not covered for _, covered in encoded):
             context.warn(

@@ -2,22 +2,37 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
-from clefkit.api import Context, UsageError
+from clefkit.api import Context, FinishedRun, UsageError
 from clefkit_plugins.captioners.vlm.options import VlmOptions
 
-_PROMPT = ("prompt", "neighbours", "concepts", "max_side", "tiles")
+_CARRIED = ("finetune", "prompt", "neighbours", "backbone", "concepts", "max_side", "tiles")
 _ORIGIN = "origin.json"
 
 
 def init_member(options: VlmOptions) -> tuple[VlmOptions, Path] | None:
     """Return the options and the folder of the run's first `vlm`."""
-    for member in options.init.members if options.init else ():
+    for member in options.init.members if isinstance(options.init, FinishedRun) else ():
         if isinstance(member.plugin, VlmOptions):
             file = member.folder / _ORIGIN
             origin = json.loads(file.read_bytes()) if file.exists() else {}
+            if origin.get("weights") not in (None, "required", "optional", "none"):
+                origin["weights"] = Path(origin["weights"])
             return member.plugin.model_copy(update=origin), member.folder
     return None
+
+
+def carried_by_init(options: VlmOptions) -> dict[str, Any]:
+    """Return the options with which the model of `init` was trained and prompted."""
+    if (member := init_member(options)) is None:
+        return {}
+    earlier = member[0]
+    carried = {key: getattr(earlier, key) for key in (*_CARRIED, *_inherited(earlier))}
+    carried["backbone_weights"] = earlier.retriever().weights
+    if options.finetune != "whole":
+        carried["quantize"] = earlier.quantize
+    return carried
 
 
 def store_origin(options: VlmOptions, folder: Path) -> None:
@@ -33,15 +48,11 @@ def init_folder(options: VlmOptions, context: Context) -> Path:
     if (member := init_member(options)) is None:
         raise UsageError(f"init={run} cannot be used: that run has no model like '{options.name}'.")
     earlier, folder = member
-    for key in _inherited(earlier):
-        given, kept = str(getattr(options, key)), str(getattr(earlier, key))
-        if given not in (kept, str(type(options).model_fields[key].default)):
-            raise UsageError(
-                f"{key}={given} cannot be used with init={run}, whose model has {key}={kept}."
-            )
-    for key in _PROMPT:
-        if (given := str(getattr(options, key))) != (kept := str(getattr(earlier, key))):
-            context.warn(f"init={run} was fitted with {key}={kept}, and now gets {key}={given}.")
+    if options.finetune == earlier.finetune == "lora" and options.lora_rank != earlier.lora_rank:
+        raise UsageError(
+            f"lora_rank={options.lora_rank} cannot be used with init={run}, whose model has "
+            f"lora_rank={earlier.lora_rank}."
+        )
     context.record(weights=str(run))
     return folder
 

@@ -16,8 +16,9 @@ from clefkit.api import (
 from clefkit_plugins.captioners.vlm.prompt_options import PromptOptions
 from clefkit_plugins.generation.options import DMMCS_WEIGHT
 from clefkit_plugins.reinforcement.options import RewardOptions
+from clefkit_plugins.text.pretrained import IN_THE_FOLDER
 
-_TRAINING = ("epochs", "lr", "train_tokens", "loss", "init")
+_TRAINING = {*RewardOptions.model_fields, "train_tokens", "recompute"} - {"precision", "init"}
 
 
 class VlmOptions(PromptOptions, DecodingOptions, RewardOptions, Captioner):
@@ -64,15 +65,28 @@ class VlmOptions(PromptOptions, DecodingOptions, RewardOptions, Captioner):
             raise ValueError("guide steers the search, so it cannot go with top_k or top_p")
         if self.quantize != "none" and self.finetune == "whole":
             raise ValueError("finetune=whole cannot train quantised weights: use finetune=lora")
-        needs = [
-            (_TRAINING, self.finetune != "none", "finetune=lora or whole"),
-            (("lora_rank",), self.finetune == "lora", "finetune=lora"),
-            (("backbone", "backbone_weights"), self.neighbours > 0, "neighbours=N"),
-            (("guide_weight",), self.guide is not None, "guide=@RUN"),
-        ]
-        for keys, met, condition in needs:
-            self.refuse_idle(keys, met, condition)
+        # Left unstated, `finetune` carries over from that run.
+        if self.init and self.finetune == "none" and "finetune" in self.model_fields_set:
+            raise ValueError("init matters only with finetune=lora or whole")
         return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.finetune != "lora":
+            idle["lora_rank"] = "matters only with finetune=lora"
+        if self.finetune == "none":
+            idle |= dict.fromkeys(sorted(_TRAINING), "matters only with finetune=lora or whole")
+        if self.guide is None:
+            idle["guide_weight"] = "matters only with guide=@RUN"
+        else:
+            idle.pop("length_penalty", None)  # It weighs the caption against the guidance.
+        if isinstance(self.weights, Path):
+            idle["model"] = IN_THE_FOLDER
+        if self.init:
+            idle["model"] = why = f"has no effect with init={self.init}, which brings its own model"
+            if not (self.neighbours and self.backbone_weights == "auto"):
+                idle["weights"] = why
+        return idle
 
     def retriever(self) -> BackboneOptions:
         """Return the options of the backbone that finds the neighbours."""

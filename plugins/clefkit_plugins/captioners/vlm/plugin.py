@@ -4,17 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from clefkit.api import (
     Context,
-    FinishedRun,
     ImageFile,
     LoadedModel,
     PretrainedModel,
     TrainingData,
     UnavailableError,
 )
-from clefkit_plugins.captioners.vlm.init_model import init_member
+from clefkit_plugins.captioners.vlm.init_model import carried_by_init, init_member
 from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.text.concept_names import concept_names
 from clefkit_plugins.text.pretrained import transformers_model
@@ -32,13 +32,16 @@ class Vlm(VlmOptions):
     clip_norm: float | None = 1.0
     no_repeat_ngram: int = 4
 
+    def carried_options(self) -> dict[str, Any]:
+        return carried_by_init(self)
+
     def models(self) -> list[str]:
         # Even random weights need the model's config and processor.
         own = [] if self.init or isinstance(self.weights, Path) else [self.model]
         return own + (self.retriever().backbone_models() if self.neighbours else [])
 
     def pretrained_models(self) -> list[PretrainedModel]:
-        started = init_member(self) if isinstance(self.init, FinishedRun) else None
+        started = init_member(self)
         name = started[0].model if started else self.model
         own = transformers_model(name, self.init or self.weights, "model", "weights")
         backbone = replace(

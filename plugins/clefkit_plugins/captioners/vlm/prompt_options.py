@@ -19,6 +19,10 @@ class PromptOptions(Plugin):
     max_side: int = Field(default=896, ge=32)
     """Scale an image's longer side down to this many px, before the model's own processing."""
 
+    def idle_options(self) -> dict[str, str]:
+        keys = () if self.neighbours else ("backbone", "backbone_weights")
+        return super().idle_options() | dict.fromkeys(keys, "matters only with neighbours=N")
+
     @abstractmethod
     def retriever(self) -> BackboneOptions:
         """Return the options of the backbone that finds the neighbours."""

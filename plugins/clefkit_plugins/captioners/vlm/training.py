@@ -46,7 +46,13 @@ from clefkit_plugins.text.tokenization import CaptionTokenizer
 
 def prepare(options: VlmOptions, context: Context) -> None:
     fetch_metrics(options.rewards(), context)
-    files.load_processor(_fetch(options, context), tiles=options.tiles)
+    processor = files.load_processor(_fetch(options, context), tiles=options.tiles)
+    has_hints = options.neighbours or options.concepts is not None
+    if has_hints and options.finetune == "none" and processor.chat_template is None:
+        raise UsageError(
+            "This is not a chat model, so it would continue the hints in its prompt rather than "
+            "use them. Add finetune=lora or whole, or leave out neighbours and concepts."
+        )
     if options.neighbours:
         fetch_encoder(options.retriever(), context)
 
@@ -72,11 +78,6 @@ def fit(options: VlmOptions, data: TrainingData, folder: Path, context: Context)
         model = files.load_model(base, torch.float32)
     if options.finetune != "none":
         _finetune(options, model, processor, data, folder, context)
-    elif processor.chat_template is None and (options.neighbours or options.concepts is not None):
-        context.warn(
-            "This is not a chat model, so it will continue the hints in its prompt rather than "
-            "use them. Fine-tune it, or leave out neighbours and concepts."
-        )
 
 
 def _fetch(options: VlmOptions, context: Context) -> Path:
