@@ -176,7 +176,7 @@ def origin_of_run(run: Run, options: Mapping[str, Any], records: Sequence[StageR
     copies = {name: copy for one in records for name, copy in one.metric_sources.items()}
     return Origin(
         path=(run.folder / MANIFEST).resolve().parent,  # A read-only run predicts through links.
-        options={**options, **copies},
+        options={**copies, **options},  # A plugin's own code may name a metric that was copied.
         is_run=True,
         copies=copies,
         imported=imported.time.isoformat() if imported else "",

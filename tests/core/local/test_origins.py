@@ -195,6 +195,9 @@ def test_trust_in_a_file_on_disk_ends_when_it_changes(cli, mark, become_another_
     build_theirs(cli, "rouge1")
     edit_manifest(lambda stage: stage["options"].update(utility="data/m.py:M"))
     become_another_user()
+    edit_manifest(lambda stage: stage.update(metric_sources={"utility": "rouge1"}))
+    assert "clefkit run trust" in cli(*PREDICT).err
+    edit_manifest(lambda stage: stage.update(metric_sources={}))
     assert clefkit.trust_run("theirs") == [Path("data/m.py").resolve()]
     write("data/m.py", METRIC + "# edited")
     assert "clefkit run trust" in cli(*PREDICT).err

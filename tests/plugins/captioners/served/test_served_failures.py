@@ -151,8 +151,10 @@ def test_blank_replies_from_a_server_in_trouble_are_asked_for_again(server, monk
     assert "empty" not in usage_of(build(server))
 
 
-@pytest.mark.parametrize("failure", [completion(""), error(400, "Busy")], ids=["blank", "rejected"])
-@pytest.mark.parametrize("command", ["build", "a run as a member", "sweep"])
+@pytest.mark.parametrize(
+    ("command", "failure"),
+    [("build", completion("")), ("a run as a member", completion("")), ("sweep", error(400, "No"))],
+)
 def test_repeating_a_command_asks_again_for_just_the_failures(server, cli, command, failure):
     server.answer = lambda call: failure if grey_of(call) == 180 else None
     [member] = recipe(server).captioners

@@ -63,6 +63,7 @@ def test_no_command_reaches_the_server_of_a_copied_run(server, theirs, cli):
         ("explain", "outer", "private.png", "--out", "page.html"),
         ("explain", "theirs", "data/test/test_0.png", "--out", "page.html", "--maps", "maps.npz"),
         ("run", "build", "--data", "data", "--captioner", "@outer"),
+        ("run", "build", "--data", "data", "--captioner", "@outer", "--set", "split.seed=1"),
         ("run", "build", "--recipe", "runs/theirs", "--set", "model=other"),
         ("run", "sweep", "--recipe", "runs/theirs", "--name", "sweep"),
     ):
