@@ -19,6 +19,7 @@ from rich.text import Text
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.escaping import for_terminal
+from clefkit.local.running import failing_on_exit
 from clefkit.progress import Meter
 from clefkit.store.files import explaining_full_disk, is_full_disk
 
@@ -70,7 +71,7 @@ def short_path(path: Path) -> Path:
 def handling_errors(as_json: bool) -> Iterator[None]:
     """Turn a user error into a message and an exit code. Stray prints go to standard error."""
     try:
-        with redirect_stdout(sys.stderr), explaining_full_disk():
+        with redirect_stdout(sys.stderr), explaining_full_disk(), failing_on_exit():
             yield
     except (ClefkitError, OSError) as error:
         _print_error(error)

@@ -4,7 +4,7 @@ import dis
 import hashlib
 import inspect
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from types import CodeType, FunctionType
 
 
@@ -35,21 +35,31 @@ def global_names(code: CodeType, operation: str) -> list[str]:
 
 def fingerprint(code: CodeType) -> str:
     """Hash what a function does, whatever its file and line numbers."""
-    parts = [
-        (one.co_code, one.co_names, [_constant(value) for value in one.co_consts])
-        for one in _nested(code)
-    ]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    return hashlib.sha256(repr(list(map(_own_part, _nested(code)))).encode()).hexdigest()
 
 
-def were_compiled_from(values: Iterable[object], path: str, text: bytes) -> bool:
-    """Say whether those functions and methods that came from `path` are all in this text."""
+def were_compiled_from(text: bytes, module: CodeType | None, functions: Iterable[CodeType]) -> bool:
+    """Say whether a module's code and these functions are all as this text has them.
+
+    A function replaces its namesake in the module's code, as IPython's autoreload does.
+    """
+    running = [inner for function in functions for inner in _nested(function)]
+    replaced = {one.co_qualname for one in running}
+    running += [one for one in (_nested(module) if module else ()) if one.co_qualname not in replaced]
+    return {(one.co_qualname, repr(_own_part(one))) for one in running} <= _parts_of(text)
+
+
+@cache
+def _parts_of(text: bytes) -> set[tuple[str, str]]:
     try:
-        written = set(map(fingerprint, _nested(compile(text, "", "exec", dont_inherit=True))))
+        module = compile(text, "", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
-        return False
-    running = [function.__code__ for one in values for function in functions_of(one)]
-    return all(fingerprint(one) in written for one in running if one.co_filename == path)
+        return set()
+    return {(one.co_qualname, repr(_own_part(one))) for one in _nested(module)}
+
+
+def _own_part(code: CodeType) -> object:
+    return code.co_code, code.co_names, [_constant(value) for value in code.co_consts]
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -1,9 +1,10 @@
-"""Gives each local plugin class its `Source`, from a live class, a file or a run's copy."""
+"""Gives each plugin class its `Source`, from a live class, a file or a run's copy."""
 
 import inspect
 import re
 import shlex
 import sys
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +13,13 @@ from weakref import WeakKeyDictionary
 from clefkit.api import Plugin
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.local.extraction import extract_source
-from clefkit.local.importing import PACKAGE_PREFIX, import_source
-from clefkit.local.source import Source, module_name, read_source
-from clefkit.local.stale import refuse_if_stale
+from clefkit.local.importing import PACKAGE_PREFIX, import_source, imports_behind
+from clefkit.local.libraries import clefkit_and_stdlib
+from clefkit.local.running import pinned
+from clefkit.local.source import Hashes, Source, changed_files, module_name, read_source
+from clefkit.local.stale import live_imports, refuse_if_stale
 from clefkit.local.trust import is_trusted
+from clefkit.local.watching import Import, content_hash
 from clefkit.spec import split_file_name
 
 _sources: WeakKeyDictionary[type[Plugin], Source] = WeakKeyDictionary()
@@ -26,10 +30,17 @@ def source_of(plugin: Plugin) -> Source | None:
     return _sources.get(type(plugin))
 
 
-def local_packages(plugin: Plugin) -> set[str]:
-    """Return the top-level modules whose code is in a plugin's source."""
-    source = source_of(plugin)
-    return {type(plugin).__module__.partition(".")[0], *source.modules} if source else set()
+def code_of(plugin: Plugin) -> Source | None:
+    """Return the source of any plugin but a bundled one, whose `revision` stands for its code."""
+    cls = type(plugin)
+    if cls.__module__.partition(".")[0] in clefkit_and_stdlib() and cls not in _sources:
+        return None
+    return _sources.get(cls) or _read_live(cls)
+
+
+def imports_of(cls: type[Plugin], source: Source) -> dict[str, Import]:
+    """Return the record of each of a class's modules that has run so far."""
+    return imports_behind(cls.__module__) or live_imports(source, cls)
 
 
 def spec_name(plugin: Plugin) -> str:
@@ -48,6 +59,10 @@ def register(cls: type[Plugin], source: Source | None = None) -> type[Plugin]:
 
 def from_file(name: str, kind: str | None = None) -> type[Plugin]:
     """Import `FILE.py:CLASS`. The class can be left out if the file has only one of this kind."""
+    return pinned((name, kind, Path.cwd()), lambda: _import_class(name, kind))
+
+
+def _import_class(name: str, kind: str | None) -> type[Plugin]:
     file, class_name = split_file_name(name)
     path = Path(file).expanduser().resolve()
     if not path.is_file():
@@ -73,18 +88,45 @@ def from_file(name: str, kind: str | None = None) -> type[Plugin]:
     if class_name not in classes:
         fault = f"has no plugin class {class_name}" if class_name else "needs :CLASS after it"
         raise UsageError(f"{file} {fault}. {did_you_mean(class_name, fitting)}")
-    return register(classes[class_name], replace(source, class_name=class_name))
+    source = _with_data(replace(source, class_name=class_name), imports_behind(module.__name__))
+    return register(classes[class_name], source)
 
 
-def from_run(folder: Path, stored: str) -> type[Plugin]:
-    """Return the class that built a run: from this process if it is here, else from the copy."""
-    for cls, source in list(_sources.items()):
+def from_run(
+    folder: Path, stored: str, reads: Hashes | None = None, installed: Iterable[type[Plugin]] = ()
+) -> type[Plugin]:
+    """Return the class that built a run: from this process if it is here, else from the copy.
+
+    `reads` are the files that its steps read, and `installed` the classes that have its name.
+    """
+    known = [cls for cls, source in list(_sources.items()) if source.stored == stored]
+    for cls in (*installed, *known):
         with suppress(ClefkitError):  # What it calls may have been defined again since.
-            if source.stored == stored == _read_live(cls).stored:
+            source = _read_live(cls)
+            beside = {source.path_of(name): one for name, one in (reads or {}).items()}
+            is_same = all(content_hash(path) == one for path, one in beside.items() if path)
+            if is_same and source.stored == stored:
                 return cls
     source = stored_source(folder, stored)
     _require_trust(source, folder)
-    return register(getattr(import_source(source), source.class_name), source)
+    module = import_source(source)
+    now = _with_data(source, imports_behind(module.__name__))
+    refuse_changed_files(source.class_name, source.data, now.data)
+    if source.class_name not in vars(module):
+        raise ClefkitError(
+            f"The copy of {source.class_name} in {folder} lacks that class, which a function must "
+            "have made. Install the version that built the run, or build the run again."
+        )
+    return register(getattr(module, source.class_name), source)
+
+
+def refuse_changed_files(label: str, then: Hashes, now: Hashes) -> None:
+    """Refuse to let a model predict with other files than those that it was built with."""
+    if changed := changed_files(then, now):
+        raise ClefkitError(
+            f"{changed[0]} has changed since {label} was built with it, and would change its "
+            "predictions. Put the earlier version back, or build the run again."
+        )
 
 
 def stored_source(folder: Path, stored: str) -> Source:
@@ -101,28 +143,45 @@ def stored_source(folder: Path, stored: str) -> Source:
 
 def _read(path: Path, class_name: str, *, alone: bool) -> Source:
     try:
-        return read_source(path, class_name, alone=alone)
+        source = read_source(path, class_name, alone=alone)
+        return source.with_listed_data() if alone else source
     except OSError as error:
         raise ClefkitError(f"{error.filename} cannot be read: {error.strerror}.") from error
+    except (ValueError, TypeError) as error:
+        raise ClefkitError(
+            f"A data file beside {path} is not as it was when the run was built. "
+            "Undo the change, or build the run again."
+        ) from error
+
+
+def _with_data(source: Source, imports: Mapping[str, Import]) -> Source:
+    # What a function imports has not run before the first fit, so the steps record its reads.
+    eager = (imports[file] for file in source.eager_files if file in imports)
+    return source.with_data(read for one in eager for read in one.reads.values())
 
 
 def _read_live(cls: type[Plugin]) -> Source:
     if cls.__module__.startswith(PACKAGE_PREFIX) and cls in _sources:
         return _sources[cls]
+    return pinned(cls, lambda: _read_current(cls))
+
+
+def _read_current(cls: type[Plugin]) -> Source:
     module = sys.modules.get(cls.__module__)
     path = Path(getattr(module, "__file__", None) or "").absolute()
     is_importable = cls.__module__ != "__main__" and path.suffix == ".py" and path.is_file()
     if is_importable and cls.__qualname__ == cls.__name__:
-        if getattr(module, cls.__name__, None) is not cls:
+        if getattr(module, cls.__name__, cls) is not cls:
             raise ClefkitError(
-                f"{path} was reloaded after this {cls.__name__} was made. Import the class again."
+                f"{path} was reloaded after this {cls.__name__} was made. Import the class again, "
+                "or restart Python."
             )
         is_own_name = module_name(path.as_posix()).endswith(f".{cls.__module__}")
         source = read_source(path, cls.__name__, module=cls.__module__ if is_own_name else "")
     else:
         source = extract_source(cls)
-    refuse_if_stale(source, vars(module) if module else {})
-    return source
+    refuse_if_stale(source, cls)
+    return _with_data(source, live_imports(source, cls))
 
 
 def _is_written_by_clefkit(folder: Path) -> bool:

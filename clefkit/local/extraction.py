@@ -25,7 +25,7 @@ from clefkit.local.history import (
     history_of,
 )
 from clefkit.local.literals import is_literal, literal, written_literal
-from clefkit.local.source import Source, own_folders, with_imports
+from clefkit.local.source import Source, with_imports
 
 _PUBLIC_MODULES = ("clefkit", "clefkit.api", "clefkit.nn", "clefkit.testing")
 _FILE = "definitions.py"
@@ -37,9 +37,9 @@ def extract_source(cls: type) -> Source:
     module.add(cls.__name__)
     text = module.text().encode()
     script = module.namespace.get("__file__")
-    files = with_imports(_FILE, text, own_folders(Path(script or _FILE).absolute().parent))
+    files, paths = with_imports(_FILE, text, Path(script or _FILE).absolute().parent)
     return Source(
-        files=files, file=_FILE, class_name=cls.__name__, root=None, warnings=module.warnings()
+        files=files, paths=paths, file=_FILE, class_name=cls.__name__, root=None, warnings=module.warnings()
     )
 
 

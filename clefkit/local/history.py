@@ -11,7 +11,10 @@ from clefkit.local.bytecode import functions_of
 
 Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
-_CHANGING_METHODS = ("append", "extend", "add", "update", "setdefault")
+_CHANGING_METHODS = frozenset(
+    {"append", "extend", "insert", "add", "update", "setdefault"}
+    | {"pop", "popitem", "remove", "discard", "clear", "sort", "reverse"}
+)
 
 
 def history_of(cls: type, namespace: Mapping[str, Any]) -> list[ast.stmt]:
@@ -69,7 +72,7 @@ def changed_names(*trees: ast.AST) -> set[str]:
                 found.update(names)
             case ast.Attribute(ctx=ast.Store()):
                 found.add(ast.unparse(node))
-            case ast.Subscript(value, ctx=ast.Store()):
+            case ast.Subscript(value, ctx=ast.Store() | ast.Del()):
                 found.add(ast.unparse(value).partition("[")[0])
             case ast.Call(ast.Attribute(value, method)) if method in _CHANGING_METHODS:
                 found.add(ast.unparse(value).partition("[")[0])

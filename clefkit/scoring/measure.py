@@ -10,6 +10,8 @@ from statistics import fmean
 from clefkit.api import Evaluation, ImageFile, Metric, Task
 from clefkit.api.records import Label
 from clefkit.errors import ClefkitError, UnavailableError
+from clefkit.local.classes import code_of
+from clefkit.local.running import running_plugins
 from clefkit.scoring.suite import MetricSuite
 from clefkit.store.steps import StepCache
 
@@ -55,6 +57,7 @@ class Scores:
         return len(self.ids)
 
 
+@running_plugins()
 def measure(predicted: Labels, gold: Gold, suite: MetricSuite, cache: StepCache) -> Scores:
     result = Scores(task=suite.task, edition=suite.edition.name, ids=list(gold.labels))
     if suite.rules.caveat:
@@ -91,6 +94,12 @@ def _means(result: Scores, counted: Sequence[bool]) -> dict[str, float]:
     return {name: fmean(row) for name, row in values.items() if row}
 
 
+def _cache_name(metric: Metric) -> str:
+    """Name the metric's own cache, so that an edit to its code starts an empty one."""
+    source = code_of(metric)
+    return f"{metric.name}-{source.digest[:16]}" if source else metric.name
+
+
 def _per_image(
     metric: Metric, ids: Sequence[str], predicted: Labels, gold: Gold, cache: StepCache
 ) -> PerImage:
@@ -110,7 +119,7 @@ def _per_image(
         gold=[labels[image_id] for image_id in ids],
         images=gold.images() if metric.needs_images else None,
         names=gold.names() if metric.needs_names else {},
-        cache=cache.root / "metrics" / metric.name,
+        cache=cache.root / "metrics" / _cache_name(metric),
     )
     values = [
         None if one is None else float(one) for one in metric.measure(evaluation, cache.reporter)

@@ -8,7 +8,7 @@ from typing import Self
 from clefkit import registry
 from clefkit.api import Edition, Metric, Scoring, Task
 from clefkit.errors import UsageError
-from clefkit.local.classes import source_of
+from clefkit.local.classes import code_of, source_of
 from clefkit.spec import Spec, format_value, parse_spec, split_file_name
 from clefkit.store.keys import digest
 from clefkit.store.versions import local_path, version_of
@@ -72,9 +72,9 @@ class MetricSuite:
             and not any(isinstance(one, str) and local_path(one) for one in sources.values())
             and _configure(Spec(metric.name), self.rules).settings() == settings
         )
-        signed = {**settings, **{key: _model_id(source) for key, source in sources.items()}}
-        if local := source_of(metric):
-            signed["source"] = f"sha256-{local.digest[:_HASH_DIGITS]}"
+        signed = {**settings, **{key: _model_id(model) for key, model in sources.items()}}
+        if source := code_of(metric):
+            signed["source"] = f"sha256-{source.digest[:_HASH_DIGITS]}"
         if names:
             signed["names"] = f"sha256-{digest(names)[:_HASH_DIGITS]}"
         details = [f"{key}:{format_value(signed[key])}" for key in sorted(signed)]

@@ -1,202 +1,185 @@
-"""Hashes the source code of third-party plugins, so that an edit to it is noticed.
+"""What a step owes to plugins that are not bundled: their source, and the files that they read.
 
-Bundled plugins are left out: their `revision` says when results change. So are local plugins,
-whose source is in their keys.
+The source is in the step's key. The files are known only once the step has run, so its record has
+their hashes, which are checked on reuse.
 """
 
-import inspect
-import os
-import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache, partial
-from importlib.metadata import distributions
 from pathlib import Path
-from types import ModuleType
+from typing import Any, NamedTuple, Self
 
-from clefkit.api import Plugin, Reporter
-from clefkit.api.systems import System
-from clefkit.local.classes import local_packages
-from clefkit.local.source import clefkit_and_stdlib, imports_in
-from clefkit.store.keys import content_of, digest
-from clefkit.store.step_files import Step
-from clefkit.store.versions import untouched_since
+from clefkit.api import ImageFile, Plugin
+from clefkit.errors import ClefkitError
+from clefkit.local.classes import code_of, imports_of
+from clefkit.local.importing import PACKAGE_PREFIX
+from clefkit.local.libraries import clefkit_and_stdlib, is_in_library
+from clefkit.local.source import Hashes, Source
+from clefkit.local.stale import refuse_other_code
+from clefkit.local.watching import Read, StepReader, absolute, content_hash, watching
+from clefkit.store.keys import paths_in
 
-_MAX_HASHED_BYTES = 2**24
-"""A larger file in a package, such as weights, counts by its size."""
 
-_last_read: dict[str, str] = {}
-_imported: dict[str, tuple[object, str]] = {}
+class _Earlier(NamedTuple):
+    read: Read
+    step: Path
+    key: Mapping[str, Any]
+
+
+_earlier: dict[object, dict[Path, _Earlier]] = {}
+"""What each plugin has read in this process. It may have kept that, as `functools.cache` does."""
 
 
 @dataclass(frozen=True)
 class Code:
-    name: str
-    digest: str
-    classes: Sequence[Path] = ()
-    """The files of a plugin's classes, which are all that release 0.1.0 hashed."""
-    files: Sequence[Path] = ()
+    """The sources of a plugin and of its metrics. It is empty if all are bundled."""
 
-    def made(self, step: Step) -> bool:
-        """Say whether this code made the step, as far as the step's record can tell."""
-        if not step.from_first_release:
-            return step.code in (None, self.digest)
-        own = [file for file in self.classes if file in self.files]
-        if step.kind != "fit" or not own:
-            return True
-        if not untouched_since(own, step.record):  # Edited, or only copied or installed again.
-            return step.facts.get("source") == digest(self.classes)
-        # The hash also held the files of bundled base classes, which every release changes.
-        is_same = len(own) < len(self.classes) or step.facts.get("source") == digest(self.classes)
-        return is_same and untouched_since(self.files, step.record)
+    sources: Sequence[tuple[type[Plugin], Source]] = ()
+    stated_paths: Sequence[Path] = ()
+    """The files and folders that their options name, which keys cover by their content."""
+
+    @classmethod
+    def of(cls, plugins: Sequence[Plugin]) -> Self:
+        sources = [(type(one), source) for one in plugins if (source := code_of(one))]
+        return cls(sources, [absolute(path) for one in plugins for path in paths_in(dict(one))])
+
+    def __bool__(self) -> bool:
+        return bool(self.sources)
 
     @property
-    def warning(self) -> str:
-        return (
-            f"The code of '{self.name}' has changed since its cached results were made, and they "
-            "are used as they are. If the change alters results, build with --refit, or raise the "
-            "plugin's `revision`."
-        )
+    def key(self) -> dict[str, list[str]]:
+        """Its part of a key."""
+        return {"sources": [source.digest for _, source in self.sources]} if self else {}
+
+    def made(self, step: object) -> bool:  # SHIM
+        return True
+
+    def still_reads(self, reads: Hashes | None) -> bool:
+        """Say whether a step's files are unchanged. Releases before 0.2.0 recorded none."""
+        if reads is None:
+            return not self
+        return all(content_hash(self._path_of(name)) == one for name, one in reads.items())
+
+    def name_of(self, read: Read) -> str:
+        names = [source.name_of(read) for _, source in self.sources]
+        return next((name for name in names if name[0] == "<"), Path(read.name).as_posix())
+
+    def _path_of(self, name: str) -> Path:
+        paths = (source.path_of(name) for _, source in self.sources)
+        return next(filter(None, paths), Path(name))
 
 
-class CodeReader:
-    """Hashes each package once for a build, since an edit does not change the running code."""
+@dataclass
+class Reading:
+    """Gathers the files that one running step reads."""
 
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
-        self._digests: dict[str, str] = {}
-        self._files: dict[str, Collection[Path]] = {}
+    code: Code
+    log: Path
+    """Lists them as they are read, for whichever build resumes from this one's checkpoints."""
+    reads: dict[Path, Read] = field(default_factory=dict)
+    inherited: dict[str, str | None] = field(default_factory=dict)
+    """What its shared steps have read, and the attempt that it resumes."""
+    _reader: StepReader | None = None
 
-    def of_plugin(self, plugin: System, metrics: Sequence[Plugin]) -> Code | None:
-        """Return the code of a plugin, of the plugins that it inherits from, and of its metrics."""
-        classes = [cls for one in (plugin, *metrics) for cls in type(one).__mro__]
-        modules = (one.__module__ for one in classes if issubclass(one, Plugin))
-        local = {name for one in (plugin, *metrics) for name in local_packages(one)}
-        if not (packages := [name for name in _third_party(modules) if name not in local]):
-            return None
-        whole = digest(list(map(self._digest, packages)))
-        files = [file for package in packages for file in self._files[package]]
-        return Code(plugin.name, whole, _class_files(plugin), files)
+    @property
+    def mixed(self) -> set[Path]:
+        return self._reader.mixed if self._reader else set()
 
-    def of_function(self, function: object) -> Code | None:
-        """Return the code of a function, and of any that a `partial` hands to it."""
-        packages = _third_party(_modules(function))
-        return Code(packages[0], digest(list(map(self._digest, packages)))) if packages else None
+    def resume(self) -> bool:
+        """Take over what an interrupted attempt has read. Return False if any of it has changed."""
+        try:
+            reads = dict(map(json.loads, self.log.read_bytes().splitlines()))
+        except FileNotFoundError:
+            return True
+        except ValueError:  # The attempt was killed while it wrote a line.
+            return False
+        if can_resume := self.code.still_reads(reads):
+            self.inherited |= reads
+        return can_resume
 
-    def _digest(self, package: str) -> str:
-        if package not in self._digests:
-            self._files[package] = files = _read(package)
-            self._digests[package] = digest(sorted(self._as_imported(files)))
-        return self._digests[package]
+    @contextmanager
+    def watch(self, known: Iterable[Path], images: Iterable[ImageFile]) -> Iterator[None]:
+        """Record what the plugin reads, apart from these files, folders and images."""
+        if not self.code:
+            yield
+            return
+        places = {*map(absolute, known), *self.code.stated_paths}
+        places |= {path for _, source in self.code.sources for path in source.paths.values()}
+        image_paths = cache(lambda: {absolute(image.path) for image in images})
 
-    def _as_imported(self, files: Mapping[Path, tuple[str, str]]) -> Iterator[tuple[str, str]]:
-        """Yield each file's name and hash. For an imported module, the hash is from its import."""
-        _last_read.update({str(file): content for file, (_, content) in files.items()})
-        imported = note_imports()
-        for file, (name, content) in files.items():
-            if (running := imported.get(str(file), content)) != content:
-                self._reporter.warn(
-                    f"{file} has changed since Python imported it, so its earlier code still "
-                    "runs. Restart Python to use the edit."
+        def is_known(path: Path) -> bool:
+            is_inside = not places.isdisjoint([path, *path.parents])
+            return is_inside or is_in_library(path) or path in image_paths()
+
+        modules = {name for _, source in self.code.sources for name in source.modules}
+        modules |= {cls.__module__.partition(".")[0] for cls, _ in self.code.sources}
+        self._reader = StepReader(modules=modules, is_known=is_known, on_read=self._write_down)
+        try:
+            with watching(self._reader):
+                yield
+        finally:
+            self._add_imports()
+
+    def add_code(self, plugin: Plugin) -> None:
+        """Count the modules of a metric that the step has asked for as files that it reads."""
+        if source := code_of(plugin):
+            self.reads |= {read.path: read for read in source.module_reads()}
+
+    def finish(self, step: Path, predicts: bool) -> dict[str, str | None]:
+        """Return the step's files. Refuse its result if other code than its key's has run."""
+        for cls, source in self.code.sources:
+            if not cls.__module__.startswith(PACKAGE_PREFIX):
+                refuse_other_code(source, cls)  # A method may have imported an edited module.
+        if self._reader:
+            # A file that has gone was a temporary one, such as another program's output.
+            own = self._reader.reads.items()
+            self.reads |= {path: one for path, one in own if not one.digest or path.exists()}
+            self._add_earlier(step, predicts)
+        in_key = {name for _, source in self.code.sources for name in source.data}
+        named = self.inherited | {self.code.name_of(read): read.digest for read in self.reads.values()}
+        return {name: one for name, one in sorted(named.items()) if name not in in_key}
+
+    def _add_imports(self) -> None:
+        assert self._reader
+        for cls, source in self.code.sources:
+            for record in imports_of(cls, source).values():
+                for path, read in record.reads.items():
+                    if not self._reader.is_known(path):
+                        self.reads[path] = read
+                        if source.name_of(read) not in source.data:
+                            self._write_down(read)
+
+    def _add_earlier(self, step: Path, predicts: bool) -> None:
+        """Add what earlier steps read. Only those that predict count for one that predicts."""
+        assert self._reader
+        owner = predicts, *((cls.__name__, source.root) for cls, source in self.code.sources)
+        earlier = _earlier.setdefault(owner, {})
+        earlier |= {path: _Earlier(read, step, self.code.key) for path, read in self.reads.items()}
+        for path, one in list(earlier.items()):
+            if path in self.reads or self._reader.is_known(path):
+                continue
+            changed = content_hash(path) != one.read.digest
+            if changed and not (one.read.digest and path.exists() and one.read.has_changed):
+                del earlier[path]
+            elif changed and (one.step == step or path.suffix == ".py"):
+                raise ClefkitError(
+                    f"{path} has changed, but the plugin has not read it again, so it still uses "
+                    "the earlier content. Restart Python."
                 )
-            yield name, running
+            elif not changed or one.key == self.code.key:
+                self.reads[path] = one.read
+
+    def _write_down(self, read: Read) -> None:
+        with self.log.open("a", encoding="ascii") as log:
+            log.write(json.dumps([self.code.name_of(read), read.digest]) + "\n")
 
 
-def note_imports() -> dict[str, str]:
-    """Record the hashes of newly imported files, and return those recorded earlier."""
-    found = {}
-    for module in list(sys.modules.values()) if _last_read else ():
-        if type(module) is ModuleType and (file := vars(module).get("__file__")) in _last_read:
-            # A reload keeps the module, and gives it a new spec.
-            if file in _imported and _imported[file][0] is module.__spec__:
-                found[file] = _imported[file][1]
-            elif Path(file).is_file() and content_of(Path(file)) == _last_read[file]:
-                _imported[file] = module.__spec__, _last_read[file]
-    return found
-
-
-def _modules(function: object) -> Iterator[str]:
+def is_bundled(function: object) -> bool:
+    """Say whether a function is clefkit's own, and so is any that a `partial` hands to it."""
     if isinstance(function, partial):
-        for part in (function.func, *function.args, *function.keywords.values()):
-            yield from _modules(part)
-    elif callable(function):
-        yield getattr(function, "__module__", None) or "builtins"
-
-
-def _third_party(modules: Iterable[str]) -> list[str]:
-    return sorted({module.partition(".")[0] for module in modules} - clefkit_and_stdlib())
-
-
-def _read(package: str) -> dict[Path, tuple[str, str]]:
-    """Return the name and hash of each file of a package, and of the siblings that it imports."""
-    pending = _roots(package)
-    roots, contents = set(pending), {}
-    while pending:
-        root = pending.pop()
-        for file in _files(root):
-            size = file.stat().st_size
-            content = content_of(file) if size <= _MAX_HASHED_BYTES else str(size)
-            contents[file] = file.relative_to(root.parent).as_posix(), content
-            names = _imports(file, content) if file.suffix == ".py" else ()
-            found = {
-                one for name in _third_party(names) for one in _sibling_modules(root, name)
-            } - roots
-            roots |= found
-            pending += found
-    return contents
-
-
-def _roots(package: str) -> list[Path]:
-    module = sys.modules.get(package)
-    places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
-    return [Path(place) for place in places if place]
-
-
-def _files(root: Path) -> Iterator[Path]:
-    if root.is_file():
-        yield root
-    # A folder with no __init__.py may be a whole project, with its data.
-    is_package = (root / "__init__.py").is_file()
-    for folder, inner, names in os.walk(root):
-        inner[:] = [name for name in inner if _may_hold_code(Path(folder, name))]
-        files = (Path(folder, name) for name in names if name[0] != "." and name[-1] != "~")
-        yield from (one for one in files if (is_package or one.suffix == ".py") and one.is_file())
-
-
-def _may_hold_code(folder: Path) -> bool:
-    is_runs_folder = (folder / ".cache").is_dir()
-    return folder.name[0] != "." and folder.name != "__pycache__" and not is_runs_folder
-
-
-@cache
-def _imports(file: Path, content: str) -> list[str]:
-    return list(imports_in(file.name, file.read_bytes()))
-
-
-def _sibling_modules(root: Path, name: str) -> list[Path]:
-    found = [one for one in (root.with_name(name), root.with_name(f"{name}.py")) if one.exists()]
-    if not found:
-        return []
-    # In site-packages most siblings are libraries, so only the same distribution's count.
-    owners = _installed_in(root.parent)
-    return [one for one in found if owners.get(one.name) == owners.get(root.name)]
-
-
-@cache
-def _installed_in(folder: Path) -> dict[str, int]:
-    """Return, for each name in the folder that pip put there, the number of its distribution."""
-    return {
-        line.partition(",")[0].partition("/")[0]: number
-        for number, installed in enumerate(distributions(path=[str(folder)]))
-        for line in (installed.read_text("RECORD") or "").splitlines()
-    }
-
-
-def _class_files(plugin: System) -> list[Path]:
-    classes = [cls for cls in type(plugin).__mro__ if issubclass(cls, System)]
-    own = [cls for cls in classes if not cls.__module__.startswith("clefkit.")]
-    try:
-        files = [Path(inspect.getfile(cls)) for cls in own]
-    except (OSError, TypeError):  # A class from a notebook has no file.
-        return []
-    return [file for file in files if file.is_file()]
+        return all(map(is_bundled, (function.func, *function.args, *function.keywords.values())))
+    module = getattr(function, "__module__", None) if callable(function) else None
+    return (module or "builtins").partition(".")[0] in clefkit_and_stdlib()

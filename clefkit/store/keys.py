@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from clefkit.api import FinishedRun
 from clefkit.errors import ClefkitError
+from clefkit.local.watching import content_hash
 
 
 def digest(value: Any) -> str:
@@ -49,10 +49,4 @@ def content_of(path: Path) -> Any:
         return {file.name: content_of(file) for file in files}
     if not path.is_file():
         raise ClefkitError(f"{path} does not exist.")
-    status = path.stat()
-    return _remembered_digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-@cache
-def _remembered_digest(path: Path, *version: int) -> str:
-    return file_digest(path)
+    return content_hash(path) or file_digest(path)  # The latter says why it cannot be read.

@@ -20,9 +20,11 @@ from clefkit.store.versions import untouched_since, version_of
 class Dependencies:
     """What a step depends on that its key cannot hold."""
 
-    code: Code | None = None
-    sources: Mapping[str, Any] = field(default_factory=dict)
-    """A local plugin's part of its own keys. The work that it shares depends on that too."""
+    code: Code = field(default_factory=Code)
+    """The user's code that the step runs. The files that it reads must not change."""
+    caller: Code = field(default_factory=Code)
+    """For clefkit's own shared work, the code that asked for it."""
+    sources: Mapping[str, Any] = field(default_factory=dict)  # SHIM
     origins: Sequence[Origin] = ()
     """Those of the plugin's options, which decide whether a file that one names may run."""
     metric_models: Sequence[str] = ()
@@ -59,14 +61,11 @@ class ReusePolicy:
             if depends.fitted and step.name in depends.fitted.uses:
                 return step  # A model must predict with the backbone that it was fitted on.
 
-        def same_code(step: Step) -> bool:
-            return depends.code is None or depends.code.made(step)
-
         if self.refit and depends.refits:
-            steps = [step for step in steps if step.refit == self.refit and same_code(step)]
+            steps = [step for step in steps if step.refit == self.refit]
         return max(
-            (step for step in steps if step.reusable and _has_same_models(step, depends)),
-            key=lambda step: (-len(step.fallbacks), same_code(step), step.name in self.preferred),
+            (step for step in steps if _is_up_to_date(step, depends)),
+            key=lambda step: (-len(step.fallbacks), step.name in self.preferred),
             default=None,
         )
 
@@ -93,7 +92,9 @@ def changed_models(step: Step) -> list[str]:
     return [source for source in known if version_of(source) not in (None, known[source])]
 
 
-def _has_same_models(step: Step, depends: Dependencies) -> bool:
+def _is_up_to_date(step: Step, depends: Dependencies) -> bool:
+    if not (step.reusable and depends.code.still_reads(step.reads)):
+        return False
     if step.from_first_release:
         return untouched_since(depends.metric_models, step.record)
     covered = depends.fitted or step.versions.keys() >= set(depends.metric_models)

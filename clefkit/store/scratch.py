@@ -1,4 +1,4 @@
-"""A step's folder for checkpoints, which must not be resumed from other weights or code."""
+"""A step's folder for checkpoints, which must not be resumed from other weights or files."""
 
 import json
 import shutil
@@ -6,34 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from clefkit.api import Reporter
-from clefkit.store.code import Code
 from clefkit.store.files import write_json
 
 
-def open_scratch(
-    folder: Path, models: Mapping[str, str], code: Code | None, refit: bool, reporter: Reporter
-) -> Path:
+def open_scratch(folder: Path, models: Mapping[str, str], reporter: Reporter) -> Path:
     """Make the folder. Empty it if its checkpoints started from other versions of `models`."""
-    now = {"models": dict(models), "code": code and code.digest}
+    now = {"models": dict(models)}
     try:
         before = json.loads(_origin(folder).read_bytes()) if folder.is_dir() else None
     except (FileNotFoundError, ValueError):
         before = None
-    if before:
-        other_models = any(models.get(name, was) != was for name, was in before["models"].items())
-        other_code = code and before["code"] != code.digest
-        if other_models or (other_code and refit):
-            reporter.note("The checkpoint is from other weights or code, so this starts afresh.")
-            shutil.rmtree(folder)
-        else:
-            now["models"] = before["models"] | dict(models)
-            if code and other_code:
-                # The checkpoint stays: the edit may just fix the crash that interrupted training.
-                now["code"] = before["code"]
-                reporter.warn(
-                    f"The code of '{code.name}' changed while its work was interrupted, and the "
-                    "result is partly that of the earlier code. To start afresh, pass --refit."
-                )
+    if before and any(models.get(name, was) != was for name, was in before["models"].items()):
+        reporter.note("The checkpoint is from other weights, so this starts afresh.")
+        shutil.rmtree(folder)
+    elif before:
+        now["models"] = before["models"] | dict(models)
     if now != before:
         write_json(_origin(folder), now)
     folder.mkdir(exist_ok=True)
@@ -42,9 +29,15 @@ def open_scratch(
 
 def remove_scratch(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    _origin(folder).unlink(missing_ok=True)
+    for record in (_origin(folder), reads_log(folder)):
+        record.unlink(missing_ok=True)
+
+
+def reads_log(folder: Path) -> Path:
+    """Return the list of the files that the checkpoints' plugin has read."""
+    return folder.with_suffix(".reads")
 
 
 def _origin(folder: Path) -> Path:
-    """The record of models and code. It is outside the folder, which plugins expect empty."""
+    """Return the record of models. It is outside the folder, which plugins expect empty."""
     return folder.with_suffix(".origin")

@@ -5,6 +5,7 @@ import operator
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 from weakref import WeakSet
@@ -14,11 +15,11 @@ from pydantic_core import to_jsonable_python
 from clefkit import registry
 from clefkit.api import Context, ImageFile, Metric, Reporter
 from clefkit.errors import ClefkitError, brief_cause
-from clefkit.store.code import Code, CodeReader
+from clefkit.store.code import Code, Reading, is_bundled
 from clefkit.store.keys import digest
 from clefkit.store.metrics import Point, StepMetrics, finite_or_none, logged_in
 from clefkit.store.reuse import Dependencies, ReusePolicy
-from clefkit.store.scratch import open_scratch
+from clefkit.store.scratch import open_scratch, reads_log
 from clefkit.store.splits import KnownSplits
 from clefkit.store.step_files import Step
 from clefkit.store.versions import local_path, version_of
@@ -38,20 +39,21 @@ class _Cache(Protocol):
     reporter: Reporter
     splits: KnownSplits
     reuse: ReusePolicy
-    code: CodeReader
 
     def run(self, kind: str, key: Mapping[str, Any], work: Work, depends: Dependencies) -> Step: ...
 
-    def reusable(self, kind: str, key: Mapping[str, Any]) -> Step | None: ...
+    def reusable(self, kind: str, key: Mapping[str, Any], depends: Dependencies) -> Step | None: ...
 
 
 class StepContext(Context):
-    def __init__(self, cache: _Cache, scratch: Path, depends: Dependencies, retry: set[str]):
+    def __init__(self, cache: _Cache, scratch: Path, depends: Dependencies, retry: set[str], reading: Reading | None = None):
         """`retry` are the models for which a cached step with this key got random weights."""
         self._cache = cache
         self._scratch = scratch
         self._depends = depends
         self._retry = retry
+        self._code = depends.code or depends.caller
+        self._reading = reading or Reading(depends.code, reads_log(scratch))
         self.facts: dict[str, Any] = {}
         self._usage: dict[str, dict[str, dict[str, int]]] = {}
         self.warnings: dict[str, None] = {}
@@ -84,7 +86,6 @@ class StepContext(Context):
         # Hub revisions are read again, as the step may just have downloaded the model.
         fetched = {one: version_of(one) for one in self._versions if not local_path(one)}
         return {
-            "code": self._depends.code and self._depends.code.digest,
             "models": self._models,
             "versions": self._versions | {one: new for one, new in fetched.items() if new},
             "device": self.device,
@@ -115,9 +116,7 @@ class StepContext(Context):
     def scratch(self) -> Path:
         models = {f"weights of {name}": weights for name, weights in self._models.items()}
         models |= {source: version for source, version in self._versions.items() if version}
-        folder = open_scratch(
-            self._scratch, models, self._depends.code, bool(self._cache.reuse.refit), self
-        )
+        folder = open_scratch(self._scratch, models, self)
         if not any(folder.iterdir()):
             self.metrics.start_afresh()
         return folder
@@ -129,6 +128,7 @@ class StepContext(Context):
     def metric(self, spec: str) -> Metric:
         metric: Metric = registry.create("metric", spec, self._depends.origins)
         self._depend_on(map(str, metric.model_sources().values()))
+        self._reading.add_code(metric)
         return metric
 
     def whole_splits(self, images: Sequence[ImageFile]) -> Sequence[Sequence[ImageFile]]:
@@ -190,22 +190,18 @@ class StepContext(Context):
         return cast(T, value)
 
     def shared(self, kind: str, key: Mapping[str, Any], work: Work) -> Path:
-        # `code` is None for clefkit's own work, whose result depends on its key alone.
-        code = self._cache.code.of_function(work)
-        sources = self._depends.sources if code else {}
-        if code and sources:
-            key, code = {"key": key, **sources}, Code(code.name, digest(sources))
+        is_users = not is_bundled(work)  # The result of clefkit's own work depends on its key alone.
         depends = Dependencies(
-            code=code,
-            sources=self._depends.sources,
+            code=self._code if is_users else Code(),
+            caller=self._code,
             origins=self._depends.origins,
-            images=self._depends.images if code else (),
-            refits=code is not None,
+            images=self._depends.images if is_users else (),
+            refits=is_users,
             fitted=self._depends.fitted,
         )
+        key = self._with_sources(kind, key) if is_users else key
         step = self._cache.run(f"shared-{kind}", key, work, depends)
-        if code and not code.made(step):
-            self.warn(code.warning)  # Stored, so that reusing the outer step repeats it.
+        self._reading.inherited |= step.reads or {}
         self.facts.update(step.facts)
         self.metrics.add(logged_in(step, self._cache.reporter))
         self.warnings.update(dict.fromkeys(step.warnings))
@@ -218,8 +214,16 @@ class StepContext(Context):
         return step.folder
 
     def has_shared(self, kind: str, key: Mapping[str, Any]) -> bool:
-        keys = [key, {"key": key, **self._depends.sources}] if self._depends.sources else [key]
-        return any(self._cache.reusable(f"shared-{kind}", one) for one in keys)
+        find = partial(self._cache.reusable, f"shared-{kind}")
+        own = Dependencies(code=self._code, fitted=self._depends.fitted)
+        return bool(find(key, Dependencies()) or find(self._with_sources(kind, key), own))
+
+    def _with_sources(self, kind: str, key: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Add the plugin's source to the key of its own shared work."""
+        # A fit from before release 0.2.0 must still find what an installed plugin shared.
+        used = self._depends.fitted.uses if self._depends.fitted and self._code else ()
+        is_older = any(name.startswith(f"shared-{kind}/{digest(key)}") for name in used)
+        return {"key": key, **self._code.key} if self._code and not is_older else key
 
     def _depend_on(self, sources: Iterable[str]) -> None:
         for source in sources:

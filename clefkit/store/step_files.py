@@ -37,7 +37,9 @@ class Step:
     from_first_release: bool = False
     """Release 0.1.0 stored none of the fields below."""
     code: str | None = None
-    """A hash of the code that made it, unless that is clefkit's own."""
+    """Only in steps from before 0.2.0, whose keys do not hold an installed plugin's source."""
+    reads: dict[str, str | None] | None = None
+    """The hash of each file that a user's plugin read by itself. None before release 0.2.0."""
     models: dict[str, str] = field(default_factory=dict)
     """For each model, the kind of weights given to `Context.record_model`."""
     versions: dict[str, str | None] = field(default_factory=dict)

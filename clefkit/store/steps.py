@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,13 @@ from clefkit.api import ImageFile, Reporter
 from clefkit.api.stamps import ImageChangedError, require_unchanged
 from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
-from clefkit.store.code import CodeReader, note_imports
+from clefkit.local.source import Hashes
+from clefkit.store.code import Code, Reading
 from clefkit.store.files import commit_folder, explaining_full_disk
 from clefkit.store.keys import digest, paths_in
 from clefkit.store.metrics import FitListener
 from clefkit.store.reuse import Dependencies, ReusePolicy, next_name
-from clefkit.store.scratch import remove_scratch
+from clefkit.store.scratch import reads_log, remove_scratch
 from clefkit.store.splits import KnownSplits
 from clefkit.store.step_context import StepContext, StillUnavailable, Work
 from clefkit.store.step_files import Step, read_step, seal_step
@@ -53,7 +55,7 @@ class StepCache:
         self.reporter = reporter
         self.splits = KnownSplits() if splits is None else splits
         self.reuse = reuse or ReusePolicy()
-        self.code = CodeReader(reporter)
+        self.code: Any = type("Shim", (), {"of_plugin": lambda p, m: Code.of([p, *m])})  # SHIM
         self.listener: FitListener | None = None
         """Gets the metrics of the fits. Only a build's main process has one."""
         self._journal = journal
@@ -98,8 +100,6 @@ class StepCache:
             self._journal.record_use([step.name, *step.uses])
         for message in step.warnings:
             self.reporter.warn(message)
-        if depends.code and not depends.code.made(step):
-            self.reporter.warn(depends.code.warning)
 
     def reusable(
         self, kind: str, key: Mapping[str, Any], depends: Dependencies | None = None
@@ -132,7 +132,7 @@ class StepCache:
             if cached and not retry:  # Another build made it while this one waited for the lock.
                 yield opened
                 return cached
-            home = home.with_name(group.from_main(lambda: next_name(home)))
+            first, home = home, home.with_name(group.from_main(lambda: next_name(home)))
             if self._journal:
                 self._journal.protect([f"{home.parent.name}/{home.name}"])
             partial, scratch = home.with_suffix(".partial"), home.with_suffix(".scratch")
@@ -144,24 +144,29 @@ class StepCache:
                 scratch = partial / "scratch"
             opened.folder = partial / "files"
             opened.folder.mkdir(parents=True)
-            opened.context = context = StepContext(self, scratch, depends, retry)
+            reading = Reading(depends.code, reads_log(scratch))
+            if not (scratch.is_dir() and reading.resume()):
+                remove_scratch(scratch)
+            opened.context = context = StepContext(self, scratch, depends, retry, reading)
+            known = [self.root, partial, *map(Path, depends.metric_models)]
+            known += [depends.fitted.folder] if depends.fitted else []
             started = time.perf_counter()
             try:
-                yield opened
+                with reading.watch(known, chain(depends.images, *self.splits)):
+                    yield opened
             except StillUnavailable as stop:
                 if stop.args[0] is not context or cached is None:
                     raise  # It is meant for the step that encloses this one.
                 opened.context = None
                 return cached
-            finally:
-                note_imports()
             context.free_trained_models()
             if group.is_main:
                 _require_same_images(depends.images, scratch)
-                context.note_changes(path for path in files if self._has_changed(path))
+                context.note_changes([*filter(self._has_changed, files), *sorted(reading.mixed)])
+                basis = context.dependencies() | {"reads": _reads_of(reading, first, scratch, depends)}
                 seconds = time.perf_counter() - started
                 context.metrics.store(partial)
-                seal_step(partial, context.outcome(seconds), context.dependencies())
+                seal_step(partial, context.outcome(seconds), basis)
                 commit_folder(partial, home)
                 remove_scratch(scratch)
                 context.metrics.close()
@@ -183,6 +188,14 @@ class StepCache:
                 f"Waiting for another process that is doing the same {home.parent.name} step."
             )
             return lock.acquire()
+
+
+def _reads_of(reading: Reading, home: Path, scratch: Path, depends: Dependencies) -> Hashes:
+    try:
+        return reading.finish(home, predicts=depends.fitted is not None)
+    except ClefkitError:
+        remove_scratch(scratch)  # Its checkpoints are not those of the code in its key.
+        raise
 
 
 def _require_same_images(images: Sequence[ImageFile], scratch: Path) -> None:

@@ -7,6 +7,7 @@ from clefkit import registry
 from clefkit.api import Edition, Metric, Plugin
 from clefkit.api.systems import System
 from clefkit.local.classes import register
+from clefkit.local.running import running_plugins
 from clefkit.tasks import TASKS
 from clefkit.testing.assertions import ConformanceError, require
 from clefkit.testing.editions import check_edition
@@ -17,6 +18,7 @@ from clefkit.testing.systems import check_system
 __all__ = ["ConformanceError", "check_plugin"]
 
 
+@running_plugins()
 def check_plugin(plugin: Plugin) -> None:
     """Run a plugin on a few dozen synthetic images. Raise `ConformanceError` if it breaks a rule.
 

@@ -6,8 +6,8 @@ from typing import Any
 from clefkit.api import Affects, ImageFile, Metric, Plugin
 from clefkit.api.plugin import options_affecting
 from clefkit.api.systems import System
-from clefkit.local.classes import source_of
 from clefkit.pipeline.stages.fit_data import FitData
+from clefkit.store.code import Code
 from clefkit.store.keys import digest
 from clefkit.store.reuse import Dependencies
 from clefkit.store.stated_models import metrics_of
@@ -28,9 +28,8 @@ def identity_of(plugin: System, step: Affects) -> dict[str, Any]:
 
 
 def sources_key(plugins: Sequence[Plugin]) -> dict[str, list[str]]:
-    """A local plugin has no releases to raise its `revision` in, so its source is in its keys."""
-    digests = [source.digest for source in map(source_of, plugins) if source]
-    return {"sources": digests} if digests else {}
+    """Return the hash of each plugin's source. A bundled plugin's `revision` stands for its own."""
+    return Code.of(plugins).key
 
 
 def fit_key(

@@ -1,0 +1,66 @@
+"""The block in which a command runs plugins' code."""
+
+import signal
+import traceback
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from clefkit.errors import ClefkitError
+
+T = TypeVar("T")
+
+_pinned: ContextVar[dict[Hashable, Any] | None] = ContextVar("pinned", default=None)
+
+
+@contextmanager
+def running_plugins() -> Iterator[None]:
+    """Read each plugin's source once in this block, and turn `sys.exit()` into an error."""
+    outer = _pinned.get()
+    token = _pinned.set({} if outer is None else outer)
+    try:
+        with failing_on_exit():
+            yield
+    finally:
+        _pinned.reset(token)
+
+
+@contextmanager
+def failing_on_exit() -> Iterator[None]:
+    """clefkit never exits by itself, so an exit is a plugin's, and would pass for a success."""
+    try:
+        yield
+    except SystemExit as error:
+        if _is_from_signal(error):
+            raise
+        raise ClefkitError(
+            f"A plugin {describe_exit(error)}. It must return, or raise ClefkitError to fail."
+        ) from error
+
+
+def pinned(key: Hashable, read: Callable[[], T]) -> T:
+    """Return `read()`, or its first result in this block, whatever is edited during a build."""
+    if (known := _pinned.get()) is None:
+        return read()
+    if key not in known:
+        known[key] = read()
+    return cast(T, known[key])
+
+
+def describe_exit(error: SystemExit) -> str:
+    """Say where the exit was asked for, as in "called sys.exit(2) in fit (mine.py, line 9)"."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [one for one in frames if Path(one.filename).name != "argparse.py"]
+    last = next(one for one in reversed(own) if one.name != "__call__" or one.filename[0] != "<")
+    what = f"called sys.exit({'' if error.code is None else repr(error.code)})"
+    if len(own) < len(frames):
+        what = "let argparse read clefkit's command line and exit"
+    return f"{what} in {last.name} ({Path(last.filename).name}, line {last.lineno})"
+
+
+def _is_from_signal(error: SystemExit) -> bool:
+    """A program's own handler of SIGTERM may exit while a plugin runs, and must be obeyed."""
+    handlers = {getattr(signal.getsignal(one), "__code__", None) for one in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
