@@ -1,0 +1,78 @@
+"""A run that is moved or renamed keeps its models, and the runs that use it keep working."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import clefkit
+from stored.record import write_data
+from support import build, rows, write
+
+pytestmark = pytest.mark.usefixtures("toys")
+
+
+@pytest.fixture
+def data():
+    return write_data(Path("data"))
+
+
+def move(run, place):
+    Path(place).parent.mkdir(parents=True, exist_ok=True)
+    return run.folder.rename(place)
+
+
+def predicts_as_built(run):
+    """Predict with the fitted models, not from cached predictions."""
+    shutil.rmtree("runs/.cache/score", ignore_errors=True)
+    clefkit.predict(run, "data/test", out="again.csv")
+    return rows("again.csv") == rows(clefkit.open_run(run).folder / "submission.csv")
+
+
+@pytest.mark.parametrize(
+    "place", ["runs/final/best", "runs/.old/a/b/best", "runs/linked/best", "runs/other/best"]
+)
+def test_clean_keeps_the_models_of_a_moved_run(data, cli, place):
+    shutil.rmtree(build(data, "nearest:share=0.9").folder)
+    build(data, "frequent", name="other")
+    Path("elsewhere").mkdir()
+    Path("runs/linked").symlink_to(Path("elsewhere").absolute())
+    Path("elsewhere/loop").symlink_to(Path("runs").absolute())
+    write("runs/notes/site/manifest.json", "another tool's")
+    move(build(data, "nearest", name="a"), place)
+
+    assert cli("run", "clean", "--yes", "--json").json["steps"] > 0
+
+    assert predicts_as_built(place)
+
+
+def test_a_moved_run_is_a_member_and_is_exported(data):
+    best = move(build(data, "nearest", name="a"), "runs/final/best")
+    member = build(data, "@final/best", name="b")
+    assert rows(member.folder / "submission.csv") == rows(best / "submission.csv")
+    clefkit.export_run(best, "best.zip")
+    shutil.rmtree("runs")
+    assert predicts_as_built(clefkit.import_run("best.zip").run.folder)
+
+
+def test_a_run_finds_the_run_that_it_uses_after_both_have_moved(data):
+    used = build(data, "nearest", name="a")
+    user = move(build(data, "@a", name="b"), "runs/final/user")
+    move(used, "runs/parts/renamed")
+    build(data, "nearest:share=0.9", name="a")
+    clefkit.clean_runs()
+    assert predicts_as_built(user)
+    assert len(clefkit.export_run(user, "user.zip").runs) == 2
+
+
+def test_clean_keeps_the_models_of_a_run_outside_that_a_run_inside_uses(data):
+    outside = move(build(data, "nearest", name="a"), "kept/a")
+    build(data, f"@{outside}", name="b")
+    clefkit.clean_runs()
+    assert predicts_as_built(outside)
+
+
+def test_a_moved_run_of_the_built_in_sample_finds_its_data():
+    run = build(None, "frequent", name="a")
+    assert clefkit.score(move(run, "runs/final/best")).scores == run.scores.scores
+    assert clefkit.open_run("final/best").data_folder == run.data_folder
