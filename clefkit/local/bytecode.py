@@ -45,7 +45,9 @@ def were_compiled_from(text: bytes, module: CodeType | None, functions: Iterable
     """
     running = [inner for function in functions for inner in _nested(function)]
     replaced = {one.co_qualname for one in running}
-    running += [one for one in (_nested(module) if module else ()) if one.co_qualname not in replaced]
+    running += [
+        one for one in (_nested(module) if module else ()) if one.co_qualname not in replaced
+    ]
     return {(one.co_qualname, repr(_own_part(one))) for one in running} <= _parts_of(text)
 
 

@@ -43,6 +43,12 @@ def imports_of(cls: type[Plugin], source: Source) -> dict[str, Import]:
     return imports_behind(cls.__module__) or live_imports(source, cls)
 
 
+def is_superseded(cls: type[Plugin]) -> bool:
+    """Say whether the class's module has been reloaded since it made the class."""
+    module = sys.modules.get(cls.__module__)
+    return getattr(module, cls.__qualname__, cls) is not cls
+
+
 def spec_name(plugin: Plugin) -> str:
     """Return what names a plugin in a recipe: its name, its file, or else the run's copy."""
     source = source_of(plugin)
@@ -171,7 +177,7 @@ def _read_current(cls: type[Plugin]) -> Source:
     path = Path(getattr(module, "__file__", None) or "").absolute()
     is_importable = cls.__module__ != "__main__" and path.suffix == ".py" and path.is_file()
     if is_importable and cls.__qualname__ == cls.__name__:
-        if getattr(module, cls.__name__, cls) is not cls:
+        if is_superseded(cls):
             raise ClefkitError(
                 f"{path} was reloaded after this {cls.__name__} was made. Import the class again, "
                 "or restart Python."

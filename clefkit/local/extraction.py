@@ -6,11 +6,10 @@ The rest is left out, so that other edits train nothing, and importing the modul
 import ast
 import hashlib
 import inspect
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path, PurePath
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -24,12 +23,18 @@ from clefkit.local.history import (
     first_line,
     history_of,
 )
-from clefkit.local.literals import is_literal, literal, written_literal
+from clefkit.local.literals import (
+    SECRET,
+    has_plain_attributes,
+    is_literal,
+    literal,
+    state_hash,
+    written_literal,
+)
 from clefkit.local.source import Source, with_imports
 
 _PUBLIC_MODULES = ("clefkit", "clefkit.api", "clefkit.nn", "clefkit.testing")
 _FILE = "definitions.py"
-_SECRET = re.compile(r"token|key|secret|passw", re.IGNORECASE)
 
 
 def extract_source(cls: type) -> Source:
@@ -39,7 +44,12 @@ def extract_source(cls: type) -> Source:
     script = module.namespace.get("__file__")
     files, paths = with_imports(_FILE, text, Path(script or _FILE).absolute().parent)
     return Source(
-        files=files, paths=paths, file=_FILE, class_name=cls.__name__, root=None, warnings=module.warnings()
+        files=files,
+        paths=paths,
+        file=_FILE,
+        class_name=cls.__name__,
+        root=None,
+        warnings=module.warnings(),
     )
 
 
@@ -93,8 +103,9 @@ class _Extractor:
         if self._variables:
             found.append(
                 f"{name} uses {', '.join(self._variables)} from outside the class. The run keeps "
-                "only the statement that makes such a value, so changing the value does not train "
-                "again. Make it inside a method, or pass a file as an option of type Path."
+                "only the statement that makes such a value, so in another process it lacks any "
+                "later change to it. Make it inside a method, or pass a file as an option of type "
+                "Path."
             )
         if self._lost:
             found.append(
@@ -160,6 +171,9 @@ class _Extractor:
             if not is_literal(value) or _is_secret(key, value, written):
                 if path in self._changed_anywhere:
                     self._variables.append(path)
+                is_data = not (callable(value) or hasattr(value, "__get__") or is_literal(value))
+                if is_data and changed_by_plugin.isdisjoint([path, f"cls.{key}", f"self.{key}"]):
+                    lines.append(f"# {path}: {state_hash(value)}")
             elif literal(value) != written_literal(written):
                 if changed_by_plugin.isdisjoint([path, f"cls.{key}"]):
                     lines.append(f"{path} = {literal(value)}")
@@ -171,20 +185,19 @@ class _Extractor:
         self, name: str, value: Any, assignment: ast.stmt | None, used_in: str
     ) -> None:
         # A list that `fit` appends to must stay out of the key, or each build would train again.
-        as_written = _is_secret(name, value, assignment) or name in changed_names(
-            ast.parse(used_in)
-        )
-        if isinstance(value, PurePath):
-            self._imports.add("import pathlib")
-            self._parts.append(f"{name} = pathlib.Path({str(value)!r})")
-        elif is_literal(value) and not as_written:
+        changed = {one.partition(".")[0] for one in changed_names(ast.parse(used_in))}
+        as_written = _is_secret(name, value, assignment) or name in changed
+        if is_literal(value) and not as_written:
             self._parts.append(f"{name} = {literal(value)}")
-        elif assignment:
-            self._add_statement(assignment)
-            if not (self._is_own(value) or isinstance(assignment, Definition)):
-                self._variables.append(name)
-        else:
+        elif not assignment:
             self._add_lost(name, value)
+        elif self._is_own(value) or isinstance(assignment, Definition):
+            self._add_statement(assignment)
+        elif self._is_own(type(value)) and has_plain_attributes(value) and not as_written:
+            self._add_statement(assignment, [f"vars({name}).update({literal(vars(value))})"])
+        else:
+            self._add_statement(assignment, [] if as_written else [f"# {state_hash(value)}"])
+            self._variables.append(name)
 
     def _add_statement(self, node: ast.stmt, after: Sequence[str] = ()) -> None:
         text = "\n".join([ast.unparse(node), *after])
@@ -207,7 +220,7 @@ class _Extractor:
 def _is_secret(name: str, value: Any, assignment: ast.stmt | None) -> bool:
     """A password that was read, as from the environment, must not reach a run that is shared."""
     was_read = assignment is not None and written_literal(assignment) is None
-    return was_read and isinstance(value, str) and bool(_SECRET.search(name))
+    return was_read and isinstance(value, str) and bool(SECRET.search(name))
 
 
 def _write_defaults_into(node: Definition, functions: Sequence[FunctionType]) -> None:

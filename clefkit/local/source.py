@@ -31,6 +31,7 @@ _PACKAGE = "__init__.py"
 _DATA_LIST, _DATA_LIST_FORMAT = "clefkit-data.json", 1
 _MOST_COPIED_BYTES = 2**24
 _SECRET_FILE = re.compile(r"(?<![a-z])(token|(api)?key|secret|passw[a-z]*|credential)s?(?![a-z])")
+_READ_IN_C = (".safetensors", ".h5", ".hdf5", ".parquet", ".feather", ".onnx", ".faiss", ".sqlite")
 _FINDS_OWN_FOLDER = re.compile(rb"__file__|__path__|resources|pkgutil")
 
 
@@ -90,6 +91,14 @@ class Source:
             if path.is_file():
                 yield Read(path, str(path), hashlib.sha256(self.files[file]).hexdigest())
 
+    def files_read_in_c(self) -> Iterator[str]:
+        """Yield the files that its strings name, if Python does not see their format being read."""
+        for file, text in self.files.items():
+            folders = [Path(), *([self.paths[file].parent] if file in self.paths else [])]
+            for node in ast.walk(parsed(text)):
+                if isinstance(node, ast.Constant) and str(node.value).endswith(_READ_IN_C):
+                    yield from (str(folder / str(node.value)) for folder in folders)
+
     def name_of(self, read: Read) -> str:
         """Name a data file so that the same code, run elsewhere, finds its own counterpart.
 
@@ -140,7 +149,11 @@ class Source:
         beside = self._small_copies((name, path, one) for name, path, one in later if path)
         contents = {**beside, **self.copies, **self.files}
         if self.data:
-            listed = {"format": _DATA_LIST_FORMAT, "files": self.data, "copied": sorted(self.copies)}
+            listed = {
+                "format": _DATA_LIST_FORMAT,
+                "files": self.data,
+                "copied": sorted(self.copies),
+            }
             contents[_DATA_LIST] = json.dumps(listed, indent=2, sort_keys=True).encode()
         for name, content in contents.items():
             path = folder / self._folder / name
@@ -152,10 +165,11 @@ class Source:
         copies, room = {}, _MOST_COPIED_BYTES
         for name, path, digest in sorted(files, key=lambda file: file[0]):
             place = self._place_of(name)
-            if place and digest and not _SECRET_FILE.search(path.name.lower()):
-                if content_hash(path) == digest and path.stat().st_size <= room:
-                    copies[place] = path.read_bytes()
-                    room -= len(copies[place])
+            if not place or not digest or _SECRET_FILE.search(path.name.lower()):
+                continue
+            if content_hash(path) == digest and path.stat().st_size <= room:
+                copies[place] = path.read_bytes()
+                room -= len(copies[place])
         return copies
 
     def _place_of(self, name: str) -> str | None:

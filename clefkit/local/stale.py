@@ -147,7 +147,11 @@ def _imported_names(file: str, text: bytes) -> Iterator[tuple[str, str, str | No
                 names = [(one, one) for one in vars(sys.modules[parent]) if one[0] != "_"]
             for name, attribute in names:
                 is_module = f"{parent}.{attribute}" in sys.modules
-                yield (name, f"{parent}.{attribute}", None) if is_module else (name, parent, attribute)
+                yield (
+                    (name, f"{parent}.{attribute}", None)
+                    if is_module
+                    else (name, parent, attribute)
+                )
 
 
 def _is_alike(old: object, new: object) -> bool:

@@ -49,9 +49,10 @@ class Reader:
         if writes:
             self.written.add(path)
             self.reads.pop(path, None)
-        elif path not in self.written and not (path in self.reads and self.reads[path].digest):
-            if (digest := content_hash(path)) or not path.exists():
-                self.reads[path] = Read(path, name, digest)
+            return
+        is_new = path not in self.written and not (path in self.reads and self.reads[path].digest)
+        if is_new and ((digest := content_hash(path)) or not path.exists()):
+            self.reads[path] = Read(path, name, digest)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -5,6 +5,7 @@ their hashes, which are checked on reuse.
 """
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,7 +30,7 @@ class _Earlier(NamedTuple):
     key: Mapping[str, Any]
 
 
-_earlier: dict[object, dict[Path, _Earlier]] = {}
+_read_by: dict[object, dict[Path, _Earlier]] = {}
 """What each plugin has read in this process. It may have kept that, as `functools.cache` does."""
 
 
@@ -77,8 +78,11 @@ class Reading:
     """Gathers the files that one running step reads."""
 
     code: Code
+    step: Path
+    """The folder of the step's key."""
     log: Path
     """Lists them as they are read, for whichever build resumes from this one's checkpoints."""
+    predicts: bool = True
     reads: dict[Path, Read] = field(default_factory=dict)
     inherited: dict[str, str | None] = field(default_factory=dict)
     """What its shared steps have read, and the attempt that it resumes."""
@@ -117,54 +121,65 @@ class Reading:
         modules = {name for _, source in self.code.sources for name in source.modules}
         modules |= {cls.__module__.partition(".")[0] for cls, _ in self.code.sources}
         self._reader = StepReader(modules=modules, is_known=is_known, on_read=self._write_down)
+        # Prediction may not need these, and a run must not stop predicting because one changed.
+        for _, source in () if self.predicts else self.code.sources:
+            for name in filter(os.path.isfile, source.files_read_in_c()):
+                self._reader.opened(absolute(name), name, writes=False)
         try:
             with watching(self._reader):
                 yield
         finally:
-            self._add_imports()
+            self._collect(self._reader)
 
     def add_code(self, plugin: Plugin) -> None:
         """Count the modules of a metric that the step has asked for as files that it reads."""
         if source := code_of(plugin):
             self.reads |= {read.path: read for read in source.module_reads()}
 
-    def finish(self, step: Path, predicts: bool) -> dict[str, str | None]:
+    def finish(self) -> dict[str, str | None]:
         """Return the step's files. Refuse its result if other code than its key's has run."""
         for cls, source in self.code.sources:
             if not cls.__module__.startswith(PACKAGE_PREFIX):
                 refuse_other_code(source, cls)  # A method may have imported an edited module.
         if self._reader:
-            # A file that has gone was a temporary one, such as another program's output.
-            own = self._reader.reads.items()
-            self.reads |= {path: one for path, one in own if not one.digest or path.exists()}
-            self._add_earlier(step, predicts)
+            self._add_earlier(self._reader)
         in_key = {name for _, source in self.code.sources for name in source.data}
-        named = self.inherited | {self.code.name_of(read): read.digest for read in self.reads.values()}
+        named = self.inherited | {
+            self.code.name_of(read): read.digest for read in self.reads.values()
+        }
         return {name: one for name, one in sorted(named.items()) if name not in in_key}
 
-    def _add_imports(self) -> None:
-        assert self._reader
+    def _collect(self, reader: StepReader) -> None:
+        """Gather what the step and the plugin's modules have read, even if the step has failed."""
         for cls, source in self.code.sources:
             for record in imports_of(cls, source).values():
                 for path, read in record.reads.items():
-                    if not self._reader.is_known(path):
+                    if not reader.is_known(path):
                         self.reads[path] = read
                         if source.name_of(read) not in source.data:
                             self._write_down(read)
+        # A file that has gone was a temporary one, such as another program's output.
+        own = reader.reads.items()
+        self.reads |= {path: read for path, read in own if not read.digest or path.exists()}
+        for path, read in self.reads.items():
+            self._earlier[path] = _Earlier(read, self.step, self.code.key)
 
-    def _add_earlier(self, step: Path, predicts: bool) -> None:
-        """Add what earlier steps read. Only those that predict count for one that predicts."""
-        assert self._reader
-        owner = predicts, *((cls.__name__, source.root) for cls, source in self.code.sources)
-        earlier = _earlier.setdefault(owner, {})
-        earlier |= {path: _Earlier(read, step, self.code.key) for path, read in self.reads.items()}
-        for path, one in list(earlier.items()):
-            if path in self.reads or self._reader.is_known(path):
+    @property
+    def _earlier(self) -> dict[Path, _Earlier]:
+        """Fitting and predicting are kept apart, so that a file for one does not redo the other."""
+        classes = ((cls.__name__, source.root) for cls, source in self.code.sources)
+        return _read_by.setdefault((self.predicts, *classes), {})
+
+    def _add_earlier(self, reader: StepReader) -> None:
+        """Add what the plugin's earlier steps have read, which this one may use from memory."""
+        for path, one in list(self._earlier.items()):
+            is_counted = path in self.reads or self.code.name_of(one.read) in self.inherited
+            if is_counted or reader.is_known(path):
                 continue
             changed = content_hash(path) != one.read.digest
             if changed and not (one.read.digest and path.exists() and one.read.has_changed):
-                del earlier[path]
-            elif changed and (one.step == step or path.suffix == ".py"):
+                del self._earlier[path]
+            elif changed and (one.step == self.step or path.suffix == ".py"):
                 raise ClefkitError(
                     f"{path} has changed, but the plugin has not read it again, so it still uses "
                     "the earlier content. Restart Python."

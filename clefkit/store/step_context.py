@@ -46,14 +46,21 @@ class _Cache(Protocol):
 
 
 class StepContext(Context):
-    def __init__(self, cache: _Cache, scratch: Path, depends: Dependencies, retry: set[str], reading: Reading | None = None):
+    def __init__(
+        self,
+        cache: _Cache,
+        scratch: Path,
+        depends: Dependencies,
+        retry: set[str],
+        reading: Reading | None = None,
+    ):
         """`retry` are the models for which a cached step with this key got random weights."""
         self._cache = cache
         self._scratch = scratch
         self._depends = depends
         self._retry = retry
         self._code = depends.code or depends.caller
-        self._reading = reading or Reading(depends.code, reads_log(scratch))
+        self._reading = reading or Reading(depends.code, scratch, reads_log(scratch))
         self.facts: dict[str, Any] = {}
         self._usage: dict[str, dict[str, dict[str, int]]] = {}
         self.warnings: dict[str, None] = {}
@@ -190,7 +197,9 @@ class StepContext(Context):
         return cast(T, value)
 
     def shared(self, kind: str, key: Mapping[str, Any], work: Work) -> Path:
-        is_users = not is_bundled(work)  # The result of clefkit's own work depends on its key alone.
+        is_users = not is_bundled(
+            work
+        )  # The result of clefkit's own work depends on its key alone.
         depends = Dependencies(
             code=self._code if is_users else Code(),
             caller=self._code,

@@ -144,7 +144,7 @@ class StepCache:
                 scratch = partial / "scratch"
             opened.folder = partial / "files"
             opened.folder.mkdir(parents=True)
-            reading = Reading(depends.code, reads_log(scratch))
+            reading = Reading(depends.code, first, reads_log(scratch), depends.fitted is not None)
             if not (scratch.is_dir() and reading.resume()):
                 remove_scratch(scratch)
             opened.context = context = StepContext(self, scratch, depends, retry, reading)
@@ -163,7 +163,7 @@ class StepCache:
             if group.is_main:
                 _require_same_images(depends.images, scratch)
                 context.note_changes([*filter(self._has_changed, files), *sorted(reading.mixed)])
-                basis = context.dependencies() | {"reads": _reads_of(reading, first, scratch, depends)}
+                basis = context.dependencies() | {"reads": _reads_of(reading, scratch)}
                 seconds = time.perf_counter() - started
                 context.metrics.store(partial)
                 seal_step(partial, context.outcome(seconds), basis)
@@ -190,9 +190,9 @@ class StepCache:
             return lock.acquire()
 
 
-def _reads_of(reading: Reading, home: Path, scratch: Path, depends: Dependencies) -> Hashes:
+def _reads_of(reading: Reading, scratch: Path) -> Hashes:
     try:
-        return reading.finish(home, predicts=depends.fitted is not None)
+        return reading.finish()
     except ClefkitError:
         remove_scratch(scratch)  # Its checkpoints are not those of the code in its key.
         raise
