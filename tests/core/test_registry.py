@@ -52,21 +52,6 @@ def test_a_name_clash_names_both_packages(install, sample):
         build(sample, "effnet")
 
 
-def test_changed_source_warns_and_a_new_revision_refits(install, sample):
-    def built(source):
-        install("mine", "mine", source)
-        return build(sample, "brightness").manifest
-
-    first = built(TAGGER)
-    edited = built(TAGGER + "# edited\n")
-    assert edited.stages[0].fit_id == first.stages[0].fit_id
-    assert "revision" in edited.warnings[0]
-    revised = built(TAGGER.replace("    name =", "    revision = 2\n    name ="))
-    assert (revised.stages[0].fit_id != first.stages[0].fit_id, revised.warnings) == (True, [])
-    with pytest.raises(ClefkitError, match="fitted by revision 1"):
-        clefkit.predict(clefkit.list_runs()[0], sample / "test")
-
-
 def test_a_third_party_metric_scores_and_is_unofficial(install, sample):
     install(
         "counting",

@@ -214,8 +214,9 @@ def test_a_constant_that_differs_from_its_file_is_refused(sample, monkeypatch, c
     recipe = clefkit.Recipe(data=sample, taggers=[import_module("constants").Mine()])
     clefkit.preview_run(recipe)
 
-    write("constants.py", TAGGER + set_twice + constant.format(20))
-    with pytest.raises(ClefkitError, match="says SHIFT = 20, but in Python it is 1"):
+    module = sys.modules["constants"]
+    getattr(module, "CFG", module).SHIFT = 20
+    with pytest.raises(ClefkitError, match="says SHIFT = 1, but in Python it is 20"):
         clefkit.preview_run(recipe)
 
 

@@ -136,7 +136,7 @@ def test_the_module_has_what_the_class_needs_in_an_order_that_runs(cell):
     assert not warnings
 
 
-def test_a_secret_and_a_log_are_kept_as_written_and_get_a_warning_as_an_array_does(
+def test_a_secret_and_a_log_are_kept_as_written_and_get_a_warning_as_a_large_array_does(
     cell, monkeypatch
 ):
     monkeypatch.setenv("HUB", "hunter2")
@@ -146,7 +146,7 @@ def test_a_secret_and_a_log_are_kept_as_written_and_get_a_warning_as_an_array_do
             "        np.save(", "        losses.append([HF_TOKEN, table])\n        np.save("
         )
     )
-    cell("table = np.ones(3)")
+    cell("table = np.ones(100_000)")
     before, warnings = module_of(cell)
     cell("losses += [1]")
 
@@ -164,6 +164,10 @@ def test_a_secret_and_a_log_are_kept_as_written_and_get_a_warning_as_an_array_do
         ("cfg = {'w': 1, 'on': 1}", "cfg['w'] if cfg['on'] == 1 else 0", "cfg['w'] = 2"),
         ("tokenizer = 'a'", "len(tokenizer)", "for tokenizer in ['bb']: pass"),
         ("for p in np.arange(2): pass", "p", "for p in np.linspace(1, 2, 2): pass"),
+        ("table = np.ones(2)", "table[0]", "table *= 2"),
+        ("import argparse\nargs = argparse.Namespace(w=1)", "args.w", "args.w = 2"),
+        ("class Cfg:\n    def __init__(self): self.w = 1\ncfg = Cfg()", "cfg.w", "cfg.w = 2"),
+        ("class CFG: ...\nCFG.table = np.ones(2)", "CFG.table[0]", "CFG.table[0] = 2"),
         ("D = 1\ndef f(d=D): return d\nD = 2", "f()", "def f(d=D): return d"),
         ("D = 1\ndef f(*, d=D): return d\nD = 2", "f()", "def f(*, d=D): return d"),
     ],
@@ -179,17 +183,22 @@ def test_the_copy_has_the_values_that_the_notebook_has(cell, setup, expression, 
 
 
 @pytest.mark.parametrize(
-    ("body", "edit"),
-    [("CFG.calls += 1", "CFG.calls = 7"), ("return CFG.calls", "CFG.table = np.ones(2)")],
+    ("body", "edit", "name", "trains_again"),
+    [
+        ("CFG.calls += 1", "CFG.calls = 7", "CFG.calls", False),
+        ("return CFG.calls", "CFG.table = np.ones(100_000)", "CFG.table", True),
+        ("return table", "table[5] = 2", "table", True),
+    ],
 )
-def test_an_attribute_that_cannot_be_in_the_key_gets_a_warning(cell, body, edit):
+def test_a_value_that_the_copy_lacks_gets_a_warning(cell, body, edit, name, trains_again):
+    cell("import numpy as np\ntable = np.ones(100_000)")
     cell("import numpy as np\nfrom clefkit.api import Tagger\nclass CFG:\n    calls = 0")
     cell(f"class Mine(Tagger):\n    def fit(self):\n        {body}")
     before, _ = module_of(cell)
     cell(edit)
     after, (warning,) = module_of(cell)
-    assert after == before
-    assert f"uses {edit.split()[0]} from outside" in warning
+    assert (after != before) == trains_again
+    assert f"uses {name} from outside" in warning
 
 
 def test_a_loop_over_objects_changes_the_key(cell):

@@ -138,14 +138,13 @@ def test_a_path_option_of_anyones_metric_counts_in_the_fit(data, install):
     assert fit_ids(runs[0]) != fit_ids(runs[1])
 
 
-def test_a_prediction_with_a_changed_model_is_warned_of_and_not_kept_for_the_run(data, reporter):
+def test_a_prediction_with_a_changed_model_is_refused_until_that_is_put_back(data, reporter):
     write_model(Path("judge"))
     run = consensus(data)
     write_model(Path("judge"), seed=1)
-    clefkit.predict(run, "data/train", reporter=reporter)
-    assert any("judge has changed since consensus was fitted" in one for one in reporter.warnings)
+    with pytest.raises(ClefkitError, match="judge has changed since consensus was built"):
+        clefkit.predict(run, "data/train")
     write_model(Path("judge"))
-    reporter.warnings.clear()
     clefkit.predict(run, "data/train", reporter=reporter)
     assert not any("changed" in one for one in reporter.warnings)
 

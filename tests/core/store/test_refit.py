@@ -1,6 +1,7 @@
-"""An edit to a plugin's package is noticed, and `--refit` trains again beside the older runs."""
+"""An edit to an installed plugin trains again, and `--refit` trains again beside the older runs."""
 
 import importlib
+import json
 import os
 import sys
 from pathlib import Path
@@ -10,10 +11,9 @@ import pytest
 import clefkit
 from clefkit import Recipe, registry
 from clefkit.api import ClefkitError
-from clefkit.store.keys import digest, file_digest
 from stored.record import write_data
 from support import Recorder, build, write
-from support.cache import as_the_first_release, fit_ids
+from support.cache import fit_ids
 
 PLUGIN = """
 from pathlib import Path
@@ -46,16 +46,36 @@ class Sayer(Captioner):
 def clefkit_plugins():
     return [Sayer]
 """
-PRESET = """
-from clefkit.api import hookimpl
-from clefkit_plugins.taggers.frequent import Frequent
+METRIC = """
+from clefkit.api import Metric, hookimpl
 
-class Preset(Frequent):
-    name = "preset"
+class Weigh(Metric):
+    name = "weigh"
+    task = "captions"
+
+    def measure(self, evaluation, reporter):
+        value = "{}"
+        if evaluation.cache:
+            evaluation.cache.mkdir(parents=True, exist_ok=True)
+            if not (file := evaluation.cache / "value").exists():
+                file.write_text(value)
+            value = file.read_text()
+        return [int(value)] * len(evaluation.ids)
 
 @hookimpl
 def clefkit_plugins():
-    return [Preset]
+    return [Weigh]
+"""
+EDITION = """
+from clefkit.api import hookimpl
+from clefkit_plugins.editions.years import Edition2025
+
+class Ours(Edition2025):
+    name = "ours"
+
+@hookimpl
+def clefkit_plugins():
+    return [Ours]
 """
 LAYOUTS = {
     "package": ("sayers.plugin", "sayers.parts.words"),
@@ -99,24 +119,50 @@ def said(name, spec="sayer", **arguments):
     return caption, [one for one in reporter.warnings if "code" in one]
 
 
-@pytest.mark.parametrize("edit", LAYOUTS, indirect=True)
-def test_an_edit_to_an_imported_module_is_noticed(edit, reporter):
-    assert said("a") == said("a") == ("old", [])
+def predicted(run):
+    """Predict for images that the build has not cached."""
+    (word,) = set(clefkit.predict(run, "data/train").values())
+    return word
+
+
+@pytest.mark.parametrize(
+    ("edit", "spec"), [("package", "sayer"), ("modules", "sayer:share=true")], indirect=["edit"]
+)
+def test_an_edit_trains_again_and_each_run_keeps_its_own_code(edit, spec):
+    assert said("a", spec) == ("old", [])
     edit("newer")
-    caption, (warning,) = said("b")
-    assert (caption, "has changed" in warning, "--refit" in warning) == ("old", True, True)
-    clefkit.predict("a", "data/test", reporter=reporter)
-    assert reporter.warnings == [warning]
+    assert said("b", spec) == ("newer", [])
+    with pytest.raises(ClefkitError, match=r"other code.*--force"):
+        said("a", spec)
+    edit("old")
+    write("site/sayers_unrelated.py", "")
+    assert said("c", spec) == ("old", [])
+    assert Path("fits").read_text() == "00"
 
 
-def test_a_data_file_of_the_package_counts_and_a_stranger_beside_it_does_not(edit):
-    write("site/sayers/prompt.txt", "one")
+def test_a_run_predicts_with_the_code_that_built_it(edit):
     said("a")
-    write("site/unrelated.py", "")
-    write("site/sayers/__pycache__/plugin.pyc", "")
-    assert said("a") == ("old", [])
-    write("site/sayers/prompt.txt", "other")
-    assert said("a")[1]
+    file = Path("site/sayers/plugin.py")
+    edited = file.read_text().replace("read_text()] *", "read_text().upper()] *")
+    write(file, edited.replace("    share:", "    revision = 2\n    share:"))
+    restart()
+    assert said("b") == ("OLD", [])
+    assert (predicted("a"), predicted("b")) == ("old", "OLD")
+
+
+def test_a_run_that_has_no_copy_mixes_no_cached_predictions_with_the_edit(edit):
+    said("a")
+    manifest = json.loads(Path("runs/a/manifest.json").read_text())
+    manifest["stages"][0]["source"] = None  # As before release 0.2.0.
+    write("runs/a/manifest.json", json.dumps(manifest))
+    file = Path("site/sayers/plugin.py")
+    write(file, file.read_text().replace("read_text()] *", "read_text().upper()] *"))
+    restart()
+    assert set(clefkit.predict("a", split=["test", "train"]).values()) == {"OLD"}
+    write(file, file.read_text().replace("    share:", "    revision = 2\n    share:"))
+    restart()
+    with pytest.raises(ClefkitError, match="fitted by revision 1"):
+        predicted("a")
 
 
 @pytest.mark.parametrize("edit", ["modules"], indirect=True)
@@ -129,28 +175,46 @@ def test_a_library_that_pip_put_beside_it_does_not_count(edit):
     assert said("b") == ("old", [])
 
 
-@pytest.mark.parametrize("spec", ["sayer", "sayer:share=true"])
-def test_refit_trains_again_and_older_runs_keep_their_models(edit, cli, spec):
-    said("a", spec)
+def test_a_checkpoint_of_earlier_code_is_not_resumed(edit):
+    write("interrupt-0", "")
+    with pytest.raises(KeyboardInterrupt):
+        said("a")
+    Path("interrupt-0").unlink()
     edit("newer")
-    flags = ("run", "build", "--data", "data", "--captioner", spec, "--name", "b", "--refit")
-    assert "would be trained" in cli(*flags, "--dry-run").out
-    assert cli(*flags).code == 0
-    assert said("c", spec) == ("newer", [])
-    clefkit.clean_runs()
-    for run, word in (("a", "old"), ("b", "newer")):
-        assert set(clefkit.predict(run, "data/train").values()) == {word}
-    edit("old")
-    assert said("d", spec) == ("old", [])
-    assert Path("fits").read_text() == "00"
+    assert said("a") == ("newer", [])
 
 
-def test_shared_work_of_earlier_code_is_noticed_by_a_new_fit(edit):
-    said("a", "sayer:share=true")
-    edit("newer")
-    for _ in range(2):
-        caption, warnings = said("b", "sayer:share=true,seed=1")
-        assert (caption, len(warnings)) == ("old", 1)
+def test_an_edit_that_python_has_not_loaded_is_refused_until_it_is_reloaded(edit):
+    said("a")
+    write("site/sayers/parts/words.py", "WORD = 'new'\n")
+    with pytest.raises(ClefkitError, match=r"words\.py has changed since Python imported it"):
+        said("b")
+    assert predicted("a") == "old"
+    for module in ("sayers.parts.words", "sayers.plugin"):
+        importlib.reload(sys.modules[module])
+    assert said("b") == ("new", [])
+
+
+def test_an_edited_metric_has_another_signature_and_cache_and_fits_again(edit, install):
+    def use(factor):
+        install("weigh", "sayers_metric", METRIC.format(factor), "clefkit.scoring")
+        members = {"captioners": ["sayer", "constant"], "ensemble": "consensus:utility=weigh"}
+        run = build("data", name=f"by{factor}", settings={"tune_for": "none"}, **members)
+        scored = clefkit.score(run.folder, metrics=["weigh"])
+        return scored.scores["weigh"], scored.signatures["weigh"], fit_ids(run)[-1]
+
+    first, second = use(1), use(2)
+    assert (first[0], second[0]) == (1, 2)
+    assert set(first).isdisjoint(second)
+    with pytest.raises(ClefkitError, match=r"sayers_metric\.py has changed since consensus"):
+        predicted("by1")
+
+
+def test_an_edited_edition_is_another_run(edit, install):
+    for ending in ("", "# An edit."):
+        install("ours", "sayers_edition", EDITION + ending, "clefkit.scoring")
+        build("data", "frequent", edition="ours")
+    assert len(clefkit.list_runs()) == 2
 
 
 def test_a_repeated_build_keeps_its_own_fit_and_cleaning_frees_the_other(edit):
@@ -177,26 +241,6 @@ def test_an_interrupted_refit_goes_on_and_a_finished_one_starts_over(edit):
     assert Path("fits").read_text() == "01" + "01" + "1" + "01"
 
 
-@pytest.mark.parametrize(("refit", "word", "warnings"), [(False, "old", 1), (True, "newer", 0)])
-def test_a_checkpoint_of_earlier_code_is_not_resumed_in_silence(edit, refit, word, warnings):
-    write("interrupt-0", "")
-    with pytest.raises(KeyboardInterrupt):
-        said("a")
-    Path("interrupt-0").unlink()
-    edit("newer")
-    caption, said_of_code = said("a", **{"refit": True} if refit else {})
-    assert (caption, len(said_of_code)) == (word, warnings)
-
-
-def test_an_edit_that_python_has_not_loaded_is_not_taken_for_the_fits_code(edit):
-    said("a")
-    write("site/sayers/parts/words.py", "WORD = 'newer'\n")
-    caption, (warning,) = said("b", refit=True)
-    assert (caption, "Restart Python" in warning) == ("old", True)
-    restart()
-    assert "--refit" in said("c")[1][0]
-
-
 def test_refit_does_not_replace_a_run_that_another_uses(edit):
     recipe = Recipe(data="data", taggers=["frequent"])
     clefkit.build_run(recipe, name="a")
@@ -208,45 +252,10 @@ def test_refit_does_not_replace_a_run_that_another_uses(edit):
 
 def test_two_processes_refit_once(edit, monkeypatch):
     said("a")
-    edit("newer")
     paths = [Path("site").absolute(), os.environ.get("PYTHONPATH", "")]
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     if sys.platform == "linux":
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    assert said("b", refit=True, devices=2) == ("newer", [])
+    assert said("b", refit=True, devices=2) == ("old", [])
     assert Path("fits").read_text() == "0" + "00"
-
-
-def test_a_fit_of_the_first_release_is_compared_by_its_class_file(edit):
-    said("a")
-    as_the_first_release(source=digest([file_digest(Path("site/sayers/plugin.py"))]))
-    assert said("a") == ("old", [])
-    with Path("site/sayers/plugin.py").open("a") as file:
-        file.write("# An edit.\n")
-    restart()
-    assert "has changed" in said("a")[1][0]
-
-
-def test_a_module_that_is_newer_than_a_fit_of_the_first_release_is_noticed(edit):
-    said("a")
-    as_the_first_release(source=digest([file_digest(Path("site/sayers/plugin.py"))]))
-    assert said("a") == ("old", [])
-    edit("newer")
-    assert "has changed" in said("a")[1][0]
-
-
-def test_a_bundled_base_class_is_not_warned_of(edit, install, reporter):
-    install("presets", "sayers_preset", PRESET)
-    build("data", "preset", name="a")
-    as_the_first_release(source="a hash that holds an earlier release's file")
-    clefkit.predict("a", "data/test", reporter=reporter)
-    assert reporter.warnings == []
-
-
-def test_a_bundled_plugins_code_is_never_warned_of(edit, reporter):
-    build("data", "frequent", name="a")
-    as_the_first_release(source="the hash of an earlier release's file")
-    clefkit.predict("a", "data/test", reporter=reporter)
-    build("data", "frequent", name="a", reporter=reporter)
-    assert reporter.warnings == []
