@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from clefkit.api import Captioner, Edition, Ensembler, Metric, Plugin, PostProcessor, Tagger, hooks
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.local.classes import register
+from clefkit.local.classes import is_superseded, register
 from clefkit.local.origins import Origin, load_class, require_pickles
 from clefkit.spec import Spec, format_value, parse_spec, split_file_name
 
@@ -86,6 +86,8 @@ def recipes() -> dict[str, list[Path]]:
 
 
 def installed(kind: str) -> list[InstalledPlugin]:
+    if any(is_superseded(one.cls) for one in _load_group(GROUP_OF_KIND[kind]).plugins):
+        _load_group.cache_clear()
     return [one for one in _load_group(GROUP_OF_KIND[kind]).plugins if one.cls.kind == kind]
 
 

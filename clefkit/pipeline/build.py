@@ -15,6 +15,7 @@ from clefkit.distributed.group import main_process_first
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
 from clefkit.local.origins import origins_of, with_origins
+from clefkit.local.running import running_plugins
 from clefkit.pipeline.final_fit import chain_for_upload
 from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.job import Job, prepare_job
@@ -52,6 +53,7 @@ class Preview:
     """For each url that would get images, the number of requests if no reply is stored yet."""
 
 
+@running_plugins()
 def build_run(
     recipe: Recipe,
     *,
@@ -100,6 +102,7 @@ def build_run(
         return group.from_main(partial(store.open_run, job.folder))
 
 
+@running_plugins()
 def preview_run(
     recipe: Recipe,
     *,

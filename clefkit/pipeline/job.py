@@ -24,6 +24,7 @@ from clefkit.data.sample.folder import cached_sample
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import spec_name
+from clefkit.local.running import running_plugins
 from clefkit.pipeline.final_fit import check_final_fit
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.predictor import Predictor
@@ -198,6 +199,7 @@ def stated_files(recipe: Recipe, data: Path | None) -> tuple[Files, Files]:
     )
 
 
+@running_plugins()
 def resolve_plan(
     recipe: Recipe, data: Path | None, overrides: Mapping[str, Any], cache: StepCache
 ) -> Plan:

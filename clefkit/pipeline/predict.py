@@ -25,6 +25,7 @@ from clefkit.distributed.group import main_process_first, single_process
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
+from clefkit.local.running import running_plugins
 from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.images import images_in, images_of_splits
 from clefkit.pipeline.member_runs import run_of
@@ -139,6 +140,7 @@ def _request(
     )
 
 
+@running_plugins()
 def _predict(
     finished: Run, request: _Request, with_scores: bool, reporter: Reporter | None
 ) -> tuple[Labels, ImageScores | None]:

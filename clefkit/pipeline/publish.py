@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 from clefkit.api import ImageFile, SubmissionFormat
 from clefkit.data.tables.findings import Severity, bullets
 from clefkit.data.tables.reader import read_table
 from clefkit.data.tables.writer import write_table
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import source_of, spec_name
+from clefkit.local.classes import code_of, source_of, spec_name
 from clefkit.local.trust import trust
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.member_runs import run_of
@@ -20,6 +22,7 @@ from clefkit.pipeline.predictor import Labels, Predictor
 from clefkit.pipeline.recipe.recipe import Recipe, map_entries, renamed
 from clefkit.pipeline.replacing import has_other_fits, refuse_if_used
 from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stages.stage import Stage
 from clefkit.reporters import WarningLog
 from clefkit.scoring.format_check import check_table
 from clefkit.store import runs as store
@@ -58,6 +61,7 @@ def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, fo
         if job.recipe.split.scheme == "merged":
             _write_gold(job, folder)
         _seen_images(job, predictor.chain).write(folder)
+        _copy_code([*job.predictor.stages, *predictor.stages], folder)
         write_bytes(folder / store.RECIPE, _with_copied_sources(job, folder).to_toml().encode())
         write_json(folder / store.SCORES, built.scores.model_dump(mode="json"))
         write_bytes(folder / METRICS, as_lines(built.metrics))
@@ -105,6 +109,15 @@ def _with_copied_sources(job: Job, folder: Path) -> Recipe:
             except ClefkitError as error:
                 job.predictor.cache.reporter.warn(str(error))
     return map_entries(job.recipe, lambda entry: renamed(entry, lambda one: copies.get(one, one)))
+
+
+def _copy_code(stages: Sequence[Stage[Any]], folder: Path) -> None:
+    """Keep installed plugins' code too, and the files beside any plugin that it has read."""
+    for stage in stages:
+        for source in filter(None, [code_of(stage.plugin), *map(source_of, stage.plugins[1:])]):
+            source.write(folder, stage.reads)
+            with suppress(ClefkitError):  # It needs trust only once the installed code differs.
+                trust(source)
 
 
 def _write_gold(job: Job, folder: Path) -> None:

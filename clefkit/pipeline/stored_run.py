@@ -96,8 +96,12 @@ def reload_data(run: Run, files: DataFolder, title: str) -> LoadedData:
 
 
 def _class_of(run: Run, record: StageRecord) -> type[Plugin]:
-    if record.source:
-        return from_run(run.folder, record.source)
+    is_local = record.package == "local"
+    # A run from before 0.2.0 has no copy of an installed plugin, even if it is refitted since.
+    if record.source and (is_local or (run.folder / record.source).parent.is_dir()):
+        installed = [] if is_local else registry.installed(record.kind)
+        namesakes = [one.cls for one in installed if one.cls.name == record.plugin]
+        return from_run(run.folder, record.source, record.reads, namesakes)
     external = EXTERNAL_MEMBERS.get((record.kind, record.plugin))
     return external or registry.find(record.kind, record.plugin).cls
 

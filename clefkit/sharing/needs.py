@@ -63,8 +63,8 @@ def _has_embeddings(record: StageRecord) -> bool:
 
 
 def _is_packaged(record: StageRecord) -> bool:
-    """Runs and files as members are not, nor is a class whose source is in the run."""
-    return record.kind not in ("run", "file") and not record.source
+    """Runs and files as members are not, nor is a class from a file or a notebook."""
+    return record.kind not in ("run", "file") and record.package != "local"
 
 
 def _installed(kind: str, name: str) -> InstalledPlugin | None:

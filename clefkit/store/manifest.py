@@ -32,7 +32,9 @@ class StageRecord(Record):
     package: str
     version: str
     source: str | None = None
-    """For a local plugin, the SPEC of the run's copy, as `./code/HASH/FILE.py:CLASS`."""
+    """Unless the plugin is bundled, the SPEC of the run's copy, as `./code/HASH/FILE.py:CLASS`."""
+    reads: dict[str, str | None] = {}
+    """The hash of each file that the plugin read by itself, and not through an option."""
     options: dict[str, Any]
     upstream: dict[str, str]
     """For each option that names a finished run, that run's fingerprint."""
@@ -170,7 +172,7 @@ class Manifest(Record):
 
     @property
     def sources(self) -> list[str]:
-        """The SPEC of the run's copy of each local plugin."""
+        """The SPEC of the run's copy of each plugin that is not bundled."""
         stated = [self.edition_source, *(stage.source for stage in self.records)]
         stated += [copy for stage in self.records for copy in stage.metric_sources.values()]
         return list(dict.fromkeys(filter(None, stated)))

@@ -22,6 +22,7 @@ from clefkit.data.ids import first_few, is_image_name
 from clefkit.data.tables.writer import check_file_name, check_table_name
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.local.running import running_plugins
 from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.images import images_in
 from clefkit.pipeline.predict import member_files, warn_of_rows_by_name
@@ -40,6 +41,7 @@ from clefkit.tasks import TASKS
 _FIGURE_FORMATS = ("pdf", "png")
 
 
+@running_plugins()
 def explain(
     run: Run | PathLike,
     images: PathLike | Sequence[PathLike],

@@ -29,7 +29,7 @@ from clefkit.api.systems import Member, System
 from clefkit.api.training import Precision
 from clefkit.distributed.group import distribute
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import source_of
+from clefkit.local.classes import code_of, refuse_changed_files, source_of
 from clefkit.local.origins import origins_of
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import (
@@ -38,11 +38,11 @@ from clefkit.pipeline.stages.keys import (
     identity_of,
     images_key,
     metric_models,
-    sources_key,
 )
 from clefkit.pipeline.stages.outputs import read_concepts
 from clefkit.scoring.measure import NO_NAMES
 from clefkit.spec import parse_spec
+from clefkit.store.code import Code
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest, paths_in
 from clefkit.store.manifest import WEIGHT_OPTIONS, StageRecord
@@ -52,7 +52,7 @@ from clefkit.store.stated_models import metrics_of, with_stated_models
 from clefkit.store.step_context import StepContext, Work
 from clefkit.store.step_files import Step
 from clefkit.store.steps import StepCache
-from clefkit.store.versions import untouched_since
+from clefkit.store.versions import local_path, untouched_since
 from clefkit.tasks import TASKS
 
 S = TypeVar("S", bound=System)
@@ -115,8 +115,9 @@ class Stage(ABC, Generic[S]):
         self._metrics: list[Metric] = []
         with suppress(ClefkitError):  # A stored run predicts even if its metric is uninstalled.
             self._metrics = metrics_of(self.plugin)
-        self._sources = sources_key([self.plugin, *self._metrics])
-        self._code = self.cache.code.of_plugin(self.plugin, self._metrics)
+        self._code = Code.of([self.plugin, *self._metrics])
+        self.reads: dict[str, str | None] = {}
+        """The hash of each file that the plugin has read by itself, in fitting or predicting."""
 
     @property
     def model(self) -> Path:
@@ -251,8 +252,7 @@ class Stage(ABC, Generic[S]):
                 "the cache in which it was built, or build it again from its recipe.toml."
             )
         self.fitted, self.tuned, self.training_images = step, record.tuned, record.training_images
-        if self._code and not self._code.made(step):
-            self.cache.reporter.warn(self._code.warning)
+        self.reads = dict(record.reads)
 
     def record(self) -> StageRecord:
         package, version = self._package()
@@ -264,7 +264,8 @@ class Stage(ABC, Generic[S]):
             revision=self.plugin.revision,
             package=package,
             version=version,
-            source=source.stored if (source := source_of(self.plugin)) else None,
+            source=source.stored if (source := code_of(self.plugin)) else None,
+            reads=self.reads,
             options=self.plugin.model_dump(mode="json"),
             upstream={key: run.as_stored.fingerprint for key, run in runs.items()},
             other_fits={key: run.records for key, run in runs.items() if run is not run.as_stored},
@@ -330,7 +331,7 @@ class Stage(ABC, Generic[S]):
                 (step.folder / "model").mkdir()
                 predictions = [one.predictions for one in inputs]
                 self._fit_plugin(data.training, predictions, step.folder / "model", step.context)
-        self.fitted = step.result
+        self.fitted, self.reads = step.result, dict(step.result.reads or {})
         self.training_images = len(data.training.train) if self.is_trained else None
         if listener:
             listener.fit_finished(title, self.fitted)
@@ -353,7 +354,7 @@ class Stage(ABC, Generic[S]):
         # With the runs in the key, one that only prediction uses is still checked before training.
         runs = {"runs": self.upstream} if self.upstream else {}
         depends = Dependencies(
-            sources=self._sources,
+            code=self._code,
             origins=origins_of(self.plugin),
             metric_models=metric_models(self._metrics),
             refits=True,
@@ -365,7 +366,6 @@ class Stage(ABC, Generic[S]):
     ) -> tuple[dict[str, Any], Dependencies]:
         depends = Dependencies(
             code=self._code,
-            sources=self._sources,
             origins=origins_of(self.plugin),
             metric_models=metric_models(self._metrics),
             images=[*data.training.train, *data.training.tune],
@@ -394,17 +394,18 @@ class Stage(ABC, Generic[S]):
             "revision": self.plugin.revision,
             "options": {key: value for key, value in options.items() if key not in fit_options},
             "upstream": upstream,
-            **self._sources,
+            **self._code.key,
         }
         depends = self._using_fit(images, {} if loaded is None else loaded)
         step = self.cache.run(kind, key, work, depends)
-        self._warn_of_changed_models(step)
+        refuse_changed_files(self.label, self.reads, step.reads or {})
+        self.reads = (step.reads or {}) | self.reads
+        self._check_models(step)
         return step
 
     def _using_fit(self, images: Sequence[ImageFile], loaded: dict[str, Any]) -> Dependencies:
         return Dependencies(
             code=self._code,
-            sources=self._sources,
             origins=origins_of(self.plugin),
             metric_models=metric_models(self._metrics),
             images=images,
@@ -413,8 +414,11 @@ class Stage(ABC, Generic[S]):
             loaded=loaded,
         )
 
-    def _warn_of_changed_models(self, step: Step) -> None:
+    def _check_models(self, step: Step) -> None:
+        """Refuse a local model that has changed. Warn of a hub's, which no user can put back."""
         fitted = self.fitted
+        local = {source: one for source, one in step.versions.items() if local_path(source)}
+        refuse_changed_files(self.label, fitted.versions, local)
         for source, version in step.versions.items():
             if fitted.from_first_release and not untouched_since([source], fitted.record):
                 verb = "may have"
