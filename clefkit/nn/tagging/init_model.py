@@ -86,7 +86,7 @@ class InitModel:
         if unused := [name for name in stored if name not in weights]:
             context.warn(f"init={self.run} has tensors that are not used: {first_few(unused)}.")
         if new_concepts:
-            context.warn(
+            context.note(
                 f"init={self.run} did not learn {len(new_concepts):,} of the concepts, whose rows "
                 f"start untrained: {first_few(sorted(new_concepts))}."
             )

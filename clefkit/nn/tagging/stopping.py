@@ -1,12 +1,13 @@
 """What a tagger's early stopping measures on the tune split."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from clefkit.api import Example, TaggerOptions, f1_from_counts
+from clefkit.api import Example, TaggerOptions, TrainingData, f1_from_counts
 from clefkit.api.decisions.ranking import gold_sizes
 from clefkit.distributed.group import map_over_processes
 from clefkit.nn.training.batches import Batches
@@ -20,14 +21,16 @@ def tune_criterion(
     examples: Sequence[Example],
     batches: Batches,
     probabilities: Callable[[Tensor], Tensor],
+    data: TrainingData | None = None,
 ) -> Batches | Callable[[], float]:
     """Return the argument `tune` of `train` for the option `stop_on`.
 
     `batches` gives the `inputs` and the boolean `targets` of the tune split's `examples`.
-    `probabilities` gets inputs on the CPU, and returns images x concepts.
+    `probabilities` gets inputs on the CPU, and returns images x concepts. With the fit's `data`,
+    the loss counts a concept as absent if no training image has it.
     """
     if options.stop_on == "loss":
-        return batches
+        return _without_unseen_concepts(batches, data) if data else batches
 
     def count(starts: Sequence[int]) -> list[Tensor]:
         """Return each batch's true, predicted and gold positives: 3 x thresholds x images."""
@@ -49,3 +52,18 @@ def tune_criterion(
         return float(np.max(f1_from_counts(hits.numpy(), predicted.numpy(), sizes).mean(axis=1)))
 
     return best_f1
+
+
+def _without_unseen_concepts(batches: Batches, data: TrainingData) -> Batches:
+    """Clear the targets of the concepts that no training image has, as is common in a fold.
+
+    Training can only lower their scores, so their loss rises in every epoch. On a small data set
+    it outweighs what the model learns, and the first epoch would seem the best.
+    """
+    seen = torch.from_numpy(data.targets(data.train).any(axis=0))
+
+    def load(at: Sequence[int]) -> dict[str, Tensor]:
+        batch = batches.load(at)
+        return {**batch, "targets": batch["targets"] & seen}
+
+    return replace(batches, load=load)

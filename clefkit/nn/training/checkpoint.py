@@ -40,8 +40,14 @@ class TrainingState:
 
     @property
     def best_epoch(self) -> int:
-        """The first epoch with the best result on tune, or the last if none was evaluated."""
-        return int(max(self.history, key=epoch_score)["epoch"]) if self.history else 0
+        """The first epoch with the best result on tune, or the last if none has a result.
+
+        A score that has never left 0, as BLEU's early in training, is no result: it would stop
+        the training after `patience` epochs, and keep the first.
+        """
+        if all(epoch.get("tune_score") == 0 for epoch in self.history):
+            return self.epochs_done
+        return int(max(self.history, key=epoch_score)["epoch"])
 
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import PositiveInt
 
 from clefkit.api import (
     Affects,
@@ -23,26 +23,29 @@ from clefkit_plugins.metrics.mix import Mix, fetch_metrics, parse_mix
 
 _CAPTIONS = "captions.json"
 _NAMES = "names.json"
+_FEWEST_VOTERS = 3
 
 
 class Retrieval(EmbeddingOptions, NeighbourSearch, Captioner):
-    """Gives an image the caption of the nearest training image, by the cosine of their features."""
+    """Gives an image the most typical caption of its nearest training images, by cosine."""
 
     name = "retrieval"
 
     backbone: str = "facebook/dinov2-small"
     pooling: Literal["max", "mean", "gem"] = "mean"
     """How the feature map is pooled into one vector."""
-    neighbours: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
-    """Offer this many neighbours' captions to an ensembler, nearest first."""
-    consensus: Mix | None = None
-    """Rank first the caption most like the other neighbours', by this metric or sum of metrics."""
+    neighbours: Annotated[PositiveInt | Literal["auto"], Affects.PREDICTION] = "auto"
+    """Choose among this many neighbours' captions, and offer them all to an ensembler. `auto` is
+    a fifth of the training images, and at most 100."""
+    consensus: Mix | None = "rouge1"
+    """Rank first the caption most like the other neighbours', by this metric or sum of metrics.
+    `none` ranks by nearness alone."""
 
-    @model_validator(mode="after")
-    def _check_consensus(self) -> Self:
-        if self.consensus and self.neighbours < 3:
-            raise ValueError("consensus needs three neighbours or more, such as neighbours=40")
-        return self
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.consensus and self.neighbours in range(_FEWEST_VOTERS):
+            idle["consensus"] = "needs three neighbours or more, such as neighbours=40"
+        return idle
 
     def models(self) -> list[str]:
         return self.backbone_models()
@@ -72,9 +75,13 @@ class Retrieval(EmbeddingOptions, NeighbourSearch, Captioner):
         from clefkit_plugins.retrieval.neighbours import find_neighbours
 
         captions = json.loads((folder / _CAPTIONS).read_text())
-        found = find_neighbours(self.pooling, images, self.neighbours, folder, context)
+        # If most images were neighbours, all would get the same caption.
+        count = (
+            max(1, min(100, len(captions) // 5)) if self.neighbours == "auto" else self.neighbours
+        )
+        found = find_neighbours(self.pooling, images, count, folder, context)
         candidate_lists = ([captions[at] for at in nearest.positions] for nearest in found)
-        if self.consensus is None:
+        if self.consensus is None or count < _FEWEST_VOTERS:
             yield from candidate_lists
             return
         mix = parse_mix(self.consensus)

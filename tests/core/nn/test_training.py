@@ -74,6 +74,12 @@ def test_early_stopping_restores_the_best_epoch(fit):
     assert loss == pytest.approx(facts["history"][0]["tune_loss"])
 
 
+@pytest.mark.parametrize(("scores", "best"), [([0, 0, 0, 0, 0.2, 0.1, 0.1], 5), ([0] * 9, 9)])
+def test_patience_waits_for_a_score_to_leave_zero(fit, scores, best):
+    facts = fit(Regression(), tune=iter(scores).__next__, epochs=9, patience=2)
+    assert (facts["best_epoch"], len(facts["history"])) == (best, len(scores))
+
+
 def test_accumulation_gives_the_whole_batchs_step(fit):
     whole, in_parts = Regression(noisy=False), Regression(noisy=False)
     fit(whole, "whole")

@@ -81,10 +81,10 @@ def test_a_taggers_concepts_improve_a_build(sample, toys):
 def test_retrieval_makes_the_same_choice_as_the_ensembler(sample):
     member = f"{RETRIEVAL},neighbours=9"
     own = build(sample, captioners=[f"{member},consensus=rouge1+cider"], name="own")
-    nearest = build(sample, captioners=[member], name="nearest")
+    nearest = build(sample, captioners=[f"{member},consensus=none"], name="nearest")
     ensemble = "consensus:utility=rouge1+cider,tune_for=none"
     pooled = build(sample, captioners=["@nearest"], ensemble=ensemble, members=1)
     assert rows(own.folder / "run.csv") == rows(pooled.folder / "run.csv")
     assert rows(own.folder / "run.csv") != rows(nearest.folder / "run.csv")
     with pytest.raises(UsageError, match="three neighbours or more"):
-        registry.create("captioner", "retrieval:consensus=rouge1")
+        registry.create("captioner", "retrieval:neighbours=2,consensus=rouge1")

@@ -168,6 +168,17 @@ def test_retrieval_passes_over_blank_captions_and_needs_two_images(at_angles, re
         fit_and_predict("captioner", "retrieval:neighbours=1", train[:2], queries, reporter)
 
 
+def test_retrieval_puts_the_most_typical_caption_first_and_offers_the_others(at_angles, reporter):
+    near = {"rare cyst": 1, "chest film": 2, "chest film with a mass": 3, "a chest film": 4}
+    train = at_angles(near | {f"far{angle}": angle for angle in range(50, 66)})
+    [ranked] = fit_and_predict(
+        "captioner", "retrieval:seed=0", train, at_angles({"x": 0}), reporter
+    )
+    assert ranked == ["a chest film", "rare cyst", "chest film", "chest film with a mass"]
+    spec = "retrieval:consensus=none"
+    assert fit_and_predict("captioner", spec, train, at_angles({"x": 0}), reporter) == [list(near)]
+
+
 def test_knn_learns_and_a_new_vote_fits_nothing(sample):
     run, other = build(sample, f"knn:{TINY}"), build(sample, f"knn:{TINY},neighbours=5,vote=plain")
     assert run.scores.scores["f1"] > run.scores.baseline.valid["f1"] + 0.25

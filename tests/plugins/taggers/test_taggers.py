@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from clefkit_plugins.taggers.neural import cnn, concept_vectors, multitask
 from support import build, rows
 from support.tagging import in_step
 from support.tiny_text_models import write_text_model
+from support.torch_taggers import Small
 
 TINY = "backbone=test_resnet,weights=none,image_size=32,hidden=32,dropout=0"
 FROZEN = f"{TINY},freeze=true,epochs=4,lr=0.01"
@@ -115,6 +117,27 @@ def test_stop_on_chooses_the_early_stopping_metric(small_data):
     assert facts["best_epoch"] == max(facts["history"], key=lambda e: e["tune_score"])["epoch"]
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        f"cnn:{FROZEN},batch_size=8",
+        f"multitask:{FROZEN},batch_size=8,warmup_steps=0",
+        f"per-modality:{FROZEN},batch_size=8,modalities={XRAY}",
+        Small(epochs=4, lr=0.02, batch_size=8),
+    ],
+    ids=["cnn", "multitask", "per-modality", "TorchTagger"],
+)
+def test_concepts_that_only_the_held_out_images_have_do_not_stop_the_training(small_data, spec):
+    rare = {one.id: [f"{one.id}-{number}" for number in range(8)] for one in small_data.tune}
+    data = replace(
+        small_data,
+        tune=[replace(one, concepts=(*one.concepts, *rare[one.id])) for one in small_data.tune],
+        concepts=(*small_data.concepts, *chain(*rare.values())),
+    )
+    _, facts = scores_of(spec, data)
+    assert min(value for key, value in facts.items() if key.startswith("best_epoch")) > 1
+
+
 def test_the_adaptive_weight_moves_and_outlives_an_interruption(sample, monkeypatch):
     spec = f"multitask:{FROZEN},weight_step=0.1"
     whole = build(sample, spec).manifest.stages[0].facts
@@ -165,7 +188,7 @@ def test_per_modality_tags_an_image_by_the_classifier_of_its_modality(small_data
     assert 0 < routed.sum() < len(routed)
     np.testing.assert_allclose(found, np.where(routed, in_step(specialist), general), atol=1e-4)
     assert facts["specialists"] == [XRAY]
-    assert f"{UNSEEN} has too few images" in reporter.warnings[0]
+    assert f"  {UNSEEN}: too few images for a classifier of its own" in reporter.notes
 
 
 def test_a_final_fit_repeats_the_epochs_of_each_specialist(sample):
@@ -207,7 +230,7 @@ def test_concept_vectors_are_the_centred_embeddings_of_the_names(small_data, rep
     torch.testing.assert_close(
         vectors_of(small_data, folder, reporter)[:-1], expected, atol=1e-4, rtol=0
     )
-    assert "1 of 17 concepts have no name" in reporter.warnings[0]
+    assert any("1 of 17 concepts have no name" in note for note in reporter.notes)
     with pytest.raises(UsageError, match=r"cui_mapping\.csv.*text_weights=none"):
         vectors_of(replace(small_data, names={}), folder)
     _, facts = scores_of(f"contrastive:{FROZEN},text_weights=bert", small_data)

@@ -41,7 +41,8 @@ def test_it_starts_with_the_runs_scores_for_the_shared_concepts(few, reporter, n
     second = Fitted.of(again, replace(few, concepts=("C9", *shared)), reporter)
     np.testing.assert_allclose(second.scores(shared), first.scores(shared), atol=1e-5)
     assert second.scores(["C9"]).mean() < first.scores().mean()
-    assert {one for one in reporter.warnings if "init=" in one} == {
+    assert not any("init=" in one for one in reporter.warnings)
+    assert {one for one in reporter.notes if "init=" in one} == {
         "init=@first did not learn 1 of the concepts, whose rows start untrained: C9."
     }
 

@@ -51,7 +51,7 @@ def concept_vectors(
             "that names any. Add that file, or pass text_weights=none for random concept vectors."
         )
     if encoder and (unnamed := len(data.concepts) - len(named)):
-        context.warn(
+        context.note(
             f"{unnamed:,} of {len(data.concepts):,} concepts have no name in cui_mapping.csv, "
             "so their vectors start random."
         )

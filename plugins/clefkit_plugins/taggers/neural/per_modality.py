@@ -46,10 +46,7 @@ def fit(options: ModalityOptions, data: TrainingData, folder: Path, context: Con
             (specialist := _specialist_folder(folder, column)).mkdir()
             cnn.fit(options, subset, specialist, context, start and _specialist_in(start, cui))
         else:
-            context.warn(
-                f"The modality {label} has too few images for a classifier of its own "
-                f"(it needs {_MIN_IMAGES} in train and 1 in tune), so the general one is used."
-            )
+            context.note(f"  {label}: too few images for a classifier of its own")
     context.record(specialists=trained)
     (folder / _COLUMNS).write_text(json.dumps(columns))
 

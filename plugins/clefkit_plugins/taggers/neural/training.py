@@ -101,7 +101,10 @@ def modality_columns(options: ModalityOptions, data: TrainingData, context: Cont
             "Give this data set's modalities with modalities=CUI,CUI."
         )
     if absent:
-        context.warn(f"'{options.name}' leaves out the modalities that the data lacks: {absent}.")
+        # A data set need not have all the usual modalities, but a stated one may be mistyped.
+        is_usual = options.modalities == ModalityOptions.model_fields["modalities"].default
+        tell = context.note if is_usual else context.warn
+        tell(f"'{options.name}' leaves out the modalities that the data lacks: {absent}.")
     return columns
 
 
@@ -145,10 +148,11 @@ def fit_head(
 
     network, tune = Network(backbone, head), batches(data.tune)
     dtype = choose_precision("model", network, context)  # This lets `train` use bf16 on a CPU.
+    probabilities = partial(network.probabilities, dtype=dtype)
     train(
         network,
         train=batches(data.train),
-        tune=tune_criterion(options, data.tune, tune, partial(network.probabilities, dtype=dtype)),
+        tune=tune_criterion(options, data.tune, tune, probabilities, data),
         options=options,
         seed=options.seed,
         context=context,
