@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import clefkit
 from clefkit import registry
 from clefkit.api import Affects, ConceptScores, DecisionRule, UsageError
 from clefkit.api.decisions.calibration import calibrated, fit_curve
@@ -279,9 +280,20 @@ def test_no_option_of_a_rule_is_in_the_keys_of_earlier_steps(plugin):
     assert not set(earlier) & set(DecisionRule.model_fields)
 
 
+def test_a_setting_replaces_a_recorded_rule_but_not_a_typed_one(sample):
+    recipe = clefkit.Recipe.load(build(sample, "frequent").folder)
+    run = clefkit.build_run(recipe, overrides={"threshold": 0.3})
+    assert run.manifest.stages[0].tuned == {"threshold": 0.3}
+    run = clefkit.build_run(clefkit.Recipe.load(run.folder), overrides={"decide": "top-k"})
+    assert list(run.manifest.stages[0].tuned) == ["top_k"]
+    typed = clefkit.Recipe(data=sample, taggers=["frequent:decide=expected-f1"])
+    with pytest.raises(UsageError, match="give decide=threshold"):
+        clefkit.build_run(typed, overrides={"threshold": 0.3})
+
+
 def test_another_rule_neither_trains_nor_scores(sample, toys):
     build(sample, "nearest")
     toys.clear()
-    runs = [build(sample, f"nearest:decide={rule}") for rule in RULES[1:]]
+    runs = [build(sample, f"nearest:decide={rule}") for rule in RULES[:3]]
     assert toys == []
     assert len({(run.folder / "run.csv").read_text() for run in runs}) == 3
