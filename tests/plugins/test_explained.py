@@ -58,7 +58,7 @@ def test_several_backbones_are_explained_by_occlusion(squares):
 
 
 def test_the_first_neighbour_of_retrieval_is_the_source_of_its_caption(sample):
-    run = build(sample, captioners=[f"retrieval:{BACKBONE},pooling=max"])
+    run = build(sample, captioners=[f"retrieval:{BACKBONE},pooling=max,neighbours=1"])
     files = sorted((sample / "test").iterdir())[:6]
     for image in clefkit.explain(run, files, out="page.html", heat_maps=False).images:
         source = image.neighbours[0]

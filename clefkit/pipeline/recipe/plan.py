@@ -173,7 +173,9 @@ def _resolve(
             classes.append(cls)
             usual = {k: v for config in configs for k, v in config.options_for(cls).items()}
             in_recipe = settings.options_for(cls) | spec.options
-            stated = overridden(cls, in_recipe, overrides.options_for(cls))
+            stated = in_recipe | overrides.options_for(cls)
+            if isinstance(entry, dict):  # As in a run's recipe, which spells out the defaults.
+                stated = overridden(cls, in_recipe, overrides.options_for(cls))
             system = with_carried_options(partial(_configure, cls, task, open_run), usual, stated)
             own = spec.options if isinstance(entry, str) else asked_for(cls, spec.options)
             plugins.append(without_idle(system, cls, own))

@@ -60,7 +60,7 @@ def fit(tagger: TorchTaggerOptions, data: TrainingData, folder: Path, context: C
     train(
         model,
         train=batches(data.train),
-        tune=tune_criterion(tagger, data.tune, batches(data.tune), probabilities),
+        tune=tune_criterion(tagger, data.tune, batches(data.tune), probabilities, data),
         options=tagger,
         seed=tagger.seed,
         context=context,
