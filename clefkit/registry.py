@@ -14,6 +14,7 @@ import pluggy
 from pydantic import ValidationError
 
 from clefkit.api import Captioner, Edition, Ensembler, Metric, Plugin, PostProcessor, Tagger, hooks
+from clefkit.api.idle import idle_options_of, refusal
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.local.classes import is_superseded, register
 from clefkit.local.origins import Origin, load_class, require_pickles
@@ -134,6 +135,9 @@ def create(kind: str, spec: str | Spec | Plugin, origins: Sequence[Origin] = ())
     for option in plugin.pickle_options if isinstance(plugin, Metric) else ():
         if path := getattr(plugin, option):
             require_pickles(parsed.options.get(option), Path(path), origins)
+    idle = {key: why for key, why in idle_options_of(plugin).items() if key in parsed.options}
+    if errors := [error for key, why in idle.items() if (error := refusal(plugin, key, why))]:
+        raise UsageError("\n".join(errors))
     return plugin
 
 

@@ -1,12 +1,18 @@
 """The options of every trained tagger. They live here so that listing them needs no torch."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from clefkit.api.plugin import Affects
+from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.runs import FinishedRun
 from clefkit.api.training import FineTuningOptions
+
+LOSS_OPTIONS = {
+    "asymmetric": ("negative_focus", "negative_clip", "positive_focus"),
+    "focal": ("focal_gamma", "focal_alpha"),
+}
 
 
 class TaggerOptions(FineTuningOptions):
@@ -38,6 +44,24 @@ class TaggerOptions(FineTuningOptions):
     """Test-time augmentation: also score these views and average. `mirror` swaps left and right."""
     init: FinishedRun | None = Field(default=None, exclude_if=lambda run: run is None)
     """@RUN: start from the weights of that run's tagger."""
+
+    def idle_options(self) -> dict[str, str]:
+        return super().idle_options() | {
+            key: f"matters only with loss={loss}"
+            for loss, keys in LOSS_OPTIONS.items()
+            for key in keys
+            if loss != self.loss
+        }
+
+    def init_plugin(self, suits: Callable[[Plugin], bool]) -> Plugin | None:
+        """Return the first member of `init` that `suits` accepts: of this name and seed, if any."""
+        members = self.init.members if isinstance(self.init, FinishedRun) else ()
+        plugins = [member.plugin for member in members if suits(member.plugin)]
+
+        def distance(other: Plugin) -> tuple[bool, bool]:
+            return other.name != self.name, dict(other).get("seed") != dict(self).get("seed")
+
+        return min(plugins, key=distance, default=None)
 
     @property
     def augmentation(self) -> dict[str, float]:

@@ -36,6 +36,8 @@ class StageRecord(Record):
     reads: dict[str, str | None] = {}
     """The hash of each file that the plugin read by itself, and not through an option."""
     options: dict[str, Any]
+    idle_options: list[str] = []
+    """The options that had no effect, and that `options` lacks. Older runs have them there."""
     upstream: dict[str, str]
     """For each option that names a finished run, that run's fingerprint."""
     other_fits: dict[str, list["StageRecord"]] = {}

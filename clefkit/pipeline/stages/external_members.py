@@ -70,7 +70,8 @@ class ScoresMember(DecisionRule, FileMember):
     tasks = ("concepts",)
 
     def __str__(self) -> str:
-        rule = (f"{key}={format_value(getattr(self, key))}" for key in DecisionRule.model_fields)
+        used = (key for key in DecisionRule.model_fields if key not in self.idle_options())
+        rule = (f"{key}={format_value(getattr(self, key))}" for key in used)
         return f"{FileMember.__str__(self)}:{','.join(rule)}"
 
 

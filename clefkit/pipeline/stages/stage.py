@@ -24,6 +24,7 @@ from clefkit.api import (
     Task,
     TrainingData,
 )
+from clefkit.api.idle import idle_options_of, used_options
 from clefkit.api.plugin import first_affected, options_affecting
 from clefkit.api.systems import Member, System
 from clefkit.api.training import Precision
@@ -266,7 +267,8 @@ class Stage(ABC, Generic[S]):
             version=version,
             source=source.stored if (source := code_of(self.plugin)) else None,
             reads=self.reads,
-            options=self.plugin.model_dump(mode="json"),
+            options=used_options(self.plugin),
+            idle_options=list(idle_options_of(self.plugin)),
             upstream={key: run.as_stored.fingerprint for key, run in runs.items()},
             other_fits={key: run.records for key, run in runs.items() if run is not run.as_stored},
             training_images=self.training_images,

@@ -38,6 +38,10 @@ class Knn(EmbeddingOptions, NeighbourSearch, Tagger):
     similarity_power: Annotated[float, Affects.PREDICTION] = Field(default=4.0, gt=0)
     """For vote=similarity: a vote's weight is the cosine similarity to this power."""
 
+    def idle_options(self) -> dict[str, str]:
+        keys = [] if self.vote == "similarity" else ["similarity_power"]
+        return super().idle_options() | dict.fromkeys(keys, "matters only with vote=similarity")
+
     def models(self) -> list[str]:
         return self.backbone_models()
 

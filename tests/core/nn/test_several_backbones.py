@@ -107,7 +107,7 @@ def test_a_tagger_is_balanced_shared_and_trained_further(small):
     for spec in ("cnn:init=@first,hidden=8", "cnn:encoder=@first,freeze=true,rotate=5"):
         with pytest.raises(UsageError, match=r"test_resnet\+test_vit give only pooled, frozen"):
             build(small, spec)
-    with pytest.raises(UsageError, match="its own image_size, 32"):
+    with pytest.raises(UsageError, match="image_size has no effect with init=@first"):
         build(small, f"cnn:init=@first,{HEAD},image_size=64")
 
 
@@ -182,8 +182,8 @@ def test_doctor_lists_each_and_counts_the_largest():
     ("spec", "message"),
     [
         (f"cnn:{BOTH}", "cannot be trained: add freeze=true"),
-        (f"multitask:{BOTH},freeze=true,rotate=5", "leave out rotate"),
-        (f"cnn:{BOTH},freeze=true,learn_gem_power=true", "leave out learn_gem_power"),
+        (f"multitask:{BOTH},freeze=true,rotate=5", "rotate has no effect"),
+        (f"cnn:{BOTH},freeze=true,learn_gem_power=true", "learn_gem_power has no effect"),
         (f"encoder-decoder:{BOTH},pool_to=1", "set freeze=true,pool_to=1"),
         (f"encoder-decoder:{BOTH},freeze=true,pool_to=4", "set freeze=true,pool_to=1"),
         (f"vit-gpt2:{BOTH},freeze=true,pool_to=1", "rotate=0"),

@@ -53,15 +53,12 @@ def test_it_starts_with_the_runs_scores_for_the_shared_concepts(few, reporter, n
         ("multitask", {}, "no model like 'multitask'. It has cnn."),
         ("cnn", {"hidden": 4, "pooling": "max"}, "give pooling=gem,hidden=8. To take only its"),
         ("densenet", {}, "cannot start one of densenet121"),
-        ("cnn", {"image_size": 32}, "its own image_size, 16"),
     ],
 )
 def test_options_that_do_not_suit_the_run_are_refused(few, name, options, message):
     first = Fitted.of(tagger("cnn", **TINY), replace(few, train=few.train[:4], tune=few.tune[:2]))
     with pytest.raises(UsageError, match=message):
         Fitted.of(tagger(name, init=first, **options), few)
-    with pytest.raises(UsageError, match="leave out encoder"):
-        tagger(name, init=first, encoder=first)
     with pytest.raises(UsageError, match="no model like 'small'"):
         Fitted.of(Small(init=first), few)
 

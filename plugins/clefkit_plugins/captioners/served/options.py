@@ -36,10 +36,11 @@ class ServedOptions(PrecisionOptions, PromptOptions, RemoteCaptioner):
     def _check_combinations(self) -> Self:
         if self.temperature == 0 and (self.candidates > 1 or self.top_p is not None):
             raise ValueError("candidates and top_p need sampling, as with temperature=0.7")
-        for key in ("backbone", "backbone_weights"):
-            if not self.neighbours and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} matters only with neighbours=N")
         return self
+
+    def idle_options(self) -> dict[str, str]:
+        keys = [] if self.neighbours else ["precision"]
+        return super().idle_options() | dict.fromkeys(keys, "matters only with neighbours=N")
 
     @property
     def base_url(self) -> str:

@@ -67,11 +67,17 @@ class Consensus(Ensembler):
     def _check(self) -> Self:
         if not any(self.weighting):
             raise ValueError("weighting must give some member a weight above 0")
-        if self.concepts is None and self.concept_weight != "auto":
-            raise ValueError("concept_weight needs a tagger: name its run with concepts=@RUN")
         if self.concepts and self.concept_weight == "auto" and self.tune_for is None:
             raise ValueError("with tune_for=none, concepts needs a concept_weight")
         return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.concepts is None:
+            idle["concept_weight"] = "needs a tagger: name its run with concepts=@RUN"
+        if list(parse_mix(self.utility)) == ["rouge1"]:
+            idle["shortlist"] = "matters only with a utility other than rouge1"
+        return idle
 
     def check_members(self, count: int) -> None:
         if isinstance(self.weighting, tuple) and len(self.weighting) != count:

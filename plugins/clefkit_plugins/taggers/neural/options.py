@@ -1,12 +1,25 @@
 """The options of the trained taggers, which both the plugin classes and the networks read."""
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from clefkit.api import EmbeddingOptions, Tagger, TaggerOptions, Weights, backbone_names
+from clefkit.api import (
+    EmbeddingOptions,
+    FinishedRun,
+    Plugin,
+    Tagger,
+    TaggerOptions,
+    Weights,
+    backbone_names,
+    fitted_options,
+)
+from clefkit_plugins.text.pretrained import IN_THE_FOLDER
 
-_NEED_A_BACKBONE = ("freeze_layers", "learn_gem_power", "tta", "init")
+_NEED_PIXELS = ("rotate", "crop", "brightness", "contrast", "learn_gem_power")
+_BACKBONE = ("backbone", "weights", "image_size")
+_HEAD = ("pooling", "gem_power", "hidden", "modalities", "temperature", "mixed")
 
 
 class CnnOptions(EmbeddingOptions, TaggerOptions, Tagger):
@@ -33,30 +46,44 @@ class CnnOptions(EmbeddingOptions, TaggerOptions, Tagger):
 
     @model_validator(mode="after")
     def _check_backbone(self) -> Self:
-        fields = CnnOptions.model_fields
-        stated = [key for key in _NEED_A_BACKBONE if getattr(self, key) != fields[key].default]
-        stated += self.augmentation
-        if self.embeddings and (stated or not self.freeze):
-            what = stated[0] if stated else "freeze=false"
-            raise ValueError(f"{what} needs a backbone and pixels, which embeddings replace")
-        names = backbone_names(self.backbone, self.init or self.encoder or self.weights)
-        if len(names) > 1 and not self.embeddings:
-            several = f"backbone={self.backbone} names several backbones"
-            if not self.freeze:
-                raise ValueError(
-                    f"{several}, which cannot be trained: add freeze=true, or name one"
-                )
-            # Each view of `tta` has cached features of its own.
-            if uncached := [key for key in stated if key != "tta"]:
-                raise ValueError(
-                    f"{several}, whose features are computed once: leave out {uncached[0]}, or "
-                    "name one"
-                )
-        if self.init is not None and self.encoder is not None:
-            raise ValueError("init brings its own backbone: leave out encoder")
-        if self.freeze and self.backbone_lr:
-            raise ValueError("backbone_lr needs a backbone that is trained, not a frozen one")
+        if self.embeddings and not self.freeze:
+            raise ValueError("freeze=false needs a backbone and pixels, which embeddings replace")
+        if self._has_several_backbones and not self.freeze:
+            raise ValueError(
+                f"backbone={self.backbone} names several backbones, which cannot be trained: add "
+                "freeze=true, or name one"
+            )
         return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.pooling != "gem":
+            idle |= dict.fromkeys(("gem_power", "learn_gem_power"), "matters only with pooling=gem")
+        if self.freeze:
+            why = "needs a backbone that is trained, not a frozen one"
+            idle |= dict.fromkeys(("backbone_lr", "freeze_layers"), why)
+        if self.embeddings:
+            why = "needs a backbone and pixels, which embeddings replace"
+            idle |= dict.fromkeys((*_NEED_PIXELS, "gem_power", "freeze_layers", "tta", "init"), why)
+        elif self.init:
+            why = f"has no effect with init={self.init}, which brings its own backbone"
+            idle |= dict.fromkeys((*_BACKBONE, "encoder"), why)
+        elif self._has_several_backbones:  # Each view of `tta` has cached features of its own.
+            why = "has no effect with several backbones, whose features are computed once"
+            idle |= dict.fromkeys(_NEED_PIXELS, why)
+        return idle
+
+    def carried_options(self) -> dict[str, Any]:
+        if self.embeddings or not isinstance(self.init, FinishedRun):
+            return super().carried_options()
+        if (earlier := self.init_plugin(lambda one: head_kind(one) is head_kind(self))) is None:
+            return {}
+        return fitted_options(earlier, (*_BACKBONE, *_HEAD))
+
+    @property
+    def _has_several_backbones(self) -> bool:
+        names = backbone_names(self.backbone, self.init or self.encoder or self.weights)
+        return len(names) > 1 and not self.embeddings
 
 
 class ModalityOptions(CnnOptions):
@@ -101,6 +128,20 @@ class ContrastiveOptions(CnnOptions):
         is_off = str(stated).lower() in ("false", "no", "off", "0")
         return options if is_off or "decide" in options else {"threshold": "auto"} | options
 
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.text_weights == "none":
+            idle["text_model"] = "has no effect with text_weights=none, which embeds no names"
+        elif isinstance(self.text_weights, Path):
+            idle["text_model"] = IN_THE_FOLDER
+        return idle
+
     @property
     def _learns_k(self) -> bool:
         return not self.mixed if self.learn_k == "auto" else self.learn_k
+
+
+def head_kind(plugin: Plugin) -> type[CnnOptions] | None:
+    """Return the options class of a tagger's head. `init` needs a run with the same one."""
+    kinds = (MultitaskOptions, ContrastiveOptions, CnnOptions)
+    return next((kind for kind in kinds if isinstance(plugin, kind)), None)
