@@ -25,7 +25,7 @@ from clefkit.store.migrations import migrated_decision_rule
 from clefkit.store.runs import PathLike
 
 SCORES_FORMAT = 2
-# As the zip's comment, so that the file has no array but the three that every scores file has.
+# As the zip's comment, so that a file of anyone's making needs only its three arrays.
 _COMMENT = "clefkit scores, format "
 # A mean of ones in half precision can be this far above 1.
 _ROUNDING = 1e-3
@@ -40,6 +40,8 @@ class ImageScores:
     scores: NDArray[np.float32]
     decision_rule: Mapping[str, Any] = field(default_factory=dict)
     """The decision options of the run that gave the scores."""
+    trained_on: tuple[str, ...] = ()
+    """Those of `ids` that the run was trained on. A member may have none in tune or valid."""
 
 
 def read_scores(
@@ -61,6 +63,7 @@ def write_scores(
     concepts: Iterable[str],
     scores: ArrayLike,
     decision_rule: Mapping[str, Any] | None = None,
+    trained_on: Sequence[str] = (),
 ) -> None:
     """Check the scores and write them as an `.npz`. It replaces only a file that clefkit wrote."""
     file = Path(path).expanduser()
@@ -75,9 +78,12 @@ def write_scores(
     rows, columns = [image_id(str(one)) for one in ids], list(map(str, concepts))
     _check_shape(values.shape, len(rows), len(columns), source)
     checked = _checked(rows, columns, values, source)
+    arrays: dict[str, Any] = {
+        name: getattr(checked, name) for name in ("ids", "concepts", "scores")
+    }
     with replacing(file) as temporary:
         with temporary.open("wb") as stream:
-            np.savez(stream, ids=checked.ids, concepts=checked.concepts, scores=checked.scores)
+            np.savez(stream, **arrays, **({"trained_on": trained_on} if trained_on else {}))
         with zipfile.ZipFile(temporary, "a") as archive:
             rule = json.dumps(dict(decision_rule or {}))
             archive.comment = f"{_COMMENT}{SCORES_FORMAT}\n{rule}".encode()
@@ -124,7 +130,8 @@ def _read_arrays(path: Path) -> ImageScores:
         ids, concepts = file.ids(), file.text("concepts")
         _check_shape(file.shape("scores"), len(ids), len(concepts), str(path))
         checked = _checked(ids, concepts, file.numbers("scores"), str(path))
-    return replace(checked, decision_rule=rule)
+        trained_on = file.text("trained_on") if "trained_on" in file.names else ()
+    return replace(checked, decision_rule=rule, trained_on=tuple(trained_on))
 
 
 def _read_table(table: WideTable, reporter: Reporter) -> ImageScores:

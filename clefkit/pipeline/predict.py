@@ -40,7 +40,10 @@ from clefkit.store.files import explaining_full_disk
 from clefkit.store.journal import Journal
 from clefkit.store.read_only import writable
 from clefkit.store.runs import PathLike, Run, open_run
+from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.store.steps import StepCache
+
+_HELD_OUT = ("tune", "valid")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +166,7 @@ def _predict(
             for name, images in found.items():
                 cache.splits.append([image for image in images if image.digest])
                 labels |= by_split[name].predict(images, name)[predictor.last]
-            scores = _scores(by_split, found, rule, log) if rule else None
+            scores = _scores(finished, by_split, found, rule, log) if rule else None
         if scores and request.scores and group.is_main:
             write_scores(request.scores, **vars(scores))
         if request.out and group.is_main:
@@ -174,7 +177,7 @@ def _predict(
 def _predictor_for(split: str, run: Run, predictor: Predictor) -> Predictor:
     """A final fit was trained on tune and valid, so the first fit predicts for those."""
     stored = StoredRun(run.folder, predictor.cache)
-    if split not in ("tune", "valid") or not (stored.is_final or stored.seen_images.final):
+    if split not in _HELD_OUT or not (stored.is_final or stored.seen_images.final):
         return predictor
     if first := stored.first_fit():
         return replace(predictor, chain=first.chain)
@@ -253,6 +256,7 @@ def _matched_by_id(chain: Chain) -> list[str]:
 
 
 def _scores(
+    run: Run,
     predictors: Mapping[str, Predictor],
     found: Mapping[str, Sequence[ImageFile]],
     rule: DecisionRule,
@@ -273,8 +277,11 @@ def _scores(
             "The run's first and final fits score other concepts. Write the scores of tune and "
             "valid to one file, and those of the other splits to another."
         )
+    trained = SeenImages.read(run.folder).trained
+    others = (one for split in found if split not in _HELD_OUT for one in found[split])
     return ImageScores(
         ids=tuple(image.id for image in every if image.digest),
+        trained_on=tuple(image.id for image in others if short_digest(image) in trained),
         concepts=parts[0].concepts,
         scores=np.vstack([part.values for part in parts]),
         decision_rule={

@@ -65,7 +65,8 @@ class RunData:
 
     def calibration(self) -> Curve:
         tuned = self.seen_images.tuned
-        for member in runs_within(self.predictor.chain):
+        # From format 2, a member that has seen tune is never used for it.
+        for member in runs_within(self.predictor.chain) if self.run.manifest.format == 1 else ():
             if len(member.seen_images.trained & tuned) > _MOST_COPIES * len(tuned):
                 raise UnavailableError(f"{member} was trained on this run's tune split.")
         if curve := self.run.scores.calibration:

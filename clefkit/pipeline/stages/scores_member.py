@@ -23,6 +23,7 @@ from clefkit.store.files import write_json
 from clefkit.store.keys import digest
 
 _INDEX, _SCORES = "index.json", "scores.npy"
+_LISTS = ("ids", "concepts", "trained_on")
 
 
 class ScoresStage(StageOfFiles[ScoresMember], DecidingStage[ScoresMember]):
@@ -32,6 +33,11 @@ class ScoresStage(StageOfFiles[ScoresMember], DecidingStage[ScoresMember]):
         if own.isdisjoint(training.concepts):
             raise ClefkitError(
                 f"{self.label} has none of the data's concepts. It has {first_few(table.concepts)}."
+            )
+        if seen := sorted({one.id for one in (*training.tune, *data.scored)} & {*table.trained_on}):
+            raise ClefkitError(
+                f"{self.label} comes from a run that was trained on {len(seen):,} of this run's "
+                f"tune and validation images: {first_few(seen)}. Give that run itself, as @RUN."
             )
         if not self.covers(data.tune_images) and not is_fixed(self.plugin):
             raise ClefkitError(
@@ -63,7 +69,7 @@ class ScoresStage(StageOfFiles[ScoresMember], DecidingStage[ScoresMember]):
     def _fit_plugin(
         self, data: TrainingData, inputs: Sequence[Predictions[Any]], folder: Path, step: Context
     ) -> None:
-        write_json(folder / _INDEX, {"ids": self._table.ids, "concepts": self._table.concepts})
+        write_json(folder / _INDEX, {key: getattr(self._table, key) for key in _LISTS})
         np.save(folder / _SCORES, self._table.scores)
 
     def _has_tune_rows(self, data: FitData, inputs: Sequence[Output]) -> bool:
@@ -83,11 +89,9 @@ class ScoresStage(StageOfFiles[ScoresMember], DecidingStage[ScoresMember]):
     def _table(self) -> ImageScores:
         if not hasattr(self, "fitted"):
             return self._read_files()
-        index = json.loads((self.model / _INDEX).read_bytes())
+        index: dict[str, Any] = json.loads((self.model / _INDEX).read_bytes())
         scores = np.load(self.model / _SCORES, mmap_mode="r")
-        return ImageScores(
-            ids=tuple(index["ids"]), concepts=tuple(index["concepts"]), scores=scores
-        )
+        return ImageScores(scores=scores, **{key: tuple(index[key]) for key in index})
 
     def _read_files(self) -> ImageScores:
         """Join the files' rows. Columns are sorted as a tagger's are, since they break ties."""
@@ -113,4 +117,5 @@ class ScoresStage(StageOfFiles[ScoresMember], DecidingStage[ScoresMember]):
             ids, values = unique_rows(ids, values, f"The files of {self.label}")
         except ClefkitError as error:
             raise ClefkitError(f"{error} Or, if they are two models', make two members.") from None
-        return ImageScores(ids=tuple(ids), concepts=concepts, scores=values)
+        trained_on = tuple(key for part in parts for key in part.trained_on)
+        return ImageScores(ids=tuple(ids), concepts=concepts, scores=values, trained_on=trained_on)

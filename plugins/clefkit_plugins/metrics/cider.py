@@ -23,9 +23,7 @@ class Cider(PreparedMetric):
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         if len(references) == 1:
-            raise UnavailableError(
-                "cider weighs words by rarity, so it needs several images."
-            )
+            raise UnavailableError("cider weighs words by rarity, so it needs several images.")
         texts = [clean(caption).split() for caption in references]
         document_counts = Counter(
             ngram for words in texts for order in _ORDERS for ngram in ngrams(words, order)

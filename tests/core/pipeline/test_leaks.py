@@ -11,11 +11,22 @@ from PIL import Image
 import clefkit
 from clefkit.api import Affects, Captioner, ClefkitError, FinishedRun, UsageError
 from support import build, rows, write
+from support.small_sample import small_sample
 
 pytestmark = pytest.mark.usefixtures("toys")
 
 FINAL = {"final": True}
 OTHER = {"seed": 1}
+
+
+@pytest.fixture(scope="module")
+def sample(sample, tmp_path_factory):
+    """45 images of train, 5 of tune, 16 of valid and 30 of test."""
+    folder = small_sample(sample, tmp_path_factory.mktemp("small"))
+    (folder / "test").mkdir()
+    for file in sorted((sample / "test").iterdir())[:30]:
+        shutil.copy(file, folder / "test")
+    return folder
 
 
 class Echo(Captioner):
@@ -96,7 +107,7 @@ def test_a_fold_starts_from_a_model_that_has_not_seen_it(sample, source):
     run = captioner(sample, "memory:init=@source", ensemble="last", split={"folds": 2})
     for stage in run.manifest.stages[:2]:
         known = Path("runs/.cache/fit", stage.fit_key, "files/model/seen").read_text().split()
-        assert len(set(known)) == stage.facts["trained"] == 216
+        assert len(set(known)) == stage.facts["trained"] <= 23
     new = len(list(Path("runs/.cache/fit").glob("*/step.json"))) - before
     assert new == (2 if source else 5)  # Its own folds serve as they are.
 
@@ -155,6 +166,14 @@ def test_a_run_that_cannot_be_fitted_again_is_refused_before_training(sample, da
     assert toys == []
 
 
+def test_the_scores_file_of_a_run_of_another_split_is_refused(sample):
+    other = build(sample, "nearest:share=0.2", split=OTHER)
+    clefkit.predict(other, split=["train", "tune", "valid", "test"], scores="other.npz")
+    assert build(sample, "@other.npz", split=OTHER).scores.scores == other.scores.scores
+    with pytest.raises(ClefkitError, match=r"@other\.npz comes from a run that was trained on"):
+        build(sample, "@other.npz")
+
+
 def test_a_final_fit_reaches_the_members_of_runs_of_runs(sample, cli):
     captioner(sample, "memory", name="a")
     captioner(sample, "memory:seed=1", name="b", split=OTHER)
@@ -163,9 +182,9 @@ def test_a_final_fit_reaches_the_members_of_runs_of_runs(sample, cli):
     command = ("run", "build", "--name", "upload", "--recipe", "runs/sel")
     assert cli(*command, "--set", "split.final=true").code == 0
     final = clefkit.open_run("upload")
-    assert counts(first) == {"@b/memory": 432, "@inner/@a/memory": 432}
-    assert counts(final) == {"@b/memory": 600, "@inner/@a/memory": 600}
-    assert cli("run", "show", "upload").out.count(": all 600 labelled images") == 2
+    assert counts(first) == {"@b/memory": 45, "@inner/@a/memory": 45}
+    assert counts(final) == {"@b/memory": 66, "@inner/@a/memory": 66}
+    assert cli("run", "show", "upload").out.count(": all 66 labelled images") == 2
     assert final.scores == first.scores
     assert is_honest(final)
     assert (seen(final, sample / "valid"), seen("a", sample / "valid")) == (1, 0)
@@ -184,7 +203,7 @@ def test_a_final_fit_starts_from_a_final_fit(sample):
     captioner(sample, "memory", name="source")
     run = captioner(sample, "memory:init=@source", split=FINAL)
     starts = [stages[0].other_fits for stages in (run.manifest.first_fit, run.manifest.stages)]
-    assert (starts[0], starts[1]["init"][0].training_images) == ({}, 600)
+    assert (starts[0], starts[1]["init"][0].training_images) == ({}, 66)
 
 
 def test_a_final_fit_of_files_alone_is_refused(sample):

@@ -190,8 +190,7 @@ def test_a_voting_run_keeps_its_scores_as_a_member(squares):
     assert outer[NODULE].heat_map.faithfulness == inner[NODULE].heat_map.faithfulness
 
 
-def test_no_confidence_is_given_if_a_member_was_trained_on_tune(squares):
-    build(squares, "places", split={"final": True}, name="final")
-    result, concepts = explain(build(squares, "@final"), heat_maps=False)
-    assert concepts[CYST].confidence is None
-    assert "@final was trained on" in result.left_out["Calibrated confidence"]
+def test_a_final_member_is_calibrated_by_its_first_fit(squares):
+    final = build(squares, "places", split={"final": True}, name="final")
+    concepts = explain(build(squares, "@final"), heat_maps=False)[1]
+    assert concepts[CYST].confidence == explain(final, heat_maps=False)[1][CYST].confidence > 0
