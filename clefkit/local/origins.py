@@ -137,10 +137,11 @@ def require_pickles(stated: Any, path: Path, origins: Sequence[Origin]) -> None:
 def source_in(name: str, origin: Origin | None) -> Source | None:
     """Read `FILE.py:CLASS` without running it. Return None if it cannot be read."""
     file, class_name = split_file_name(name)
-    with suppress(OSError, ValueError, RuntimeError):
+    with suppress(OSError, ValueError, TypeError, RuntimeError):
         if (path := Path(file).expanduser().resolve()).is_file():
-            in_run = origin is not None and path.is_relative_to(origin.path)
-            return read_source(path, class_name, alone=in_run)
+            if origin and path.is_relative_to(origin.path):
+                return read_source(path, class_name, alone=True).with_listed_data()
+            return read_source(path, class_name)
     return None
 
 

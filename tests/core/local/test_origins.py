@@ -1,6 +1,7 @@
 """An option runs a file only if the user stated it, or trusts the run that did."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import clefkit
+from clefkit import registry
 from clefkit.api import ClefkitError
 from clefkit.distributed import launch
 from clefkit_plugins.metrics.medcat import metric as medcat
@@ -189,6 +191,23 @@ def test_a_run_keeps_its_metric_when_the_file_changes_or_is_gone(cli, become_ano
     imported = clefkit.import_run("theirs.zip", runs="other").run
     clefkit.trust_run(imported.folder)
     assert set(clefkit.predict(imported, "data/test").values()) == {"Shade 1."}
+
+
+def test_ones_own_code_with_a_data_file_needs_no_trust_command():
+    reads = 'DIGIT = Path(__file__).with_name("digit.txt").read_text()\n\n\nclass M('
+    write("data/digit.txt", "2")
+    write("data/m.py", METRIC.replace('"1"', "DIGIT").replace("class M(", reads))
+    write("judged.py", f"{UNDECLARED}\nopen(__file__.replace('.py', '.txt')).close()")
+    write("judged.txt", "")
+    judged = registry.create("captioner", "judged.py")
+    shutil.rmtree(os.environ["XDG_STATE_HOME"])  # An instance is trusted only by its build.
+    ensemble = "consensus:utility=data/m.py:M,tune_for=none"
+    recipe = clefkit.Recipe(data="data", captioners=[judged, "@shades.csv"], ensemble=ensemble)
+    run = clefkit.build_run(recipe)
+    as_in_a_new_process()
+    assert set(clefkit.predict(run, "data/test").values()) == {"Shade 2."}
+    again = clefkit.build_run(clefkit.Recipe.load(run.folder), name="again")
+    assert set(rows(again.folder / "submission.csv").values()) == {"Shade 2."}
 
 
 def test_trust_in_a_file_on_disk_ends_when_it_changes(cli, mark, become_another_user):
