@@ -18,8 +18,13 @@ _MOST_MODULES = 250
 
 @cache
 def clefkit_and_stdlib() -> frozenset[str]:
-    bundled = {entry.module.partition(".")[0] for entry in distribution("clefkit").entry_points}
-    return frozenset({"clefkit", *bundled, *sys.stdlib_module_names} - {"__main__"})
+    return (_clefkit_packages() | sys.stdlib_module_names) - {"__main__"}
+
+
+@cache
+def _clefkit_packages() -> frozenset[str]:
+    bundled = (entry.module.partition(".")[0] for entry in distribution("clefkit").entry_points)
+    return frozenset({"clefkit", *bundled})
 
 
 def has_libraries(folder: Path) -> bool:
@@ -27,8 +32,10 @@ def has_libraries(folder: Path) -> bool:
 
 
 def is_in_library(file: Path) -> bool:
-    """Say whether a file belongs to Python itself, or to an installed library."""
+    """Say whether a file belongs to Python, to clefkit, or to an installed library."""
     for parent in file.parents:
+        if parent.name in _clefkit_packages() and (parent / "__init__.py").is_file():
+            return True
         if parent.name in ("site-packages", "dist-packages"):
             return file.relative_to(parent).parts[0] not in (_users_names(parent) or ())
     return file.is_relative_to(Path(os.__file__).parent)

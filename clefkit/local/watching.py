@@ -19,6 +19,8 @@ from typing import Any
 
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/")
 _MODEL_CACHES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME")
+_OWN_BUSINESS = ("clefkit.", "linecache.", "importlib.metadata.", "torch._inductor.")
+"""What these modules open is not read for their caller."""
 _IMPORT_SYSTEM = ("importlib._bootstrap", "_frozen_importlib")
 
 
@@ -184,33 +186,37 @@ def _note_code(code: CodeType, caller: FrameType) -> None:
     for frame in frames:
         if importer := _by_code.get(id(frame.f_code)):
             importer.time = record.time
-    # A module that is imported by a computed name is in no source, so it counts as a file.
+    # A module that the user's own code imports by a computed name is in no source, so it counts as
+    # a file. A library's lazy imports do not.
     for inner, outer in pairwise(frames):
         if not str(outer.f_globals.get("__name__")).startswith(("importlib", "_frozen_importlib")):
             if inner.f_code.co_name in ("import_module", "exec_module"):
-                _note_file(code.co_filename, outer, writes=False)
+                _note_file(code.co_filename, outer, writes=False, directly=True)
             break
 
 
-def _note_file(file: Any, caller: FrameType, *, writes: bool) -> None:
-    if not isinstance(file, int) and (reader := _reader_behind(caller)):
+def _note_file(file: Any, caller: FrameType, *, writes: bool, directly: bool = False) -> None:
+    if not isinstance(file, int) and (reader := _reader_behind(caller, directly)):
         name = os.fsdecode(file)
         path = absolute(name)
         if not _is_incidental(path):
             reader.opened(path, name, writes)
 
 
-def _reader_behind(caller: FrameType) -> Reader | None:
-    """Return the import or the step on whose behalf a file is opened."""
-    step = None
+def _reader_behind(caller: FrameType, directly: bool) -> Reader | None:
+    """Return the import or step that a file is opened for. `directly` means by its own code."""
+    step, first = None, str(caller.f_globals.get("__name__")).partition(".")[0]
+    modules = _steps[-1].modules if _steps else ()
     for frame in _frames(caller):
         module = str(frame.f_globals.get("__name__"))
         top = module.partition(".")[0]
-        if top in ("clefkit", "linecache") or module in _IMPORT_SYSTEM:
+        if f"{module}.".startswith(_OWN_BUSINESS) or module in _IMPORT_SYSTEM:
+            break
+        if directly and top != first and first not in modules:
             break
         if module != "__main__" and (running := _by_code.get(id(frame.f_code))):
             return running
-        if _steps and top in _steps[-1].modules:
+        if top in modules:
             step = _steps[-1]
     return step
 

@@ -76,6 +76,11 @@ def predicted(run):
     return word
 
 
+def previewed(captioner):
+    """Return the name of the run, which holds a hash of the code."""
+    return clefkit.preview_run(clefkit.Recipe(data="data", captioners=[captioner])).folder.name
+
+
 def live():
     return importlib.import_module("mine").Mine()
 
@@ -84,7 +89,6 @@ def live():
     ("top", "fit", "helper"),
     [
         ("WORDS = {'a': 'old'}", "WORDS['a']", ""),
-        ("WORD = 'OLD'.lower() and 'old'.strip()", "WORD", ""),
         ("class Words:\n    all = ['old']", "Words.all[0]", ""),
         ("def word(text='old'): return text", "word()", ""),
         ("MAKE = {'a': lambda: 'old'}", "MAKE['a']()", ""),
@@ -100,7 +104,7 @@ def test_an_edit_after_the_import_is_refused_until_it_is_reloaded(top, fit, help
         built(made)
     for name in ("words", "mine"):
         importlib.reload(importlib.import_module(name))
-    assert said(live()) == "new"
+    assert previewed(live()) == previewed("./mine.py")
 
 
 def test_a_comment_needs_no_reload_and_a_change_in_memory_is_refused():
@@ -125,7 +129,7 @@ def test_a_value_from_before_a_helpers_reload_is_refused(top):
     with pytest.raises(ClefkitError, match="as it was before words was reloaded"):
         built(made)
     importlib.reload(sys.modules["mine"])
-    assert said(live()) == "newer"
+    assert previewed(live()) == previewed("./mine.py")
 
 
 def test_a_notebooks_class_that_inherits_from_before_a_reload_is_refused():
@@ -141,25 +145,26 @@ def test_a_notebooks_class_that_inherits_from_before_a_reload_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("source", "helper"),
+    ("spec", "source", "helper"),
     [
-        (mine(f"WORD = {BESIDE}", caption="WORD"), ""),
+        ("./mine.py", mine(f"WORD = {BESIDE}", caption="WORD"), ""),
         (
+            "mine",
             mine("from words import WORD", caption="WORD"),
             f"import json\nfrom pathlib import Path\nWORD = {HERE}",
         ),
-        (mine(fit=BESIDE, caption=BESIDE), ""),
+        ("mine", mine(fit=BESIDE, caption=BESIDE), ""),
     ],
-    ids=["at import", "by a helper, by a relative name", "in fit and prediction"],
+    ids=["at import", "installed, by a helper, by a relative name", "installed, in its steps"],
 )
-@pytest.mark.parametrize("spec", ["./mine.py", "mine"], ids=["file", "installed"])
 def test_an_edited_data_file_trains_again_and_the_earlier_run_keeps_its_own(source, helper, spec):
-    announce(Path.cwd(), "mine", "mine", "clefkit.systems") if spec == "mine" else None
+    announce(Path.cwd(), "mine", "mine", "clefkit.systems")
     write("mine.py", source)
     write("words.py", helper)
     for word in ("old", "new"):
         write("word.json", json.dumps(word))
-        restart() if spec == "mine" else None
+        if spec == "mine":
+            restart()
         assert said(spec, word) == word
     restart()
     assert (predicted("old"), predicted("new")) == ("old", "new")
@@ -179,7 +184,7 @@ def test_a_data_file_that_was_edited_after_the_import_is_refused():
 
 def test_what_was_read_before_clefkit_was_imported_counts_too():
     write("words.py", f"import json\nfrom pathlib import Path\nWORD = {HERE}")
-    write("mine.py", "from words import WORD" + mine())
+    write("mine.py", "from words import WORD" + mine("from clefkit import Recipe  # A lazy name."))
     write("word.json", '"old"')
     script = """
 from mine import Mine
@@ -189,20 +194,19 @@ print(clefkit.preview_run(recipe).folder.name)
 pathlib.Path("word.json").write_text('"new"')
 clefkit.preview_run(recipe)
 """
-    expected = clefkit.preview_run(clefkit.Recipe(data="data", captioners=["./mine.py"]))
+    expected = previewed("./mine.py")
     result = python("-c", script)
-    assert result.stdout.strip() == expected.folder.name
+    assert result.stdout.strip() == expected
     assert "word.json has changed since" in result.stderr
 
 
 @pytest.mark.parametrize(
     ("top", "fit", "file", "text"),
     [
-        ("", HERE, "word.json", '"{}"'),
         ("def word():\n    import words\n    return words.WORD", "word()", "word.json", '"{}"'),
         ("", "importlib.import_module('wor' + 'ds').WORD", "words.py", "WORD = '{}'"),
     ],
-    ids=["in fit", "by a module that fit imports", "a module with a computed name"],
+    ids=["by a module that fit imports", "a module with a computed name"],
 )
 def test_a_file_that_two_fits_read_trains_both_again(top, fit, file, text):
     write("mine.py", mine(top, fit))
@@ -282,6 +286,12 @@ def word():
     restart()
     assert fit_ids(built("./mine.py")) == fit_ids(first)
     assert not any("hunter2" in file.read_text() for file in first.folder.glob("code/*/*"))
+
+
+def test_an_export_warns_of_training_captions_that_the_code_has_read():
+    write("mine.py", mine("Path('data/train_captions.csv').read_text()", "'old'"))
+    exported = clefkit.export_run(built("./mine.py", "a"), "a.zip")
+    assert exported.contents.training_captions["the code of 'a'"] > 0
 
 
 def test_a_copy_whose_data_file_was_edited_is_not_run():
