@@ -12,6 +12,7 @@ import numpy as np
 
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError
+from clefkit.local.source import CODE
 from clefkit.pipeline.loading import open_extra
 from clefkit.pipeline.stored_run import edition_of
 from clefkit.scoring.editions import open_data_of
@@ -56,6 +57,10 @@ def find_captions(
                 counts[model] = count
             if doubt:
                 unchecked.append(f"{model} {doubt}")
+        # The copy of a plugin's code has the small data files that it read.
+        copied = (one.run.folder / name for name in one.run.manifest.files if name.startswith(CODE))
+        if found := known.among(file for file in copied if file.is_file()):
+            counts[f"the code of '{one.name}'"] = len(found)
     return counts, unchecked
 
 
@@ -86,6 +91,10 @@ class _KnownCaptions:
             return 0, f"holds {len(sentences):,} sentences that the data does not have now"
         # A plugin may have cleaned the captions, so that only some are as in the data.
         return max(len(found), len(sentences)), doubt
+
+    def among(self, files: Iterable[Path]) -> set[Words]:
+        texts = (text for file in files if file.suffix != ".py" for text in _strings_in(file) or ())
+        return {caption for text in texts for caption in self._within(text)}
 
     def _within(self, text: str) -> Iterator[Words]:
         words = _words(text)

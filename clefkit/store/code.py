@@ -55,9 +55,6 @@ class Code:
         """Its part of a key."""
         return {"sources": [source.digest for _, source in self.sources]} if self else {}
 
-    def made(self, step: object) -> bool:  # SHIM
-        return True
-
     def still_reads(self, reads: Hashes | None) -> bool:
         """Say whether a step's files are unchanged. Releases before 0.2.0 recorded none."""
         if reads is None:

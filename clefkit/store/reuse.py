@@ -4,7 +4,7 @@ A step that is done again is stored beside the first, as KEY-2, so that older ru
 """
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,6 @@ class Dependencies:
     """The user's code that the step runs. The files that it reads must not change."""
     caller: Code = field(default_factory=Code)
     """For clefkit's own shared work, the code that asked for it."""
-    sources: Mapping[str, Any] = field(default_factory=dict)  # SHIM
     origins: Sequence[Origin] = ()
     """Those of the plugin's options, which decide whether a file that one names may run."""
     metric_models: Sequence[str] = ()

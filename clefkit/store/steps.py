@@ -15,7 +15,7 @@ from clefkit.api.stamps import ImageChangedError, require_unchanged
 from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
 from clefkit.local.source import Hashes
-from clefkit.store.code import Code, Reading
+from clefkit.store.code import Reading
 from clefkit.store.files import commit_folder, explaining_full_disk
 from clefkit.store.keys import digest, paths_in
 from clefkit.store.metrics import FitListener
@@ -55,7 +55,6 @@ class StepCache:
         self.reporter = reporter
         self.splits = KnownSplits() if splits is None else splits
         self.reuse = reuse or ReusePolicy()
-        self.code: Any = type("Shim", (), {"of_plugin": lambda p, m: Code.of([p, *m])})  # SHIM
         self.listener: FitListener | None = None
         """Gets the metrics of the fits. Only a build's main process has one."""
         self._journal = journal

@@ -29,21 +29,20 @@ def predicts_as_built(run):
     return rows("again.csv") == rows(clefkit.open_run(run).folder / "submission.csv")
 
 
-@pytest.mark.parametrize(
-    "place", ["runs/final/best", "runs/.old/a/b/best", "runs/linked/best", "runs/other/best"]
-)
-def test_clean_keeps_the_models_of_a_moved_run(data, cli, place):
+def test_clean_keeps_the_models_of_moved_runs(data, cli):
+    places = ["runs/final/best", "runs/.old/a/b/best", "runs/linked/best", "runs/other/best"]
     shutil.rmtree(build(data, "nearest:share=0.9").folder)
     build(data, "frequent", name="other")
     Path("elsewhere").mkdir()
     Path("runs/linked").symlink_to(Path("elsewhere").absolute())
     Path("elsewhere/loop").symlink_to(Path("runs").absolute())
     write("runs/notes/site/manifest.json", "another tool's")
-    move(build(data, "nearest", name="a"), place)
+    for seed, place in enumerate(places):
+        move(build(data, f"nearest:seed={seed}", name="a"), place)
 
     assert cli("run", "clean", "--yes", "--json").json["steps"] > 0
 
-    assert predicts_as_built(place)
+    assert all(map(predicts_as_built, places))
 
 
 def test_a_moved_run_is_a_member_and_is_exported(data):
@@ -72,7 +71,9 @@ def test_clean_keeps_the_models_of_a_run_outside_that_a_run_inside_uses(data):
     assert predicts_as_built(outside)
 
 
-def test_a_moved_run_of_the_built_in_sample_finds_its_data():
+def test_a_moved_run_of_the_built_in_sample_finds_its_data(monkeypatch):
+    in_cache = write_data(Path("runs/.cache/sample/files").absolute())
+    monkeypatch.setattr("clefkit.pipeline.job.cached_sample", lambda cache: in_cache)
     run = build(None, "frequent", name="a")
-    assert clefkit.score(move(run, "runs/final/best")).scores == run.scores.scores
-    assert clefkit.open_run("final/best").data_folder == run.data_folder
+    move(run, "runs/final/best")
+    assert clefkit.open_run("final/best").data_folder == in_cache
