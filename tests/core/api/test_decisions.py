@@ -292,8 +292,8 @@ def test_a_setting_replaces_a_recorded_rule_but_not_a_typed_one(sample):
 
 
 def test_another_rule_neither_trains_nor_scores(sample, toys):
-    build(sample, "nearest")
+    build(sample, "nearest:decide=threshold")
     toys.clear()
-    runs = [build(sample, f"nearest:decide={rule}") for rule in RULES[:3]]
+    runs = [build(sample, f"nearest:decide={rule}") for rule in RULES[1:]]
     assert toys == []
     assert len({(run.folder / "run.csv").read_text() for run in runs}) == 3

@@ -117,13 +117,20 @@ def test_stop_on_chooses_the_early_stopping_metric(small_data):
     assert facts["best_epoch"] == max(facts["history"], key=lambda e: e["tune_score"])["epoch"]
 
 
+class StartsAtBaseRates(Small):
+    def make_network(self, concepts, pretrained):
+        network = super().make_network(concepts, pretrained)
+        torch.nn.init.constant_(network[-1].bias, -4)
+        return network
+
+
 @pytest.mark.parametrize(
     "spec",
     [
         f"cnn:{FROZEN},batch_size=8",
         f"multitask:{FROZEN},batch_size=8,warmup_steps=0",
         f"per-modality:{FROZEN},batch_size=8,modalities={XRAY}",
-        Small(epochs=4, lr=0.02, batch_size=8),
+        StartsAtBaseRates(epochs=4, lr=0.005, batch_size=8),
     ],
     ids=["cnn", "multitask", "per-modality", "TorchTagger"],
 )

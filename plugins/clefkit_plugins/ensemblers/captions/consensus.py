@@ -209,5 +209,5 @@ def _warn_if_all_agree(members: Members, context: Context) -> None:
     if all(len(pool.captions) == 1 for pool in pools(members)):
         context.warn(
             "The members all give the same caption, so consensus has no choice. "
-            "Give a captioner candidates=N, or retrieval neighbours=N."
+            "Give a captioner candidates=N, or add retrieval."
         )
