@@ -44,7 +44,7 @@ def list_runs(runs: Runs = None, as_json: AsJson = False) -> None:
         print_json({"runs": listed, "sweeps": sweeps})
         return
     if not found:
-        say("No runs yet. Try: clefkit run build --tagger effnet --ensemble union")
+        say("No runs yet. Try: clefkit run build --tagger effnet --ensemble mean")
     for at, some in enumerate(by_task.values()):
         if at:
             say()

@@ -98,7 +98,7 @@ def task_of(recipe: Recipe) -> Task:
     if bool(recipe.taggers) == bool(recipe.captioners):
         raise UsageError(
             "A run needs taggers or captioners, and not both. "
-            "Try: clefkit run build --tagger effnet --ensemble union"
+            "Try: clefkit run build --tagger effnet --ensemble mean"
         )
     return "concepts" if recipe.taggers else "captions"
 
