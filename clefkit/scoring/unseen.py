@@ -27,7 +27,8 @@ def fitted_on(file: PredictionFile, gold: Gold) -> list[str]:
     if ids := [image_id for image_id in gold.labels if image_id in seen.ids]:
         # Where each split counts its images from 1, a training image may only have the same ID.
         with suppress(UnavailableError):
-            known = seen.trained | seen.tuned
+            fit = seen.of_first_fit() if file.valid_run else seen
+            known = fit.trained | fit.tuned
             same = {image.id for image in gold.images() if short_digest(image) in known}
             return [image_id for image_id in ids if image_id in same]
     return ids

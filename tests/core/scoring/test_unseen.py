@@ -70,6 +70,6 @@ def test_another_image_with_the_id_of_a_training_image_is_scored(reporter):
         image.rename(image.with_name(image.name.replace("valid", "train")))
     table = data / "valid_concepts.csv"
     write(table, table.read_text().replace("valid_", "train_"))
-    run = build(data, "frequent")
+    run = build(data, "frequent", split={"final": True})
     result = clefkit.score(run.folder, reporter=reporter)
     assert (result.ids, reporter.warnings) == (list(rows(table)), [])
