@@ -166,6 +166,17 @@ def test_groups_pixels_keeps_the_old_split(cli):
     assert Path("ids/tune_ids.csv").read_text().split()[1:] == OLD_TUNE
 
 
+def test_a_file_with_rows_for_the_old_tune_split_is_pointed_to_that_setting():
+    EVIDENCE["long caption"]()
+    keys = [*OLD_TUNE, *ids(figures(), "valid")]
+    csv_file("theirs.csv", [("ID", "Caption"), *((key, "A scan.") for key in keys)])
+    recipe = {"captioners": ["@theirs.csv", "constant"], "ensemble": "consensus"}
+    with pytest.raises(ClefkitError, match=r"--set split\.groups=pixels"):
+        baseline("d", "captions", **recipe)
+    run = baseline("d", "captions", split={"groups": "pixels"}, **recipe)
+    assert run.manifest.data.sizes["tune"] == len(OLD_TUNE)
+
+
 def with_copies_of_valid():
     some = figures()
     saves = [
