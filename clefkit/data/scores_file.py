@@ -78,12 +78,12 @@ def write_scores(
     rows, columns = [image_id(str(one)) for one in ids], list(map(str, concepts))
     _check_shape(values.shape, len(rows), len(columns), source)
     checked = _checked(rows, columns, values, source)
-    arrays: dict[str, Any] = {
-        name: getattr(checked, name) for name in ("ids", "concepts", "scores")
-    }
+    seen: dict[str, Any] = {"trained_on": trained_on} if trained_on else {}
     with replacing(file) as temporary:
         with temporary.open("wb") as stream:
-            np.savez(stream, **arrays, **({"trained_on": trained_on} if trained_on else {}))
+            np.savez(
+                stream, ids=checked.ids, concepts=checked.concepts, scores=checked.scores, **seen
+            )
         with zipfile.ZipFile(temporary, "a") as archive:
             rule = json.dumps(dict(decision_rule or {}))
             archive.comment = f"{_COMMENT}{SCORES_FORMAT}\n{rule}".encode()

@@ -31,7 +31,8 @@ from clefkit.pipeline.stages.chain import Chain, make_stage
 from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, RunMember
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.outputs import concatenate
-from clefkit.pipeline.stages.stage import Fold, Stage, UsedRun
+from clefkit.pipeline.stages.stage import Stage
+from clefkit.pipeline.stages.used_run import Fold, UsedRun
 from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.keys import digest

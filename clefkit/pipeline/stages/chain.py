@@ -37,7 +37,8 @@ from clefkit.pipeline.stages.kinds import (
 from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.remote import RemoteStage
 from clefkit.pipeline.stages.scores_member import ScoresStage
-from clefkit.pipeline.stages.stage import Fold, Output, Stage, UsedRun
+from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.pipeline.stages.used_run import Fold, UsedRun
 from clefkit.store.keys import digest
 from clefkit.store.seen_images import SeenImages, short_digests
 from clefkit.store.steps import StepCache

@@ -89,9 +89,10 @@ class ScoresStage(StageOfFiles[ScoresMember], DecidingStage[ScoresMember]):
     def _table(self) -> ImageScores:
         if not hasattr(self, "fitted"):
             return self._read_files()
-        index: dict[str, Any] = json.loads((self.model / _INDEX).read_bytes())
+        index = json.loads((self.model / _INDEX).read_bytes())
+        lists: dict[str, Any] = {key: tuple(index.get(key, ())) for key in _LISTS}
         scores = np.load(self.model / _SCORES, mmap_mode="r")
-        return ImageScores(scores=scores, **{key: tuple(index[key]) for key in index})
+        return ImageScores(scores=scores, **lists)
 
     def _read_files(self) -> ImageScores:
         """Join the files' rows. Columns are sorted as a tagger's are, since they break ties."""

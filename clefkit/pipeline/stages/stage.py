@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Self, TypeAlias, TypeVar, get_args
+from typing import Any, Generic, Self, TypeVar, get_args
 
 from clefkit import registry
 from clefkit.api import (
@@ -41,6 +41,7 @@ from clefkit.pipeline.stages.keys import (
     metric_models,
 )
 from clefkit.pipeline.stages.outputs import read_concepts
+from clefkit.pipeline.stages.used_run import Fold, UsedRun
 from clefkit.scoring.measure import NO_NAMES
 from clefkit.spec import parse_spec
 from clefkit.store.code import Code
@@ -48,7 +49,6 @@ from clefkit.store.files import write_json
 from clefkit.store.keys import digest, paths_in
 from clefkit.store.manifest import WEIGHT_OPTIONS, StageRecord
 from clefkit.store.reuse import Dependencies
-from clefkit.store.seen_images import SeenImages
 from clefkit.store.stated_models import metrics_of, with_stated_models
 from clefkit.store.step_context import StepContext, Work
 from clefkit.store.step_files import Step
@@ -57,35 +57,6 @@ from clefkit.store.versions import local_path, untouched_since
 from clefkit.tasks import TASKS
 
 S = TypeVar("S", bound=System)
-Fold: TypeAlias = tuple[int, int]
-"""The number of the fold that a k-fold member holds out, and k."""
-
-
-class UsedRun(FinishedRun):
-    """What the core needs of a finished run that a stage uses."""
-
-    @property
-    @abstractmethod
-    def seen_images(self) -> SeenImages: ...
-
-    @property
-    @abstractmethod
-    def as_stored(self) -> FinishedRun: ...
-
-    @property
-    @abstractmethod
-    def records(self) -> list[StageRecord]: ...
-
-    @abstractmethod
-    def covers(self, images: Sequence[ImageFile]) -> bool: ...
-
-    @abstractmethod
-    def unseen(self, data: FitData, fold: Fold | None, fit: bool) -> "UsedRun | None":
-        """Return a fit of the run that has seen none of the images that `data` holds out.
-
-        That is the stored one, its first fit, or else a new one, which is None unless `fit` is
-        set. With `fold`, a new one has only the run's members of that fold, if it has such.
-        """
 
 
 @dataclass(frozen=True)
