@@ -34,7 +34,9 @@ class Mine(clefkit.TorchTagger):
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    return write_data(tmp_path_factory.mktemp("tiny") / "data")
+    data = write_data(tmp_path_factory.mktemp("tiny") / "data")
+    write(data / "cui_names.csv", "CUI,Name\nC0000001,Grey\n")
+    return data
 
 
 def resolved(data, overrides=None, **recipe):
@@ -238,7 +240,8 @@ def test_init_keeps_a_captioners_text_cleaning(tiny, tiny_spec):
 
 def test_a_vlms_prompt_carries_over_unless_it_is_stated(tiny, tiny_spec):
     prompt = {"neighbours": 1, "backbone": "test_resnet", "backbone_weights": "none"}
-    prompt |= {"max_side": 64, "lora_rank": 2}
+    prompt |= {"max_side": 64, "lora_rank": 2, "concepts": "@tags"}
+    build(tiny, "frequent", name="tags")
     build(tiny, captioners=[tiny_spec("captioner", "vlm")], settings=prompt, name="a")
     [found] = resolved(tiny, captioners=["vlm:init=@a"])
     assert found.items() >= (prompt | {"prompt": "?", "finetune": "lora"}).items()

@@ -156,7 +156,7 @@ def test_a_vlm_goes_on_only_from_a_model_that_suits_it(vlm):
     assert vlm.caption(as_first, merged.folder) == vlm.caption(first, start.members[0].folder)
     with pytest.raises(UsageError, match="whose model has lora_rank=2"):
         vlm.fit(vlm.plugin("smolvlm", finetune="lora", lora_rank=4, init=start))
-    second = vlm.plugin("smolvlm", finetune="lora", lora_rank=2, init=start)
+    second = vlm.plugin("smolvlm", finetune="lora", init=start)
     third = vlm.plugin(
         "smolvlm", finetune="lora", lora_rank=4, init=as_run(second, vlm.fit(second))
     )

@@ -29,6 +29,8 @@ def carried_by_init(options: VlmOptions) -> dict[str, Any]:
         return {}
     earlier = member[0]
     carried = {key: getattr(earlier, key) for key in (*_CARRIED, *_inherited(earlier))}
+    if earlier.concepts is not None:
+        carried["concepts"] = str(earlier.concepts)  # The build opens it, as if it were stated.
     carried["backbone_weights"] = earlier.retriever().weights
     if options.finetune != "whole":
         carried["quantize"] = earlier.quantize
@@ -48,7 +50,9 @@ def init_folder(options: VlmOptions, context: Context) -> Path:
     if (member := init_member(options)) is None:
         raise UsageError(f"init={run} cannot be used: that run has no model like '{options.name}'.")
     earlier, folder = member
-    if options.finetune == earlier.finetune == "lora" and options.lora_rank != earlier.lora_rank:
+    # An older run's recipe spells out the default rank, whatever that of its adapters was.
+    ranks = (earlier.lora_rank, type(options).model_fields["lora_rank"].default)
+    if options.finetune == earlier.finetune == "lora" and options.lora_rank not in ranks:
         raise UsageError(
             f"lora_rank={options.lora_rank} cannot be used with init={run}, whose model has "
             f"lora_rank={earlier.lora_rank}."
