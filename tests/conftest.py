@@ -3,11 +3,12 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from typer.testing import CliRunner
+from typer import testing
 
 import clefkit
 from clefkit import registry
@@ -18,6 +19,9 @@ pytest_plugins = ["support.browser", "support.cards", "support.card_process", "s
 
 # Tiny models gain nothing from a second thread, and on a busy machine lose much waiting for it.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Else typer builds every command anew for each call, which takes as long as a quick command does.
+testing._get_command = cache(testing._get_command)
 
 settings.register_profile(
     "seeded",
@@ -69,7 +73,7 @@ def cli():
     """Run a command line in this process. A traceback fails the test."""
 
     def run(*arguments):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        result = testing.CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
         return Result(result.exit_code, result.stdout, result.stderr)
 
     return run
