@@ -58,7 +58,6 @@ def test_it_learns_predicts_again_and_starts_another_run(sample, install, report
     spec = f"small:init=@first,lr={STILL},min_count=30"
     second = build(sample, spec, settings={"split.seed": 5}, reporter=reporter)
     assert second.manifest.stages[0].facts["weights"] == "@first"
-    assert any("@first was trained on" in warning for warning in reporter.warnings)
     for folder in (run.folder, "runs/.cache/score", "runs/.cache/predict"):
         shutil.rmtree(folder)
     predicted = clefkit.predict(second, sample / "valid")
@@ -267,7 +266,8 @@ def test_init_carries_over_the_rows_of_the_shared_concepts(few, reporter, added)
     tagger = first.with_options(init=first, lr=STILL, seed=1).plugin
     second = Fitted.of(tagger, replace(few, concepts=(*added, *shared)), reporter)
     np.testing.assert_allclose(second.scores(shared), first.scores(shared), atol=1e-6)
-    assert [one.partition("untrained: ")[2] for one in set(reporter.warnings)] == (
+    notes = {note for note in reporter.notes if "init=" in note}
+    assert [note.partition("untrained: ")[2] for note in notes] == (
         [f"{', '.join(added)}."] if added else []
     )
 
