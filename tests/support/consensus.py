@@ -28,6 +28,7 @@ CORPUS = random_members(0, [30])[0][0]
 
 def choose(options, *members, gold=None):
     """Return the choices and the fit's facts. A member lists candidates or a label by image."""
+    options = options if "utility=" in options else f"utility=rouge1,{options}"
     spec = f"consensus:{options}" if gold else f"consensus:{options},tune_for=none"
     plugin = registry.create("ensembler", spec)
     images = [image(number) for number in range(len(members[0]))]

@@ -28,7 +28,7 @@ class ConceptF1(Metric):
     needs_names = True
 
     optional: bool = Field(default=False, exclude_if=lambda optional: not optional)
-    """As a reward or a utility: if the data has no concept names, warn and count for nothing."""
+    """As a reward or a utility: if the data has no concept names, count for nothing."""
 
     def can_lack_names(self) -> bool:
         return self.optional

@@ -61,6 +61,16 @@ def test_files_of_captions_are_pooled_without_rows_for_tune(sample, toys, report
     assert not any("too few" in warning for warning in reporter.warnings)
 
 
+def test_by_default_a_fragment_loses_to_a_caption_that_is_nearly_as_typical(sample):
+    ids = [*rows(sample / "valid_captions.csv"), *(one.stem for one in (sample / "test").iterdir())]
+    texts = ["A scan of the", "A scan of the hip", "A scan of the knee"]
+    row = ",".join(texts)
+    write("c.csv", "ID,caption_1,caption_2,caption_3\n" + "".join(f"{one},{row}\n" for one in ids))
+    for options, chosen in {"": texts[1], ",utility=rouge1": texts[0]}.items():
+        run = build(sample, captioners=["@c.csv"], ensemble=f"consensus:tune_for=none{options}")
+        assert set(rows(run.folder / "submission.csv").values()) == {chosen}
+
+
 def test_a_taggers_concepts_improve_a_build(sample, toys):
     def score(ensemble, name):
         members = [f"parrot:seed={seed}" for seed in range(8)]

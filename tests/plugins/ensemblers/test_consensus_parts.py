@@ -91,7 +91,8 @@ def test_a_model_that_was_stored_without_keywords_matches_by_the_names(tmp_path)
     members = [Predictions(images=[image(0), image(1)], labels=[one] * 2) for one in ("ct", "mass")]
 
     def work(_, context):
-        context.record(chosen=list(Consensus(concepts=tags).combine(members, tmp_path, context)))
+        plugin = Consensus(utility="rouge1", concepts=tags)
+        context.record(chosen=list(plugin.combine(members, tmp_path, context)))
 
     assert StepCache(Path("cache"), Reporter()).run("fit", {}, work).facts["chosen"] == [
         "mass",

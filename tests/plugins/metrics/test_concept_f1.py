@@ -77,6 +77,6 @@ def test_it_is_a_utility_whose_names_stay_with_the_run(sample, tmp_path):
     with pytest.raises(ClefkitError, match="consensus cannot use the metric 'concept_f1'"):
         build(data, captioners=members[1:], ensemble=ensemble)
     without = build(data, captioners=members[1:], ensemble=f"{ensemble}:optional=true")
-    assert any("goes on without 'concept_f1'" in one for one in without.manifest.warnings)
+    assert not any("concept_f1" in one for one in without.manifest.warnings)
     plain = build(data, captioners=members[1:2], name="plain")
     assert "cui_mapping.csv" in plain.scores.unavailable["concept_f1"]

@@ -40,7 +40,7 @@ class Consensus(Ensembler):
     name = "consensus"
     tasks = ("captions",)
 
-    utility: Mix = "rouge1"
+    utility: Mix = "rouge1+concept_f1:weight=0.2:optional=true+well_formed:weight=0.1"
     """A metric, or a sum such as rouge1+bertscore:model=roberta-base:idf=false:weight=3."""
     tune_for: Mix | None = "utility"
     """The metric or sum that tuning maximises; `utility` is the one above, `none` tunes nothing."""
