@@ -161,7 +161,7 @@ class Stage(ABC, Generic[S]):
                 raise ClefkitError(
                     f"{self.label} cannot use the metric '{metric.name}'. {NO_NAMES}"
                 )
-            self.cache.reporter.warn(f"The build goes on without '{metric.name}'. {NO_NAMES}")
+            self.cache.reporter.note(f"The build goes on without '{metric.name}'. {NO_NAMES}")
         return data
 
     def is_fitted_with(self, option: str) -> bool:
