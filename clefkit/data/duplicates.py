@@ -56,8 +56,10 @@ class Sketchbook(dict[str, Vectors]):
 
     def rows(self, images: Sequence[ImageFile], cache: StepCache) -> Vectors:
         """Return the images' sketches. Missing ones are cached for their whole split."""
+        # No run needs its sketches again, so they are cached outside the build's journal.
+        unlisted = StepCache(cache.root, cache.reporter)
         for split in cache.splits.containing([one for one in images if one.digest not in self]):
-            self.update(zip(_digests(split), sketches(split, self, cache), strict=True))
+            self.update(zip(_digests(split), sketches(split, self, unlisted), strict=True))
         return np.array([self[one.digest] for one in images], np.float32).reshape(-1, _SIDE**2)
 
 

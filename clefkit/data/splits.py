@@ -64,10 +64,10 @@ def train_and_tune(
 
 
 def fold(
-    images: Sequence[F], number: int, folds: int, cases: Mapping[str, str] | None = None
+    images: Sequence[F], number: int, folds: int, cases: Mapping[str, str]
 ) -> tuple[list[F], list[F]]:
     """Return the images of the other folds, and those of fold `number`, counted from 0."""
-    keys = case_keys(images, cases or {})
+    keys = case_keys(images, cases)
     shuffled = _shuffled(keys, "folds")
     if len(shuffled) < 2 * folds:
         raise ClefkitError(
