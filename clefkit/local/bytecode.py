@@ -38,16 +38,9 @@ def fingerprint(code: CodeType) -> str:
     return hashlib.sha256(repr(list(map(_own_part, _nested(code)))).encode()).hexdigest()
 
 
-def were_compiled_from(text: bytes, module: CodeType | None, functions: Iterable[CodeType]) -> bool:
-    """Say whether a module's code and these functions are all as this text has them.
-
-    A function replaces its namesake in the module's code, as IPython's autoreload does.
-    """
-    running = [inner for function in functions for inner in _nested(function)]
-    replaced = {one.co_qualname for one in running}
-    running += [
-        one for one in (_nested(module) if module else ()) if one.co_qualname not in replaced
-    ]
+def were_compiled_from(codes: Iterable[CodeType], text: bytes) -> bool:
+    """Say whether the code of these modules and functions is all as this text has it."""
+    running = (inner for code in codes for inner in _nested(code))
     return {(one.co_qualname, repr(_own_part(one))) for one in running} <= _parts_of(text)
 
 

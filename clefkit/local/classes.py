@@ -149,11 +149,10 @@ def stored_source(folder: Path, stored: str) -> Source:
 
 def _read(path: Path, class_name: str, *, alone: bool) -> Source:
     try:
-        source = read_source(path, class_name, alone=alone)
-        return source.with_listed_data() if alone else source
+        return read_source(path, class_name, alone=alone)
     except OSError as error:
         raise ClefkitError(f"{error.filename} cannot be read: {error.strerror}.") from error
-    except (ValueError, TypeError) as error:
+    except ValueError as error:
         raise ClefkitError(
             f"A data file beside {path} is not as it was when the run was built. "
             "Undo the change, or build the run again."

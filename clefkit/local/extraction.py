@@ -103,9 +103,8 @@ class _Extractor:
         if self._variables:
             found.append(
                 f"{name} uses {', '.join(self._variables)} from outside the class. The run keeps "
-                "only the statement that makes such a value, so in another process it lacks any "
-                "later change to it. Make it inside a method, or pass a file as an option of type "
-                "Path."
+                "only the statement that makes such a value, and may miss a later change to it. "
+                "Make it inside a method, or pass a file as an option of type Path."
             )
         if self._lost:
             found.append(

@@ -50,8 +50,8 @@ def installed_folder(top: str) -> Path | None:
         spec = find_spec(top) if top != "__main__" else None
     except (ImportError, ValueError):
         return None
-    places = [*(spec.submodule_search_locations or [spec.origin])] if spec else []
-    if not places or not places[0] or not (home := Path(places[0])).is_absolute():
+    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+    if not places or not (home := Path(places[0])).is_absolute():
         return None
     names = _users_names(home.parent)
     is_users = not is_in_library(home) if names is None else home.name in names

@@ -4,8 +4,8 @@ import ast
 import hashlib
 import re
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -67,13 +67,13 @@ def written_literal(node: ast.AST | None) -> str | None:
 
 
 def state_hash(value: Any) -> str:
-    """Hash the arrays, items and public attributes of a value that is not plain."""
+    """Hash the arrays, containers and settings in a value that is not plain."""
     return hashlib.sha256(repr(_state(value, _DEEPEST)).encode()).hexdigest()
 
 
 def _state(value: Any, depth: int) -> object:
     # A network starts at random and is changed by training, so no build would find its own fit.
-    if not depth or hasattr(type(value), "state_dict") or isinstance(value, type | type(sys)):
+    if not depth or hasattr(type(value), "state_dict"):
         return None
     if hasattr(type(value), "__array__"):
         with suppress(TypeError, ValueError, RuntimeError):  # A tensor on a GPU.
@@ -81,14 +81,18 @@ def _state(value: Any, depth: int) -> object:
             has_objects = array.dtype.hasobject  # Their bytes are addresses.
             content = state_hash(array.tolist()).encode() if has_objects else array.tobytes()
             return array.shape, hashlib.sha256(content).hexdigest()
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return [_state(item, depth - 1) for item in value.items()]
     if isinstance(value, list | tuple | set | frozenset):
         items = [repr(_state(item, depth - 1)) for item in value]
         return items if isinstance(value, list | tuple) else sorted(items)
     if is_literal(value):
         return literal(value)
-    attributes = getattr(value, "__dict__", {}).items()
+    # A library's object, such as a logger, changes as it is used.
+    is_settings = is_dataclass(type(value)) or _type_name(value).startswith(
+        ("__main__", *_NAMESPACES)
+    )
+    attributes = getattr(value, "__dict__", {}).items() if is_settings else ()
     public = {key: one for key, one in attributes if key[0] != "_" and not SECRET.search(key)}
     return type(value).__name__, _state(public, depth - 1)
 

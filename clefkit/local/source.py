@@ -134,7 +134,9 @@ class Source:
         if not (self.root / _DATA_LIST).is_file():
             return self
         match json.loads((self.root / _DATA_LIST).read_bytes()):
-            case {"format": 1, "files": dict(data), "copied": list(copied)}:
+            case {"format": 1, "files": dict(data), "copied": list(copied)} if all(
+                isinstance(one, str | None) for one in data.values()
+            ):
                 places = ((name, self._place_of(name)) for name in data)
                 copies = self._small_copies(
                     (name, self.root / place, data[name]) for name, place in places if place
@@ -209,7 +211,7 @@ def changed_files(then: Hashes, now: Hashes) -> list[str]:
 
 
 def read_source(path: Path, class_name: str, *, module: str = "", alone: bool = False) -> Source:
-    """Read a file, and the modules that it imports. With `alone`, only those of its own folder.
+    """Read a file, and the modules that it imports. With `alone`, it is a copy that has them all.
 
     `module` is the name under which Python has imported the file, if it has.
     """
@@ -221,7 +223,8 @@ def read_source(path: Path, class_name: str, *, module: str = "", alone: bool = 
     file = path.relative_to(root).as_posix()
     files, paths = with_imports(file, path.read_bytes(), root, alone=alone)
     paths[file] = path
-    return Source(files=files, paths=paths, file=file, class_name=class_name, root=root)
+    source = Source(files=files, paths=paths, file=file, class_name=class_name, root=root)
+    return source.with_listed_data() if alone else source
 
 
 def with_imports(

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib.machinery import SourceFileLoader
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -59,12 +60,13 @@ def refuse_other_code(source: Source, cls: type) -> None:
         record, edited = import_of(path), _modified(Path(path))
         # Another loader, such as pytest's, may rewrite the code. Then only the file's time tells.
         code = record.code if record and type(module.__loader__) is SourceFileLoader else None
-        own = [one for one in codes if one.co_filename == path and edited > _process_start()]
+        may_be_older = edited > _process_start() and not (record and record.is_patched)
+        own = [one for one in codes if may_be_older and one.co_filename == path]
         is_later = record and not code and edited > record.time
-        if is_later or not were_compiled_from(source.files[file], code, own):
+        if is_later or not were_compiled_from(filter(None, [code, *own]), source.files[file]):
             # After an edit of the same size within a second, a reload would use the old bytecode.
-            with suppress(OSError, TypeError):
-                Path(vars(module).get("__cached__")).unlink()  # type: ignore[arg-type]
+            with suppress(OSError):
+                Path(cache_from_source(path)).unlink()
             raise ClefkitError(
                 f"{path} has changed since Python imported it, so its earlier code would run. "
                 + _REMEDY
@@ -95,13 +97,17 @@ def _replay(source: Source, file: str, module: ModuleType, record: Import) -> No
         return
     record.unseen_lines = 0
     with suppress(ClefkitError):  # A module that cannot be imported twice stays unknown.
-        again = import_source(replace(source, file=file, root=source.paths[file].parent))
+        again = _import_again(source, file)
         live = vars(module)
         plain = [key for key, one in vars(again).items() if key[:2] != "__" and is_literal(one)]
         differs = any(not _is_alike(live.get(key), vars(again)[key]) for key in plain)
         for path, read in imports_behind(again.__name__)[file].reads.items():
             is_stale = _modified(path) > (_process_start() if differs else record.time)
             record.reads.setdefault(path, replace(read, digest="unknown") if is_stale else read)
+
+
+def _import_again(source: Source, file: str) -> ModuleType:
+    return import_source(replace(source, file=file, root=source.paths[file].parent))
 
 
 def _refuse_earlier_imports(source: Source, cls: type, imports: Mapping[str, Import]) -> None:
@@ -179,7 +185,11 @@ def _refuse_changed_values(source: Source, modules: Mapping[str, ModuleType]) ->
     changeable = {name for text in source.files.values() for name in _changeable_names(text)}
     for file, module in modules.items():
         stores = Counter([*_assigned_names(source.files[file]), *changeable])
-        for name, written, live in _changed_constants(parsed(source.files[file]), module, stores):
+        tree = parsed(source.files[file])
+        if changed := set(_changed_constants(tree, module, stores)):
+            with suppress(ClefkitError):  # Importing the module may be what changes them.
+                changed -= set(_changed_constants(tree, _import_again(source, file), stores))
+        for name, written, live in sorted(changed):
             raise ClefkitError(
                 f"{module.__file__} says {name} = {written[:80]}, but in Python it is {live[:80]}. "
                 "Fits are cached by the file's text, so reload the file, or make that value an "

@@ -68,6 +68,8 @@ class Import(Reader):
     unseen_lines: float = 0
     """How many of its lines ran before clefkit was imported."""
     previous: "Import | None" = None
+    is_patched: bool = False
+    """Whether IPython's autoreload has brought it up to `code`, without running it again."""
 
     def changed_since(self, moment: int) -> bool:
         """Say whether the module has been reloaded since then, with other code or files."""
@@ -175,6 +177,10 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _note_code(code: CodeType, caller: FrameType) -> None:
+    if str(caller.f_globals.get("__name__")).startswith("IPython.extensions.deduperreload"):
+        file = caller.f_locals["ns"].__file__
+        _imports[file].code = compile(Path(file).read_bytes(), file, "exec", dont_inherit=True)
+        _imports[file].is_patched = True
     is_import = caller.f_globals.get("__name__") in _IMPORT_SYSTEM
     if not is_import and caller.f_code.co_name != "exec_module":  # As in other loaders.
         return

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -108,7 +109,8 @@ def test_an_edit_after_the_import_is_refused_until_it_is_reloaded(top, fit, help
 
 
 def test_a_comment_needs_no_reload_and_a_change_in_memory_is_refused():
-    write("mine.py", source := mine("WORDS = {'a': 'old'}", "WORDS['a']"))
+    top = "WORDS = {'a': 'old'}\nOWN = [[1]]\nfor row in OWN: row.append(2)"
+    write("mine.py", source := mine(top, "WORDS['a']"))
     made = live()
     write("mine.py", source + "# A comment.")
     assert said(made) == "old"
@@ -130,6 +132,19 @@ def test_a_value_from_before_a_helpers_reload_is_refused(top):
         built(made)
     importlib.reload(sys.modules["mine"])
     assert previewed(live()) == previewed("./mine.py")
+
+
+def test_an_edit_that_autoreload_has_applied_is_used():
+    helper = "import os\nclass Words:\n    def one(self): return os.fspath('old')"
+    write("words.py", helper)
+    write("mine.py", mine("from words import Words", "Words().one()"))
+    with notebook() as cell:
+        cell("%load_ext autoreload\n%autoreload 2")
+        made = cell("from mine import Mine")["Mine"]()
+        file = write("words.py", helper.replace("old", "newer"))
+        os.utime(file, (later := file.stat().st_mtime + 2, later))
+        cell("%autoreload 0")
+        assert said(made) == "newer"
 
 
 def test_a_notebooks_class_that_inherits_from_before_a_reload_is_refused():
@@ -176,10 +191,11 @@ def test_an_edited_data_file_trains_again_and_the_earlier_run_keeps_its_own(sour
 def test_a_data_file_that_was_edited_after_the_import_is_refused():
     write("mine.py", mine(f"WORD = {HERE}"))
     write("word.json", '"old"')
-    made = live()
+    run = built(made := live())
     write("word.json", '"newer"')
     with pytest.raises(ClefkitError, match=r"word\.json has changed since .*mine\.py read it"):
         built(made)
+    assert clefkit.preview_run(clefkit.Recipe.load(run.folder)).fitted == {"mine": True}
 
 
 def test_what_was_read_before_clefkit_was_imported_counts_too():

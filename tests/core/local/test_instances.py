@@ -187,11 +187,12 @@ def test_the_copy_has_the_values_that_the_notebook_has(cell, setup, expression, 
     [
         ("CFG.calls += 1", "CFG.calls = 7", "CFG.calls", False),
         ("return CFG.calls", "CFG.table = np.ones(100_000)", "CFG.table", True),
+        ("return log", "logging.getLogger('another')", "log", False),
         ("return table", "table[5] = 2", "table", True),
     ],
 )
 def test_a_value_that_the_copy_lacks_gets_a_warning(cell, body, edit, name, trains_again):
-    cell("import numpy as np\ntable = np.ones(100_000)")
+    cell("import logging, numpy as np\ntable = np.ones(100_000)\nlog = logging.getLogger('a')")
     cell("import numpy as np\nfrom clefkit.api import Tagger\nclass CFG:\n    calls = 0")
     cell(f"class Mine(Tagger):\n    def fit(self):\n        {body}")
     before, _ = module_of(cell)
