@@ -64,6 +64,12 @@ class Journal:
             self.used.update(dict.fromkeys(new))
             self.protect(new)
 
+    def _completes(self, steps: set[str]) -> bool:
+        # A kind that this command never needed served only to make a step that it found cached.
+        kinds = {"fit", *(step.partition("/")[0] for step in self.used)}
+        needed = {step for step in steps if step.partition("/")[0] in kinds}
+        return needed <= self.used.keys() and (needed == steps or _has_fit(needed))
+
     def __enter__(self) -> Self:
         return self
 
@@ -72,8 +78,12 @@ class Journal:
         self._running.release()
         for path, steps in journals(self._cache).items():
             if path == self._path:
-                obsolete = not error or not any(step.startswith("fit/") for step in steps)
+                obsolete = not error or not _has_fit(steps)
             else:
-                obsolete = not error and steps <= self.used.keys() and not is_running(path)
+                obsolete = not error and self._completes(steps) and not is_running(path)
             if obsolete:
                 delete_journal(path)
+
+
+def _has_fit(steps: set[str]) -> bool:
+    return any(step.startswith("fit/") for step in steps)
