@@ -263,6 +263,15 @@ def test_a_run_refuses_a_changed_file_only_if_prediction_reads_it():
     assert said("./mine.py", "caption") == "new"
 
 
+def test_a_sweep_builds_a_finished_run_again_if_a_file_for_prediction_has_changed():
+    write("mine.py", mine(fit="''", caption=HERE))
+    for word in ("old", "new"):
+        write("word.json", json.dumps(word))
+        recipe = clefkit.Recipe(data="data", captioners=["./mine.py"])
+        (one,) = clefkit.build_sweep(recipe, name="s", grid={"seed": [1]}).runs
+        assert set(rows(one.run.folder / "submission.csv").values()) == {word}
+
+
 def test_a_checkpoint_from_before_a_files_edit_is_not_resumed():
     top = f"""
 def word(context):

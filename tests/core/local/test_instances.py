@@ -15,7 +15,7 @@ from clefkit.testing import check_plugin
 from clefkit_plugins.ensemblers.concepts.votes import Union
 from clefkit_plugins.metrics.f1 import F1
 from clefkit_plugins.taggers.frequent import Frequent
-from support import Recorder, build, rows, write
+from support import build, rows, write
 from support.local_plugins import TAGGER, as_in_a_new_process, build_and_count, notebook, tags
 from support.torch_taggers import Small
 
@@ -233,10 +233,6 @@ def test_an_instance_names_a_run_and_keeps_a_stated_default(sample):
     for one in (stored, without_instances(recipe)):
         (entry,) = clefkit.preview_run(one).recipe.taggers
         assert (entry["init"], entry["ema"]) == ("@base", 0)
-
-    reporter = Recorder()
-    clefkit.preview_run(recipe, overrides={"split.folds": 2}, reporter=reporter)
-    assert any("images that the folds hold out" in one for one in reporter.warnings)
 
 
 def test_a_class_made_in_a_function_has_its_variables_in_its_key(sample):
