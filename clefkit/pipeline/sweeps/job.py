@@ -17,8 +17,10 @@ from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.keys import identity_of
 from clefkit.pipeline.sweeps.grid import Grid, expand_grid
 from clefkit.reporters import SilentReporter
+from clefkit.store.code import Code
 from clefkit.store.keys import digest
 from clefkit.store.runs import CACHE, SWEEP, Run, check_name, open_run, restore_runs
+from clefkit.store.stated_models import metrics_of
 from clefkit.store.step_files import fallbacks_in, read_record
 from clefkit.store.steps import StepCache
 from clefkit.store.sweeps import Sweep, SweepRun, open_sweep
@@ -53,8 +55,15 @@ class SweepJob:
                     continue
                 raise
             # A build restores models that were deleted, and tries a failed download again.
-            if all(preview.fitted.values()) and _is_settled(run):
+            if all(preview.fitted.values()) and _is_settled(run) and self._reads_same(one, run):
                 one.run = run
+
+    def _reads_same(self, one: SweepRun, run: Run) -> bool:
+        """Say whether the files that a finished run's plugins read by themselves are unchanged."""
+        reads = {name: file for stage in run.manifest.stages for name, file in stage.reads.items()}
+        systems = self.resolve(self.overrides[one.name]).systems if reads else []
+        metrics = [metric for system in systems for metric in metrics_of(system)]
+        return Code.of([*systems, *metrics]).still_reads(reads)
 
     def check_points(self, *, all_points: bool, reporter: Reporter) -> None:
         """Mark the points that cannot be built. Raise a fault that all have, such as bad data."""
@@ -129,7 +138,7 @@ def prepare_sweep(
 
 def _is_settled(run: Run) -> bool:
     """Say whether the run has no failed download, and no step that a build would do again."""
-    homes = (run.folder.parent / CACHE / name for name in run.manifest.steps)
+    homes = (run.cache / name for name in run.manifest.steps)
     reusable = all(read_record(home).reusable for home in homes if home.is_dir())
     return reusable and not fallbacks_in(run.manifest.warnings)
 
