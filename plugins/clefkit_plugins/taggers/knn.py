@@ -35,7 +35,7 @@ class Knn(EmbeddingOptions, NeighbourSearch, Tagger):
     """How many training images vote."""
     vote: Annotated[Literal["plain", "rank", "similarity"], Affects.PREDICTION] = "similarity"
     """A vote's weight: 1 (`plain`), k for the nearest down to 1 (`rank`), or by `similarity`."""
-    similarity_power: Annotated[float, Affects.PREDICTION] = Field(default=4.0, gt=0)
+    similarity_power: Annotated[float, Affects.PREDICTION] = Field(default=3.0, gt=0)
     """For vote=similarity: a vote's weight is the cosine similarity to this power."""
 
     def idle_options(self) -> dict[str, str]:
