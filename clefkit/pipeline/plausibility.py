@@ -87,9 +87,10 @@ def plausibility_warnings(
         trained = [one.label for one in members if isinstance(one.plugin, Member)]
         # Real captions are ill-formed too, and the more often the smaller the training set is.
         in_gold = sum(grammar.fault(str(one)) is not None for one in outcomes[-1].gold.values())
+        real = {_normalised(one.caption) for one in job.fit_data.training.train}
         for label in dict.fromkeys([*trained, job.predictor.last]):
             yield from _ill_formed(label, outcomes[-1], grammar, in_gold)
-            yield from _nearly_all_alike(label, outcomes[-1])
+            yield from _nearly_all_alike(label, outcomes[-1], real)
 
 
 def _judge_leaks(
@@ -222,11 +223,13 @@ def _ill_formed(label: str, outcome: SplitResults, grammar: Grammar, in_gold: in
         )
 
 
-def _nearly_all_alike(label: str, outcome: SplitResults) -> Iterator[str]:
-    distinct = len(set(_labels(label, [outcome])))
+def _nearly_all_alike(label: str, outcome: SplitResults, real: set[object]) -> Iterator[str]:
+    """Choosing a few typical captions among the `real` ones of train is no decay."""
+    captions = set(_labels(label, [outcome]))
+    distinct = len(captions)
     in_gold = len(set(map(_normalised, outcome.gold.values())))
     # One caption for all images is the baseline's design, and has its own warning in other members.
-    if 1 < distinct < _FEWEST_DISTINCT * in_gold:
+    if 1 < distinct < _FEWEST_DISTINCT * in_gold and not captions <= real:
         yield (
             f"{label}: the captions for {outcome.split} are nearly all alike. Its "
             f"{len(outcome.gold):,} images get only {distinct:,} different ones. {_REWARD_ADVICE}"
