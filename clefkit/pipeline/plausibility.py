@@ -101,7 +101,8 @@ def _judge_leaks(
     known = {_normalised(labels.get(one.id, "")) for one in job.fit_data.training.train}
     gaps = {one.label: _tune_gap(one.label, tune, valid, metric) for one in members}
     files = [one.label for one in members if any(_outside_files(Chain([one])))]
-    # Where valid is harder than train, every member has a gap, and a file may have as much.
+    # Where valid is harder than train, every member has a gap, and a file may have as much. With no
+    # other member, nothing tells that from a leak.
     usual = max([0, *(gap for label, (gap, _) in gaps.items() if label not in files)])
     for label, (gap, margin) in gaps.items():
         for outcome in (one for one in (tune, valid) if one.rows and label in files):
@@ -115,7 +116,7 @@ def _judge_leaks(
         on_tune, on_valid = (fmean(one.values(label, metric)) for one in (tune, valid))
         sign = f"its {metric} is {on_tune:.4f} there, and {on_valid:.4f} on valid"
         knows_tune = _nearly_all(_exact(tune.rows[label], tune.gold), tune.gold)
-        if knows_tune or (label in files and gap > margin + usual):
+        if knows_tune or (label in files and len(members) > 1 and gap > margin + usual):
             raise _leak(label, "tune", sign, is_file=label in files)
         yield (
             f"{label} is implausibly good on tune: {sign}. Either valid is unlike train, or the "

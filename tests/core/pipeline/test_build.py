@@ -34,7 +34,7 @@ def test_a_build_on_the_built_in_sample_ends_in_a_scored_valid_upload(cli, monke
     for shown in ("nearest #3", "union", "frequent", str(Path("runs/first/submission.zip"))):
         assert shown in built.out
     run = clefkit.open_run("first")
-    assert {path.name for path in run.folder.iterdir()} == RUN_FILES
+    assert {path.name for path in run.folder.iterdir()} == {*RUN_FILES, "code"}
     assert [stage.options.get("seed") for stage in run.manifest.stages] == [0, 1, 2, None]
     assert run.scores.scores["f1"] > run.scores.baseline.valid["f1"] + 0.3
     with zipfile.ZipFile(run.upload) as upload:

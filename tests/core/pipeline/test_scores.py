@@ -114,7 +114,7 @@ def test_splits_are_found_in_moved_data_but_not_in_changed_data(small, reporter)
         clefkit.predict_scores(run, split="tune")
     tune = clefkit.predict_scores(run, "moved", split="tune", reporter=reporter)
     assert list(tune.ids) == clefkit.split_data(small).tune
-    assert "trained on 10 of the 10 tune images" in reporter.warnings[0]
+    assert (tune.trained_on, reporter.warnings) == ((), [])
     table = Path("moved/train_concepts.csv")
     write(
         table, "".join(one for one in table.read_text().splitlines(True) if tune.ids[0] not in one)
@@ -178,14 +178,13 @@ def test_missing_and_extra_concepts_are_named(small, scores):
     assert f"score 0 for its images: {scores.concepts[-1]}." in warnings
 
 
-def test_a_gold_matrix_is_flagged(small):
+def test_a_gold_matrix_is_refused(small):
     gold = rows(small / "train_concepts.csv") | rows(small / "valid_concepts.csv")
     cuis = sorted({cui for cell in gold.values() for cui in cell.split(";")})
     matrix = [[cui in cell for cui in cuis] for cell in gold.values()]
     np.savez("gold.npz", ids=list(gold), concepts=cuis, scores=matrix)
-    warnings = " ".join(build(small, "@gold.npz").manifest.warnings)
-    assert "all 0 or 1" in warnings
-    assert "implausibly good" in warnings
+    with pytest.raises(ClefkitError, match="has seen the labels of tune"):
+        build(small, "@gold.npz")
 
 
 def test_a_member_that_cannot_be_used_is_refused(small, source, scores):
