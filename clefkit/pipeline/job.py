@@ -41,10 +41,10 @@ from clefkit.pipeline.stored_run import StoredRun, with_upstream_runs
 from clefkit.scoring.editions import open_data, with_edition
 from clefkit.store.keys import digest
 from clefkit.store.manifest import DataSource, ExtraRecord
-from clefkit.store.runs import MANIFEST, check_name, check_replaceable
+from clefkit.store.runs import check_name, check_replaceable
 from clefkit.store.stated_models import metrics_of
 from clefkit.store.steps import StepCache
-from clefkit.store.versions import local_path, untouched_since
+from clefkit.store.versions import local_path
 from clefkit.tasks import TASKS
 
 _LONGEST_STEM = 60
@@ -145,7 +145,6 @@ def prepare_job(
     if plan.split.final:
         check_final_fit(predictor.chain, everything)
     identity = _identity(plan, edition, hashes, fit_data)
-    identity = _with_metric_models(identity, plan, root / (name or _default_name(plan, identity)))
     folder = root / (name or _default_name(plan, identity))
     check_replaceable(folder, identity, force)
     if cache.reuse.refit and not force:
@@ -256,19 +255,11 @@ def _splits_to_predict(
 def _identity(plan: Plan, edition: Edition, hashes: Mapping[str, str], fit_data: FitData) -> str:
     systems = [identity_of(system, Affects.DECISION) for system in plan.systems]
     rules = sources_key([edition]) or edition.name
-    return digest([systems, plan.copies, plan.split, rules, hashes, fit_data.layout_names])
-
-
-def _with_metric_models(identity: str, plan: Plan, folder: Path) -> str:
-    """Add the content of the metrics' local models. The options hold only their paths."""
+    # The options hold only the paths of the metrics' local models. A `Path` counts by its content.
     sources = [one for system in plan.systems for one in metric_models(metrics_of(system))]
-    if not (paths := [path for source in sources if (path := local_path(source))]):
-        return identity
-    # Release 0.1.0 left them out. Its runs keep their identity until those files change.
-    earlier = manifest_in(folder)
-    if earlier and earlier.identity == identity and untouched_since(paths, folder / MANIFEST):
-        return identity
-    return digest([identity, paths])
+    models = [path for source in sources if (path := local_path(source))]
+    names = fit_data.training.names
+    return digest([systems, plan.copies, plan.split, rules, hashes, names, models])
 
 
 def _default_name(plan: Plan, identity: str) -> str:

@@ -164,15 +164,9 @@ def _fit_data(
     fit_data = FitData(data, source, all_names=cache(files.concept_names), cases=cases)
     if not data.concepts:
         return fit_data
-
-    def of_concepts(names: Mapping[str, str]) -> dict[str, str]:
-        return {cui: names[cui] for cui in data.concepts if names.get(cui)}
-
-    return replace(
-        fit_data,
-        training=replace(data, names=of_concepts(fit_data.all_names())),
-        layout_names=of_concepts(files.concept_names_by_layout()),
-    )
+    known = fit_data.all_names()
+    names = {cui: known[cui] for cui in data.concepts if known.get(cui)}
+    return replace(fit_data, training=replace(data, names=names))
 
 
 def _too_few_images(

@@ -16,10 +16,9 @@ def manifest_in(folder: Path) -> Manifest | None:
 
 
 def has_other_fits(folder: Path, keys: Iterable[str]) -> bool:
-    """Say whether a step such as KEY-2 would replace one of the run's fits under KEY."""
-    manifest, new = manifest_in(folder), set(keys)
-    dropped = {stage.fit_key for stage in manifest.stages} - new if manifest else set()
-    return not {_base_key(key) for key in dropped}.isdisjoint(map(_base_key, new))
+    """Say whether the run in this folder has a fit that is not among these keys."""
+    manifest = manifest_in(folder)
+    return bool(manifest and {stage.fit_key for stage in manifest.stages} - set(keys))
 
 
 def refuse_if_used(folder: Path) -> None:
@@ -31,7 +30,3 @@ def refuse_if_used(folder: Path) -> None:
                     f"The run '{other.name}' uses @{folder.name}, and may no longer predict once "
                     "that has other models. Choose another --name, or pass --force to replace it."
                 )
-
-
-def _base_key(key: str) -> str:
-    return key.partition("-")[0]

@@ -199,9 +199,10 @@ def _check_identity(folder: Path, identity: str, force: bool) -> None:
     remedy = "Choose another --name, or pass --force to replace it."
     if manifest.identity != identity:
         code = ", other code" if manifest.sources else ""
-        raise ClefkitError(
-            f"The run '{folder.name}' was built from another recipe{code} or other data. {remedy}"
-        )
+        cause = f"from another recipe{code} or other data"
+        if manifest.format < RUN_FORMAT:
+            cause = "by an earlier release, and this build would train other models"
+        raise ClefkitError(f"The run '{folder.name}' was built {cause}. {remedy}")
     for name, expected in manifest.files.items():
         if (folder / name).is_file() and file_digest(folder / name) != expected:
             raise ClefkitError(f"{folder / name} has been edited since it was built. {remedy}")

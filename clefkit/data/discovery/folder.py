@@ -148,11 +148,6 @@ class DataFolder:
     def concept_names(self) -> dict[str, str]:
         return self._read_lookup("concept_names", lookups.concept_names)
 
-    def concept_names_by_layout(self) -> dict[str, str]:
-        """Return the concept names as release 0.1.0 read them: its models' cache keys hold them."""
-        file = self.layout.table("concept_names")
-        return file.cells().pairs() if file else {}
-
     def attributions(self) -> dict[str, str]:
         return self._read_lookup("attribution", lookups.attributions)
 

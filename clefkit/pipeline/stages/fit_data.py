@@ -23,8 +23,6 @@ class FitData:
     """The run's whole train split, where `training` has other examples. `min_count` counts it."""
     extra: frozenset[str] = frozenset()
     """The IDs of the examples that came from outside data."""
-    layout_names: Mapping[str, str] = field(default_factory=dict)
-    """The concepts' names as release 0.1.0 read them: only from a file that the layout names."""
     all_names: Callable[[], Mapping[str, str]] = dict
     """Returns every concept name of the data set. Only metrics that set `needs_names` need them."""
     cases: Mapping[str, str] = field(default_factory=dict)
@@ -81,9 +79,6 @@ class FitData:
         held_cases = set(case_keys(held, self.cases))
         rest += [one for one in extra if self.cases.get(one.digest) not in held_cases]
         return self.with_examples(rest, held)
-
-    def with_layout_names(self) -> Self:
-        return replace(self, training=replace(self.training, names=self.layout_names))
 
     def with_all_names(self) -> Self:
         return replace(self, training=replace(self.training, names=self.all_names()))

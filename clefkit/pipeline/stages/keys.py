@@ -8,12 +8,12 @@ from clefkit.api.plugin import options_affecting
 from clefkit.api.systems import System
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.store.code import Code
-from clefkit.store.keys import digest
-from clefkit.store.reuse import Dependencies
 from clefkit.store.stated_models import metrics_of
-from clefkit.store.steps import StepCache
 
 CONCEPT_NAMES = "names.json"
+# Raise this when the same options would train a better model, as after a fix to early stopping.
+# Builds then train again. Stored runs still predict, unlike after a change of `revision`.
+_TRAINING = 2
 
 
 def identity_of(plugin: System, step: Affects) -> dict[str, Any]:
@@ -21,6 +21,7 @@ def identity_of(plugin: System, step: Affects) -> dict[str, Any]:
     metrics = metrics_of(plugin)
     return {
         "plugin": [plugin.kind, plugin.name, plugin.revision],
+        "training": _TRAINING,
         "options": options_affecting(plugin, step),
         **({"metrics": [[one.revision, one.settings()] for one in metrics]} if metrics else {}),
         **sources_key([plugin, *metrics]),
@@ -32,21 +33,9 @@ def sources_key(plugins: Sequence[Plugin]) -> dict[str, list[str]]:
     return Code.of(plugins).key
 
 
-def fit_key(
-    plugin: System, data: FitData, inputs: Sequence[str], cache: StepCache, depends: Dependencies
-) -> dict[str, Any]:
-    """`inputs` are the IDs of the earlier steps whose results the fit reads."""
-    key = {**identity_of(plugin, Affects.FIT), "data": data.fingerprint, "inputs": inputs}
-    if data.layout_names == data.training.names or cache.reuse.refit:
-        return key
-    # Release 0.1.0 found fewer concept names. Its fits, which store none, are still reused.
-    older = key | {"data": data.with_layout_names().fingerprint}
-    step = cache.find("fit", digest(older))
-    if step is None or (step.folder / CONCEPT_NAMES).exists():
-        return key
-    usable = step.fallbacks <= cache.reuse.unavailable and cache.reusable("fit", older, depends)
-    superseded = step.name not in cache.reuse.preferred and cache.reusable("fit", key)
-    return older if usable and not superseded else key
+def fit_key(plugin: System, data: FitData, inputs: Sequence[str]) -> dict[str, Any]:
+    """Return the key of a fit. `inputs` are the IDs of the earlier steps that it reads."""
+    return {**identity_of(plugin, Affects.FIT), "data": data.fingerprint, "inputs": inputs}
 
 
 def metric_models(metrics: Sequence[Metric]) -> list[str]:

@@ -347,7 +347,7 @@ class Stage(ABC, Generic[S]):
             precision=self._precision,
         )
         earlier = [self._rehearsal.id] if self._rehearsal else [one.id for one in inputs]
-        return fit_key(self.plugin, data, earlier, self.cache, depends), depends
+        return fit_key(self.plugin, data, earlier), depends
 
     def _run_step(
         self,

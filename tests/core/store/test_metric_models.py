@@ -15,7 +15,7 @@ from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.model_files import fingerprint
 from stored.record import write_data
 from support import build, write
-from support.cache import as_the_first_release, fit_ids, use_hub_cache
+from support.cache import fit_ids, use_hub_cache
 from support.tiny_metric_models.bertscore import write_model
 
 JUDGE = "bertscore:model=judge:layer=2:idf=false"
@@ -147,18 +147,6 @@ def test_a_prediction_with_a_changed_model_is_refused_until_that_is_put_back(dat
     write_model(Path("judge"))
     clefkit.predict(run, "data/train", reporter=reporter)
     assert not any("changed" in one for one in reporter.warnings)
-
-
-def test_a_run_of_the_first_release_is_found_until_the_folder_is_touched(data, monkeypatch):
-    write_model(Path("judge"))
-    with monkeypatch.context() as patch:
-        patch.setattr("clefkit.pipeline.job._with_metric_models", lambda same, *_: same)
-        stored = consensus(data)
-    as_the_first_release()
-    again = consensus(data)
-    assert (again.name, fit_ids(again)) == (stored.name, fit_ids(stored))
-    write_model(Path("judge"), seed=1)
-    assert fit_ids(consensus(data))[2] != fit_ids(stored)[2]
 
 
 def test_a_link_to_nothing_in_the_folder_does_no_harm():

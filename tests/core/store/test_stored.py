@@ -44,6 +44,13 @@ def test_a_stored_recipe_builds(stored, name):
     assert clefkit.validate(after.upload, ids="data").valid
 
 
+def test_a_build_neither_reuses_nor_replaces_an_earlier_release_s_models(stored):
+    recipe = clefkit.Recipe.load("runs/mean")
+    with pytest.raises(clefkit.api.ClefkitError, match=r"by an earlier release.*--force"):
+        clefkit.build_run(recipe, name="mean")
+    assert not any(clefkit.preview_run(recipe, name="again").fitted.values())
+
+
 def test_a_recorded_submission_is_kept(stored, cli):
     assert "17" in cli("run", "show", "mean").out.partition("ubmission")[2]
 
