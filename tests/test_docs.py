@@ -42,7 +42,7 @@ def test_the_marked_examples_run(page):
 
 
 def test_the_tutorials_plugin_passes_the_tutorials_test():
-    plugin, test = re.findall(r"^```python\n(.*?)^```", PAGES["docs/plugins.md"], re.M | re.S)
+    plugin, test, *_ = re.findall(r"^```python\n(.*?)^```", PAGES["docs/plugins.md"], re.M | re.S)
     write("clefkit_brightness.py", plugin)
     result = python("-m", "pytest", write("test_brightness.py", test))
     assert "1 passed" in result.stdout, result.stdout

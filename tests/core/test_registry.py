@@ -10,7 +10,7 @@ from clefkit.api import ClefkitError
 from support import REPOSITORY, build, write
 
 MANUAL = (REPOSITORY / "docs/plugins.md").read_text()
-TAGGER, TEST = re.findall("```python\n(.*?)```", MANUAL, re.S)
+TAGGER, TEST, *_ = re.findall("```python\n(.*?)```", MANUAL, re.S)
 
 
 def test_the_manuals_tagger_passes_its_test_and_builds_a_run(install, cli, sample):

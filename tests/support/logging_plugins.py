@@ -10,7 +10,8 @@ from support.toy_plugins import Memory
 
 HOOKS = {}
 """For a step, a function of the context that is called once, after that step is logged."""
-OFFSET = [0]
+OFFSETS = []
+"""Added to each loss, to tell a resumed fit's values from the earlier ones."""
 
 
 def lines_of(path):
@@ -38,7 +39,8 @@ class Counting(Tagger):
         checkpoint = context.scratch / "step"
         done = int(checkpoint.read_text()) if checkpoint.exists() else 0
         for step in range(done + 1, 5):
-            context.log_metrics({"loss": np.float32(10 * self.seed + step + OFFSET[0])}, step=step)
+            loss = np.float32(10 * self.seed + step + sum(OFFSETS))
+            context.log_metrics({"loss": loss}, step=step)
             if self.saves and step == 2:
                 checkpoint.write_text("2")
             HOOKS.pop(step, id)(context)

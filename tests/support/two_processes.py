@@ -152,9 +152,15 @@ def resumed():
     options = {"precision": "fp16", "accumulate": 2}
     alone, cut, again = (Branching(noisy=True) for _ in range(3))
     fit(alone, "uninterrupted", after_epoch=alone.after_epoch, **options)
-    before_forward(cut, lambda _: os.kill(os.getpid(), signal.SIGINT * rank() * (cut.steps == 19)))
+
+    def after_epoch(history):
+        cut.after_epoch(history)
+        if len(history) == 2:  # Counted from here, as fp16 repeats the very first step.
+            cut.steps = -4
+
+    before_forward(cut, lambda _: os.kill(os.getpid(), signal.SIGINT * rank() * (cut.steps == -1)))
     with suppress(KeyboardInterrupt):
-        fit(cut, "resumed", after_epoch=cut.after_epoch, **options)
+        fit(cut, "resumed", after_epoch=after_epoch, **options)
     fit(again, "resumed", after_epoch=again.after_epoch, **options)
     return alone.state_dict(), again.state_dict(), list(REPORTER.notes)
 

@@ -74,7 +74,7 @@ class RunData:
         if Recipe.load(self.run.folder).split.final:
             raise UnavailableError(
                 "The run's final fit was trained on the tune split. Build it again with --force, "
-                "which trains nothing, and stores a calibration."
+                "to store a calibration."
             )
         chain, data = self.predictor.chain, self.loaded.fit_data
         if missing := chain.missing_members(data.tune_images):

@@ -112,7 +112,7 @@ def test_a_run_with_no_upload_has_nothing_to_record(data, cli):
 def test_outside_models_are_those_that_were_used(sample, cli):
     quick = "freeze=true,epochs=1,image_size=32"
     build(sample, f"cnn:backbone=test_resnet,weights=none,{quick}", name="first")
-    theirs = Path(shutil.copy(sample / "valid_concepts.csv", "theirs.csv")).resolve()
+    theirs = Path(shutil.copy("runs/first/run.csv", "theirs.csv")).resolve()
     both = f"{theirs},{Path('runs/first/submission.csv').resolve()}"
     members = ("cnn:encoder=@first,freeze=true,epochs=1", "@first", f"@{both}")
     build(sample, *members, ensemble="union", name="second")

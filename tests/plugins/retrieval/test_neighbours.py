@@ -126,13 +126,13 @@ def fit_and_predict(kind, spec, train, queries, reporter, concepts=()):
     [
         ("plain", 0, [1, 1, 1, 0]),
         ("rank", 0, [3, 2, 1, 0]),
-        ("similarity", 0, [0.75, 0.25, 0, 0]),
+        ("similarity,similarity_power=2", 0, [0.75, 0.25, 0, 0]),
         ("similarity", 275, [1, 0, 1, 1]),  # No neighbour is similar at all.
     ],
 )
 def test_votes_are_weighted_as_named(at_angles, reporter, vote, angle, weights):
     train, queries = at_angles({"a": 30, "b": 60, "c": 140, "d": 170}), at_angles({"x": angle})
-    spec = f"knn:neighbours=3,vote={vote},similarity_power=2,centre=false"
+    spec = f"knn:neighbours=3,vote={vote},centre=false"
     (scores,) = fit_and_predict("tagger", spec, train, queries, reporter, tuple("abcde"))
     np.testing.assert_allclose(scores, np.array([*weights, 0]) / sum(weights), atol=1e-6)
 

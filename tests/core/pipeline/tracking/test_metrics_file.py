@@ -57,7 +57,7 @@ def test_a_resumed_fit_keeps_what_came_before_its_checkpoint(
     assert curve(lines_of(LIVE), "counting", "loss")[:3] == WHOLE[:3]
     with next(Path("runs/.cache/fit").glob("*.metrics")).open("a") as file:
         file.write('{"format": 1, "na')
-    monkeypatch.setattr(logging_plugins, "OFFSET", [100])
+    monkeypatch.setattr(logging_plugins, "OFFSETS", [100])
     run = build(sample, f"counting:saves={saves}", name="mine")
     assert curve(metrics_of(run), "counting", "loss") == list(enumerate(values, start=1))
 
