@@ -89,7 +89,8 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
     if left_out := manifest.data.left_out:
         say(f"Left out as copies of validation images: {len(left_out):,} training images")
     _print_training_images(run)
-    fits = {stage.fit_id: stage.fit_seconds for stage in manifest.stages}  # Stages may share a fit.
+    used = (fit for stage in manifest.stages for fit in stage.for_prediction())
+    fits = {fit.fit_id: fit.fit_seconds for fit in used}  # Stages may share a fit.
     say(f"Fitting took {sum(fits.values()):,.0f} s.")
     models = dict.fromkeys(map(_assignments, provenance.outside_models.values()))
     none = " none that its code states" if manifest.sources else " none"

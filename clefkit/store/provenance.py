@@ -1,6 +1,7 @@
 """`clefkit run show`: what a paper must say about a run, beyond its manifest."""
 
 import tomllib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,12 +39,20 @@ def describe_run(run: PathLike, *, runs: PathLike | None = None) -> Provenance:
     return Provenance(
         run=found,
         recipe=_recipe(found),
-        outside_models={stage.label: stage.models for stage in stages_of(found) if stage.models},
+        outside_models=dict(_outside_models(found)),
         upload_sha256=upload,
         upload_edited=upload != built,
         submissions=[one for one in submissions if one.upload_sha256 == upload],
         earlier_submissions=[one for one in submissions if one.upload_sha256 != upload],
     )
+
+
+def _outside_models(run: Run) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each stage's models, and those of the members that this run has fitted again."""
+    for stage in stages_of(run):
+        for fit in stage.for_prediction():
+            if fit.models:
+                yield stage.label if fit is stage else f"{stage.label}/{fit.label}", fit.models
 
 
 def _recipe(run: Run) -> dict[str, Any]:

@@ -127,6 +127,18 @@ def test_outside_models_are_those_that_were_used(sample, cli):
     assert "Outside models:\n  encoder=@first\n" in cli("run", "show", "second").out
 
 
+def test_a_final_fit_of_a_run_declares_its_models_and_time(sample, cli):
+    build(sample, "cnn:backbone=test_resnet,weights=none,freeze=true,epochs=1", name="first")
+    run = build(sample, "@first", split={"final": True}, name="upload")
+    manifest = json.loads((run.folder / "manifest.json").read_text())
+    manifest["stages"][0]["other_fits"]["run"][0]["fit_seconds"] = 100
+    manifest["stages"][0]["fit_seconds"] = 0
+    write(run.folder / "manifest.json", json.dumps(manifest))
+    shown = cli("run", "show", "upload").out
+    assert "Fitting took 100 s." in shown
+    assert "\n  backbone=test_resnet weights=random\n" in shown
+
+
 def test_a_model_that_members_share_counts_once_in_the_time(sample, toys, cli):
     run = build(sample, "nearest:k=3", "nearest:k=5", "frequent", ensemble="union", name="mine")
     manifest = json.loads((run.folder / "manifest.json").read_text())
