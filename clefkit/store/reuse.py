@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clefkit.api import ImageFile
+from clefkit.api import ImageFile, Reporter
+from clefkit.local.classes import refuse_changed_files
 from clefkit.local.origins import Origin
 from clefkit.store.code import Code
 from clefkit.store.step_files import Step, read_record
-from clefkit.store.versions import untouched_since, version_of
+from clefkit.store.versions import local_path, untouched_since, version_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +90,23 @@ def changed_models(step: Step) -> list[str]:
     """A model that is no longer on this machine has not changed."""
     known = {source: version for source, version in step.versions.items() if version}
     return [source for source in known if version_of(source) not in (None, known[source])]
+
+
+def check_same_models(label: str, fitted: Step, step: Step, reporter: Reporter) -> None:
+    """Refuse a local model that has changed since the fit. A hub's cannot be put back, so warns."""
+    local = {source: version for source, version in step.versions.items() if local_path(source)}
+    refuse_changed_files(label, fitted.versions, local)
+    for source, version in step.versions.items():
+        if fitted.from_first_release and not untouched_since([source], fitted.record):
+            verb = "may have"
+        elif version and fitted.versions.get(source) not in (None, version):
+            verb = "has"
+        else:
+            continue
+        reporter.warn(
+            f"{source} {verb} changed since {label} was fitted with it, and these "
+            "predictions use it as it is now. Build the run again to fit with it too."
+        )
 
 
 def _is_up_to_date(step: Step, depends: Dependencies) -> bool:

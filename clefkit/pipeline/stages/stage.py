@@ -48,12 +48,11 @@ from clefkit.store.code import Code
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest, paths_in
 from clefkit.store.manifest import WEIGHT_OPTIONS, StageRecord
-from clefkit.store.reuse import Dependencies
+from clefkit.store.reuse import Dependencies, check_same_models
 from clefkit.store.stated_models import metrics_of, with_stated_models
 from clefkit.store.step_context import StepContext, Work
 from clefkit.store.step_files import Step
 from clefkit.store.steps import StepCache
-from clefkit.store.versions import local_path, untouched_since
 from clefkit.tasks import TASKS
 
 S = TypeVar("S", bound=System)
@@ -317,6 +316,12 @@ class Stage(ABC, Generic[S]):
         # An older plugin may have an option of its own under this name.
         return stated if stated in get_args(Precision) else None
 
+    @property
+    def _depends(self) -> Dependencies:
+        """What each of its steps depends on."""
+        models = metric_models(self._metrics)
+        return Dependencies(code=self._code, origins=origins_of(self.plugin), metric_models=models)
+
     def _package(self) -> tuple[str, str]:
         if source := source_of(self.plugin):
             return "local", source.digest[:12]
@@ -326,21 +331,14 @@ class Stage(ABC, Generic[S]):
     def _prepare_step(self) -> tuple[dict[str, Any], Dependencies]:
         # With the runs in the key, one that only prediction uses is still checked before training.
         runs = {"runs": self.upstream} if self.upstream else {}
-        depends = Dependencies(
-            code=self._code,
-            origins=origins_of(self.plugin),
-            metric_models=metric_models(self._metrics),
-            refits=True,
-        )
+        depends = replace(self._depends, refits=True)
         return identity_of(self.plugin, Affects.FIT) | runs, depends
 
     def _fit_step(
         self, data: FitData, inputs: Sequence[Output]
     ) -> tuple[dict[str, Any], Dependencies]:
-        depends = Dependencies(
-            code=self._code,
-            origins=origins_of(self.plugin),
-            metric_models=metric_models(self._metrics),
+        depends = replace(
+            self._depends,
             images=[*data.training.train, *data.training.tune],
             refits=True,
             rehearsal=self._rehearsal,
@@ -373,36 +371,12 @@ class Stage(ABC, Generic[S]):
         step = self.cache.run(kind, key, work, depends)
         refuse_changed_files(self.label, self.reads, step.reads or {})
         self.reads = (step.reads or {}) | self.reads
-        self._check_models(step)
+        check_same_models(self.label, self.fitted, step, self.cache.reporter)
         return step
 
     def _using_fit(self, images: Sequence[ImageFile], loaded: dict[str, Any]) -> Dependencies:
-        return Dependencies(
-            code=self._code,
-            origins=origins_of(self.plugin),
-            metric_models=metric_models(self._metrics),
-            images=images,
-            fitted=self.fitted,
-            precision=self._precision,
-            loaded=loaded,
-        )
-
-    def _check_models(self, step: Step) -> None:
-        """Refuse a local model that has changed. Warn of a hub's, which no user can put back."""
-        fitted = self.fitted
-        local = {source: one for source, one in step.versions.items() if local_path(source)}
-        refuse_changed_files(self.label, fitted.versions, local)
-        for source, version in step.versions.items():
-            if fitted.from_first_release and not untouched_since([source], fitted.record):
-                verb = "may have"
-            elif version and fitted.versions.get(source) not in (None, version):
-                verb = "has"
-            else:
-                continue
-            self.cache.reporter.warn(
-                f"{source} {verb} changed since {self.label} was fitted with it, and these "
-                "predictions use it as it is now. Build the run again to fit with it too."
-            )
+        applied = replace(self._depends, fitted=self.fitted, precision=self._precision)
+        return replace(applied, images=images, loaded=loaded)
 
     def _run_in_parts(
         self,
