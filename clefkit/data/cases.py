@@ -83,6 +83,16 @@ def find_cases(
     return _join({origin.digest for origin in origins}, groups)
 
 
+def joint_cases(
+    cases: Mapping[str, str], origins: Sequence[Origin], near_copies: Iterable[Sequence[str]]
+) -> dict[str, str]:
+    """Return the cases of all `origins`. The known `cases` stay whole, and may be joined."""
+    members = defaultdict(list)
+    for digest, key in cases.items():
+        members[key].append(digest)
+    return find_cases(origins, [*members.values(), *near_copies])
+
+
 def attach_cases(
     cases: Mapping[str, str], origins: Sequence[Origin], near_copies: Iterable[Sequence[str]]
 ) -> tuple[dict[str, str], set[str]]:
@@ -90,10 +100,7 @@ def attach_cases(
 
     Also return the new digests that belong to several known cases, which no split can honour.
     """
-    members = defaultdict(list)
-    for digest, key in cases.items():
-        members[key].append(digest)
-    joint = find_cases(origins, [*members.values(), *near_copies])
+    joint = joint_cases(cases, origins, near_copies)
     known_keys = defaultdict(set)
     for digest, key in cases.items():
         known_keys[joint[digest]].add(key)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clefkit import registry
-from clefkit.api import Edition, EmbeddingOptions, ImageFile, Plugin, Reporter, Task
+from clefkit.api import DraftOptions, Edition, EmbeddingOptions, ImageFile, Plugin, Reporter, Task
 from clefkit.api.plugin import Affects
 from clefkit.data.config import configured_data, configured_files, configured_settings
 from clefkit.data.dataset import DataSet
@@ -27,6 +27,7 @@ from clefkit.local.classes import spec_name
 from clefkit.local.running import running_plugins
 from clefkit.pipeline.final_fit import check_final_fit
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
+from clefkit.pipeline.member_runs import runs_within
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.origins import stated_edition
 from clefkit.pipeline.recipe.plan import Plan, make_plan, task_of
@@ -126,6 +127,7 @@ def prepare_job(
     if note := other_track_note(files):
         cache.reporter.note(note)
     predictor = _unfitted_predictor(plan, edition, cache)
+    _refuse_idle_extra(predictor.chain, extra_folders)
     for stage in predictor.stages if fetch else ():
         stage.prepare()
     loaded = load_data(files, extra, plan.split, recipe.skip_bad_images)
@@ -227,6 +229,19 @@ def _unfitted_predictor(plan: Plan, edition: Edition, cache: StepCache) -> Predi
         system = registry.create(TASKS[task].member_kind, spec)
         baseline = make_stage(f"{system.name} (baseline)", system, task, cache)
     return Predictor(Chain(stages), baseline, edition, cache)
+
+
+def _refuse_idle_extra(chain: Chain, folders: Sequence[Path]) -> None:
+    """Refuse extra data that no stage learns from, unless a run among the members has it."""
+    if any(stage.is_trained or isinstance(stage.plugin, DraftOptions) for stage in chain.stages):
+        return
+    used = {Path(one.path) for run in runs_within(chain) for one in run.run.manifest.data.extra}
+    for folder in folders:
+        if folder not in used:
+            raise UsageError(
+                f"--extra-train {folder} has no effect, as the members are runs or files. Build "
+                "those runs with it, or leave it out."
+            )
 
 
 def _splits_to_predict(

@@ -1,17 +1,20 @@
 """The rule against leaks through finished runs, and the data on which to fit such a run again.
 
 A run that a stage uses must not have been trained on a labelled image that the stage's own train
-split lacks, nor tuned on one that is scored. Copies of those images count too.
+split lacks, nor tuned on one that is scored. Copies and images of the same case count too.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from typing import Self
 
 from clefkit.api import Example, ImageFile
-from clefkit.data.duplicates import find_copies
+from clefkit.data.cases import Origin, joint_cases
+from clefkit.data.duplicates import Sketchbook, find_copies, find_near_copies
+from clefkit.data.splits import case_keys
 from clefkit.data.tables.reader import read_table
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.recipe.recipe import Recipe
@@ -29,14 +32,23 @@ class HeldOut:
     from_tuning: frozenset[str]
 
     @classmethod
-    def of(cls, data: FitData, outside: Sequence[ImageFile], cache: StepCache) -> Self:
-        """`outside` are the images of other data sets, among which to look for copies."""
+    def of(cls, data: FitData, others: Sequence[FitData], cache: StepCache) -> Self:
+        """`others` are the runs' own data, in which to look for copies and images of one case."""
+        known = {image.digest for image in data.labelled}
+        by_digest = {image.digest: image for other in others for image in other.labelled}
+        outside = [image for digest, image in by_digest.items() if digest not in known]
+        cases: Mapping[str, str] = {}
+        if outside and data.cases:
+            near_copies = find_near_copies(outside, data.labelled, cache, Sketchbook())
+            cases = joint_cases(data.cases, _joint_origins(data, others), near_copies)
 
-        def with_copies(images: Sequence[ImageFile]) -> frozenset[str]:
-            is_copy = find_copies(outside, [images], cache) if outside and images else ()
-            return short_digests([*images, *compress(outside, is_copy)])
+        def with_kin(images: Sequence[ImageFile]) -> frozenset[str]:
+            held = set(case_keys(images, cases))
+            of_case = (key in held for key in case_keys(outside, cases))
+            copies = compress(outside, find_copies(outside, [images], cache))
+            return short_digests([*images, *copies, *compress(outside, of_case)])
 
-        return cls(with_copies(data.held_out), with_copies(data.scored))
+        return cls(with_kin(data.held_out), with_kin(data.scored))
 
     def count_in(self, seen: SeenImages) -> int:
         return len(seen.trained & self.from_training | seen.tuned & self.from_tuning)
@@ -59,7 +71,11 @@ def split_like(data: FitData, own: FitData, labelled: Sequence[Example], held: H
         raise ClefkitError("Too few of its images would be left.")
     # The runs that it uses in turn must keep clear of the same images.
     return replace(
-        own.with_examples(train, tune), labelled=[*data.held_out, *train, *tune], scored=data.scored
+        own.with_examples(train, tune),
+        labelled=[*data.held_out, *train, *tune],
+        scored=data.scored,
+        cases={**data.cases, **own.cases},
+        origins=partial(_joint_origins, data, [own]),
     )
 
 
@@ -74,6 +90,13 @@ def has_leak(run: Run) -> bool:
         table = read_table(run.folder / VALID_PREDICTIONS, run.manifest.task)
         return not seen.ids.isdisjoint(table.labels)
     return False
+
+
+def _joint_origins(data: FitData, others: Sequence[FitData]) -> list[Origin]:
+    """Return the origins of `data`, and those of the other images as a split of their own."""
+    own = {origin.digest for origin in data.origins()}
+    outside = (origin for other in others for origin in other.origins() if origin.digest not in own)
+    return [*data.origins(), *(origin._replace(split="outside") for origin in outside)]
 
 
 def _without(examples: Iterable[Example], digests: frozenset[str]) -> list[Example]:

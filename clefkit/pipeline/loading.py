@@ -5,7 +5,7 @@ Nothing is scored or tuned on an image that was trained on, on its copy or on on
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import compress
 from pathlib import Path
 
@@ -83,11 +83,12 @@ def load_data(
     )
     train, valid, test = (one.readable for one in (dataset.train, dataset.valid, dataset.test))
     files.cache.splits += [train, valid]  # So that each is sketched once, whatever is drawn.
-    origins, cases = [], {}
+    own_origins = cache(partial(read_origins, files, {"train": train, "valid": valid}))
+    extra_origins: list[Origin] = []
+    cases = {}
     if split.groups == "cases" and not keep_copies:
-        origins = read_origins(files, {"train": train, "valid": valid})
         near_copies = find_near_copies([*train, *valid], [], files.cache, book)
-        cases = find_cases(origins, near_copies, pooled=is_merged)
+        cases = find_cases(own_origins(), near_copies, pooled=is_merged)
     if is_merged:
         dataset = redraw_valid(dataset, split.seed, cases)
     elif not dataset.valid.images:
@@ -100,13 +101,16 @@ def load_data(
         usable, same_case = _without_cases(usable, set(case_keys(scored, cases)), cases)
     loaded = LoadedData(
         dataset=dataset,
-        fit_data=_fit_data(dataset, usable, cases, files, split),
+        fit_data=replace(
+            _fit_data(dataset, usable, cases, files, split),
+            origins=lambda: [*own_origins(), *extra_origins],
+        ),
         splits=[train, valid, test],
         left_out=[example.id for example in compress(examples, is_copy)],
         same_case=same_case,
     )
     for folder in extra:
-        loaded, origins = _with_extra(loaded, origins, folder, skip_bad_images, book)
+        loaded = _with_extra(loaded, extra_origins, folder, skip_bad_images, book)
     _note_left_out(loaded, files.cache.reporter)
     scored = [*scored, *compress(examples, is_copy)]
     labelled = [*loaded.all_labelled, *compress(examples, is_copy)]
@@ -190,27 +194,28 @@ def _with_extra(
     folder: DataFolder,
     skip_bad_images: bool,
     book: Sketchbook,
-) -> tuple[LoadedData, list[Origin]]:
-    """Add a folder of outside data to `loaded`, and its images to the `origins` so far."""
+) -> LoadedData:
+    """Add a folder of outside data to `loaded`, and append its images to the extra `origins`."""
     fit_data, known = loaded.fit_data, loaded.splits
     examples, own_origins, record = load_extra(
         folder, len(loaded.extra) + 1, known, fit_data.training.concepts, skip_bad_images, book
     )
     loaded = replace(loaded, extra=[*loaded.extra, record])
     if not examples:
-        return loaded, origins
-    loaded, origins = replace(loaded, splits=[*known, unlabelled(examples)]), origins + own_origins
+        return loaded
+    loaded = replace(loaded, splits=[*known, unlabelled(examples)])
+    origins += own_origins
     if fit_data.cases:
         labelled = [image for split in known for image in split if image.digest in fit_data.cases]
         near_copies = find_near_copies(examples, labelled, folder.cache, book)
-        cases, bridges = attach_cases(fit_data.cases, origins, near_copies)
+        cases, bridges = attach_cases(fit_data.cases, fit_data.origins(), near_copies)
         held = case_keys([*fit_data.training.tune, *loaded.dataset.valid.readable], cases)
         examples, same_case = _without_cases(examples, set(held), cases)
         same_case += [example for example in examples if example.digest in bridges]
         examples = [example for example in examples if example.digest not in bridges]
         loaded = replace(loaded, same_case=loaded.same_case + same_case)
         fit_data = replace(fit_data, cases=cases)
-    return replace(loaded, fit_data=fit_data.with_extra(examples)), origins
+    return replace(loaded, fit_data=fit_data.with_extra(examples))
 
 
 def _note_left_out(loaded: LoadedData, reporter: Reporter) -> None:

@@ -230,7 +230,14 @@ def _find_images(
     cache, edition, skip = predictor.cache, predictor.edition, request.skip_bad_images
     if request.images and not request.split:
         warn_of_rows_by_name(predictor)
-        return {"given": images_in(request.images, run, cache, edition, request.track, skip)}
+        images = images_in(request.images, run, cache, edition, request.track, skip)
+        trained = SeenImages.read(run.folder).trained
+        if count := sum(short_digest(image) in trained for image in images):
+            cache.reporter.note(
+                f"The run was trained on {count:,} of these images. For an ensemble or a score, "
+                "use --split tune,valid,test, which predicts with models that have not seen them."
+            )
+        return {"given": images}
     return images_of_splits(request.split, request.images, run, cache, edition, skip)
 
 

@@ -9,7 +9,6 @@ from typing import Any, cast
 from clefkit import registry
 from clefkit.api import (
     Edition,
-    Example,
     FittedModel,
     ImageFile,
     Plugin,
@@ -35,10 +34,9 @@ from clefkit.pipeline.stages.stage import Stage
 from clefkit.pipeline.stages.used_run import Fold, UsedRun
 from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data_of
-from clefkit.store.keys import digest
-from clefkit.store.manifest import StageRecord
+from clefkit.store.manifest import StageRecord, fingerprint_of
 from clefkit.store.runs import MANIFEST, Run, open_run
-from clefkit.store.seen_images import SeenImages, short_digest, short_digests
+from clefkit.store.seen_images import SeenImages, short_digests
 from clefkit.store.steps import StepCache
 
 _FOLDS = 2
@@ -63,7 +61,7 @@ def _restore_stage(run: Run, record: StageRecord, caches: Sequence[StepCache]) -
     """`caches` are those of the runs that use this one, which may have refitted it, and its own."""
     cls, upstream = _class_of(run, record), {}
     for key, fingerprint in record.upstream.items():
-        upstream[key] = used = StoredRun(upstream_folder(run, record, key), caches[0], fingerprint)
+        upstream[key] = used = StoredRun(run.upstream_folder(record, key), caches[0], fingerprint)
         used.caches = caches
         if key in record.other_fits:
             upstream[key] = _OtherFit(used, record.other_fits[key])
@@ -115,18 +113,9 @@ def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:
             found.add(folder)
             run = open_run(folder)
             pending += [
-                upstream_folder(run, one, key)
-                for one in run.manifest.stages
-                for key in one.upstream
+                run.upstream_folder(one, key) for one in run.manifest.stages for key in one.upstream
             ]
     return found
-
-
-def upstream_folder(run: Run, record: StageRecord, option: str) -> Path:
-    return run.find_other(
-        run.manifest.upstream_name(record, option),
-        lambda other: _fingerprint(other.manifest.stages) == record.upstream[option],
-    )
 
 
 class StoredRun(UsedRun):
@@ -157,7 +146,7 @@ class StoredRun(UsedRun):
         if not (self.folder / MANIFEST).is_file():
             raise ClefkitError(f"This run uses {self}, which is no longer at {self.folder}.")
         run = open_run(self.folder, runs=self._cache.root.parent)
-        if self._expected not in (None, _fingerprint(run.manifest.stages)):
+        if self._expected not in (None, fingerprint_of(run.manifest.stages)):
             raise ClefkitError(f"{self} has changed since this run was built. Build it again.")
         return run
 
@@ -176,7 +165,7 @@ class StoredRun(UsedRun):
 
     @property
     def fingerprint(self) -> str:
-        return self._expected or _fingerprint(self.records)
+        return self._expected or fingerprint_of(self.records)
 
     @property
     def is_final(self) -> bool:
@@ -240,17 +229,21 @@ class StoredRun(UsedRun):
             return self.as_stored.unseen(data, fold, fit)
         if (key := (data.fingerprint, fold)) in self._unseen:
             return self._unseen[key]
-        held = HeldOut.of(data, list(self._outside_images(data)), self._cache)
+        seen = self.seen_images.trained | self.seen_images.tuned
+        others = [] if seen <= short_digests(data.labelled) else list(self._data_within())
+        held = HeldOut.of(data, others, self._cache)
         fits = [self, *filter(None, [self.first_fit()])]
         if found := next((one for one in fits if not held.count_in(one.seen_images)), None):
             return self._unseen.setdefault(key, found)
         leak = (
             f"{self} has seen {held.count_in(fits[-1].seen_images):,} of the images that this "
-            "run holds out, or copies of them"
+            "run holds out, or others of their cases"
         )
         try:
             self.require_files()
             if not self._is_of(data):
+                # A new fit may get images that the earlier one left out.
+                held = HeldOut.of(data, [self.fit_data], self._cache)
                 data = split_like(data, self.fit_data, self._loaded.all_labelled, held)
             chain = self.chain.of_fold(fold)
             chain.check(data)
@@ -321,14 +314,11 @@ class StoredRun(UsedRun):
     def _is_of(self, data: FitData) -> bool:
         return self.run.manifest.data.hashes["train"] == data.source
 
-    def _outside_images(self, data: FitData) -> Iterator[Example]:
-        """Yield the images that the run has seen and `data` lacks, as far as they are at hand."""
-        seen = self.seen_images
-        wanted = set(seen.trained | seen.tuned) - short_digests(data.labelled)
-        for folder in sorted(with_upstream_runs([self.folder])) if wanted else ():
+    def _data_within(self) -> Iterator[FitData]:
+        """Yield the data of this run and of those that it uses, as far as it is at hand."""
+        for folder in sorted(with_upstream_runs([self.folder])):
             with suppress(ClefkitError):
-                run = self if folder == self.folder else StoredRun(folder, self._cache)
-                yield from (one for one in run._loaded.all_labelled if short_digest(one) in wanted)
+                yield (self if folder == self.folder else StoredRun(folder, self._cache)).fit_data
 
 
 class _OtherFit(StoredRun):
@@ -368,13 +358,3 @@ class _OtherFit(StoredRun):
     @property
     def fit_data(self) -> FitData:
         return self._data or self._stored.fit_data
-
-
-def _fingerprint(stages: Sequence[StageRecord]) -> str:
-    return digest(
-        [
-            [one.fit_id, one.options, one.upstream, one.tuned]
-            + [[key, _fingerprint(records)] for key, records in sorted(one.other_fits.items())]
-            for one in stages
-        ]
-    )

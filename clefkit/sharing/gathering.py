@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clefkit.errors import ClefkitError
-from clefkit.pipeline.stored_run import StoredRun, upstream_folder
+from clefkit.pipeline.stored_run import StoredRun
 from clefkit.sharing.index import STEP_NAME, files_in, folded
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import Run
@@ -51,7 +51,7 @@ class Gathering:
         return name
 
     def _add_upstream(self, run: Run, record: StageRecord, option: str) -> str:
-        folder = upstream_folder(run, record, option)
+        folder = run.upstream_folder(record, option)
         try:
             used = StoredRun(folder, self.cache, record.upstream[option]).run
         except ClefkitError as error:

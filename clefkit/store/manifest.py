@@ -1,6 +1,6 @@
 """The stored records of a run: `manifest.json` and `scores.json`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from clefkit.api import Task
+from clefkit.store.keys import digest
 
 RUN_FORMAT = 2
 """Format 1 has no `other_fits` and no `first_fit`, and is read as it is."""
@@ -71,6 +72,17 @@ class StageRecord(Record):
         for option, records in self.other_fits.items():
             for record in records if option not in WEIGHT_OPTIONS else ():
                 yield from record.for_prediction()
+
+
+def fingerprint_of(stages: Sequence[StageRecord]) -> str:
+    """Hash what decides a run's predictions, so that other runs know it under any name."""
+    return digest(
+        [
+            [one.fit_id, one.options, one.upstream, one.tuned]
+            + [[key, fingerprint_of(records)] for key, records in sorted(one.other_fits.items())]
+            for one in stages
+        ]
+    )
 
 
 class DataSource(Record):

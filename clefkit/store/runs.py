@@ -17,7 +17,7 @@ from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.store.files import check_format, commit_folder
 from clefkit.store.keys import file_digest
-from clefkit.store.manifest import RUN_FORMAT, Manifest, RunScores
+from clefkit.store.manifest import RUN_FORMAT, Manifest, RunScores, StageRecord, fingerprint_of
 from clefkit.store.seen_images import SEEN_IMAGES, SeenImages
 from clefkit.store.staging import PREVIOUS, Staging
 from clefkit.store.step_files import read_record
@@ -90,15 +90,17 @@ class Run:
             return self.root.joinpath(*Path(data.path).parts[1:]).resolve()
         return (self.folder / data.path).resolve()
 
-    def find_other(self, name: str, is_it: Callable[["Run"], bool]) -> Path:
-        """Return the folder of a run that this one uses, wherever either has been moved to.
+    def upstream_folder(self, record: StageRecord, option: str) -> Path:
+        """Return the folder of the run that an option names, wherever either has been moved to.
 
-        If no run `is_it`, return the place that its `name` stands for.
+        If no run has the recorded fingerprint, return the place that its name stands for.
         """
+        name, wanted = self.manifest.upstream_name(record, option), record.upstream[option]
         places = [self.root / name, self.folder.parent / name]
         for folder in chain(places, all_run_folders(self.root)):
             with suppress(ClefkitError):
-                if (folder / MANIFEST).is_file() and is_it(_open(folder, self.root)):
+                other = _open(folder, self.root) if (folder / MANIFEST).is_file() else None
+                if other and fingerprint_of(other.manifest.stages) == wanted:
                     return folder
         return places[0]
 

@@ -94,6 +94,7 @@ class Recipe(BaseModel):
         recipe = recipe.model_copy(update={key: value for key, value in paths.items() if value})
         recipe = map_entries(recipe, partial(_with_file_in, file.parent.absolute()))
         if file.name == RECIPE and (file.parent / MANIFEST).exists():
+            recipe = _with_its_runs(recipe, file.parent)
             return with_origins(recipe, [_origin_of_recipe(file.parent, dict(recipe))])
         return recipe
 
@@ -168,6 +169,24 @@ def _with_file_in(folder: Path, entry: Entry) -> Entry:
         return str(folder / Path(file).expanduser()) + name.removeprefix(file) if file else name
 
     return renamed(entry, absolute)
+
+
+def _with_its_runs(recipe: R, folder: Path) -> R:
+    """Name each `@RUN` of a run's recipe by the folder that has it now, as it may have moved."""
+    places = {}
+    with suppress(ClefkitError):  # A damaged run can still be built again from its recipe.
+        run = open_run(folder.absolute())
+        for record in run.manifest.stages:
+            for option in record.upstream:
+                if (place := run.upstream_folder(record, option)).is_dir():
+                    places[record.options[option]] = f"@{place.absolute()}"
+
+    def placed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: placed(inner) for key, inner in value.items()}
+        return places.get(value, value) if isinstance(value, str) else value
+
+    return map_entries(recipe, placed)
 
 
 def origin_of_run(run: Run, options: Mapping[str, Any], records: Sequence[StageRecord]) -> Origin:

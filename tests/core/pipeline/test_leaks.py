@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -150,6 +151,56 @@ def test_a_run_of_other_data_is_fitted_again_without_its_copies_of_valid(sample,
     run = captioner(sample, "memory:init=@pretrained")
     [record] = run.manifest.stages[0].other_fits["init"]
     assert record.facts["trained"] + len(record.facts["tune"]) == 30
+
+
+@pytest.fixture
+def of_valid_s_cases(sample):
+    """Other data: 30 unrelated images, and 8 that are from the articles of images of valid."""
+    data = Path(shutil.copytree(sample, "main"))
+    valid = sorted(rows(data / "valid_captions.csv"))[:8]
+    write(data / "attribution.csv", "ID,PMCID\n" + "".join(f"{i},PMC70{i[-6:]}\n" for i in valid))
+    names = [*(f"PMC70{key[-6:]}_1" for key in valid), *(f"other{n}" for n in range(30))]
+    Path("other/train").mkdir(parents=True)
+    for number, name in enumerate(names):
+        noise = np.random.default_rng(number).integers(256, size=(32, 32), dtype=np.uint8)
+        Image.fromarray(noise).save(f"other/train/{name}.png")
+    write("other/train_captions.csv", "ID,Caption\n" + "".join(f"{n},{n}.\n" for n in names))
+    return data
+
+
+@pytest.mark.parametrize("use", ["@pretrained", "memory:init=@pretrained", "@middle"])
+def test_a_run_of_other_data_is_fitted_again_without_the_cases_of_valid(of_valid_s_cases, use):
+    captioner(Path("other"), "memory", name="pretrained")
+    captioner(Path("other"), "@pretrained", name="middle")
+    run = captioner(of_valid_s_cases, use)
+    assert seen("pretrained", "other/train") > 0.8
+    captions = clefkit.predict(run, "other/train").values()
+    assert {caption.split()[0] for caption in captions if "PMC" in caption} == {"new"}
+    assert sum(caption.startswith("seen") for caption in captions) >= 25
+
+
+def test_a_refit_takes_no_extra_image_that_a_build_would_leave_out(of_valid_s_cases):
+    extra = {"extra_train": [Path("other")]}
+    captioner(of_valid_s_cases, "memory", name="source", split=OTHER, **extra)
+    direct = captioner(of_valid_s_cases, "memory", **extra)
+    for stated in ({}, extra):
+        assert counts(captioner(of_valid_s_cases, "@source", **stated)) == {
+            "@source/memory": counts(direct)["memory"]
+        }
+
+
+def test_extra_data_that_no_member_can_learn_from_is_refused(of_valid_s_cases):
+    captioner(of_valid_s_cases, "memory", name="source")
+    with pytest.raises(UsageError, match=r"--extra-train .* has no effect"):
+        captioner(of_valid_s_cases, "@source", extra_train=[Path("other")], split=FINAL)
+
+
+def test_predicting_a_folder_counts_the_images_that_the_run_was_trained_on(sample, reporter):
+    run = captioner(sample, "memory", split=FINAL)
+    for split in ("test", "valid"):
+        clefkit.predict(run, sample / split, reporter=reporter)
+    [note] = [note for note in reporter.notes if "trained on" in note]
+    assert "trained on 16 of these images" in note
 
 
 def test_a_run_that_cannot_be_fitted_again_is_refused_before_training(sample, data, toys):

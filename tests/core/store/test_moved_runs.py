@@ -54,6 +54,16 @@ def test_a_moved_run_is_a_member_and_is_exported(data):
     assert predicts_as_built(clefkit.import_run("best.zip").run.folder)
 
 
+@pytest.mark.parametrize("use", ["@a", "memory:init=@a"])
+def test_a_runs_recipe_finds_a_moved_run_and_not_its_namesake(data, use):
+    used = build(data, captioners=["memory"], name="a")
+    user = build(data, captioners=[use], name="b")
+    move(used, "runs/parts/renamed")
+    build(data, captioners=["constant"], name="a")
+    again = clefkit.build_run(clefkit.Recipe.load(user.folder), name="again")
+    assert again.manifest.stages[0].upstream == user.manifest.stages[0].upstream
+
+
 def test_a_run_finds_the_run_that_it_uses_after_both_have_moved(data):
     used = build(data, "nearest", name="a")
     user = move(build(data, "@a", name="b"), "runs/final/user")

@@ -78,7 +78,7 @@ class CnnOptions(EmbeddingOptions, TaggerOptions, Tagger):
             return super().carried_options()
         if (earlier := self.init_plugin(lambda one: head_kind(one) is head_kind(self))) is None:
             return {}
-        return fitted_options(earlier, (*_BACKBONE, *_HEAD))
+        return fitted_options(earlier, (*_BACKBONE, *_HEAD, "text_model", "text_weights"))
 
     @property
     def _has_several_backbones(self) -> bool:
