@@ -115,6 +115,7 @@ def from_run(
                 return cls
     source = stored_source(folder, stored)
     _require_trust(source, folder)
+    source = source.beside_originals(reads or {})
     module = import_source(source)
     now = _with_data(source, imports_behind(module.__name__))
     refuse_changed_files(source.class_name, source.data, now.data)
@@ -131,7 +132,8 @@ def refuse_changed_files(label: str, then: Hashes, now: Hashes) -> None:
     if changed := changed_files(then, now):
         raise ClefkitError(
             f"{changed[0]} has changed since {label} was built with it, and would change its "
-            "predictions. Put the earlier version back, or build the run again."
+            "predictions. Put the earlier version back, or build the run again. If it is the "
+            "plugin's own cache, start its name with a dot: hidden files do not count."
         )
 
 

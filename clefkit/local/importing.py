@@ -33,7 +33,8 @@ def import_source(source: Source) -> ModuleType:
     They run again only if a file that they read has changed.
     """
     assert source.root
-    content = repr([source.root, sorted(source.files.items()), sorted(source.data.items())])
+    parts = (source.files, source.paths, source.data)
+    content = repr([source.root, *(sorted(part.items()) for part in parts)])
     key = hashlib.sha256(content.encode()).hexdigest()
     if key not in _importers or not _importers[key].is_current():
         _importers[key] = _Importer(source)

@@ -6,7 +6,7 @@ import json
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -30,7 +30,7 @@ CODE = "code"
 _PACKAGE = "__init__.py"
 _DATA_LIST, _DATA_LIST_FORMAT = "clefkit-data.json", 1
 _MOST_COPIED_BYTES = 2**24
-_SECRET_FILE = re.compile(r"(?<![a-z])(token|(api)?key|secret|passw[a-z]*|credential)s?(?![a-z])")
+_SECRET_FILE = re.compile(r"(?<![a-z])(token|((api)?key|secret|credential)s?|passw[a-z]*)(?![a-z])")
 _READ_IN_C = (".safetensors", ".h5", ".hdf5", ".parquet", ".feather", ".onnx", ".faiss", ".sqlite")
 _FINDS_OWN_FOLDER = re.compile(rb"__file__|__path__|resources|pkgutil")
 
@@ -150,17 +150,38 @@ class Source:
         later = ((name, self.path_of(name), one) for name, one in (read_later or {}).items())
         beside = self._small_copies((name, path, one) for name, path, one in later if path)
         contents = {**beside, **self.copies, **self.files}
-        if self.data:
+        lacking = self._lacking(read_later or {}, contents.__contains__)
+        if self.data or lacking:
             listed = {
                 "format": _DATA_LIST_FORMAT,
                 "files": self.data,
                 "copied": sorted(self.copies),
+                "originals": {file: str(path) for file, path in self.paths.items() if lacking},
             }
             contents[_DATA_LIST] = json.dumps(listed, indent=2, sort_keys=True).encode()
         for name, content in contents.items():
             path = folder / self._folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
+
+    def beside_originals(self, read_later: Hashes) -> Self:
+        """Let a copy that lacks data files find them where it was made, if they are unchanged."""
+        root = self.root
+        if not root or not (root / _DATA_LIST).is_file():
+            return self
+        if not self._lacking(read_later, lambda place: (root / place).is_file()):
+            return self
+        listed = json.loads((root / _DATA_LIST).read_bytes()).get("originals", {})
+        paths = {file: Path(listed.get(file, path)) for file, path in self.paths.items()}
+        there = replace(self, paths=paths)
+        found = ((there.path_of(name), one) for name, one in {**read_later, **self.data}.items())
+        return there if all(content_hash(path) == one for path, one in found if path) else self
+
+    def _lacking(self, read_later: Hashes, has: Callable[[str], bool]) -> bool:
+        """Say whether it has read a file from beside its code that a copy does not have."""
+        names = (name for name, digest in {**read_later, **self.data}.items() if digest)
+        beside = (name for name in names if name.startswith(self._prefix))
+        return not all(has(name.removeprefix(self._prefix)) for name in beside)
 
     def _small_copies(self, files: Iterable[tuple[str, Path, str | None]]) -> dict[str, bytes]:
         """Read those that are unchanged and fit in a run, and whose names suggest no secret."""

@@ -22,9 +22,15 @@ import psutil
 
 from clefkit.errors import ClefkitError
 from clefkit.local.bytecode import functions_of, global_names, were_compiled_from
-from clefkit.local.history import changed_names
+from clefkit.local.history import changed_names, history_of
 from clefkit.local.importing import import_source, imports_behind
-from clefkit.local.literals import is_literal, literal, written_literal
+from clefkit.local.literals import (
+    has_plain_attributes,
+    is_literal,
+    literal,
+    state_hash,
+    written_literal,
+)
 from clefkit.local.source import Source, imported_from, module_name, parsed, run_at_import
 from clefkit.local.watching import Import, import_of
 
@@ -45,6 +51,7 @@ def refuse_if_stale(source: Source, cls: type) -> None:
             )
     _refuse_earlier_imports(source, cls, imports)
     _refuse_changed_values(source, modules)
+    _refuse_changed_settings(source, modules, cls)
 
 
 def refuse_other_code(source: Source, cls: type) -> None:
@@ -195,6 +202,35 @@ def _refuse_changed_values(source: Source, modules: Mapping[str, ModuleType]) ->
                 "Fits are cached by the file's text, so reload the file, or make that value an "
                 "option."
             )
+
+
+def _refuse_changed_settings(source: Source, modules: Mapping[str, ModuleType], cls: type) -> None:
+    """Refuse a computed value, such as a loaded configuration, that the running script changed.
+
+    Only a second import tells what it was, so that is done only for the names that the script sets.
+    """
+
+    def parts(*trees: ast.AST) -> set[str]:
+        names = (name.split(".") for name in changed_names(*trees))
+        return {part for name in names if name[0] != "self" for part in name}
+
+    def state(value: object) -> str:
+        return state_hash(vars(value) if has_plain_attributes(value) else value)
+
+    if not modules:
+        return
+    own = (parsed(source.files[file]) for file in modules)
+    suspects = parts(*history_of(cls, vars(sys.modules["__main__"]))) - parts(*own)
+    for file, module in modules.items():
+        for name in sorted(suspects.intersection(_assigned_names(source.files[file]))):
+            live = vars(module).get(name)
+            if live is None or inspect.ismodule(live) or callable(live):
+                continue
+            if state(live) != state(vars(_import_again(source, file)).get(name)):
+                raise ClefkitError(
+                    f"{name} has been changed since {module.__file__} set it. Fits are cached by "
+                    "the files' text, so reload the file, or make that value an option."
+                )
 
 
 @cache

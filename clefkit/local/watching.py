@@ -21,6 +21,7 @@ _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/")
 _MODEL_CACHES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME")
 _OWN_BUSINESS = ("clefkit.", "linecache.", "importlib.metadata.", "torch._inductor.")
 """What these modules open is not read for their caller."""
+_THREAD_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 _IMPORT_SYSTEM = ("importlib._bootstrap", "_frozen_importlib")
 
 
@@ -90,10 +91,13 @@ class StepReader(Reader):
     on_read: Callable[[Read], None]
     mixed: set[Path] = field(default_factory=set)
     """The files that it has read in two versions."""
+    started: int = field(default_factory=time.time_ns)
 
     def opened(self, path: Path, name: str, writes: bool) -> None:
         if writes:
             _outputs.add(path)
+        elif path not in self.reads and self._has_made(path):
+            return
         before = self.reads.get(path)
         if not self.is_known(path):
             super().opened(path, name, writes)
@@ -101,6 +105,10 @@ class StepReader(Reader):
             self.on_read(read)
         elif read and read.has_changed:
             self.mixed.add(path)
+
+    def _has_made(self, path: Path) -> bool:
+        """Say whether the file was written during the step, as `torch.save` does unheard, in C."""
+        return path.exists() and self.started < path.stat().st_ctime_ns <= time.time_ns()
 
 
 _imports: dict[str, Import] = {}
@@ -202,15 +210,18 @@ def _note_code(code: CodeType, caller: FrameType) -> None:
 
 
 def _note_file(file: Any, caller: FrameType, *, writes: bool, directly: bool = False) -> None:
-    if not isinstance(file, int) and (reader := _reader_behind(caller, directly)):
-        name = os.fsdecode(file)
+    if not isinstance(file, int) and (found := _reader_behind(caller, directly)):
+        (reader, frame), name = found, os.fsdecode(file)
         path = absolute(name)
-        if not _is_incidental(path):
+        if not _is_incidental(path, absolute(frame.f_code.co_filename)):
             reader.opened(path, name, writes)
 
 
-def _reader_behind(caller: FrameType, directly: bool) -> Reader | None:
-    """Return the import or step that a file is opened for. `directly` means by its own code."""
+def _reader_behind(caller: FrameType, directly: bool) -> tuple[Reader, FrameType] | None:
+    """Return the import or step that a file is opened for, and its frame.
+
+    `directly` means by its own code. A pool's thread has no frame of the code that gave it work.
+    """
     step, first = None, str(caller.f_globals.get("__name__")).partition(".")[0]
     modules = _steps[-1].modules if _steps else ()
     for frame in _frames(caller):
@@ -221,20 +232,21 @@ def _reader_behind(caller: FrameType, directly: bool) -> Reader | None:
         if directly and top != first and first not in modules:
             break
         if module != "__main__" and (running := _by_code.get(id(frame.f_code))):
-            return running
-        if top in modules:
-            step = _steps[-1]
+            return running, frame
+        if top in modules or (modules and module in _THREAD_POOLS and not step):
+            step = _steps[-1], frame
     return step
 
 
-def _is_incidental(path: Path) -> bool:
+def _is_incidental(path: Path, code: Path) -> bool:
     """Say whether a file is the system's, a cache's or hidden, as credentials usually are."""
     if "__pycache__" in path.parts or str(path).startswith(_SYSTEM_FOLDERS):
         return True
     if any(path.is_relative_to(one) for one in filter(None, map(os.environ.get, _MODEL_CACHES))):
         return True
-    # The working folder and the environment may themselves be inside a hidden folder.
-    homes = (one for one in path.parents if one.name == "site-packages" or one == Path.cwd())
+    # The working folder, the code and the environment may themselves be inside a hidden folder.
+    own = {Path.cwd(), *Path.cwd().parents, *code.parents}
+    homes = (folder for folder in path.parents if folder.name == "site-packages" or folder in own)
     return any(part[0] == "." for part in path.relative_to(next(homes, path.anchor)).parts)
 
 

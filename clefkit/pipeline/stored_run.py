@@ -11,7 +11,6 @@ from clefkit.api import (
     Edition,
     FittedModel,
     ImageFile,
-    Plugin,
     Predictions,
     Task,
     TrainingData,
@@ -25,6 +24,7 @@ from clefkit.local.origins import with_origins
 from clefkit.pipeline.leaks import HeldOut, split_like
 from clefkit.pipeline.loading import LoadedData, load_data, open_extra
 from clefkit.pipeline.predictor import Predictor
+from clefkit.pipeline.recipe.origins import recorded_class
 from clefkit.pipeline.recipe.recipe import Recipe, origin_of_run
 from clefkit.pipeline.stages.chain import Chain, make_stage
 from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, RunMember
@@ -59,7 +59,8 @@ def _restore_chain(run: Run, records: Sequence[StageRecord], caches: Sequence[St
 
 def _restore_stage(run: Run, record: StageRecord, caches: Sequence[StepCache]) -> Stage[Any]:
     """`caches` are those of the runs that use this one, which may have refitted it, and its own."""
-    cls, upstream = _class_of(run, record), {}
+    cls = EXTERNAL_MEMBERS.get((record.kind, record.plugin)) or recorded_class(run, record)
+    upstream = {}
     for key, fingerprint in record.upstream.items():
         upstream[key] = used = StoredRun(run.upstream_folder(record, key), caches[0], fingerprint)
         used.caches = caches
@@ -92,17 +93,6 @@ def reload_data(run: Run, files: DataFolder, title: str) -> LoadedData:
     if loaded.fit_data.source != run.manifest.data.hashes["train"]:
         raise ClefkitError(f"The data of {title} has changed since it was built. Build it again.")
     return loaded
-
-
-def _class_of(run: Run, record: StageRecord) -> type[Plugin]:
-    is_local = record.package == "local"
-    # A run from before 0.2.0 has no copy of an installed plugin, even if it is refitted since.
-    if record.source and (is_local or (run.folder / record.source).parent.is_dir()):
-        installed = [] if is_local else registry.installed(record.kind)
-        namesakes = [one.cls for one in installed if one.cls.name == record.plugin]
-        return from_run(run.folder, record.source, record.reads, namesakes)
-    external = EXTERNAL_MEMBERS.get((record.kind, record.plugin))
-    return external or registry.find(record.kind, record.plugin).cls
 
 
 def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:
@@ -229,8 +219,8 @@ class StoredRun(UsedRun):
             return self.as_stored.unseen(data, fold, fit)
         if (key := (data.fingerprint, fold)) in self._unseen:
             return self._unseen[key]
-        seen = self.seen_images.trained | self.seen_images.tuned
-        others = [] if seen <= short_digests(data.labelled) else list(self._data_within())
+        digests = self.seen_images.trained | self.seen_images.tuned
+        others = [] if digests <= short_digests(data.labelled) else list(self._data_within())
         held = HeldOut.of(data, others, self._cache)
         fits = [self, *filter(None, [self.first_fit()])]
         if found := next((one for one in fits if not held.count_in(one.seen_images)), None):

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clefkit.api import Reporter
+from clefkit.data.tables.findings import bullets
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.local.source import CODE
 from clefkit.reporters import SilentReporter, default_reporter
 from clefkit.sharing import index as layout
 from clefkit.sharing.captions import find_captions
@@ -61,6 +63,8 @@ def export_run(
     with replacing(file) as partial:
         _write(partial, index, files, reporter)
     report_contents(contents, reporter)
+    if code := sorted({Path(path).name for path in files if Path(path).parts[2:3] == (CODE,)}):
+        reporter.note(f"Check the plugins' files in the zip for secrets:{bullets(code)}")
     names = [entry.name for entry in entries]
     return ExportedRun(file=file, size=file.stat().st_size, runs=names, contents=contents)
 

@@ -17,7 +17,9 @@ def outside_needs(manifest: Manifest) -> Iterator[str]:
     for record in manifest.records:
         if record.kind == "file" or _has_embeddings(record):
             yield f"rows for new images: the member {record.label} has only those of its files"
-        if _is_packaged(record) and record.package != "clefkit":
+        if record.source and record.package != "local":
+            yield f"the libraries and large files that the {record.kind} '{record.plugin}' uses"
+        elif _is_packaged(record) and record.package != "clefkit":
             yield (
                 f"the package {record.package} {record.version}, for the {record.kind} "
                 f"'{record.plugin}', and anything that it reads from outside its model's folder"
@@ -63,8 +65,8 @@ def _has_embeddings(record: StageRecord) -> bool:
 
 
 def _is_packaged(record: StageRecord) -> bool:
-    """Runs and files as members are not, nor is a class from a file or a notebook."""
-    return record.kind not in ("run", "file") and record.package != "local"
+    """Runs and files as members are not, nor is a class of which the run has a copy."""
+    return record.kind not in ("run", "file") and not record.source
 
 
 def _installed(kind: str, name: str) -> InstalledPlugin | None:

@@ -22,6 +22,8 @@ from clefkit.local.source import Hashes, Source
 from clefkit.local.stale import refuse_other_code
 from clefkit.local.watching import Read, StepReader, absolute, content_hash, watching
 from clefkit.store.keys import paths_in
+from clefkit.store.step_files import Step
+from clefkit.store.versions import untouched_since
 
 
 class _Earlier(NamedTuple):
@@ -60,6 +62,20 @@ class Code:
         if reads is None:
             return not self
         return all(content_hash(self._path_of(name)) == one for name, one in reads.items())
+
+    def missing(self, reads: Hashes) -> Hashes:
+        """Return those of these files that have gone, as far as the code spells out their names.
+
+        Others may have been read for one image each, and would not be needed for other images.
+        """
+        text = b"".join(text for _, source in self.sources for text in source.files.values())
+        gone = (name for name in reads if not self._path_of(name).exists())
+        return {name: None for name in gone if os.fsencode(Path(name).name) in text}
+
+    def edited_since(self, step: Step) -> bool:
+        """Say whether the code may differ from that of a step which has no hash of it."""
+        paths = [path for _, source in self.sources for path in source.paths.values()]
+        return not untouched_since((path for path in paths if path.exists()), step.record)
 
     def name_of(self, read: Read) -> str:
         names = [source.name_of(read) for _, source in self.sources]

@@ -1,22 +1,43 @@
 """Finds which parts of a recipe, and which of a plugin's options, the user did not state."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from clefkit import registry
 from clefkit.api import Edition, FinishedRun, Plugin
+from clefkit.errors import ClefkitError
+from clefkit.local.classes import from_run
 from clefkit.local.origins import Origin, origins_of, texts_in, winning_origins, with_origins
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
 from clefkit.pipeline.recipe.settings import Settings
+from clefkit.store.manifest import StageRecord
+from clefkit.store.runs import Run, open_run
 
 P = TypeVar("P", bound=Plugin)
 
 
 def class_of(kind: str, entry: Entry, recipe: Recipe) -> type[Plugin]:
-    """Return an entry's class. A file that a run's recipe names needs the user's trust."""
-    origin = _origin_in(recipe, entry)
-    return registry.resolve(kind, spec_of(entry), [origin] if origin else [])
+    """Return an entry's class. A run's recipe gets the run's code, which needs the user's trust."""
+    origin, spec = _origin_in(recipe, entry), spec_of(entry)
+    if origin and (run := _intact_run(origin)):
+        for record in run.manifest.stages:
+            is_installed = record.package != "local"
+            if is_installed and record.source and (record.kind, record.plugin) == (kind, spec.name):
+                return recorded_class(run, record)
+    return registry.resolve(kind, spec, [origin] if origin else [])
+
+
+def recorded_class(run: Run, record: StageRecord) -> type[Plugin]:
+    """Return the class of a run's stage, from the run's copy if the installed one differs."""
+    is_local = record.package == "local"
+    # A run from before 0.2.0 has no copy of an installed plugin, even if it is refitted since.
+    if record.source and (is_local or (run.folder / record.source).parent.is_dir()):
+        installed = [] if is_local else registry.installed(record.kind)
+        namesakes = [one.cls for one in installed if one.cls.name == record.plugin]
+        return from_run(run.folder, record.source, record.reads, namesakes)
+    return registry.find(record.kind, record.plugin).cls
 
 
 def stated_edition(recipe: Recipe) -> str | Edition | None:
@@ -42,6 +63,12 @@ def with_option_origins(
         (overrides.options_for(cls), None),
     ]
     return with_origins(plugin, winning_origins(layers))
+
+
+def _intact_run(origin: Origin) -> Run | None:
+    with suppress(ClefkitError):  # A damaged run can still be built again from its recipe.
+        return open_run(origin.path)
+    return None
 
 
 def _origin_in(recipe: Recipe, part: object) -> Origin | None:

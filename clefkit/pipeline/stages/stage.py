@@ -224,6 +224,11 @@ class Stage(ABC, Generic[S]):
             )
         self.fitted, self.tuned, self.training_images = step, record.tuned, record.training_images
         self.reads = dict(record.reads)
+        if not record.source and self._code.edited_since(step):
+            self.cache.reporter.warn(
+                f"The code of {self.label} may have changed since an earlier release built this "
+                "run, which kept no copy of it. If so, these predictions differ."
+            )
 
     def record(self) -> StageRecord:
         package, version = self._package()
@@ -368,6 +373,10 @@ class Stage(ABC, Generic[S]):
             **self._code.key,
         }
         depends = self._using_fit(images, {} if loaded is None else loaded)
+        # Code that only looks whether a file is there would go on without it, unheard.
+        fit_reads = self.fitted.reads or {}
+        needed = {name: one for name, one in self.reads.items() if name not in fit_reads}
+        refuse_changed_files(self.label, needed, self._code.missing(needed))
         step = self.cache.run(kind, key, work, depends)
         refuse_changed_files(self.label, self.reads, step.reads or {})
         self.reads = (step.reads or {}) | self.reads

@@ -272,6 +272,115 @@ def test_a_sweep_builds_a_finished_run_again_if_a_file_for_prediction_has_change
         assert set(rows(one.run.folder / "submission.csv").values()) == {word}
 
 
+def test_a_file_that_the_step_saves_in_c_and_loads_again_does_not_count():
+    top = """
+import time, uuid, torch
+def word():
+    time.sleep(0.02)  # The file system's clock is coarse.
+    torch.save(uuid.uuid4().hex, "best.pt")
+    return "old" if torch.load("best.pt") else ""
+"""
+    write("mine.py", mine(top, "word()", "word()"))
+    first = built("./mine.py", "a")
+    built("./mine.py:Mine:seed=1")
+    restart()
+    assert fit_ids(built("./mine.py")) == fit_ids(first)
+    assert predicted("a") == "old"
+
+
+@pytest.mark.parametrize(
+    ("folder", "fit"),
+    [
+        (".work/src", BESIDE),
+        (".", "json.loads(ThreadPoolExecutor().submit(Path('word.json').read_text).result())"),
+    ],
+    ids=["under a hidden folder", "in a thread"],
+)
+def test_a_file_counts_wherever_it_is_read(folder, fit):
+    write(f"{folder}/mine.py", mine("from concurrent.futures import ThreadPoolExecutor", fit))
+    for word in ("old", "new"):
+        write(f"{folder}/word.json", json.dumps(word))
+        assert said(f"./{folder}/mine.py") == word
+
+
+def test_prediction_does_not_go_on_without_a_file_that_it_had():
+    write("word.json", '"old"')
+    write("mine.py", mine(fit="''", caption=f"{HERE} if Path('word.json').exists() else 'none'"))
+    built("./mine.py", "a")
+    Path("word.json").unlink()
+    with pytest.raises(ClefkitError, match=r"word\.json has changed"):
+        predicted("a")
+
+
+@pytest.mark.parametrize("at_import", [True, False])
+def test_a_file_that_is_too_large_to_copy_is_read_where_it_was(at_import, monkeypatch):
+    monkeypatch.setattr("clefkit.local.source._MOST_COPIED_BYTES", 1)
+    source = mine(f"WORD = {BESIDE}", caption="WORD") if at_import else mine("", "''", BESIDE)
+    write("mine.py", source)
+    write("word.json", '"old"')
+    assert not list(built("./mine.py", "a").folder.glob("code/*/word.json"))
+    write("mine.py", "edited")
+    restart()
+    assert predicted("a") == "old"
+    write("word.json", '"new"')
+    restart()
+    with pytest.raises(ClefkitError, match=r"word\.json"):
+        predicted("a")
+
+
+@pytest.mark.parametrize(
+    ("helper", "change"),
+    [
+        ('import json\nCFG = json.loads(\'{"word": "old"}\')', "words.CFG['word'] = 'new'"),
+        (
+            "class Config:\n    def __init__(self): self.word = 'old'\nCFG = Config()",
+            "words.CFG.word = 'new'",
+        ),
+    ],
+    ids=["loaded", "an object"],
+)
+def test_settings_that_a_script_has_changed_are_refused(helper, change):
+    write("words.py", helper)
+    write("mine.py", mine("import words", "str(words.CFG)"))
+    script = f"""
+import clefkit, mine, words
+recipe = clefkit.Recipe(data="data", captioners=[mine.Mine()])
+print(clefkit.preview_run(recipe).sizes)
+{change}
+clefkit.preview_run(recipe)
+"""
+    result = python("-c", script)
+    assert "train" in result.stdout
+    assert "CFG has been changed since" in result.stderr
+
+
+def test_a_runs_recipe_has_the_runs_version_of_an_installed_plugin():
+    announce(Path.cwd(), "mine", "mine", "clefkit.systems")
+    write("mine.py", mine("WORD = 'old'"))
+    restart()
+    run = built("mine", "a")
+    write("mine.py", mine("WORD = 'newer'"))
+    restart()
+    final = clefkit.build_run(clefkit.Recipe.load(run.folder), overrides={"split.final": True})
+    assert (predicted(final), said("mine")) == ("old", "newer")
+
+
+def test_an_earlier_release_s_run_says_that_its_plugin_was_edited(reporter):
+    announce(Path.cwd(), "mine", "mine", "clefkit.systems")
+    write("mine.py", mine("WORD = 'old'"))
+    restart()
+    file = built("mine", "a").folder / "manifest.json"
+    manifest = json.loads(file.read_text())
+    del manifest["stages"][0]["source"]
+    write(file, json.dumps(manifest))
+    clefkit.predict("a", "data/test", reporter=reporter)
+    assert not reporter.warnings
+    write("mine.py", mine("WORD = 'newer'"))
+    restart()
+    clefkit.predict("a", "data/test", reporter=reporter)
+    assert "The code of mine may have changed" in reporter.warnings[0]
+
+
 def test_a_checkpoint_from_before_a_files_edit_is_not_resumed():
     top = f"""
 def word(context):

@@ -156,9 +156,10 @@ def test_both_commands_name_gold_labels_and_what_is_not_in_the_zip(data, toys, c
     split = {"scheme": "merged"}
     build(data, "nearest", "@theirs.csv", ensemble="union", split=split, name="r")
     exported = cli("run", "export", "r", "--out", "r.zip")
+    assert "toy_plugins.py" in exported.err.partition("for secrets")[2]
     for said in (exported.err, cli("run", "import", "r.zip", "--runs", "there").err):
         assert "gold labels: r/gold.csv" in said
-        assert "the package toys 1.0, for the tagger 'nearest'" in said
+        assert "large files that the tagger 'nearest' uses" in said
         assert "theirs.csv has only those of its files" in said
         assert "caption" not in said
 

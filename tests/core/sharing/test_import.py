@@ -161,6 +161,7 @@ def test_subfolders_and_unknown_fields_come_along_and_no_plugin_is_needed(data, 
     manifest = json.loads((run.folder / "manifest.json").read_text())
     manifest["files"]["code/mine.py"] = "0" * 64
     manifest["later"] = manifest["stages"][0]["later"] = [1]
+    del manifest["stages"][0]["source"]  # As before runs had copies of installed plugins.
     write(run.folder / "manifest.json", json.dumps(manifest))
     shutil.rmtree("site/toys-1.0.dist-info")
     registry._load_group.cache_clear()

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import clefkit
 from clefkit import registry
 from clefkit.api import UsageError
 from support import build
@@ -83,3 +84,11 @@ def test_each_member_starts_from_the_member_with_its_seed(sample, reporter):
 def test_augmentation_reaches_a_frozen_backbone(few, option):
     plain, changed = (Fitted.of(tagger("cnn", **TINY, **{option: by}), few) for by in (1e-9, 0.9))
     assert np.abs(plain.scores() - changed.scores()).max() > 1e-4
+
+
+def test_contrastive_keeps_the_runs_choice_of_text_model(sample):
+    quick = "freeze=true,epochs=1,hidden=8"
+    tiny = "backbone=test_resnet,weights=none,image_size=16,text_weights=none"
+    build(sample, f"contrastive:{quick},{tiny}", name="first")
+    recipe = clefkit.Recipe(data=sample, taggers=[f"contrastive:{quick},init=@first"])
+    assert clefkit.preview_run(recipe).recipe.taggers[0]["text_weights"] == "none"

@@ -19,6 +19,8 @@ _NO_CREDIT = re.compile(r"insufficient[_ ](quota|credit|balance|funds)|credit ba
 _NO_MODEL = re.compile(r"model.{0,120}(not.found|not exist)|(unknown|invalid) model|pinned", re.I)
 _TOO_LONG = re.compile(r"context.(length|size|window)|too (long|large)", re.I)
 _NO_VISION = re.compile(r"image|vision|multi-?modal|must be a string", re.I)
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+"""How vLLM and DeepSeek end a reply that the server could not finish."""
 _TOKENS = ("prompt_tokens", "completion_tokens")
 
 
@@ -80,7 +82,7 @@ def read_response(response: httpx2.Response, image_id: str) -> Reply | Failure:
         except ValueError:
             status = _status_inside(body) or status
         else:
-            if completion.choices[0].finish_reason != "error":
+            if completion.choices[0].finish_reason not in _BROKEN_OFF:
                 return _reply(completion, image_id)
             status = 502
     if status in (400, 403) and _FILTERED.search(body):

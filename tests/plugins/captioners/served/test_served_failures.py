@@ -53,6 +53,14 @@ def test_rate_limits_time_outs_and_server_faults_lose_nothing(server):
     assert usage_of(run) == {"requests": 7, "prompt_tokens": 700, "completion_tokens": 49}
 
 
+@pytest.mark.parametrize("reason", ["error", "abort", "insufficient_system_resource"])
+def test_a_reply_that_the_server_broke_off_is_asked_for_again(server, reason):
+    server.answer = lambda call: None if call.number else completion("Scan of the", reason)
+    run = build(server)
+    assert len(server.calls) == 8
+    assert not any("Scan of the" in file.read_text() for file in run.folder.glob("*.csv"))
+
+
 def test_retry_after_is_obeyed(server, reporter):
     times = []
 
