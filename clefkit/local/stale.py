@@ -209,18 +209,18 @@ def _refuse_changed_settings(source: Source, modules: Mapping[str, ModuleType], 
 
     Only a second import tells what it was, so that is done only for the names that the script sets.
     """
-
-    def parts(*trees: ast.AST) -> set[str]:
-        names = (name.split(".") for name in changed_names(*trees))
-        return {part for name in names if name[0] != "self" for part in name}
-
-    def state(value: object) -> str:
-        return state_hash(vars(value) if has_plain_attributes(value) else value)
-
     if not modules:
         return
-    own = (parsed(source.files[file]) for file in modules)
-    suspects = parts(*history_of(cls, vars(sys.modules["__main__"]))) - parts(*own)
+    changed = changed_names(*(parsed(source.files[file]) for file in modules))
+    own = {name.rpartition(".")[2] for name in changed}
+    script = changed_names(*history_of(cls, vars(sys.modules["__main__"])))
+    suspects = {part for name in script if name[:5] != "self." for part in name.split(".")} - own
+
+    def state(value: object) -> str:
+        if not has_plain_attributes(value):
+            return state_hash(value)
+        return state_hash({key: item for key, item in vars(value).items() if key not in own})
+
     for file, module in modules.items():
         for name in sorted(suspects.intersection(_assigned_names(source.files[file]))):
             live = vars(module).get(name)

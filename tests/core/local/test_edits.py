@@ -341,7 +341,7 @@ def test_a_file_that_is_too_large_to_copy_is_read_where_it_was(at_import, monkey
 )
 def test_settings_that_a_script_has_changed_are_refused(helper, change):
     write("words.py", helper)
-    write("mine.py", mine("import words", "str(words.CFG)"))
+    write("mine.py", mine("import words\ndef count(): words.CFG.classes = 3", "str(words.CFG)"))
     script = f"""
 import clefkit, mine, words
 recipe = clefkit.Recipe(data="data", captioners=[mine.Mine()])
