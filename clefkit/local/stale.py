@@ -211,10 +211,13 @@ def _refuse_changed_settings(source: Source, modules: Mapping[str, ModuleType], 
     """
     if not modules:
         return
-    changed = changed_names(*(parsed(source.files[file]) for file in modules))
-    own = {name.rpartition(".")[2] for name in changed}
-    script = changed_names(*history_of(cls, vars(sys.modules["__main__"])))
-    suspects = {part for name in script if name[:5] != "self." for part in name.split(".")} - own
+
+    def set_in(*trees: ast.AST) -> list[list[str]]:
+        return [name.split(".") for name in changed_names(*trees) if not name.startswith("self.")]
+
+    own = {parts[-1] for parts in set_in(*(parsed(source.files[file]) for file in modules))}
+    script = set_in(*history_of(cls, vars(sys.modules["__main__"])))
+    suspects = {part for parts in script for part in parts} - own
 
     def state(value: object) -> str:
         if not has_plain_attributes(value):
