@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from clefkit.data.discovery.names import split_in, words
+from clefkit.data.discovery.names import mentions_training
 from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.data.ids import is_image_name
 from clefkit.errors import ClefkitError, did_you_mean
@@ -89,7 +89,7 @@ def _working_config(data: Path | None) -> Config:
 
 
 def _holds_training_images(folder: Path) -> bool:
-    if split_in(folder.name) != "train" and "dev" not in words(folder.name):
+    if not mentions_training(folder.name):
         return False
     return any(is_image_name(one.name) for depth in ("*", "*/*") for one in folder.glob(depth))
 

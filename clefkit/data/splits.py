@@ -4,7 +4,7 @@
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -44,15 +44,14 @@ def hold_out(
     images: Sequence[F], count: int, salt: object, cases: Mapping[str, str]
 ) -> tuple[list[F], list[F]]:
     """Return the rest and `count` held-out images, in order. The last case can add a few."""
-    keys = case_keys(images, cases)
-    sizes = Counter(keys)
+    sizes = Counter(case_keys(images, cases))
     drawn: set[str] = set()
-    for key in _shuffled(keys, salt):
+    for key in _shuffled(sizes, salt):
         if count <= 0:
             break
         drawn.add(key)
         count -= sizes[key]
-    return _partition(images, keys, drawn)
+    return divide_by_case(images, drawn, cases)
 
 
 def train_and_tune(
@@ -67,27 +66,28 @@ def fold(
     images: Sequence[F], number: int, folds: int, cases: Mapping[str, str]
 ) -> tuple[list[F], list[F]]:
     """Return the images of the other folds, and those of fold `number`, counted from 0."""
-    keys = case_keys(images, cases)
-    shuffled = _shuffled(keys, "folds")
+    shuffled = _shuffled(case_keys(images, cases), "folds")
     if len(shuffled) < 2 * folds:
         raise ClefkitError(
             f"{len(shuffled)} different cases are too few for {folds} folds, which need two each."
         )
-    return _partition(images, keys, set(shuffled[number::folds]))
+    return divide_by_case(images, set(shuffled[number::folds]), cases)
 
 
 def case_keys(images: Sequence[ImageFile], cases: Mapping[str, str]) -> list[str]:
     return [cases.get(image.digest, image.digest) for image in images]
 
 
-def _shuffled(keys: Sequence[str], salt: object) -> list[str]:
+def _shuffled(keys: Iterable[str], salt: object) -> list[str]:
     return sorted(set(keys), key=lambda key: digest([salt, key]))
 
 
-def _partition(
-    images: Sequence[F], keys: Sequence[str], drawn: set[str]
+def divide_by_case(
+    images: Sequence[F], held: set[str], cases: Mapping[str, str]
 ) -> tuple[list[F], list[F]]:
+    """Return the images of other cases than the `held` ones, and the images of those."""
+    keys = case_keys(images, cases)
     return (
-        [image for image, key in zip(images, keys, strict=True) if key not in drawn],
-        [image for image, key in zip(images, keys, strict=True) if key in drawn],
+        [image for image, key in zip(images, keys, strict=True) if key not in held],
+        [image for image, key in zip(images, keys, strict=True) if key in held],
     )

@@ -19,7 +19,7 @@ from clefkit.data.duplicates import Sketchbook, find_copies, find_near_copies
 from clefkit.data.extra import load_extra
 from clefkit.data.ids import first_few
 from clefkit.data.merged import redraw_valid
-from clefkit.data.splits import SplitOptions, case_keys, train_and_tune
+from clefkit.data.splits import SplitOptions, case_keys, divide_by_case, train_and_tune
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.scoring.editions import open_data
@@ -96,9 +96,10 @@ def load_data(
 
     examples, scored = dataset.train.examples(), dataset.valid.readable
     is_copy = find_copies(examples, [] if keep_copies else [scored], files.cache, book)
-    usable, same_case = list(compress(examples, ~is_copy)), list[Example]()
+    copies, usable = list(compress(examples, is_copy)), list(compress(examples, ~is_copy))
+    same_case: list[Example] = []
     if cases:
-        usable, same_case = _without_cases(usable, set(case_keys(scored, cases)), cases)
+        usable, same_case = divide_by_case(usable, set(case_keys(scored, cases)), cases)
     loaded = LoadedData(
         dataset=dataset,
         fit_data=replace(
@@ -106,14 +107,13 @@ def load_data(
             origins=lambda: [*own_origins(), *extra_origins],
         ),
         splits=[train, valid, test],
-        left_out=[example.id for example in compress(examples, is_copy)],
+        left_out=[example.id for example in copies],
         same_case=same_case,
     )
     for folder in extra:
         loaded = _with_extra(loaded, extra_origins, folder, skip_bad_images, book)
     _note_left_out(loaded, files.cache.reporter)
-    scored = [*scored, *compress(examples, is_copy)]
-    labelled = [*loaded.all_labelled, *compress(examples, is_copy)]
+    scored, labelled = [*scored, *copies], [*loaded.all_labelled, *copies]
     return replace(loaded, fit_data=replace(loaded.fit_data, labelled=labelled, scored=scored))
 
 
@@ -136,16 +136,6 @@ def _warn_of_no_valid(dataset: DataSet, files: DataFolder) -> None:
             "some of its IDs say valid. To divide it by its IDs, name it in clefkit.toml, under "
             f"[files] as {files.task}."
         )
-
-
-def _without_cases(
-    examples: Sequence[Example], held: set[str], cases: Mapping[str, str]
-) -> tuple[list[Example], list[Example]]:
-    """Return the examples of other cases than the `held` ones, and the rest."""
-    return (
-        [example for example in examples if cases[example.digest] not in held],
-        [example for example in examples if cases[example.digest] in held],
-    )
 
 
 def _fit_data(
@@ -210,7 +200,7 @@ def _with_extra(
         near_copies = find_near_copies(examples, labelled, folder.cache, book)
         cases, bridges = attach_cases(fit_data.cases, fit_data.origins(), near_copies)
         held = case_keys([*fit_data.training.tune, *loaded.dataset.valid.readable], cases)
-        examples, same_case = _without_cases(examples, set(held), cases)
+        examples, same_case = divide_by_case(examples, set(held), cases)
         same_case += [example for example in examples if example.digest in bridges]
         examples = [example for example in examples if example.digest not in bridges]
         loaded = replace(loaded, same_case=loaded.same_case + same_case)

@@ -10,6 +10,7 @@ from typing import Any, get_args
 import numpy as np
 
 from clefkit.api import DecisionRule, EmbeddingOptions, ImageFile, Plugin, Reporter
+from clefkit.api.decisions.rule import rule_options
 from clefkit.api.records import Label
 from clefkit.data.discovery.names import TrackChoice, checked_track
 from clefkit.data.discovery.stated import resolve_keeping_name
@@ -291,9 +292,5 @@ def _scores(
         trained_on=tuple(image.id for image in others if short_digest(image) in trained),
         concepts=parts[0].concepts,
         scores=np.vstack([part.values for part in parts]),
-        decision_rule={
-            key: getattr(rule, key)
-            for key in DecisionRule.model_fields
-            if key not in rule.idle_options()
-        },
+        decision_rule=rule_options(rule),
     )

@@ -1,18 +1,15 @@
 """Stops a build from replacing the models of a run that other runs depend on."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from clefkit.errors import ClefkitError
 from clefkit.store.manifest import Manifest
-from clefkit.store.runs import all_run_folders, open_run
+from clefkit.store.runs import all_run_folders, intact_run
 
 
 def manifest_in(folder: Path) -> Manifest | None:
-    with suppress(ClefkitError):  # A damaged run can still be replaced.
-        return open_run(folder).manifest
-    return None
+    return run.manifest if (run := intact_run(folder)) else None
 
 
 def has_other_fits(folder: Path, keys: Iterable[str]) -> bool:

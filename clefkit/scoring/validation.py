@@ -7,7 +7,7 @@ from pathlib import Path
 
 from clefkit.api import Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
-from clefkit.data.discovery.names import SPLITS, Track, TrackChoice, split_in, words
+from clefkit.data.discovery.names import SPLITS, Track, TrackChoice, mentions_training
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.sources import missing_data_error
 from clefkit.data.discovery.stated import resolve_keeping_name
@@ -157,7 +157,7 @@ def _stated_ids(file: PredictionFile, source: Path) -> _Ids:
 def _test_ids_of_build(file: PredictionFile, root: Path, source: Path) -> _Ids | None:
     """Return the test IDs of the data in `root`, if a build takes them from `source` alone."""
     # Only what looks like a data folder is searched: `root` could be the home folder.
-    if any(split_in(path.name) == "train" or "dev" in words(path.name) for path in root.glob("*")):
+    if any(mentions_training(path.name) for path in root.glob("*")):
         with suppress(ClefkitError):
             split = file.split_in(file.open_data(root))
             folders = split.folder.images(split.name).folder_paths if split else []

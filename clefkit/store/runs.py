@@ -126,6 +126,13 @@ def open_run(run: PathLike, *, runs: PathLike | None = None) -> Run:
     raise ClefkitError(f"'{run}' is neither a run's folder nor a run in {root}. {hint}")
 
 
+def intact_run(folder: Path) -> Run | None:
+    """Open a run. Return None if it is missing or damaged, as it can still be built again."""
+    with suppress(ClefkitError):
+        return open_run(folder)
+    return None
+
+
 def list_runs(*, runs: PathLike | None = None, reporter: Reporter | None = None) -> list[Run]:
     """Return the finished runs, oldest first. One that cannot be opened gets a warning."""
     found, root = [], runs_folder(runs)

@@ -126,6 +126,12 @@ class DecisionRule(Plugin):
         return 0 if self.min_concepts == "auto" else self.min_concepts
 
 
+def rule_options(rule: DecisionRule) -> dict[str, Any]:
+    """Return the decision options that have an effect."""
+    idle = rule.idle_options()
+    return {key: getattr(rule, key) for key in DecisionRule.model_fields if key not in idle}
+
+
 def overridden(
     cls: type[Plugin], recorded: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> dict[str, Any]:

@@ -238,10 +238,6 @@ def _without_repeats(parts: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name, _ in groupby(parts))
 
 
-def _names_training(name: str) -> bool:
-    return names.split_in(name) == "train" or "dev" in names.words(name)
-
-
 def _ignore_wrapper_names(directories: list[Directory]) -> list[Directory]:
     """Drop from `parts` the folders that wrap a whole data set, so that their names are ignored.
 
@@ -252,7 +248,8 @@ def _ignore_wrapper_names(directories: list[Directory]) -> list[Directory]:
         directory.parts[: at + 1]
         for directory in with_data
         for at, name in enumerate(directory.parts)
-        if names.split_in(name) == "test" and any(map(_names_training, directory.parts[at + 1 :]))
+        if names.split_in(name) == "test"
+        and any(map(names.mentions_training, directory.parts[at + 1 :]))
     }
     shared = common_parts(with_data)
     inner_names = (
@@ -260,7 +257,7 @@ def _ignore_wrapper_names(directories: list[Directory]) -> list[Directory]:
         for one in with_data
         for name in (*one.parts[len(shared) :], *one.table_names, *(g[0] for g in one.groups))
     )
-    if shared and any(map(_names_training, inner_names)):
+    if shared and any(map(names.mentions_training, inner_names)):
         wrappers |= {shared[: at + 1] for at in range(len(shared))}
 
     def unwrapped(directory: Directory) -> Directory:

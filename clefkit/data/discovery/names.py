@@ -76,6 +76,11 @@ def split_in(*names: str) -> str | None:
     return _last_mention(names, _SPLIT_OF_WORD)
 
 
+def mentions_training(name: str) -> bool:
+    """Say whether a folder of this name holds training data, as `train` and `dev_concept` do."""
+    return split_in(name) == "train" or "dev" in words(name)
+
+
 def track_in(*names: str) -> Track | None:
     """Return the track of the last name that mentions exactly one. Skip names like `with-synth`."""
     return _last_mention([one for one in names if not words(one) & _JOINING_WORDS], _TRACK_OF_WORD)

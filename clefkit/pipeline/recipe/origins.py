@@ -1,19 +1,17 @@
 """Finds which parts of a recipe, and which of a plugin's options, the user did not state."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from clefkit import registry
 from clefkit.api import Edition, FinishedRun, Plugin
-from clefkit.errors import ClefkitError
 from clefkit.local.classes import from_run
 from clefkit.local.origins import Origin, origins_of, texts_in, winning_origins, with_origins
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
 from clefkit.pipeline.recipe.settings import Settings
 from clefkit.store.manifest import StageRecord
-from clefkit.store.runs import Run, open_run
+from clefkit.store.runs import Run, intact_run
 
 P = TypeVar("P", bound=Plugin)
 
@@ -21,7 +19,7 @@ P = TypeVar("P", bound=Plugin)
 def class_of(kind: str, entry: Entry, recipe: Recipe) -> type[Plugin]:
     """Return an entry's class. A run's recipe gets the run's code, which needs the user's trust."""
     origin, spec = _origin_in(recipe, entry), spec_of(entry)
-    if origin and (run := _intact_run(origin)):
+    if origin and (run := intact_run(origin.path)):
         for record in run.manifest.stages:
             is_installed = record.package != "local"
             if is_installed and record.source and (record.kind, record.plugin) == (kind, spec.name):
@@ -63,12 +61,6 @@ def with_option_origins(
         (overrides.options_for(cls), None),
     ]
     return with_origins(plugin, winning_origins(layers))
-
-
-def _intact_run(origin: Origin) -> Run | None:
-    with suppress(ClefkitError):  # A damaged run can still be built again from its recipe.
-        return open_run(origin.path)
-    return None
 
 
 def _origin_in(recipe: Recipe, part: object) -> Origin | None:

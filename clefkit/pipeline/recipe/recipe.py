@@ -1,7 +1,6 @@
 """Recipes: what to build, as typed on the command line or kept in a TOML file."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar
@@ -21,7 +20,7 @@ from clefkit.local.classes import source_of
 from clefkit.local.origins import Origin, with_origins
 from clefkit.spec import Spec, parse_spec, split_file_name
 from clefkit.store.manifest import StageRecord
-from clefkit.store.runs import MANIFEST, RECIPE, PathLike, Run, open_run
+from clefkit.store.runs import MANIFEST, RECIPE, PathLike, Run, intact_run
 
 RECIPE_FORMAT = 1
 
@@ -94,8 +93,7 @@ class Recipe(BaseModel):
         recipe = recipe.model_copy(update={key: value for key, value in paths.items() if value})
         recipe = map_entries(recipe, partial(_with_file_in, file.parent.absolute()))
         if file.name == RECIPE and (file.parent / MANIFEST).exists():
-            recipe = _with_its_runs(recipe, file.parent)
-            return with_origins(recipe, [_origin_of_recipe(file.parent, dict(recipe))])
+            return _as_recipe_of_run(recipe, file.parent)
         return recipe
 
     def to_toml(self) -> str:
@@ -171,15 +169,23 @@ def _with_file_in(folder: Path, entry: Entry) -> Entry:
     return renamed(entry, absolute)
 
 
-def _with_its_runs(recipe: R, folder: Path) -> R:
+def _as_recipe_of_run(recipe: R, folder: Path) -> R:
+    """Mark a recipe as stated by the run in this folder, and not by the user."""
+    if run := intact_run(folder.absolute()):
+        recipe = _with_its_runs(recipe, run)
+        origin = origin_of_run(run, dict(recipe), run.manifest.stages)
+    else:
+        origin = Origin(path=folder.resolve(), options=dict(recipe), is_run=True)
+    return with_origins(recipe, [origin])
+
+
+def _with_its_runs(recipe: R, run: Run) -> R:
     """Name each `@RUN` of a run's recipe by the folder that has it now, as it may have moved."""
     places = {}
-    with suppress(ClefkitError):  # A damaged run can still be built again from its recipe.
-        run = open_run(folder.absolute())
-        for record in run.manifest.stages:
-            for option in record.upstream:
-                if (place := run.upstream_folder(record, option)).is_dir():
-                    places[record.options[option]] = f"@{place.absolute()}"
+    for record in run.manifest.stages:
+        for option in record.upstream:
+            if (place := run.upstream_folder(record, option)).is_dir():
+                places[record.options[option]] = f"@{place.absolute()}"
 
     def placed(value: Any) -> Any:
         if isinstance(value, dict):
@@ -200,13 +206,6 @@ def origin_of_run(run: Run, options: Mapping[str, Any], records: Sequence[StageR
         copies=copies,
         imported=imported.time.isoformat() if imported else "",
     )
-
-
-def _origin_of_recipe(folder: Path, options: Mapping[str, Any]) -> Origin:
-    with suppress(ClefkitError):  # A damaged run can still be built again from its recipe.
-        run = open_run(folder.absolute())
-        return origin_of_run(run, options, run.manifest.stages)
-    return Origin(path=folder.resolve(), options=options, is_run=True)
 
 
 def spec_of(entry: Entry) -> Spec:

@@ -21,6 +21,7 @@ from clefkit.api import (
     Task,
     TrainingData,
 )
+from clefkit.api.decisions.rule import rule_options
 from clefkit.api.records import Label
 from clefkit.api.systems import System
 from clefkit.data.ids import first_few
@@ -70,8 +71,7 @@ class ScoresMember(DecisionRule, FileMember):
     tasks = ("concepts",)
 
     def __str__(self) -> str:
-        used = (key for key in DecisionRule.model_fields if key not in self.idle_options())
-        rule = (f"{key}={format_value(getattr(self, key))}" for key in used)
+        rule = (f"{key}={format_value(value)}" for key, value in rule_options(self).items())
         return f"{FileMember.__str__(self)}:{','.join(rule)}"
 
 
