@@ -161,7 +161,9 @@ def _predict(
             if group.is_main:
                 _check_destinations(request, finished, predictor)
             found = main_process_first(lambda: _find_images(request, finished, predictor))
-            by_split = {name: _predictor_for(name, finished, predictor) for name in found}
+            by_split = dict.fromkeys(found, predictor)
+            if held_out := [name for name in found if name in _HELD_OUT]:
+                by_split |= dict.fromkeys(held_out, _as_scored(finished, predictor, held_out[0]))
             labels: Labels = {}
             # Each split by itself, as in the build, whose cached steps are then reused.
             for name, images in found.items():
@@ -175,10 +177,10 @@ def _predict(
     return labels, scores
 
 
-def _predictor_for(split: str, run: Run, predictor: Predictor) -> Predictor:
-    """A final fit was trained on tune and valid, so the first fit predicts for those."""
+def _as_scored(run: Run, predictor: Predictor, split: str) -> Predictor:
+    """Return the predictor for tune and valid: the first fit, if a final one trained on them."""
     stored = StoredRun(run.folder, predictor.cache)
-    if split not in _HELD_OUT or not (stored.is_final or stored.seen_images.final):
+    if not (stored.is_final or stored.seen_images.final):
         return predictor
     if first := stored.first_fit():
         return replace(predictor, chain=first.chain)

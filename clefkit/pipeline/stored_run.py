@@ -157,7 +157,7 @@ class StoredRun(UsedRun):
     def fingerprint(self) -> str:
         return self._expected or fingerprint_of(self.records)
 
-    @property
+    @cached_property
     def is_final(self) -> bool:
         return Recipe.load(self.run.folder).split.final
 
