@@ -28,8 +28,8 @@ _RARE_WORD_SHARE = 0.01
 _WORD = re.compile(r"\w+(?:[-.']\w+)*")
 
 
-class Origin(NamedTuple):
-    """What a data folder says about one image. The caption and the article may be empty."""
+class CaseClue(NamedTuple):
+    """What may link an image to others of its case. The caption and the article may be empty."""
 
     digest: str
     split: str
@@ -38,13 +38,13 @@ class Origin(NamedTuple):
     article: str
 
 
-def read_origins(folder: DataFolder, splits: Mapping[str, Sequence[ImageFile]]) -> list[Origin]:
-    """Return the origin of each image of train and valid, whichever the folder's task."""
+def read_clues(folder: DataFolder, splits: Mapping[str, Sequence[ImageFile]]) -> list[CaseClue]:
+    """Return the clue of each image of train and valid, whichever the folder's task."""
     of_captions = folder if folder.task == "captions" else replace(folder, task="captions")
     articles = folder.articles()
     # Splits may number their images alike, and the table of articles cannot tell those apart.
     uses = Counter(image.id for images in splits.values() for image in images)
-    origins = []
+    clues = []
     for split, images in splits.items():
         captions: dict[str, Label] = {}
         with suppress(ClefkitError):  # A build for captions reports the faults of their tables.
@@ -53,12 +53,12 @@ def read_origins(folder: DataFolder, splits: Mapping[str, Sequence[ImageFile]]) 
             words = _WORD.findall(str(captions.get(image.id, "")).casefold())
             listed = articles.get(image.id, "") if uses[image.id] == 1 else ""
             article = article_in(f"{image.id} {image.path.name}") or listed
-            origins.append(Origin(image.digest, split, " ".join(words), article))
-    return origins
+            clues.append(CaseClue(image.digest, split, " ".join(words), article))
+    return clues
 
 
 def find_cases(
-    origins: Sequence[Origin], near_copies: Iterable[Sequence[str]], *, pooled: bool = False
+    clues: Sequence[CaseClue], near_copies: Iterable[Sequence[str]], *, pooled: bool = False
 ) -> dict[str, str]:
     """Map each digest to its case's key, which is the lowest digest of the case.
 
@@ -67,8 +67,8 @@ def find_cases(
     """
     sure: defaultdict[object, set[str]] = defaultdict(set)
     weak: defaultdict[object, set[str]] = defaultdict(set)
-    specific = _specific_captions(origins)
-    for digest, split, caption, article in origins:
+    specific = _specific_captions(clues)
+    for digest, split, caption, article in clues:
         scope = "train" if pooled and split == "valid" else split
         if article.startswith(CREDIT):
             weak[scope, "article", article].add(digest)
@@ -80,27 +80,27 @@ def find_cases(
             sure["caption", caption].add(digest)
     few = (group for group in weak.values() if len(group) <= _MOST_BY_WEAK_EVIDENCE)
     groups = [*_in_order(near_copies), *_in_order(sure.values()), *_in_order(few)]
-    return _join({origin.digest for origin in origins}, groups)
+    return _join({clue.digest for clue in clues}, groups)
 
 
 def joint_cases(
-    cases: Mapping[str, str], origins: Sequence[Origin], near_copies: Iterable[Sequence[str]]
+    cases: Mapping[str, str], clues: Sequence[CaseClue], near_copies: Iterable[Sequence[str]]
 ) -> dict[str, str]:
-    """Return the cases of all `origins`. The known `cases` stay whole, and may be joined."""
+    """Return the cases of all `clues`. The known `cases` stay whole, and may be joined."""
     members = defaultdict(list)
     for digest, key in cases.items():
         members[key].append(digest)
-    return find_cases(origins, [*members.values(), *near_copies])
+    return find_cases(clues, [*members.values(), *near_copies])
 
 
 def attach_cases(
-    cases: Mapping[str, str], origins: Sequence[Origin], near_copies: Iterable[Sequence[str]]
+    cases: Mapping[str, str], clues: Sequence[CaseClue], near_copies: Iterable[Sequence[str]]
 ) -> tuple[dict[str, str], set[str]]:
-    """Add the images of `origins` that `cases` lacks, and leave the known cases as they are.
+    """Add the images of `clues` that `cases` lacks, and leave the known cases as they are.
 
     Also return the new digests that belong to several known cases, which no split can honour.
     """
-    joint = joint_cases(cases, origins, near_copies)
+    joint = joint_cases(cases, clues, near_copies)
     known_keys = defaultdict(set)
     for digest, key in cases.items():
         known_keys[joint[digest]].add(key)
@@ -109,16 +109,16 @@ def attach_cases(
     return {**cases, **{digest: min(keys) for digest, keys in new.items()}}, bridges
 
 
-def _specific_captions(origins: Sequence[Origin]) -> set[str]:
+def _specific_captions(clues: Sequence[CaseClue]) -> set[str]:
     """Return the captions that several images share, other than by chance.
 
     Captions that come from templates repeat by chance, so that valid shares many with train. In
     such data, only a caption with a rare word is specific.
     """
-    counts = Counter(origin.caption for origin in origins)
+    counts = Counter(clue.caption for clue in clues)
     shared = {text for text, n in counts.items() if n > 1 and len(text.split()) > _GENERIC_WORDS}
-    of_train = shared & {origin.caption for origin in origins if origin.split == "train"}
-    in_train = [origin.caption in of_train for origin in origins if origin.split == "valid"]
+    of_train = shared & {clue.caption for clue in clues if clue.split == "train"}
+    in_train = [clue.caption in of_train for clue in clues if clue.split == "valid"]
     if sum(in_train) <= _TEMPLATED_SHARE * len(in_train):
         return shared
     uses = Counter(word for text in counts for word in set(text.split()))

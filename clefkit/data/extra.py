@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from clefkit.api import Example, ImageFile
-from clefkit.data.cases import Origin, read_origins
+from clefkit.data.cases import CaseClue, read_clues
 from clefkit.data.dataset import Inspection, labelled_split
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.sources import as_lines, sources_of
@@ -23,8 +23,8 @@ def load_extra(
     concepts: Collection[str],
     skip_bad_images: bool,
     book: Sketchbook,
-) -> tuple[list[Example], list[Origin], ExtraRecord]:
-    """Return the folder's train and valid examples and their origins, less copies of `known`."""
+) -> tuple[list[Example], list[CaseClue], ExtraRecord]:
+    """Return the folder's train and valid examples and their clues, less copies of `known`."""
     cache = folder.cache
     inspection = Inspection(cache.root, cache.reporter, book.add)
     splits = {name: labelled_split(folder, name, inspection) for name in ("train", "valid")}
@@ -49,8 +49,8 @@ def load_extra(
     if not kept:
         cache.reporter.warn(f"The extra data {folder.root} adds no image to training.")
     digests = {example.digest for example in kept}
-    origins = read_origins(folder, {name: split.readable for name, split in splits.items()})
-    own = [one._replace(split=f"extra{number}") for one in origins if one.digest in digests]
+    clues = read_clues(folder, {name: split.readable for name, split in splits.items()})
+    own = [one._replace(split=f"extra{number}") for one in clues if one.digest in digests]
     return kept, own, record
 
 

@@ -12,7 +12,7 @@ from itertools import compress
 from typing import Self
 
 from clefkit.api import Example, ImageFile
-from clefkit.data.cases import Origin, joint_cases
+from clefkit.data.cases import CaseClue, joint_cases
 from clefkit.data.duplicates import Sketchbook, find_copies, find_near_copies
 from clefkit.data.splits import case_keys
 from clefkit.data.tables.reader import read_table
@@ -40,7 +40,7 @@ class HeldOut:
         cases: Mapping[str, str] = {}
         if outside and data.cases:
             near_copies = find_near_copies(outside, data.labelled, cache, Sketchbook())
-            cases = joint_cases(data.cases, _joint_origins(data, others), near_copies)
+            cases = joint_cases(data.cases, _joint_clues(data, others), near_copies)
 
         def with_kin(images: Sequence[ImageFile]) -> frozenset[str]:
             held = set(case_keys(images, cases))
@@ -75,7 +75,7 @@ def split_like(data: FitData, own: FitData, labelled: Sequence[Example], held: H
         labelled=[*data.held_out, *train, *tune],
         scored=data.scored,
         cases={**data.cases, **own.cases},
-        origins=partial(_joint_origins, data, [own]),
+        clues=partial(_joint_clues, data, [own]),
     )
 
 
@@ -92,11 +92,11 @@ def has_leak(run: Run) -> bool:
     return False
 
 
-def _joint_origins(data: FitData, others: Sequence[FitData]) -> list[Origin]:
-    """Return the origins of `data`, and those of the other images as a split of their own."""
-    own = {origin.digest for origin in data.origins()}
-    outside = (origin for other in others for origin in other.origins() if origin.digest not in own)
-    return [*data.origins(), *(origin._replace(split="outside") for origin in outside)]
+def _joint_clues(data: FitData, others: Sequence[FitData]) -> list[CaseClue]:
+    """Return the clues of `data`, and those of the other images as a split of their own."""
+    own = {clue.digest for clue in data.clues()}
+    outside = (clue for other in others for clue in other.clues() if clue.digest not in own)
+    return [*data.clues(), *(clue._replace(split="outside") for clue in outside)]
 
 
 def _without(examples: Iterable[Example], digests: frozenset[str]) -> list[Example]:

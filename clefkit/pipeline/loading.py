@@ -10,7 +10,7 @@ from itertools import compress
 from pathlib import Path
 
 from clefkit.api import Example, ImageFile, Reporter, TrainingData
-from clefkit.data.cases import Origin, attach_cases, find_cases, read_origins
+from clefkit.data.cases import CaseClue, attach_cases, find_cases, read_clues
 from clefkit.data.config import configured_files
 from clefkit.data.dataset import DataSet, ImageSet, load_dataset
 from clefkit.data.discovery.folder import DataFolder
@@ -83,12 +83,12 @@ def load_data(
     )
     train, valid, test = (one.readable for one in (dataset.train, dataset.valid, dataset.test))
     files.cache.splits += [train, valid]  # So that each is sketched once, whatever is drawn.
-    own_origins = cache(partial(read_origins, files, {"train": train, "valid": valid}))
-    extra_origins: list[Origin] = []
+    own_clues = cache(partial(read_clues, files, {"train": train, "valid": valid}))
+    extra_clues: list[CaseClue] = []
     cases = {}
     if split.groups == "cases" and not keep_copies:
         near_copies = find_near_copies([*train, *valid], [], files.cache, book)
-        cases = find_cases(own_origins(), near_copies, pooled=is_merged)
+        cases = find_cases(own_clues(), near_copies, pooled=is_merged)
     if is_merged:
         dataset = redraw_valid(dataset, split.seed, cases)
     elif not dataset.valid.images:
@@ -104,14 +104,14 @@ def load_data(
         dataset=dataset,
         fit_data=replace(
             _fit_data(dataset, usable, cases, files, split),
-            origins=lambda: [*own_origins(), *extra_origins],
+            clues=lambda: [*own_clues(), *extra_clues],
         ),
         splits=[train, valid, test],
         left_out=[example.id for example in copies],
         same_case=same_case,
     )
     for folder in extra:
-        loaded = _with_extra(loaded, extra_origins, folder, skip_bad_images, book)
+        loaded = _with_extra(loaded, extra_clues, folder, skip_bad_images, book)
     _note_left_out(loaded, files.cache.reporter)
     scored, labelled = [*scored, *copies], [*loaded.all_labelled, *copies]
     return replace(loaded, fit_data=replace(loaded.fit_data, labelled=labelled, scored=scored))
@@ -180,25 +180,25 @@ def _too_few_images(
 
 def _with_extra(
     loaded: LoadedData,
-    origins: list[Origin],
+    clues: list[CaseClue],
     folder: DataFolder,
     skip_bad_images: bool,
     book: Sketchbook,
 ) -> LoadedData:
-    """Add a folder of outside data to `loaded`, and append its images to the extra `origins`."""
+    """Add a folder of outside data to `loaded`, and append its images to the extra `clues`."""
     fit_data, known = loaded.fit_data, loaded.splits
-    examples, own_origins, record = load_extra(
+    examples, own_clues, record = load_extra(
         folder, len(loaded.extra) + 1, known, fit_data.training.concepts, skip_bad_images, book
     )
     loaded = replace(loaded, extra=[*loaded.extra, record])
     if not examples:
         return loaded
     loaded = replace(loaded, splits=[*known, unlabelled(examples)])
-    origins += own_origins
+    clues += own_clues
     if fit_data.cases:
         labelled = [image for split in known for image in split if image.digest in fit_data.cases]
         near_copies = find_near_copies(examples, labelled, folder.cache, book)
-        cases, bridges = attach_cases(fit_data.cases, fit_data.origins(), near_copies)
+        cases, bridges = attach_cases(fit_data.cases, fit_data.clues(), near_copies)
         held = case_keys([*fit_data.training.tune, *loaded.dataset.valid.readable], cases)
         examples, same_case = divide_by_case(examples, set(held), cases)
         same_case += [example for example in examples if example.digest in bridges]

@@ -197,9 +197,8 @@ class StepContext(Context):
         return cast(T, value)
 
     def shared(self, kind: str, key: Mapping[str, Any], work: Work) -> Path:
-        is_users = not is_bundled(
-            work
-        )  # The result of clefkit's own work depends on its key alone.
+        # The result of clefkit's own work depends on its key alone.
+        is_users = not is_bundled(work)
         depends = Dependencies(
             code=self._code if is_users else Code(),
             caller=self._code,

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Self
 
 from clefkit.api import Example, ImageFile, TrainingData
-from clefkit.data.cases import Origin
+from clefkit.data.cases import CaseClue
 from clefkit.data.splits import case_keys, fold
 from clefkit.errors import ClefkitError
 from clefkit.store.keys import digest
@@ -28,7 +28,7 @@ class FitData:
     """Returns every concept name of the data set. Only metrics that set `needs_names` need them."""
     cases: Mapping[str, str] = field(default_factory=dict)
     """Each labelled image's case, by its digest. A missing digest is a case of its own."""
-    origins: Callable[[], Sequence[Origin]] = tuple
+    clues: Callable[[], Sequence[CaseClue]] = tuple
     """Returns each labelled image's caption and article, which link it to other data's cases."""
     labelled: Sequence[ImageFile] = ()
     """Every labelled image of the data, whichever split has it."""

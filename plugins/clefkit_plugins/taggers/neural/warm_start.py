@@ -7,10 +7,7 @@ from torch import Tensor
 from clefkit.api import Concepts, Context, UsageError, fitted_options
 from clefkit.nn import InitModel
 from clefkit_plugins.taggers.neural.heads import Head
-from clefkit_plugins.taggers.neural.options import (
-    CnnOptions,
-    head_kind,
-)
+from clefkit_plugins.taggers.neural.options import CnnOptions, head_kind
 
 _HEAD_OPTIONS = ("pooling", "gem_power", "hidden")
 
