@@ -27,10 +27,10 @@ from clefkit.nn import (
     choose_precision,
     quiet_transformers,
 )
+from clefkit.nn.text.overflow import guard_against_overflow
+from clefkit.nn.text.stepper import Stepper
 from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
-from clefkit_plugins.text.overflow import guard_against_overflow
-from clefkit_plugins.text.stepper import Stepper
 
 IMAGE_VECTORS = 257  # DINOv2's, at 224 px.
 SOURCE_TOKENS = 64

@@ -16,6 +16,8 @@ from .data.scores_file import read_scores as read_scores
 from .data.scores_file import write_scores as write_scores
 from .doctor.diagnosis import Diagnosis as Diagnosis
 from .doctor.diagnosis import diagnose as diagnose
+from .nn.captioner.plugin import TorchCaptioner as TorchCaptioner
+from .nn.tagger.plugin import TorchTagger as TorchTagger
 from .pipeline.build import Preview as Preview
 from .pipeline.build import build_run as build_run
 from .pipeline.build import preview_run as preview_run
@@ -49,5 +51,3 @@ from .store.submissions import Submission as Submission
 from .store.submissions import record_submission as record_submission
 from .store.sweeps import Sweep as Sweep
 from .store.sweeps import open_sweep as open_sweep
-from .torch_plugins.captioner.plugin import TorchCaptioner as TorchCaptioner
-from .torch_plugins.tagger.plugin import TorchTagger as TorchTagger

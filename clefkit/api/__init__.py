@@ -1,15 +1,17 @@
 """The contract between clefkit and its plugins. Import these names from here only."""
 
-from clefkit.api.backbones import backbone_names
-from clefkit.api.carrying import fitted_options
+from clefkit.api.backbones import BackboneOptions, backbone_names
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule, f1_from_counts, f1_from_sets
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
 from clefkit.api.explaining import ConceptGradients, NeighbourSearch, PhraseGradients
-from clefkit.api.generation import DecodingOptions
+from clefkit.api.generation import DecodingOptions, GuidanceOptions, concept_names
 from clefkit.api.grammar import Grammar
 from clefkit.api.hooks import hookimpl
+from clefkit.api.init import fitted_options, init_member, require_init
 from clefkit.api.metric import Evaluation, Metric
+from clefkit.api.mixes import Mix, caption_metric, fetch_metrics, parse_mix
+from clefkit.api.models import IN_THE_FOLDER, PretrainedModel, Weights
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.records import (
     Concepts,
@@ -23,6 +25,7 @@ from clefkit.api.records import (
 )
 from clefkit.api.remote import RemoteCaptioner
 from clefkit.api.reporter import Reporter
+from clefkit.api.rewards import RewardOptions
 from clefkit.api.runs import FinishedRun, FittedModel
 from clefkit.api.systems import (
     Captioner,
@@ -33,20 +36,14 @@ from clefkit.api.systems import (
     Tagger,
 )
 from clefkit.api.tagging import TaggerOptions
-from clefkit.api.training import (
-    BackboneOptions,
-    EmbeddingOptions,
-    FineTuningOptions,
-    LoadedModel,
-    OptimizerOptions,
-    PrecisionOptions,
-    PretrainedModel,
-    TrainingOptions,
-    Weights,
-)
+from clefkit.api.training import PrecisionOptions, TrainingOptions
 from clefkit.errors import ClefkitError, UnavailableError, UsageError, brief_cause
 
+# To go, once their last uses have.
+EmbeddingOptions, OptimizerOptions = BackboneOptions, TrainingOptions
+
 __all__ = [
+    "IN_THE_FOLDER",
     "Affects",
     "BackboneOptions",
     "Captioner",
@@ -63,15 +60,15 @@ __all__ = [
     "Ensembler",
     "Evaluation",
     "Example",
-    "FineTuningOptions",
     "FinishedRun",
     "FittedModel",
     "Grammar",
+    "GuidanceOptions",
     "ImageFile",
     "Label",
     "Layout",
-    "LoadedModel",
     "Metric",
+    "Mix",
     "NeighbourSearch",
     "OptimizerOptions",
     "PhraseGradients",
@@ -82,6 +79,7 @@ __all__ = [
     "PretrainedModel",
     "RemoteCaptioner",
     "Reporter",
+    "RewardOptions",
     "ScoreEnsembler",
     "Scoring",
     "SubmissionFormat",
@@ -95,8 +93,14 @@ __all__ = [
     "Weights",
     "backbone_names",
     "brief_cause",
+    "caption_metric",
+    "concept_names",
     "f1_from_counts",
     "f1_from_sets",
+    "fetch_metrics",
     "fitted_options",
     "hookimpl",
+    "init_member",
+    "parse_mix",
+    "require_init",
 ]

@@ -1,15 +1,66 @@
-"""Reads `backbone=A+B`: the name of each backbone, and where its local weights are."""
+"""The options of a backbone, and the reading of `backbone=A+B`."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
+from pydantic import Field
+
+from clefkit.api.init import fitted_options
+from clefkit.api.models import AbsolutePath, PretrainedModel, Weights
 from clefkit.api.runs import FinishedRun
+from clefkit.api.training import PrecisionOptions
 from clefkit.errors import UsageError
 
 Source = TypeVar("Source", bound=str | FinishedRun)
 
+CHOOSE_THE_BACKBONE = ("backbone", "weights", "image_size")
+
 _FILES_OF_ONE_MODEL = ("config.json", "open_clip_config.json", "model.safetensors")
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz")
+
+
+class BackboneOptions(PrecisionOptions):
+    """The options of `clefkit.nn.fetch_encoder`. Inherit them beside a plugin kind."""
+
+    backbone: str = "efficientnet_b0"
+    """A timm or transformers model, such as resnet18 or facebook/dinov2-small; or A+B, frozen."""
+    weights: Weights = "required"
+    """`required`, `optional` (random if unavailable), `none`, or a path: for A+B, one folder."""
+    image_size: Annotated[int, Field(ge=16)] | Literal["auto"] = "auto"
+    """Images are resized to a square of this many pixels a side; `auto` is the backbone's size."""
+    encoder: FinishedRun | None = None
+    """@RUN: take that run's trained backbone, in place of backbone, weights and image_size."""
+    embeddings: tuple[AbsolutePath, ...] = ()
+    """.npz files with `ids` and `embeddings`, used in place of the backbone and its pooling."""
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.embeddings:
+            why = "has no effect with embeddings, which replace the backbone and its pooling"
+            return idle | dict.fromkeys((*CHOOSE_THE_BACKBONE, "encoder", "pooling"), why)
+        why = f"has no effect with encoder={self.encoder}, which brings its own backbone"
+        return idle | dict.fromkeys(CHOOSE_THE_BACKBONE if self.encoder else (), why)
+
+    def carried_options(self) -> dict[str, Any]:
+        for member in self.encoder.members if isinstance(self.encoder, FinishedRun) else ():
+            if isinstance(member.plugin, BackboneOptions):
+                return fitted_options(member.plugin, CHOOSE_THE_BACKBONE)
+        return super().carried_options()
+
+    def stated_backbone(self, **changes: Any) -> list[PretrainedModel]:
+        """Return the backbone for `models`, with these fields changed. `embeddings` have none."""
+        weights = self.encoder or self.weights
+        frozen = PretrainedModel(name=self.backbone, weights=weights, name_option="backbone")
+        return [] if self.embeddings else [replace(frozen, **changes)]
+
+
+def each_backbone(model: PretrainedModel) -> list[PretrainedModel]:
+    """Return a model for each name in `backbone=A+B`, and any other model as it is."""
+    if model.name is None or model.name_option != "backbone":
+        return [model]
+    parts: list[tuple[str, Any]] = split_backbones(model.name, model.weights)
+    return [replace(model, name=name, weights=weights) for name, weights in parts]
 
 
 def backbone_names(backbone: str, weights: str | Path | FinishedRun) -> list[str]:

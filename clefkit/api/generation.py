@@ -5,6 +5,9 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from clefkit.api.plugin import Affects, Plugin
+from clefkit.api.reporter import Reporter
+from clefkit.api.runs import FinishedRun
+from clefkit.errors import UsageError
 
 
 class DecodingOptions(Plugin):
@@ -52,3 +55,50 @@ class DecodingOptions(Plugin):
         """For a validator: raise `ValueError` unless an image can get `count` captions."""
         if count > self.beams and not self.samples:
             raise ValueError(f"candidates={count} needs as many beams, or top_k or top_p to sample")
+
+
+class GuidanceOptions(DecodingOptions):
+    """`DecodingOptions` for a captioner that offers candidates and takes a `ConceptGuide`."""
+
+    candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
+    """Offer this many beams or samples to an ensembler, best first."""
+    concepts: Annotated[FinishedRun | None, Affects.PREDICTION] = None
+    """@RUN: guide the search towards the concepts that this tagger finds (DMMCS)."""
+    concept_weight: Annotated[float, Affects.PREDICTION] = Field(default=0.15, ge=0, lt=1)
+    """The share of the guidance by `concepts` in a caption's score."""
+
+    @model_validator(mode="after")
+    def _check_guidance(self) -> Self:
+        self.check_candidates(self.candidates)
+        if isinstance(self.concepts, FinishedRun) and self.samples:
+            raise ValueError("concepts guides the search, so it cannot go with top_k or top_p")
+        if isinstance(self.concepts, FinishedRun) and self.concepts.task != "concepts":
+            raise ValueError(
+                f"concepts needs a run of taggers, and {self.concepts} writes captions"
+            )
+        return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.concepts is None:
+            idle["concept_weight"] = "needs a tagger: name its run with concepts=@RUN"
+        else:
+            idle.pop("length_penalty", None)  # It weighs the caption against the guidance.
+        return idle
+
+
+def concept_names(
+    tagger: FinishedRun, reporter: Reporter, *, option: str = "concepts"
+) -> dict[str, str]:
+    """Return the names of the run's concepts. Call it in `prepare` too, to fail before training."""
+    if tagger.task != "concepts":
+        raise UsageError(f"{option}={tagger} must name a run of taggers, but it writes captions.")
+    data = tagger.data
+    if not data.names:
+        raise UsageError(
+            f"{option}={tagger} needs the concepts' names, but that run's data has no table of "
+            "them, such as cui_mapping.csv. Add one, and build that run again."
+        )
+    if nameless := len(set(data.concepts) - set(data.names)):
+        reporter.warn(f"{nameless:,} of the concepts of {tagger} have no name, and are left out.")
+    return dict(data.names)

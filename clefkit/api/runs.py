@@ -42,6 +42,11 @@ class FinishedRun(ABC):
         """The run's taggers or captioners, in order."""
 
     @property
+    def stages(self) -> Sequence[FittedModel]:
+        """Every fitted plugin of the run: its members, its ensembler and its post-processors."""
+        return self.members
+
+    @property
     @abstractmethod
     def data(self) -> TrainingData:
         """The run's training data, read again from its data folder. Save what you need of it."""

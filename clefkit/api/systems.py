@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Never, final
 
 from pydantic import Field
 
+from clefkit.api.backbones import BackboneOptions, each_backbone
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule
 from clefkit.api.idle import replaces
+from clefkit.api.models import PretrainedModel
 from clefkit.api.plugin import Plugin
 from clefkit.api.records import (
     Concepts,
@@ -24,7 +26,6 @@ from clefkit.api.records import (
     Task,
     TrainingData,
 )
-from clefkit.api.training import BackboneOptions, LoadedModel, PretrainedModel
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -42,25 +43,20 @@ class System(Plugin):
         why = "has no effect, as the plugin's `tune` and `assign` replace the decision rule"
         return super().idle_options() | dict.fromkeys(keys, why)
 
-    def models(self) -> Sequence[str]:
-        """Return the names of the models that `prepare` fetches, for `doctor` and `run show`."""
-        return ()
+    def models(self) -> Sequence[PretrainedModel | str]:
+        """Return the pretrained models that `prepare` fetches and `fit` loads.
 
-    def pretrained_models(self) -> Sequence[PretrainedModel]:
-        """Return the models that have a `Weights` option. The run reports each one's origin.
-
-        The default is the backbone, if the plugin inherits `BackboneOptions`.
+        `doctor` computes their memory, and the manifest records where their weights came from. A
+        plain name is only listed. With `BackboneOptions`, the default is the backbone, frozen.
         """
-        return [self.pretrained_backbone()] if isinstance(self, BackboneOptions) else []
+        return self.stated_backbone() if isinstance(self, BackboneOptions) else ()
 
-    def loaded_models(self) -> Sequence[Sequence[LoadedModel]]:
-        """Return the models that `fit` loads, in groups that are on the device at the same time.
+    def stores_captions(self) -> bool | None:
+        """Say whether `fit` writes training captions into its folder, which an export would share.
 
-        The default is a frozen backbone, if the plugin inherits `BackboneOptions`.
+        The default, None, means that it may.
         """
-        if isinstance(self, BackboneOptions):
-            return [[LoadedModel(self.pretrained_backbone())]]
-        return []
+        return None
 
     def metrics(self) -> Sequence[str]:
         """Return the SPECs passed to `context.metric`. If such a metric changes, `fit` reruns."""
@@ -68,6 +64,19 @@ class System(Plugin):
 
     def prepare(self, context: Context) -> None:
         """Fetch or check what `fit` needs. A run prepares all its plugins before it trains any."""
+
+
+def stated_models(plugin: System) -> list[PretrainedModel]:
+    """Return the plugin's `PretrainedModel`s. If it gives only names, return the default's."""
+    stated = [model for model in plugin.models() if isinstance(model, PretrainedModel)]
+    return stated or (plugin.stated_backbone() if isinstance(plugin, BackboneOptions) else [])
+
+
+def fetched_names(plugin: System) -> list[str]:
+    """Return the names of the plugin's models that come from the hub."""
+    fetched = (model for model in stated_models(plugin) if model.is_fetched)
+    names = [part.name for model in fetched for part in each_backbone(model) if part.name]
+    return list(dict.fromkeys(names + [name for name in plugin.models() if isinstance(name, str)]))
 
 
 class Member(System):

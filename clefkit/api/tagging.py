@@ -1,13 +1,12 @@
 """The options of every trained tagger. They live here so that listing them needs no torch."""
 
-from collections.abc import Callable
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from clefkit.api.plugin import Affects, Plugin
+from clefkit.api.plugin import Affects
 from clefkit.api.runs import FinishedRun
-from clefkit.api.training import FineTuningOptions
+from clefkit.api.training import TrainingOptions
 
 LOSS_OPTIONS = {
     "asymmetric": ("negative_focus", "negative_clip", "positive_focus"),
@@ -15,16 +14,16 @@ LOSS_OPTIONS = {
 }
 
 
-class TaggerOptions(FineTuningOptions):
+class TaggerOptions(TrainingOptions):
     """A trained tagger's augmentation, loss, early stopping and starting weights."""
 
     rotate: float = Field(default=0.0, ge=0, le=180)
     """Augmentation: rotate training images by up to this many degrees."""
     crop: float = Field(default=1.0, gt=0, le=1)
     """Augmentation: crop training images at random, keeping at least this fraction of the area."""
-    brightness: float = Field(default=0.0, ge=0, le=1, exclude_if=lambda change: change == 0)
+    brightness: float = Field(default=0.0, ge=0, le=1)
     """Augmentation: raise or lower the brightness by up to this fraction, such as 0.2."""
-    contrast: float = Field(default=0.0, ge=0, le=1, exclude_if=lambda change: change == 0)
+    contrast: float = Field(default=0.0, ge=0, le=1)
     """Augmentation: raise or lower the contrast by up to this fraction, such as 0.2."""
     loss: Literal["bce", "asymmetric", "focal"] = "bce"
     """Binary cross-entropy. `asymmetric` down-weights easy negatives; `focal`, all easy cases."""
@@ -32,17 +31,17 @@ class TaggerOptions(FineTuningOptions):
     """Asymmetric loss: a negative is weighted by its predicted probability to this power."""
     negative_clip: float = Field(default=0.05, ge=0, lt=1)
     """Asymmetric loss: the margin that is first subtracted from a negative's probability."""
-    positive_focus: float = Field(default=0.0, ge=0, exclude_if=lambda focus: focus == 0)
+    positive_focus: float = Field(default=0.0, ge=0)
     """Asymmetric loss: a positive is weighted by 1 minus its probability, to this power."""
-    focal_gamma: float = Field(default=2.0, ge=0, exclude_if=lambda gamma: gamma == 2)
+    focal_gamma: float = Field(default=2.0, ge=0)
     """Focal loss: each term is weighted by the probability of the wrong answer to this power."""
-    focal_alpha: float = Field(default=0.25, gt=0, lt=1, exclude_if=lambda alpha: alpha == 0.25)
+    focal_alpha: float = Field(default=0.25, gt=0, lt=1)
     """Focal loss: the weight of the positives. The negatives get 1 minus this."""
     stop_on: Literal["loss", "f1", "micro-f1"] = "loss"
     """The early-stopping metric on tune. `f1` is the task's. Both F1s take their best threshold."""
     tta: Annotated[tuple[Literal["zoom", "rotate", "mirror"], ...], Affects.PREDICTION] = ()
     """Test-time augmentation: also score these views and average. `mirror` swaps left and right."""
-    init: FinishedRun | None = Field(default=None, exclude_if=lambda run: run is None)
+    init: FinishedRun | None = None
     """@RUN: start from the weights of that run's tagger."""
 
     def idle_options(self) -> dict[str, str]:
@@ -52,16 +51,6 @@ class TaggerOptions(FineTuningOptions):
             for key in keys
             if loss != self.loss
         }
-
-    def init_plugin(self, suits: Callable[[Plugin], bool]) -> Plugin | None:
-        """Return the first member of `init` that `suits` accepts: of this name and seed, if any."""
-        members = self.init.members if isinstance(self.init, FinishedRun) else ()
-        plugins = [member.plugin for member in members if suits(member.plugin)]
-
-        def distance(other: Plugin) -> tuple[bool, bool]:
-            return other.name != self.name, dict(other).get("seed") != dict(self).get("seed")
-
-        return min(plugins, key=distance, default=None)
 
     @property
     def augmentation(self) -> dict[str, float]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from clefkit.api import Reporter
+from clefkit.api.systems import fetched_names
 from clefkit.data.sample.folder import cached_sample
 from clefkit.doctor.devices import try_devices
 from clefkit.doctor.machine import Machine, inspect_machine
@@ -97,4 +98,6 @@ def _needs(stage: Stage[Any], download: bool) -> Needs:
         about_it = (warning for warning in prepared.warnings if name in warning)
         problem = next(about_it, f"The pretrained weights of '{name}' could not be fetched.")
     ready = prepared is not None and problem is None
-    return Needs(stage=stage.label, models=[*stage.plugin.models()], ready=ready, problem=problem)
+    return Needs(
+        stage=stage.label, models=fetched_names(stage.plugin), ready=ready, problem=problem
+    )

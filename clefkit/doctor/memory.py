@@ -1,15 +1,15 @@
-"""The memory that each stage needs, from its plugin's `loaded_models`, and whether it fits."""
+"""The memory that each stage needs, from its plugin's `models`, and whether it fits."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from torch import nn
 
-from clefkit.api import LoadedModel, OptimizerOptions
-from clefkit.api.systems import System
-from clefkit.api.training import each_backbone
+from clefkit.api import PretrainedModel, TrainingOptions
+from clefkit.api.backbones import each_backbone
+from clefkit.api.systems import System, stated_models
 from clefkit.doctor.configs import HubConfigs
 from clefkit.doctor.devices import DeviceCheck
 from clefkit.doctor.meta_models import meta_model
@@ -34,9 +34,7 @@ def stage_memory(plugins: Mapping[str, System]) -> list[StageMemory]:
     with TemporaryDirectory() as scratch:
         counter = _Counter(HubConfigs(Path(scratch)))
         return [
-            counter.of_stage(label, plugin)
-            for label, plugin in plugins.items()
-            if plugin.loaded_models() or plugin.models()
+            counter.of_stage(label, plugin) for label, plugin in plugins.items() if plugin.models()
         ]
 
 
@@ -70,31 +68,33 @@ class _Counter:
         self._built: dict[str, nn.Module | str] = {}
 
     def of_stage(self, label: str, plugin: System) -> StageMemory:
-        if not (groups := plugin.loaded_models()):
-            reason = f"'{plugin.name}' does not state its `loaded_models`."
+        if not (models := stated_models(plugin)):
+            reason = f"'{plugin.name}' gives only names in `models`, not `PretrainedModel`s."
             return StageMemory(stage=label, bytes=None, why_unknown=reason)
-        ema = isinstance(plugin, OptimizerOptions) and plugin.ema > 0
+        together = [model for model in models if not model.alone]
+        groups = [together, *([model] for model in models if model.alone)]
+        ema = isinstance(plugin, TrainingOptions) and plugin.ema > 0
         try:
-            sizes = [[(self._bytes(one, ema), one) for one in group] for group in groups]
+            sizes = [
+                [(self._bytes(model, ema), model) for model in group] for group in groups if group
+            ]
         except ClefkitError as error:
             return StageMemory(stage=label, bytes=None, why_unknown=str(error))
         peak = max(sizes, key=lambda group: sum(size for size, _ in group))
         _, largest = max(peak, key=lambda pair: pair[0])
         return StageMemory(stage=label, bytes=sum(n for n, _ in peak), remedy=_remedy(largest))
 
-    def _bytes(self, loaded: LoadedModel, ema: bool) -> int:
+    def _bytes(self, loaded: PretrainedModel, ema: bool) -> int:
         # The backbones of A+B are on the device one at a time.
-        parts = each_backbone(loaded.model)
-        return max(self._bytes_of_one(replace(loaded, model=part), ema) for part in parts)
+        return max(self._bytes_of_one(part, ema) for part in each_backbone(loaded))
 
-    def _bytes_of_one(self, loaded: LoadedModel, ema: bool) -> int:
-        stated = loaded.model
-        key = repr((stated.name, str(stated.weights), loaded.auto_class, loaded.overrides))
+    def _bytes_of_one(self, loaded: PretrainedModel, ema: bool) -> int:
+        key = repr((loaded.name, str(loaded.weights), loaded.auto_class, loaded.overrides))
         if key not in self._built:
             try:
                 self._built[key] = meta_model(loaded, self._configs)
             except Exception as error:  # The hub and the model libraries raise many types.
-                name = stated.name if isinstance(stated.weights, str) else stated.weights
+                name = loaded.name if isinstance(loaded.weights, str) else loaded.weights
                 self._built[key] = f"{name} could not be counted ({brief_cause(error)})."
         if isinstance(model := self._built[key], str):
             raise UnavailableError(model)
@@ -104,8 +104,8 @@ class _Counter:
         return weight_bytes(model, loaded, precision, ema)
 
 
-def _remedy(loaded: LoadedModel) -> str:
-    smaller = f"Choose a smaller {loaded.model.name_option} or a larger device"
+def _remedy(loaded: PretrainedModel) -> str:
+    smaller = f"Choose a smaller {loaded.name_option} or a larger device"
     if loaded.trained:
         return f"{smaller}, or train less of it: freeze it, or use LoRA if the plugin offers that."
     if loaded.auto_class and loaded.quantize != "4bit":

@@ -6,16 +6,16 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from clefkit.api import FinishedRun, LoadedModel, UnavailableError
+from clefkit.api import FinishedRun, PretrainedModel, UnavailableError
 from clefkit.doctor.configs import HubConfigs
 from clefkit.nn import kept_encoder, quiet_transformers
 from clefkit.nn.backbones.backbone import Architecture
 from clefkit.nn.backbones.open_clip_tower import build_tower
 
 
-def meta_model(loaded: LoadedModel, configs: HubConfigs) -> nn.Module:
+def meta_model(loaded: PretrainedModel, configs: HubConfigs) -> nn.Module:
     """Read at most the model's config. A backbone's name is as for `fetch_backbone`."""
-    name, weights = (loaded.model.name or "").removeprefix("timm/"), loaded.model.weights
+    name, weights = (loaded.name or "").removeprefix("timm/"), loaded.weights
     if isinstance(weights, FinishedRun):
         return _from_run(loaded, weights)
     local = weights if isinstance(weights, Path) and weights.is_dir() else None
@@ -30,7 +30,7 @@ def meta_model(loaded: LoadedModel, configs: HubConfigs) -> nn.Module:
     return _from_transformers(loaded, local or configs.folder_with(name))
 
 
-def _from_run(loaded: LoadedModel, run: FinishedRun) -> nn.Module:
+def _from_run(loaded: PretrainedModel, run: FinishedRun) -> nn.Module:
     """Of several frozen backbones, which run one at a time, return the largest."""
     kept = (list(kept_encoder(member.folder).rglob("backbone.json")) for member in run.members)
     files = next(filter(None, kept), None)
@@ -57,7 +57,7 @@ def _from_open_clip(file: Path) -> nn.Module:
         return build_tower(arguments, size if isinstance(size, int) else max(size))
 
 
-def _from_transformers(loaded: LoadedModel, folder: Path) -> nn.Module:
+def _from_transformers(loaded: PretrainedModel, folder: Path) -> nn.Module:
     import transformers
 
     with quiet_transformers():

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from clefkit.api import LoadedModel
+from clefkit.api import PretrainedModel
 
 _TRAINED = 16  # The weight, its gradient and AdamW's two moments, all in fp32.
 _FROZEN = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -12,7 +12,9 @@ _FROZEN = {"fp32": 4, "bf16": 2, "fp16": 2}
 _QUANTISED = {"8bit": 1, "4bit": 1 / 2 + 1 / 64}
 
 
-def weight_bytes(model: nn.Module, loaded: LoadedModel, precision: str, ema: bool = False) -> int:
+def weight_bytes(
+    model: nn.Module, loaded: PretrainedModel, precision: str, ema: bool = False
+) -> int:
     """`precision` is `loaded.precision`, with `auto` resolved. Tied weights count once."""
     trained = _TRAINED + (_FROZEN["fp32"] if ema else 0)
     if loaded.trained:

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from clefkit import registry
 from clefkit.api import Metric, PretrainedModel, backbone_names
-from clefkit.api.systems import System
+from clefkit.api.systems import System, fetched_names, stated_models
 from clefkit.errors import ClefkitError
 from clefkit.local.origins import Origin, origins_of, with_origins
 from clefkit.spec import format_value
@@ -29,7 +29,7 @@ def with_stated_models(
     """Fill in the record's models. `loaded` is what the fit gave to `context.record_model`."""
     facts, random = dict(record.facts), []
     models: dict[str, str] = {}
-    stated = plugin.pretrained_models()
+    stated = stated_models(plugin)
     for model in stated:
         names = _names(model)
         origins = [_origin(name, model, loaded) for name in names]
@@ -55,7 +55,7 @@ def with_stated_models(
                 random.append(name)
     if not stated and (random or facts.get("weights") == "random"):
         facts["weights"], random = "random", random or [record.label]
-    if others := [name for name in plugin.models() if _without_timm(name) not in known]:
+    if others := [name for name in fetched_names(plugin) if _without_timm(name) not in known]:
         models["models"] = format_value(others)
     claimed = {model.weights_option for model in stated}
     for key, value in plugin:
@@ -75,8 +75,8 @@ def upgraded_record(record: StageRecord, fallbacks: Mapping[str, str]) -> StageR
         return record.model_copy(update={"models": models})
     try:
         plugin = _plugin_of(record)
-        names = {_without_timm(model.name or "") for model in plugin.pretrained_models()}
-        names |= set(map(_without_timm, plugin.models()))
+        names = {_without_timm(model.name or "") for model in stated_models(plugin)}
+        names |= set(map(_without_timm, fetched_names(plugin)))
         own = {name: origin for name, origin in fallbacks.items() if name in names}
         return with_stated_models(record, plugin, own)
     except Exception:  # The plugin is uninstalled, or fails on the unvalidated options.

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from clefkit.api import FineTuningOptions, Reporter
+from clefkit.api import Reporter, TrainingOptions
 from clefkit.nn import Batches, train
 from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
@@ -35,7 +35,7 @@ def batches(size=33, sign=1):
 
 def fit_in(root, reporter, model, key="only", data=None, tune=None, after_epoch=None, **options):
     """Train as a plugin's `fit` would, and return the recorded facts."""
-    settings = FineTuningOptions(**{"batch_size": 8, "epochs": 4, "lr": 0.02} | options)
+    settings = TrainingOptions(**{"batch_size": 8, "epochs": 4, "lr": 0.02} | options)
 
     def work(folder, step):
         splits = {"train": data or batches(), "tune": tune or batches()}

@@ -7,19 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from clefkit.api import (
-    ClefkitError,
-    FineTuningOptions,
-    OptimizerOptions,
-    TrainingOptions,
-    UsageError,
-)
+from clefkit.api import ClefkitError, TrainingOptions, UsageError
 
 
 def make_optimizer(model: nn.Module, options: TrainingOptions) -> Optimizer:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     rates = [(trained, options.lr)]
-    if isinstance(options, FineTuningOptions) and options.backbone_lr:
+    if options.backbone_lr:
         backbone = _trained_backbone_weights(model)
         rates = [
             ([weight for weight in trained if weight not in backbone], options.lr),
@@ -30,8 +24,7 @@ def make_optimizer(model: nn.Module, options: TrainingOptions) -> Optimizer:
         for weights, lr in rates
         if weights
     ]
-    maker = options if isinstance(options, OptimizerOptions) else OptimizerOptions()
-    optimizer = maker.make_optimizer(groups)
+    optimizer = options.make_optimizer(groups)
     if not isinstance(optimizer, Optimizer):
         raise ClefkitError(
             f"make_optimizer must return one torch optimiser, not a {type(optimizer).__name__}."

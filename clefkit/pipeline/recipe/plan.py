@@ -12,11 +12,11 @@ from pydantic import ValidationError
 
 from clefkit import registry
 from clefkit.api import DecisionRule, Ensembler, FinishedRun, Plugin, Task
+from clefkit.api.backbones import each_backbone
 from clefkit.api.decisions.rule import overridden
 from clefkit.api.idle import idle_options_of
 from clefkit.api.plugin import allowed_types
-from clefkit.api.systems import Member, System
-from clefkit.api.training import each_backbone
+from clefkit.api.systems import Member, System, stated_models
 from clefkit.data.config import describe_errors
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
@@ -253,7 +253,7 @@ def _check_files(system: System, options: Mapping[str, Any]) -> None:
                 f"The {cls.kind} '{cls.name}' cannot take {key}={options.get(key, value)}: "
                 f"{value} does not exist. {cls.model_fields[key].description or ''}"
             )
-    for model in system.pretrained_models():
+    for model in stated_models(system):
         each_backbone(model)  # A faulty A+B is refused before any stage downloads.
 
 

@@ -10,23 +10,25 @@ from pydantic import PositiveInt
 
 from clefkit.api import (
     Affects,
+    BackboneOptions,
     Captioner,
     Context,
-    EmbeddingOptions,
     ImageFile,
+    Mix,
     NeighbourSearch,
     TrainingData,
+    fetch_metrics,
+    parse_mix,
 )
 from clefkit_plugins.ensemblers.captions.pool import Pool
 from clefkit_plugins.ensemblers.captions.utility import Utility, first_argmax
-from clefkit_plugins.metrics.mix import Mix, fetch_metrics, parse_mix
 
 _CAPTIONS = "captions.json"
 _NAMES = "names.json"
 _FEWEST_VOTERS = 3
 
 
-class Retrieval(EmbeddingOptions, NeighbourSearch, Captioner):
+class Retrieval(BackboneOptions, NeighbourSearch, Captioner):
     """Gives an image the most typical caption of its nearest training images, by cosine."""
 
     name = "retrieval"
@@ -46,9 +48,6 @@ class Retrieval(EmbeddingOptions, NeighbourSearch, Captioner):
         if self.consensus and self.neighbours in range(_FEWEST_VOTERS):
             idle["consensus"] = "needs three neighbours or more, such as neighbours=40"
         return idle
-
-    def models(self) -> list[str]:
-        return self.backbone_models()
 
     def metrics(self) -> list[str]:
         return list(parse_mix(self.consensus)) if self.consensus else []

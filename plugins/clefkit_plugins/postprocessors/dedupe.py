@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from clefkit.api import Context, PostProcessor, Predictions
-from clefkit_plugins.text.sentences import is_finished, split_sentences
+from clefkit.nn import is_finished, split_sentences
 
 
 class Dedupe(PostProcessor):

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -18,10 +17,10 @@ from clefkit.api import (
     PretrainedModel,
     TrainingData,
     Weights,
+    concept_names,
 )
 from clefkit_plugins.seq2seq.options import Source
 from clefkit_plugins.seq2seq.plugin import Seq2SeqPlugin
-from clefkit_plugins.text.concept_names import concept_names
 
 _HINTS = "hints.json"
 
@@ -32,7 +31,7 @@ class Synthesizer(Seq2SeqPlugin, PostProcessor):
     name = "synthesizer"
     tasks = ("captions",)
 
-    concepts: FinishedRun | None = None
+    hints: FinishedRun | None = None
     """@RUN: read the names of this tagger's predicted concepts. Prediction needs that run too."""
     neighbours: int = Field(default=3, ge=0)
     """Read the captions of this many of the most similar training images."""
@@ -49,8 +48,8 @@ class Synthesizer(Seq2SeqPlugin, PostProcessor):
 
     @model_validator(mode="after")
     def _check_hints(self) -> Self:
-        if self.concepts is None and not self.neighbours:
-            raise ValueError("neighbours=0 needs concepts=@RUN; for no hints at all, use denoiser")
+        if self.hints is None and not self.neighbours:
+            raise ValueError("neighbours=0 needs hints=@RUN; to read the draft alone, use denoiser")
         return self
 
     def idle_options(self) -> dict[str, str]:
@@ -60,18 +59,15 @@ class Synthesizer(Seq2SeqPlugin, PostProcessor):
         why = f"has no effect with encoder={self.encoder}, which brings its own backbone"
         return idle | dict.fromkeys(keys if self.encoder else (), why)
 
-    def models(self) -> list[str]:
-        return super().models() + (self._backbone.backbone_models() if self.neighbours else [])
-
-    def pretrained_models(self) -> list[PretrainedModel]:
-        backbone = replace(self._backbone.pretrained_backbone(), weights_option="backbone_weights")
-        return super().pretrained_models() + ([backbone] if self.neighbours else [])
+    def models(self) -> list[PretrainedModel]:
+        backbone = self._backbone.stated_backbone(weights_option="backbone_weights", alone=True)
+        return super().models() + (backbone if self.neighbours else [])
 
     def prepare(self, context: Context) -> None:
         from clefkit.nn import fetch_encoder
 
-        if self.concepts is not None:
-            concept_names(self.concepts, context)
+        if self.hints is not None:
+            concept_names(self.hints, context, option="hints")
         if self.neighbours:
             fetch_encoder(self._backbone, context)
         super().prepare(context)
@@ -84,9 +80,12 @@ class Synthesizer(Seq2SeqPlugin, PostProcessor):
         drafts = drafts.of([*data.train, *data.tune])
         names: dict[str, str] = {}
         tags: Sequence[Concepts] = ()
-        if (tagger := self.concepts) is not None:
+        if (tagger := self.hints) is not None:
             predict = tagger.predict if self.drafts == "in-sample" else tagger.predict_unseen
-            names, tags = concept_names(tagger, context), predict(drafts.images).labels
+            names, tags = (
+                concept_names(tagger, context, option="hints"),
+                predict(drafts.images).labels,
+            )
         indexed = [one for one in data.train if one.caption.strip()] if self.neighbours else []
         if self.neighbours and self.encoder is not None and self.drafts == "cross-fitted":
             context.warn(
@@ -100,7 +99,7 @@ class Synthesizer(Seq2SeqPlugin, PostProcessor):
         self._train(data, self._sources(drafts, tags, folder, context), folder, context)
 
     def revise(self, drafts: Predictions[str], folder: Path, context: Context) -> Iterable[str]:
-        tags = self.concepts.predict(drafts.images).labels if self.concepts else ()
+        tags = self.hints.predict(drafts.images).labels if self.hints else ()
         return self._generate(self._sources(drafts, tags, folder, context), folder, context)
 
     @property

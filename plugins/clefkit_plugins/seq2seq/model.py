@@ -13,6 +13,8 @@ from torch.nn import functional
 from clefkit.api import Context, Reporter, UsageError
 from clefkit.nn import (
     Step,
+    Stepper,
+    TextModel,
     VocabularyInfo,
     autocast,
     beam_search,
@@ -21,8 +23,6 @@ from clefkit.nn import (
     sample,
 )
 from clefkit_plugins.seq2seq.options import Seq2SeqOptions, Source
-from clefkit_plugins.text.models import TextModel
-from clefkit_plugins.text.stepper import Stepper
 
 TokenRows = Sequence[Sequence[int]]
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from clefkit.api import DecodingOptions, DraftOptions, OptimizerOptions, Weights
-from clefkit_plugins.text.pretrained import IN_THE_FOLDER
+from clefkit.api import IN_THE_FOLDER, DecodingOptions, DraftOptions, TrainingOptions, Weights
 
 
 class Source(NamedTuple):
@@ -16,7 +15,7 @@ class Source(NamedTuple):
     hints: tuple[str, ...] = ()
 
 
-class Seq2SeqOptions(DecodingOptions, OptimizerOptions, DraftOptions):
+class Seq2SeqOptions(DecodingOptions, TrainingOptions, DraftOptions):
     model: str = "facebook/bart-base"
     """A transformers encoder-decoder for text, such as BART or T5."""
     weights: Weights = "required"

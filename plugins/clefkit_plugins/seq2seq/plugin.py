@@ -3,24 +3,20 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from clefkit.api import Context, LoadedModel, PretrainedModel, TrainingData
+from clefkit.api import Context, PretrainedModel, TrainingData
 from clefkit_plugins.seq2seq.options import Seq2SeqOptions, Source
-from clefkit_plugins.text.pretrained import transformers_model
 
 
 class Seq2SeqPlugin(Seq2SeqOptions):
     """List this base class before the plugin's kind, such as `PostProcessor`."""
 
-    def models(self) -> list[str]:
-        return [] if isinstance(self.weights, Path) else [self.model]
-
-    def pretrained_models(self) -> list[PretrainedModel]:
-        return [transformers_model(self.model, self.weights, "model", "weights")]
-
-    def loaded_models(self) -> list[list[LoadedModel]]:
-        own, *backbones = self.pretrained_models()
-        trained = LoadedModel(own, auto_class="AutoModelForSeq2SeqLM", trained=True)
-        return [[trained], *([LoadedModel(backbone)] for backbone in backbones)]
+    def models(self) -> list[PretrainedModel]:
+        auto_class = "AutoModelForSeq2SeqLM"
+        return [
+            PretrainedModel(
+                name=self.model, weights=self.weights, auto_class=auto_class, trained=True
+            )
+        ]
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.seq2seq import training

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM
 
 from clefkit.api import ClefkitError, Context, TrainingData, UsageError
-from clefkit.nn import Batches, choose_precision, train
+from clefkit.nn import Batches, TextModel, choose_precision, fetch_text_model, train
 from clefkit_plugins.seq2seq.model import Seq2Seq
 from clefkit_plugins.seq2seq.noise import corrupt
 from clefkit_plugins.seq2seq.options import Seq2SeqOptions, Source
-from clefkit_plugins.text.models import TextModel, fetch_text_model
 
 Inputs: TypeAlias = Callable[[int, np.random.Generator], Sequence[int]]
 """Returns the source tokens of an example, given its position in `[*data.train, *data.tune]`."""

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from clefkit.api import (
     Affects,
+    BackboneOptions,
     Context,
-    EmbeddingOptions,
     ImageFile,
     NeighbourSearch,
     Tagger,
@@ -21,7 +21,7 @@ from clefkit.api import (
 _TARGETS = "targets.npz"
 
 
-class Knn(EmbeddingOptions, NeighbourSearch, Tagger):
+class Knn(BackboneOptions, NeighbourSearch, Tagger):
     """Scores a concept by its share of the votes of the nearest training images, by cosine."""
 
     name = "knn"
@@ -41,9 +41,6 @@ class Knn(EmbeddingOptions, NeighbourSearch, Tagger):
     def idle_options(self) -> dict[str, str]:
         keys = [] if self.vote == "similarity" else ["similarity_power"]
         return super().idle_options() | dict.fromkeys(keys, "matters only with vote=similarity")
-
-    def models(self) -> list[str]:
-        return self.backbone_models()
 
     def prepare(self, context: Context) -> None:
         from clefkit.nn import fetch_encoder

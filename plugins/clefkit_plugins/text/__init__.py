@@ -1,1 +1,1 @@
-"""Text models, tokenizers, spelling and sentences."""
+"""To go, once its last use has."""

@@ -147,4 +147,4 @@ def test_a_plugin_that_states_nothing_is_not_guessed_at():
             return [self.model]
 
     [stage] = stage_memory({"silent": Silent(), "frequent": Frequent()})
-    assert (stage.bytes, "loaded_models" in stage.why_unknown) == (None, True)
+    assert (stage.bytes, "PretrainedModel" in stage.why_unknown) == (None, True)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from clefkit.api import ClefkitError, FineTuningOptions, TrainingOptions, UsageError
+from clefkit.api import ClefkitError, TrainingOptions, UsageError
 from clefkit.nn import Backbone, train
 from clefkit.nn.backbones.backbone import Architecture
 from clefkit.nn.training.optimizer import make_optimizer
@@ -25,7 +25,7 @@ QUICK = {"batch_size": 8, "epochs": 4, "lr": 0.02}
 
 @pytest.fixture
 def fit(tmp_path, reporter):
-    def fit(model, key="only", cls=FineTuningOptions, tune=None, rehearsal=None, **options):
+    def fit(model, key="only", cls=TrainingOptions, tune=None, rehearsal=None, **options):
         settings = cls(**QUICK | options)
 
         def work(folder, step):
@@ -54,7 +54,7 @@ def with_backbone(**options):
 
 
 def using(make):
-    class Own(FineTuningOptions):
+    class Own(TrainingOptions):
         def make_optimizer(self, groups):
             return make(groups)
 
@@ -82,7 +82,7 @@ def test_the_defaults_give_the_weights_and_the_key_of_training_options(fit):
     old, new = Regression(), Regression()
     assert fit(old, "old", TrainingOptions) == fit(new, "new")
     assert_same(new.state_dict(), old.state_dict())
-    assert FineTuningOptions().model_dump() == TrainingOptions().model_dump()
+    assert TrainingOptions().model_dump() == TrainingOptions().model_dump()
 
 
 def test_a_plugins_own_options_and_methods_of_these_names_are_left_to_it(fit):
@@ -104,7 +104,7 @@ def test_a_plugins_own_options_and_methods_of_these_names_are_left_to_it(fit):
 
 
 def test_the_cosine_schedule_is_torchs_after_the_warm_up():
-    options = FineTuningOptions(schedule="cosine", lr=2, lr_decay=0.1, warmup_steps=2)
+    options = TrainingOptions(schedule="cosine", lr=2, lr_decay=0.1, warmup_steps=2)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=2)
     theirs, expected = lr_scheduler.CosineAnnealingLR(optimizer, T_max=9, eta_min=0.2), [1, 2]
     for _ in range(10):
@@ -116,7 +116,7 @@ def test_the_cosine_schedule_is_torchs_after_the_warm_up():
 
 @pytest.mark.parametrize("patience", [1, 2])
 def test_the_plateau_schedule_is_torchs(patience):
-    options = FineTuningOptions(schedule="plateau", lr=1, plateau_patience=patience)
+    options = TrainingOptions(schedule="plateau", lr=1, plateau_patience=patience)
     optimizer, history = torch.optim.SGD([torch.zeros(1)], lr=1), []
     theirs = lr_scheduler.ReduceLROnPlateau(
         optimizer, factor=0.5, patience=patience - 1, threshold=0, min_lr=options.lr_decay
@@ -129,7 +129,7 @@ def test_the_plateau_schedule_is_torchs(patience):
 
 def test_a_plateau_that_early_stopping_would_forestall_is_refused():
     with pytest.raises(ValidationError, match="raise it above plateau_patience=3"):
-        FineTuningOptions(schedule="plateau", plateau_patience=3)
+        TrainingOptions(schedule="plateau", plateau_patience=3)
 
 
 def test_a_final_fit_lowers_the_rate_where_the_first_fit_did(fit, after_step):
@@ -146,7 +146,7 @@ def test_a_final_fit_lowers_the_rate_where_the_first_fit_did(fit, after_step):
 def test_a_backbone_is_found_under_any_name_unless_it_is_frozen():
     described = Architecture(library="timm", name="", image_size=16, mean=[0], std=[1])
     model = nn.Sequential(Backbone(described, nn.Linear(2, 3)), nn.Linear(3, 1, bias=False))
-    options = FineTuningOptions(lr=1, backbone_lr=0.1)
+    options = TrainingOptions(lr=1, backbone_lr=0.1)
     groups = make_optimizer(model, options).param_groups
     assert [(len(one["params"]), one["lr"]) for one in groups] == [(1, 1), (2, 0.1)]
     model[0].requires_grad_(False)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import clefkit
 from clefkit import registry
 from clefkit.api import BackboneOptions, ImageFile, UsageError, backbone_names
+from clefkit.api.systems import fetched_names
 from clefkit.doctor.memory import stage_memory
 from clefkit.nn import Pooling, concatenated_widths, fetch_encoder, frozen_features, precision
 from clefkit_plugins.retrieval import neighbours
@@ -175,7 +176,7 @@ def test_doctor_lists_each_and_counts_the_largest():
     plugins["both"] = registry.create("tagger", f"knn:{BOTH}")
     *alone, both = (stage.bytes for stage in stage_memory(plugins))
     assert both == max(alone) > min(alone)
-    assert plugins["both"].models() == list(NAMES)
+    assert fetched_names(plugins["both"]) == list(NAMES)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import ViTConfig, ViTModel
 
 from clefkit.api import ClefkitError, TrainingData
-from clefkit.torch_plugins.gradient_check import check_gradients
-from clefkit.torch_plugins.tagger.network import build_model
+from clefkit.nn.gradient_check import check_gradients
+from clefkit.nn.tagger.network import build_model
 from support.captioning import draw_examples, in_a_step
 from support.own_captioners import Own
 from support.torch_taggers import Fitted, few_images, tagger_of

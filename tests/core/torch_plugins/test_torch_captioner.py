@@ -15,10 +15,10 @@ from torch.nn import functional
 
 import clefkit
 from clefkit.api import ClefkitError, TrainingData, UnavailableError
+from clefkit.nn.captioner import training
 from clefkit.nn.images import load_pixels
 from clefkit.store.steps import StepCache
 from clefkit.testing import check_plugin
-from clefkit.torch_plugins.captioner import training
 from support import REPOSITORY, Recorder, build, rows, write
 from support.captioning import draw_examples, in_a_step
 from support.own_captioners import Own, Recurrent, Split, Stepping, Transformer

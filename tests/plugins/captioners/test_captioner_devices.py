@@ -12,13 +12,13 @@ from torch.nn import functional
 import clefkit
 from clefkit.distributed.group import ProcessGroup, use_group
 from clefkit.nn import FeatureMap, autocast, best_device
+from clefkit.nn.rewards.scorers import Scorers
 from clefkit.store.step_context import StepContext
 from clefkit.tasks import TASKS
 from clefkit_plugins.captioners.neural import encoder, training
 from clefkit_plugins.captioners.neural.gru import GruDecoder
 from clefkit_plugins.captioners.neural.model import CaptionModel
 from clefkit_plugins.captioners.neural.options import EncoderConfig
-from clefkit_plugins.reinforcement.rewards import Scorers
 from support import build, rows
 from support.captioning import in_a_step
 from support.neural_captioners import CaptionerHarness

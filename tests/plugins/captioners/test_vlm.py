@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 import clefkit
 from clefkit import registry
 from clefkit.api import ClefkitError, DecodingOptions, UnavailableError, UsageError
+from clefkit.api.systems import fetched_names
 from clefkit.nn.training import loop
 from clefkit.pipeline.stored_run import StoredRun
 from clefkit_plugins.captioners.vlm import files
@@ -346,6 +347,6 @@ def test_an_option_that_would_do_nothing_is_refused(options):
 
 
 def test_models_lists_what_prepare_fetches():
-    assert Vlm(model="a/b").models() == ["a/b"]
-    assert Vlm(model="a/b", neighbours=1, weights="none").models() == ["a/b"]
-    assert Vlm(weights="local", neighbours=1, backbone="resnet18").models() == ["resnet18"]
+    assert fetched_names(Vlm(model="a/b")) == ["a/b"]
+    assert fetched_names(Vlm(model="a/b", neighbours=1, weights="none")) == ["a/b"]
+    assert fetched_names(Vlm(weights="local", neighbours=1, backbone="resnet18")) == ["resnet18"]

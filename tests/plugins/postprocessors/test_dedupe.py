@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from clefkit.api import Predictions
+from clefkit.nn.text.sentences import is_finished, split_sentences
 from clefkit_plugins.postprocessors.dedupe import Dedupe
-from clefkit_plugins.text.sentences import is_finished, split_sentences
 
 WORDS = ["CT", "mass", "mass.", "Mass.", "3.5", "cm.", "Fig.", "2.", "e.g.", "(A).", "?", "..."]
 CAPTIONS = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map(" ".join)

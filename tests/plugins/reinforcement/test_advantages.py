@@ -7,13 +7,11 @@ import pytest
 import torch
 
 from clefkit import registry
-from clefkit.api import ClefkitError, Example, TrainingData, UsageError
+from clefkit.api import ClefkitError, Example, RewardOptions, TrainingData, UsageError
 from clefkit.nn import Hypothesis
+from clefkit.nn.rewards.loss import RewardLoss, group_relative, self_critical
+from clefkit.nn.rewards.scorers import Scorers
 from clefkit_plugins.metrics.device import inference
-from clefkit_plugins.reinforcement.advantages import group_relative, self_critical
-from clefkit_plugins.reinforcement.loss import RewardLoss
-from clefkit_plugins.reinforcement.options import RewardOptions
-from clefkit_plugins.reinforcement.rewards import Scorers
 
 NAN = math.nan
 

@@ -13,12 +13,12 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from clefkit.api import ClefkitError, Example, Predictions, TrainingData, UsageError
 from clefkit.nn import autocast, best_device
+from clefkit.nn.text.models import TextModel, fetch_text_model
 from clefkit.store.steps import StepCache
 from clefkit_plugins.postprocessors.denoiser import ClinicalBart, ClinicalT5, Denoiser
 from clefkit_plugins.seq2seq import training
 from clefkit_plugins.seq2seq.model import Seq2Seq
 from clefkit_plugins.seq2seq.options import Source
-from clefkit_plugins.text.models import TextModel, fetch_text_model
 from support import Recorder, rows
 from support.captioning import in_a_step
 from support.tiny_text_models import write_text_model
@@ -156,7 +156,7 @@ def test_t5_decodes_and_trains_in_fp16_with_activations_beyond_its_range(harness
     assert decode("fp16") == decode("fp32")
     with autocast(torch.float16):
         assert overflowing().log_likelihood([[5, 6]], [[7, 1]]).isfinite()
-    monkeypatch.setattr("clefkit_plugins.text.models.guard_against_overflow", lambda model: None)
+    monkeypatch.setattr("clefkit.nn.text.models.guard_against_overflow", lambda model: None)
     with pytest.raises(ClefkitError, match="precision=fp32"):
         decode("fp16")
 

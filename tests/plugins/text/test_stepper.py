@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from clefkit_plugins.text import cross_attention
-from clefkit_plugins.text.stepper import Stepper
+from clefkit.nn.text import cross_attention
+from clefkit.nn.text.stepper import Stepper
 
 SHARING = ["gpt2", "bert", "roberta", "bart", "t5"]
 # Beams that open, cross between images, narrow unevenly, and end for most of the images.

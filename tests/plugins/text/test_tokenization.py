@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from clefkit_plugins.text.tokenization import CaptionTokenizer
+from clefkit.nn.text.tokenization import CaptionTokenizer
 from support.tiny_text_models import tokenizer_of
 
 FAMILIES = ["gpt2", "bart", "t5", "bert"]

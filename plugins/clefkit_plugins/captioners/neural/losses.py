@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from clefkit.api import DecodingOptions
-from clefkit.nn import Hypothesis
+from clefkit.nn import Hypothesis, RewardLoss, sampling_log_probs
 from clefkit_plugins.captioners.neural.model import CaptionModel, padded
-from clefkit_plugins.reinforcement.loss import RewardLoss
-from clefkit_plugins.reinforcement.policy import sampling_log_probs
 
 _PASSES = 4
 

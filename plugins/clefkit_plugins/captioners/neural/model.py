@@ -13,8 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from clefkit.api import Context, DecodingOptions, ImageFile
 from clefkit.nn import (
+    IGNORED,
+    ConceptGuide,
     Guide,
     Hypothesis,
+    Lexicon,
     VocabularyInfo,
     autocast,
     beam_search,
@@ -33,9 +36,7 @@ from clefkit_plugins.captioners.neural.options import (
     GruOptions,
     stored_design,
 )
-from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
 from clefkit_plugins.metrics.text import clean
-from clefkit_plugins.reinforcement.policy import IGNORED
 
 _SCALE = "scale.safetensors"
 # Limits on a decoding batch: its beams or samples, and the image vectors that they attend to.

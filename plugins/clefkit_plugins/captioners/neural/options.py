@@ -9,20 +9,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from clefkit.api import (
+    IN_THE_FOLDER,
     Affects,
     BackboneOptions,
     Captioner,
     DecodingOptions,
-    FineTuningOptions,
     FinishedRun,
     FittedModel,
+    RewardOptions,
+    TrainingOptions,
     Weights,
     backbone_names,
     fitted_options,
 )
-from clefkit_plugins.generation.options import DMMCS_WEIGHT
-from clefkit_plugins.reinforcement.options import RewardOptions
-from clefkit_plugins.text.pretrained import IN_THE_FOLDER
 
 DESIGN = "design.json"
 _STARTING_WEIGHTS = ("weights", "decoder_weights")
@@ -60,7 +59,7 @@ class CaptionerOptions(DecodingOptions, RewardOptions, BackboneOptions, Captione
     """Offer this many beams or samples to an ensembler, best first."""
     concepts: Annotated[FinishedRun | None, Affects.PREDICTION] = None
     """@RUN: guide the search towards the concepts that this tagger finds (DMMCS)."""
-    concept_weight: Annotated[float, Affects.PREDICTION] = Field(default=DMMCS_WEIGHT, ge=0, lt=1)
+    concept_weight: Annotated[float, Affects.PREDICTION] = Field(default=0.15, ge=0, lt=1)
     """The share of the guidance by `concepts` in a caption's score."""
     train_tokens: int = Field(default=80, ge=1)
     """Cut captions to this many tokens in training."""
@@ -137,7 +136,7 @@ class GruOptions(CaptionerOptions):
         return EncoderConfig(pooling=self.pooling)
 
 
-class TransformerOptions(CaptionerOptions, FineTuningOptions):
+class TransformerOptions(CaptionerOptions, TrainingOptions):
     design = (*CaptionerOptions.design, "decoder", "pool_to", "short_side")
 
     decoder: str = "distilbert/distilgpt2"

@@ -6,7 +6,6 @@ Caption 2021: 3.1 and 3.2 are `vit-pubmedbert`.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from numpy.typing import ArrayLike
@@ -14,37 +13,29 @@ from numpy.typing import ArrayLike
 from clefkit.api import (
     Context,
     ImageFile,
-    LoadedModel,
     PhraseGradients,
     PretrainedModel,
     TrainingData,
+    concept_names,
 )
 from clefkit_plugins.captioners.neural.options import (
     CaptionerOptions,
     GruOptions,
     TransformerOptions,
 )
-from clefkit_plugins.text.concept_names import concept_names
-from clefkit_plugins.text.pretrained import transformers_model
 
 
 class NeuralCaptioner(CaptionerOptions, PhraseGradients):
     """An image encoder and a text decoder."""
 
-    def models(self) -> list[str]:
-        return self.backbone_models() if self.init is None else []
-
-    def pretrained_models(self) -> list[PretrainedModel]:
-        backbone = self.pretrained_backbone()
-        return [replace(backbone, weights=self.init or backbone.weights)]
-
-    def loaded_models(self) -> list[list[LoadedModel]]:
-        return [
-            [LoadedModel(self.pretrained_models()[0], trained=not self.encoder_config().freeze)]
-        ]
+    def models(self) -> list[PretrainedModel]:
+        config, weights = self.encoder_config(), self.init or self.encoder or self.weights
+        return self.stated_backbone(
+            weights=weights, trained=not config.freeze, alone=config.is_cacheable
+        )
 
     def metrics(self) -> list[str]:
-        return [*([] if self.stop_on == "loss" else [self.stop_on]), *self.rewards()]
+        return self.training_metrics()
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.captioners.neural import training
@@ -61,9 +52,8 @@ class NeuralCaptioner(CaptionerOptions, PhraseGradients):
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> Iterable[list[str]]:
-        from clefkit.nn import best_device
+        from clefkit.nn import ConceptGuide, best_device
         from clefkit_plugins.captioners.neural.model import CaptionModel
-        from clefkit_plugins.generation.dmmcs import ConceptGuide
 
         model = context.load_once(
             "model", lambda: CaptionModel.load(self, folder).to(best_device()).eval()
@@ -124,25 +114,17 @@ class EncoderDecoder(TransformerOptions, NeuralCaptioner):
     repetition_penalty: float = 3.0
     no_repeat_ngram: int = 3
 
-    def models(self) -> list[str]:
-        from_hub = self.init is None and not isinstance(self.decoder_source, Path)
-        return super().models() + ([self.decoder] if from_hub else [])
-
-    def pretrained_models(self) -> list[PretrainedModel]:
-        weights = self.init or self.decoder_source
-        decoder = transformers_model(self.decoder, weights, "decoder", "decoder_weights")
-        return [*super().pretrained_models(), decoder]
-
-    def loaded_models(self) -> list[list[LoadedModel]]:
-        [[backbone]] = super().loaded_models()
-        decoder = LoadedModel(
-            self.pretrained_models()[-1],
+    def models(self) -> list[PretrainedModel]:
+        decoder = PretrainedModel(
+            name=self.decoder,
+            weights=self.init or self.decoder_source,
+            name_option="decoder",
+            weights_option="decoder_weights",
             auto_class="AutoModelForCausalLM",
             overrides={"is_decoder": True, "add_cross_attention": True},
             trained=True,
         )
-        is_cached = self.encoder_config().is_cacheable
-        return [[backbone], [decoder]] if is_cached else [[backbone, decoder]]
+        return [*super().models(), decoder]
 
 
 class VitGpt2(EncoderDecoder):

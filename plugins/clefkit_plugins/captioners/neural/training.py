@@ -8,14 +8,18 @@ from statistics import fmean
 
 import torch
 
-from clefkit.api import ClefkitError, Context, Example, TrainingData, UsageError
+from clefkit.api import ClefkitError, Context, Example, TrainingData, UsageError, fetch_metrics
 from clefkit.nn import (
     Batches,
+    RewardLoss,
+    Scorers,
     best_device,
     choose_precision,
     fetch_encoder,
     map_over_processes,
+    store_captions,
     train,
+    train_on_rewards,
 )
 from clefkit_plugins.captioners.neural.encoder import CaptionEncoder, memory_shape
 from clefkit_plugins.captioners.neural.losses import CaptionLoss
@@ -27,11 +31,6 @@ from clefkit_plugins.captioners.neural.model import (
     with_stored_design,
 )
 from clefkit_plugins.captioners.neural.options import CaptionerOptions
-from clefkit_plugins.generation.dmmcs import store_captions
-from clefkit_plugins.metrics.mix import fetch_metrics
-from clefkit_plugins.reinforcement.loss import RewardLoss
-from clefkit_plugins.reinforcement.rewards import Scorers
-from clefkit_plugins.reinforcement.training import train_on_rewards
 
 
 def prepare(options: CaptionerOptions, context: Context) -> None:

@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from clefkit.api import Context, UsageError
-from clefkit.nn import Step, VocabularyInfo
+from clefkit.nn import Step, Stepper, TextModel, VocabularyInfo, fetch_text_model
 from clefkit_plugins.captioners.neural.decoder import Decoder
 from clefkit_plugins.captioners.neural.options import TransformerOptions
-from clefkit_plugins.text.models import TextModel, fetch_text_model
-from clefkit_plugins.text.stepper import Stepper
 
 _DECODER = "decoder"
 _BRIDGE = "bridge.safetensors"

@@ -1,20 +1,18 @@
 """The `served` captioner. The openai client is loaded only when it runs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from clefkit.api import (
     Context,
     ImageFile,
-    LoadedModel,
     PretrainedModel,
     TrainingData,
     UnavailableError,
+    concept_names,
 )
 from clefkit_plugins.captioners.served.options import ServedOptions
-from clefkit_plugins.text.concept_names import concept_names
 
 
 class Served(ServedOptions):
@@ -22,23 +20,17 @@ class Served(ServedOptions):
 
     name = "served"
 
-    def models(self) -> list[str]:
-        return self.retriever().backbone_models() if self.neighbours else []
-
-    def pretrained_models(self) -> list[PretrainedModel]:
-        backbone = self.retriever().pretrained_backbone()
-        return [replace(backbone, weights_option="backbone_weights")] if self.neighbours else []
-
-    def loaded_models(self) -> list[list[LoadedModel]]:
-        return [[LoadedModel(backbone)] for backbone in self.pretrained_models()]
+    def models(self) -> list[PretrainedModel]:
+        backbone = self.retriever().stated_backbone(weights_option="backbone_weights")
+        return backbone if self.neighbours else []
 
     def requests_per_image(self) -> int:
         return self.candidates
 
     def prepare(self, context: Context) -> None:
         _require_client()
-        if self.concepts is not None:
-            concept_names(self.concepts, context)
+        if self.hints is not None:
+            concept_names(self.hints, context, option="hints")
         if self.neighbours:
             from clefkit.nn import fetch_encoder
 

@@ -15,8 +15,11 @@ from transformers import BatchFeature
 
 from clefkit.api import Context, DecodingOptions, ImageFile
 from clefkit.nn import (
+    CaptionTokenizer,
+    ConceptGuide,
     Guide,
     Hypothesis,
+    Lexicon,
     NonFiniteLogitsError,
     beam_search,
     choose_precision,
@@ -31,8 +34,6 @@ from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
 from clefkit_plugins.captioners.vlm.prompts import build_prompts, open_images
 from clefkit_plugins.captioners.vlm.stepper import Stepper
-from clefkit_plugins.generation.dmmcs import ConceptGuide, Lexicon
-from clefkit_plugins.text.tokenization import CaptionTokenizer
 
 _FIRST_BATCH = 8
 _LARGEST_BATCH = 128  # SmolVLM's processor takes over 20 MB of the host's memory for each image.
@@ -51,8 +52,8 @@ def caption(
         "vlm", lambda: VlmGenerator(_load_fitted(options, folder, dtype), processor)
     )
     dmmcs = None
-    if (tagger := options.guide) is not None:
-        lexicon, weight = generator.lexicon(), options.guide_weight
+    if (tagger := options.concepts) is not None:
+        lexicon, weight = generator.lexicon(), options.concept_weight
         dmmcs = ConceptGuide(images, lexicon, folder, tagger, weight, options.revision, context)
     found = generate_in_batches(generator, options, images, prompts, dmmcs)
     for hypotheses in found:

@@ -7,7 +7,7 @@ from typing import Any
 from clefkit.api import Context, FinishedRun, UsageError
 from clefkit_plugins.captioners.vlm.options import VlmOptions
 
-_CARRIED = ("finetune", "prompt", "neighbours", "backbone", "concepts", "max_side", "tiles")
+_CARRIED = ("finetune", "prompt", "neighbours", "backbone", "hints", "max_side", "tiles")
 _ORIGIN = "origin.json"
 
 
@@ -29,8 +29,8 @@ def carried_by_init(options: VlmOptions) -> dict[str, Any]:
         return {}
     earlier = member[0]
     carried = {key: getattr(earlier, key) for key in (*_CARRIED, *_inherited(earlier))}
-    if earlier.concepts is not None:
-        carried["concepts"] = str(earlier.concepts)  # The build opens it, as if it were stated.
+    if earlier.hints is not None:
+        carried["hints"] = str(earlier.hints)  # The build opens it, as if it were stated.
     carried["backbone_weights"] = earlier.retriever().weights
     if options.finetune != "whole":
         carried["quantize"] = earlier.quantize
@@ -57,7 +57,6 @@ def init_folder(options: VlmOptions, context: Context) -> Path:
             f"lora_rank={options.lora_rank} cannot be used with init={run}, whose model has "
             f"lora_rank={earlier.lora_rank}."
         )
-    context.record(weights=str(run))
     return folder
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import BatchFeature
 
+from clefkit.nn import IGNORED
 from clefkit_plugins.captioners.vlm.layers import image_encoders
-from clefkit_plugins.reinforcement.policy import IGNORED
 
 
 class ReplyLoss(nn.Module):

@@ -6,36 +6,30 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from clefkit.api import (
+    IN_THE_FOLDER,
     Affects,
     BackboneOptions,
     Captioner,
-    DecodingOptions,
-    FinishedRun,
+    GuidanceOptions,
+    RewardOptions,
     Weights,
 )
 from clefkit_plugins.captioners.vlm.prompt_options import PromptOptions
-from clefkit_plugins.generation.options import DMMCS_WEIGHT
-from clefkit_plugins.reinforcement.options import RewardOptions
-from clefkit_plugins.text.pretrained import IN_THE_FOLDER
 
-_TRAINING = {*RewardOptions.model_fields, "train_tokens", "recompute"} - {"precision", "init"}
+_TRAINING = {*RewardOptions.model_fields, "recompute"} - {"precision", "init"}
 
 
-class VlmOptions(PromptOptions, DecodingOptions, RewardOptions, Captioner):
+class VlmOptions(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
     """A model that transformers loads as AutoModelForImageTextToText."""
     weights: Weights = "required"
     """Pretrained weights: `required`, `optional` (else random), `none`, or a local folder."""
     finetune: Literal["none", "lora", "whole"] = "none"
     """`none` only prompts; `lora` trains adapters outside the image encoder; `whole` trains all."""
-    quantize: Literal["none", "4bit", "8bit"] = Field(
-        default="none", exclude_if=lambda quantize: quantize == "none"
-    )
+    quantize: Literal["none", "4bit", "8bit"] = "none"
     """Hold the frozen linear layers in this many bits, but not the image encoder or the LM head."""
     lora_rank: int = Field(default=16, ge=1)
     """The rank of each LoRA adapter."""
-    train_tokens: int = Field(default=80, ge=1)
-    """Cut captions to this many tokens in training."""
     recompute: Annotated[bool, Affects.NOTHING] = False
     """Gradient checkpointing: recompute activations in the backward pass, to save memory."""
 
@@ -44,25 +38,11 @@ class VlmOptions(PromptOptions, DecodingOptions, RewardOptions, Captioner):
     tiles: bool = False
     """Let SmolVLM and Idefics also see enlarged tiles, at up to 17 times the cost."""
 
-    candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
-    """Offer this many beams or samples to an ensembler, best first."""
-    # `exclude_if` keeps these defaults out of cache keys, so that older stored runs stay valid.
-    guide: Annotated[FinishedRun | None, Affects.PREDICTION] = Field(
-        default=None, exclude_if=lambda run: run is None
-    )
-    """@RUN: guide the search towards the concepts that this tagger finds (DMMCS)."""
-    guide_weight: Annotated[float, Affects.PREDICTION] = Field(
-        default=DMMCS_WEIGHT, ge=0, lt=1, exclude_if=lambda weight: weight == DMMCS_WEIGHT
-    )
-    """The share of the guidance by `guide` in a caption's score."""
     predict_batch: Annotated[Literal["auto"] | PositiveInt, Affects.NOTHING] = "auto"
     """The most images in a batch in prediction; `auto` starts at 8, and grows to fill a GPU."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        self.check_candidates(self.candidates)
-        if self.guide is not None and self.samples:
-            raise ValueError("guide steers the search, so it cannot go with top_k or top_p")
         if self.quantize != "none" and self.finetune == "whole":
             raise ValueError("finetune=whole cannot train quantised weights: use finetune=lora")
         # Left unstated, `finetune` carries over from that run.
@@ -76,10 +56,6 @@ class VlmOptions(PromptOptions, DecodingOptions, RewardOptions, Captioner):
             idle["lora_rank"] = "matters only with finetune=lora"
         if self.finetune == "none":
             idle |= dict.fromkeys(sorted(_TRAINING), "matters only with finetune=lora or whole")
-        if self.guide is None:
-            idle["guide_weight"] = "matters only with guide=@RUN"
-        else:
-            idle.pop("length_penalty", None)  # It weighs the caption against the guidance.
         if isinstance(self.weights, Path):
             idle["model"] = IN_THE_FOLDER
         if self.init:

@@ -1,7 +1,6 @@
 """The `vlm` captioner. Torch is loaded only when it runs."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,13 @@ from typing import Any
 from clefkit.api import (
     Context,
     ImageFile,
-    LoadedModel,
     PretrainedModel,
     TrainingData,
     UnavailableError,
+    concept_names,
 )
 from clefkit_plugins.captioners.vlm.init_model import carried_by_init, init_member
 from clefkit_plugins.captioners.vlm.options import VlmOptions
-from clefkit_plugins.text.concept_names import concept_names
-from clefkit_plugins.text.pretrained import transformers_model
 
 
 class Vlm(VlmOptions):
@@ -35,40 +32,28 @@ class Vlm(VlmOptions):
     def carried_options(self) -> dict[str, Any]:
         return carried_by_init(self)
 
-    def models(self) -> list[str]:
-        # Even random weights need the model's config and processor.
-        own = [] if self.init or isinstance(self.weights, Path) else [self.model]
-        return own + (self.retriever().backbone_models() if self.neighbours else [])
-
-    def pretrained_models(self) -> list[PretrainedModel]:
+    def models(self) -> list[PretrainedModel]:
         started = init_member(self)
-        name = started[0].model if started else self.model
-        own = transformers_model(name, self.init or self.weights, "model", "weights")
-        backbone = replace(
-            self.retriever().pretrained_backbone(), weights_option="backbone_weights"
-        )
-        return [own, backbone] if self.neighbours else [own]
-
-    def loaded_models(self) -> list[list[LoadedModel]]:
-        own, *backbones = self.pretrained_models()
-        loaded = LoadedModel(
-            own,
+        own = PretrainedModel(
+            name=started[0].model if started else self.model,
+            weights=self.init or self.weights,
             auto_class="AutoModelForImageTextToText",
             trained=self.finetune == "whole",
             precision=self.precision,
             quantize=self.quantize,
             lora_rank=self.lora_rank if self.finetune == "lora" else 0,
         )
-        return [[loaded], *([LoadedModel(backbone)] for backbone in backbones)]
+        backbone = self.retriever().stated_backbone(weights_option="backbone_weights", alone=True)
+        return [own, *backbone] if self.neighbours else [own]
 
     def metrics(self) -> list[str]:
         return list(self.rewards())
 
     def prepare(self, context: Context) -> None:
+        if self.hints is not None:
+            concept_names(self.hints, context, option="hints")
         if self.concepts is not None:
             concept_names(self.concepts, context)
-        if self.guide is not None:
-            concept_names(self.guide, context, option="guide")
         _require_extras(self)
         from clefkit_plugins.captioners.vlm import training
 

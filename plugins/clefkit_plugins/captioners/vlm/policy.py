@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from clefkit.api import DecodingOptions
-from clefkit.nn import Hypothesis
+from clefkit.nn import Hypothesis, RewardLoss, sampling_log_probs
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
 from clefkit_plugins.captioners.vlm.layers import image_encoders
 from clefkit_plugins.captioners.vlm.loss import ReplyLoss
-from clefkit_plugins.reinforcement.loss import RewardLoss
-from clefkit_plugins.reinforcement.policy import sampling_log_probs
 
 
 class VlmRewardLoss(ReplyLoss):

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from clefkit.api import UsageError
-from clefkit.nn import VocabularyInfo
-from clefkit_plugins.reinforcement.policy import IGNORED
+from clefkit.nn import IGNORED, VocabularyInfo
 
 _SPECIAL = re.compile(r"<[^<>\s]{2,}>|\[unused\d+\]")
 _PLACEHOLDER = "Xyzzy"

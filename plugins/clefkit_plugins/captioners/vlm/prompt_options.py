@@ -14,7 +14,7 @@ class PromptOptions(Plugin):
     """Put the captions of this many similar training images in the prompt."""
     backbone: str = "facebook/dinov2-small"
     """The model whose features find the `neighbours`."""
-    concepts: FinishedRun | None = None
+    hints: FinishedRun | None = None
     """@RUN: put the names of the concepts that this run predicts in the prompt."""
     max_side: int = Field(default=896, ge=32)
     """Scale an image's longer side down to this many px, before the model's own processing."""

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from clefkit.api import ClefkitError, Context, Example, ImageFile
+from clefkit.api import ClefkitError, Context, Example, ImageFile, concept_names
 from clefkit_plugins.captioners.vlm.prompt_options import PromptOptions
-from clefkit_plugins.text.concept_names import concept_names
 
 _INSTRUCTION = "Write a short figure caption for this medical image."
 _HINTS = "hints.json"
@@ -18,7 +17,7 @@ _NEIGHBOUR_WORDS = 40
 def store_hints(
     options: PromptOptions, examples: Sequence[Example], folder: Path, context: Context
 ) -> None:
-    names = concept_names(options.concepts, context) if options.concepts is not None else {}
+    names = concept_names(options.hints, context, option="hints") if options.hints else {}
     captions = []
     if options.neighbours:
         from clefkit_plugins.retrieval.neighbours import index_images  # It loads torch.
@@ -47,7 +46,7 @@ def build_prompts(
         for lines, near in zip(hints, found, strict=True):
             lines.append("Captions of similar images:")
             lines += [f"- {stored['captions'][at]}" for at in near.positions]
-    if (run := options.concepts) is not None:
+    if (run := options.hints) is not None:
         predicted = run.predict_unseen(images) if to_train else run.predict(images)
         for lines, cuis in zip(hints, predicted.labels, strict=True):
             if names := [stored["names"][cui] for cui in cuis if cui in stored["names"]]:

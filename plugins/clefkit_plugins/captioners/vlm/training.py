@@ -9,15 +9,20 @@ from typing import Any
 import torch
 from torch import distributed
 
-from clefkit.api import Context, DecodingOptions, TrainingData, UsageError
+from clefkit.api import Context, DecodingOptions, TrainingData, UsageError, fetch_metrics
 from clefkit.nn import (
+    CaptionTokenizer,
+    RewardLoss,
+    Scorers,
     autocast,
     choose_precision,
     fetch_encoder,
     link_folder,
     map_over_processes,
     quiet_transformers,
+    store_captions,
     train,
+    train_on_rewards,
 )
 from clefkit_plugins.captioners.vlm import files
 from clefkit_plugins.captioners.vlm.adapters import (
@@ -36,22 +41,16 @@ from clefkit_plugins.captioners.vlm.options import VlmOptions
 from clefkit_plugins.captioners.vlm.policy import VlmRewardLoss
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
 from clefkit_plugins.captioners.vlm.prompts import store_hints
-from clefkit_plugins.generation.dmmcs import store_captions
-from clefkit_plugins.metrics.mix import fetch_metrics
-from clefkit_plugins.reinforcement.loss import RewardLoss
-from clefkit_plugins.reinforcement.rewards import Scorers
-from clefkit_plugins.reinforcement.training import train_on_rewards
-from clefkit_plugins.text.tokenization import CaptionTokenizer
 
 
 def prepare(options: VlmOptions, context: Context) -> None:
     fetch_metrics(options.rewards(), context)
     processor = files.load_processor(_fetch(options, context), tiles=options.tiles)
-    has_hints = options.neighbours or options.concepts is not None
+    has_hints = options.neighbours or options.hints is not None
     if has_hints and options.finetune == "none" and processor.chat_template is None:
         raise UsageError(
             "This is not a chat model, so it would continue the hints in its prompt rather than "
-            "use them. Add finetune=lora or whole, or leave out neighbours and concepts."
+            "use them. Add finetune=lora or whole, or leave out neighbours and hints."
         )
     if options.neighbours:
         fetch_encoder(options.retriever(), context)

@@ -11,8 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel
 
 from clefkit.api import Context, TrainingData, UnavailableError, UsageError, Weights
-from clefkit.nn import best_device
-from clefkit_plugins.text.models import TextModel, fetch_text_model
+from clefkit.nn import TextModel, best_device, fetch_text_model
 
 _RANDOM_WIDTH = 256
 _BATCH_SIZE = 64

@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from clefkit.api import (
-    EmbeddingOptions,
+    IN_THE_FOLDER,
+    BackboneOptions,
     FinishedRun,
     Plugin,
     Tagger,
@@ -14,15 +15,15 @@ from clefkit.api import (
     Weights,
     backbone_names,
     fitted_options,
+    init_member,
 )
-from clefkit_plugins.text.pretrained import IN_THE_FOLDER
 
 _NEED_PIXELS = ("rotate", "crop", "brightness", "contrast", "learn_gem_power")
 _BACKBONE = ("backbone", "weights", "image_size")
 _HEAD = ("pooling", "gem_power", "hidden", "modalities", "temperature", "mixed")
 
 
-class CnnOptions(EmbeddingOptions, TaggerOptions, Tagger):
+class CnnOptions(BackboneOptions, TaggerOptions, Tagger):
     freeze: bool = False
     """Train only the head. Features are then computed once, for all members on this backbone."""
     freeze_layers: int = Field(default=0, ge=0)
@@ -76,8 +77,9 @@ class CnnOptions(EmbeddingOptions, TaggerOptions, Tagger):
     def carried_options(self) -> dict[str, Any]:
         if self.embeddings or not isinstance(self.init, FinishedRun):
             return super().carried_options()
-        if (earlier := self.init_plugin(lambda one: head_kind(one) is head_kind(self))) is None:
+        if (start := init_member(self, lambda one: head_kind(one) is head_kind(self))) is None:
             return {}
+        earlier = start.plugin
         return fitted_options(earlier, (*_BACKBONE, *_HEAD, "text_model", "text_weights"))
 
     @property

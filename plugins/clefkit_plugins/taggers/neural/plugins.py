@@ -4,7 +4,6 @@ Each imports its network inside its methods, so that listing plugins loads no to
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,6 @@ from clefkit.api import (
     ConceptScores,
     Context,
     ImageFile,
-    LoadedModel,
     PretrainedModel,
     TrainingData,
 )
@@ -26,7 +24,6 @@ from clefkit_plugins.taggers.neural.options import (
     ModalityOptions,
     MultitaskOptions,
 )
-from clefkit_plugins.text.pretrained import transformers_model
 
 if TYPE_CHECKING:
     from clefkit_plugins.taggers.neural.heads import Head
@@ -37,18 +34,10 @@ class Cnn(CnnOptions, ConceptGradients):
 
     name = "cnn"
 
-    def models(self) -> list[str]:
-        return self.backbone_models() if self.init is None else []
-
-    def pretrained_backbone(self) -> PretrainedModel:
-        backbone = super().pretrained_backbone()
-        return replace(backbone, weights=self.init or backbone.weights)
-
-    def loaded_models(self) -> list[list[LoadedModel]]:
-        if self.embeddings:
-            return []
-        backbone = self.pretrained_backbone()
-        return [[LoadedModel(backbone, trained=not self.freeze, frozen_layers=self.freeze_layers)]]
+    def models(self) -> list[PretrainedModel]:
+        weights = self.init or self.encoder or self.weights
+        layers = self.freeze_layers
+        return self.stated_backbone(weights=weights, trained=not self.freeze, frozen_layers=layers)
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.taggers.neural import training, warm_start
@@ -147,18 +136,16 @@ class Contrastive(ContrastiveOptions, Cnn):
 
     name = "contrastive"
 
-    def models(self) -> list[str]:
-        from_hub = self.text_weights in ("required", "optional")
-        return [*super().models(), *([self.text_model] if from_hub else [])]
-
-    def pretrained_models(self) -> list[PretrainedModel]:
-        text = transformers_model(self.text_model, self.text_weights, "text_model", "text_weights")
-        return [*super().pretrained_models(), text]
-
-    def loaded_models(self) -> list[list[LoadedModel]]:
-        # The names are embedded once, before the training.
-        text = LoadedModel(self.pretrained_models()[-1], auto_class="AutoModel")
-        return super().loaded_models() + ([] if self.text_weights == "none" else [[text]])
+    def models(self) -> list[PretrainedModel]:
+        text = PretrainedModel(
+            name=self.text_model,
+            weights=self.text_weights,
+            name_option="text_model",
+            weights_option="text_weights",
+            auto_class="AutoModel",
+            alone=True,  # The names are embedded once, before the training.
+        )
+        return super().models() + ([] if self.text_weights == "none" else [text])
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.taggers.neural.concept_vectors import fetch_name_encoder

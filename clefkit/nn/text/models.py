@@ -11,16 +11,16 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from clefkit.api import ClefkitError, Context, UsageError, Weights, brief_cause
-from clefkit.nn import (
-    VocabularyInfo,
+from clefkit.nn.generation.step import VocabularyInfo
+from clefkit.nn.text.overflow import guard_against_overflow
+from clefkit.nn.text.tokenization import CaptionTokenizer
+from clefkit.nn.weights import (
     fetching_description,
     from_pretrained,
     pretrained_or_none,
     quiet_transformers,
     refuse_missing,
 )
-from clefkit_plugins.text.overflow import guard_against_overflow
-from clefkit_plugins.text.tokenization import CaptionTokenizer
 
 
 @dataclass

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from clefkit.api import ClefkitError, brief_cause
 from clefkit.data.ids import first_few
-from clefkit.torch_plugins.user_network import UserNetwork
+from clefkit.nn.user_network import UserNetwork
 
 
 def check_gradients(name: str, model: UserNetwork, logits: Callable[[], Tensor]) -> None:

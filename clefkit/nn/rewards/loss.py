@@ -7,23 +7,62 @@ always 1, and there is nothing to clip.
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from clefkit.api import DecodingOptions, Example
-from clefkit_plugins.reinforcement import advantages
-from clefkit_plugins.reinforcement.options import RewardOptions
-from clefkit_plugins.reinforcement.policy import Policy
-from clefkit_plugins.reinforcement.rewards import Scorers
+from clefkit.api import DecodingOptions, Example, RewardOptions
+from clefkit.nn.generation.hypotheses import Hypothesis
+from clefkit.nn.generation.step import VocabularyInfo
+from clefkit.nn.rewards.scorers import Scorers
 
+_EPSILON = 1e-6
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class RewardLoss:
-    """Make it when the model has its starting weights, and is on the device.
+IGNORED = -100
+"""A target that is padding, or part of a prompt."""
 
-    `held` are the weights that the KL term compares with their start: all but the image encoder's.
+
+class Policy(Protocol):
+    """A model on one batch of images, which it encodes only once.
+
+    Dropout must be off in `decode` and `log_probs`, so that a sample is rescored by the same
+    network that drew it.
+    """
+
+    def decode(
+        self, options: DecodingOptions, seeds: Sequence[Sequence[int]] = ()
+    ) -> list[list[Hypothesis]]:
+        """Search, or draw a sample for each of `seeds[image]`."""
+
+    def text(self, tokens: Sequence[int]) -> str: ...
+
+    def log_probs(self, captions: Sequence[Sequence[Sequence[int]]]) -> Tensor:
+        """Return `sampling_log_probs` of every token of `captions[sample][image]`, in order."""
+
+    def cross_entropy(self) -> Tensor:
+        """Return the mean over the images of their gold captions' negative log-likelihood."""
+
+
+def sampling_log_probs(logits: Tensor, targets: Tensor, vocabulary: VocabularyInfo) -> Tensor:
+    """Return the log-probability of each target that is not `IGNORED`, under `sample`'s bans."""
+    kept = targets != IGNORED
+    is_word = vocabulary.is_word[targets.clamp(min=0)] & kept
+    wordless = (is_word.cumsum(dim=1) - is_word.long() == 0)[kept]
+    banned = vocabulary.banned.repeat(len(wordless), 1)
+    banned[:, vocabulary.end] = wordless  # It may be among `banned` too, as a special token.
+    scores = logits[kept].float().masked_fill(banned, -torch.inf)
+    return -functional.cross_entropy(scores, targets[kept], reduction="none")
+
+
+class RewardLoss:
+    """The loss of a batch under `scst` or `grpo`.
+
+    Make it when the model has its starting weights, and is on the device. `held` are the weights
+    that the KL term compares with their start: all but the image encoder's.
     """
 
     def __init__(
@@ -74,7 +113,7 @@ class RewardLoss:
         options, weights = self._options, self._options.rewards()
         count = options.group_size if options.loss == "grpo" else 1
         drawn = policy.decode(self._sampling, torch.randint(2**62, (len(examples), count)).tolist())
-        samples = [[one.tokens for one in row] for row in zip(*drawn, strict=True)]
+        samples = [[caption.tokens for caption in row] for row in zip(*drawn, strict=True)]
         scored = samples
         if options.loss == "scst":
             scored = [*samples, [best.tokens for best, *_ in policy.decode(self._greedy)]]
@@ -83,8 +122,26 @@ class RewardLoss:
         rewards = self._scorers.score(weights, examples * len(scored), texts, dtype)
         rewards = rewards.view(len(weights), len(scored), len(examples))
         if options.loss == "scst":
-            return samples, advantages.self_critical(rewards)
-        return samples, advantages.group_relative(rewards, rewards.new_tensor([*weights.values()]))
+            return samples, self_critical(rewards)
+        return samples, group_relative(rewards, rewards.new_tensor([*weights.values()]))
+
+
+def group_relative(rewards: Tensor, weights: Tensor) -> Tensor:
+    """Standardise each reward among an image's samples, and then take their weighted mean.
+
+    That is GRPO (Shao et al., 2024) as GDPO decouples it (Liu et al., 2026). If the rewards were
+    added first, the one that varies most would drown the others. `rewards` is rewards x samples x
+    images, with NaN for a value that a metric left out.
+    """
+    centred = rewards - rewards.nanmean(dim=1, keepdim=True)
+    deviation = centred.square().nanmean(dim=1, keepdim=True).sqrt()
+    standardised = (centred / (deviation + _EPSILON)).nan_to_num(0)
+    return (standardised * weights[:, None, None]).sum(dim=0) / weights.sum()
+
+
+def self_critical(rewards: Tensor) -> Tensor:
+    """Subtract the last caption's reward, which is the greedy one's (Rennie et al., 2017)."""
+    return (rewards[0, :-1] - rewards[0, -1]).nan_to_num(0)
 
 
 class StartingWeights:

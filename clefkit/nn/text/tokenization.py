@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from tokenizers import Tokenizer, decoders, models
 
-from clefkit_plugins.text.spelling import learn_spellings, restore_case, restore_spacing
+from clefkit.nn.text.spelling import learn_spellings, restore_case, restore_spacing
 
 _RESERVED_PIECE = re.compile(r"\[unused\d+\]")
 # Control characters, and U+FFFD, which a truncated UTF-8 sequence decodes to.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
-from clefkit_plugins.text.cross_attention import RowLayout, enable_sharing
+from clefkit.nn.text.cross_attention import RowLayout, enable_sharing
 
 # Dropping finished images copies the keys of all others, so wait until this share is left.
 _COMPACT_AT = 0.75

@@ -12,8 +12,8 @@ from torch import Tensor
 from clefkit.api import ClefkitError, Concepts, brief_cause
 from clefkit.nn.device import best_device
 from clefkit.nn.images import augment
-from clefkit.torch_plugins.tagger.options import TorchTaggerOptions
-from clefkit.torch_plugins.user_network import UserNetwork
+from clefkit.nn.tagger.options import TorchTaggerOptions
+from clefkit.nn.user_network import UserNetwork
 
 # The names of autograd's nodes.
 _SQUASHES = re.compile(r"(Sigmoid|Hardsigmoid|Softmax)Backward")

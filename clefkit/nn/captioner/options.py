@@ -9,14 +9,14 @@ from pydantic import Field, model_validator
 from clefkit.api.generation import DecodingOptions
 from clefkit.api.plugin import Affects
 from clefkit.api.systems import Captioner
-from clefkit.api.training import FineTuningOptions
-from clefkit.torch_plugins.image_input import ImageInputOptions
+from clefkit.api.training import TrainingOptions
+from clefkit.nn.image_input import ImageInputOptions
 
 if TYPE_CHECKING:
     from torch import nn
 
 
-class TorchCaptionerOptions(DecodingOptions, FineTuningOptions, ImageInputOptions, Captioner):
+class TorchCaptionerOptions(DecodingOptions, TrainingOptions, ImageInputOptions, Captioner):
     min_count: int = Field(default=4, ge=1)
     """A word must occur this many times in the training captions to enter the vocabulary."""
     train_tokens: int = Field(default=80, ge=1)

@@ -20,10 +20,10 @@ from clefkit.api import (
     brief_cause,
 )
 from clefkit.local.bytecode import functions_of
+from clefkit.nn.image_input import IMAGENET, ImageInputOptions
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
 from clefkit.spec import format_value
 from clefkit.store.files import check_format, write_json
-from clefkit.torch_plugins.image_input import IMAGENET, ImageInputOptions
 
 _FORMAT = 1
 _DESCRIPTION = "network.json"

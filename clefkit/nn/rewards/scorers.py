@@ -1,16 +1,33 @@
 """Metrics as rewards, and as the score that picks the best epoch."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from clefkit.api import ClefkitError, Context, Evaluation, Example, TrainingData
-from clefkit.nn import autocast
-from clefkit_plugins.metrics.device import reward_precision
-from clefkit_plugins.metrics.mix import caption_metric
+from clefkit.api import ClefkitError, Context, Evaluation, Example, TrainingData, caption_metric
+from clefkit.nn.precision import autocast
+
+_DTYPE = ContextVar("dtype", default=torch.float32)
+
+
+def metric_dtype() -> torch.dtype:
+    """Return the dtype for a metric's network: fp32, unless it now serves as a reward."""
+    return _DTYPE.get()
+
+
+@contextmanager
+def reward_precision(dtype: torch.dtype) -> Iterator[None]:
+    """Set `metric_dtype` in this block. A reward need only rank some samples."""
+    token = _DTYPE.set(dtype)
+    try:
+        yield
+    finally:
+        _DTYPE.reset(token)
 
 
 class Scorers:
@@ -20,7 +37,9 @@ class Scorers:
         self._names = data.names
         corpus = [example.caption for example in data.train]
         self._metrics = {spec: caption_metric(spec, context) for spec in dict.fromkeys(specs)}
-        self._judges = {spec: one.judge(corpus, context) for spec, one in self._metrics.items()}
+        self._judges = {
+            spec: metric.judge(corpus, context) for spec, metric in self._metrics.items()
+        }
 
     def score(
         self,
@@ -33,7 +52,8 @@ class Scorers:
 
         A metric gets all the captions in one call, so its model encodes each reference once.
         """
-        ids, gold = [one.id for one in examples], [one.caption for one in examples]
+        ids = [example.id for example in examples]
+        gold = [example.caption for example in examples]
         evaluation = Evaluation(
             ids=ids, predicted=captions, gold=gold, images=examples, names=self._names
         )

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from clefkit.api import ClefkitError
+from clefkit.nn.captioner.options import TorchCaptionerOptions
 from clefkit.nn.generation.step import Step, uncached_step
 from clefkit.nn.generation.word_vocabulary import WordVocabulary
-from clefkit.torch_plugins.captioner.options import TorchCaptionerOptions
-from clefkit.torch_plugins.user_network import UserNetwork
+from clefkit.nn.user_network import UserNetwork
 
 PADDING = -100
 

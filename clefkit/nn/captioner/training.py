@@ -11,6 +11,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from clefkit.api import ClefkitError, Context, Example, ImageFile, TrainingData
 from clefkit.nn.batching import map_in_batches
+from clefkit.nn.captioner.checks import (
+    check_decodable,
+    check_output,
+    check_trainable,
+    warn_if_images_are_ignored,
+)
+from clefkit.nn.captioner.network import PADDING, CaptionerModel
+from clefkit.nn.captioner.options import TorchCaptionerOptions
 from clefkit.nn.device import best_device
 from clefkit.nn.generation.beam_search import beam_search
 from clefkit.nn.generation.sampling import sample, sample_seeds
@@ -20,15 +28,7 @@ from clefkit.nn.images import load_pixels
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
-from clefkit.torch_plugins.captioner.checks import (
-    check_decodable,
-    check_output,
-    check_trainable,
-    warn_if_images_are_ignored,
-)
-from clefkit.torch_plugins.captioner.network import PADDING, CaptionerModel
-from clefkit.torch_plugins.captioner.options import TorchCaptionerOptions
-from clefkit.torch_plugins.user_network import read_description
+from clefkit.nn.user_network import read_description
 
 _ROWS_PER_BATCH = 32  # Beams or samples. On CUDA, batches grow from here.
 

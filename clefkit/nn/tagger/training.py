@@ -19,19 +19,19 @@ from clefkit.api import (
     brief_cause,
 )
 from clefkit.nn.batching import map_in_batches
+from clefkit.nn.gradient_check import check_gradients
 from clefkit.nn.gradients import gradient_maps
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import image_batches
 from clefkit.nn.precision import autocast, choose_precision
+from clefkit.nn.tagger.network import TaggerModel, build_model
+from clefkit.nn.tagger.options import TorchTaggerOptions
 from clefkit.nn.tagging.init_model import ConceptAxis, InitModel
 from clefkit.nn.tagging.stopping import tune_criterion
 from clefkit.nn.tagging.tta import tta_views
 from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
-from clefkit.torch_plugins.gradient_check import check_gradients
-from clefkit.torch_plugins.tagger.network import TaggerModel, build_model
-from clefkit.torch_plugins.tagger.options import TorchTaggerOptions
-from clefkit.torch_plugins.user_network import read_description, read_weights
+from clefkit.nn.user_network import read_description, read_weights
 
 
 def find_init(tagger: TorchTaggerOptions, context: Context) -> InitModel | None:

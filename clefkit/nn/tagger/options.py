@@ -7,10 +7,11 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from clefkit.api.idle import replaces
+from clefkit.api.init import init_member
 from clefkit.api.records import Concepts, TrainingData
 from clefkit.api.systems import Tagger
 from clefkit.api.tagging import LOSS_OPTIONS, TaggerOptions
-from clefkit.torch_plugins.image_input import IMAGENET, ImageInputOptions
+from clefkit.nn.image_input import IMAGENET, ImageInputOptions
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -25,8 +26,9 @@ class TorchTaggerOptions(TaggerOptions, ImageInputOptions, Tagger):
 
     def carried_options(self) -> dict[str, Any]:
         """Carry the image options over, unless this class has defaults of its own for them."""
-        if (earlier := self.init_plugin(lambda one: isinstance(one, TorchTaggerOptions))) is None:
+        if (start := init_member(self, lambda one: isinstance(one, TorchTaggerOptions))) is None:
             return {}
+        earlier = start.plugin
         own = type(self).model_fields
         others = (ImageInputOptions.model_fields, type(earlier).model_fields)
         return {

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from clefkit.api import Context, brief_cause
-from clefkit.torch_plugins.captioner.network import CaptionerModel
-from clefkit.torch_plugins.gradient_check import check_gradients
+from clefkit.nn.captioner.network import CaptionerModel
+from clefkit.nn.gradient_check import check_gradients
 
 _SHORT_LENGTH = 6
 # Limits on a change in log-probability. A GPU picks its kernels by shape, so other shapes round

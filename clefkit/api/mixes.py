@@ -1,0 +1,64 @@
+"""A weighted sum of metrics, typed as `rouge1+bertscore:model=roberta-base:idf=false:weight=3`."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Annotated, TypeAlias
+
+from pydantic import AfterValidator
+
+from clefkit.api.context import Context
+from clefkit.api.metric import Metric
+from clefkit.errors import UsageError
+
+_BEFORE_METRIC = re.compile(r"\+(?!\d)")
+# Colons separate the options, since a comma would end the value inside another plugin's SPEC.
+_BEFORE_OPTION = re.compile(r"[:,](?=\s*[A-Za-z_][\w-]*=)")
+
+
+def parse_mix(text: str) -> dict[str, float]:
+    """Return each metric's SPEC with its weight."""
+    mix: dict[str, float] = {}
+    for term in _BEFORE_METRIC.split(text):
+        name, *options = (part.strip() for part in _BEFORE_OPTION.split(term))
+        if not name:
+            raise ValueError("should be metrics joined by +, such as rouge1+bleu:weight=2")
+        weights = [pair.removeprefix("weight=") for pair in options if pair.startswith("weight=")]
+        rest = ",".join(pair for pair in options if not pair.startswith("weight="))
+        spec = f"{name}:{rest}" if rest else name
+        if spec in mix or len(weights) > 1:
+            raise ValueError(f"gives {spec} more than one weight")
+        mix[spec] = _weight(weights[0]) if weights else 1.0
+    return mix
+
+
+def caption_metric(spec: str, context: Context) -> Metric:
+    """Return the metric that a SPEC names. Refuse one that scores concepts."""
+    metric = context.metric(spec)
+    if metric.task != "captions":
+        raise UsageError(f"The metric '{metric.name}' does not score captions.")
+    return metric
+
+
+def fetch_metrics(specs: Iterable[str], context: Context) -> None:
+    """Check the metrics, and download their models."""
+    for spec in dict.fromkeys(specs):
+        caption_metric(spec, context).judge(["One caption.", "Another."], context)
+
+
+def _weight(text: str) -> float:
+    try:
+        weight = float(text)
+    except ValueError:
+        weight = math.nan
+    if not 0 < weight < math.inf:
+        raise ValueError(f"has weight={text}, which should be a number above 0")
+    return weight
+
+
+def _checked(text: str) -> str:
+    parse_mix(text)
+    return text
+
+
+Mix: TypeAlias = Annotated[str, AfterValidator(_checked)]

@@ -1,0 +1,60 @@
+"""How a plugin states its pretrained models, for `doctor`, `run show` and the manifest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import AfterValidator
+
+from clefkit.api.runs import FinishedRun
+
+Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16"]
+
+AbsolutePath: TypeAlias = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+Weights: TypeAlias = Literal["required", "optional", "none"] | AbsolutePath
+"""Where a model's starting weights come from. `required` and `optional` download them; if that
+fails, `required` stops and `optional` uses random weights. `none` is random. A path is local."""
+
+IN_THE_FOLDER = "has no effect with a folder of weights, which holds its own configuration"
+"""For `idle_options`: why a transformers model's name is idle if its weights are a path."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedModel:
+    """A model from which a plugin starts, and how the plugin holds it on the device."""
+
+    name: str | None
+    weights: Weights | FinishedRun = "required"
+    """Where the weights come from: a `Weights` value, or a finished run."""
+    name_option: str = "model"
+    """The option that chooses the model."""
+    weights_option: str = "weights"
+    """Under this name, the manifest records `pretrained`, `local`, `random` or `@RUN`."""
+    auto_class: str | None = None
+    """The transformers class that loads it, such as `AutoModel`. None for a backbone."""
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    """Changes to a transformers model's config, such as added cross-attention."""
+    trained: bool = False
+    """Whether its own weights are trained: in fp32, with AdamW."""
+    frozen_layers: int = 0
+    """If it is trained, how many of its first layers with weights stay frozen."""
+    precision: Precision = "fp32"
+    """The format in which frozen weights are stored. Autocast alone leaves them in fp32."""
+    quantize: Literal["none", "4bit", "8bit"] = "none"
+    """bitsandbytes' format of the linear layers outside the image encoder and the LM head."""
+    lora_rank: int = 0
+    """The rank of the adapters that are trained on those same layers, if any."""
+    alone: bool = False
+    """Whether it leaves the device before the others load, as when its output is cached."""
+
+    def __post_init__(self) -> None:
+        if self.auto_class and isinstance(self.weights, Path):  # The folder has its own config.
+            object.__setattr__(self, "name", None)
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether the hub is asked for it. With random weights, transformers needs its config."""
+        from_hub = ("required", "optional", "none") if self.auto_class else ("required", "optional")
+        return self.weights in from_hub

@@ -1,0 +1,91 @@
+"""The options of training a model that writes captions: cross-entropy, and then rewards."""
+
+from typing import Literal, Self
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from clefkit.api.mixes import parse_mix
+from clefkit.api.runs import FinishedRun
+from clefkit.api.training import TrainingOptions
+
+_WITH_A_REWARD = (
+    "reward",
+    "reward_precision",
+    "sample_tokens",
+    "cross_entropy_share",
+    "sft_epochs",
+    "sft_lr",
+)
+
+
+class RewardOptions(TrainingOptions):
+    """The options of `clefkit.nn.CaptionTrainer`. Inherit them beside a plugin kind."""
+
+    train_tokens: int = Field(default=80, ge=1)
+    """Cut captions to this many tokens in training."""
+    stop_on: str = "loss"
+    """What picks the best epoch: `loss`, or the SPEC of a metric, computed on greedy captions."""
+    init: FinishedRun | None = None
+    """@RUN: start from that run's fitted model."""
+    loss: Literal["cross-entropy", "scst", "grpo"] = "cross-entropy"
+    """`scst` (self-critical) and `grpo` (group-relative) train a model to raise `reward`."""
+    reward: str = "rouge1"
+    """The SPEC of a metric. `loss=grpo` also takes a sum, as in rouge1+concept_f1:weight=0.5."""
+    reward_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The format in which a reward's network scores the samples. Tune is scored in fp32."""
+    sample_tokens: int | None = Field(default=None, ge=1)
+    """With a reward, cut the samples at this many tokens, in place of `train_tokens`."""
+    group_size: int = Field(default=8, ge=2)
+    """With `loss=grpo`, how many captions are sampled for each image."""
+    kl_weight: float = Field(default=0.1, ge=0)
+    """With `loss=grpo`, the weight of the KL divergence from the starting model, for each token."""
+    cross_entropy_share: float = Field(default=0.0, ge=0, lt=1)
+    """With a reward, the share of the loss that is still cross-entropy."""
+    sft_epochs: int = Field(default=0, ge=0)
+    """With a reward, first train for up to this many epochs on cross-entropy alone."""
+    sft_lr: PositiveFloat | Literal["auto"] = "auto"
+    """The peak learning rate of `sft_epochs`; `auto` is the default of `lr`."""
+
+    @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        try:
+            rewards = self.rewards()
+        except ValueError as error:
+            raise ValueError(f"reward {error}") from None
+        if self.loss == "scst" and len(rewards) > 1:
+            raise ValueError("loss=scst takes one metric as reward: for a sum, use loss=grpo")
+        return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if not self.sft_epochs:
+            idle["sft_lr"] = "matters only with sft_epochs=N"
+        if self.loss != "grpo":
+            idle |= dict.fromkeys(("group_size", "kl_weight"), "matters only with loss=grpo")
+        if not self.rewards():
+            idle |= dict.fromkeys(_WITH_A_REWARD, "matters only with loss=scst or grpo")
+        return idle
+
+    def rewards(self) -> dict[str, float]:
+        """Return the SPEC of each reward, with its weight."""
+        return parse_mix(self.reward) if self.loss in ("scst", "grpo") else {}
+
+    def training_metrics(self) -> list[str]:
+        """Return the SPECs of `stop_on` and the rewards, for `metrics`."""
+        stop_on = [] if self.stop_on == "loss" else [self.stop_on]
+        return list(dict.fromkeys([*stop_on, *self.rewards()]))
+
+    def check_trained_start(self) -> None:
+        """For a validator: raise `ValueError` if rewards would refine an untrained model."""
+        if self.rewards() and self.init is None and not self.sft_epochs:
+            raise ValueError(
+                f"loss={self.loss} refines a trained model: name its run with init=@RUN, or train "
+                "it first with sft_epochs=N"
+            )
+
+    def supervised(self) -> Self:
+        """Return the options of the training on cross-entropy, which may have 0 epochs."""
+        if not self.rewards():
+            return self
+        lr = type(self).model_fields["lr"].default if self.sft_lr == "auto" else self.sft_lr
+        return self.model_copy(update={"epochs": self.sft_epochs, "lr": lr})

@@ -1,0 +1,120 @@
+"""Trains any model that writes captions: on cross-entropy, and then on rewards."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Literal
+
+from torch import nn
+
+from clefkit.api import Context, DecodingOptions, RewardOptions, TrainingData
+from clefkit.distributed.group import map_over_processes
+from clefkit.nn.rewards.loss import RewardLoss
+from clefkit.nn.rewards.scorers import Scorers
+from clefkit.nn.training.batches import Batches
+from clefkit.nn.training.loop import train
+
+_METHODS = {"scst": "self-critical training", "grpo": "GRPO"}
+
+
+class CaptionTrainer(ABC):
+    """Runs the training that `RewardOptions` ask for. A subclass supplies the model's side.
+
+    `data` holds the examples that have a caption, in the order of the batches.
+    """
+
+    def __init__(
+        self, options: RewardOptions, seed: int, data: TrainingData, context: Context
+    ) -> None:
+        self.options, self.seed, self.data, self.context = options, seed, data, context
+
+    @abstractmethod
+    def loss(self, reward: RewardLoss | None) -> nn.Module:
+        """Return the module to train: on cross-entropy, or on `reward(policy, positions)`."""
+
+    @abstractmethod
+    def batches(self, split: Literal["train", "tune"], *, for_rewards: bool = False) -> Batches:
+        """Return a split's batches, as the module from `loss` takes them."""
+
+    @abstractmethod
+    def tune_captions(self, positions: Sequence[int], options: DecodingOptions) -> list[str]:
+        """Caption these images of `data.tune`. Each process gets a share, and works alone."""
+
+    @abstractmethod
+    def held_weights(self) -> Iterable[nn.Parameter]:
+        """Return the weights that GRPO's KL term holds near their start, on the device."""
+
+    def reward_options(self) -> RewardOptions:
+        """Return the options of the training on rewards."""
+        return self.options
+
+    def after_epoch(self, history: Sequence[Mapping[str, float]]) -> None:  # noqa: B027
+        """Inspect the model after each epoch. The default does nothing."""
+
+    def run(self) -> None:
+        """Train, and leave the model at its best epoch."""
+        if (supervised := self.options.supervised()).epochs:
+            train(
+                self.loss(None),
+                train=self.batches("train"),
+                tune=self.batches("tune") if self.options.stop_on == "loss" else self._tune_scores,
+                options=supervised,
+                seed=self.seed,
+                context=self.context,
+                after_epoch=self.after_epoch,
+            )
+        if self.options.rewards():
+            self._train_on_rewards()
+
+    @cached_property
+    def _scorers(self) -> Scorers:
+        return Scorers(self.options.training_metrics(), self.data, self.context)
+
+    def _tune_scores(self) -> dict[str, float]:
+        options, tune = self.options, self.data.tune
+        # The user's decoding options are not in the fit's cache key, so must not affect the fit.
+        greedy = DecodingOptions(max_tokens=options.train_tokens)
+        # A metric may take statistics from all the captions of a call, so only decoding is shared.
+        captions = map_over_processes(lambda at: self.tune_captions(at, greedy), range(len(tune)))
+        stop_on = options.rewards() if options.stop_on == "loss" else {options.stop_on: 1.0}
+        return self._scorers.on_tune(stop_on, tune, captions)
+
+    def _train_on_rewards(self) -> None:
+        options, scores = self.reward_options(), list[float]()
+        method, held = _METHODS[options.loss], self.held_weights()
+        reward = RewardLoss(options, options.train_tokens, held, self._scorers, self.data.train)
+
+        def after_epoch(history: Sequence[Mapping[str, float]]) -> None:
+            scores[:] = [epoch["tune_score"] for epoch in history if "tune_score" in epoch]
+            self.after_epoch(history)
+
+        self.context.note(f"  {method} on {options.reward}")
+        train(
+            self.loss(reward),
+            train=self.batches("train", for_rewards=True),
+            tune=self._tune_scores,
+            options=options,
+            seed=self.seed,
+            context=self.context,
+            judge_start=True,
+            after_epoch=after_epoch,
+        )
+        if scores and scores[0] == max(scores):
+            is_init = options.init and not options.sft_epochs
+            self.context.warn(
+                f"No epoch of {method} beat {options.init if is_init else 'its starting model'} on "
+                "tune, so that model is kept. Try another lr, or a cross_entropy_share."
+            )
+
+
+def train_on_rewards(loss, batches, tune, options, seed, context):  # type: ignore[no-untyped-def]
+    """To go, once its last use has."""
+    train(
+        loss,
+        train=batches,
+        tune=tune,
+        options=options,
+        seed=seed,
+        context=context,
+        judge_start=True,
+    )

@@ -1,0 +1,1 @@
+"""Text models, tokenizers, spelling and sentences."""
