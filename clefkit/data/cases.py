@@ -12,7 +12,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from clefkit.api import ImageFile, Label
-from clefkit.data.discovery.folder import DataFolder, join_labels
+from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.rows import join_labels
 from clefkit.data.tables.lookups import CREDIT, article_in
 from clefkit.errors import ClefkitError
 

@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clefkit.api import Example, ImageFile, Label, Reporter
-from clefkit.data.discovery.doubts import doubts_of
-from clefkit.data.discovery.folder import DataFolder, join_labels
+from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.images import SplitImages
 from clefkit.data.discovery.names import Track
-from clefkit.data.discovery.rows import Rows
-from clefkit.data.discovery.sources import require_training_files
-from clefkit.data.discovery.split_finder import SplitImages
+from clefkit.data.discovery.rows import Rows, join_labels
+from clefkit.data.discovery.sources import doubts_of, require_training_files
 from clefkit.data.ids import first_few
 from clefkit.data.scan import Visitor, scan_images
 from clefkit.data.tables.findings import bullets
-from clefkit.data.tables.reader import gold_doubts, gold_faults
+from clefkit.data.tables.reader import gold_doubts
 from clefkit.errors import ClefkitError
 
 
@@ -60,7 +59,7 @@ class Inspection:
         labels, repeated = join_labels(tables)
         for rows in tables:
             # A table that pools train and valid is inspected twice, so skip known faults.
-            self.faults += [one for one in gold_faults(rows.table) if one not in self.faults]
+            self.faults += [fault for fault in rows.faults if fault not in self.faults]
             for doubt in gold_doubts(rows.table):
                 self.reporter.warn(doubt)
         self.faults += repeated

@@ -9,9 +9,9 @@ from typing import Any, Self
 from clefkit.api import ImageFile
 from clefkit.data.dataset import DataSet, ImageSet
 from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.images import SplitImages
 from clefkit.data.discovery.names import tracks_chosen
-from clefkit.data.discovery.rows import Rows, rows_with_ids, tracks_by_id
-from clefkit.data.discovery.split_finder import SplitImages
+from clefkit.data.discovery.rows import Rows, tracks_by_id
 from clefkit.data.discovery.table_file import Kind
 from clefkit.data.ids import first_few, in_official_order
 from clefkit.data.splits import MERGED_VALID_SHARE, hold_out
@@ -62,14 +62,14 @@ class MergedFolder(DataFolder):
         name = VALID_MANUAL_GOLD if kind == "manual_concepts" else VALID_GOLD
         if (file := self.listing.file(self.run / name)) is None:
             return []
-        table = file.read(kind or self.task)
-        tracks = tracks_by_id(table.labels)
+        ids = file.ids(kind or self.task)
+        tracks = tracks_by_id(ids)
         # The data's folders may name the tracks, and the run's copy of the labels has no folders.
         for rows in self.official.rows("train") + self.official.rows("valid"):
             tracks |= rows.tracks
         wanted = tracks_chosen(self.track or "both")
-        tracks = {image_id: track for image_id, track in tracks.items() if track in wanted}
-        return [rows_with_ids(file, table, tracks)]
+        tracks = {image_id: tracks[image_id] for image_id in ids if tracks[image_id] in wanted}
+        return [Rows(file, kind or self.task, "stated", tracks)]
 
     def images(self, split: str) -> SplitImages:
         if split != "valid":

@@ -15,15 +15,15 @@ from clefkit.curation.check.statistics import (
 )
 from clefkit.data.config import configured_data
 from clefkit.data.discovery import sources
-from clefkit.data.discovery.doubts import doubts_of
-from clefkit.data.discovery.folder import DataFolder, join_labels
+from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.images import SplitImages
 from clefkit.data.discovery.names import SPLITS, TrackChoice
-from clefkit.data.discovery.rows import Rows
-from clefkit.data.discovery.split_finder import SplitImages
+from clefkit.data.discovery.rows import Rows, join_labels
+from clefkit.data.discovery.sources import doubts_of
 from clefkit.data.duplicates import Duplicate, Sketchbook, find_duplicates, sketches
 from clefkit.data.ids import in_official_order
 from clefkit.data.scan import scan_images
-from clefkit.data.tables.reader import gold_doubts, gold_faults
+from clefkit.data.tables.reader import gold_doubts
 from clefkit.errors import UsageError
 from clefkit.reporters import WarningLog
 from clefkit.scoring.editions import open_data
@@ -170,7 +170,7 @@ class _Checker:
         self.doubts.add(
             "Tables of valid that were not found, so runs of that task get no scores",
             (
-                f"{data.task}, such as {' or '.join(data.layout.patterns(data.task, 'valid'))}"
+                f"{data.task}, such as {' or '.join(data.candidates.patterns(data.task, 'valid'))}"
                 for data in self.folders
                 if not data.rows("valid") and images["valid"]
             ),
@@ -199,7 +199,7 @@ class _Checker:
         labels, repeated = join_labels(tables)
         report = self.faults.add if needed else self.doubts.add
         for rows in tables:
-            report("Faults in a table", gold_faults(rows.table))
+            report("Faults in a table", rows.faults)
             self.doubts.add("Doubts about a table", gold_doubts(rows.table))
         report("Faults in a table", repeated)
         return labels

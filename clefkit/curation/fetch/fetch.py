@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clefkit.api import Reporter
 from clefkit.curation.fetch import zenodo
-from clefkit.data.discovery.archives import Archive
+from clefkit.data.discovery.directory import Archive
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.reporters import default_reporter
 from clefkit.store.files import explaining_full_disk

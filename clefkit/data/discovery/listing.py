@@ -13,9 +13,14 @@ from itertools import groupby
 from pathlib import Path
 
 from clefkit.data.discovery import names
-from clefkit.data.discovery.archives import Archive
-from clefkit.data.discovery.directory import Directory, ZipDirectory, common_parts
-from clefkit.data.discovery.parquet import group_shards, open_parquet
+from clefkit.data.discovery.directory import (
+    Archive,
+    Directory,
+    ZipDirectory,
+    common_parts,
+    group_shards,
+    open_parquet,
+)
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.tables.text import checked_encoding
 from clefkit.errors import ClefkitError
@@ -31,7 +36,7 @@ _LINES_SHOWN = 12
 
 
 class Listing:
-    """Each folder is listed once, and each table read once. Nothing is written to the folder."""
+    """The contents of a data folder. Each folder is listed once, and nothing is written to it."""
 
     def __init__(
         self,
@@ -56,15 +61,15 @@ class Listing:
 
     @cached_property
     def all_directories(self) -> list[Directory]:
-        found = (
-            [one for one in self.directories_under(self.root) if one.names] if self._search else []
-        )
-        return _ignore_wrapper_names(found)
+        found = self.directories_under(self.root) if self._search else []
+        return _ignore_wrapper_names([folder for folder in found if folder.names])
 
     @cached_property
     def directories(self) -> list[Directory]:
         """The folders that may hold data: all but those named like a model's output."""
-        return [one for one in self.all_directories if not any(map(names.is_output, one.parts))]
+        return [
+            folder for folder in self.all_directories if not any(map(names.is_output, folder.parts))
+        ]
 
     @cached_property
     def tables(self) -> list[TableFile]:
@@ -75,7 +80,7 @@ class Listing:
             if len(listed := directory.table_names) <= _MOST_TABLES_IN_A_FOLDER
             for name in listed
         ]
-        return sorted(files, key=lambda one: (one.directory.packed, len(one.parts), one.path))
+        return sorted(files, key=lambda file: (file.directory.packed, len(file.parts), file.path))
 
     def table(self, directory: Directory, name: str) -> TableFile:
         file = TableFile(directory, name, self.encoding)
@@ -127,12 +132,16 @@ class Listing:
                 if path in shards:
                     return [open_parquet(name, shards, self._parts(path)[:-1], self.cache)]
             return []
-        zips = (one for one in (path, *path.parents) if _is_zip(one.name) and one.is_file())
-        return [one for file in zips for one in self.zip(file) if one.path.is_relative_to(path)]
+        zips = (file for file in (path, *path.parents) if _is_zip(file.name) and file.is_file())
+        return [
+            folder for file in zips for folder in self.zip(file) if folder.path.is_relative_to(path)
+        ]
 
     def image_folders(self, path: Path) -> list[Directory]:
         if path not in self._image_folders:
-            self._image_folders[path] = [one for one in self.directories_under(path) if one.images]
+            self._image_folders[path] = [
+                folder for folder in self.directories_under(path) if folder.images
+            ]
         return self._image_folders[path]
 
     def short(self, path: Path) -> Path:
@@ -140,12 +149,12 @@ class Listing:
 
     def describe(self) -> list[str]:
         """Return a line for each table and each folder of images, to show what was seen."""
-        tables = [f"{self.short(one.path)}: {one.describe()}" for one in self.tables]
+        tables = [f"{self.short(file.path)}: {file.describe()}" for file in self.tables]
         folders = [
-            f"{self.short(one.path)}: {len(one.images):,} images, such as {min(one.images)}"
-            + ("" if one in self.directories else " (named like a model's output, so not read)")
-            for one in sorted(self.all_directories, key=lambda one: -len(one.images))
-            if one.images
+            f"{self.short(folder.path)}: {len(ids):,} images, such as {min(ids)}"
+            + ("" if folder in self.directories else " (named like a model's output, so not read)")
+            for folder in sorted(self.all_directories, key=lambda folder: -len(folder.images))
+            if (ids := folder.images)
         ]
         lines = []
         for section in (tables, folders, list(dict.fromkeys(self.passed_over.values()))):
@@ -177,7 +186,9 @@ class Listing:
         packed = [name for name in directory.names if name.lower().endswith((".zip", ".parquet"))]
         for name in filter(_is_zip, packed):
             yield from self.zip(path / name)
-        for name, shards in group_shards(path / one for one in packed if not _is_zip(one)).items():
+        for name, shards in group_shards(
+            path / name for name in packed if not _is_zip(name)
+        ).items():
             try:
                 yield open_parquet(name, shards, directory.parts, self.cache)
             except ClefkitError as error:
@@ -185,7 +196,7 @@ class Listing:
         for name in folders:
             with suppress(RuntimeError):  # Raised for a link to itself.
                 target = (path / name).resolve()
-                leads_back = any(one.is_relative_to(target) for one in visited)
+                leads_back = any(above.is_relative_to(target) for above in visited)
                 if not leads_back and target not in self._excluded:
                     yield from self._walk(path / name, (*visited, target))
 
@@ -215,7 +226,7 @@ def is_hidden(name: str) -> bool:
 
 
 def _kind_of(entry: os.DirEntry[str]) -> str | None:
-    """A broken link counts as a file, to be reported. A pipe is skipped, as reading it hangs."""
+    """Return "folder", "file" (also for a broken link), or None for a pipe, which would hang."""
     with suppress(OSError):
         if entry.is_dir():
             return "folder"
@@ -243,7 +254,7 @@ def _ignore_wrapper_names(directories: list[Directory]) -> list[Directory]:
 
     `test_area/` around `train/` and `test/` is a wrapper. `test/` around only `images/` is not.
     """
-    with_data = [one for one in directories if one.images or one.table_names]
+    with_data = [folder for folder in directories if folder.images or folder.table_names]
     wrappers = {
         directory.parts[: at + 1]
         for directory in with_data
@@ -254,8 +265,12 @@ def _ignore_wrapper_names(directories: list[Directory]) -> list[Directory]:
     shared = common_parts(with_data)
     inner_names = (
         name
-        for one in with_data
-        for name in (*one.parts[len(shared) :], *one.table_names, *(g[0] for g in one.groups))
+        for folder in with_data
+        for name in (
+            *folder.parts[len(shared) :],
+            *folder.table_names,
+            *(g[0] for g in folder.groups),
+        )
     )
     if shared and any(map(names.mentions_training, inner_names)):
         wrappers |= {shared[: at + 1] for at in range(len(shared))}

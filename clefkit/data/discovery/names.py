@@ -83,7 +83,9 @@ def mentions_training(name: str) -> bool:
 
 def track_in(*names: str) -> Track | None:
     """Return the track of the last name that mentions exactly one. Skip names like `with-synth`."""
-    return _last_mention([one for one in names if not words(one) & _JOINING_WORDS], _TRACK_OF_WORD)
+    return _last_mention(
+        [name for name in names if not words(name) & _JOINING_WORDS], _TRACK_OF_WORD
+    )
 
 
 def is_standard(name: str) -> bool:
@@ -117,7 +119,9 @@ def by_prefix(ids: Iterable[str]) -> dict[str, list[str]]:
 def data_set_of(prefix: str) -> tuple[str, ...]:
     """Return what names an ID prefix's data set: its words and year, without split and track."""
     parts = re.findall(r"[a-z]+|[0-9]+", prefix.lower())
-    return tuple(one for one in parts if one not in _SPLIT_OF_WORD and one not in _TRACK_OF_WORD)
+    return tuple(
+        part for part in parts if part not in _SPLIT_OF_WORD and part not in _TRACK_OF_WORD
+    )
 
 
 def tracks_of(prefixes: Iterable[str], folders: Sequence[str]) -> dict[str, Track]:

@@ -1,14 +1,17 @@
-"""Reports which files became which split, and raises the errors for missing ones."""
+"""Reports which files became which split, what is missing, and what looks wrong."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 from clefkit.api import Task
+from clefkit.data.discovery import names
 from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.images import ids_of
 from clefkit.data.discovery.names import SPLITS, TRACKS
+from clefkit.data.ids import first_few
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError
 from clefkit.store.manifest import DataSource
@@ -18,6 +21,7 @@ _FILES_HINT = "Files of any name and place can be given in clefkit.toml, under [
 
 
 def sources_of(folder: DataFolder, manual_splits: Sequence[str] = ("valid",)) -> list[DataSource]:
+    """Return each table and image folder in use, with its split and count."""
     found = []
 
     def add(split: str | None, content: str, path: Path, count: int | None = None) -> None:
@@ -33,7 +37,7 @@ def sources_of(folder: DataFolder, manual_splits: Sequence[str] = ("valid",)) ->
             add(split, content, listed.file.path, len(listed.tracks))
         for rows in folder.manual_rows(split) if split in manual_splits else ():
             add(split, "manual concepts", rows.file.path, len(rows.tracks))
-        folders = Counter(images.folders[one] for one in images.ids if one in images.folders)
+        folders = Counter(images.folders[key] for key in images.ids if key in images.folders)
         for directory, count in folders.items():
             add(split, "images", directory.path, count)
     for kind in ("concept_names", "attribution"):
@@ -67,6 +71,7 @@ def other_track_note(folder: DataFolder) -> str | None:
 
 
 def require_track(folder: DataFolder) -> None:
+    """Raise if the user asked for a track that the data lacks."""
     for track in folder.tracks if folder.track else ():
         if not folder.has_track(track) and replace(folder, track=None).rows("train"):
             raise missing_data_error(
@@ -75,6 +80,7 @@ def require_track(folder: DataFolder) -> None:
 
 
 def require_training_files(folder: DataFolder) -> None:
+    """Raise unless there is a training table, and each table of labels has images."""
     require_track(folder)
     if not folder.rows("train"):
         raise missing_data_error(
@@ -95,7 +101,9 @@ def require_training_files(folder: DataFolder) -> None:
 
 
 def expected_tables(folder: DataFolder, tasks: Sequence[Task]) -> str:
-    named = ", ".join(one for task in tasks for one in folder.layout.patterns(task, "train"))
+    named = ", ".join(
+        pattern for task in tasks for pattern in folder.candidates.patterns(task, "train")
+    )
     return (
         f"Looked at every depth, also inside zips, for a table such as {named or 'concepts.csv'}."
     )
@@ -111,3 +119,76 @@ def missing_data_error(folder: DataFolder, what: str, hint: str) -> ClefkitError
 def _first_few(paths: Sequence[str], shown: int = 3) -> str:
     more = [f"{len(paths) - shown:,} more"] if len(paths) > shown else []
     return " and ".join([*paths[:shown], *more])
+
+
+def doubts_of(folder: DataFolder) -> list[str]:
+    """Return the warnings about skipped files, unused tables, tracks and lost test IDs."""
+    labelled = ids_of(folder.rows("train"), folder.rows("valid"))
+    found = [
+        *_passed_over(folder),
+        *_unused_tables(folder, labelled),
+        *_missing_tracks(folder),
+        *_missing_test_ids(folder, labelled),
+    ]
+    return list(dict.fromkeys([*folder.doubts, *found]))
+
+
+def _passed_over(folder: DataFolder) -> Iterator[str]:
+    """Name a skipped file if a split is missing, it is unreadable, or its path names a split."""
+    listing, complete = folder.listing, folder.rows("valid") and folder.images("test").ids
+    for path, why in listing.passed_over.items():
+        if not complete or path in listing.unreadable or names.split_in(*listing.short(path).parts):
+            yield why
+
+
+def _unused_tables(folder: DataFolder, labelled: Collection[str]) -> Iterator[str]:
+    """Name the tables that a layout's table overrides: they may be a whole other download."""
+    used = {rows.file.path for split in ("train", "valid") for rows in folder.rows(split)}
+    if folder.files or folder.track or not folder.candidates.layout_tables(folder.task, "train"):
+        return
+    for file in folder.listing.tables:
+        has_labels = folder.task in file.kinds and names.is_standard(file.stem)
+        if not has_labels or file.path in used or file.is_synthetic:
+            continue
+        if others := [key for key in file.read(folder.task).labels if key not in labelled]:
+            yield (
+                f"{file.path} is not used, though it labels {len(others):,} other images, such as "
+                f"{others[0]}. To use it, name it in clefkit.toml, under [files] as {folder.task}."
+            )
+
+
+def _missing_tracks(folder: DataFolder) -> Iterator[str]:
+    for split in SPLITS if folder.track == "both" else ():
+        if len(present := set(folder.images(split).ids.values())) == 1:
+            yield f"The {split} split has only the {present.pop()} track."
+
+
+def _missing_test_ids(folder: DataFolder, labelled: Collection[str]) -> Iterator[str]:
+    """Name gaps in the test IDs' numbers. With no list, nothing else reveals a missing image."""
+    test, groups = folder.images("test"), names.by_prefix(labelled)
+    if test.lists or not groups or len(groups) > names.MOST_ID_PREFIXES:
+        return
+    data_sets = set(map(names.data_set_of, groups))
+    consecutive = all(
+        names.split_in(prefix) and not _gaps(prefix, groups[prefix]) for prefix in groups
+    )
+    gaps = [
+        gap
+        for prefix, ids in names.by_prefix(test.ids).items()
+        if consecutive and names.data_set_of(prefix) in data_sets
+        for gap in _gaps(prefix, ids)
+    ]
+    if gaps:
+        yield (
+            "The numbers in the test IDs have gaps, and those in the training IDs do not. "
+            f"The submission has no row for {first_few(gaps)}."
+        )
+
+
+def _gaps(prefix: str, ids: Collection[str]) -> list[str]:
+    """Return the IDs that are missing between the lowest number and the highest."""
+    numbers = {int(digits) for key in ids if (digits := key[len(prefix) :][:9])}
+    if not numbers or max(numbers) - min(numbers) > 10 * len(numbers):
+        return [f"many after {min(ids)}"] if numbers else []
+    width = min(map(len, ids)) - len(prefix)
+    return [f"{prefix}{n:0{width}}" for n in range(min(numbers), max(numbers)) if n not in numbers]

@@ -1,6 +1,6 @@
 """Classifies a table by its name and first rows: as labels, a list of IDs or a lookup table."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -61,14 +61,20 @@ class TableFile:
         return names.split_in(*own_folder, self.stem)
 
     @property
+    def track(self) -> names.Track:
+        """The track that its path gives."""
+        return names.track_in(*self.parts) or "original"
+
+    @property
     def is_named_as_labels(self) -> bool:
         return names.is_standard(self.stem) or self._name_has(names.LABEL_WORDS)
 
     @property
     def is_synthetic(self) -> bool:
         """Whether both its path and its first IDs say so. This avoids reading the whole table."""
-        by_path = names.track_in(*self.parts) == "synthetic"
-        return by_path and set(map(names.track_in, self.first_ids)) == {"synthetic"}
+        return self.track == "synthetic" and set(map(names.track_in, self.first_ids)) == {
+            "synthetic"
+        }
 
     @property
     def first_ids(self) -> list[str]:
@@ -80,6 +86,14 @@ class TableFile:
         ids = self.read("ids").labels if "ids" in self.kinds else {}
         splits = set(map(names.split_in, names.by_prefix(ids)))
         return splits.pop() if len(splits) == 1 else None
+
+    @cached_property
+    def file_names(self) -> dict[str, str]:
+        """Each ID's file name, if it is a table of those."""
+        return {image_id: name for image_id, name in self.cells().pairs().items() if image_id}
+
+    def ids(self, kind: Kind) -> Collection[str]:
+        return self.file_names if kind == "file_names" else self.read(kind).labels
 
     def read(self, kind: Kind) -> Table:
         task = task_of(kind)
@@ -99,7 +113,9 @@ class TableFile:
         if names.split_in(*self.parts) == "test":
             return self._kinds_of_test_file()
         kinds = self._kinds_by_content()
-        if "concepts" in kinds and any(names.words(one) & names.MANUAL_WORDS for one in self.parts):
+        if "concepts" in kinds and any(
+            names.words(part) & names.MANUAL_WORDS for part in self.parts
+        ):
             kinds = kinds - {"concepts"} | {"manual_concepts"}
         return frozenset(kinds)
 
@@ -125,7 +141,7 @@ class TableFile:
         return not names.words(self.stem).isdisjoint(words)
 
     def _kinds_of_test_file(self) -> frozenset[Kind]:
-        """Never open a test file that is named as labels, and take no other for labels."""
+        """Classify a test file, but never as labels. One named as labels is not opened."""
         may_list_images = self._is_named_as_list or self._name_has(names.ATTRIBUTION_WORDS)
         if self._name_has(names.LABEL_WORDS) or not may_list_images:
             return frozenset()
@@ -145,7 +161,7 @@ class TableFile:
         if (cells := self._first_rows) is None:
             return self._kinds_by_name()
         headings = set(map(plain_heading, cells.headings or cells.rows[0]))
-        if any(headings >= one for one in _RESULT_HEADINGS):
+        if any(headings >= result for result in _RESULT_HEADINGS):
             return set()
         if name_columns(cells, known=self._is_named_as_concept_names):
             return {"concept_names"}
@@ -159,7 +175,7 @@ class TableFile:
         return kinds or self._kinds_by_name()
 
     def _kinds_by_name(self) -> set[Kind]:
-        """A damaged `concepts.csv` still counts as concepts, so that its faults are reported."""
+        """Classify by name alone, so that the faults of a damaged `concepts.csv` are reported."""
         if self._is_named_as_concept_names:
             return {"concept_names"}
         if not names.is_standard(self.stem) or self._name_has(names.LIST_WORDS):
@@ -186,7 +202,7 @@ class TableFile:
             _TEXT_HEADINGS.issuperset(heading)
             and not self._name_has(names.ATTRIBUTION_WORDS | names.CONCEPT_WORDS)
         )
-        return ["captions"] if may_be_captions and mostly(" " in one for one in values) else []
+        return ["captions"] if may_be_captions and mostly(" " in text for text in values) else []
 
 
 def task_of(kind: Kind) -> Task | None:

@@ -109,3 +109,13 @@ def test_a_data_folders_own_entries_move_with_it():
     run = baseline("d")
     moved = clefkit.Recipe.load(run.folder).model_copy(update={"data": Path("d").rename("e")})
     assert clefkit.build_run(moved).manifest.identity == run.manifest.identity
+
+
+def test_they_do_not_make_a_faulty_table_beside_a_layout_an_error(reporter):
+    table(by_split("d") / "valid_concepts_curated.csv", of(ORIGINAL, "valid") * 2)
+    state('test_images = "d/test"')
+    assert list(baseline("d", reporter=reporter).scores.scores) == ["f1"]
+    assert "A table is not used" in " ".join(reporter.warnings)
+    state('valid_manual_concepts = "d/valid_concepts_curated.csv"')
+    with pytest.raises(ClefkitError, match="repeated ID"):
+        baseline("d")

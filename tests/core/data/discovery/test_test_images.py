@@ -235,3 +235,11 @@ def test_a_run_predicts_for_a_test_split_that_comes_later_in_its_zip(cli):
     Path("later.zip").rename("d/test.zip")
     assert cli("run", "predict", run.name, "d", "--track", "both", "--out", "s.zip").code == 0
     assert clefkit.validate("s.zip", ids="d", track="both").valid
+
+
+def test_two_lists_beside_a_layout_cost_the_submission_but_not_the_build():
+    (by_split("d") / "test").rename("d/Test Images")
+    for folder, listed in (("a", TEST_IDS), ("b", TEST_IDS[1:])):
+        csv_file(f"d/{folder}/test_ids.csv", [["ID"], *zip(listed)])
+    run = baseline("d")
+    assert (run.upload, "Two lists that differ" in " ".join(run.manifest.warnings)) == (None, True)
