@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from clefkit.api import Context, ImageFile
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
-from clefkit.nn.backbones.concatenated import backbones_in
-from clefkit.nn.backbones.embeddings import embeddings_of, holds_embeddings
+from clefkit.nn.backbones.stand_ins import backbones_in, embeddings_of, holds_embeddings
+from clefkit.nn.image_cache import image_rows
 from clefkit.nn.precision import backbone_precision, choose_precision
-from clefkit.nn.rows import image_rows
+
+PoolingKind = Literal["max", "mean", "gem"]
 
 _GEM_FLOOR = 1e-6
 _DEFAULT_POWER = 3.0
-_KINDS: tuple[Literal["max", "mean", "gem"], ...] = ("max", "mean", "gem")
+_KINDS: tuple[PoolingKind, ...] = ("max", "mean", "gem")
 _ROWS_AT_ONCE = 4096
+_LEAST_SHARE = 1e-6
 
 
 class Pooling(nn.Module):
@@ -27,9 +29,7 @@ class Pooling(nn.Module):
 
     power: Tensor
 
-    def __init__(
-        self, kind: Literal["max", "mean", "gem"], *, power: float = 3.0, learn_power: bool = False
-    ) -> None:
+    def __init__(self, kind: PoolingKind, *, power: float = 3.0, learn_power: bool = False) -> None:
         super().__init__()
         self.kind = kind
         self.power = nn.Parameter(torch.tensor(power), requires_grad=learn_power and kind == "gem")
@@ -69,6 +69,20 @@ def frozen_features(
     return np.concatenate(blocks, axis=1)
 
 
+def balancing_scale(spread: NDArray[np.float32], widths: Sequence[int]) -> NDArray[np.float32]:
+    """Return a factor for each column, after which all backbones have the same total variance.
+
+    `spread` is each column's standard deviation over the training images. Equal norms are not
+    enough: a backbone that gives all medical images similar vectors would barely move a cosine.
+    """
+    blocks = np.split(spread.astype(np.float64), np.cumsum(widths)[:-1])
+    variances = np.array([np.square(block).sum() for block in blocks])
+    # The floor keeps the rounding errors of a constant backbone from being amplified.
+    variances = variances.clip(min=max(_LEAST_SHARE * variances.mean(), 1e-24))
+    factors: NDArray[np.float32] = np.sqrt(variances.mean() / variances).astype(np.float32)
+    return factors.repeat(widths)
+
+
 def _pooled(
     backbone: Path,
     pooling: Pooling,
@@ -86,9 +100,7 @@ def _pooled(
             vectors = [pool(FeatureMap(grid, None)) for pool in poolings]
             yield torch.stack(vectors + ([] if token is None else [token]), dim=1).cpu().numpy()
 
-    key: dict[str, object] = {"backbone": backbone, "power": power}
-    if dtype != torch.float32:  # Release 0.1.0's features, all in fp32, keep their keys.
-        key["dtype"] = str(dtype)
+    key = {"backbone": backbone, "power": power, "dtype": str(dtype)}
     rows = image_rows("features", key, images, extract, context)
     # A row holds a vector for each pooling, then any class token.
     wanted = [*range(len(_KINDS), rows.shape[1]), _KINDS.index(pooling.kind)]

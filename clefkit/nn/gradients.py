@@ -35,10 +35,10 @@ class _Layer(NamedTuple):
     def gradients(self, scores: Tensor) -> Tensor:
         """Return scores x images x positions x channels."""
         found = [
-            torch.autograd.grad(one, self.activations, retain_graph=True, materialize_grads=True)[0]
-            for one in scores.sum(0)
+            torch.autograd.grad(score, self.activations, retain_graph=True, materialize_grads=True)
+            for score in scores.sum(0)
         ]
-        return torch.stack([self.by_position(one) for one in found])
+        return torch.stack([self.by_position(gradient) for (gradient,) in found])
 
 
 def gradient_maps(
@@ -57,7 +57,7 @@ def gradient_maps(
     # cuDNN's recurrent layers have no backward pass in evaluation mode.
     with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
         outputs, layers, values = _run(network, pixels, scores)
-        if not outputs.requires_grad or all(one.side < _SMALLEST_SIDE for one in layers):
+        if not outputs.requires_grad or all(layer.side < _SMALLEST_SIDE for layer in layers):
             return None
         if layers[-1].side >= _SMALLEST_SIDE:
             maps = _last_layer_maps(layers[-1], outputs, pooled)
@@ -100,7 +100,7 @@ def _conductance(network: nn.Module, pixels: Tensor, scores: Scores) -> Tensor:
     flat = pixels.mean((2, 3), keepdim=True)
     steps = torch.linspace(0, 1, _PATH_POINTS, device=pixels.device).view(-1, 1, 1, 1)
     outputs, layers, _ = _run(network, flat + steps * (pixels - flat), scores)
-    layer = [one for one in layers if one.side >= _SMALLEST_SIDE][-1]
+    layer = [layer for layer in layers if layer.side >= _SMALLEST_SIDE][-1]
     gradients, changes = layer.gradients(outputs), layer.by_position(layer.activations).diff(dim=0)
     return ((gradients[:, 1:] + gradients[:, :-1]) / 2 * changes).sum((1, 3))
 
@@ -152,7 +152,9 @@ def _as_layer(output: object, images: int, earlier: Sequence[_Layer]) -> _Layer 
         case (tokens, _):
             # Tokens are patches only if a convolution made that many. Others may be queries.
             side = math.isqrt(tokens)
-            if tokens - side**2 <= _MOST_PREFIX_TOKENS and any(one.side == side for one in earlier):
+            if tokens - side**2 <= _MOST_PREFIX_TOKENS and side in [
+                layer.side for layer in earlier
+            ]:
                 return _Layer(output, side, lambda one: one[:, -(side**2) :])
     return None
 

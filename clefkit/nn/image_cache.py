@@ -1,9 +1,12 @@
-"""The image cache: each image is decoded and scaled once, for all epochs, members and runs."""
+"""Caches an array for each image, such as its pixels or features, for all members and runs."""
 
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +15,58 @@ from rich.filesize import decimal
 from torch import Tensor
 
 from clefkit.api import Context, ImageFile, UsageError
-from clefkit.distributed.group import current_group
+from clefkit.api.stamps import require_unchanged
+from clefkit.distributed.group import current_group, distribute
 from clefkit.nn.images import image_batches, load_pixels
-from clefkit.nn.rows import count_missing, image_rows
 
 _LIMIT = "CLEFKIT_IMAGE_CACHE_GB"
-_KIND = "pixels"
+_BLOCK = 4096  # Images in each cached step. An interruption loses at most one block.
+
+Compute = Callable[[Sequence[ImageFile]], Iterable[NDArray[Any]]]
+
+
+class ImageRows:
+    """A row for each image, on disk. Indexing by a slice or a list reads only those rows."""
+
+    def __init__(self, blocks: Sequence[NDArray[Any]], places: Sequence[tuple[int, int]]) -> None:
+        self._blocks = blocks
+        self._places = np.array(places)
+        self.shape: tuple[int, ...] = (len(places), *blocks[0].shape[1:])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, positions: Sequence[int] | slice) -> NDArray[Any]:
+        chosen = positions if isinstance(positions, slice) else list(positions)
+        places = self._places[chosen].tolist()
+        rows = np.empty((len(places), *self.shape[1:]), dtype=self._blocks[0].dtype)
+        for index, (block, row) in enumerate(places):
+            rows[index] = self._blocks[block][row]
+        return rows
+
+
+def image_rows(
+    kind: str,
+    key: Mapping[str, Any],
+    images: Sequence[ImageFile],
+    compute: Compute,
+    context: Context,
+) -> ImageRows:
+    """Return a row for each image, cached under `kind` and `key` for all members, folds and runs.
+
+    `compute(images)` must yield the images' rows in order, in batches.
+    """
+    steps: list[Callable[[], Path]] = []
+    places: dict[str, tuple[int, int]] = {}
+    blocks = _blocks(images, context)
+    for number, block in enumerate(blocks):
+        title = f"Computing {kind}, part {number + 1} of {len(blocks)}"
+        work = partial(_write, block, compute, title)
+        steps.append(partial(context.shared, kind, _key(key, block), work))
+        places |= {image.digest: (number, row) for row, image in enumerate(block)}
+    folders = distribute(steps)
+    arrays = [np.asarray(np.load(folder / "rows.npy", mmap_mode="r")) for folder in folders]
+    return ImageRows(arrays, [places[image.digest] for image in images])
 
 
 def pixel_loader(
@@ -29,7 +78,7 @@ def pixel_loader(
     """
     key = {"size": size}
     needed, allowed = current_group().from_main(
-        lambda: (count_missing(_KIND, key, images, context) * 3 * size**2, _byte_limit(context))
+        lambda: (_count_missing("pixels", key, images, context) * 3 * size**2, _byte_limit(context))
     )
     if needed > allowed:
         context.note(
@@ -43,7 +92,7 @@ def pixel_loader(
     def decode(block: Sequence[ImageFile]) -> Iterator[NDArray[np.uint8]]:
         return (pixels.permute(0, 2, 3, 1).numpy() for pixels in image_batches(block, size))
 
-    rows = image_rows(_KIND, key, images, decode, context)
+    rows = image_rows("pixels", key, images, decode, context)
     return lambda positions: torch.from_numpy(rows[positions]).permute(0, 3, 1, 2)
 
 
@@ -58,3 +107,45 @@ def _byte_limit(context: Context) -> int:
     if not gigabytes >= 0:  # True for NaN too.
         raise UsageError(f"{_LIMIT} must be a number of gigabytes, and not '{stated}'.")
     return int(min(free, gigabytes * 1e9))
+
+
+def _count_missing(
+    kind: str, key: Mapping[str, Any], images: Sequence[ImageFile], context: Context
+) -> int:
+    """Return how many rows `image_rows` would have to compute."""
+    blocks = _blocks(images, context)
+    return sum(len(block) for block in blocks if not context.has_shared(kind, _key(key, block)))
+
+
+def _blocks(images: Sequence[ImageFile], context: Context) -> list[Sequence[ImageFile]]:
+    wanted = {image.digest for image in images}
+    blocks = (
+        split[start : start + _BLOCK]
+        for split in context.whole_splits(images)
+        for start in range(0, len(split), _BLOCK)
+    )
+    return [block for block in blocks if any(image.digest in wanted for image in block)]
+
+
+def _key(key: Mapping[str, Any], block: Sequence[ImageFile]) -> dict[str, Any]:
+    return {"key": key, "images": [image.digest for image in block]}
+
+
+def _write(
+    images: Sequence[ImageFile], compute: Compute, title: str, folder: Path, step: Context
+) -> None:
+    # Writing through a memory map would turn a full disk into a bus error.
+    written = 0
+    with (folder / "rows.npy").open("wb") as file, step.progress(title, len(images)) as advance:
+        for batch in compute(images):
+            if not written:
+                shape = (len(images), *batch.shape[1:])
+                header = {"descr": batch.dtype.str, "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(batch.tobytes())
+            written += len(batch)
+            advance(len(batch))
+    for image in images:  # `compute` may have read the files by their paths.
+        require_unchanged(image.path, image.digest)
+    if written != len(images):
+        raise ValueError(f"`compute` gave {written:,} rows for {len(images):,} images.")

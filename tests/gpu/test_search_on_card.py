@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from clefkit_plugins.retrieval.exact_search import faiss_search, l2_normalise, torch_search
+from clefkit.nn.neighbours import faiss_search, l2_normalise, torch_search
 
 STORED = l2_normalise(np.random.default_rng(0).normal(size=(500, 16)).astype(np.float32))
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from clefkit.api import hookimpl
-from clefkit.nn import rows
+from clefkit.nn import image_cache
 from clefkit.nn.training.trainer import Trainer
 from clefkit.tasks import TASKS
 from clefkit_plugins.captioners.neural.plugins import CnnRnn
@@ -21,7 +21,7 @@ CAPTIONER = f"spy-captioner:{TINY},embedding=16,hidden=16,max_tokens=12,beams=1"
 
 def use_small_parts():
     TASKS.update({task: replace(traits, images_per_part=32) for task, traits in TASKS.items()})
-    rows._BLOCK = 64
+    image_cache._BLOCK = 64
 
 
 def trace(name, lines):

@@ -24,7 +24,7 @@ def find_neighbours(
 
 
 def _labelled(pairs: Sequence[tuple[str, float]], data: RunData) -> Iterator[Neighbour]:
-    """Exact copies share a digest, and may differ in their labels. Each is taken in turn."""
+    """Yield the example behind each digest. Exact copies share one, and are taken in turn."""
     copies = {digest: iter(data.examples[digest]) for digest, _ in pairs}
     for digest, similarity in pairs:
         if example := next(copies[digest], None):
@@ -43,7 +43,7 @@ def _search(
 ) -> tuple[Nearest, str]:
     examples = data.examples
     stages = [model.stage for model in run.models]
-    for stage in (one for one in stages if isinstance(one.plugin, NeighbourSearch)):
+    for stage in (stage for stage in stages if isinstance(stage.plugin, NeighbourSearch)):
         with stage.context() as context:
             nearest = list(stage.plugin.nearest_images(images, count, stage.model, context))
         # A member that is another run may have been fitted on other data.
@@ -53,7 +53,7 @@ def _search(
     from clefkit.nn import Pooling, frozen_features, kept_encoder  # This loads torch.
 
     train = unlabelled(data.loaded.fit_data.training.train)
-    if with_encoder := [one for one in stages if kept_encoder(one.model).is_dir()]:
+    if with_encoder := [stage for stage in stages if kept_encoder(stage.model).is_dir()]:
         stage = with_encoder[0]
         with stage.context() as context:
             queries, known = (
@@ -74,16 +74,11 @@ def _by_cosine(
     known: Floats,
     count: int,
 ) -> Iterator[list[tuple[str, float]]]:
-    """Centring spreads the cosines out. An image is not its own neighbour, nor is a copy twice."""
+    """Yield each image's neighbours among the distinct training images, on centred features."""
+    from clefkit.nn.neighbours import l2_normalise, nearest_others  # This loads torch.
+
     digests, first = np.unique([image.digest for image in train], return_index=True)
     centre = known.mean(axis=0)
-    queries, known = (_unit(rows - centre) for rows in (queries, known[first]))
-    for image, query in zip(images, queries, strict=True):
-        cosines = known @ query
-        order = np.argsort(-cosines, kind="stable")
-        nearest = order[digests[order] != image.digest][:count]
-        yield list(zip(digests[nearest].tolist(), cosines[nearest].tolist(), strict=True))
-
-
-def _unit(rows: Floats) -> Floats:
-    return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12))
+    queries, known = (l2_normalise(rows - centre) for rows in (queries, known[first]))
+    for positions, cosines in nearest_others(known, digests.astype(bytes), queries, images, count):
+        yield list(zip(digests[positions].tolist(), cosines.tolist(), strict=True))

@@ -3,7 +3,7 @@
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, cast
@@ -13,9 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from clefkit.api import ClefkitError, ImageFile, UsageError
-from clefkit.nn.backbones.concatenated import backbones_in
-from clefkit.nn.backbones.embeddings import holds_embeddings
 from clefkit.nn.backbones.open_clip_tower import build_tower
+from clefkit.nn.backbones.stand_ins import backbones_in, holds_embeddings
 from clefkit.nn.device import best_device, device_name, is_out_of_memory
 from clefkit.nn.images import image_batches
 from clefkit.nn.precision import autocast, cpu_has
@@ -27,9 +26,6 @@ _FORMAT = 1
 _DESCRIPTION = "backbone.json"
 _WEIGHTS = "backbone.safetensors"
 _CPU_BATCH_SIZE = 8
-
-Loader = Callable[[], nn.Module]
-"""Returns an architecture's model with its pretrained weights."""
 
 
 class FeatureMap(NamedTuple):
@@ -102,10 +98,11 @@ class Backbone(nn.Module):
                 "for fine-tuning or augmentation."
             )
         if several := backbones_in(folder):
+            names = "+".join(backbone.name for backbone in several)
             raise UsageError(
-                f"The backbones {'+'.join(one.name for one in several)} give only pooled, frozen "
-                "features. For fine-tuning, augmentation or a patch grid, use one backbone; or "
-                "turn those off, as with freeze=true and, in encoder-decoder, pool_to=1."
+                f"The backbones {names} give only pooled, frozen features. For fine-tuning, "
+                "augmentation or a patch grid, use one backbone; or turn those off, as with "
+                "freeze=true and, in encoder-decoder, pool_to=1."
             )
         stored = json.loads((folder / _DESCRIPTION).read_bytes())
         check_format(folder / _DESCRIPTION, stored["format"], _FORMAT)
@@ -157,14 +154,14 @@ class Backbone(nn.Module):
             yield features
 
     def _forward_in_parts(self, parts: Sequence[Tensor], dtype: torch.dtype) -> FeatureMap | None:
-        """Return None if memory runs out, and smaller parts may fit."""
+        """Return the parts' features, joined; or None if memory ran out and less may fit."""
         try:
             with autocast(dtype):
                 outputs = [self(pixels.to(self._mean.device)) for pixels in parts]
             grid, token = outputs[0]
             if len(outputs) > 1:
-                grid = torch.cat([one.grid for one in outputs])
-                token = None if token is None else torch.cat([one.class_token for one in outputs])
+                grid = torch.cat([part.grid for part in outputs])
+                token = None if token is None else torch.cat([part.class_token for part in outputs])
             return FeatureMap(grid.float(), None if token is None else token.float())
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -177,7 +174,7 @@ class Backbone(nn.Module):
             ) from error
 
     def _unfuse_attention(self) -> None:
-        """Without AMX, fused attention in bf16 takes nearly twice as long as unfused."""
+        """Turn fused attention off on a CPU without AMX, where in bf16 it is half as fast."""
         if cpu_has("amx_bf16"):
             return
         if self._architecture.library == "transformers":
@@ -196,7 +193,7 @@ class Backbone(nn.Module):
 
 
 def _with_renamed_weights(model: Any, weights: dict[str, Tensor], folder: Path) -> nn.Module:
-    """transformers renames parameters between versions, and its own loader knows the old names."""
+    """Load weights through transformers, which knows the names that its older versions gave."""
     with torch.random.fork_rng(devices=[]):
         loaded, report = from_pretrained(type(model), None, config=model.config, state_dict=weights)
     if missing := report["missing_keys"]:

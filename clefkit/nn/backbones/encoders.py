@@ -5,16 +5,25 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import nn
 
-from clefkit.api import BackboneOptions, Context, EmbeddingOptions, TrainingOptions, UsageError
+from clefkit.api import (
+    BackboneOptions,
+    ClefkitError,
+    Context,
+    EmbeddingOptions,
+    TrainingOptions,
+    UsageError,
+    Weights,
+)
 from clefkit.api.backbones import backbone_names, split_backbones
 from clefkit.distributed.torchrun import process_count
 from clefkit.nn.backbones.backbone import Backbone
-from clefkit.nn.backbones.concatenated import describe_backbones
-from clefkit.nn.backbones.embeddings import fetch_embeddings, holds_embeddings
-from clefkit.nn.backbones.pretrained import fetch_backbone
+from clefkit.nn.backbones.libraries import describe_backbone, hub_repository
+from clefkit.nn.backbones.stand_ins import describe_backbones, fetch_embeddings, holds_embeddings
 from clefkit.nn.training.batches import check_batch_norm, suits_batch_norm
+from clefkit.nn.weights import pretrained_or_none
 from clefkit.store.files import link_or_copy
 
 
@@ -63,6 +72,41 @@ def _find_encoder(
     return found[0]
 
 
+def fetch_backbone(
+    name: str,
+    weights: Weights,
+    image_size: int | None,
+    context: Context,
+    check: Callable[[nn.Module], None] | None = None,
+) -> Path:
+    """Cache one backbone with its starting weights, and return the folder for `Backbone.load`.
+
+    `check` gets the model with random weights, before any are downloaded.
+    """
+    name = name.removeprefix("timm/")
+
+    def fetch(folder: Path, step: Context) -> None:
+        architecture, load_pretrained = describe_backbone(name, weights, image_size, step)
+        with torch.random.fork_rng(devices=[]):
+            if check:
+                check(architecture.build())
+            torch.manual_seed(0)
+            hub = hub_repository(name, weights)
+            model = pretrained_or_none(name, weights, load_pretrained, step, repository=hub)
+            model = model or architecture.build()
+        backbone = Backbone(architecture, model)
+        try:
+            backbone.probe()
+        except (RuntimeError, AssertionError, ValueError, TypeError, AttributeError) as error:
+            raise ClefkitError(
+                f"The backbone '{name}' cannot encode images of {backbone.image_size} px: {error}"
+            ) from error
+        backbone.save(folder)
+
+    key = {"name": name, "weights": weights, "image_size": image_size}
+    return context.shared("backbone", key, fetch)
+
+
 def _refuse_one_model_for_several(options: BackboneOptions) -> None:
     """Raise if `A+B` would be read as one name, although both A and B name a backbone."""
     names = backbone_names(options.backbone, "none")
@@ -84,8 +128,8 @@ def _join(backbones: Mapping[str, Path], context: Context) -> Path:
         for name, source in backbones.items():
             grid, class_token = Backbone.load(source).probe()
             widths[name] = grid.shape[1] + (0 if class_token is None else class_token.shape[1])
-        for one in describe_backbones(widths, folder):
-            link_folder(backbones[one.name], one.folder)
+        for backbone in describe_backbones(widths, folder):
+            link_folder(backbones[backbone.name], backbone.folder)
 
     return context.shared("backbones", {"backbones": list(backbones.items())}, join)
 

@@ -52,7 +52,7 @@ def find_state_dict(path: Path, names: Collection[str]) -> dict[str, Tensor]:
         )
     prefixes = [prefix for prefix, count in matches.items() if count == most]
     first, *others = (
-        {key.removeprefix(prefix): one for key, one in tensors.items() if key.startswith(prefix)}
+        {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}
         for prefix in prefixes
     )
     if not all(_are_equal(first, other, known) for other in others):

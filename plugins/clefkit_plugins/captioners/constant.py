@@ -27,6 +27,9 @@ class Constant(Captioner):
     def metrics(self) -> list[str]:
         return [self.metric]
 
+    def stores_captions(self) -> bool:
+        return True
+
     def prepare(self, context: Context) -> None:
         metric = context.metric(self.metric)
         if metric.task != "captions" or metric.needs_images:

@@ -52,6 +52,9 @@ class Retrieval(BackboneOptions, NeighbourSearch, Captioner):
     def metrics(self) -> list[str]:
         return list(parse_mix(self.consensus)) if self.consensus else []
 
+    def stores_captions(self) -> bool:
+        return True
+
     def prepare(self, context: Context) -> None:
         from clefkit.nn import fetch_encoder
 
@@ -60,7 +63,7 @@ class Retrieval(BackboneOptions, NeighbourSearch, Captioner):
         fetch_encoder(self, context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit_plugins.retrieval.neighbours import index_images
+        from clefkit.nn import index_images
 
         captioned = [example for example in data.train if example.caption.strip()]
         index_images(self, self.pooling, captioned, folder, context)
@@ -71,7 +74,7 @@ class Retrieval(BackboneOptions, NeighbourSearch, Captioner):
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> Iterable[list[str]]:
-        from clefkit_plugins.retrieval.neighbours import find_neighbours
+        from clefkit.nn import find_neighbours
 
         captions = json.loads((folder / _CAPTIONS).read_text())
         # If most images were neighbours, all would get the same caption.
@@ -96,6 +99,6 @@ class Retrieval(BackboneOptions, NeighbourSearch, Captioner):
     def nearest_images(
         self, images: Sequence[ImageFile], count: int, folder: Path, context: Context
     ) -> Iterable[list[tuple[str, float]]]:
-        from clefkit_plugins.retrieval.neighbours import neighbour_digests
+        from clefkit.nn import neighbour_digests
 
         return neighbour_digests(self.pooling, images, count, folder, context)

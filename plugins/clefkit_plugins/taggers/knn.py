@@ -48,7 +48,7 @@ class Knn(BackboneOptions, NeighbourSearch, Tagger):
         fetch_encoder(self, context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit_plugins.retrieval.neighbours import index_images
+        from clefkit.nn import index_images
 
         index_images(self, self.pooling, data.train, folder, context, centred=self.centre)
         bits = np.packbits(data.targets(data.train), axis=1)
@@ -57,7 +57,7 @@ class Knn(BackboneOptions, NeighbourSearch, Tagger):
     def score(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> Iterable[ArrayLike]:
-        from clefkit_plugins.retrieval.neighbours import find_neighbours
+        from clefkit.nn import find_neighbours
 
         with np.load(folder / _TARGETS) as stored:
             bits, concepts = stored["bits"], int(stored["concepts"])
@@ -69,7 +69,7 @@ class Knn(BackboneOptions, NeighbourSearch, Tagger):
     def nearest_images(
         self, images: Sequence[ImageFile], count: int, folder: Path, context: Context
     ) -> Iterable[list[tuple[str, float]]]:
-        from clefkit_plugins.retrieval.neighbours import neighbour_digests
+        from clefkit.nn import neighbour_digests
 
         return neighbour_digests(self.pooling, images, count, folder, context)
 

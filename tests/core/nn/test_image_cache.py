@@ -17,7 +17,7 @@ def images(sample):
 
 @pytest.fixture
 def loader(tmp_path, reporter, images, monkeypatch):
-    monkeypatch.setattr("clefkit.nn.rows._BLOCK", 4)
+    monkeypatch.setattr("clefkit.nn.image_cache._BLOCK", 4)
 
     def loader(subset, key):
         cache, made = StepCache(tmp_path, reporter), []

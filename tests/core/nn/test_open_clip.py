@@ -5,6 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -12,8 +13,7 @@ from safetensors.torch import save_file
 import clefkit
 from clefkit.api import ClefkitError, UnavailableError
 from clefkit.nn import Backbone
-from clefkit.nn.backbones import from_open_clip
-from clefkit.nn.backbones.pretrained import fetch_backbone
+from clefkit.nn.backbones.encoders import fetch_backbone
 from support import build, rows, write
 from support.tagging import in_step
 
@@ -86,7 +86,7 @@ def test_a_hub_name_fetches_the_settings_and_then_the_weights(monkeypatch):
         asked.append(repo_id)
         return str(Path("local", filename).resolve(strict=True))
 
-    for module in (open_clip.pretrained, from_open_clip):
+    for module in (open_clip.pretrained, huggingface_hub):
         monkeypatch.setattr(module, "hf_hub_download", download)
     torch.testing.assert_close(fetch("required").state_dict(), fetch().state_dict())
     assert set(asked) == {"some/model"}

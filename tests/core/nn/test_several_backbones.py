@@ -14,8 +14,14 @@ from clefkit import registry
 from clefkit.api import BackboneOptions, ImageFile, UsageError, backbone_names
 from clefkit.api.systems import fetched_names
 from clefkit.doctor.memory import stage_memory
-from clefkit.nn import Pooling, concatenated_widths, fetch_encoder, frozen_features, precision
-from clefkit_plugins.retrieval import neighbours
+from clefkit.nn import (
+    Pooling,
+    concatenated_widths,
+    fetch_encoder,
+    frozen_features,
+    neighbours,
+    precision,
+)
 from support import build, write
 from support.neural_captioners import CaptionerHarness
 from support.small_sample import small_sample

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from clefkit.api import ClefkitError
 from clefkit.nn import Backbone
-from clefkit.nn.backbones.pretrained import fetch_backbone
+from clefkit.nn.backbones.encoders import fetch_backbone
 from support import write
 from support.tagging import in_step
 from support.training import assert_same

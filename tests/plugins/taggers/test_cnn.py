@@ -16,7 +16,7 @@ import clefkit
 from clefkit import registry
 from clefkit.api import ClefkitError, UsageError
 from clefkit.nn import Backbone, Pooling
-from clefkit.nn.backbones.pretrained import fetch_backbone
+from clefkit.nn.backbones.encoders import fetch_backbone
 from clefkit.store.steps import StepCache
 from support import REPOSITORY, build, python, rows, write
 

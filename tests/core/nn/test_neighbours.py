@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from clefkit import registry
 from clefkit.api import ClefkitError, Example, TrainingData
 from clefkit.data.sample.cases import draw_cases
-from clefkit_plugins.retrieval import exact_search, neighbours
-from clefkit_plugins.retrieval.exact_search import l2_normalise, nearest
+from clefkit.nn import neighbours
+from clefkit.nn.neighbours import l2_normalise, nearest
 from support import build, rows
 from support.tagging import in_step
 
@@ -26,7 +26,7 @@ def library(request, monkeypatch):
     if request.param == "faiss":
         pytest.importorskip("faiss")
         monkeypatch.setattr(sys, "platform", "linux")
-        monkeypatch.delattr(exact_search, "torch_search")
+        monkeypatch.delattr(neighbours, "torch_search")
     else:
         monkeypatch.setitem(sys.modules, "faiss", None)
 
@@ -53,7 +53,7 @@ def test_equal_neighbours_come_in_stored_order(library):
 
 def test_macos_never_imports_faiss(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.delattr(exact_search, "faiss_search")
+    monkeypatch.delattr(neighbours, "faiss_search")
     vectors = np.eye(2, dtype=np.float32)
     assert [found[0].tolist() for found in nearest(vectors, vectors, 1)] == [[0], [1]]
 
@@ -75,9 +75,9 @@ def test_on_cuda_only_metas_build_searches_and_on_the_processes_own_card(
 ):
     faiss, cards = pytest.importorskip("faiss"), []
     monkeypatch.setattr(sys, "platform", "linux")
-    monkeypatch.setattr(exact_search, "best_device", lambda: torch.device("cuda"))
-    monkeypatch.setattr(exact_search, "packages_distributions", lambda: {"faiss": builds})
-    monkeypatch.setattr(exact_search, "torch_search", lambda stored, k: None)
+    monkeypatch.setattr(neighbours, "best_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(neighbours, "packages_distributions", lambda: {"faiss": builds})
+    monkeypatch.setattr(neighbours, "torch_search", lambda stored, k: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(faiss, "get_num_gpus", lambda: 4)
