@@ -1,12 +1,53 @@
-"""Each year's submission format and metrics."""
+"""Each year's file names, submission format and metrics."""
 
 from dataclasses import replace
 
-from clefkit.api import Edition, Scoring, SubmissionFormat
-from clefkit_plugins.editions import layouts
+from clefkit.api import Edition, Layout, Scoring, SubmissionFormat
 
 _UNZIPPED = SubmissionFormat(header="allowed", zip_member=None, ordered=False, strict=False)
 _ALSO_REPORTED = ("bleurt", "bleu1", "meteor", "cider", "clipscore")
+
+# The usual file names of each year. Any other layout is found by searching the data folder.
+_CONCEPT_NAMES = ("cui_mapping.csv", "*/cui_mapping.csv", "*_cui_mapping.csv")
+
+_LAYOUT_2021 = Layout(
+    split_names={"train": "Training", "valid": "Validation", "test": "TestSet"},
+    images=("*{split}*/{split}-Images", "{split}-Images", "*{split}*_Images", "*{split}*/*_Images"),
+    concepts=("{split}_Set_Concepts.csv", "*/{split}_Set_Concepts.csv"),
+    captions=("{split}_Set_Caption*.csv", "*/{split}_Set_Caption*.csv"),
+    concept_names=_CONCEPT_NAMES,
+)
+
+_LAYOUT_2022_AND_2023 = Layout(
+    images=("{split}", "{split}/*", "*/{split}"),
+    concepts=("*_concept_detection_{split}.csv", "*_concept_detection_{split}_labels.csv"),
+    captions=("*_caption_prediction_{split}.csv", "*_caption_prediction_{split}_labels.csv"),
+    concept_names=_CONCEPT_NAMES,
+)
+
+# ROCOv2 and 2024 keep their tables at the top; from 2025 they may lie in each split's folder.
+_LAYOUT_SINCE_2024 = Layout(
+    images=("{split}/images", "{split}", "{split}_images/{split}", "{split}_images"),
+    concepts=("{split}_concepts.csv", "{split}/concepts.csv"),
+    manual_concepts=("{split}_concepts_manual.csv", "{split}/concepts_manual.csv"),
+    captions=("{split}_captions.csv", "{split}/captions.csv"),
+    ids=("{split}/ids.csv", "{split}_ids.csv"),
+    concept_names=_CONCEPT_NAMES,
+)
+
+
+def _in_roco(name: str) -> tuple[str, ...]:
+    return (f"data/{{split}}/radiology/{name}", f"{{split}}/radiology/{name}")
+
+
+_LAYOUT_ROCO = Layout(
+    split_names={"valid": "validation"},
+    images=_in_roco("images"),
+    concepts=_in_roco("cuis.txt"),
+    captions=_in_roco("captions.txt"),
+    file_names=_in_roco("licences.txt"),
+    concept_names=_CONCEPT_NAMES,
+)
 
 
 def _concepts(*metrics: str, unconfirmed: tuple[str, ...] = ()) -> Scoring:
@@ -38,7 +79,7 @@ class Edition2021(Edition):
     """2021: `ID|value` with no header. Captions are ranked by BLEU."""
 
     name = "2021"
-    layout = layouts.YEAR_2021
+    layout = _LAYOUT_2021
     submission = replace(_UNZIPPED, delimiters="|", quoting=False, header="forbidden")
     concepts = _concepts("f1:skip_empty_gold=true")
     captions = _captions("bleu")
@@ -48,7 +89,7 @@ class Edition2022(Edition):
     """2022: the format of 2021, with ROUGE-1 as a second caption metric."""
 
     name = "2022"
-    layout = layouts.YEARS_2022_AND_2023
+    layout = _LAYOUT_2022_AND_2023
     submission = Edition2021.submission
     concepts = _concepts("f1", "f1_manual:oct=false", unconfirmed=("f1_manual",))
     captions = _captions(
@@ -60,7 +101,7 @@ class Edition2023(Edition):
     """2023: pipes or tabs, and a header is allowed. Captions are ranked by BERTScore."""
 
     name = "2023"
-    layout = layouts.YEARS_2022_AND_2023
+    layout = _LAYOUT_2022_AND_2023
     submission = replace(_UNZIPPED, delimiters="|\t", quoting=False)
     concepts = Edition2022.concepts
     captions = _bertscore_first(*_ALSO_REPORTED)
@@ -70,7 +111,7 @@ class Edition2024(Edition):
     """2024, on ROCOv2: a plain CSV file, not zipped."""
 
     name = "2024"
-    layout = layouts.SINCE_2024
+    layout = _LAYOUT_SINCE_2024
     submission = _UNZIPPED
     concepts = _concepts("f1", "f1_manual:oct=false")
     captions = _bertscore_first(*_ALSO_REPORTED, "refclipscore")
@@ -80,7 +121,7 @@ class Edition2025(Edition):
     """2025: a zip of submission.csv. Captions are ranked by relevance and factuality."""
 
     name = "2025"
-    layout = layouts.SINCE_2024
+    layout = _LAYOUT_SINCE_2024
     submission = SubmissionFormat(ordered=False, strict=False)
     concepts = _concepts("f1", "f1_manual")
     captions = _relevance_and_factuality("similarity:zero_if_empty=false")
@@ -114,5 +155,5 @@ class Roco(Edition2026):
     """The ROCO data set of 2018, for pre-training, under the rules of 2026."""
 
     name = "roco"
-    layout = layouts.ROCO
+    layout = _LAYOUT_ROCO
     settled = False

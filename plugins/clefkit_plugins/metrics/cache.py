@@ -18,16 +18,13 @@ Item = TypeVar("Item", bound=Hashable)
 # An entry counts as its floats (at least one page) plus its keys and indexes, in bytes.
 _PAGE, _OVERHEAD = 4096, 904
 # `entries` is a separate table, since updating a row of `vectors` would rewrite its floats.
-# Release 0.1.0 wrote only `vectors`, so its image embeddings have no checksum.
-_SETUP = f"""
+_SETUP = """
     PRAGMA auto_vacuum = FULL;
     CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB);
     CREATE TABLE IF NOT EXISTS entries (key BLOB PRIMARY KEY, size INT, checksum INT, used INT);
     CREATE INDEX IF NOT EXISTS eviction_order ON entries (used);
-    INSERT OR IGNORE INTO entries SELECT key, {_PAGE + _OVERHEAD}, NULL, 0 FROM vectors;
 """
 _READ = "SELECT vector, checksum FROM vectors JOIN entries USING (key) WHERE key = ?"
-_READ_WITHOUT_ENTRIES = "SELECT vector, NULL FROM vectors WHERE key = ?"
 _WRITE = "REPLACE INTO vectors SELECT key, ? FROM entries WHERE key = ?"  # Unless evicted.
 
 
@@ -49,7 +46,7 @@ class VectorCache(Generic[Item]):
         self.is_full = False
         self._failed = False
         self._file, self._max_bytes, self._reporter = file, max_bytes, reporter
-        self._keys = {one: hashlib.sha256(repr((model, one)).encode()).digest() for one in items}
+        self._keys = {item: hashlib.sha256(repr((model, item)).encode()).digest() for item in items}
         self._database: sqlite3.Connection | None = None
         if file is None:
             return
@@ -75,12 +72,9 @@ class VectorCache(Generic[Item]):
         found = {}
         if database := self._database:
             with self._warning_on_error("read"):
-                # A read-only file of release 0.1.0 could not be given that table.
-                has_entries = database.execute("PRAGMA table_info(entries)").fetchall()
-                query = _READ if has_entries else _READ_WITHOUT_ENTRIES
                 for item in items:
-                    for blob, checksum in database.execute(query, [self._keys[item]]):
-                        if isinstance(blob, bytes) and checksum in (None, zlib.crc32(blob)):
+                    for blob, checksum in database.execute(_READ, [self._keys[item]]):
+                        if isinstance(blob, bytes) and checksum == zlib.crc32(blob):
                             found[item] = np.frombuffer(blob, np.float32)
         return found
 

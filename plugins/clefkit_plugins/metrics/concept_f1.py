@@ -1,12 +1,11 @@
 """A stand-in for the organisers' `medcat` that needs no licence: it looks for concepts' names."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import Any
 
-from pydantic import Field
-
-from clefkit.api import Evaluation, Metric, Reporter, UnavailableError, f1_from_counts
+from clefkit.api import Evaluation, Metric, Reporter, UnavailableError, f1_from_sets
 
 Words = tuple[str, ...]
 
@@ -27,8 +26,12 @@ class ConceptF1(Metric):
     task = "captions"
     needs_names = True
 
-    optional: bool = Field(default=False, exclude_if=lambda optional: not optional)
+    optional: bool = False
     """As a reward or a utility: if the data has no concept names, count for nothing."""
+
+    def settings(self) -> Mapping[str, Any]:
+        """Return the options of the score's signature. `optional` is named only if it is on."""
+        return self.model_dump(mode="json", exclude=None if self.optional else {"optional"})
 
     def can_lack_names(self) -> bool:
         return self.optional
@@ -40,7 +43,7 @@ class ConceptF1(Metric):
         for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
             found, true = finder.names_in(predicted), finder.names_in(gold)
             # Counting such an image as 1 for a caption that names nothing would reward silence.
-            yield float(f1_from_counts(len(found & true), len(found), len(true))) if true else None
+            yield f1_from_sets(found, true) if true else None
 
 
 class NameFinder:
@@ -56,9 +59,9 @@ class NameFinder:
         words, found, at = _words(caption), set(), 0
         while at < len(words):
             names = self._by_first_word.get(words[at], ())
-            if name := next((one for one in names if words[at : at + len(one)] == one), ()):
-                found.add(name)
-            at += len(name) or 1
+            if longest := next((name for name in names if words[at : at + len(name)] == name), ()):
+                found.add(longest)
+            at += len(longest) or 1
         return frozenset(found)
 
 
@@ -66,7 +69,10 @@ _finder = lru_cache(maxsize=2)(NameFinder)
 
 
 def _as_in_a_caption(name: str) -> Words:
-    """UMLS inverts some names: `Hernia, Inguinal` is an inguinal hernia. Lists stay in order."""
+    """Return a name's words in the order that a caption has them.
+
+    UMLS inverts some names: `Hernia, Inguinal` is an inguinal hernia. Lists stay in order.
+    """
     parts = _WRAPPING.sub("", name.lower().strip()).split(", ")
     is_list = parts[-1].startswith(("and ", "or "))
     return _words(" ".join(parts if is_list else reversed(parts)))

@@ -74,7 +74,10 @@ class Recall(Metric):
 
 
 def _share_found(concepts: Concepts, among: Concepts) -> float:
-    """An empty set scores as in F1, so that F1 stays the harmonic mean of precision and recall."""
+    """Return the share of `concepts` that are in `among`.
+
+    An empty set scores as in F1, so that F1 stays the harmonic mean of precision and recall.
+    """
     if not concepts:
         return float(not among)
     return len(set(concepts).intersection(among)) / len(set(concepts))

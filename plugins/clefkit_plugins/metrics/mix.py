@@ -21,8 +21,10 @@ def parse_mix(text: str) -> dict[str, float]:
         name, *options = (part.strip() for part in _BEFORE_OPTION.split(term))
         if not name:
             raise ValueError("should be metrics joined by +, such as rouge1+bleu:weight=2")
-        weights = [one.removeprefix("weight=") for one in options if one.startswith("weight=")]
-        rest = ",".join(one for one in options if not one.startswith("weight="))
+        weights = [
+            option.removeprefix("weight=") for option in options if option.startswith("weight=")
+        ]
+        rest = ",".join(option for option in options if not option.startswith("weight="))
         spec = f"{name}:{rest}" if rest else name
         if spec in mix or len(weights) > 1:
             raise ValueError(f"gives {spec} more than one weight")

@@ -1,14 +1,30 @@
-"""ROUGE-1 (Lin, 2004), with the values of the rouge-score package and no stemmer."""
+"""The caption metrics that count shared words: ROUGE-1, BLEU, CIDEr-D and METEOR.
 
+- ROUGE-1 (Lin, 2004) has the values of the rouge-score package, with no stemmer.
+- Sentence BLEU (Papineni et al., 2002) is as the organisers computed it.
+- CIDEr-D (Vedantam et al., 2015) has the values of the COCO caption evaluator.
+- METEOR (Banerjee and Lavie, 2005) is NLTK's.
+"""
+
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache, partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Literal
+from zipfile import BadZipFile
 
-from clefkit.api import Evaluation, Reporter
-from clefkit_plugins.metrics.text import CaptionMetric, clean
-from clefkit_plugins.metrics.words import content_words
+from clefkit.api import Evaluation, Reporter, UnavailableError
+from clefkit_plugins.metrics.text import (
+    CaptionMetric,
+    CompareFn,
+    Ngrams,
+    PreparedMetric,
+    clean,
+    content_words,
+    ngrams,
+)
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,6 +32,12 @@ if TYPE_CHECKING:
 
 # As in rouge-score, any other letter splits a word: `sjögren` is `sj` and `gren`.
 _WORD = re.compile(r"[a-z0-9]+")
+
+_CIDER_ORDERS = (1, 2, 3, 4)
+_CIDER_LENGTH_SIGMA = 6
+_CIDER_SCALE = 10
+
+_Weights = dict[tuple[str, ...], float]
 
 
 class Rouge1(CaptionMetric):
@@ -68,3 +90,122 @@ def _occurrences(caption: str, cleaning: str) -> frozenset[str]:
         f"{word} {n}" for word, count in counts.items() if count > 1 for n in range(1, count)
     ]
     return frozenset([*counts, *repeats])
+
+
+class Bleu(CaptionMetric):
+    """The BLEU-4 of 2021, on stems and without stop words, as NLTK 3.2.2 computed it."""
+
+    name = "bleu"
+
+    stem: bool = True
+    """Reduce words to their Snowball stems, as in 2021 but not in 2022."""
+
+    def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
+        stem = _stemmer() if self.stem else str
+        for pair in zip(evaluation.predicted, evaluation.gold, strict=True):
+            predicted, gold = ([stem(word) for word in content_words(text)] for text in pair)
+            # Here the rule for two empty texts applies after the cleaning.
+            yield _sentence_bleu(predicted, gold, orders=4) if predicted or gold else 1.0
+
+
+class Bleu1(CaptionMetric):
+    """The share of a caption's words that are in its reference, with a penalty for brevity."""
+
+    name = "bleu1"
+
+    def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
+        for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
+            yield _sentence_bleu(clean(predicted).split(), clean(gold).split(), orders=1)
+
+
+def _stemmer() -> Callable[[str], str]:
+    from nltk.stem.snowball import EnglishStemmer
+
+    return cache(EnglishStemmer().stem)
+
+
+def _sentence_bleu(predicted: Sequence[str], gold: Sequence[str], orders: int) -> float:
+    log_precisions = []
+    for order in range(1, orders + 1):
+        counts = ngrams(predicted, order)
+        matches = (counts & ngrams(gold, order)).total()
+        if not matches:
+            # NLTK 3.2.2 dropped this order and those above; the rest kept their weights.
+            break
+        log_precisions.append(math.log(matches / counts.total()))
+    if not log_precisions:
+        return 0.0
+    log_brevity = min(0.0, 1 - len(gold) / len(predicted))
+    return math.exp(log_brevity + math.fsum(log_precisions) / orders)
+
+
+class Cider(PreparedMetric):
+    """Cosine of n-gram counts, weighted by their rarity among the references. From 0 to 10."""
+
+    name = "cider"
+
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+        if len(references) == 1:
+            raise UnavailableError("cider weighs words by rarity, so it needs several images.")
+        texts = [clean(caption).split() for caption in references]
+        document_counts = Counter(
+            ngram for words in texts for order in _CIDER_ORDERS for ngram in ngrams(words, order)
+        )
+        return partial(_cider, document_counts, len(references))
+
+
+def _cider(
+    document_counts: Ngrams, documents: int, evaluation: Evaluation[str], reporter: Reporter
+) -> Iterator[float]:
+    def tf_idf(words: Sequence[str], order: int) -> _Weights:
+        return {
+            ngram: count * math.log(documents / document_counts.get(ngram, 1))
+            for ngram, count in ngrams(words, order).items()
+        }
+
+    for pair in zip(evaluation.predicted, evaluation.gold, strict=True):
+        predicted, gold = (clean(caption).split() for caption in pair)
+        cosines = (
+            _cosine(tf_idf(predicted, order), tf_idf(gold, order)) for order in _CIDER_ORDERS
+        )
+        length_penalty = math.exp(
+            -((len(predicted) - len(gold)) ** 2) / (2 * _CIDER_LENGTH_SIGMA**2)
+        )
+        yield _CIDER_SCALE * length_penalty * math.fsum(cosines) / len(_CIDER_ORDERS)
+
+
+def _cosine(predicted: _Weights, gold: _Weights) -> float:
+    # Clipped, so that repeating a rare word earns nothing.
+    shared = sum(min(predicted.get(ngram, 0), weight) * weight for ngram, weight in gold.items())
+    norms = math.hypot(*predicted.values()) * math.hypot(*gold.values())
+    return shared / norms if norms else 0.0
+
+
+class Meteor(PreparedMetric):
+    """Matches words, then stems, then WordNet synonyms; favours recall and unbroken runs."""
+
+    name = "meteor"
+    cheap = False
+
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+        from nltk.corpus import wordnet
+        from nltk.stem.porter import PorterStemmer
+        from nltk.translate.meteor_score import single_meteor_score
+
+        try:
+            # Fail now: NLTK would load WordNet only at the first word with no other match.
+            wordnet.ensure_loaded()
+        except (LookupError, OSError, BadZipFile) as error:
+            raise UnavailableError(
+                "WordNet is missing or damaged. Run: python -m nltk.downloader wordnet"
+            ) from error
+        stemmer = SimpleNamespace(stem=cache(PorterStemmer().stem))
+        synonyms = SimpleNamespace(synsets=cache(wordnet.synsets))
+
+        def compare(evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
+            for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
+                yield single_meteor_score(
+                    clean(gold).split(), clean(predicted).split(), stemmer=stemmer, wordnet=synonyms
+                )
+
+        return compare

@@ -3,6 +3,7 @@
 import re
 import string
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -12,18 +13,40 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 CompareFn: TypeAlias = Callable[[Evaluation[str], Reporter], Iterable[float]]
 
+Ngrams = Counter[tuple[str, ...]]
+
+# NLTK's English stop words, less those with an apostrophe: none survives the cleaning.
+_STOP_WORDS_TEXT = """
+    a about above after again against ain all am an and any are aren as at be because been before
+    being below between both but by can couldn d did didn do does doesn doing don down during each
+    few for from further had hadn has hasn have haven having he her here hers herself him himself
+    his how i if in into is isn it its itself just ll m ma me mightn more most mustn my myself needn
+    no nor not now o of off on once only or other our ours ourselves out over own re s same shan she
+    should shouldn so some such t than that the their theirs them themselves then there these they
+    this those through to too under until up ve very was wasn we were weren what when where which
+    while who whom why will with won wouldn y you your yours yourself yourselves
+"""
+STOP_WORDS = frozenset(_STOP_WORDS_TEXT.split())
+
+# Without ASCII punctuation, NLTK 3.2.2's tokenizer splits only at white space and after the third
+# letter of these words. Today's also splits at curly quotes and dashes, which changes scores.
+_FUSED_WORDS = re.compile(r"\b(?:cannot|gimme|gonna|gotta|lemme|wanna(?= |\Z))\b", re.IGNORECASE)
+
 
 def without_punctuation(text: str) -> str:
     return text.translate(_NO_PUNCTUATION)
 
 
 def clean(caption: str) -> str:
-    """The cleaning from 2023 on: `T2-weighted 3.5 cm` gives `tnumberweighted numbernumber cm`."""
+    """Clean a caption as the organisers do from 2023.
+
+    `T2-weighted 3.5 cm` gives `tnumberweighted numbernumber cm`.
+    """
     return without_punctuation(re.sub(r"\d+", "number", caption.lower()))
 
 
 class CaptionMetric(Metric):
-    """Scores 1 where both texts are empty before any cleaning, as the organisers do."""
+    """The base of caption metrics. Two texts that are empty before cleaning score 1."""
 
     task = "captions"
 
@@ -44,7 +67,7 @@ class PreparedMetric(CaptionMetric):
 
     @abstractmethod
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
-        """Do that setup, and return a function like `compare`. `judge` calls this only once."""
+        """Load or count, and return a function like `compare`. `judge` calls this only once."""
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterable[float]:
         return self.prepare(evaluation.gold, reporter)(evaluation, reporter)
@@ -57,7 +80,18 @@ class PreparedMetric(CaptionMetric):
 
 
 class _NoWarnings(Reporter):
-    """For `judge`: sampled captions are often empty or too long, which the user cannot mend."""
+    """Drops warnings. Sampled captions are often empty or too long, which no user can mend."""
 
     def warn(self, message: str) -> None:
         pass
+
+
+def content_words(caption: str) -> list[str]:
+    """Return the words as cleaned in 2021 and 2022: lower case, no punctuation, no stop words."""
+    text = without_punctuation(caption.lower())
+    text = _FUSED_WORDS.sub(lambda fused: f" {fused[0][:3]} {fused[0][3:]} ", text)
+    return [word for word in text.split() if word not in STOP_WORDS]
+
+
+def ngrams(words: Sequence[str], order: int) -> Ngrams:
+    return Counter(zip(*(words[start:] for start in range(order)), strict=False))

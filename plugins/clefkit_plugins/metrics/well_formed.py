@@ -15,4 +15,4 @@ class WellFormed(PreparedMetric):
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         # Consensus scores a candidate once for each pseudo-reference.
         fault = lru_cache(maxsize=1024)(Grammar(references).fault)
-        return lambda evaluation, _: [float(fault(one) is None) for one in evaluation.predicted]
+        return lambda evaluation, _: [float(fault(text) is None) for text in evaluation.predicted]

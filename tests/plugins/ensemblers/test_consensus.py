@@ -10,7 +10,7 @@ import pytest
 from clefkit import registry
 from clefkit.api import ClefkitError, Evaluation, Reporter
 from clefkit_plugins.ensemblers.captions.pool import Pool, subsample
-from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder
+from clefkit_plugins.metrics.bertscore_network import TokenEncoder
 from support.consensus import CORPUS, choose, random_members
 from support.tiny_metric_models.bertscore import write_model
 

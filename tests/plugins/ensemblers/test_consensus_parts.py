@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 
 from clefkit.api import Evaluation, Example, Predictions, Reporter, TrainingData, parse_mix
 from clefkit.store.steps import StepCache
-from clefkit_plugins.ensemblers.captions.concept_match import by_keywords, by_names, learn_keywords
-from clefkit_plugins.ensemblers.captions.consensus import Consensus
-from clefkit_plugins.ensemblers.captions.pool import subsample
-from clefkit_plugins.ensemblers.captions.splices import splices
+from clefkit_plugins.ensemblers.captions.consensus import (
+    Consensus,
+    by_keywords,
+    by_names,
+    learn_keywords,
+)
+from clefkit_plugins.ensemblers.captions.pool import splices, subsample
 from clefkit_plugins.metrics.rouge import Rouge1
 from support import write
 from support.captioning import FakeTaggerRun

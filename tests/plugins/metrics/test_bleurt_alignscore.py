@@ -15,10 +15,9 @@ import torch
 from safetensors.torch import save_file
 
 from clefkit.api import Evaluation, Reporter, UnavailableError
-from clefkit_plugins.metrics import text_pairs
-from clefkit_plugins.metrics.alignscore import metric as alignscore
-from clefkit_plugins.metrics.alignscore.metric import AlignScore
-from clefkit_plugins.metrics.bleurt.metric import Bleurt
+from clefkit_plugins.metrics import alignscore, text_pairs
+from clefkit_plugins.metrics.alignscore import AlignScore
+from clefkit_plugins.metrics.bleurt import Bleurt
 from support.tiny_metric_models.text_pairs import (
     CHECKPOINT,
     write_alignscore,
@@ -292,8 +291,8 @@ def test_packages_are_checked_before_the_model(kind, module, tmp_path, monkeypat
 
 def test_importing_the_metrics_loads_nothing_heavy():
     code = (
-        "import sys, clefkit_plugins.metrics.bleurt.metric\n"
-        "import clefkit_plugins.metrics.alignscore.metric\n"
+        "import sys, clefkit_plugins.metrics.bleurt\n"
+        "import clefkit_plugins.metrics.alignscore\n"
         "print({'torch', 'transformers', 'nltk', 'sentencepiece'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

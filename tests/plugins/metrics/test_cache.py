@@ -1,6 +1,5 @@
 """The cache of embeddings that BERTScore and the image metrics share."""
 
-import hashlib
 import sqlite3
 import subprocess
 import sys
@@ -54,27 +53,11 @@ def test_the_file_keeps_to_its_limit_and_shrinks_with_it():
         assert 0.85 * max_bytes < FILE.stat().st_size < 1.05 * max_bytes
 
 
-def write_as_the_first_release():
-    with closing(sqlite3.connect(FILE)) as database, database:
-        database.execute("CREATE TABLE vectors (key BLOB PRIMARY KEY, vector BLOB)")
-        for name in "abc":
-            key = hashlib.sha256(repr(("model", name)).encode()).digest()
-            database.execute("INSERT INTO vectors VALUES (?, ?)", [key, np.float32([1, 2]).data])
-
-
 def make_read_only(monkeypatch):
     connect = sqlite3.connect
     monkeypatch.setattr(
         sqlite3, "connect", lambda file, **_: connect(f"file:{file}?mode=ro", uri=True)
     )
-
-
-def test_embeddings_of_the_first_release_are_found_and_count_towards_the_limit():
-    write_as_the_first_release()
-    with opened("b", max_bytes=5000) as cache:
-        assert cache.read("b")["b"].tolist() == [1, 2]
-    with opened("abc") as cache:
-        assert list(cache.read("abc")) == ["b"]
 
 
 def test_a_read_only_cache_is_still_read(monkeypatch):
@@ -86,13 +69,6 @@ def test_a_read_only_cache_is_still_read(monkeypatch):
         assert list(cache.read([1, 2])) == [1]
     (warning,) = reporter.warnings
     assert "cannot be written" in warning
-
-
-def test_a_read_only_cache_of_the_first_release_is_still_read(monkeypatch):
-    write_as_the_first_release()
-    make_read_only(monkeypatch)
-    with opened("abd") as cache:
-        assert list(cache.read("abd")) == ["a", "b"]
 
 
 def test_processes_share_one_file_and_its_limit():

@@ -13,8 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from clefkit.api import Evaluation, ImageFile, Reporter, UnavailableError
-from clefkit_plugins.metrics.image_text.clipscore import ClipScore, RefClipScore
-from clefkit_plugins.metrics.image_text.similarity import Similarity
+from clefkit_plugins.metrics.image_text import ClipScore, RefClipScore, Similarity
 from support.tiny_metric_models.image_text import (
     RELEASE,
     WEIGHTS,
@@ -89,7 +88,7 @@ def close(values):
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
     # A GPU rounds convolutions more coarsely than these tests allow.
-    target = "clefkit_plugins.metrics.image_text.dual_encoder.best_device"
+    target = "clefkit_plugins.metrics.clip_network.best_device"
     monkeypatch.setattr(target, lambda: torch.device("cpu"))
 
 
@@ -150,10 +149,10 @@ def test_similarity_without_noise_and_with_the_empty_rule_of_2025(insight, split
 
 def test_a_value_depends_on_neither_batch_nor_order(metric, split, monkeypatch):
     values = metric.measure(split, Reporter())
-    monkeypatch.setattr("clefkit_plugins.metrics.image_text.base._TEXT_BATCH", 2)
-    monkeypatch.setattr("clefkit_plugins.metrics.image_text.clip.Clip.image_batch", 3)
+    monkeypatch.setattr("clefkit_plugins.metrics.image_text._TEXT_BATCH", 2)
+    monkeypatch.setattr("clefkit_plugins.metrics.clip_network.Clip.image_batch", 3)
     monkeypatch.setattr(
-        "clefkit_plugins.metrics.image_text.medimageinsight.MedImageInsight.image_batch", 3
+        "clefkit_plugins.metrics.medimageinsight_network.MedImageInsight.image_batch", 3
     )
     rows = [7, 2, 0, 2, 5, 1, 3]
     recorder = ProgressRecorder()
@@ -182,7 +181,7 @@ def test_the_cache_tells_weights_and_options_apart(insight, clip, split, tmp_pat
 
 
 def test_the_cache_drops_its_oldest_vectors(insight, split, tmp_path, monkeypatch):
-    monkeypatch.setattr("clefkit_plugins.metrics.image_text.base._CACHE_BYTES", 5 * 5000)
+    monkeypatch.setattr("clefkit_plugins.metrics.image_text._CACHE_BYTES", 5 * 5000)
     metric, cached = Similarity(model=str(insight)), replace(split, cache=tmp_path / "cache")
     measure_and_count(metric, cached)
     assert measure_and_count(metric, pick(cached, range(3, 8)))[1] == 0
@@ -285,8 +284,7 @@ def test_another_architecture_is_refused(clip, insight, split):
 
 def test_importing_the_metrics_loads_nothing_heavy():
     code = (
-        "import sys, clefkit_plugins.metrics.image_text.clipscore\n"
-        "import clefkit_plugins.metrics.image_text.similarity\n"
+        "import sys, clefkit_plugins.metrics.image_text\n"
         "print(sorted({'torch', 'transformers', 'PIL', 'ftfy', 'yaml'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -19,12 +19,8 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from clefkit.api import Evaluation, Reporter, UnavailableError
 from clefkit.data.tables.reader import read_table
-from clefkit_plugins.metrics.bleu import Bleu, Bleu1
-from clefkit_plugins.metrics.cider import Cider
-from clefkit_plugins.metrics.meteor import Meteor
-from clefkit_plugins.metrics.rouge import Rouge1
-from clefkit_plugins.metrics.text import clean, without_punctuation
-from clefkit_plugins.metrics.words import STOP_WORDS, content_words
+from clefkit_plugins.metrics.rouge import Bleu, Bleu1, Cider, Meteor, Rouge1
+from clefkit_plugins.metrics.text import STOP_WORDS, clean, content_words, without_punctuation
 from support import TESTS
 
 CONFORMANCE = TESTS / "conformance" / "captions"
@@ -133,7 +129,7 @@ def test_bleu_needs_no_nltk_data_and_the_others_no_nltk():
     script = """
 import sys
 from clefkit.api import Evaluation, Reporter
-from clefkit_plugins.metrics.bleu import Bleu, Bleu1
+from clefkit_plugins.metrics.rouge import Bleu, Bleu1
 from clefkit_plugins.metrics.rouge import Rouge1
 
 pair = Evaluation(ids=["a"], predicted=["The cysts."], gold=["A cyst."])

@@ -1,26 +1,31 @@
-"""Minimum Bayes risk decoding (Kumar and Byrne, 2004) over the captions of a run's members."""
+"""Minimum Bayes risk decoding (Kumar and Byrne, 2004) over the captions of a run's members.
+
+A candidate's score is a weighted sum of terms: its expected score under each metric, its length,
+and how well its words match a tagger's concepts. Coordinate ascent on tune finds the weights.
+"""
 
 import json
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from statistics import fmean
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from clefkit.api import (
     ClefkitError,
     Concepts,
     Context,
     Ensembler,
+    Example,
     FinishedRun,
     TrainingData,
-    UsageError,
 )
-from clefkit_plugins.ensemblers.captions import concept_match, weight_search
-from clefkit_plugins.ensemblers.captions.pool import Floats, Members, pools
-from clefkit_plugins.ensemblers.captions.splices import with_splices
+from clefkit_plugins.ensemblers.captions.pool import Floats, Members, pools, with_splices
 from clefkit_plugins.ensemblers.captions.utility import (
     SHORTLIST,
     PairScorer,
@@ -28,10 +33,27 @@ from clefkit_plugins.ensemblers.captions.utility import (
     Utility,
     first_argmax,
 )
+from clefkit_plugins.ensemblers.weighting import Weighting, check_weight_count, clear_winner
 from clefkit_plugins.metrics.mix import Mix, fetch_metrics, parse_mix
+from clefkit_plugins.metrics.rouge import Rouge1
+from clefkit_plugins.metrics.text import STOP_WORDS
 from clefkit_plugins.text.concept_names import concept_names
 
 _MODEL = "consensus.json"
+
+_SCALES = 2.0 ** np.arange(-4, 3)
+_SWEEPS = 3
+_MEMBER_WEIGHTS = (0, 0.25, 0.5, 1, 2, 4)
+
+TuneSet = Sequence[tuple[Floats, Floats]]
+"""For each tune image: the terms, shaped (candidates, terms), and the candidates' true scores."""
+
+Keywords: TypeAlias = Mapping[str, Mapping[str, float]]
+"""For each concept, the words that predict it best, each with P(concept | word in caption)."""
+
+_KEYWORDS_PER_CONCEPT = 20
+_SMOOTHING = 5
+"""Added to the denominator of P(concept | word), so that rare words score low."""
 
 
 class Consensus(Ensembler):
@@ -44,7 +66,7 @@ class Consensus(Ensembler):
     """A metric, or a sum such as rouge1+bertscore:model=roberta-base:idf=false:weight=3."""
     tune_for: Mix | None = "utility"
     """The metric or sum that tuning maximises; `utility` is the one above, `none` tunes nothing."""
-    weighting: Literal["learned", "equal"] | tuple[NonNegativeFloat, ...] = "learned"
+    weighting: Weighting = "learned"
     """Each member's weight: `learned`, `equal`, or a list. 0: candidates, no pseudo-references."""
     length: float | Literal["auto"] = "auto"
     """The weight of log(number of words) in a candidate's score; `auto` is tuned."""
@@ -57,16 +79,8 @@ class Consensus(Ensembler):
     shortlist: int | None = Field(default=SHORTLIST, ge=2)
     """Metrics other than rouge1 score this many candidates against as many pseudo-references."""
 
-    @field_validator("weighting", mode="before")
-    @classmethod
-    def _split_list(cls, value: Any) -> Any:
-        is_list = isinstance(value, str) and value not in ("learned", "equal")
-        return value.split(",") if is_list else value
-
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not any(self.weighting):
-            raise ValueError("weighting must give some member a weight above 0")
         if self.concepts and self.concept_weight == "auto" and self.tune_for is None:
             raise ValueError("with tune_for=none, concepts needs a concept_weight")
         return self
@@ -80,11 +94,7 @@ class Consensus(Ensembler):
         return idle
 
     def check_members(self, count: int) -> None:
-        if isinstance(self.weighting, tuple) and len(self.weighting) != count:
-            raise UsageError(
-                f"consensus has {len(self.weighting)} weights for {count} members. Give one for "
-                "each member, counting every seed and fold."
-            )
+        check_weight_count(self.name, self.weighting, count)
 
     def needs_tune(self) -> bool:
         return self.tune_for is not None
@@ -106,7 +116,7 @@ class Consensus(Ensembler):
             "corpus": [example.caption for example in data.train if example.caption.strip()],
             "names": concept_names(tagger, context) if tagger else {},
             "metric_names": dict(data.names),
-            "cues": concept_match.learn_keywords(data.train, tagger.data.train) if tagger else {},
+            "cues": learn_keywords(data.train, tagger.data.train) if tagger else {},
             "votes": None if isinstance(self.weighting, str) else self.weighting,  # By member.
             "weights": [*parse_mix(self.utility).values(), *given],  # By term.
         }
@@ -117,7 +127,7 @@ class Consensus(Ensembler):
                 )
             gold = [example.caption for example in data.tune]
             if self.weighting == "learned" and len(members) > 1:
-                model["votes"] = weight_search.learn_member_weights(members, gold)
+                model["votes"] = _learn_member_weights(members, gold)
             model["weights"] = self._tune(model, members, gold, context)
         self._report(model, context)
         (folder / _MODEL).write_text(json.dumps(model), encoding="ascii")
@@ -139,7 +149,7 @@ class Consensus(Ensembler):
         context: Context,
     ) -> Iterator[tuple[ScoredCandidates, Floats]]:
         """Yield each image's candidates with their terms: expected scores, length and concepts."""
-        corpus, names = model["corpus"], model.get("metric_names", {})
+        corpus, names = model["corpus"], model.get("metric_names", {})  # Older runs have none.
         utility = Utility(parse_mix(self.utility), corpus, names, context, self.shortlist)
         rows = zip(members[0].images, pools(members), tags, gold, strict=True)
         for image, pool, concepts, gold_caption in rows:
@@ -149,9 +159,9 @@ class Consensus(Ensembler):
             lengths = np.log([len(caption.split()) or 1 for caption in scored.captions])
             # Older runs, and those whose tagger was trained on other images, have no keywords.
             if keywords := model.get("cues"):
-                match = concept_match.by_keywords(scored.captions, concepts, keywords)
+                match = by_keywords(scored.captions, concepts, keywords)
             else:
-                match = concept_match.by_names(scored.captions, concepts, model["names"])
+                match = by_names(scored.captions, concepts, model["names"])
             yield scored, np.column_stack([scored.expected, lengths, match])
 
     def _tune(
@@ -161,7 +171,7 @@ class Consensus(Ensembler):
         tags = self.concepts.predict_unseen(images).labels if self.concepts else [()] * len(images)
         mix, goal, tune = parse_mix(self.utility), self._goal(), []
         corpus, names = model["corpus"], model["metric_names"]
-        extra = {one: PairScorer(one, corpus, names, context) for one in goal if one not in mix}
+        extra = {spec: PairScorer(spec, corpus, names, context) for spec in goal if spec not in mix}
         rows = zip(images, gold, self._terms(model, members, tags, gold, context), strict=True)
         with context.progress("consensus: tuning", len(images)) as advance:
             for image, reference, (scored, terms) in rows:
@@ -171,14 +181,14 @@ class Consensus(Ensembler):
                 tune.append((terms, np.sum(weighted, axis=0)))
                 advance(1)
         start, metrics = np.array(model["weights"], dtype=np.float64), len(mix)
-        grid = partial(weight_search.grid, tune, start)
+        grid = partial(_grid, tune, start)
         grids = {term: grid(term) for term in range(metrics)} if metrics > 1 else {}
         if self.length == "auto":
             grids[metrics] = grid(metrics, signed=True)
         if self.concept_weight == "auto":
             grids[metrics + 1] = grid(metrics + 1)
-        weights = weight_search.ascend(tune, start, grids, main=metrics)
-        before, after = (weight_search.chosen_scores(tune, one).mean() for one in (start, weights))
+        weights = _ascend(tune, start, grids, main=metrics)
+        before, after = (_chosen_scores(tune, tried).mean() for tried in (start, weights))
         context.record(goal_on_tune={"as_given": round(before, 4), "tuned": round(after, 4)})
         return list(map(float, weights))
 
@@ -211,3 +221,89 @@ def _warn_if_all_agree(members: Members, context: Context) -> None:
             "The members all give the same caption, so consensus has no choice. "
             "Give a captioner candidates=N, or add retrieval."
         )
+
+
+def _chosen_scores(tune: TuneSet, weights: Floats) -> Floats:
+    """Return the true score of the candidate that these weights choose for each image."""
+    return np.array([scores[first_argmax(terms @ weights)] for terms, scores in tune])
+
+
+def _grid(tune: TuneSet, start: Floats, term: int, *, signed: bool = False) -> list[float]:
+    """Return 0, and weights that give a term from 1/16 to 4 times the spread of the whole sum."""
+    sum_spread = np.mean([(terms @ start).std() for terms, _ in tune])
+    term_spread = np.mean([terms[:, term].std() for terms, _ in tune])
+    if term_spread < 1e-9:
+        return []
+    steps = _SCALES * (sum_spread / term_spread if sum_spread > 1e-9 else 1)
+    return [0.0, *(float(f"{step:.2g}") for step in (*steps, *(-steps if signed else ())))]
+
+
+def _ascend(
+    tune: TuneSet, start: Floats, grids: Mapping[int, Sequence[float]], main: int
+) -> Floats:
+    """Move one weight at a time, where the gain exceeds the paired standard error.
+
+    At least one of the first `main` terms keeps a weight other than 0.
+    """
+    weights = start
+    for _ in range(_SWEEPS):
+        before = weights
+        for term, values in grids.items():
+            moves = [np.where(np.arange(len(start)) == term, value, weights) for value in values]
+            tried = {str(move): move for move in (weights, *moves) if move[:main].any()}
+            scores = {name: _chosen_scores(tune, move) for name, move in tried.items()}
+            weights = tried[clear_winner(scores)]
+        if weights is before:
+            break
+    return weights
+
+
+def _learn_member_weights(members: Members, gold: Sequence[str]) -> list[float]:
+    """Weight the members as sources of pseudo-references, by ROUGE-1: it needs no shortlist."""
+    tune = []
+    for pool, reference in zip(pools(members), gold, strict=True):
+        table = Rouge1().table(pool.captions, [*pool.captions, reference])
+        tune.append((table[:, :-1] @ pool.frequencies, table[:, -1].copy()))
+    grids = dict.fromkeys(range(len(members)), _MEMBER_WEIGHTS)
+    return list(map(float, _ascend(tune, np.ones(len(members)), grids, main=len(members))))
+
+
+def learn_keywords(captioned: Sequence[Example], tagged: Sequence[Example]) -> Keywords:
+    """Return each concept's keywords, from the images that have both a caption and concepts.
+
+    Names can mislead: captions of `X-Ray Computed Tomography` say `CT`, not `X-ray`.
+    """
+    concepts_of = {example.digest: example.concepts for example in tagged}
+    totals: Counter[str] = Counter()
+    by_concept: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for example in (example for example in captioned if example.digest in concepts_of):
+        words = sorted(_words(example.caption))
+        totals.update(words)
+        for cui in concepts_of[example.digest]:
+            by_concept[cui].update(words)
+    keywords = {}
+    for cui, counts in by_concept.items():
+        scored = [(word, count / (totals[word] + _SMOOTHING)) for word, count in counts.items()]
+        keywords[cui] = dict(sorted(scored, key=lambda pair: -pair[1])[:_KEYWORDS_PER_CONCEPT])
+    return keywords
+
+
+def by_keywords(captions: Sequence[str], concepts: Concepts, keywords: Keywords) -> Floats:
+    """For each caption, average over the concepts the probability of its best keyword."""
+    tables = [keywords[cui] for cui in concepts if cui in keywords]
+    best = [
+        [max((table[word] for word in words & table.keys()), default=0) for table in tables]
+        for words in map(_words, captions)
+    ]
+    return np.array([fmean(row) if row else 0.0 for row in best])
+
+
+def by_names(captions: Sequence[str], concepts: Concepts, names: Mapping[str, str]) -> Floats:
+    """For each caption, average over the concepts the fraction of the name's words that it has."""
+    named = [words for cui in concepts if (words := _words(names.get(cui, "")))]
+    sums = [sum(len(words & name) / len(name) for name in named) for words in map(_words, captions)]
+    return np.array([total / len(named) if named else 0.0 for total in sums])
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower())) - STOP_WORDS

@@ -1,23 +1,25 @@
-"""The weighted mean of the members' scores."""
+"""The weighted mean of the members' scores, and the fit of its weights."""
 
 import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Self, TypeAlias
 
 import numpy as np
-from pydantic import NonNegativeFloat, field_validator
+from numpy.typing import NDArray
 
-from clefkit.api import ConceptScores, Context, ScoreEnsembler, TrainingData, UsageError
-from clefkit_plugins.ensemblers.concepts.blend import (
-    Members,
-    Mix,
-    blend,
-    common_columns,
-    compute_moments,
-    normalised,
-)
+from clefkit.api import Concepts, ConceptScores, Context, Predictions, ScoreEnsembler, TrainingData
+from clefkit_plugins.ensemblers.weighting import Weighting, check_weight_count
 
 _MODEL = "weights.json"
+
+Mix: TypeAlias = NDArray[np.float64]
+"""A weight for each member. The weights sum to 1."""
+Members: TypeAlias = Sequence[Predictions[Concepts]]
+
+_BLOCK_ROWS = 64
+_RIDGE = 0.01
 
 
 class WeightedMean(ScoreEnsembler):
@@ -51,28 +53,11 @@ class Mean(WeightedMean):
 
     name = "mean"
 
-    weighting: Literal["learned", "equal"] | tuple[NonNegativeFloat, ...] = "learned"
+    weighting: Weighting = "learned"
     """The members' weights: `learned` on the tune split, `equal`, or one each, such as 2,1,1."""
 
-    @field_validator("weighting", mode="before")
-    @classmethod
-    def _split_commas(cls, value: Any) -> Any:
-        is_list = isinstance(value, str) and value not in ("learned", "equal")
-        return value.split(",") if is_list else value
-
-    @field_validator("weighting")
-    @classmethod
-    def _check_not_all_zero(cls, weighting: Any) -> Any:
-        if not any(weighting):
-            raise ValueError("give some member a weight above 0")
-        return weighting
-
     def check_members(self, count: int) -> None:
-        if isinstance(self.weighting, tuple) and len(self.weighting) != count:
-            raise UsageError(
-                f"mean has {len(self.weighting)} weights for {count} members. Give one for each "
-                "member, counting every seed and fold."
-            )
+        check_weight_count(self.name, self.weighting, count)
 
     def needs_tune(self) -> bool:
         return self.weighting == "learned"
@@ -88,6 +73,130 @@ class Mean(WeightedMean):
         else:
             weights = normalised(self.weighting)
         summary = self._save_weights(weights, data, members, folder, context)
-        unused = [one.name for one, weight in zip(members, weights, strict=True) if not weight]
+        unused = [
+            member.name for member, weight in zip(members, weights, strict=True) if not weight
+        ]
         without = f"; no weight for {', '.join(unused)}" if unused else ""
         context.note(f"{self.name}: {summary}{without}")
+
+
+def common_columns(members: Members, known: Concepts) -> Concepts:
+    """Return the data set's concepts, and any others that a member scores or predicts."""
+    found = set(known)
+    for member in members:
+        found.update(*([member.scores.concepts] if member.scores else member.labels))
+    return tuple(sorted(found))
+
+
+def blend(members: Members, weights: Mix, concepts: Concepts) -> ConceptScores:
+    """Return the weighted mean of the members' scores."""
+    rows = len(members[0].labels)
+    values = np.zeros((rows, len(concepts)), dtype=np.float32)
+    for member, weight in zip(members, weights.astype(np.float32), strict=True):
+        if weight:
+            aligned = _AlignedScores(member.scores or member.labels, concepts)
+            for block in _blocks(range(rows)):
+                values[block] += weight * aligned[block]
+    # Rounding can carry a mean of ones past 1.
+    return ConceptScores(concepts=concepts, values=values.clip(max=1, out=values))
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The second moments of the members' scores and the gold labels, over images and concepts.
+
+    Least squares needs nothing else, so the scores are read once however many mixes are tried.
+    """
+
+    products: NDArray[np.float64]
+    """The Gram matrix of these vectors: each member's scores, the gold labels, and all ones."""
+
+    @classmethod
+    def pooled(cls, parts: Sequence[Self]) -> Self:
+        return cls(np.sum([part.products for part in parts], axis=0))
+
+    @property
+    def members(self) -> int:
+        return len(self.products) - 2
+
+    def best_weights(self) -> Mix:
+        """Return the non-negative weights whose mean correlates best with the gold labels.
+
+        Correlation ignores a common scale and offset, which the decision rule adapts to anyway.
+        """
+        from scipy.optimize import nnls
+
+        covariance, with_gold = self._covariances()
+        # A small ridge penalty spreads the weight over similar members. It is relative to each
+        # member's variance; the 1e-12 covers a member whose scores are constant.
+        root = np.linalg.cholesky(covariance + np.diag(_RIDGE * np.diag(covariance) + 1e-12))
+        weights = nnls(root.T, np.linalg.solve(root, with_gold))[0]
+        return normalised(weights if weights.any() else np.ones(len(weights)))
+
+    def greedy_subset(self, limit: int) -> Mix:
+        """Return equal weights on members that are added greedily while the correlation rises."""
+        covariance, with_gold = self._covariances()
+        chosen, best = np.zeros(len(covariance)), -np.inf
+        for _ in range(limit):
+            candidates = chosen + np.eye(len(covariance))[chosen == 0]
+            stds = np.sqrt(((candidates @ covariance) * candidates).sum(axis=1).clip(min=1e-12))
+            correlations = candidates @ with_gold / stds
+            if correlations.max() <= best:
+                break
+            chosen, best = candidates[correlations.argmax()], correlations.max()
+        return normalised(chosen)
+
+    def _covariances(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Return the members' covariance matrix, and each member's covariance with the labels."""
+        moments = self.products / self.products[-1, -1]
+        covariances = moments - np.outer(moments[-1], moments[-1])
+        return covariances[:-2, :-2], covariances[:-2, -2]
+
+
+def compute_moments(
+    members: Members, gold: Sequence[Concepts], concepts: Concepts, rows: range
+) -> Moments:
+    vectors = [_AlignedScores(member.scores or member.labels, concepts) for member in members]
+    vectors.append(_AlignedScores(gold, concepts))
+    products = np.zeros((len(vectors) + 1, len(vectors) + 1))
+    for block in _blocks(rows):
+        stack = np.ones((len(products), len(gold[block]) * len(concepts)))
+        for row, vector in enumerate(vectors):
+            stack[row] = vector[block].ravel()
+        products += stack @ stack.T
+    return Moments(products)
+
+
+def normalised(weights: Sequence[float] | Mix) -> Mix:
+    return np.asarray(weights, dtype=np.float64) / float(np.sum(weights))
+
+
+class _AlignedScores:
+    """Scores or labels on the given columns. A missing concept scores 0, and a label scores 1."""
+
+    def __init__(self, source: ConceptScores | Sequence[Concepts], concepts: Concepts) -> None:
+        self._source = source
+        self._concepts = concepts
+        self._column_of = {cui: column for column, cui in enumerate(concepts)}
+        own = source.concepts if isinstance(source, ConceptScores) else ()
+        self._columns = np.array([self._column_of[cui] for cui in own], dtype=int)
+
+    def __getitem__(self, block: slice) -> NDArray[np.float32]:
+        source = self._source
+        if isinstance(source, ConceptScores):
+            scores = source.values[block]
+            if source.concepts == self._concepts:
+                return scores
+            values = np.zeros((len(scores), len(self._concepts)), dtype=np.float32)
+            values[:, self._columns] = scores
+            return values
+        values = np.zeros((len(source[block]), len(self._concepts)), dtype=np.float32)
+        for row, label in zip(values, source[block], strict=True):
+            row[[self._column_of[cui] for cui in label if cui in self._column_of]] = 1
+        return values
+
+
+def _blocks(rows: range) -> Iterator[slice]:
+    for start in range(0, len(rows), _BLOCK_ROWS):
+        block = rows[start : start + _BLOCK_ROWS]
+        yield slice(block.start, block.stop, block.step)

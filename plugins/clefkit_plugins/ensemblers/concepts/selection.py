@@ -16,16 +16,17 @@ from clefkit.api import (
     TrainingData,
     f1_from_counts,
 )
-from clefkit_plugins.ensemblers.concepts.blend import (
+from clefkit_plugins.ensemblers.concepts.mean import (
     Members,
     Mix,
     Moments,
+    WeightedMean,
     blend,
     common_columns,
     compute_moments,
     normalised,
 )
-from clefkit_plugins.ensemblers.concepts.mean import WeightedMean
+from clefkit_plugins.ensemblers.weighting import clear_winner
 
 _FOLDS = 5
 
@@ -92,17 +93,6 @@ class Select(WeightedMean):
 
     def _with_rule(self, rule: str) -> DecisionRule:
         return self.model_copy(update={"decide": rule})
-
-
-def clear_winner(f1: Mapping[str, NDArray[np.float64]]) -> str:
-    """Return the first candidate, unless another beats it by more than a paired standard error."""
-    default = next(iter(f1.values()))
-
-    def gain_lower_bound(name: str) -> float:
-        gains = f1[name] - default
-        return float(gains.mean() - gains.std(ddof=1) / np.sqrt(len(gains)))
-
-    return max(f1, key=gain_lower_bound)
 
 
 def _folds(images: int) -> list[range]:

@@ -71,8 +71,7 @@ class BertScore(PreparedMetric):
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         folder = fetch_model(self._source(), reporter)
-        from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder
-        from clefkit_plugins.metrics.bertscore.matching import BertScorer
+        from clefkit_plugins.metrics.bertscore_network import BertScorer, TokenEncoder
 
         encoder, corpus = TokenEncoder(folder, self._layer()), references if self.idf else None
         return BertScorer(encoder, corpus, self.cache_gb, self.revision).compare

@@ -1,19 +1,40 @@
-"""The organisers' factuality score: F1 of the UMLS concepts that MedCAT finds in two captions."""
+"""The organisers' factuality score: F1 of the UMLS concepts that MedCAT finds in two captions.
 
+They use MedCAT 1, which cannot be installed beside transformers 5. MedCAT 2 reads its packs, with
+one known difference: it misses a one-word concept name whose lemma only begins a longer name.
+"""
+
+import io
+import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from functools import lru_cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from clefkit.api import Evaluation, Reporter, UnavailableError, f1_from_counts
-from clefkit_plugins.metrics.medcat.pack import load_concept_finder, pack_id
+from clefkit.api import Evaluation, Reporter, UnavailableError, brief_cause, f1_from_sets
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 PACK_VARIABLE = "CLEFKIT_MEDCAT_PACK"
 OFFICIAL_PACK_ID = "3760d588371755d0"
 """The full UMLS pack, which the organisers' scorer names."""
 _CACHED_TEXTS = 100_000
+
+# The organisers' 127 semantic types, as inclusive ranges.
+_TYPE_RANGES = (
+    (1, 2), (4, 5), (7, 8), (10, 26), (28, 34), (37, 75), (77, 83), (85, 104), (109, 109),
+    (114, 114), (116, 116), (120, 123), (125, 127), (129, 131), (167, 171), (184, 185), (190, 192),
+    (194, 197), (200, 201), (203, 204),
+)  # fmt: skip
+SEMANTIC_TYPES = frozenset(f"T{n:03}" for low, high in _TYPE_RANGES for n in range(low, high + 1))
+
+# These models only label concepts that are already found, and they need transformers 4.
+_ADD_ONS = ("meta_", "rel_")
+_INSTALL = 'In a clone of clefkit, run: pip install ".[medcat]"'
 
 
 class MedCat(PreparedMetric):
@@ -32,7 +53,7 @@ class MedCat(PreparedMetric):
     def settings(self) -> Mapping[str, Any]:
         """Name a substituted pack by its ID, which is the same wherever the pack is kept."""
         path = self._path()
-        found = pack_id(path) if path else OFFICIAL_PACK_ID
+        found = _pack_id(path) if path else OFFICIAL_PACK_ID
         return {} if found == OFFICIAL_PACK_ID else {"pack": found}
 
     def model_sources(self) -> dict[str, Path]:
@@ -50,7 +71,7 @@ class MedCat(PreparedMetric):
                 f"(https://uts.nlm.nih.gov). Set {PACK_VARIABLE} to the pack's zip or folder, "
                 "or pass --metric medcat:pack=PATH."
             )
-        concepts_in = lru_cache(maxsize=_CACHED_TEXTS)(load_concept_finder(path, reporter))
+        concepts_in = lru_cache(maxsize=_CACHED_TEXTS)(_load_concept_finder(path, reporter))
         if self.is_substitute():
             reporter.warn(f"{path} is not the organisers' MedCAT pack: the score is not theirs.")
 
@@ -58,8 +79,7 @@ class MedCat(PreparedMetric):
             with reporter.progress("medcat", len(evaluation.ids)) as advance:
                 for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
                     found, true = concepts_in(predicted), concepts_in(gold)
-                    hits = len(found & true)
-                    yield float(f1_from_counts(hits, len(found), len(true))) if hits else 0.0
+                    yield f1_from_sets(found, true) if found & true else 0.0
                     advance(1)
 
         return compare
@@ -67,3 +87,81 @@ class MedCat(PreparedMetric):
     def _path(self) -> Path | None:
         given = self.pack or os.environ.get(PACK_VARIABLE)
         return Path(given).expanduser() if given else None
+
+
+def _pack_id(pack: Path) -> str:
+    """Return the hash in the pack's model card, without loading the pack."""
+    try:
+        if pack.is_dir():
+            card = (pack / "model_card.json").read_bytes()
+        else:
+            with zipfile.ZipFile(pack) as archive:
+                card = archive.read("model_card.json")
+        return str(json.loads(card)["Model ID"] or "unknown")
+    except (OSError, KeyError, TypeError, ValueError, zipfile.BadZipFile):
+        return "unknown"
+
+
+def _load_concept_finder(pack: Path, reporter: Reporter) -> Callable[[str], frozenset[str]]:
+    """Return a function from a text to its concepts of the organisers' semantic types."""
+    cat = _load(pack, reporter)
+    cuis_of_type = cat.cdb.addl_info.get("type_id2cuis") or {
+        type_id: info.cuis for type_id, info in cat.cdb.type_id2info.items()
+    }
+    wanted = {cui for type_id in SEMANTIC_TYPES for cui in cuis_of_type.get(type_id, ())}
+    if not wanted:
+        # To MedCAT, an empty filter would mean every concept.
+        raise UnavailableError(f"{pack} has no UMLS semantic types. Use the full UMLS model pack.")
+    # Filtering afterwards would differ: an excluded concept could hide one that it overlaps.
+    cat.config.components.linking.filters.cuis = wanted
+
+    def concepts_in(text: str) -> frozenset[str]:
+        return frozenset(cat.get_entities(text, only_cui=True).get("entities", {}).values())
+
+    return concepts_in
+
+
+def _load(pack: Path, reporter: Reporter) -> Any:
+    if not pack.exists():
+        raise UnavailableError(f"There is no MedCAT pack at {pack}. Name its zip or its folder.")
+    try:
+        import spacy  # noqa: F401  (Without it, MedCAT fails only after reading the whole pack.)
+        from medcat import __version__ as version
+        from medcat.cat import CAT
+    except ImportError as error:
+        raise UnavailableError(f"MedCAT or spaCy is missing ({error}). {_INSTALL}") from error
+    if version.startswith("1."):
+        raise UnavailableError(f"MedCAT {version} is too old. {_INSTALL}")
+    reporter.note(f"Loading the MedCAT pack {pack}.")
+    try:
+        # MedCAT prints while it converts a pack, which would spoil JSON on standard output.
+        with _without_add_ons(pack) as folder, redirect_stdout(io.StringIO()):
+            return CAT.load_model_pack(str(folder))
+    except Exception as error:  # Unpickling and spaCy raise many kinds.
+        cause = brief_cause(error)
+        raise UnavailableError(
+            f"{pack} could not be loaded as a MedCAT pack ({cause}). Name the zip as it was "
+            "downloaded, or the folder that it unpacks to."
+        ) from error
+
+
+@contextmanager
+def _without_add_ons(pack: Path) -> Iterator[Path]:
+    """Yield a folder with the pack's files, less the models that it does not need."""
+    if pack.is_dir() and not any(part.name.startswith(_ADD_ONS) for part in pack.iterdir()):
+        yield pack
+        return
+    with TemporaryDirectory(prefix="clefkit-medcat-") as temporary:
+        if pack.is_dir():
+            for part in pack.resolve().iterdir():
+                if not part.name.startswith(_ADD_ONS):
+                    link = Path(temporary, part.name)
+                    try:
+                        link.symlink_to(part, part.is_dir())
+                    except OSError:  # Windows gives most users no right to make symbolic links.
+                        (shutil.copytree if part.is_dir() else shutil.copyfile)(part, link)
+        else:
+            with zipfile.ZipFile(pack) as archive:
+                names = [name for name in archive.namelist() if not name.startswith(_ADD_ONS)]
+                archive.extractall(temporary, names)
+        yield Path(temporary)

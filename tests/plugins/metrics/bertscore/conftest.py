@@ -1,6 +1,6 @@
 import pytest
 
-from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder
+from clefkit_plugins.metrics.bertscore_network import TokenEncoder
 from support.tiny_metric_models.bertscore import write_model
 
 

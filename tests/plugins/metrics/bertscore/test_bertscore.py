@@ -10,9 +10,9 @@ import torch
 from clefkit import registry
 from clefkit.api import Evaluation, UnavailableError, UsageError
 from clefkit.data.tables.reader import read_table
-from clefkit_plugins.metrics.bertscore import matching
-from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder, batches
+from clefkit_plugins.metrics import bertscore_network
 from clefkit_plugins.metrics.bertscore.metric import BertScore
+from clefkit_plugins.metrics.bertscore_network import TokenEncoder, batches
 from support import TESTS, Recorder
 from support.bertscore import PAIRS, REFERENCES, score, sentences
 from support.tiny_metric_models.bertscore import DEBERTA, ROBERTA, write_model
@@ -127,8 +127,8 @@ def test_a_pair_scores_the_same_alone_as_in_a_padded_batch(model):
 
 def test_a_negative_match_stays_negative():
     vectors = {(1,): torch.tensor([[1.0, 0]]), (2, 3): torch.tensor([[-0.6, 0.8], [-0.6, -0.8]])}
-    weights = matching.TokenWeights({}, 1.0)
-    assert matching.greedy_f1(((1,), (2, 3)), vectors, weights) == pytest.approx(-0.6)
+    weights = bertscore_network.TokenWeights({}, 1.0)
+    assert bertscore_network.greedy_f1(((1,), (2, 3)), vectors, weights) == pytest.approx(-0.6)
 
 
 def without_a_tensor(folder):
@@ -191,15 +191,15 @@ def test_memory_is_bounded_and_texts_are_still_encoded_once(model, tmp_path, enc
     expected = score(model, predicted, gold)
     encoded.clear()
     alive, held = weakref.WeakValueDictionary(), []
-    greedy_f1 = matching.greedy_f1
+    greedy_f1 = bertscore_network.greedy_f1
 
     def spy(pair, vectors, weights):
         alive.update({id(one): one for one in vectors.values()})
         held.append(sum(map(len, alive.values())))
         return greedy_f1(pair, vectors, weights)
 
-    monkeypatch.setattr(matching, "greedy_f1", spy)
-    monkeypatch.setattr(matching, "_TOKENS_IN_MEMORY", 200)
+    monkeypatch.setattr(bertscore_network, "greedy_f1", spy)
+    monkeypatch.setattr(bertscore_network, "_TOKENS_IN_MEMORY", 200)
     assert score(model, predicted, gold, tmp_path) == pytest.approx(expected, abs=1e-6)
     assert len(encoded) == len({*predicted, *gold})
     assert max(held) < 450 < sum(map(len, encoded)) / 5

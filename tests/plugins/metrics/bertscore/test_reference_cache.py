@@ -117,10 +117,3 @@ def test_a_damaged_file_does_not_lose_the_score(model, tmp_path):
     assert score(model, cache=tmp_path, reporter=reporter) == expected
     (warning,) = reporter.warnings
     assert "delete it" in warning
-
-
-def test_the_cache_files_of_the_first_release_are_removed(model, tmp_path):
-    for name in ("0123.vectors", "writer.lock"):
-        (tmp_path / name).touch()
-    score(model, cache=tmp_path)
-    assert [path.name for path in tmp_path.iterdir()] == ["references.sqlite"]

@@ -1,4 +1,8 @@
-"""The base of the metrics that compare a caption's embedding with its image's."""
+"""The metrics that compare a caption with its image.
+
+CLIPScore and RefCLIPScore are by Hessel et al. 2021, https://arxiv.org/abs/2104.08718. `similarity`
+is the organisers' score of 2025 and 2026, under MedImageInsight.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +13,26 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from clefkit.api import Evaluation, ImageFile, Reporter, UnavailableError
+from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
+    from clefkit_plugins.metrics.clip_network import DualEncoder
 
     Floats = NDArray[np.float32]
 
 _CACHE_BYTES = 500_000_000  # 100,000 embeddings of up to 1,024 dimensions.
 _TEXT_BATCH = 64
+
+# The files of MedImageInsight.
+_RELEASE = "2024.09.27"
+_CONFIG = "config.yaml"
+_TOKENIZER = "language_model/clip_tokenizer_4.16.2"
+# The misspelt name is the published one. The file is safetensors, and holds both encoders.
+_WEIGHTS = "vision_model/medimageinsigt-v1.0.0.pt"
 
 
 class ImageTextMetric(PreparedMetric):
@@ -48,7 +60,7 @@ class ImageTextMetric(PreparedMetric):
         self, encoder: DualEncoder, evaluation: Evaluation[str], reporter: Reporter
     ) -> Iterable[float]:
         images, captions = self._embed(encoder, evaluation, evaluation.predicted, reporter)
-        return map(float, image_score(images, captions))
+        return map(float, _image_score(images, captions))
 
     def _prompt(self, text: str) -> str:
         return text
@@ -106,7 +118,7 @@ class ImageTextMetric(PreparedMetric):
         return _stack([vectors[text] for text in texts])
 
 
-def positive_cosine(first: Floats, second: Floats) -> Floats:
+def _positive_cosine(first: Floats, second: Floats) -> Floats:
     """Return max(cosine, 0) of each pair of rows, which have unit length."""
     import numpy as np
 
@@ -114,9 +126,9 @@ def positive_cosine(first: Floats, second: Floats) -> Floats:
     return cosines.clip(min=0)
 
 
-def image_score(images: Floats, captions: Floats) -> Floats:
+def _image_score(images: Floats, captions: Floats) -> Floats:
     """Return 2.5 x max(cosine, 0), which can exceed 1."""
-    return 2.5 * positive_cosine(images, captions)
+    return 2.5 * _positive_cosine(images, captions)
 
 
 def _stack(rows: Sequence[Floats]) -> Floats:
@@ -127,3 +139,80 @@ def _stack(rows: Sequence[Floats]) -> Floats:
 
 def _batches(items: list[str], size: int) -> list[list[str]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+class ClipScore(ImageTextMetric):
+    """2.5 times the cosine of the image and the caption under CLIP, floored at 0."""
+
+    name = "clipscore"
+
+    model: str = "openai/clip-vit-base-patch32"
+    """A CLIP model in the format of transformers: a name on the hub, or a folder."""
+    prefix: str = "A photo depicts"
+    """Words put before every caption, as the metric's authors do."""
+
+    def load_encoder(self, reporter: Reporter) -> DualEncoder:
+        folder = fetch_model(self.model, reporter)
+        from clefkit_plugins.metrics.clip_network import Clip
+
+        return Clip(folder)
+
+    def _prompt(self, text: str) -> str:
+        return f"{self.prefix} {text}"
+
+
+class RefClipScore(ClipScore):
+    """The harmonic mean of CLIPScore and the caption's cosine with the reference under CLIP."""
+
+    name = "refclipscore"
+
+    def _compare(
+        self, encoder: DualEncoder, evaluation: Evaluation[str], reporter: Reporter
+    ) -> Iterable[float]:
+        import numpy as np  # Listing the metrics does not load it.
+
+        both = [*evaluation.predicted, *evaluation.gold]
+        images, texts = self._embed(encoder, evaluation, both, reporter)
+        captions, references = np.split(texts, 2)
+        with_image = _image_score(images, captions)
+        # Floored at 0 as in the paper. The authors' script omits the floor, and can divide by 0.
+        with_reference = _positive_cosine(references, captions)
+        total = with_image + with_reference
+        return map(float, 2 * with_image * with_reference / np.where(total, total, 1))
+
+
+class Similarity(ImageTextMetric):
+    """2.5 times the cosine of the image and the caption under MedImageInsight, floored at 0."""
+
+    name = "similarity"
+
+    model: str = "lion-ai/MedImageInsights"
+    """MedImageInsight: a name on the hub, or a folder with the same files."""
+    stochastic_depth: bool = True
+    """Skip layers of the image encoder at random, as the organisers do by leaving it in training
+    mode. The draw is fixed for each image. Turn it off for the model's noise-free value."""
+    zero_if_empty: bool = True
+    """Give an empty caption 0, as the organisers do from 2026. In 2025 they embedded it like any
+    other, and gave 1 if the reference was empty too."""
+
+    def _score_empty(self, values: Iterable[float], evaluation: Evaluation[str]) -> list[float]:
+        rows = zip(super()._score_empty(values, evaluation), evaluation.predicted, strict=True)
+        return [0.0 if self.zero_if_empty and not caption else value for value, caption in rows]
+
+    def load_encoder(self, reporter: Reporter) -> DualEncoder:
+        folder = fetch_model(
+            self.model,
+            reporter,
+            weights=[f"{_RELEASE}/{_WEIGHTS}"],
+            settings=[f"{_RELEASE}/{_CONFIG}", f"{_RELEASE}/{_TOKENIZER}/*"],
+        )
+        if (folder / _RELEASE).is_dir():
+            folder /= _RELEASE
+        from clefkit_plugins.metrics.medimageinsight_network import MedImageInsight
+
+        return MedImageInsight(
+            config=folder / _CONFIG,
+            tokenizer=folder / _TOKENIZER,
+            weights=folder / _WEIGHTS,
+            stochastic_depth=self.stochastic_depth,
+        )

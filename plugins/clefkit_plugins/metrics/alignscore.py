@@ -42,7 +42,7 @@ class AlignScore(PreparedMetric):
                 f"{folder} has no {_CHECKPOINT}. Copy it there from yzha/AlignScore on the hub."
             )
         backbone = _backbone_folder(folder, reporter)
-        from clefkit_plugins.metrics.alignscore.network import AlignScorer
+        from clefkit_plugins.metrics.alignscore_network import AlignScorer
 
         scorer = AlignScorer(folder / _CHECKPOINT, backbone)
 

@@ -26,8 +26,10 @@ _OFFICIAL_BATCH = 32
 
 
 class AlignScorer:
+    """Scores how well chunks of a reference support the sentences of a caption."""
+
     def __init__(self, checkpoint: Path, backbone: Path) -> None:
-        """`backbone` is a folder with RoBERTa's configuration and tokenizer."""
+        """Load the checkpoint. The folder `backbone` has RoBERTa's configuration and tokenizer."""
         with reading(path := backbone / "config.json"):
             config = RobertaConfig.from_json_file(path)
             encoder, head = RobertaModel(config), nn.Linear(config.hidden_size, 3)

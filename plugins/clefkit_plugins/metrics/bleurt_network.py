@@ -35,6 +35,8 @@ _SIZES = (
 
 
 class BleurtScorer:
+    """The BLEURT model in `folder`, with its tokenizer."""
+
     def __init__(self, folder: Path) -> None:
         with reading(path := folder / "config.json"):
             settings = json.loads(path.read_bytes())

@@ -4,21 +4,103 @@ The image encoder is the DaViT that timm has for Florence-2. The text encoder is
 without the causal mask. None of the code that comes with the weights is run.
 """
 
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from PIL import Image
+from pydantic import AliasPath, BaseModel, Field
+from safetensors.torch import load_file
 from timm.models.davit import ChannelBlock, DaVit, SpatialBlock
 from torch import Tensor, nn
 
 from clefkit.api import ImageFile
+from clefkit_plugins.metrics.clip_network import DualEncoder
 from clefkit_plugins.metrics.device import move_to_device
-from clefkit_plugins.metrics.image_text.dual_encoder import DualEncoder
-from clefkit_plugins.metrics.image_text.medimageinsight_files import Sizes, read_sizes, read_weights
 from clefkit_plugins.metrics.model_files import fingerprint, loading
+
+_IMAGE = "IMAGE_ENCODER.SPEC"
+_FIXED = {
+    "IMAGE_ENCODER.NAME": "davit_v1",
+    f"{_IMAGE}.PATCH_SIZE": [7, 3, 3, 3],
+    f"{_IMAGE}.PATCH_STRIDE": [4, 2, 2, 2],
+    f"{_IMAGE}.PATCH_PADDING": [3, 1, 1, 1],
+    f"{_IMAGE}.PATCH_PRENORM": [False, True, True, True],
+    f"{_IMAGE}.DYNAMIC_SCALE": True,
+    f"{_IMAGE}.STANDPARAM": True,
+    "LANG_ENCODER.TOKENIZER": "clip",
+    "LANG_ENCODER.AUTOGRESSIVE": False,
+    "AUG.INTERPOLATION": "bicubic",
+    "TEST.CENTER_CROP": False,
+}
+"""The published settings that the network hard-codes."""
+
+_RENAMES = {
+    r"^image_encoder\.convs\.0\.proj": "image.stem.conv",
+    r"^image_encoder\.convs\.0\.norm": "image.stem.norm",
+    r"^image_encoder\.convs\.(\d+)\.proj": r"image.stages.\1.downsample.conv",
+    r"^image_encoder\.convs\.(\d+)\.norm": r"image.stages.\1.downsample.norm",
+    r"^image_encoder\.blocks\.(\d+)": r"image.stages.\1.blocks",
+    r"^image_encoder\.norms": "image.head.norm",
+    r"\.conv(\d)\.fn\.dw": r".cpe\1.proj",
+    r"\.(window|channel)_attn\.norm": ".norm1",
+    r"\.(window|channel)_attn\.fn": ".attn",
+    r"\.ffn\.norm": ".norm2",
+    r"\.ffn\.fn\.net": ".mlp",
+    r"^lang_encoder\.resblocks\.(\d+)\.attn": r"text.layers.\1.self_attn",
+    r"^lang_encoder\.resblocks\.(\d+)\.ln_": r"text.layers.\1.norm",
+    r"^lang_encoder\.resblocks\.(\d+)\.mlp\.c_fc": r"text.layers.\1.linear1",
+    r"^lang_encoder\.resblocks\.(\d+)\.mlp\.c_proj": r"text.layers.\1.linear2",
+    r"^lang_encoder": "text",
+}
+
+
+def _field(path: str) -> Any:
+    return Field(validation_alias=AliasPath(*path.split(".")))
+
+
+class _Sizes(BaseModel):
+    """The sizes in the published configuration."""
+
+    image_size: tuple[int, int] = _field("IMAGE_ENCODER.IMAGE_SIZE")
+    mean: tuple[float, float, float] = _field("IMAGE_ENCODER.IMAGE_MEAN")
+    std: tuple[float, float, float] = _field("IMAGE_ENCODER.IMAGE_STD")
+    depths: tuple[int, ...] = _field(f"{_IMAGE}.DEPTHS")
+    widths: tuple[int, ...] = _field(f"{_IMAGE}.DIM_EMBED")
+    heads: tuple[int, ...] = _field(f"{_IMAGE}.NUM_HEADS")
+    groups: tuple[int, ...] = _field(f"{_IMAGE}.NUM_GROUPS")
+    window: int = _field(f"{_IMAGE}.WINDOW_SIZE")
+    drop_rate: float = _field(f"{_IMAGE}.DROP_PATH_RATE")
+    max_tokens: int = _field("LANG_ENCODER.CONTEXT_LENGTH")
+    text_width: int = _field("LANG_ENCODER.WIDTH")
+    text_heads: int = _field("LANG_ENCODER.HEADS")
+    text_layers: int = _field("LANG_ENCODER.LAYERS")
+    projection: int = _field("UNICL_MODEL.DIM_PROJECTION")
+
+
+def _read_sizes(file: Path) -> _Sizes:
+    config = yaml.safe_load(file.read_bytes())
+    sizes = _Sizes.model_validate(config)
+    for path, expected in (_FIXED | {f"{_IMAGE}.NUM_GROUPS": list(sizes.heads)}).items():
+        *sections, key = path.split(".")
+        section = config
+        for name in sections:
+            section = section.get(name, {})
+        if section.get(key, expected) != expected:
+            raise ValueError(f"{path} in {file.name} must be {expected}")
+    return sizes
+
+
+def _rename(key: str) -> str:
+    """Return the name that timm's or torch's layers give to a published tensor."""
+    for pattern, replacement in _RENAMES.items():
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 class MedImageInsight(DualEncoder):
@@ -28,8 +110,8 @@ class MedImageInsight(DualEncoder):
         self, *, config: Path, tokenizer: Path, weights: Path, stochastic_depth: bool
     ) -> None:
         with loading(f"{config.parent} holds no usable MedImageInsight model"):
-            sizes = read_sizes(config)
-            self._network = _load(sizes, read_weights(weights))
+            sizes = _read_sizes(config)
+            self._network = _load(sizes, weights)
             super().__init__(
                 tokenizer=tokenizer,
                 vocab_size=self._network.text.token_embedding.num_embeddings,
@@ -60,7 +142,7 @@ class MedImageInsight(DualEncoder):
 
 
 class _TextEncoder(nn.Module):
-    def __init__(self, sizes: Sizes, vocab_size: int) -> None:
+    def __init__(self, sizes: _Sizes, vocab_size: int) -> None:
         super().__init__()
         width, epsilon = sizes.text_width, 1e-12
         self.token_embedding = nn.Embedding(vocab_size, width)
@@ -89,7 +171,7 @@ class _TextEncoder(nn.Module):
 
 
 class _Network(nn.Module):
-    def __init__(self, sizes: Sizes, vocab_size: int) -> None:
+    def __init__(self, sizes: _Sizes, vocab_size: int) -> None:
         super().__init__()
         self.image = DaVit(
             depths=sizes.depths,
@@ -106,7 +188,8 @@ class _Network(nn.Module):
         self.lang_projection = nn.Parameter(torch.empty(sizes.text_width, sizes.projection))
 
 
-def _load(sizes: Sizes, tensors: dict[str, Tensor]) -> _Network:
+def _load(sizes: _Sizes, weights: Path) -> _Network:
+    tensors = {_rename(key): tensor.float() for key, tensor in load_file(weights).items()}
     with torch.device("meta"):  # No memory for weights that are about to be replaced.
         network = _Network(sizes, len(tensors.get("text.token_embedding.weight", [0])))
     if missing := network.load_state_dict(tensors, strict=False, assign=True).missing_keys:
@@ -129,7 +212,9 @@ class _DropPath(nn.Module):
 
 def _add_drops(encoder: nn.Module, last_rate: float) -> list[_DropPath]:
     """Add `_DropPath` to both branches of every block. Rates rise linearly to `last_rate`."""
-    blocks = [one for one in encoder.modules() if isinstance(one, SpatialBlock | ChannelBlock)]
+    blocks = [
+        layer for layer in encoder.modules() if isinstance(layer, SpatialBlock | ChannelBlock)
+    ]
     drops = []
     for block, rate in zip(blocks, np.linspace(0, last_rate, len(blocks)).tolist(), strict=True):
         for branch in ("drop_path1", "drop_path2"):

@@ -1,25 +1,150 @@
-"""BERTScore's greedy matching of tokens, over any number of pairs in bounded memory."""
+"""BERTScore's encoder and greedy matching of tokens, for any number of pairs in bounded memory."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
+from torch.nn.functional import normalize
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from clefkit.api import Evaluation, Reporter, UnavailableError
-from clefkit_plugins.metrics.bertscore.encoder import TokenEncoder, Tokens
+from clefkit.api import Evaluation, Reporter, UnavailableError, UsageError
+from clefkit.nn import best_device, from_pretrained, quiet_transformers
 from clefkit_plugins.metrics.cache import VectorCache
+from clefkit_plugins.metrics.device import inference, move_to_device
+from clefkit_plugins.metrics.model_files import fingerprint, loading
 from clefkit_plugins.metrics.text import clean
+
+Tokens = tuple[int, ...]
+
+# The organisers do not truncate for DeBERTa, but attention's memory is quadratic in the length.
+_MAX_TOKENS = 4096
+_TOKENIZER_BATCH = 1024
+# The most tokens in a batch, and the most padding: about as much as another batch would cost.
+_CPU_BUDGET = (1024, 48)
+_GPU_BUDGET = (4096, 1024)
 
 Pair = tuple[Tokens, Tokens]
 """A candidate and its reference."""
 
 # Tokens in one group of pairs: 270 MB at width 1,024. As many again are kept for later groups.
 _TOKENS_IN_MEMORY = 65_536
+
+
+class TokenEncoder:
+    """The transformers model in `folder`, up to and including `layer`, in fp32."""
+
+    def __init__(self, folder: Path, layer: int) -> None:
+        self.device = best_device()
+        files = fingerprint(folder.glob("*"))
+        self.fingerprint = f"{files} {layer} {self.device.type} {transformers.__version__}"
+        """Changes whenever the same tokens could get other embeddings."""
+        with loading(f"The model in {folder} could not be loaded"), quiet_transformers():
+            self.model = _load_model(folder, layer)
+            self._tokenizer = _load_tokenizer(folder, self.model.config.vocab_size)
+        move_to_device(self.model)
+        self.max_tokens: int = min(self._tokenizer.model_max_length, _max_positions(self.model))
+        self.special_tokens = {self._tokenizer.cls_token_id, self._tokenizer.sep_token_id} - {None}
+        self.empty: Tokens = tuple(self._tokenizer("")["input_ids"])
+        """The tokens of an empty text."""
+
+    def tokenize(self, texts: Iterable[str]) -> list[Tokens]:
+        # bert-score asks these tokenizers for a leading space, but transformers 5 ignores that.
+        spaced = type(self._tokenizer).__name__ in ("RobertaTokenizer", "GPT2Tokenizer")
+        prepared = [f" {text}" if spaced and text else text for text in map(str.strip, texts)]
+        tokens: list[Tokens] = []
+        for start in range(0, len(prepared), _TOKENIZER_BATCH):
+            batch = prepared[start : start + _TOKENIZER_BATCH]
+            encoded = self._tokenizer(batch, truncation=True, max_length=self.max_tokens)
+            tokens.extend(map(tuple, encoded["input_ids"]))
+        return tokens
+
+    def encode(self, texts: list[Tokens], advance: Callable[[int], None]) -> dict[Tokens, Tensor]:
+        """Return each text's embeddings (tokens x width), on the CPU. `advance` counts texts."""
+        budget = _CPU_BUDGET if self.device.type == "cpu" else _GPU_BUDGET
+        vectors: dict[Tokens, Tensor] = {}
+        for batch in batches(texts, *budget):
+            vectors.update(zip(batch, self._encode_batch(batch), strict=True))
+            advance(len(batch))
+        return vectors
+
+    @inference()
+    def _encode_batch(self, batch: Sequence[Tokens]) -> list[Tensor]:
+        padding = self._tokenizer.pad_token_id or 0
+        ids = pad_sequence([torch.tensor(text) for text in batch], True, padding)
+        mask = torch.arange(ids.shape[1]) < torch.tensor([[len(text)] for text in batch])
+        output = self.model(ids.to(self.device), attention_mask=mask.long().to(self.device))
+        rows = zip(output.last_hidden_state.float().cpu(), batch, strict=True)
+        return [normalize(states[: len(text)], dim=1) for states, text in rows]
+
+
+def batches(texts: Sequence[Tokens], size: int, max_padding: int) -> Iterator[list[Tokens]]:
+    """Batch texts of similar length, up to `size` tokens with padding. Longer texts go alone."""
+    batch: list[Tokens] = []
+    used = 0
+    for text in sorted(texts, key=len, reverse=True):
+        padded = len(batch[0]) * (len(batch) + 1) if batch else 0
+        if padded > min(size, used + len(text) + max_padding):
+            yield batch
+            batch, used = [], 0
+        batch.append(text)
+        used += len(text)
+    if batch:
+        yield batch
+
+
+def _load_model(folder: Path, layer: int) -> Any:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.is_encoder_decoder:
+        raise UsageError(
+            f"BERTScore takes an encoder such as BERT, RoBERTa or DeBERTa, not {config.model_type}."
+        )
+    if layer > config.num_hidden_layers:
+        raise UsageError(
+            f"The model in {folder} has {config.num_hidden_layers} layers, so it has no layer "
+            f"{layer}. Give a lower one as layer=N."
+        )
+    config.num_hidden_layers = layer  # The layers above are neither built nor run.
+    model, report = from_pretrained(
+        AutoModel,
+        folder,
+        config=config,
+        dtype=torch.float32,
+        weights_only=True,
+        ignore_mismatched_sizes=True,  # Refused below, with a message that names one.
+    )
+    # The pooler's output is never used, and many checkpoints have none.
+    missing = [key for key in report["missing_keys"] if "pooler" not in key]
+    if wrong := missing + [key for key, *_ in report["mismatched_keys"]]:
+        raise ValueError(f"{len(wrong)} tensors are missing or misshapen, such as {min(wrong)}")
+    return model
+
+
+def _load_tokenizer(folder: Path, vocabulary_size: int) -> Any:
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # Without its files, transformers makes a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no tokenizer files")
+    if tokenizer.vocab_size > vocabulary_size:
+        raise ValueError("its tokenizer has more tokens than the model")
+    return tokenizer
+
+
+def _max_positions(model: Any) -> int:
+    """Return how many tokens the model takes. Relative positions, as in DeBERTa, set no limit."""
+    stated: int = getattr(model.config, "max_position_embeddings", 0)
+    if stated <= 0 or not getattr(model.config, "position_biased_input", True):
+        return _MAX_TOKENS
+    # RoBERTa counts positions from after its padding token.
+    padding: int | None = getattr(getattr(model, "embeddings", None), "padding_idx", None)
+    return min(_MAX_TOKENS, stated if padding is None else stated - padding - 1)
 
 
 @dataclass
@@ -96,7 +221,8 @@ class BertScorer:
             f"a text reaches the limit of {encoder.max_tokens:,} tokens, and is truncated there",
         )
 
-        file = _cache_file(evaluation.cache) if evaluation.cache and self._cache_gb else None
+        folder = evaluation.cache if self._cache_gb else None
+        file = folder / "references.sqlite" if folder else None
         max_bytes = int(self._cache_gb * 1e9)
         cache = VectorCache(file, max_bytes, self._fingerprint, references, reporter)
         with closing(cache):
@@ -123,8 +249,10 @@ class BertScorer:
                 new = [text for text in needed if text not in vectors]
                 advance(len(needed) - len(new))
                 # Separate batches, so that what is cached cannot change a candidate's rounding.
-                vectors |= self._cached([one for one in new if one in references], cache, advance)
-                candidates = [one for one in new if one not in references]
+                vectors |= self._cached(
+                    [text for text in new if text in references], cache, advance
+                )
+                candidates = [text for text in new if text not in references]
                 vectors |= self._encoder.encode(candidates, advance)
                 scores |= {pair: greedy_f1(pair, vectors, self._weights) for pair in group}
                 latest_first = dict.fromkeys([group[-1][0], *reversed(vectors)])
@@ -144,16 +272,8 @@ class BertScorer:
         return found | encoded
 
 
-def _cache_file(folder: Path) -> Path:
-    # Release 0.1.0 kept a file for each reference, gigabytes in all, which nothing else removes.
-    with suppress(OSError):
-        for obsolete in [*folder.glob("*.vectors"), folder / "writer.lock"]:
-            obsolete.unlink(missing_ok=True)
-    return folder / "references.sqlite"
-
-
 def _groups(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
-    """End a group once its distinct texts reach the memory budget."""
+    """Split the pairs into groups, each ending once its distinct texts reach the memory budget."""
     group: list[Pair] = []
     seen: set[Tokens] = set()
     size = 0

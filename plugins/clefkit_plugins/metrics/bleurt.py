@@ -31,6 +31,6 @@ class Bleurt(PreparedMetric):
             weights=("model.safetensors", "pytorch_model.bin"),
             settings=("config.json", "spm.model"),
         )
-        from clefkit_plugins.metrics.bleurt.network import BleurtScorer
+        from clefkit_plugins.metrics.bleurt_network import BleurtScorer
 
         return BleurtScorer(folder).compare

@@ -1,1 +1,0 @@
-"""The metrics that compare a caption with its image."""
