@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from clefkit.api import Evaluation, Metric, Reporter, UnavailableError, f1_from_sets
+from clefkit.api import Evaluation, Metric, Reporter, UnavailableError, f1_from_counts
 
 Words = tuple[str, ...]
 
@@ -43,7 +43,7 @@ class ConceptF1(Metric):
         for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
             found, true = finder.names_in(predicted), finder.names_in(gold)
             # Counting such an image as 1 for a caption that names nothing would reward silence.
-            yield f1_from_sets(found, true) if true else None
+            yield float(f1_from_counts(len(found & true), len(found), len(true))) if true else None
 
 
 class NameFinder:

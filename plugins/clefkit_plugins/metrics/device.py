@@ -2,26 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 
 from clefkit.api import UnavailableError
-from clefkit.nn import autocast, best_device
-
-_DTYPE = ContextVar("dtype", default=torch.float32)
-
-
-@contextmanager
-def reward_precision(dtype: torch.dtype) -> Iterator[None]:
-    """Let `inference` use half precision in this block: a reward need only rank some samples."""
-    token = _DTYPE.set(dtype)
-    try:
-        yield
-    finally:
-        _DTYPE.reset(token)
+from clefkit.nn import autocast, best_device, metric_dtype
 
 
 def move_to_device(network: nn.Module) -> None:
@@ -31,7 +18,7 @@ def move_to_device(network: nn.Module) -> None:
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """Turn off gradients and TF32, and autocast unless `reward_precision` asks for it.
+    """Turn off gradients and TF32, and autocast unless a reward's `reward_precision` asks for it.
 
     A reward is computed within a training step's autocast. TF32 keeps 10 of fp32's 23 bits, and is
     torch's default for convolutions on Ampere and newer.
@@ -42,7 +29,7 @@ def inference() -> Iterator[None]:
     try:
         for backend in with_tf32:
             backend.fp32_precision = "ieee"
-        with torch.inference_mode(), autocast(_DTYPE.get()), _explaining_out_of_memory():
+        with torch.inference_mode(), autocast(metric_dtype()), _explaining_out_of_memory():
             yield
     finally:
         for backend in with_tf32:

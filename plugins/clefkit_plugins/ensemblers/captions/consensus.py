@@ -23,7 +23,10 @@ from clefkit.api import (
     Ensembler,
     Example,
     FinishedRun,
+    Mix,
     TrainingData,
+    fetch_metrics,
+    parse_mix,
 )
 from clefkit_plugins.ensemblers.captions.pool import Floats, Members, pools, with_splices
 from clefkit_plugins.ensemblers.captions.utility import (
@@ -34,7 +37,6 @@ from clefkit_plugins.ensemblers.captions.utility import (
     first_argmax,
 )
 from clefkit_plugins.ensemblers.weighting import Weighting, check_weight_count, clear_winner
-from clefkit_plugins.metrics.mix import Mix, fetch_metrics, parse_mix
 from clefkit_plugins.metrics.rouge import Rouge1
 from clefkit_plugins.metrics.text import STOP_WORDS
 from clefkit_plugins.text.concept_names import concept_names
@@ -276,7 +278,9 @@ def learn_keywords(captioned: Sequence[Example], tagged: Sequence[Example]) -> K
     concepts_of = {example.digest: example.concepts for example in tagged}
     totals: Counter[str] = Counter()
     by_concept: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for example in (example for example in captioned if example.digest in concepts_of):
+    for example in captioned:
+        if example.digest not in concepts_of:
+            continue
         words = sorted(_words(example.caption))
         totals.update(words)
         for cui in concepts_of[example.digest]:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clefkit.api import ClefkitError, Context, Evaluation, ImageFile
+from clefkit.api import ClefkitError, Context, Evaluation, ImageFile, caption_metric
 from clefkit_plugins.ensemblers.captions.pool import Floats, References, best_by_rouge, subsample
-from clefkit_plugins.metrics.mix import caption_metric
 from clefkit_plugins.metrics.rouge import Rouge1
 
 SHORTLIST = 20
