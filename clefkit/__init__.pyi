@@ -30,7 +30,7 @@ from .pipeline.sweeps.build import build_sweep as build_sweep
 from .pipeline.sweeps.build import preview_sweep as preview_sweep
 from .pipeline.trusting import trust_run as trust_run
 from .registry import list_plugins as list_plugins
-from .scaffold.package import new_plugin as new_plugin
+from .scaffold import new_plugin as new_plugin
 from .scoring.measure import Scores as Scores
 from .scoring.score import score as score
 from .scoring.validation import Validation as Validation

@@ -1,22 +1,44 @@
-"""What the HTML pages share. A page is one file with no script, and loads nothing."""
+"""What `report` and `explain` share: writing an HTML page, and saving figures in one style.
+
+A page is one file with no script, and loads nothing.
+"""
 
 import base64
 import io
 import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
+from matplotlib import style
+from matplotlib.figure import Figure
+from PIL.Image import Image
 
+from clefkit.api import Reporter
 from clefkit.data.tables.writer import check_file_name
 from clefkit.errors import UsageError
 from clefkit.escaping import one_line
 from clefkit.store.runs import PathLike
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+_STYLE: dict[str, Any] = {
+    "text.parse_math": False,  # Dollar signs in a name must not start a formula.
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "clefkit",
+    "savefig.dpi": 300,
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e4e4e4",
+    "legend.frameon": False,
+}
+_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
 def destinations(out: PathLike, figures: PathLike | None) -> tuple[Path, Path | None]:
@@ -42,7 +64,7 @@ def render(template: str, **values: object) -> str:
     return environment.get_template(template).render(values, version=version("clefkit"))
 
 
-def data_uri(picture: "Image", side: int) -> str:
+def data_uri(picture: Image, side: int) -> str:
     """Return the picture as a JPEG of at most `side` pixels a side, with no metadata."""
     small, buffer = picture.copy(), io.BytesIO()
     small.thumbnail((side, side))
@@ -52,3 +74,32 @@ def data_uri(picture: "Image", side: int) -> str:
 
 def _flatten(text: str) -> str:
     return one_line(re.sub(r"[\t\r\n]+ *", " ", text))
+
+
+def draw(
+    make: Callable[[], Figure], formats: Sequence[str], reporter: Reporter
+) -> dict[str, bytes]:
+    """Return the figure in each format: `svg`, `pdf` or `png`."""
+    files = {}
+    with style.context(["default", _STYLE]), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        figure = make()
+        for form in formats:
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=form, metadata=_UNDATED.get(form))
+            files[form] = buffer.getvalue()
+    # A browser draws an SVG with its own fonts.
+    if {*formats} != {"svg"} and any("missing from" in str(warning.message) for warning in caught):
+        reporter.warn("The figures' font lacks some letters of the names, and shows boxes.")
+    return files
+
+
+def file_stems(names: Iterable[str]) -> list[str]:
+    """Return file names that LaTeX can include and that differ on any file system."""
+    stems: list[str] = []
+    for name in names:
+        stem = "-".join(re.findall("[a-z0-9]+", name.lower()))[:150] or "figure"
+        while stem in stems:
+            stem += f"-{len(stems)}"
+        stems.append(stem)
+    return stems

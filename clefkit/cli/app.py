@@ -6,25 +6,8 @@ from typing import Annotated
 
 import typer
 
-from clefkit.cli import (
-    build,
-    clean,
-    compare,
-    data,
-    data_check,
-    doctor,
-    explain,
-    plugins,
-    predict,
-    report,
-    run_list,
-    runs,
-    score,
-    sharing,
-    sweep,
-    trust,
-    validate,
-)
+from clefkit.cli import analysis, build, data, doctor, plugins, run_actions, runs, scoring
+from clefkit.cli.options import with_flag_groups
 from clefkit.cli.terminal import guarding_stdout
 
 
@@ -33,35 +16,35 @@ def _group(help_text: str, **commands: Callable[..., None]) -> typer.Typer:
         help=help_text, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     for name, command in commands.items():
-        group.command(name)(command)
+        group.command(name)(with_flag_groups(command))
     return group
 
 
 app = _group(
     "From the ImageCLEFmedical Caption data folder to a scored, validated upload.",
-    score=score.score,
-    validate=validate.validate,
-    compare=compare.compare,
-    report=report.report,
-    explain=explain.explain,
+    score=scoring.score,
+    validate=scoring.validate,
+    compare=analysis.compare,
+    report=analysis.report,
+    explain=analysis.explain,
     doctor=doctor.doctor,
 )
 run_group = _group(
     "Build runs, predict with them and inspect them.",
     build=build.build,
-    sweep=sweep.sweep,
-    predict=predict.predict,
-    list=run_list.list_runs,
+    sweep=build.sweep,
+    predict=run_actions.predict,
+    list=runs.list_runs,
     show=runs.show,
     record=runs.record,
-    trust=trust.trust,
-    clean=clean.clean,
-    export=sharing.export_run,
-    **{"import": sharing.import_run},
+    trust=run_actions.trust,
+    clean=run_actions.clean,
+    export=run_actions.export_run,
+    **{"import": run_actions.import_run},
 )
 data_group = _group(
     "Check, download, merge and split data sets.",
-    check=data_check.check,
+    check=data.check,
     fetch=data.fetch,
     merge=data.merge,
     sample=data.sample,

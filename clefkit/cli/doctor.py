@@ -3,13 +3,11 @@
 from dataclasses import asdict
 from typing import Annotated
 
-import typer
 from rich.filesize import decimal
-from typer import Option
+from typer import Exit, Option
 
 import clefkit
 from clefkit.cli import options
-from clefkit.cli.build import recipe_from_flags
 from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, print_table, say
 from clefkit.doctor.units import gibibytes
 
@@ -17,16 +15,7 @@ _TITLE_WIDTH = 15
 
 
 def doctor(
-    taggers: options.Taggers = None,
-    captioners: options.Captioners = None,
-    recipe: options.RecipeName = None,
-    ensemble: options.Ensemble = None,
-    members: options.Members = None,
-    post: options.Post = None,
-    settings: options.Settings = None,
-    data: options.Data = None,
-    track: options.Track = None,
-    extra_train: options.ExtraTrain = None,
+    recipe: options.RecipeFlags,
     download: Annotated[
         bool, Option("--download", help="Fetch the models, so that the build needs no network.")
     ] = False,
@@ -39,20 +28,9 @@ def doctor(
     installed extras. Describe the build with the options of `run build`.
     """
     with handling_errors(as_json):
-        planned, overrides = recipe_from_flags(
-            recipe,
-            settings,
-            taggers=taggers,
-            captioners=captioners,
-            ensemble=ensemble,
-            members=members,
-            post=post,
-            data=data,
-            track=track,
-            extra_train=extra_train,
-        )
+        planned, overrides = recipe.load()
         found = clefkit.diagnose(
-            planned if recipe or taggers or captioners or ensemble or post else None,
+            planned if recipe.name_a_system else None,
             download=download,
             runs=runs,
             overrides=overrides,
@@ -61,19 +39,19 @@ def doctor(
     if as_json:
         print_json(asdict(found))
     else:
-        _print(found)
+        _print_diagnosis(found)
     if download and any(needs.problem for needs in found.needs):
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
-def _print(found: "clefkit.Diagnosis") -> None:
+def _print_diagnosis(found: "clefkit.Diagnosis") -> None:
     machine = found.machine
     extras = (f"{name} ({'yes' if there else 'no'})" for name, there in machine.extras.items())
     shared_memory = "none" if machine.shared_memory is None else decimal(machine.shared_memory)
     devices = (
-        f"{one.name}, {gibibytes(one.memory)}: "
-        + (f"works, and precision=auto gives {one.precision}" if one.precision else "FAILS")
-        for one in machine.device_checks
+        f"{device.name}, {gibibytes(device.memory)}: "
+        + (f"works, and precision=auto gives {device.precision}" if device.precision else "FAILS")
+        for device in machine.device_checks
     )
     facts = {
         "Versions": ", ".join(f"{name} {number}" for name, number in machine.versions.items()),
@@ -89,20 +67,25 @@ def _print(found: "clefkit.Diagnosis") -> None:
         _print_stages(found)
     if found.stated_memory_gib:
         say(f"The recipe states {found.stated_memory_gib:g} GiB, for its own options on a GPU.")
-    if any(not (one.ready or one.problem) for one in found.needs):
+    if any(not (needs.ready or needs.problem) for needs in found.needs):
         say("\nAdd --download to fetch the models now.")
-    problems = [*machine.problems, *found.memory_problems, *(one.problem for one in found.needs)]
+    problems = [
+        *machine.problems,
+        *found.memory_problems,
+        *(needs.problem for needs in found.needs),
+    ]
     for problem in dict.fromkeys(filter(None, problems)):
         say(f"\n{problem}", "yellow")
 
 
 def _print_stages(found: "clefkit.Diagnosis") -> None:
     models = {
-        one.stage: [", ".join(one.models), "ready" if one.ready else "not fetched"]
-        for one in found.needs
+        needs.stage: [", ".join(needs.models), "ready" if needs.ready else "not fetched"]
+        for needs in found.needs
     }
     memory = {
-        one.stage: "unknown" if one.bytes is None else gibibytes(one.bytes) for one in found.memory
+        estimate.stage: "unknown" if estimate.bytes is None else gibibytes(estimate.bytes)
+        for estimate in found.memory
     }
     rows = (
         [stage, memory.get(stage, ""), *models.get(stage, ["", ""])] for stage in memory | models
@@ -110,6 +93,6 @@ def _print_stages(found: "clefkit.Diagnosis") -> None:
     say()
     print_table(["stage", "memory", "models", ""], rows)
     say("\nMemory is a computed lower bound: weights and optimiser state, without activations.")
-    for reason in dict.fromkeys(one.why_unknown for one in found.memory):
+    for reason in dict.fromkeys(estimate.why_unknown for estimate in found.memory):
         if reason and reason not in found.machine.problems:
             say(f"Unknown: {reason}")

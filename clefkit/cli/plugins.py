@@ -13,28 +13,31 @@ from typer import Argument, Option
 import clefkit
 from clefkit import registry
 from clefkit.api.plugin import first_affected
-from clefkit.cli.options import AsJson
+from clefkit.cli import options
 from clefkit.cli.terminal import handling_errors, print_json, print_table, say, short_path
 from clefkit.errors import UsageError, did_you_mean
 from clefkit.local.classes import from_file
 from clefkit.spec import format_value, split_file_name
 
 
-def list_plugins(as_json: AsJson = False) -> None:
+def list_plugins(as_json: options.AsJson = False) -> None:
     """List the installed plugins and recipes, and any broken plugins."""
     with handling_errors(as_json):
         catalogue = clefkit.list_plugins()
         recipes = [_recipe(file) for files in registry.recipes().values() for file in files]
     plugins = [_summary(plugin) for plugin in catalogue.plugins]
     if as_json:
-        failed = [vars(one) for one in catalogue.broken]
+        failed = [vars(broken) for broken in catalogue.broken]
         print_json({"plugins": plugins, "recipes": recipes, "broken": failed})
         return
     columns = ("kind", "name", "package", "summary")
     print_table(columns, ([plugin[column] for column in columns] for plugin in plugins))
     if recipes:
         say()
-        rows = ([one["name"], str(one["memory_gib"] or ""), one["summary"]] for one in recipes)
+        rows = (
+            [recipe["name"], str(recipe["memory_gib"] or ""), recipe["summary"]]
+            for recipe in recipes
+        )
         print_table(["recipe", "GiB", "summary"], rows)
         say("GiB: the computed memory of weights and optimiser state, without activations.")
     for broken in catalogue.broken:
@@ -43,7 +46,7 @@ def list_plugins(as_json: AsJson = False) -> None:
 
 def show(
     name: Annotated[str, Argument(metavar="NAME", help="A plugin's name.")],
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Show a plugin's options, with their defaults."""
     with handling_errors(as_json):
@@ -85,10 +88,10 @@ def new(
         bool,
         Option("--torch", help="For a tagger or captioner: a torch module that clefkit trains."),
     ] = False,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Write an installable package with a working plugin and its test."""
-    from clefkit.scaffold.package import example_commands  # Only this command needs Jinja.
+    from clefkit.scaffold import example_commands  # Only this command needs Jinja.
 
     with handling_errors(as_json):
         folder = clefkit.new_plugin(name, kind, out=out, torch=torch)
@@ -124,7 +127,7 @@ def _summary(plugin: registry.InstalledPlugin) -> dict[str, Any]:
 
 
 def _options(plugin: registry.InstalledPlugin) -> dict[str, dict[str, Any]]:
-    options = {}
+    described = {}
     for key, field in plugin.cls.model_fields.items():
         option: dict[str, Any] = {
             "description": " ".join((field.description or "").split()),
@@ -132,5 +135,5 @@ def _options(plugin: registry.InstalledPlugin) -> dict[str, dict[str, Any]]:
         }
         if not field.is_required():
             option["default"] = to_jsonable_python(field.get_default(call_default_factory=True))
-        options[key] = option
-    return options
+        described[key] = option
+    return described

@@ -1,13 +1,15 @@
-"""`clefkit run show` and `clefkit run record`."""
+"""The commands that show runs and their scores: `clefkit run show`, `record` and `list`."""
 
 import shlex
+import shutil
+import textwrap
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 from typer import Option
 
 import clefkit
-from clefkit.cli.options import AsJson, RunName, Runs, repeatable
+from clefkit.cli import options
 from clefkit.cli.terminal import (
     TerminalReporter,
     handling_errors,
@@ -16,21 +18,28 @@ from clefkit.cli.terminal import (
     say,
     short_path,
 )
+from clefkit.escaping import one_line
 from clefkit.scoring.style import style_cells, style_headings
 from clefkit.spec import format_value, parse_assignments
-from clefkit.store.differences import data_name
+from clefkit.store.differences import data_name, differing_options
 from clefkit.store.provenance import stages_of
-from clefkit.store.runs import SUBMISSION_TABLE
+from clefkit.store.runs import SUBMISSION_TABLE, Run, runs_folder
+from clefkit.store.sweeps import describe_options, sweep_names
+
+_COLUMN_GAP = 3
+_NARROWEST_OPTIONS = 20
+_LINES_OF_OPTIONS = 3
+_MORE = " ..."
 
 
-def show(run: RunName, runs: Runs = None, as_json: AsJson = False) -> None:
+def show(run: options.RunName, runs: options.Runs = None, as_json: options.AsJson = False) -> None:
     """Show how a run was built, its scores and its submissions."""
     with handling_errors(as_json):
         provenance = clefkit.describe_run(run, runs=runs)
     if as_json:
         facts = {key: value for key, value in vars(provenance).items() if key != "run"}
         for key in ("submissions", "earlier_submissions"):
-            facts[key] = [one.model_dump(mode="json") for one in facts[key]]
+            facts[key] = [submission.model_dump(mode="json") for submission in facts[key]]
         print_json(run_as_json(provenance.run) | facts)
         return
     _print_provenance(provenance)
@@ -46,15 +55,15 @@ def show(run: RunName, runs: Runs = None, as_json: AsJson = False) -> None:
 
 
 def record(
-    run: RunName,
+    run: options.RunName,
     submission_id: Annotated[
         str | None, Option(metavar="ID", help="The ID that the platform gave the upload.")
     ] = None,
     score: Annotated[
-        list[str] | None, repeatable("--score", "NAME=VALUE", "An official score.")
+        list[str] | None, options.repeatable("--score", "NAME=VALUE", "An official score.")
     ] = None,
-    runs: Runs = None,
-    as_json: AsJson = False,
+    runs: options.Runs = None,
+    as_json: options.AsJson = False,
 ) -> None:
     """Record the submission ID and official scores of a run's upload."""
     with handling_errors(as_json):
@@ -74,7 +83,7 @@ def record(
 def _print_provenance(provenance: "clefkit.Provenance") -> None:
     run, manifest = provenance.run, provenance.run.manifest
     sizes = ", ".join(f"{size:,} {split}" for split, size in manifest.data.sizes.items())
-    say(f"{run.name}: {manifest.task}, edition {manifest.edition}, built {built_at(run)}", "bold")
+    say(f"{run.name}: {manifest.task}, edition {manifest.edition}, built {_built_at(run)}", "bold")
     if manifest.imported:
         say(f"Imported from {manifest.imported.file}")
     say(f"Recipe: {short_path(run.folder / 'recipe.toml')}")
@@ -106,7 +115,7 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
                 say(f"  {title}: {_assignments(values)}")
 
 
-def _print_training_images(run: "clefkit.Run") -> None:
+def _print_training_images(run: Run) -> None:
     if counts := run.manifest.training_images:
         say("For the upload, each member was trained on:")
     for label, count in counts.items():
@@ -119,13 +128,16 @@ def _print_training_images(run: "clefkit.Run") -> None:
 def _print_submissions(
     now: Sequence["clefkit.Submission"], earlier: Sequence["clefkit.Submission"] = ()
 ) -> None:
-    for one in [*now, *earlier]:
-        stale = "" if one in now else f", of an earlier upload ({one.upload_sha256[:12]})"
-        scores = _assignments(one.scores) or "no official score yet"
-        say(f"Submission {one.submission_id or 'with no ID'}{stale}: {scores}")
+    for submission in [*now, *earlier]:
+        stale = (
+            "" if submission in now else f", of an earlier upload ({submission.upload_sha256[:12]})"
+        )
+        scores = _assignments(submission.scores) or "no official score yet"
+        say(f"Submission {submission.submission_id or 'with no ID'}{stale}: {scores}")
 
 
-def print_results(run: "clefkit.Run") -> None:
+def print_results(run: Run) -> None:
+    """Print a run's table of scores, what qualifies them, and where its upload is."""
     scores = run.scores
     rows = [*scores.stages, *([scores.baseline] if scores.baseline else [])]
     tuned = {stage.label: stage.tuned for stage in run.manifest.stages}
@@ -153,7 +165,7 @@ def print_results(run: "clefkit.Run") -> None:
     )
     say()
     if unofficial := [
-        name for name, one in scores.signatures.items() if one.endswith("|unofficial")
+        name for name, signature in scores.signatures.items() if signature.endswith("|unofficial")
     ]:
         say(f"Unofficial: {', '.join(unofficial)}.")
     for name, reason in scores.unavailable.items():
@@ -165,10 +177,7 @@ def print_results(run: "clefkit.Run") -> None:
         say(line)
     for service, counts in run.manifest.usage.items():
         say(f"Usage of {service}: {_assignments(counts)}")
-    if run.manifest.data.sample:
-        say("These scores are on the built-in synthetic sample.")
-    if random := dict.fromkeys(name for one in stages_of(run) for name in one.random_weights):
-        say(f"A model started from random weights, not pretrained ones: {', '.join(random)}.")
+    print_caveats([run])
     say(f"Run:    {short_path(run.folder)}")
     if run.upload:
         say(f"Upload: {short_path(run.upload)}", "bold")
@@ -176,7 +185,16 @@ def print_results(run: "clefkit.Run") -> None:
         say(f"Upload: none. {_why_no_submission(run)}", "bold yellow")
 
 
-def _devices_and_precisions(run: "clefkit.Run") -> list[str]:
+def print_caveats(runs: Sequence[Run]) -> None:
+    """Say if the runs' scores come from the synthetic sample, or from random weights."""
+    if runs[0].manifest.data.sample:
+        say("These scores are on the built-in synthetic sample.")
+    stages = (stage for run in runs for stage in stages_of(run))
+    if random := dict.fromkeys(name for stage in stages for name in stage.random_weights):
+        say(f"A model started from random weights, not pretrained ones: {', '.join(random)}.")
+
+
+def _devices_and_precisions(run: Run) -> list[str]:
     used: dict[str, set[str]] = {}
     for stage in run.manifest.stages:
         for part, precision in stage.precision.items():
@@ -185,7 +203,7 @@ def _devices_and_precisions(run: "clefkit.Run") -> list[str]:
     return [f"Fitted on {device}: {', '.join(sorted(parts))}." for device, parts in used.items()]
 
 
-def _why_no_submission(run: "clefkit.Run") -> str:
+def _why_no_submission(run: Run) -> str:
     if SUBMISSION_TABLE in run.manifest.files:
         return "The run's submission has been deleted. Build the run again."
     if run.manifest.data.sizes["test"]:
@@ -196,12 +214,12 @@ def _why_no_submission(run: "clefkit.Run") -> str:
     )
 
 
-def run_as_json(run: "clefkit.Run") -> dict[str, Any]:
+def run_as_json(run: Run) -> dict[str, Any]:
     scores = run.scores.model_dump(mode="json", exclude={"format"})
-    return run_summary(run) | scores | {"manifest": run.manifest.model_dump(mode="json")}
+    return _run_summary(run) | scores | {"manifest": run.manifest.model_dump(mode="json")}
 
 
-def run_summary(run: "clefkit.Run") -> dict[str, Any]:
+def _run_summary(run: Run) -> dict[str, Any]:
     return {
         "name": run.name,
         "folder": run.folder,
@@ -215,7 +233,7 @@ def run_summary(run: "clefkit.Run") -> dict[str, Any]:
 
 
 def _scalars(values: dict[str, Any]) -> dict[str, Any]:
-    """Leave lists and tables to `--json`."""
+    """Return the single values, rounded. Lists and tables are left to `--json`."""
     return {
         key: round(value, 4) if isinstance(value, float) and abs(value) >= 0.01 else value
         for key, value in values.items()
@@ -227,5 +245,85 @@ def _assignments(values: dict[str, Any]) -> str:
     return " ".join(f"{key}={format_value(value)}" for key, value in values.items())
 
 
-def built_at(run: "clefkit.Run") -> str:
+def _built_at(run: Run) -> str:
     return f"{run.manifest.created.astimezone():%Y-%m-%d %H:%M}"
+
+
+def list_runs(runs: options.Runs = None, as_json: options.AsJson = False) -> None:
+    """List the finished runs, oldest first, with their scores and the options that differ."""
+    from clefkit.pipeline.leaks import has_leak  # Too slow for --help.
+
+    with handling_errors(as_json):
+        found = clefkit.list_runs(runs=runs, reporter=TerminalReporter())
+        sweeps = sweep_names(runs_folder(runs))
+    leaked = {run.name for run in found if has_leak(run)}
+    by_task: dict[str, list[Run]] = {}
+    for run in found:
+        by_task.setdefault(run.manifest.task, []).append(run)
+    differing = {
+        run.name: own
+        for of_task in by_task.values()
+        for run, own in zip(of_task, differing_options(of_task), strict=True)
+    }
+    if as_json:
+        listed = [
+            _run_summary(run)
+            | {"tune": run.tune_scores, "options": differing[run.name], "leak": run.name in leaked}
+            for run in found
+        ]
+        print_json({"runs": listed, "sweeps": sweeps})
+        return
+    if not found:
+        say("No runs yet. Try: clefkit run build --tagger effnet --ensemble mean")
+    for at, of_task in enumerate(by_task.values()):
+        if at:
+            say()
+        described = [one_line(describe_options(differing[run.name])) for run in of_task]
+        _print_runs(of_task, described, leaked)
+    if sweeps:
+        say(f"Sweeps, for `clefkit compare`: {', '.join(sweeps)}")
+
+
+def _print_runs(runs: Sequence[Run], described: Sequence[str], leaked: set[str]) -> None:
+    tune = _score_columns("tune", [run.tune_scores for run in runs])
+    valid = _score_columns("valid", [run.scores.scores for run in runs])
+    names = [f"{run.name} *" if run.name in leaked else run.name for run in runs]
+    columns = {"run": names, "built": [*map(_built_at, runs)], **tune, **valid}
+
+    def room() -> int:
+        widths = (max(map(len, [heading, *cells])) for heading, cells in columns.items())
+        return shutil.get_terminal_size().columns - sum(width + _COLUMN_GAP for width in widths)
+
+    # Where the options need the room, the secondary metrics give way, and then the date.
+    optional, hidden = ["built", *list(valid)[1:]], []
+    while optional and room() < max(map(len, described)):
+        hidden.append(optional.pop())
+        del columns[hidden[-1]]
+    if any(described):
+        width = max(room(), _NARROWEST_OPTIONS)
+        columns["options"] = [_wrapped(text, width) for text in described]
+    print_table(list(columns), zip(*columns.values(), strict=True))
+    say()
+    if len(data := {data_name(run) for run in runs}) == 1:
+        say(f"Data: {data.pop()}")
+    if not leaked.isdisjoint(run.name for run in runs):
+        say("* Scored on images that its models were trained on. Build it again, with --force.")
+    if any(cell.endswith(_MORE) for cell in columns.get("options", ())):
+        hidden.append("more options")
+    if hidden:
+        say(f"With --json or a wider terminal: {', '.join(hidden)}.")
+
+
+def _score_columns(split: str, scores: Sequence[dict[str, float]]) -> dict[str, list[str]]:
+    return {
+        f"{split} {metric}": [
+            f"{of_run[metric]:.4f}" if metric in of_run else "" for of_run in scores
+        ]
+        for metric in dict.fromkeys(metric for of_run in scores for metric in of_run)
+    }
+
+
+def _wrapped(text: str, width: int) -> str:
+    return textwrap.fill(
+        text, width, break_on_hyphens=False, max_lines=_LINES_OF_OPTIONS, placeholder=_MORE
+    )

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,14 +38,6 @@ def plain(text: object, style: str = "") -> Text:
 
 def say(text: object = "", style: str = "") -> None:
     Console().print(plain(text, style), soft_wrap=True)
-
-
-def say_left_out(reasons: Mapping[str, str]) -> None:
-    """List the parts that a page lacks."""
-    if reasons:
-        say("Left out:", "bold")
-    for part, reason in reasons.items():
-        say(f"  - {part}: {reason}")
 
 
 def print_json(value: Any) -> None:
@@ -107,6 +99,8 @@ def _print_error(error: object) -> None:
 
 
 class TerminalReporter(Reporter):
+    """Prints notes, warnings and progress bars to standard error."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True)
         self._bars: Progress | None = None
@@ -137,7 +131,7 @@ class TerminalReporter(Reporter):
                 self._bars = None
 
     def _progress_lines(self, description: str, total: int) -> Callable[[int], None]:
-        """A redirected log can show no bar, and would be silent for a whole epoch."""
+        """Report progress as a line a minute, for a redirected log, which can show no bar."""
         meter = Meter(description, total)
 
         def advance(count: int) -> None:

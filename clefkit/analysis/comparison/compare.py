@@ -8,14 +8,15 @@ import numpy as np
 
 from clefkit.analysis.comparison.entries import (
     Entry,
+    Group,
     choose_main_file,
     choose_suite,
+    expand_sweeps,
     open_entries,
     repeat_build_warnings,
     require_same_signatures,
     score_entries,
 )
-from clefkit.analysis.comparison.groups import Group, expand_sweeps
 from clefkit.analysis.comparison.results import RESAMPLES, ComparedSystem, Comparison, Estimate
 from clefkit.analysis.comparison.significance import Resampling, Values, holm, p_value_over_seeds
 from clefkit.api import Metric, Reporter
@@ -71,16 +72,20 @@ def compare_scores(
     resampling: Resampling,
     groups: Sequence[Group] = (),
 ) -> Comparison:
-    """Scores without per-image values get no intervals and no tests.
+    """Test each system against the first. Scores without per-image values get no tests.
 
     `gold` includes the images that the scores leave out. With no `groups`, each entry is a system.
     """
     groups = groups or [Group([at]) for at in range(len(entries))]
     by_system = [[scores[at] for at in group.entries] for group in groups]
-    unavailable = {name: why for one in scores for name, why in one.unavailable.items()}
+    unavailable = {name: why for scored in scores for name, why in scored.unavailable.items()}
     signatures = [
-        {name: signature for name, signature in one.signatures.items() if name not in unavailable}
-        for one in scores
+        {
+            name: signature
+            for name, signature in scored.signatures.items()
+            if name not in unavailable
+        }
+        for scored in scores
     ]
     require_same_signatures(entries, signatures)
     if not signatures[0]:
@@ -101,7 +106,9 @@ def compare_scores(
                 name=group.name or entries[group.entries[0]].name,
                 file=entries[group.entries[0]].file.table.path,
                 estimates={metric: estimates[at] for metric, estimates in by_metric.items()},
-                fitted_on=_fitted_on([entries[one] for one in group.entries], gold) if gold else [],
+                fitted_on=_fitted_on([entries[index] for index in group.entries], gold)
+                if gold
+                else [],
                 tracks=_mean_tracks(by_system[at]),
                 point=group.point,
             )
@@ -120,7 +127,7 @@ def _fitted_on(seeds: Sequence[Entry], gold: Gold) -> list[str]:
 
 def _mean_tracks(seeds: Sequence[Scores]) -> dict[str, dict[str, float]]:
     return {
-        track: {metric: fmean(one.tracks[track][metric] for one in seeds) for metric in scores}
+        track: {metric: fmean(seed.tracks[track][metric] for seed in seeds) for metric in scores}
         for track, scores in seeds[0].tracks.items()
     }
 
@@ -128,9 +135,12 @@ def _mean_tracks(seeds: Sequence[Scores]) -> dict[str, dict[str, float]]:
 def _estimates(
     metric: str, by_system: Sequence[Sequence[Scores]], resampling: Resampling
 ) -> list[Estimate]:
-    """`by_system` has each system's scores, one for each seed."""
-    by_seed = [[one.scores[metric] for one in seeds] for seeds in by_system]
-    estimates = [Estimate(score=one.mean, sd=one.sd) for one in map(SeedMean.of, by_seed)]
+    """Return each system's estimate. `by_system` has its scores, one for each seed."""
+    by_seed = [[seed.scores[metric] for seed in seeds] for seeds in by_system]
+    estimates = [
+        Estimate(score=over_seeds.mean, sd=over_seeds.sd)
+        for over_seeds in map(SeedMean.of, by_seed)
+    ]
     if metric not in by_system[0][0].per_image:
         return estimates
     values = np.array([_mean_per_image(metric, seeds) for seeds in by_system])
@@ -156,10 +166,12 @@ def _estimates(
 
 
 def _mean_per_image(metric: str, seeds: Sequence[Scores]) -> Values:
-    mean: Values = np.array([one.per_image[metric] for one in seeds], dtype=np.float64).mean(axis=0)
+    mean: Values = np.array([seed.per_image[metric] for seed in seeds], dtype=np.float64).mean(
+        axis=0
+    )
     return mean
 
 
 def _without_nan(values: Values) -> Values:
-    """NaN marks an image that the metric leaves out."""
+    """Drop the NaNs, which mark the images that the metric leaves out."""
     return values[~np.isnan(values)]

@@ -1,11 +1,13 @@
-"""Opens the runs and files to compare, and scores them with the same metrics and gold labels."""
+"""Opens the runs, files and sweeps to compare, and scores them with the same metrics and labels."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from clefkit.analysis.comparison.results import ComparedPoint
 from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
+from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.escaping import one_line
 from clefkit.scoring.editions import EditionChoice
@@ -15,11 +17,12 @@ from clefkit.scoring.score import check_predictions, refuse_fatal
 from clefkit.scoring.suite import MetricSuite
 from clefkit.scoring.unseen import source_run, unseen_part
 from clefkit.store.runs import PathLike, Run
+from clefkit.store.sweeps import Sweep, find_sweep, open_sweep
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One system in a comparison."""
+    """A run or file in a comparison."""
 
     name: str
     file: PredictionFile
@@ -28,6 +31,50 @@ class Entry:
     def run(self) -> Run | None:
         """The run whose predictions for the validation split these are."""
         return self.file.valid_run
+
+
+@dataclass(frozen=True)
+class Group:
+    """The entries that make one system: a run, a file, or the seeds of a point."""
+
+    entries: Sequence[int]
+    """Their positions in the comparison."""
+    name: str | None = None
+    """Default: the entry's."""
+    point: ComparedPoint | None = None
+
+
+def expand_sweeps(
+    given: Sequence[PathLike] | PathLike, runs: PathLike | None, reporter: Reporter
+) -> tuple[list[PathLike], list[Group]]:
+    """Return the runs and files to score, and the systems that they make."""
+    given = _listed(given)
+    folders = [find_sweep(source, runs) for source in given]
+    names = [folder.name for folder in folders if folder]
+    sources: list[PathLike] = []
+    groups = []
+    for source, folder in zip(given, folders, strict=True):
+        if not folder:
+            groups.append(Group([len(sources)]))
+            sources.append(source)
+            continue
+        sweep = open_sweep(folder)
+        _check_finished(sweep, reporter)
+        title = sweep.name if names.count(sweep.name) == 1 else str(source)
+        points = [point for point in sweep.points if point.finished]
+        best = sweep.best if len(points) > 1 else None
+        for point in points:
+            name = f"{title} {point.label}".strip() if len(given) > 1 else point.label or title
+            compared = ComparedPoint(
+                sweep=sweep.name,
+                options=point.options,
+                runs=[run.name for run in point.finished],
+                best_on_tune=point is best,
+            )
+            positions = range(len(sources), len(sources) + len(point.finished))
+            groups.append(Group(positions, one_line(name), compared))
+            sources += [run.folder for run in point.finished]
+    return sources, groups
 
 
 def open_entries(
@@ -40,13 +87,12 @@ def open_entries(
     encoding: str | None,
     column: str | None,
 ) -> list[Entry]:
-    if isinstance(sources, str) or not isinstance(sources, Sequence):
-        sources = [sources]
+    """Open the runs and files, which must be readable, distinct and of one task."""
     files = [
         open_prediction_file(
             source, edition, runs, reporter, track=track, encoding=encoding, column=column
         )
-        for source in sources
+        for source in _listed(sources)
     ]
     if not files:
         raise UsageError("Name at least one run or file.")
@@ -71,10 +117,13 @@ def open_entries(
 
 def choose_suite(entries: Sequence[Entry], metrics: Sequence[str | Metric]) -> MetricSuite:
     """Take the named metrics, else the edition's that need no model."""
-    suites = [MetricSuite.choose(one.file.edition, one.file.table.task, metrics) for one in entries]
+    suites = [
+        MetricSuite.choose(entry.file.edition, entry.file.table.task, metrics) for entry in entries
+    ]
     suites = [suite if metrics else suite.cheap() for suite in suites]
     require_same_signatures(
-        entries, ({one.name: suite.signature(one) for one in suite.metrics} for suite in suites)
+        entries,
+        ({metric.name: suite.signature(metric) for metric in suite.metrics} for suite in suites),
     )
     return suites[0]
 
@@ -117,11 +166,13 @@ def score_entries(
     for entry in entries:  # All of them first, as a metric may take hours.
         check_predictions(entry.file, gold, prefix=f"{entry.name}: ")
     gold = unseen_part(gold, {entry.name: entry.file for entry in entries})
-    return gold, [measure(one.file.table.labels, gold, suite, one.file.cache) for one in entries]
+    return gold, [
+        measure(entry.file.table.labels, gold, suite, entry.file.cache) for entry in entries
+    ]
 
 
 def repeat_build_warnings(entries: Sequence[Entry]) -> None:
-    """Warnings such as random weights or unreadable images matter wherever a score is shown."""
+    """Repeat each build's warnings, such as of random weights, as they qualify its scores."""
     affected: dict[str, list[str]] = {}
     for entry in entries:
         for warning in run.manifest.warnings if (run := source_run(entry.file)) else ():
@@ -144,3 +195,20 @@ def _names(files: Sequence[PredictionFile]) -> list[str]:
         return str(Path(*parts))
 
     return [one_line(shortest(parts)) for parts in paths]
+
+
+def _listed(given: Sequence[PathLike] | PathLike) -> Sequence[PathLike]:
+    return [given] if isinstance(given, str) or not isinstance(given, Sequence) else given
+
+
+def _check_finished(sweep: Sweep, reporter: Reporter) -> None:
+    by_cause: dict[str, list[str]] = {}
+    for planned in sweep.runs:
+        if not planned.run:
+            by_cause.setdefault(planned.error or "Repeat the sweep to go on.", []).append(
+                planned.name
+            )
+    for cause, names in by_cause.items():
+        reporter.warn(f"The sweep '{sweep.name}' lacks {first_few(names)}. {cause}")
+    if not any(planned.run for planned in sweep.runs):
+        raise ClefkitError(f"The sweep '{sweep.name}' has no finished run. Repeat its command.")

@@ -1,13 +1,15 @@
-"""The results of a comparison, and the rows and notes in which they are shown."""
+"""The results of a comparison, and their table: its rows and notes, as Markdown, LaTeX or CSV."""
 
-from collections.abc import Iterator
+import csv
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from clefkit.analysis.comparison import tables
 from clefkit.api import Task
 from clefkit.errors import UsageError, did_you_mean
+from clefkit.escaping import for_csv, for_latex, for_markdown
 from clefkit.spec import format_value
 from clefkit.store.sweeps import SeedMean
 
@@ -21,6 +23,9 @@ _CSV_HEADER = (
 _CSV_SWEEP_HEADER = ("sd", "seeds", "best_on_tune")
 
 Interval: TypeAlias = tuple[float, float]
+
+HEADINGS = ("score [95% CI]", "difference [95% CI]", "p (Holm)")
+SWEEP_HEADINGS = ("seeds", "mean ± SD", *HEADINGS[1:])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,20 +105,39 @@ class Comparison:
         """Return the comparison as a table."""
         headings, rows, notes = table_headings(self), table_rows(self), table_notes(self, bold=True)
         if form == "markdown":
-            return tables.as_markdown(headings, rows, notes)
+            return _as_markdown(headings, rows, notes)
         if form == "latex":
-            return tables.as_latex(headings, rows, notes, self.signatures.values())
+            return _as_latex(headings, rows, notes, self.signatures.values())
         if form == "csv":
-            return tables.as_csv(_csv_records(self))
+            return _as_csv(self)
         hint = did_you_mean(form, ("markdown", "latex", "csv"))
         raise UsageError(f"There is no format '{form}'. {hint}")
 
 
+class Row(NamedTuple):
+    """One system's results on one metric, with the numbers already formatted."""
+
+    name: str
+    score: str
+    difference: str
+    p_holm: str
+    significant: bool
+    seeds: int | None = None
+    """None in a table that has no such column."""
+    bold: bool = False
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        p_holm = f"{self.p_holm} *" if self.significant else self.p_holm
+        seeds = [str(self.seeds)] if self.seeds else []
+        return self.name, *seeds, self.score, self.difference, p_holm
+
+
 def table_headings(comparison: Comparison) -> tuple[str, ...]:
-    return tables.SWEEP_HEADINGS if comparison.has_sweep else tables.HEADINGS
+    return SWEEP_HEADINGS if comparison.has_sweep else HEADINGS
 
 
-def table_rows(comparison: Comparison) -> dict[str, list[tables.Row]]:
+def table_rows(comparison: Comparison) -> dict[str, list[Row]]:
     """Return each metric's rows, as the terminal, Markdown, LaTeX and the report show them."""
     row = _row_over_seeds if comparison.has_sweep else _row
     return {
@@ -124,7 +148,9 @@ def table_rows(comparison: Comparison) -> dict[str, list[tables.Row]]:
 
 def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
     """Return the sentences that go below the table. `bold` says that the format has bold type."""
-    estimates = [one for system in comparison.systems for one in system.estimates.values()]
+    estimates = [
+        estimate for system in comparison.systems for estimate in system.estimates.values()
+    ]
     notes = [f"{comparison.images:,} images, {comparison.task}, edition {comparison.edition}."]
     has_sd = any(estimate.sd is not None for estimate in estimates)
     if has_sd:
@@ -133,7 +159,7 @@ def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
         notes.append(f"{'In bold, the best' if bold else 'Best'} on tune: {'; '.join(best)}.")
     # With a sweep, the table has intervals only for the differences.
     sweep = comparison.has_sweep
-    if any(one.difference_interval if sweep else one.interval for one in estimates):
+    if any(estimate.difference_interval if sweep else estimate.interval for estimate in estimates):
         notes.append(
             "CI: percentile bootstrap over images "
             f"({comparison.resamples:,} resamples, seed {comparison.seed})."
@@ -158,8 +184,8 @@ def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
     return notes
 
 
-def _row(system: ComparedSystem, estimate: Estimate) -> tables.Row:
-    return tables.Row(
+def _row(system: ComparedSystem, estimate: Estimate) -> Row:
+    return Row(
         name=system.name,
         score=_with_interval(estimate.score, estimate.interval, ".4f"),
         difference=_with_interval(estimate.difference, estimate.difference_interval, "+z.4f"),
@@ -168,7 +194,7 @@ def _row(system: ComparedSystem, estimate: Estimate) -> tables.Row:
     )
 
 
-def _row_over_seeds(system: ComparedSystem, estimate: Estimate) -> tables.Row:
+def _row_over_seeds(system: ComparedSystem, estimate: Estimate) -> Row:
     score = str(SeedMean(estimate.score, estimate.sd))
     return _row(system, estimate)._replace(
         score=score, seeds=system.seeds, bold=system.best_on_tune
@@ -186,6 +212,15 @@ def _p_value(value: float | None) -> str:
     return "" if value is None else "<0.0001" if value < 0.0001 else f"{value:.4f}"
 
 
+def _as_csv(comparison: Comparison) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [for_csv(cell) if isinstance(cell, str) else cell for cell in record]
+        for record in _csv_records(comparison)
+    )
+    return text.getvalue()
+
+
 def _csv_records(comparison: Comparison) -> Iterator[list[object]]:
     yield [*_CSV_HEADER.split(","), *(_CSV_SWEEP_HEADER if comparison.has_sweep else ())]
     for metric, signature in comparison.signatures.items():
@@ -199,3 +234,57 @@ def _csv_records(comparison: Comparison) -> Iterator[list[object]]:
                 *(comparison.images, len(system.fitted_on), signature),
                 *(over_seeds if comparison.has_sweep else ()),
             ]
+
+
+def _as_markdown(
+    headings: Sequence[str], by_metric: Mapping[str, Sequence[Row]], notes: Iterable[str]
+) -> str:
+    table = [["metric", "system", *headings], [":--", ":--", *["--:"] * len(headings)]]
+    for metric, rows in by_metric.items():
+        for row in rows:
+            name, *figures = row._replace(score=f"**{row.score}**").cells if row.bold else row.cells
+            name = f"**{for_markdown(name.strip())}**" if row.bold else for_markdown(name)
+            table.append([for_markdown(metric), name, *figures])
+    lines = [f"| {' | '.join(cells)} |" for cells in table]
+    return "\n".join([*lines, "", for_markdown(" ".join(notes)), ""])
+
+
+def _as_latex(
+    headings: Sequence[str],
+    by_metric: Mapping[str, Sequence[Row]],
+    notes: Iterable[str],
+    signatures: Iterable[str],
+) -> str:
+    def text(words: str) -> str:
+        return r"$\pm$".join(map(for_latex, words.split("±")))
+
+    def number(figures: str) -> str:
+        # In math mode, so that a hyphen becomes a minus sign.
+        math = figures.replace(" ± ", r"\pm").replace(", ", ",").replace(" ", r"\;")
+        return f"${math}$" if figures else ""
+
+    columns = 1 + len(headings)
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        *(f"% {ascii(signature)[1:-1]}" for signature in signatures),
+        r"\begin{table}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
+        rf"\caption{{{text(' '.join(notes))}}}",
+        r"\smallskip",
+        rf"\begin{{tabular}}{{@{{}}l{'r' * (columns - 2)}l@{{}}}}",
+        r"\toprule",
+        " & ".join(map(text, ["system", *headings])) + r" \\",
+    ]
+    for metric, rows in by_metric.items():
+        lines += [
+            r"\midrule",
+            rf"\multicolumn{{{columns}}}{{@{{}}l}}{{\emph{{{text(metric)}}}}} \\",
+        ]
+        for row in rows:
+            name = for_latex(row.name)
+            p_holm = number(f"{row.p_holm}^*" if row.significant else row.p_holm)
+            score = number(rf"\mathbf{{{row.score}}}" if row.bold else row.score)
+            name = rf"\textbf{{{name}}}" if row.bold else name
+            seeds = [str(row.seeds)] if row.seeds else []
+            lines.append(" & ".join([name, *seeds, score, number(row.difference), p_holm]) + r" \\")
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])

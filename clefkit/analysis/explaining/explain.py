@@ -2,26 +2,37 @@
 
 import os
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import astuple, fields
 from functools import partial
 from pathlib import Path
 
-from clefkit.analysis.explaining import data_files
-from clefkit.analysis.explaining.drawing import image_figure
+import numpy as np
+
+from clefkit.analysis.explaining.drawing import image_figure, render_page
 from clefkit.analysis.explaining.explainer import Explainer
-from clefkit.analysis.explaining.page import render_page
-from clefkit.analysis.explaining.results import NEIGHBOURS, Explanation
+from clefkit.analysis.explaining.regions import resized
+from clefkit.analysis.explaining.results import (
+    NEIGHBOURS,
+    Box,
+    Explanation,
+    Faithfulness,
+    HeatMap,
+    ImageExplanation,
+)
 from clefkit.analysis.explaining.run_data import RunData
-from clefkit.analysis.figures import draw, file_stems
-from clefkit.analysis.pages import destinations
+from clefkit.analysis.pages import destinations, draw, file_stems
 from clefkit.api import ImageFile, Reporter
 from clefkit.data.discovery.names import TrackChoice, checked_track
 from clefkit.data.discovery.stated import resolve_keeping_name
 from clefkit.data.ids import first_few, is_image_name
-from clefkit.data.tables.writer import check_file_name, check_table_name
+from clefkit.data.scores_file import check_arrays_destination
+from clefkit.data.tables.writer import check_file_name, check_table_name, write_csv
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.escaping import for_csv, one_line
 from clefkit.local.running import running_plugins
 from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.images import images_in
@@ -30,7 +41,7 @@ from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.stored_run import restore
 from clefkit.reporters import WarningLog
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
-from clefkit.store.files import explaining_full_disk, write_bytes
+from clefkit.store.files import explaining_full_disk, replacing, write_bytes
 from clefkit.store.journal import Journal
 from clefkit.store.keys import digest
 from clefkit.store.read_only import writable
@@ -39,6 +50,11 @@ from clefkit.store.steps import StepCache
 from clefkit.tasks import TASKS
 
 _FIGURE_FORMATS = ("pdf", "png")
+
+_MAPS_FORMAT = 1
+# As the zip's comment, so that the file has no array but the maps.
+_MAPS_COMMENT = "clefkit maps, format "
+_LONGEST_MAP_SIDE = 256
 
 
 @running_plugins()
@@ -68,10 +84,10 @@ def explain(
     """
     page, figure_folder = destinations(out, figures)
     maps_file, boxes_file, moved = (
-        Path(one).expanduser() if one else None for one in (maps, boxes, data)
+        Path(path).expanduser() if path else None for path in (maps, boxes, data)
     )
     listed = [images] if isinstance(images, str | os.PathLike) else images
-    given = [resolve_keeping_name(Path(one).expanduser()) for one in listed]
+    given = [resolve_keeping_name(Path(path).expanduser()) for path in listed]
     requested = [concepts] if isinstance(concepts, str) else list(concepts)
     finished = run if isinstance(run, Run) else open_run(run, runs=runs)
     is_text = TASKS[finished.manifest.task].label_is_text
@@ -86,7 +102,7 @@ def explain(
     if moved and not moved.is_dir():
         raise ClefkitError(f"The data folder {moved} does not exist, or is not a folder.")
     if maps_file:
-        data_files.check_maps_destination(maps_file)
+        check_arrays_destination(maps_file, _MAPS_COMMENT)
     if boxes_file:
         check_table_name(boxes_file, zipped=False)
 
@@ -96,7 +112,7 @@ def explain(
         root = moved.resolve() if moved else usable.data_folder
         drawn = _figure_files(figure_folder, found, [root, *given]) if figure_folder else []
         inputs = [*(image.path for image in found), *member_files(predictor.chain)]
-        for path in filter(None, [page, boxes_file, *(one for files in drawn for one in files)]):
+        for path in filter(None, [page, boxes_file, *(file for files in drawn for file in files)]):
             check_file_name(path)
             # Any image in a data folder counts as data, which would stop a repeated command.
             data_paths = [] if path.suffix == ".png" else [root, *data_paths_of(usable)]
@@ -121,9 +137,9 @@ def explain(
         html = render_page(explanation, run_data, explainer.similarity, log.warnings)
     write_bytes(page, html.encode())
     if maps_file:
-        data_files.write_maps(maps_file, explanation.images)
+        _write_maps(maps_file, explanation.images)
     if boxes_file:
-        data_files.write_boxes(boxes_file, explanation.images)
+        _write_boxes(boxes_file, explanation.images)
     return explanation
 
 
@@ -158,17 +174,74 @@ def _find_images(
 def _figure_files(
     folder: Path, images: Sequence[ImageFile], sources: Sequence[Path]
 ) -> list[list[Path]]:
-    """`sources` are where images are read from. A figure among those would be taken for one."""
-    others = (one.name for one in folder.glob("*") if "-explained" not in one.stem)
-    is_source = any(folder.resolve().is_relative_to(one.resolve()) for one in sources)
+    """Return the files of each image's figure, in a folder that holds none of the images.
+
+    `sources` are where images are read from. A figure among those would be taken for one.
+    """
+    others = (file.name for file in folder.glob("*") if "-explained" not in file.stem)
+    is_source = any(folder.resolve().is_relative_to(source.resolve()) for source in sources)
     if is_source and any(map(is_image_name, others)):
         raise UsageError(f"{folder} holds the images themselves. Name another folder for figures.")
     # A stem has only ASCII letters and digits, so another command's ID could lead to the same one.
     names = (
-        one.id
-        if re.fullmatch(r"[\w-]{1,100}", one.id, re.A)
-        else f"{one.id[:100]} {digest(one.id)[:6]}"
-        for one in images
+        image.id
+        if re.fullmatch(r"[\w-]{1,100}", image.id, re.A)
+        else f"{image.id[:100]} {digest(image.id)[:6]}"
+        for image in images
     )
     stems = file_stems(f"{name} explained" for name in names)
     return [[folder / f"{stem}.{form}" for form in _FIGURE_FORMATS] for stem in stems]
+
+
+def _write_maps(path: Path, images: Sequence[ImageExplanation]) -> None:
+    """Write the heat maps as an `.npz` file, one at a time: `np.savez` would hold them all."""
+    with (
+        replacing(path) as temporary,
+        zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED) as file,
+    ):
+        file.comment = f"{_MAPS_COMMENT}{_MAPS_FORMAT}".encode()
+        for image in images:
+            scale = min(1, _LONGEST_MAP_SIDE / max(image.size))
+            width, height = (max(1, round(side * scale)) for side in image.size)
+            for key, _, _, heat_map in _targets(image):
+                if heat_map:
+                    with file.open(one_line(f"{image.id}/{key}.npy"), "w") as entry:
+                        np.save(entry, resized(heat_map.values, (width, height)))
+
+
+def _write_boxes(path: Path, images: Sequence[ImageExplanation]) -> None:
+    """Write each heat map's box and faithfulness as a CSV file."""
+    measures = [field.name for field in fields(Faithfulness)]
+    header = [
+        "ID",
+        "target",
+        "name",
+        "status",
+        *Box._fields,
+        "image_width",
+        "image_height",
+        *measures,
+    ]
+    rows = [
+        [
+            *map(for_csv, (image.id, key, name)),
+            status,
+            *heat_map.box,
+            *image.size,
+            *astuple(heat_map.faithfulness),
+        ]
+        for image in images
+        for key, name, status, heat_map in _targets(image)
+        if heat_map and heat_map.box and heat_map.faithfulness
+    ]
+    with replacing(path) as temporary:
+        write_csv(temporary, header, rows)
+
+
+def _targets(image: ImageExplanation) -> Iterator[tuple[str, str, str, HeatMap | None]]:
+    """Yield the key, name, status and map of each concept or phrase."""
+    for concept in image.concepts:
+        yield concept.cui, concept.name, concept.status, concept.heat_map
+    for phrase in image.phrases:
+        status = "unsupported" if phrase.unsupported else "predicted"
+        yield phrase.text, phrase.text, status, phrase.heat_map

@@ -8,14 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from clefkit.analysis.explaining.captions import PhraseTargets, draft_of, other_candidates
-from clefkit.analysis.explaining.concepts import ConceptTargets, choose_concepts, requested_concepts
-from clefkit.analysis.explaining.faithfulness import RANDOM_BOXES, measure_faithfulness
 from clefkit.analysis.explaining.heat_maps import ExplainedRun, Maps
 from clefkit.analysis.explaining.neighbours import find_neighbours
 from clefkit.analysis.explaining.occlusion import WINDOWS
 from clefkit.analysis.explaining.phrases import clinical_phrases
-from clefkit.analysis.explaining.regions import box_of
+from clefkit.analysis.explaining.regions import RANDOM_BOXES, box_of, measure_faithfulness
 from clefkit.analysis.explaining.results import (
     ConceptExplanation,
     HeatMap,
@@ -24,7 +21,15 @@ from clefkit.analysis.explaining.results import (
     PhraseExplanation,
 )
 from clefkit.analysis.explaining.run_data import RunData
-from clefkit.analysis.explaining.targets import Targets
+from clefkit.analysis.explaining.targets import (
+    ConceptTargets,
+    PhraseTargets,
+    Targets,
+    choose_concepts,
+    draft_of,
+    other_candidates,
+    requested_concepts,
+)
 from clefkit.api import ImageFile, NeighbourSearch, RemoteCaptioner
 from clefkit.api.decisions.calibration import calibrated
 from clefkit.errors import UnavailableError
@@ -35,6 +40,8 @@ from clefkit.store.seen_images import short_digest
 
 
 class Explainer:
+    """Explains a run's predictions for some images, as `concepts` or as `captions`."""
+
     def __init__(
         self,
         data: RunData,
@@ -50,6 +57,7 @@ class Explainer:
         predictor.cache.splits.append(images)
         self._labels: dict[str, Any] = predictor.predict(images, "given")[predictor.last]
         self._run = ExplainedRun(predictor.chain, predict_within(predictor.chain, images))
+        self._sizes = {image.id: image.open().size for image in images}
         self.left_out: dict[str, str] = {}
         self.similarity = ""
         """What the neighbours are similar in."""
@@ -101,13 +109,15 @@ class Explainer:
         if any(isinstance(model.stage.plugin, NeighbourSearch) for model in run.models):
             neighbours = _with_source(neighbours, draft_of(run.chain, outputs))
         others = other_candidates(run.chain, outputs)
-        independent = [one for one in neighbours if not one.is_source]
+        independent = [neighbour for neighbour in neighbours if not neighbour.is_source]
         if not (others or independent):
             self.left_out["Support"] = "There is no other candidate or neighbour to check by."
         phrases, shares = [], run.member_shares(targets)
         for phrase, members, heat_map in zip(targets.phrases, shares, maps, strict=True):
             agreeing = sum(map(phrase.is_in, others))
-            supporting = [one.id for one in independent if phrase.is_in(one.caption)]
+            supporting = [
+                neighbour.id for neighbour in independent if phrase.is_in(neighbour.caption)
+            ]
             explanation = PhraseExplanation(
                 text=phrase.text,
                 spans=phrase.spans,
@@ -132,7 +142,7 @@ class Explainer:
         return ImageExplanation(
             id=image.id,
             path=image.path,
-            size=image.open().size,
+            size=self._sizes[image.id],
             attribution=self._data.attribution(image),
             trained_on=short_digest(image) in self._data.seen_images.trained,
             neighbours=neighbours,
@@ -160,7 +170,7 @@ class Explainer:
         return [found.get(targets.image.id, [None] * len(targets)) for targets in every]
 
     def _tested(self, targets: Targets, maps: Maps) -> list[HeatMap | None]:
-        size = targets.image.open().size
+        size = self._sizes[targets.image.id]
         boxes = [box_of(heat.values, size) if heat else None for heat in maps]
         results = measure_faithfulness(targets.image, boxes, partial(self._run.scores, targets))
         return [
@@ -187,12 +197,12 @@ class Explainer:
     def _wants_maps(self, wanted: Sequence[Targets]) -> bool:
         """Say whether to make heat maps. By default they are made unless they take requests."""
         plugins = [model.stage.plugin for model in self._run.models]
-        remote = [one for one in plugins if isinstance(one, RemoteCaptioner)]
+        remote = [plugin for plugin in plugins if isinstance(plugin, RemoteCaptioner)]
         if self._with_maps is False or not remote:
             return self._with_maps is not False
         copies = sum(1 + WINDOWS + (1 + RANDOM_BOXES) * len(targets) for targets in wanted)
-        count = copies * sum(one.requests_per_image() for one in remote)
-        servers = " and ".join(dict.fromkeys(one.url for one in remote))
+        count = copies * sum(plugin.requests_per_image() for plugin in remote)
+        servers = " and ".join(dict.fromkeys(plugin.url for plugin in remote))
         cost = f"take up to {count:,} more requests to {servers}."
         if self._with_maps:
             self._log.note(f"The heat maps {cost}")
@@ -209,5 +219,7 @@ class Explainer:
 
 
 def _with_source(neighbours: Sequence[Neighbour], draft: str) -> list[Neighbour]:
-    source = next((one for one in neighbours if one.caption.split() == draft.split()), None)
-    return [replace(one, is_source=one is source) for one in neighbours]
+    source = next(
+        (neighbour for neighbour in neighbours if neighbour.caption.split() == draft.split()), None
+    )
+    return [replace(neighbour, is_source=neighbour is source) for neighbour in neighbours]

@@ -43,7 +43,7 @@ class ExplainedMember:
         plugin = self.stage.plugin
         if isinstance(plugin, BackboneOptions | RemoteCaptioner):
             return not (isinstance(plugin, EmbeddingOptions) and plugin.embeddings)
-        return _depends_on_pixels(self._output, lambda one: self.stage.predict([one], []))
+        return _depends_on_pixels(self._output, lambda copy: self.stage.predict([copy], []))
 
     def predict_copies(self, image: ImageFile, copies: Sequence[ImageFile]) -> Output:
         if self.reads_pixels:
@@ -76,10 +76,10 @@ class ExplainedRun:
         self.chain = chain
         self.outputs = outputs
         self._members = [
-            ExplainedRun(one.chain, one.outputs)
-            if isinstance(one, RunOutput)
-            else ExplainedMember(stage, one)
-            for stage, one in zip(chain.members, outputs, strict=False)
+            ExplainedRun(output.chain, output.outputs)
+            if isinstance(output, RunOutput)
+            else ExplainedMember(stage, output)
+            for stage, output in zip(chain.members, outputs, strict=False)
         ]
         self._shares: dict[str, Floats] = {}
 
@@ -87,16 +87,17 @@ class ExplainedRun:
     def models(self) -> list[ExplainedMember]:
         """The members, with a run's own members in place of each run."""
         nested = (
-            [one] if isinstance(one, ExplainedMember) else one.models for one in self._members
+            [member] if isinstance(member, ExplainedMember) else member.models
+            for member in self._members
         )
-        return [model for some in nested for model in some]
+        return [model for models in nested for model in models]
 
     @cached_property
     def reads_pixels(self) -> bool:
-        """A later stage may read them although no member does, as the synthesizer can."""
+        """Whether any stage reads pixels. A later one may, as the synthesizer can."""
         if any(model.reads_pixels for model in self.models):
             return True
-        return _depends_on_pixels(self.outputs[-1], lambda one: self.chain.predict([one])[-1])
+        return _depends_on_pixels(self.outputs[-1], lambda copy: self.chain.predict([copy])[-1])
 
     def outputs_for(self, image: ImageFile) -> list[Output]:
         return [_select(output, [image], as_if=[image]) for output in self.outputs]
@@ -108,7 +109,9 @@ class ExplainedRun:
     def scores(self, targets: Targets, copies: Sequence[ImageFile]) -> Floats:
         """Return the run's scores for copies of the targets' image."""
         if targets.averages_members and any(model.reads_pixels for model in self.models):
-            return np.asarray(np.mean([one.scores(targets, copies) for one in self._members], 0))
+            return np.asarray(
+                np.mean([member.scores(targets, copies) for member in self._members], 0)
+            )
         return targets.run_scores(self.chain, self._outputs_for_copies(targets.image, copies))
 
     def member_shares(self, targets: Targets) -> list[list[MemberShare]]:
@@ -127,7 +130,7 @@ class ExplainedRun:
         return found
 
     def heat_maps(self, wanted: Sequence[Targets], advance: Advance) -> Iterator[Maps]:
-        """Call `advance` once for each image and each of `models`."""
+        """Yield each image's maps, calling `advance` once for each image and each of `models`."""
         # Member by member, so that only one model is loaded at a time.
         by_member = [list(member.heat_maps(wanted, advance)) for member in self._members]
         for targets, maps in zip(wanted, zip(*by_member, strict=True), strict=True):
@@ -147,40 +150,48 @@ class ExplainedRun:
 
     def _outputs_for_copies(self, image: ImageFile, copies: Sequence[ImageFile]) -> list[Output]:
         return self.chain.predict(
-            copies, [one.predict_copies(image, copies) for one in self._members]
+            copies, [member.predict_copies(image, copies) for member in self._members]
         )
 
 
 def _heat(maps: Sequence[ArrayLike], method: Method) -> Maps:
-    return [Heat(normalised(one), frozenset([method])) for one in maps]
+    return [Heat(normalised(values), frozenset([method])) for values in maps]
 
 
 def _mixed(maps: Sequence[Heat | None], shares: Floats) -> Heat | None:
-    """If no member has a share, as in a phrase that a post-processor wrote, all count alike."""
+    """Return the members' maps, weighted by their shares.
+
+    If no member has a share, as in a phrase that a post-processor wrote, all count alike.
+    """
     weights = shares if shares.any() else np.ones_like(shares)
-    used = [(one, weight) for one, weight in zip(maps, weights, strict=True) if one and weight]
+    used = [(heat, weight) for heat, weight in zip(maps, weights, strict=True) if heat and weight]
     if not used:
         return None
-    values = normalised(np.sum([weight * one.values for one, weight in used], axis=0))
-    return Heat(values, frozenset(method for one, _ in used for method in one.methods))
+    values = normalised(np.sum([weight * heat.values for heat, weight in used], axis=0))
+    return Heat(values, frozenset(method for heat, _ in used for method in heat.methods))
 
 
 def _select(output: Output, images: Sequence[ImageFile], as_if: Sequence[ImageFile]) -> Output:
     """Return the rows of `images`, as the output for the images `as_if`."""
     predictions = replace(output.predictions.of(images), images=as_if)
     if isinstance(output, RunOutput):
-        output = replace(output, outputs=[_select(one, images, as_if) for one in output.outputs])
+        output = replace(
+            output, outputs=[_select(inner, images, as_if) for inner in output.outputs]
+        )
     return replace(output, id=digest([output.id, images_key(as_if)]), predictions=predictions)
 
 
 def _depends_on_pixels(known: Output, predict: Callable[[ImageFile], Output]) -> bool:
-    """Try it, so that no plugin has to declare it. One image might just match all its stand-ins."""
+    """Say whether other pixels change a prediction, so that no plugin has to declare it.
+
+    Two images are tried, as one might just match all its stand-ins.
+    """
     images = known.predictions.images
     results = [_result(known.predictions, row) for row in range(len(images))]
     other = next((row for row, result in enumerate(results) if result != results[0]), 0)
     for row in {0, other}:
         with closing(stand_ins(images[row])) as copies:
-            if any(_result(predict(one).predictions, 0) != results[row] for one in copies):
+            if any(_result(predict(copy).predictions, 0) != results[row] for copy in copies):
                 return True
     return False
 

@@ -33,9 +33,13 @@ ROUNDING = 1e-6
 _MOST_COPIES, _MOST_PIXELS = 100, 200_000_000  # On the disk at a time.
 
 
-def score_hidden(image: ImageFile, boxes: Sequence[Box], score: Scorer) -> tuple[Floats, Floats]:
-    """Return the scores with nothing hidden, and how far they fall with each box hidden."""
-    picture = image.open()
+def score_hidden(
+    image: ImageFile, picture: Image.Image, boxes: Sequence[Box], score: Scorer
+) -> tuple[Floats, Floats]:
+    """Return the scores with nothing hidden, and how far they fall with each box hidden.
+
+    `picture` is the decoded `image`.
+    """
     # The whole image is copied too, so that nothing but the box differs.
     whole = Box(0, 0, 0, 0)
     distinct, rows = list(dict.fromkeys([whole, *boxes])), []
@@ -59,14 +63,15 @@ def occlusion_maps(image: ImageFile, score: Scorer) -> Floats:
 
     A mean would favour the edge, where a cell has only the windows that hid a finding beside it.
     """
-    x, y = (np.linspace(0, side, _CELLS + 1).round().astype(int) for side in image.open().size)
+    picture = image.open()
+    x, y = (np.linspace(0, side, _CELLS + 1).round().astype(int) for side in picture.size)
     covered, boxes = np.zeros((WINDOWS, _CELLS, _CELLS), dtype=np.float32), []
     starts = product(range(_CELLS - _WINDOW_CELLS + 1), repeat=2)
     for window, (row, column) in zip(covered, starts, strict=True):
         end_row, end_column = row + _WINDOW_CELLS, column + _WINDOW_CELLS
         window[row:end_row, column:end_column] = 1
         boxes.append(Box(*map(int, (x[column], y[row], x[end_column], y[end_row]))))
-    drops = score_hidden(image, boxes, score)[1]
+    drops = score_hidden(image, picture, boxes, score)[1]
     drops[abs(drops) < ROUNDING] = 0
     return np.asarray(np.tensordot(drops.T, covered, 1))
 
@@ -95,7 +100,7 @@ def _hide(picture: Image.Image, box: Box) -> Image.Image:
 def _copies(
     image: ImageFile, makers: Mapping[str, Callable[[], Image.Image]]
 ) -> Iterator[list[ImageFile]]:
-    """A maker's name stands for its result in cache keys."""
+    """Yield a temporary image file from each maker, whose name stands for it in cache keys."""
     with tempfile.TemporaryDirectory(prefix="clefkit-") as folder, ThreadPoolExecutor() as pool:
 
         def write(name: str) -> ImageFile:

@@ -67,7 +67,10 @@ class Phrase(NamedTuple):
 
 
 def clinical_phrases(caption: str) -> list[Phrase]:
-    """A size such as `4 cm` stands alone, as it may be wrong where the finding is right."""
+    """Return the caption's distinct phrases.
+
+    A size such as `4 cm` stands alone, as it may be wrong where the finding is right.
+    """
     found: dict[Terms, Phrase] = {}
     for phrase in _phrases(caption):
         # A lone number or letter labels a panel.
@@ -86,8 +89,9 @@ def _phrases(caption: str) -> Iterator[Phrase]:
     for kind, group in groupby(_TOKEN.finditer(caption), lambda token: _kind(token, caption)):
         tokens = list(group)
         if kind == "stop":
-            for token in (one for one in tokens if one[0].lower() in _TRIGGERS):
-                trigger, reach, done = token[0].lower(), _AFTER_TRIGGER, token.end()
+            for token in tokens:
+                if token[0].lower() in _TRIGGERS:
+                    trigger, reach, done = token[0].lower(), _AFTER_TRIGGER, token.end()
             continue
         start, end = tokens[0].start(), tokens[-1].end()
         text, between = caption[start:end], caption[done:start]

@@ -29,7 +29,10 @@ _MOST_COPIES = 0.05  # A few images of tune may have exact copies in train.
 
 @dataclass(frozen=True)
 class RunData:
-    """The data may have gone. What needs it then raises `UnavailableError` with the reason."""
+    """A run's data, read as it is needed.
+
+    The data may have gone. What needs it then raises `UnavailableError` with the reason.
+    """
 
     run: Run
     predictor: Predictor
@@ -45,7 +48,7 @@ class RunData:
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """The data's own table wins over the copy that each fit keeps."""
+        """Each concept's name, by CUI. The data's own table wins over the fits' copies."""
         chains = [*(run.chain for run in runs_within(self.predictor.chain)), self.predictor.chain]
         stages = [stage for chain in chains for stage in chain.stages]
         stored = {cui: name for stage in stages for cui, name in stage.concept_names.items()}
@@ -64,6 +67,7 @@ class RunData:
         return SeenImages.read(self.run.folder)
 
     def calibration(self) -> Curve:
+        """Return the run's stored calibration curve. For an older run, compute one on tune."""
         tuned = self.seen_images.tuned
         # From format 2, a member that has seen tune is never used for it.
         for member in runs_within(self.predictor.chain) if self.run.manifest.format == 1 else ():
@@ -84,7 +88,7 @@ class RunData:
         return curve
 
     def attribution(self, image: ImageFile) -> str:
-        """A renamed copy of one of the data set's images is recognised by its pixels."""
+        """Return an image's credit, by its ID or, for a renamed copy, by its pixels."""
         credits = self._attributions
         return credits.get(image.id) or credits.get(self._id_of.get(image.digest, ""), "")
 
@@ -121,7 +125,7 @@ class RunData:
         if self._folder is None:
             return found
         found |= self._folder.attributions()
-        paths = [Path(one.path) for one in self.run.manifest.data.extra]
+        paths = [Path(source.path) for source in self.run.manifest.data.extra]
         if not isinstance(self._loaded, str):
             for number, extra in enumerate(open_extra(paths, self._folder), start=1):
                 for key, text in extra.attributions().items():
@@ -129,9 +133,9 @@ class RunData:
         return found
 
     def _tables_near_given(self) -> Iterator[TableFile]:
-        """The images may belong to another data set, whose table lies beside or above them."""
+        """Yield the tables of attribution beside or above the images, for other data sets."""
         folders = [path if path.is_dir() else path.parent for path in self.given]
-        for root in dict.fromkeys(one for folder in folders for one in (folder.parent, folder)):
+        for root in dict.fromkeys(place for folder in folders for place in (folder.parent, folder)):
             for path in sorted(root.glob("*.csv")):
                 if words(path.stem) & ATTRIBUTION_WORDS:
                     yield open_table(path, self.predictor.cache, None)

@@ -1,13 +1,17 @@
-"""Scores by modality, and by how often the training set has a concept."""
+"""The report's sections on where systems fail: by modality, frequency, concept, word and style."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from statistics import fmean
+from typing import TypeAlias
 
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Chart, Section, Series, Table
-from clefkit.api import Concepts, f1_from_counts
+from clefkit.api import Concepts, Grammar, f1_from_counts
 from clefkit.errors import UnavailableError
+from clefkit.escaping import for_csv
+from clefkit.scoring.measure import Labels
+from clefkit.scoring.style import measure_style, style_cells, style_headings, words
 
 _MODALITIES = {
     "C0040405": "CT",
@@ -20,6 +24,24 @@ _MODALITIES = {
 }
 _SEVERAL, _NO_MODALITY, _NO_CONCEPT = "several", "none given", "no concept"
 _BANDS = {"1,000 or more": 1000, "100 to 999": 100, "10 to 99": 10, "1 to 9": 1, "never": 0}
+
+CONCEPT_HEADER = (
+    "system",
+    "cui",
+    "name",
+    "gold",
+    "predicted",
+    "correct",
+    "precision",
+    "recall",
+    "f1",
+)
+
+Sets: TypeAlias = Mapping[str, Set[str]]
+"""Concepts or words, by image."""
+
+_COMMONEST_ERRORS = 12
+_MIN_WORD_LENGTH = 5
 
 
 def by_modality(data: ReportData) -> Section:
@@ -62,7 +84,7 @@ def _group_means(
             grouped.setdefault(groups[image_id], []).append(value)
         means[system] = {group: fmean(members) for group, members in grouped.items()}
     shown = {group: sizes[group] for group in order if sizes[group]}
-    return _section(text, (heading, "images"), data.metric, shown, means)
+    return _by_group(text, (heading, "images"), data.metric, shown, means)
 
 
 def by_concept_frequency(data: ReportData) -> Section:
@@ -84,10 +106,10 @@ def by_concept_frequency(data: ReportData) -> Section:
     shown = {band: in_gold[band] for band in _BANDS if in_gold[band]}
     if not shown:
         raise UnavailableError("No image has a gold concept.")
-    return _section(text, ("training images", "gold labels"), "pooled F1", shown, pooled)
+    return _by_group(text, ("training images", "gold labels"), "pooled F1", shown, pooled)
 
 
-def _section(
+def _by_group(
     text: str,
     headings: tuple[str, str],
     measure: str,
@@ -124,3 +146,146 @@ def _modality(cuis: Concepts) -> str:
 
 def _band(count: int) -> str:
     return next(band for band, minimum in _BANDS.items() if count >= minimum)
+
+
+def by_concept(data: ReportData) -> Section:
+    headings = ["concept", "CUI", "in gold"]
+    for system in data.predictions:
+        headings += [f"{system}: {column}" for column in ("predicted", "precision", "recall")]
+    rows = []
+    for cui, systems in data.concept_counts.items():
+        row = [data.name_of(cui), cui, f"{next(iter(systems.values())).gold:,}"]
+        for counts in systems.values():
+            shares = (
+                "" if share is None else f"{share:.3f}"
+                for share in (counts.precision, counts.recall)
+            )
+            row += [f"{counts.predicted:,}", *shares]
+        rows.append(row)
+    return Section(
+        text="Each concept that is in the gold labels or was predicted, the commonest first. "
+        "Counts are of images. A concept that a system never predicts has no precision.",
+        tables=[Table(headings=headings, rows=rows, is_long=True)],
+    )
+
+
+def concept_rows(data: ReportData) -> Iterator[list[object]]:
+    for cui, systems in data.concept_counts.items():
+        for system, counts in systems.items():
+            texts = map(for_csv, (system, cui, data.names.get(cui, "")))
+            f1 = f1_from_counts(counts.correct, counts.predicted, counts.gold)
+            is_defined = counts.gold or counts.predicted
+            yield [
+                *texts,
+                *counts,
+                counts.precision,
+                counts.recall,
+                float(f1) if is_defined else None,
+            ]
+
+
+def concept_misses(data: ReportData) -> Section:
+    gold = {key: set(cuis) for key, cuis in data.gold.items()}
+    missed, added = {}, {}
+    for system in data.predictions:
+        counts = [(cui, systems[system]) for cui, systems in data.concept_counts.items()]
+        missed[system] = Counter({cui: count.gold - count.correct for cui, count in counts})
+        added[system] = Counter({cui: count.predicted - count.correct for cui, count in counts})
+    return Section(
+        text="The number of images for which each system missed a concept, or wrongly added it.",
+        tables=[
+            _errors_table("Missed", "concept", gold, missed, data.name_of),
+            _errors_table("Wrongly added", "concept", gold, added, data.name_of),
+        ],
+        left_out="" if data.names else f"Concepts are shown by CUI. {_why_no_names(data)}",
+    )
+
+
+def caption_misses(data: ReportData) -> Section:
+    def vocabulary(labels: Labels) -> Sets:
+        return {key: set(words(caption)) for key, caption in labels.items()}
+
+    gold = vocabulary(data.gold)
+    predicted = {system: vocabulary(labels) for system, labels in data.predictions.items()}
+    long = {key: {word for word in gold[key] if len(word) >= _MIN_WORD_LENGTH} for key in gold}
+    missed = {
+        system: Counter(word for key in gold for word in long[key] - captions[key])
+        for system, captions in predicted.items()
+    }
+    tables = [
+        _errors_table(f"Words of {_MIN_WORD_LENGTH} letters or more", "word", long, missed, str)
+    ]
+    left_out = ""
+    try:
+        tables.insert(0, _unmentioned_concepts(data, gold, predicted))
+    except UnavailableError as reason:
+        left_out = f"The table of concepts is left out. {reason}"
+    text = (
+        "The number of images whose gold caption has a word, or all the words of a gold concept's "
+        "name, where the system's caption does not."
+    )
+    return Section(text=text, tables=tables, left_out=left_out)
+
+
+def _unmentioned_concepts(data: ReportData, gold: Sets, predicted: Mapping[str, Sets]) -> Table:
+    if not data.names:
+        raise UnavailableError(_why_no_names(data))
+
+    def mentioned(captions: Sets) -> Sets:
+        return {
+            key: {cui for cui in cuis if captions[key] >= set(words(data.name_of(cui)))}
+            for key, cuis in data.concepts.items()
+        }
+
+    wanted = mentioned(gold)
+    missed = {
+        system: Counter(
+            cui for key, cuis in mentioned(captions).items() for cui in wanted[key] - cuis
+        )
+        for system, captions in predicted.items()
+    }
+    return _errors_table("Concepts", "concept", wanted, missed, data.name_of)
+
+
+def _errors_table(
+    title: str,
+    heading: str,
+    gold: Sets,
+    errors: Mapping[str, Counter[str]],
+    name_of: Callable[[str], str],
+) -> Table:
+    in_gold = Counter(item for items in gold.values() for item in items)
+    total = sum(errors.values(), Counter[str]())
+    commonest = sorted(total, key=lambda item: (-total[item], item))[:_COMMONEST_ERRORS]
+    return Table(
+        title=title,
+        headings=[heading, "in gold", *errors],
+        rows=[
+            [name_of(item), *(f"{counts[item]:,}" for counts in (in_gold, *errors.values()))]
+            for item in commonest
+        ],
+    )
+
+
+def _why_no_names(data: ReportData) -> str:
+    return "The data has no table of concept names." if data.folder else data.why_no_data
+
+
+def caption_style(data: ReportData) -> Section:
+    systems = list(data.predictions.items())
+    if data.labels:
+        systems.append(("(gold captions)", data.labels))
+    grammar = Grammar(training) if (training := data.training_captions) else None
+    styles = [(name, measure_style(labels.values(), grammar)) for name, labels in systems]
+    rows = [[name, *style_cells(style)] for name, style in styles]
+    text = (
+        "A system can score well by saying the same thing of every image, or by repeating itself. "
+        "A word counts as repeated if it occurs earlier in the same caption."
+    )
+    if grammar:
+        text += (
+            " A caption is ill-formed if it has a dangling last word, an open bracket, or a "
+            "sequence of function words that no training caption has."
+        )
+    headings = ["system", *style_headings(styles[0][1])]
+    return Section(text=text, tables=[Table(headings=headings, rows=rows)])

@@ -54,7 +54,10 @@ def _runs(data: ReportData) -> list[tuple[str, Run]]:
 
 
 def _measures(run: Run) -> dict[str, tuple[str, ...]]:
-    """A score that is a mix of rewards comes with each of them, as `tune_score_NAME`."""
+    """Return each chart's measure, with the keys of the history that it plots.
+
+    A score that is a mix of rewards comes with each of them, as `tune_score_NAME`.
+    """
     keys = (
         str(key)
         for stage, suffix in _trainings(run)
@@ -67,7 +70,10 @@ def _measures(run: Run) -> dict[str, tuple[str, ...]]:
 
 
 def _trainings(run: Run) -> list[tuple[StageRecord, str]]:
-    """A stage that trains several times records `history_SUFFIX` and `best_epoch_SUFFIX`."""
+    """Return each recorded training: its stage, and the suffix of its facts.
+
+    A stage that trains several times records `history_SUFFIX` and `best_epoch_SUFFIX`.
+    """
     return [
         (stage, fact.removeprefix(_HISTORY))
         for stage in run.manifest.stages

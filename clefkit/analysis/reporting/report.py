@@ -1,5 +1,6 @@
 """Builds a report. A part whose inputs are missing is left out, and the page says why."""
 
+from base64 import b64encode
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,15 +14,18 @@ from clefkit.analysis.comparison.entries import (
     open_entries,
     score_entries,
 )
-from clefkit.analysis.comparison.results import RESAMPLES, Comparison
+from clefkit.analysis.comparison.results import (
+    HEADINGS,
+    RESAMPLES,
+    Comparison,
+    table_notes,
+    table_rows,
+)
 from clefkit.analysis.comparison.significance import Resampling
-from clefkit.analysis.figures import draw, file_stems
-from clefkit.analysis.pages import destinations
-from clefkit.analysis.reporting import breakdowns, captions, curves, gallery, misses, per_concept
-from clefkit.analysis.reporting.drawing import chart_figure
-from clefkit.analysis.reporting.page import render_page
+from clefkit.analysis.pages import destinations, draw, file_stems, render
+from clefkit.analysis.reporting import breakdowns, curves, gallery
 from clefkit.analysis.reporting.report_data import ReportData
-from clefkit.analysis.reporting.sections import Section
+from clefkit.analysis.reporting.sections import Section, chart_figure
 from clefkit.api import Metric, Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TrackChoice
@@ -35,6 +39,7 @@ from clefkit.scoring.measure import Gold, Scores
 from clefkit.scoring.prediction_file import PredictionFile
 from clefkit.store.files import replacing, write_bytes
 from clefkit.store.runs import PathLike
+from clefkit.tasks import TASKS
 
 _TITLES: dict[Task, str] = {"concepts": "Concept detection", "captions": "Caption prediction"}
 _SECTIONS: dict[Task, dict[str, Callable[[ReportData], Section]]] = {
@@ -43,16 +48,16 @@ _SECTIONS: dict[Task, dict[str, Callable[[ReportData], Section]]] = {
         "F1 against threshold": curves.threshold_curves,
         "By modality": breakdowns.by_modality,
         "By concept frequency": breakdowns.by_concept_frequency,
-        "By concept": per_concept.by_concept,
-        "Commonest misses": misses.concept_misses,
+        "By concept": breakdowns.by_concept,
+        "Commonest misses": breakdowns.concept_misses,
         "Best and worst images": gallery.galleries,
     },
     "captions": {
-        "Caption style": captions.caption_style,
+        "Caption style": breakdowns.caption_style,
         "Learning curves": curves.learning_curves,
         "By modality": breakdowns.by_modality,
         "By concept frequency": breakdowns.by_rarest_concept,
-        "Commonest misses": misses.caption_misses,
+        "Commonest misses": breakdowns.caption_misses,
         "Best and worst images": gallery.galleries,
     },
 }
@@ -116,9 +121,11 @@ def report(
         # The builds' own scores can stand in only if no other scoring was asked for, and no image
         # must be left out.
         stated = gold or manual_gold or data or track or edition or metrics
-        if stated or not all(one.run for one in entries):
+        if stated or not all(entry.run for entry in entries):
             raise
-        if any(one.run and one.run.fitted_on & one.file.table.labels.keys() for one in entries):
+        if any(
+            entry.run and entry.run.fitted_on & entry.file.table.labels.keys() for entry in entries
+        ):
             raise
         if place and Path(place).is_dir():
             why_no_data = str(error)
@@ -143,21 +150,26 @@ def report(
     )
     if table and comparison.task != "concepts":
         raise UsageError("--concept-table needs predicted concepts, and these are captions.")
-    concept_rows = list(per_concept.csv_rows(report_data)) if table else []
+    concept_rows = list(breakdowns.concept_rows(report_data)) if table else []
     sections, incomplete = _make_sections(report_data)
     left_out |= comparison.unavailable | incomplete
 
     formats = ["svg", "pdf"] if folder else ["svg"]
     charts = [chart for section in sections.values() for chart in section.charts]
     drawn = {chart.name: draw(partial(chart_figure, chart), formats, log) for chart in charts}
-    html = render_page(
-        _TITLES[comparison.task],
-        comparison,
-        sections,
-        {name: one["svg"] for name, one in drawn.items()},
-        left_out,
-        log.warnings,
-        synthetic=any(one.run and one.run.manifest.data.sample for one in entries),
+    html = render(
+        "report.html.jinja",
+        page_title=_TITLES[comparison.task],
+        label_is_text=TASKS[comparison.task].label_is_text,
+        comparison=comparison,
+        headings=HEADINGS,
+        rows=table_rows(comparison),
+        notes=table_notes(comparison),
+        sections=sections,
+        drawings={name: b64encode(files["svg"]).decode() for name, files in drawn.items()},
+        left_out=left_out,
+        warnings=log.warnings,
+        synthetic=any(entry.run and entry.run.manifest.data.sample for entry in entries),
     )
     pdfs = [folder / f"{stem}.pdf" for stem in file_stems(drawn)] if folder else []
     for path in filter(None, [*pdfs, table]):
@@ -167,7 +179,7 @@ def report(
         write_bytes(path, files["pdf"])
     if table:
         with replacing(table) as temporary:
-            write_csv(temporary, per_concept.CSV_HEADER, concept_rows)
+            write_csv(temporary, breakdowns.CONCEPT_HEADER, concept_rows)
     return Report(
         file=page, figures=pdfs, comparison=comparison, left_out=left_out, concept_table=table
     )

@@ -112,7 +112,7 @@ class ReportData:
         """How many images of the training set have each concept."""
         if not (labels := self._concepts_of("train")):
             raise UnavailableError("It needs the training set's concepts, and the data has none.")
-        if any(one.run and VALID_GOLD in one.run.manifest.files for one in self.entries):
+        if any(entry.run and VALID_GOLD in entry.run.manifest.files for entry in self.entries):
             # The merged split draws the scored images from both official splits.
             labels |= self._concepts_of("valid")
             labels = {key: cuis for key, cuis in labels.items() if key not in self.gold}
@@ -120,7 +120,7 @@ class ReportData:
 
     @cached_property
     def training_captions(self) -> list[str]:
-        """Those of the scored images are left out, as the merged split draws some from train."""
+        """Train's captions, less the scored images that the merged split draws from train."""
         labels = self.folder.labels("train") if self.folder else {}
         scored = set(self.scores[0].ids)
         return [str(caption) for key, caption in labels.items() if key not in scored]
@@ -141,7 +141,9 @@ class ReportData:
         for split in (*_LABELLED_SPLITS, "test"):
             if self.folder is None or len(found) == len(set(ids)):
                 break
-            files = self.folder.images(split).paths(one for one in ids if one not in found)
+            files = self.folder.images(split).paths(
+                image_id for image_id in ids if image_id not in found
+            )
             found |= {image_id: paths[0] for image_id, paths in files.items()}
         return found
 

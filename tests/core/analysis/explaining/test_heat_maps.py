@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
-from clefkit.analysis.explaining.faithfulness import measure_faithfulness
 from clefkit.analysis.explaining.occlusion import occlusion_maps
-from clefkit.analysis.explaining.regions import GRID, box_of, normalised
+from clefkit.analysis.explaining.regions import GRID, box_of, measure_faithfulness, normalised
 from clefkit.analysis.explaining.results import Box
 from clefkit.api import ImageFile
 
