@@ -16,6 +16,7 @@ from .data.scores_file import read_scores as read_scores
 from .data.scores_file import write_scores as write_scores
 from .doctor.diagnosis import Diagnosis as Diagnosis
 from .doctor.diagnosis import diagnose as diagnose
+from .nn.captioner.plugin import BackboneCaptioner as BackboneCaptioner
 from .nn.captioner.plugin import TorchCaptioner as TorchCaptioner
 from .nn.tagger.plugin import TorchTagger as TorchTagger
 from .pipeline.build import Preview as Preview

@@ -10,7 +10,7 @@ from clefkit.api.grammar import Grammar
 from clefkit.api.hooks import hookimpl
 from clefkit.api.init import fitted_options, init_member, require_init
 from clefkit.api.metric import Evaluation, Metric
-from clefkit.api.mixes import Mix, caption_metric, fetch_metrics, parse_mix
+from clefkit.api.mixes import Mix, caption_metric, clean_caption, fetch_metrics, parse_mix
 from clefkit.api.models import IN_THE_FOLDER, PretrainedModel, Weights
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.records import (
@@ -94,6 +94,7 @@ __all__ = [
     "backbone_names",
     "brief_cause",
     "caption_metric",
+    "clean_caption",
     "concept_names",
     "f1_from_counts",
     "f1_from_sets",

@@ -2,6 +2,7 @@
 
 import math
 import re
+import string
 from collections.abc import Iterable
 from typing import Annotated, TypeAlias
 
@@ -11,6 +12,7 @@ from clefkit.api.context import Context
 from clefkit.api.metric import Metric
 from clefkit.errors import UsageError
 
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _BEFORE_METRIC = re.compile(r"\+(?!\d)")
 # Colons separate the options, since a comma would end the value inside another plugin's SPEC.
 _BEFORE_OPTION = re.compile(r"[:,](?=\s*[A-Za-z_][\w-]*=)")
@@ -30,6 +32,11 @@ def parse_mix(text: str) -> dict[str, float]:
             raise ValueError(f"gives {spec} more than one weight")
         mix[spec] = _weight(weights[0]) if weights else 1.0
     return mix
+
+
+def clean_caption(caption: str) -> str:
+    """Clean as the organisers have since 2023: `T2 3.5 cm` gives `tnumber numbernumber cm`."""
+    return re.sub(r"\d+", "number", caption.lower()).translate(_NO_PUNCTUATION)
 
 
 def caption_metric(spec: str, context: Context) -> Metric:

@@ -1,6 +1,6 @@
 """The options of the training loop. They live here so that listing them needs no torch."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, model_validator
 
@@ -10,6 +10,45 @@ from clefkit.api.plugin import Affects, Plugin
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
+
+# The options of `clefkit.nn.augment`, for each class that offers them.
+Rotation: TypeAlias = Annotated[
+    float,
+    Field(
+        ge=0, le=180, description="Augmentation: rotate training images by up to this many degrees."
+    ),
+]
+Crop: TypeAlias = Annotated[
+    float,
+    Field(
+        gt=0,
+        le=1,
+        description="Augmentation: crop at random, keeping at least this share of the area.",
+    ),
+]
+Brightness: TypeAlias = Annotated[
+    float,
+    Field(
+        ge=0,
+        le=1,
+        description="Augmentation: change the brightness by up to this fraction, such as 0.2.",
+    ),
+]
+Contrast: TypeAlias = Annotated[
+    float,
+    Field(
+        ge=0,
+        le=1,
+        description="Augmentation: change the contrast by up to this fraction, such as 0.2.",
+    ),
+]
+_NO_AUGMENTATION = {"rotate": 0, "crop": 1, "brightness": 0, "contrast": 0}
+
+
+def augmentation_of(plugin: Plugin) -> dict[str, float]:
+    """Return the keyword arguments of `clefkit.nn.augment` that a plugin's options turn on."""
+    stated = {key: getattr(plugin, key) for key in _NO_AUGMENTATION}
+    return {key: value for key, value in stated.items() if value != _NO_AUGMENTATION[key]}
 
 
 class PrecisionOptions(Plugin):

@@ -6,6 +6,8 @@ from .backbones.encoders import kept_encoder as kept_encoder
 from .backbones.encoders import link_folder as link_folder
 from .backbones.stand_ins import concatenated_widths as concatenated_widths
 from .batching import map_in_batches as map_in_batches
+from .captioner.model import Decoder as Decoder
+from .captioner.plugin import BackboneCaptioner as BackboneCaptioner
 from .captioner.plugin import TorchCaptioner as TorchCaptioner
 from .device import best_device as best_device
 from .features import Pooling as Pooling

@@ -122,13 +122,16 @@ class UserNetwork(nn.Module):
 
 
 def read_description(folder: Path) -> dict[str, Any]:
+    if (folder / "words.json").exists():  # To go to migrations.
+        return {"vocabulary": json.loads((folder / "words.json").read_bytes())}
     description: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_bytes())
     check_format(folder / _DESCRIPTION, description["format"], _FORMAT)
     return description
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    return load_file(folder / _WEIGHTS)
+    former = folder / "gru.safetensors"  # To go to migrations.
+    return load_file(former if former.exists() else folder / _WEIGHTS)
 
 
 def _unshared(network: nn.Module, plugin: ImageInputOptions) -> nn.Module:

@@ -6,7 +6,6 @@ from itertools import count
 from clefkit import registry
 from clefkit.api import FittedModel, TrainingData
 from clefkit.store.steps import StepCache
-from clefkit_plugins.captioners.neural.model import CaptionModel
 from support import Recorder
 from support.captioning import ToyRun, draw_examples
 from support.tiny_text_models import write_text_model
@@ -22,7 +21,7 @@ class Run(ToyRun):
         self.warnings = step.warnings
 
     def model(self):
-        return CaptionModel.load(self.plugin, self.folder).eval()
+        return self.plugin._load_model(self.folder).eval()
 
 
 class CaptionerHarness:

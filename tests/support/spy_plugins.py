@@ -10,7 +10,7 @@ from clefkit.api import hookimpl
 from clefkit.nn import image_cache
 from clefkit.nn.training.trainer import Trainer
 from clefkit.tasks import TASKS
-from clefkit_plugins.captioners.neural.plugins import CnnRnn
+from clefkit_plugins.captioners.cnn_rnn import CnnRnn
 from clefkit_plugins.taggers.frequent import Frequent
 from clefkit_plugins.taggers.neural.plugins import Cnn
 

@@ -1,1 +1,1 @@
-"""What `TorchCaptioner` does with its module: checks, teacher forcing and decoding."""
+"""`TorchCaptioner` and `BackboneCaptioner`, and the torch code that trains and decodes them."""

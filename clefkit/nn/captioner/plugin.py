@@ -1,23 +1,299 @@
-"""`TorchCaptioner`: a captioner made of one torch module. Only its methods import torch."""
+"""The base classes of trained captioners. Only their methods import torch."""
 
+import json
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Never, Self, final
 
-from clefkit.api import Context, ImageFile, TrainingData
-from clefkit.nn.captioner.options import TorchCaptionerOptions
+from numpy.typing import ArrayLike
+from pydantic import Field, model_validator
+
+from clefkit.api import (
+    Affects,
+    BackboneOptions,
+    Captioner,
+    Context,
+    Example,
+    FinishedRun,
+    GuidanceOptions,
+    ImageFile,
+    PhraseGradients,
+    Plugin,
+    PretrainedModel,
+    RewardOptions,
+    TrainingData,
+    UsageError,
+    backbone_names,
+    clean_caption,
+    concept_names,
+    fetch_metrics,
+    fitted_options,
+    init_member,
+    require_init,
+)
+from clefkit.api.plugin import options_affecting
+from clefkit.api.training import Brightness, Contrast, Crop, Rotation, augmentation_of
+from clefkit.nn.image_input import IMAGENET, ImageInputOptions
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from clefkit.nn.captioner.model import CaptionModel, Decoder
+
+_DESIGN = "design.json"
 
 
-class TorchCaptioner(TorchCaptionerOptions):
+class TorchCaptioner(GuidanceOptions, RewardOptions, ImageInputOptions, PhraseGradients, Captioner):
     """Define `make_network`, and clefkit trains, stores and decodes that network."""
+
+    min_count: int = Field(default=4, ge=1)
+    """A word must occur this many times in the training captions to enter the vocabulary."""
+    clean_text: bool = False
+    """Train on captions in lower case, with no punctuation and with `number` for digits."""
+    l2: float = Field(default=0.0, ge=0)
+    """An L2 penalty: add this times half the sum of the squared trained weights to the loss."""
+    rotate: Rotation = 0.0
+    crop: Crop = 1.0
+    brightness: Brightness = 0.0
+    contrast: Contrast = 0.0
+
+    @abstractmethod
+    def make_network(self, vocabulary: Sequence[str], pretrained: bool) -> "nn.Module":
+        """Return a module whose `forward(images, tokens)` gives each position's next-token logits.
+
+        `images` is float32, captions x 3 x `image_size` x `image_size`: RGB from 0 to 1, minus
+        `pixel_mean`, divided by `pixel_std`. `tokens` is int64, captions x length, and indexes
+        `vocabulary`. Each row begins with the start token, 0, and is padded on the right with the
+        end token, 1. The result is captions x length x `len(vocabulary)`, and a position's logits
+        must not depend on later tokens.
+
+        Decoding calls `forward` for every token, unless the module has a faster way to the same
+        logits: `decode(encode(images), tokens)`, or a `clefkit.nn.Step` from `stepper(images)`.
+
+        Fetch pretrained weights only if `pretrained` is true. It is false when stored weights
+        will replace them: in prediction, and with `init`.
+        """
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        self.check_trained_start()
+        return self
+
+    def carried_options(self) -> dict[str, Any]:
+        """Return the options of `init`'s captioner that shaped its network and its vocabulary."""
+        if (start := init_member(self, self._can_start_from)) is None:
+            return {}
+        keys = ["image_size", *IMAGENET, "clean_text", "min_count"]
+        if start.plugin.name == self.name:
+            inherited = BackboneCaptioner if isinstance(self, BackboneOptions) else TorchCaptioner
+            keys += options_affecting(start.plugin, Affects.FIT).keys() - inherited.model_fields
+        carried = fitted_options(start.plugin, keys)
+        return {key: value for key, value in carried.items() if not isinstance(value, FinishedRun)}
+
+    def metrics(self) -> Sequence[str]:
+        return self.training_metrics()
+
+    def stores_captions(self) -> bool:
+        return True  # Guidance by `concepts` needs them, and may be asked for after the fit.
+
+    def prepare(self, context: Context) -> None:
+        if isinstance(self.concepts, FinishedRun):
+            concept_names(self.concepts, context)
+        fetch_metrics(self.training_metrics(), context)
+        require_init(self, self._can_start_from, context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
         from clefkit.nn.captioner import training
 
-        training.fit(self, data, folder, context)
+        start = require_init(self, self._can_start_from, context)
+        training.fit(self, start.folder if start else None, data, folder, context)
 
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> Iterable[list[str]]:
-        from clefkit.nn.captioner import training
+        return self._loaded(folder, context).caption(images, folder, context)
 
-        return training.caption(self, images, folder, context)
+    def phrase_probabilities(
+        self,
+        images: Sequence[ImageFile],
+        caption: str,
+        spans: Sequence[tuple[int, int]],
+        folder: Path,
+        context: Context,
+    ) -> ArrayLike:
+        from clefkit.nn.captioner.phrases import phrase_probabilities
+
+        return phrase_probabilities(self._loaded(folder, context), images, caption, spans, context)
+
+    def phrase_maps(
+        self,
+        image: ImageFile,
+        caption: str,
+        spans: Sequence[tuple[int, int]],
+        folder: Path,
+        context: Context,
+    ) -> ArrayLike | None:
+        from clefkit.nn.captioner.phrases import phrase_maps
+
+        return phrase_maps(self._loaded(folder, context), image, caption, spans, context)
+
+    def target_text(self, caption: str) -> str:
+        """Return a caption as the network learns to write it."""
+        return " ".join((clean_caption(caption) if self.clean_text else caption).split())
+
+    def _can_start_from(self, other: Plugin) -> bool:
+        return isinstance(other, TorchCaptioner) and not isinstance(other, BackboneCaptioner)
+
+    def _new_model(
+        self, images: Sequence[Example], captions: Sequence[str], context: Context
+    ) -> "CaptionModel":
+        from clefkit.nn.captioner.encoder import PixelEncoder
+        from clefkit.nn.captioner.model import CaptionModel
+        from clefkit.nn.captioner.words import WordDecoder
+
+        decoder = WordDecoder.new(self, self.make_network, captions)
+        return CaptionModel(self, PixelEncoder(self), decoder)
+
+    def _load_model(self, folder: Path) -> "CaptionModel":
+        from clefkit.nn.captioner.encoder import PixelEncoder
+        from clefkit.nn.captioner.model import CaptionModel
+        from clefkit.nn.captioner.words import WordDecoder
+
+        decoder = WordDecoder.load(self, self.make_network, folder)
+        return CaptionModel(self, PixelEncoder(self), decoder)
+
+    def _loaded(self, folder: Path, context: Context) -> "CaptionModel":
+        """Return the fitted model on the device. It is loaded once for each split."""
+        from clefkit.nn.device import best_device
+
+        return context.load_once(
+            str(folder), lambda: self._load_model(folder).to(best_device()).eval()
+        )
+
+
+class BackboneCaptioner(BackboneOptions, TorchCaptioner):
+    """Define `make_decoder`, and clefkit feeds it the features of any backbone."""
+
+    design: ClassVar[tuple[str, ...]] = (
+        *("backbone", "image_size", "short_side"),
+        *("pooling", "pool_to", "clean_text"),
+    )
+    """The options that are stored with the model, and that `init` fixes. Add your layer sizes."""
+
+    freeze: bool = False
+    """Do not train the backbone. Its output is then cached, if there is no augmentation."""
+    pool_to: int | None = Field(default=None, ge=1)
+    """Pool the patch grid to this many patches on each side; 1 is the cheapest."""
+    pooling: Literal["max", "mean", "gem"] = "mean"
+    """With pool_to=1, how the feature map is pooled into one vector."""
+    short_side: int | None = Field(default=None, ge=16)
+    """Scale the shorter side to this many px, and crop: at random in training, else centrally."""
+
+    def make_decoder(self, shape: Sequence[int], vocabulary: Sequence[str]) -> "nn.Module":
+        """Return a module whose `forward(features, tokens)` gives next-token logits.
+
+        `features` is float32, captions x vectors x channels, and `shape` is the last two. All else
+        is as for `TorchCaptioner.make_network`, and `stepper(features)` makes decoding faster.
+        """
+        raise UsageError(f"'{self.name}' must define make_decoder.")
+
+    def new_decoder(
+        self, shape: Sequence[int], captions: Sequence[str], context: Context
+    ) -> "Decoder":
+        """Return an untrained `Decoder` for these captions. The default wraps `make_decoder`.
+
+        For a tokenizer of your own, replace this and `load_decoder`.
+        """
+        from clefkit.nn.captioner.words import WordDecoder
+
+        return WordDecoder.new(
+            self, lambda words, _: self.make_decoder(shape, words), captions, shape
+        )
+
+    def load_decoder(self, shape: Sequence[int], folder: Path) -> "Decoder":
+        """Return the `Decoder` that was saved in a folder."""
+        from clefkit.nn.captioner.words import WordDecoder
+
+        return WordDecoder.load(
+            self, lambda words, _: self.make_decoder(shape, words), folder, shape
+        )
+
+    @final
+    def make_network(self, vocabulary: Sequence[str], pretrained: bool) -> Never:
+        raise TypeError("A BackboneCaptioner's network is its backbone and `make_decoder`.")
+
+    @property
+    def caches_features(self) -> bool:
+        """Whether an image gives the same features in every epoch, so that they are cached."""
+        return self.freeze and not augmentation_of(self) and self.short_side is None
+
+    @model_validator(mode="after")
+    def _check_features(self) -> Self:
+        names = backbone_names(self.backbone, self.init or self.encoder or self.weights)
+        if (len(names) > 1 or self.embeddings) and not (self.caches_features and self.pool_to == 1):
+            several = f"backbone={self.backbone} names several backbones, which"
+            raise ValueError(
+                f"{'embeddings' if self.embeddings else several} give only pooled, frozen "
+                "features: set freeze=true,pool_to=1,short_side=none and no augmentation, or "
+                "name one backbone"
+            )
+        return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        idle |= dict.fromkeys(IMAGENET, "has no effect, as a backbone has its own statistics")
+        if self.pool_to != 1:
+            idle["pooling"] = "matters only with pool_to=1"
+        if self.freeze:
+            idle["backbone_lr"] = "needs a backbone that is trained, not a frozen one"
+        if self.init:
+            why = f"has no effect with init={self.init}, which brings its own model"
+            idle |= dict.fromkeys((*self.design, "weights", "encoder", "embeddings"), why)
+        return idle
+
+    def carried_options(self) -> dict[str, Any]:
+        if (start := init_member(self, self._can_start_from)) is None:
+            return super().carried_options()
+        carried = TorchCaptioner.carried_options(self) | fitted_options(start.plugin, ["weights"])
+        return carried | _stored_design(start.folder)
+
+    def models(self) -> Sequence[PretrainedModel]:
+        weights, alone = self.init or self.encoder or self.weights, self.caches_features
+        return self.stated_backbone(weights=weights, trained=not self.freeze, alone=alone)
+
+    def prepare(self, context: Context) -> None:
+        from clefkit.nn.captioner.encoder import fetch_checked_backbone
+
+        super().prepare(context)
+        if self.init is None:
+            fetch_checked_backbone(self, context)
+
+    def _store_design(self, folder: Path) -> None:
+        design = self.model_dump_json(include=set(self.design))
+        (folder / _DESIGN).write_text(design, encoding="utf-8")
+
+    def _can_start_from(self, other: Plugin) -> bool:
+        return isinstance(other, BackboneCaptioner) and other.design == self.design
+
+    def _new_model(
+        self, images: Sequence[Example], captions: Sequence[str], context: Context
+    ) -> "CaptionModel":
+        from clefkit.nn.captioner.encoder import BackboneEncoder
+        from clefkit.nn.captioner.model import CaptionModel
+
+        encoder = BackboneEncoder.new(self, images, context)
+        return CaptionModel(self, encoder, self.new_decoder(encoder.shape, captions, context))
+
+    def _load_model(self, folder: Path) -> "CaptionModel":
+        from clefkit.nn.captioner.encoder import BackboneEncoder
+        from clefkit.nn.captioner.model import CaptionModel
+
+        built = self.model_copy(update=_stored_design(folder))
+        encoder = BackboneEncoder.load(built, folder)
+        return CaptionModel(built, encoder, built.load_decoder(encoder.shape, folder))
+
+
+def _stored_design(folder: Path) -> dict[str, Any]:
+    design: dict[str, Any] = json.loads((folder / _DESIGN).read_bytes())
+    return design

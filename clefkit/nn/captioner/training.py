@@ -1,113 +1,165 @@
-"""Trains, stores and decodes the network of a `TorchCaptioner`."""
+"""Trains a `TorchCaptioner`: a new model, or that of a finished run (`init`)."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import TYPE_CHECKING, Literal
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor, nn
 
-from clefkit.api import ClefkitError, Context, Example, ImageFile, TrainingData
-from clefkit.nn.batching import map_in_batches
-from clefkit.nn.captioner.checks import (
-    check_decodable,
-    check_output,
-    check_trainable,
-    warn_if_images_are_ignored,
-)
-from clefkit.nn.captioner.network import PADDING, CaptionerModel
-from clefkit.nn.captioner.options import TorchCaptionerOptions
+from clefkit.api import ClefkitError, Context, DecodingOptions, Example, TrainingData
+from clefkit.nn.captioner.model import CaptionModel, padded
 from clefkit.nn.device import best_device
-from clefkit.nn.generation.beam_search import beam_search
-from clefkit.nn.generation.sampling import sample, sample_seeds
-from clefkit.nn.generation.word_vocabulary import WordVocabulary
-from clefkit.nn.image_cache import pixel_loader
-from clefkit.nn.images import load_pixels
-from clefkit.nn.precision import autocast, choose_precision
+from clefkit.nn.generation.guidance import store_captions
+from clefkit.nn.generation.hypotheses import Hypothesis
+from clefkit.nn.precision import choose_precision
+from clefkit.nn.rewards.loss import RewardLoss, sampling_log_probs
+from clefkit.nn.rewards.training import CaptionTrainer
 from clefkit.nn.training.batches import Batches
-from clefkit.nn.training.loop import train
-from clefkit.nn.user_network import read_description
 
-_ROWS_PER_BATCH = 32  # Beams or samples. On CUDA, batches grow from here.
+if TYPE_CHECKING:
+    from clefkit.nn.captioner.plugin import TorchCaptioner
+
+_PASSES = 4
 
 
 def fit(
-    captioner: TorchCaptionerOptions, data: TrainingData, folder: Path, context: Context
+    options: "TorchCaptioner",
+    start: Path | None,
+    data: TrainingData,
+    folder: Path,
+    context: Context,
 ) -> None:
-    examples = _captioned(data.train, "train", context)
-    tune_examples = _captioned(data.tune, "tune", context)
-    vocabulary = WordVocabulary().extended((one.caption for one in examples), captioner.min_count)
-    if not vocabulary.info().is_word.any():
-        raise ClefkitError(
-            f"No word occurs {captioner.min_count} times in the training captions. Lower min_count."
-        )
-    model = CaptionerModel(captioner, vocabulary, fitted=None)
-    check_output(model)
-    check_decodable(model)
-    check_trainable(model)
-    model.record_statistics(context)
-    offered = {name for name in ("encode", "decode", "stepper") if hasattr(model.network, name)}
-    if offered == {"encode"}:
-        context.warn(
-            f"The network of '{captioner.name}' has `encode` but no `decode(features, tokens)`, "
-            "so decoding encodes each image again for every token."
-        )
-
-    def check_again(history: Sequence[Mapping[str, float]]) -> None:
-        if len(history) == 1:  # Weights that start at zero hide a fault until they have trained.
-            check_decodable(model)
-
-    batches = _batches(model, examples, context)
-    model.mean_length = fmean(batches.lengths or ())
+    """Train a model, from the fitted one in `start` if there is one, and save it in `folder`."""
+    torch.manual_seed(options.seed)
+    model = options._load_model(start) if start else None
+    options = model.options if model else options  # `init` fixes some.
+    train = _captioned(data.train, "train", options, context)
+    data = replace(data, train=train, tune=_captioned(data.tune, "tune", options, context))
+    captions = [options.target_text(example.caption) for example in train]
+    if model:
+        model = CaptionModel(options, model.encoder, model.decoder.adapted_to(captions))
+    else:
+        model = options._new_model(train, captions, context)
+    model.decoder.check_length("train_tokens", options.train_tokens)
+    if options.sample_tokens:
+        model.decoder.check_length("sample_tokens", options.sample_tokens)
+    model.decoder.check_before_training(context)
+    trainer = _Trainer(model, data, context)
     choose_precision("model", model, context)  # This lets `train` use bf16 on a CPU.
-    train(
-        model,
-        train=batches,
-        tune=_batches(model, tune_examples, context),
-        options=captioner,
-        seed=captioner.seed,
-        context=context,
-        after_epoch=check_again,
-    )
-    warn_if_images_are_ignored(model, context)
-    model.save(folder, vocabulary=vocabulary.tokens)
+    trainer.run()
+    model.decoder.check_after_training(context)
+    model.encoder.save(folder)
+    model.decoder.save(folder)
+    store_captions(train, captions, folder)
 
 
-def caption(
-    captioner: TorchCaptionerOptions, images: Sequence[ImageFile], folder: Path, context: Context
-) -> Iterator[list[str]]:
-    """Yield each image's candidates, best first."""
-    model = context.load_once(str(folder), partial(_load, captioner, folder))
-    dtype, device = choose_precision("model", model, context), model.mean.device
-    vocabulary, count = model.vocabulary.info().to(device), captioner.candidates
+class CaptionLoss(nn.Module):
+    """The mean loss of a batch's captions, divided by the training set's `mean_length` in tokens.
 
-    @torch.no_grad()
-    def decode(batch: Sequence[ImageFile]) -> list[list[str]]:
-        with autocast(dtype):  # One block for all steps, so that each weight is cast once.
-            step = model.stepper(load_pixels(batch, captioner.image_size).to(device))
-            if captioner.samples:
-                seeds = [sample_seeds(image, captioner.seed, count) for image in batch]
-                found = sample(step, seeds, vocabulary, captioner)
-            else:
-                found = beam_search(step, len(batch), vocabulary, captioner)
-        return [[model.vocabulary.decode(one.tokens) for one in own[:count]] for own in found]
+    Batches are grouped by length, so dividing by a batch's own would overweight short captions.
+    """
 
-    rows_per_image = count if captioner.samples else captioner.beams
-    return map_in_batches(decode, images, max(1, _ROWS_PER_BATCH // rows_per_image))
+    def __init__(self, model: CaptionModel, mean_length: float, reward: RewardLoss | None) -> None:
+        super().__init__()
+        self.model = model
+        self._mean_length = mean_length
+        self._reward = reward
 
-
-def _load(captioner: TorchCaptionerOptions, folder: Path) -> CaptionerModel:
-    vocabulary = WordVocabulary(read_description(folder)["vocabulary"])
-    model = CaptionerModel(captioner, vocabulary, folder)
-    check_output(model)
-    model.load_weights(folder)
-    return model.to(best_device()).eval()
+    def forward(self, targets: Tensor, positions: Tensor, **image: Tensor) -> Tensor:
+        policy = DecoderPolicy(self.model, self.model.encoder(**image), targets)
+        loss = self._reward(policy, positions) if self._reward else policy.cross_entropy()
+        loss = loss / self._mean_length
+        if (l2 := self.model.options.l2) and self.training:
+            trained = (weights for weights in self.parameters() if weights.requires_grad)
+            loss = loss + l2 / 2 * sum(weights.square().sum() for weights in trained)
+        return loss
 
 
-def _captioned(examples: Sequence[Example], split: str, context: Context) -> list[Example]:
-    kept = [example for example in examples if example.caption.split()]
+@dataclass(frozen=True)
+class DecoderPolicy:
+    """The `Policy` of a decoder, on the encoder's `features` of a batch."""
+
+    model: CaptionModel
+    features: Tensor
+    targets: Tensor
+
+    def decode(
+        self, options: DecodingOptions, seeds: Sequence[Sequence[int]] = ()
+    ) -> list[list[Hypothesis]]:
+        with _without_dropout(self.model.decoder):
+            return self.model.search(self.features, options, seeds)
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return self.model.decoder.decode(tokens)
+
+    def log_probs(self, captions: Sequence[Sequence[Sequence[int]]]) -> Tensor:
+        rows = [tokens for row in captions for tokens in row]
+        # Samples differ so much in length that one pass would be mostly padding.
+        by_length = torch.tensor([len(tokens) for tokens in rows]).argsort(stable=True)
+        found: dict[int, Tensor] = {}
+        for part in by_length.chunk(_PASSES):
+            indices = part.tolist()
+            targets = padded([rows[at] for at in indices]).to(self.features.device)
+            features = self.features[part.to(targets.device) % len(self.features)]
+            with _without_dropout(self.model.decoder):
+                logits = self.model.logits(features, targets)
+            log_probs = sampling_log_probs(logits, targets, self.model.vocabulary)
+            lengths = [len(rows[at]) for at in indices]
+            found.update(zip(indices, log_probs.split(lengths), strict=True))
+        return torch.cat([found[at] for at in range(len(rows))])
+
+    def cross_entropy(self) -> Tensor:
+        return -self.model.token_log_probs(self.features, self.targets).sum(dim=1).mean()
+
+
+class _Trainer(CaptionTrainer):
+    def __init__(self, model: CaptionModel, data: TrainingData, context: Context) -> None:
+        super().__init__(model.options, model.options.seed, data, context)
+        self._model, self._end = model, model.vocabulary.end
+        splits = {"train": data.train, "tune": data.tune}
+        # All processes cache the features together, before each decodes its own share of tune.
+        self._loaders = {name: model.encoder.loader(splits[name], context) for name in splits}
+        self._targets = {name: list(map(self._tokens, splits[name])) for name in splits}
+
+    def loss(self, reward: RewardLoss | None) -> nn.Module:
+        return CaptionLoss(self._model, fmean(map(len, self._targets["train"])), reward)
+
+    def batches(self, split: Literal["train", "tune"], *, for_rewards: bool = False) -> Batches:
+        targets, load_images = self._targets[split], self._loaders[split]
+
+        def load(batch: Sequence[int]) -> dict[str, Tensor]:
+            tokens = padded([targets[at] for at in batch])
+            return {**load_images(batch), "targets": tokens, "positions": torch.tensor(batch)}
+
+        # In GRPO, a batch of only long or short references would pull captions to that length.
+        is_mixed = for_rewards and self.options.loss == "grpo"
+        return Batches(len(targets), load, lengths=None if is_mixed else list(map(len, targets)))
+
+    def tune_captions(self, positions: Sequence[int], options: DecodingOptions) -> list[str]:
+        found = self._model.generate(self._loaders["tune"], positions, options, self.context)
+        return [best for best, *_ in found]
+
+    def held_weights(self) -> Iterable[nn.Parameter]:
+        return self._model.to(best_device()).decoder.parameters()
+
+    def after_epoch(self, history: Sequence[Mapping[str, float]]) -> None:
+        if history[-1]["epoch"] == 1:
+            self._model.decoder.check_after_first_epoch()
+
+    def _tokens(self, example: Example) -> list[int]:
+        model = self._model
+        tokens = model.decoder.encode(model.options.target_text(example.caption))
+        return [*tokens[: self.options.train_tokens], self._end]
+
+
+def _captioned(
+    examples: Sequence[Example], split: str, options: "TorchCaptioner", context: Context
+) -> list[Example]:
+    kept = [example for example in examples if options.target_text(example.caption)]
     if not kept:
         raise ClefkitError(f"No image of the {split} split has a caption.")
     if empty := len(examples) - len(kept):
@@ -115,14 +167,18 @@ def _captioned(examples: Sequence[Example], split: str, context: Context) -> lis
     return kept
 
 
-def _batches(model: CaptionerModel, examples: Sequence[Example], context: Context) -> Batches:
-    vocabulary, limit = model.vocabulary, model.captioner.train_tokens
-    targets = [[*vocabulary.encode(one.caption)[:limit], vocabulary.end] for one in examples]
-    pixels = pixel_loader(examples, model.captioner.image_size, context)
-
-    def load(batch: Sequence[int]) -> dict[str, Tensor]:
-        rows = [torch.tensor(targets[at]) for at in batch]
-        padded = pad_sequence(rows, batch_first=True, padding_value=PADDING)
-        return {"pixels": pixels(batch), "targets": padded}
-
-    return Batches(len(examples), load, lengths=[len(target) for target in targets])
+@contextmanager
+def _without_dropout(decoder: nn.Module) -> Iterator[None]:
+    """Turn off dropout. Recurrent layers stay in training mode, as cuDNN's backward needs it."""
+    training = decoder.training
+    rates = {layer: layer.dropout for layer in decoder.modules() if isinstance(layer, nn.RNNBase)}
+    for layer in decoder.modules():
+        layer.training = layer in rates
+    for recurrent in rates:
+        recurrent.dropout = 0.0
+    try:
+        yield
+    finally:
+        for recurrent, rate in rates.items():
+            recurrent.dropout = rate
+        decoder.train(training)

@@ -1,8 +1,9 @@
 """The bundled captioners."""
 
 from clefkit.api import Plugin, hookimpl
+from clefkit_plugins.captioners.cnn_rnn import CnnRnn
 from clefkit_plugins.captioners.constant import Constant
-from clefkit_plugins.captioners.neural.plugins import CnnRnn, EncoderDecoder, VitGpt2, VitPubMedBert
+from clefkit_plugins.captioners.encoder_decoder import EncoderDecoder, VitGpt2, VitPubMedBert
 from clefkit_plugins.captioners.retrieval import Retrieval
 from clefkit_plugins.captioners.served.plugin import Served
 from clefkit_plugins.captioners.vlm.plugin import Vlm

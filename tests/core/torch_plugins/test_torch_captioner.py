@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import clefkit
-from clefkit.api import ClefkitError, TrainingData, UnavailableError
+from clefkit.api import ClefkitError, FittedModel, TrainingData, UnavailableError
 from clefkit.nn.captioner import training
 from clefkit.nn.images import load_pixels
 from clefkit.store.steps import StepCache
 from clefkit.testing import check_plugin
 from support import REPOSITORY, Recorder, build, rows, write
-from support.captioning import draw_examples, in_a_step
+from support.captioning import FakeTaggerRun, ToyRun, draw_examples, in_a_step
 from support.own_captioners import Own, Recurrent, Split, Stepping, Transformer
 
 CAPTIONS = {"red": "CT: 3.5 mass.", "green": "Chest X-ray", "blue": "Left lung (T2)"}
@@ -84,11 +84,11 @@ def test_it_learns_to_caption_by_colour(harness, trained, options, precision):
 
 def test_one_beam_is_greedy(harness, untrained):
     plugin = Own(network="Recurrent", beams=1)
-    model, expected = training._load(plugin, untrained), []
+    model, expected = plugin._load_model(untrained).decoder.eval(), []
     for image in harness.data.tune:
         pixels, tokens = load_pixels([image], 8), [0]
         while len(tokens) <= plugin.max_tokens and tokens[-1] != 1:
-            logits = model.logits(pixels, torch.tensor([tokens]))[0, -1].detach()
+            logits = model(pixels, torch.tensor([tokens]))[0, -1].detach()
             has_word = any(map(str.isalnum, model.vocabulary.decode(tokens)))
             logits[[0, 2] if has_word else [0, 1, 2]] = -torch.inf
             tokens.append(int(logits.argmax()))
@@ -259,6 +259,91 @@ def test_another_network_or_a_newer_format_is_refused(harness, trained):
     newer = write(shutil.copytree(trained, "model") + "/network.json", '{"format": 2}').parent
     with pytest.raises(ClefkitError, match="Upgrade clefkit"):
         harness.caption(Own(), newer)
+
+
+def relabelled(harness, caption_of):
+    images = [replace(image, caption=caption_of(int(image.id))) for image in harness.images]
+    return TrainingData(train=images[:12], tune=images[12:])
+
+
+def as_run(plugin, folder):
+    run = ToyRun()
+    run.members = [FittedModel(plugin=plugin, folder=folder)]
+    return run
+
+
+def test_it_trains_on_rewards_from_a_finished_run(harness):
+    first = Own(network="Recurrent", epochs=12, batch_size=6)
+    misled = harness.fit(first, relabelled(harness, lambda number: "ls"[number >= 4]))
+    options = {"loss": "grpo", "group_size": 4, "train_tokens": 3, "epochs": 6, "patience": 6}
+    second = first.model_copy(update=options | {"init": as_run(first, misled.folder)})
+    step = harness.fit(second, relabelled(harness, lambda _: "l"))
+    rewards = [epoch["tune_score"] for epoch in step.facts["history"]]
+    assert (rewards[0], max(rewards)) == (0, 1)
+    assert harness.caption(second, step.folder) == [["l"]] * 6
+
+
+def test_rewards_need_a_trained_start():
+    with pytest.raises(ValueError, match="name its run with init=@RUN"):
+        Own(loss="grpo")
+
+
+def test_init_carries_the_authors_options_and_adds_new_words(harness, trained):
+    start = as_run(Own(min_count=3, lr=0.5), trained)
+    carried = Own(init=start).carried_options()
+    assert (carried["network"], carried["min_count"], "lr" in carried) == ("Split", 3, False)
+    data = relabelled(harness, lambda number: "New " + [*CAPTIONS.values()][number % 3])
+    grown = harness.fit(Own(init=start, epochs=1, lr=1e-12), data).folder
+    before, after = (load_file(folder / "network.safetensors") for folder in (trained, grown))
+    torch.testing.assert_close(after["words.weight"][:-1], before["words.weight"])
+    torch.testing.assert_close(after["words.weight"][-1], before["words.weight"][2])
+    assert after["head.bias"][-1] == pytest.approx(before["head.bias"].min().item())
+
+
+def test_concepts_guide_its_search(harness):
+    data = relabelled(harness, lambda number: f"Chest {'mass' if number < 4 else 'scan'}.")
+    folder = harness.fit(Own(network="Recurrent", epochs=12, batch_size=6), data).folder
+    tags = FakeTaggerRun(data, [("C1",), ()] * 3, {"C1": "Mass"})
+    plugin = Own(network="Recurrent", beams=3, concepts=tags, concept_weight=0.999)
+    assert ["mass" in best for (best,) in harness.caption(plugin, folder)] == [True, False] * 3
+
+
+def test_augmentation_changes_the_images_of_training_only(harness):
+    seen = []
+
+    def forward(self, images, tokens):
+        seen.append((self.training, images))
+        return Recurrent.forward(self, images, tokens)
+
+    alike = TrainingData(train=harness.images[:1] * 4, tune=harness.images[:1] * 4)
+    harness.fit(captioner_of(altered(Recurrent, forward=forward), brightness=0.5), alike)
+    differ = {training: len(x.unique(dim=0)) > 1 for training, x in seen if len(x) == 4}
+    assert differ == {True: True, False: False}
+
+
+def test_a_phrase_gets_a_probability_and_a_map_from_gradients(harness):
+    def make(size):
+        network = Recurrent(size)
+        network.backbone.insert(0, torch.nn.Conv2d(3, 3, 1))
+        return network
+
+    plugin = captioner_of(make, epochs=15, patience=15, batch_size=6)
+    folder, (red, green), phrase = harness.fit(plugin).folder, harness.images[:2], [(0, 2)]
+
+    def explain(step):
+        likely = plugin.phrase_probabilities([red, green], CAPTIONS["red"], phrase, folder, step)
+        return likely, plugin.phrase_maps(red, CAPTIONS["red"], phrase, folder, step)
+
+    likely, maps = in_a_step(explain)
+    assert likely[0, 0] > likely[1, 0]
+    assert maps.shape == (1, 8, 8)
+
+
+def test_rescoring_turns_off_a_recurrent_layers_own_dropout():
+    gru, inputs = torch.nn.GRU(4, 4, num_layers=2, dropout=0.5).train(), torch.ones(3, 2, 4)
+    with training._without_dropout(gru):
+        torch.testing.assert_close(gru(inputs)[0], gru(inputs)[0])
+    assert (gru.training, gru.dropout) == (True, 0.5)
 
 
 def test_a_build_trains_once_for_every_way_of_decoding(sample, install, monkeypatch):

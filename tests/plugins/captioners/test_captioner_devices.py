@@ -12,13 +12,13 @@ from torch.nn import functional
 import clefkit
 from clefkit.distributed.group import ProcessGroup, use_group
 from clefkit.nn import FeatureMap, autocast, best_device
+from clefkit.nn.captioner import encoder
+from clefkit.nn.rewards import training
 from clefkit.nn.rewards.scorers import Scorers
 from clefkit.store.step_context import StepContext
 from clefkit.tasks import TASKS
-from clefkit_plugins.captioners.neural import encoder, training
-from clefkit_plugins.captioners.neural.gru import GruDecoder
-from clefkit_plugins.captioners.neural.model import CaptionModel
-from clefkit_plugins.captioners.neural.options import EncoderConfig
+from clefkit_plugins.captioners.cnn_rnn import CnnRnn
+from clefkit_plugins.captioners.cnn_rnn_network import Gru
 from support import build, rows
 from support.captioning import in_a_step
 from support.neural_captioners import CaptionerHarness
@@ -33,15 +33,16 @@ def harness(tmp_path_factory):
 
 @pytest.fixture
 def logit_dtypes(monkeypatch):
-    """The dtypes of the GRU decoder's logits, in training and in decoding."""
-    seen, run = set(), GruDecoder._run_gru
+    """The dtypes of the GRU decoder's logits, token by token. Its trial on loading is in fp32."""
+    seen, run = set(), Gru._run_gru
 
     def spy(*arguments):
         logits, state = run(*arguments)
-        seen.add(logits.dtype)
+        if logits.shape[1] == 1:
+            seen.add(logits.dtype)
         return logits, state
 
-    monkeypatch.setattr(GruDecoder, "_run_gru", spy)
+    monkeypatch.setattr(Gru, "_run_gru", spy)
     return seen
 
 
@@ -61,8 +62,8 @@ def test_half_precision_gives_the_captions_and_leaves_the_caller_out(harness, fa
 def test_a_run_predicts_at_its_fitted_precision_and_loads_once_a_split(
     sample, logit_dtypes, monkeypatch
 ):
-    loads, load = [], CaptionModel.load
-    monkeypatch.setattr(CaptionModel, "load", lambda *given: loads.append(1) or load(*given))
+    loads, load = [], CnnRnn._load_model
+    monkeypatch.setattr(CnnRnn, "_load_model", lambda *given: loads.append(1) or load(*given))
     monkeypatch.setitem(TASKS, "captions", replace(TASKS["captions"], images_per_part=32))
     spec = f"{GRU},max_tokens=4,train_tokens=4,stop_on=rouge1,precision=bf16"
     run = build(sample, captioners=[spec])
@@ -89,7 +90,10 @@ def test_cached_patches_are_fp32_and_each_precision_has_its_own(harness, monkeyp
 
     monkeypatch.setattr(StepContext, "shared", spy)
     exact, rounded = (in_a_step(patches, precision=name) for name in ("fp32", "bf16"))
-    assert keys == [{"pool_to": 2}, {"pool_to": 2, "dtype": "torch.bfloat16"}]
+    assert keys == [
+        {"pool_to": 2, "dtype": "torch.float32"},
+        {"pool_to": 2, "dtype": "torch.bfloat16"},
+    ]
     assert not torch.equal(rounded, exact)
     torch.testing.assert_close(rounded, exact, atol=0.1, rtol=0)
 
@@ -109,7 +113,7 @@ def test_a_reward_is_measured_in_fp32(harness, monkeypatch):
 
 @pytest.mark.parametrize("options", [{"beams": 3}, {"top_p": 0.99, "temperature": 3}])
 def test_captions_are_the_same_after_a_batch_runs_out_of_memory(harness, monkeypatch, options):
-    run, sizes, stepper = harness.converged("gru"), [], GruDecoder.stepper
+    run, sizes, stepper = harness.converged("gru"), [], Gru.stepper
     expected = harness.caption(run, candidates=2, **options)
 
     def small_device(decoder, memory):
@@ -118,7 +122,7 @@ def test_captions_are_the_same_after_a_batch_runs_out_of_memory(harness, monkeyp
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return stepper(decoder, memory)
 
-    monkeypatch.setattr(GruDecoder, "stepper", small_device)
+    monkeypatch.setattr(Gru, "stepper", small_device)
     assert harness.caption(run, candidates=2, **options) == expected
     assert sizes == [6, 3, 3]
 
@@ -150,7 +154,7 @@ def test_each_process_decodes_its_share_of_tune_from_features_cached_before(harn
 @pytest.mark.parametrize(("length", "side"), [(16, 3), (7, 4), (14, 4), (24, 5), (16, 4)])
 def test_mps_pools_a_grid_that_is_not_divisible_to_the_same_values(monkeypatch, length, side):
     features = FeatureMap(torch.randn(2, 3, length**2), None)
-    expected = encoder._to_memory(features, EncoderConfig(pool_to=side))
+    expected = encoder._to_vectors(features, CnnRnn(pool_to=side))
     pool = functional.adaptive_avg_pool2d
 
     def as_on_mps(grid, size):
@@ -159,4 +163,4 @@ def test_mps_pools_a_grid_that_is_not_divisible_to_the_same_values(monkeypatch, 
 
     monkeypatch.setattr(functional, "adaptive_avg_pool2d", as_on_mps)
     monkeypatch.setattr(encoder, "best_device", lambda: torch.device("mps"))
-    torch.testing.assert_close(encoder._to_memory(features, EncoderConfig(pool_to=side)), expected)
+    torch.testing.assert_close(encoder._to_vectors(features, CnnRnn(pool_to=side)), expected)

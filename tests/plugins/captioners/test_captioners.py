@@ -15,8 +15,8 @@ from clefkit import registry
 from clefkit.api import DecodingOptions, UsageError
 from clefkit.nn import Backbone, kept_encoder
 from clefkit.nn import sample as draw
-from clefkit_plugins.captioners.neural.losses import CaptionLoss, DecoderPolicy
-from clefkit_plugins.captioners.neural.model import CaptionModel, padded
+from clefkit.nn.captioner.model import padded
+from clefkit.nn.captioner.training import CaptionLoss, DecoderPolicy
 from support import rows
 from support.captioning import FakeTaggerRun
 from support.neural_captioners import CaptionerHarness
@@ -158,7 +158,7 @@ def test_init_takes_the_design_of_its_run_and_learns_new_words(harness):
     data = harness.relabelled(lambda one: one.caption.replace("Chest", "Pelvic"))
     run = harness.fit("gru", data, init=harness.converged("gru"), epochs=12, **defaults)
     assert harness.caption(run) == [[one.caption] for one in data.tune]
-    assert run.model().decoder.gru.hidden_size == 32
+    assert run.model().decoder.network.gru.hidden_size == 32
 
 
 def test_the_l2_term_is_half_the_squared_weights_in_training_only(harness):
@@ -207,7 +207,7 @@ def test_the_crop_is_random_in_training_and_central_otherwise(harness):
 def test_cached_vectors_equal_those_of_a_running_backbone(harness, pool_to, vectors):
     vit = {"backbone": "test_vit", "image_size": 64, "pool_to": pool_to}
     run, found = harness.fit("bert", **vit), []
-    running = CaptionModel.load(run.plugin.model_copy(update={"freeze": False}), run.folder).eval()
+    running = run.plugin.model_copy(update={"freeze": False})._load_model(run.folder).eval()
     for encoder in (run.model().encoder, running.encoder):
         harness.step(
             lambda _, step, e=encoder: found.append(e(**e.loader(harness.images, step)([7, 2])))

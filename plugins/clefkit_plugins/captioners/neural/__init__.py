@@ -1,1 +1,0 @@
-"""The captioners that join an image encoder to a text decoder."""
