@@ -1,8 +1,11 @@
-"""Reads `.npz` files that hold `ids` and a row of numbers for each image. Nothing is unpickled."""
+"""Reads `.npz` files with `ids` and a row of numbers for each image, such as its embedding.
+
+Nothing is unpickled.
+"""
 
 import math
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +16,9 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from clefkit.data.ids import first_few, without_ending
-from clefkit.data.tables.records import MAX_LINES
-from clefkit.data.tables.text import MAX_BYTES, ZIP_ERRORS
+from clefkit.api import ImageFile
+from clefkit.data.ids import first_few, id_of_file
+from clefkit.data.tables.text import MAX_BYTES, MAX_LINES, ZIP_ERRORS
 from clefkit.errors import ClefkitError, brief_cause
 
 MAX_UNPACKED = 2**31
@@ -33,11 +36,13 @@ class ArrayFile:
 
     @property
     def names(self) -> list[str]:
-        return [one.removesuffix(".npy") for one in self.archive.namelist() if one.endswith(".npy")]
+        return [
+            name.removesuffix(".npy") for name in self.archive.namelist() if name.endswith(".npy")
+        ]
 
     def ids(self) -> list[str]:
         """Return the array `ids`, each without its folder and file ending."""
-        return [image_id(text) for text in self.text("ids")]
+        return list(map(id_of_file, self.text("ids")))
 
     def text(self, name: str) -> list[str]:
         shape, dtype = self._header(name)
@@ -47,8 +52,8 @@ class ArrayFile:
             raise self._fault(name, f"is too long for a list of names: {dtype} of shape {shape}")
         items = self._read(name).ravel().tolist()
         return [
-            (one.decode(errors="replace") if isinstance(one, bytes) else str(one)).strip()
-            for one in items
+            (item.decode(errors="replace") if isinstance(item, bytes) else str(item)).strip()
+            for item in items
         ]
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -114,7 +119,7 @@ def open_arrays(path: Path) -> Iterator[ArrayFile]:
         yield ArrayFile(path, archive)
 
 
-def read_rows(path: Path, name: str) -> tuple[list[str], NDArray[np.float32]]:
+def _read_rows(path: Path, name: str) -> tuple[list[str], NDArray[np.float32]]:
     """Return a file's image IDs, each once, and their finite rows of the 2-D array `name`."""
     with open_arrays(path) as file:
         ids, shape = file.ids(), file.shape(name)
@@ -149,14 +154,57 @@ def unique_rows(
     return list(first), values[list(first.values())] if repeats else values
 
 
-def image_id(text: str) -> str:
-    """Return the ID in a file's name or path."""
-    return without_ending(text.replace("\\", "/").rpartition("/")[2])
-
-
 @contextmanager
 def _explaining_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (*ZIP_ERRORS, OSError, SyntaxError, TokenError, TypeError) as error:
         raise ClefkitError(f"{path} is damaged ({brief_cause(error)}). Save it again.") from None
+
+
+def read_embeddings(files: Sequence[Path]) -> tuple[list[str], NDArray[np.float32]]:
+    """Return the IDs of all the files, each once, and a row for each."""
+    ids, arrays = zip(*(_read_rows(file, "embeddings") for file in files), strict=True)
+    for file, array in zip(files, arrays, strict=True):
+        if array.shape[1] != arrays[0].shape[1]:
+            raise ClefkitError(
+                f"The embeddings in {files[0]} have {arrays[0].shape[1]:,} columns, and those in "
+                f"{file} have {array.shape[1]:,}. The files must be parts of one model's output."
+            )
+    return unique_rows([key for part in ids for key in part], np.concatenate(arrays), _named(files))
+
+
+def find_rows(images: Sequence[ImageFile], ids: Sequence[str]) -> tuple[list[int], list[str]]:
+    """Return the positions of the images in `ids`, and the IDs of the images that have none."""
+    row_of = {key: row for row, key in enumerate(ids)}
+    # `--extra-train` gives its images new IDs, so those are found by their file names.
+    keys = [image.id if image.id in row_of else id_of_file(image.path.name) for image in images]
+    missing = [key for key in keys if key not in row_of]
+    return [row_of[key] for key in keys if key in row_of], missing
+
+
+def require_embeddings(files: Sequence[Path], splits: Iterable[Sequence[ImageFile]]) -> None:
+    """Raise unless each image has a row of its own. This reads only the IDs."""
+    ids = []
+    for file in files:
+        with open_arrays(file) as arrays:
+            ids += arrays.ids()
+    images = [image for split in splits for image in split]
+    rows, missing = find_rows(images, ids)
+    if missing:
+        raise ClefkitError(
+            f"{len(missing):,} of the {len(images):,} images have no embedding in {_named(files)}: "
+            f"{first_few(missing)}. The IDs there are like {first_few(ids[:1]) or 'none'}. Add "
+            "these rows, or another file, as in embeddings=train.npz,valid.npz,test.npz."
+        )
+    first: dict[int, ImageFile] = {}
+    for row, image in zip(rows, images, strict=True):
+        if first.setdefault(row, image).digest != image.digest:
+            raise ClefkitError(
+                f"{first[row].path} and {image.path} are different images with the same ID, "
+                f"{ids[row]}, so their embeddings cannot be told apart. Rename one of them."
+            )
+
+
+def _named(files: Sequence[Path]) -> str:
+    return " and ".join(map(str, files))

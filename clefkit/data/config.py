@@ -83,7 +83,7 @@ def _working_config(data: Path | None) -> Config:
     if config.data:
         is_other_data = config.data.expanduser().resolve() == here
     else:
-        folders = (one for one in here.iterdir() if not (data and data.is_relative_to(one)))
+        folders = (path for path in here.iterdir() if not (data and data.is_relative_to(path)))
         is_other_data = any(map(_holds_training_images, folders))
     return Config() if is_other_data else config
 
@@ -91,7 +91,7 @@ def _working_config(data: Path | None) -> Config:
 def _holds_training_images(folder: Path) -> bool:
     if not mentions_training(folder.name):
         return False
-    return any(is_image_name(one.name) for depth in ("*", "*/*") for one in folder.glob(depth))
+    return any(is_image_name(path.name) for depth in ("*", "*/*") for path in folder.glob(depth))
 
 
 def read_toml(path: Path, model: type[M], supported_format: int) -> M:

@@ -58,9 +58,10 @@ class Sketchbook(dict[str, Vectors]):
         """Return the images' sketches. Missing ones are cached for their whole split."""
         # No run needs its sketches again, so they are cached outside the build's journal.
         unlisted = StepCache(cache.root, cache.reporter)
-        for split in cache.splits.containing([one for one in images if one.digest not in self]):
+        missing = [image for image in images if image.digest not in self]
+        for split in cache.splits.containing(missing):
             self.update(zip(_digests(split), sketches(split, self, unlisted), strict=True))
-        return np.array([self[one.digest] for one in images], np.float32).reshape(-1, _SIDE**2)
+        return np.array([self[image.digest] for image in images], np.float32).reshape(-1, _SIDE**2)
 
 
 def sketch(image: "Image", side: int = _SIDE) -> Vectors:
@@ -97,11 +98,11 @@ def sketches(images: Sequence[ImageFile], done: Mapping[str, Vectors], cache: St
     return np.asarray(np.load(cache.run("sketch", key, work).folder / "sketches.npy"))
 
 
-def are_copies(one: Path, other: Path) -> bool:
+def are_copies(first: Path, second: Path) -> bool:
     """Say whether two files show the same picture. A file that cannot be decoded shows none."""
     try:
         ours, theirs = (
-            ImageFile(id=file.name, path=file, digest="").open() for file in (one, other)
+            ImageFile(id=file.name, path=file, digest="").open() for file in (first, second)
         )
     except Exception:  # Pillow's decoders raise many kinds, and the scan reports them.
         return False
@@ -121,7 +122,7 @@ def find_duplicates(
                 if similarity >= NEAR_COSINE:
                     nearest[row] = other, min(round(similarity, 4), 1.0)
                 advance(1)
-        first_row = {one.digest: row for row, one in reversed(list(enumerate(images[earlier])))}
+        first_row = {image.digest: row for row, image in reversed(list(enumerate(images[earlier])))}
         for row, image in enumerate(images[later]):
             exact = image.digest in first_row and not (within and first_row[image.digest] == row)
             if exact or row in nearest:

@@ -44,25 +44,25 @@ def load_extra(
         without_concepts=len(new) - len(kept),
         unreadable=sum(len(split.unreadable) for split in splits.values()),
     )
-    labelled = [one for one in sources_of(folder, ()) if one.split in ("train", "valid")]
+    labelled = [source for source in sources_of(folder, ()) if source.split in ("train", "valid")]
     cache.reporter.note(f"Extra training data: {record}{bullets(as_lines(labelled))}")
     if not kept:
         cache.reporter.warn(f"The extra data {folder.root} adds no image to training.")
     digests = {example.digest for example in kept}
     clues = read_clues(folder, {name: split.readable for name, split in splits.items()})
-    own = [one._replace(split=f"extra{number}") for one in clues if one.digest in digests]
+    own = [clue._replace(split=f"extra{number}") for clue in clues if clue.digest in digests]
     return kept, own, record
 
 
 def extra_id(number: int, split: str, image_id: str) -> str:
-    """The same ID may name another image in the main set, or in the folder's other split."""
+    """Return an extra image's new ID. Its own may recur in the main set or in its other split."""
     return f"extra{number}_{split}_{image_id}"
 
 
 def _with_concepts(examples: Sequence[Example], concepts: set[str]) -> list[Example]:
     """Keep only these concepts. Drop images left with none: they would teach empty predictions."""
     narrowed = (
-        replace(one, concepts=tuple(cui for cui in one.concepts if cui in concepts))
-        for one in examples
+        replace(example, concepts=tuple(cui for cui in example.concepts if cui in concepts))
+        for example in examples
     )
-    return [one for one in narrowed if one.concepts]
+    return [example for example in narrowed if example.concepts]

@@ -22,6 +22,11 @@ def without_ending(name: str) -> str:
     return name.rpartition(".")[0] if is_image_name(name) else name
 
 
+def id_of_file(path: str) -> str:
+    """Return the ID in a file's name or path."""
+    return without_ending(path.replace("\\", "/").rpartition("/")[2])
+
+
 def in_official_order(ids: Iterable[str]) -> list[str]:
     """Sort numbers by value: from 2025 they are unpadded, so `_10` follows `_2`."""
 

@@ -83,4 +83,4 @@ class MergedFolder(DataFolder):
 
 
 def _init_arguments(folder: DataFolder) -> dict[str, Any]:
-    return {one.name: getattr(folder, one.name) for one in fields(DataFolder) if one.init}
+    return {field.name: getattr(folder, field.name) for field in fields(DataFolder) if field.init}

@@ -64,7 +64,7 @@ def _scan_folder(
             good = {keys[path]: scan.digest for path, scan in scans.items() if not scan.fault}
             # The folder may also hold another split, whose entries stay.
             names = {path.name for path in paths}
-            kept = {key: one for key, one in index.items() if key.partition("/")[0] not in names}
+            kept = {key: index[key] for key in index if key.partition("/")[0] not in names}
             write_bytes(index_file, json.dumps(kept | good).encode())
     for path, scan in scans.items():
         record_stamp(path, scan.digest, None if scan.fault else stamps[path])

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from clefkit.api import Concepts, Reporter
-from clefkit.data.arrays import image_id, open_arrays, unique_rows
-from clefkit.data.ids import first_few
+from clefkit.data.arrays import open_arrays, unique_rows
+from clefkit.data.ids import first_few, id_of_file
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.data.tables.wide import WideTable, cui_columns, cui_in, open_wide
 from clefkit.data.tables.writer import check_file_name
@@ -75,7 +75,7 @@ def write_scores(
         raise ClefkitError(
             f"{source}: the scores are not an array of numbers ({brief_cause(error)})."
         ) from None
-    rows, columns = [image_id(str(one)) for one in ids], list(map(str, concepts))
+    rows, columns = [id_of_file(str(key)) for key in ids], list(map(str, concepts))
     _check_shape(values.shape, len(rows), len(columns), source)
     checked = _checked(rows, columns, values, source)
     seen: dict[str, Any] = {"trained_on": trained_on} if trained_on else {}
@@ -94,7 +94,7 @@ def check_scores_destination(path: Path) -> None:
 
 
 def check_arrays_destination(path: Path, comment: str) -> None:
-    """Only a file whose zip comment starts with `comment` and a format number may be replaced."""
+    """Raise unless `path` is a new `.npz`, or one whose zip comment starts with `comment`."""
     check_file_name(path)
     if path.suffix.lower() != ".npz":
         raise UsageError(f"{path} would hold NumPy arrays. Name an .npz file.")
@@ -117,7 +117,7 @@ def decision_rule_in(path: Path) -> dict[str, Any]:
 
 
 def _comment_of(path: Path, start: str = _COMMENT) -> re.Match[str] | None:
-    """Return None for a file that clefkit did not write."""
+    """Parse a file's zip comment. Return None for a file that clefkit did not write."""
     with suppress(*ZIP_ERRORS, OSError), zipfile.ZipFile(path) as archive:
         text = archive.comment.decode(errors="replace")
         return re.match(rf"{start}(?P<format>[0-9]+)\n?(?P<rule>.*)", text, re.DOTALL)
@@ -177,7 +177,7 @@ def _checked(
     ids: Sequence[str], headings: Sequence[str], values: NDArray[np.float32], source: str
 ) -> ImageScores:
     concepts = tuple(cui_in(heading) or "" for heading in headings)
-    if others := [repr(one) for one, cui in zip(headings, concepts, strict=True) if not cui]:
+    if others := [repr(heading) for heading in headings if not cui_in(heading)]:
         raise ClefkitError(
             f"{source}: each concept must be a CUI, as in C0040405, and these are not: "
             f"{first_few(others)}."

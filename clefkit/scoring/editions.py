@@ -81,7 +81,7 @@ def open_data_of(
         edition,
         track=record.track,
         files=record.files,
-        excluded=[Path(one.path) for one in record.extra],
+        excluded=[Path(extra.path) for extra in record.extra],
         encoding=encoding or record.encoding,
     )
 
@@ -97,12 +97,13 @@ def with_edition(folder: DataFolder, stated: EditionChoice) -> tuple[DataFolder,
 
 
 def _layouts(first: Edition | None) -> list[Layout]:
-    layouts = [one.layout for one in ([first] if first else []) + [*_newest_first()]]
+    layouts = [edition.layout for edition in (first, *_newest_first()) if edition]
     if not layouts:
         raise ClefkitError(_NO_EDITION)
     return [layout for at, layout in enumerate(layouts) if layout not in layouts[:at]]
 
 
 def _newest_first() -> list[type[Edition]]:
-    classes = [one.cls for one in registry.installed("edition") if issubclass(one.cls, Edition)]
-    return sorted(classes, key=lambda cls: (cls.name.isdigit(), cls.name), reverse=True)
+    classes = [plugin.cls for plugin in registry.installed("edition")]
+    editions = [cls for cls in classes if issubclass(cls, Edition)]
+    return sorted(editions, key=lambda cls: (cls.name.isdigit(), cls.name), reverse=True)

@@ -11,11 +11,9 @@ from itertools import pairwise
 from clefkit.api import SubmissionFormat
 from clefkit.data.ids import implausible_ids, in_official_order, year_in
 from clefkit.data.tables.findings import Cause, Finding, Findings, Severity, doubt, fatal
-from clefkit.data.tables.labels import LINE_BREAK, LOWER_CASE, SPACES
-from clefkit.data.tables.reader import NO_DELIMITER, Table
-from clefkit.data.tables.records import INNER_QUOTES
+from clefkit.data.tables.reader import LINE_BREAK, LOWER_CASE, NO_DELIMITER, SPACES, Table
 from clefkit.data.tables.shape import DELIMITERS, HEADERS
-from clefkit.data.tables.text import BYTE_ORDER_MARK
+from clefkit.data.tables.text import BYTE_ORDER_MARK, INNER_QUOTES
 
 MISSING_IDS = fatal("missing IDs: every image needs a row")
 UNKNOWN_IDS = fatal("unknown IDs, which the split does not have")
@@ -40,10 +38,10 @@ def check_table(table: Table, form: SubmissionFormat, ids: Sequence[str] | None)
             _check_order(table, ids, findings)
     tolerated = _tolerated(table, form)
     from_reader = [
-        replace(one, cause=replace(one.cause, severity=Severity.DOUBT))
-        if one.cause in tolerated
-        else one
-        for one in table.findings
+        replace(finding, cause=replace(finding.cause, severity=Severity.DOUBT))
+        if finding.cause in tolerated
+        else finding
+        for finding in table.findings
     ]
     severities = list(Severity)
     return sorted(

@@ -1,23 +1,30 @@
-"""Finds the gold labels for a prediction file, and the images for the metrics that need them."""
+"""Finds the gold labels for a prediction file, and the images for the metrics that need them.
 
-from collections.abc import Sequence
+`unseen_part` then keeps the images that the file's run was fitted or tuned on out of its scores.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from clefkit.api import ImageFile
+from clefkit.data.dataset import Inspection
 from clefkit.data.discovery.folder import DataFolder
-from clefkit.data.discovery.names import TRACKS
+from clefkit.data.discovery.listing import holds_images
+from clefkit.data.discovery.names import TRACKS, manual_table_beside
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.sources import missing_data_error
 from clefkit.data.discovery.stated import resolve_keeping_name
 from clefkit.data.discovery.table_file import TableFile
+from clefkit.data.ids import first_few
 from clefkit.data.tables.reader import usable_as_gold
 from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.scoring.measure import Gold
-from clefkit.scoring.prediction_file import PredictionFile
-from clefkit.scoring.selection import holds_images, manual_table_beside, select_rows
-from clefkit.store.runs import VALID_PREDICTIONS, PathLike
+from clefkit.scoring.prediction_file import PredictionFile, select_rows
+from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, VALID_PREDICTIONS, PathLike, Run
+from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.tasks import TASKS
 
 _REMEDY = "Pass --gold FILE or --data DIR."
@@ -87,7 +94,7 @@ def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: b
     manual = found.rows(split.name, "manual_concepts") if with_manual else []
     for doubt in found.doubts:
         file.reporter.warn(doubt)
-    others = [one for one in TRACKS if file.track and one not in found.tracks]
+    others = [track for track in TRACKS if file.track and track not in found.tracks]
     return Gold(
         labels=found.labels(split.name),
         manual=found.labels(split.name, "manual_concepts") if manual else None,
@@ -95,7 +102,7 @@ def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: b
         names=cache(found.concept_names),
         files=[rows.file.path for rows in (*tables, *manual)],
         tracks=split.ids,
-        other_track={key for one in others for key in replace(found, track=one).ids(split.name)}
+        other_track={key for track in others for key in replace(found, track=track).ids(split.name)}
         - split.ids.keys(),
     )
 
@@ -110,8 +117,6 @@ def _test_split_error(file: PredictionFile) -> ClefkitError:
 def _images(
     file: PredictionFile, data: DataFolder | None, ids: Sequence[str]
 ) -> Sequence[ImageFile]:
-    from clefkit.data.dataset import Inspection  # Most scores need no images.
-
     split = file.split_in(data) if data else None
     if not (split and (found := split.folder.images(split.name)).folders):
         raise UnavailableError("It needs the images, which were not found. Pass --data DIR.")
@@ -120,3 +125,52 @@ def _images(
     if faults := inspection.faults + inspection.bad_images:
         raise UnavailableError(f"It needs every image, but {len(faults):,} fail: {faults[0]}.")
     return images
+
+
+def source_run(file: PredictionFile) -> Run | None:
+    """Return the run that wrote the file, for whichever split."""
+    is_submission = file.table.path.name in (SUBMISSION_TABLE, SUBMISSION_ZIP)
+    return file.run if is_submission else file.valid_run
+
+
+def fitted_on(file: PredictionFile, gold: Gold) -> list[str]:
+    """Return the IDs in `gold` whose predictions come from models that had seen the image."""
+    if not (run := source_run(file)):
+        return []
+    seen = SeenImages.read(run.folder)
+    if ids := [image_id for image_id in gold.labels if image_id in seen.ids]:
+        # Where each split counts its images from 1, a training image may only have the same ID.
+        with suppress(UnavailableError):
+            fit = seen.of_first_fit() if file.valid_run else seen
+            known = fit.trained | fit.tuned
+            same = {image.id for image in gold.images() if short_digest(image) in known}
+            return [image_id for image_id in ids if image_id in same]
+    return ids
+
+
+def unseen_part(gold: Gold, files: Mapping[str, PredictionFile]) -> Gold:
+    """Return `gold` without the images that any of the named files' runs had seen."""
+    seen: set[str] = set()
+    for name, file in files.items():
+        if not (ids := fitted_on(file, gold)):
+            continue
+        seen.update(ids)
+        if len(seen) == len(gold.labels):
+            raise ClefkitError(
+                f"'{name}' was fitted or tuned on {len(ids):,} of the {len(seen):,} images, so "
+                "none is left to score. Build it again from its recipe, which holds them out."
+            )
+        file.reporter.note(
+            f"The scores leave out the {len(ids):,} images that '{name}' was fitted or tuned on: "
+            f"{first_few(ids)}."
+        )
+    return _without(gold, seen) if seen else gold
+
+
+def _without(gold: Gold, ids: Collection[str]) -> Gold:
+    def images() -> Sequence[ImageFile]:
+        return [image for image in gold.images() if image.id not in ids]
+
+    labels = {key: label for key, label in gold.labels.items() if key not in ids}
+    tracks = {key: track for key, track in gold.tracks.items() if key not in ids}
+    return replace(gold, labels=labels, images=images, tracks=tracks)

@@ -12,11 +12,10 @@ from pathlib import Path
 from clefkit.data.config import configured_data, configured_files
 from clefkit.data.discovery import names
 from clefkit.data.discovery.directory import TABLE_ENDINGS
-from clefkit.data.discovery.listing import Listing
+from clefkit.data.discovery.listing import Listing, open_table
 from clefkit.data.discovery.sources import sources_of
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.scoring.editions import open_data
-from clefkit.scoring.selection import manual_table_beside, open_table
 from clefkit.store import runs
 from clefkit.store.seen_images import SEEN_IMAGES
 from clefkit.store.steps import StepCache
@@ -36,7 +35,7 @@ def refuse_overwrite(
 ) -> None:
     """Raise if `output` is a protected file. `data` lists the data folders and files in use."""
     data = [*data, *_configured_paths()]
-    inputs = [*inputs, *map(manual_table_beside, data)]
+    inputs = [*inputs, *map(names.manual_table_beside, data)]
     # Check both a link and its target. The folders above it may be links too.
     for path in dict.fromkeys([_real(output.parent) / output.name, _real(output)]):
         if what := _protected_as(path, inputs, data, cache):
@@ -48,9 +47,10 @@ def refuse_overwrite(
 
 
 def data_paths_of(run: runs.Run) -> list[Path]:
+    """Return the folders and tables that a run was built from."""
     record = run.manifest.data
-    tables = [run.data_folder / one.path for one in record.sources]
-    return [run.data_folder, *tables, *(Path(one.path) for one in record.extra)]
+    tables = [run.data_folder / source.path for source in record.sources]
+    return [run.data_folder, *tables, *(Path(source.path) for source in record.extra)]
 
 
 def is_run(folder: Path) -> bool:
@@ -66,27 +66,27 @@ def _protected_as(
 ) -> str | None:
     if not path.is_file():
         return None
-    if any(_is_or_contains(path, one) for one in inputs):
+    if any(_is_or_contains(path, other) for other in inputs):
         return "an input"
     if path.name in _RUN_FILES and is_run(path.parent):
         return f"a file of the run '{path.parent.name}'"
-    if any(one.name == runs.CACHE and (one / "fit").is_dir() for one in path.parents):
+    if any(above.name == runs.CACHE and (above / "fit").is_dir() for above in path.parents):
         return "a file of the runs' cache"
-    is_data = any(_is_or_contains(path, one) for one in data) or _is_data(path, data, cache)
+    is_data = any(_is_or_contains(path, other) for other in data) or _is_data(path, data, cache)
     return "a file of a data set" if is_data else None
 
 
 def _is_or_contains(file: Path, path: Path) -> bool:
     """Say whether `file` is `path`, or the zip that `path` leads into."""
-    return any(one.is_file() and file.samefile(one) for one in (path, *path.parents))
+    return any(place.is_file() and file.samefile(place) for place in (path, *path.parents))
 
 
 def _is_data(file: Path, data: Collection[Path], cache: StepCache) -> bool:
-    roots = [one for one in data if one.is_dir() and _lies_in(file, one)]
+    roots = [root for root in data if root.is_dir() and _lies_in(file, root)]
     if file.suffix.lower() == ".zip":
         inside = Listing(file, cache).directories_under(file)
-        tables = (Path(name) for one in inside for name in one.table_names)
-        return any(one.images for one in inside) or any(map(_is_named_as_labels, tables))
+        tables = (Path(name) for folder in inside for name in folder.table_names)
+        return any(folder.images for folder in inside) or any(map(_is_named_as_labels, tables))
     if roots and file.suffix.lower() not in _OUTPUT_ENDINGS:
         return True
     if file.suffix.lower() not in TABLE_ENDINGS:
@@ -96,7 +96,7 @@ def _is_data(file: Path, data: Collection[Path], cache: StepCache) -> bool:
         return True  # No command writes these.
     if roots and _is_named_as_labels(file):
         # Predictions for the test images may be called `concepts.csv` too.
-        labelled_splits = {names.split_in(one) for one in table.first_ids} - {None, "test"}
+        labelled_splits = set(map(names.split_in, table.first_ids)) - {None, "test"}
         if labelled_splits or names.split_in(*table.parts):
             return True
     # The command may not have been told of the data set, so the folders above are tried too.
@@ -114,18 +114,20 @@ def _is_table_of(root: Path, file: Path, search: bool, cache: StepCache) -> bool
             train, valid = folder.rows("train"), folder.rows("valid")
             is_valid = valid and valid[0].file.split and folder.images("valid").folders
             if is_valid or (train and (valid or train[0].file.split)):
-                used = ((root / one.path).resolve() for one in sources_of(folder, names.SPLITS))
+                sources = sources_of(folder, names.SPLITS)
+                used = ((root / source.path).resolve() for source in sources)
                 if folder.in_layout(file) or file in used:
                     return True
     return False
 
 
 def _lies_in(file: Path, folder: Path) -> bool:
-    """Also true if `folder` holds a link to the file, or to a folder above the file."""
+    """Say whether a file is below `folder`, or below the target of a link in `folder`."""
     if file.is_relative_to(folder):
         return True
     with os.scandir(folder) as entries:
-        return any(one.is_symlink() and file.is_relative_to(Path(one).resolve()) for one in entries)
+        links = (Path(entry) for entry in entries if entry.is_symlink())
+        return any(file.is_relative_to(link.resolve()) for link in links)
 
 
 def _is_named_as_labels(path: Path) -> bool:
@@ -138,10 +140,11 @@ def _would_be_taken_as_labels(path: Path, data: Collection[Path], cache: StepCac
         return False
     with suppress(ClefkitError):
         own = (open_data(path.parent, task, cache, files={}, search=False) for task in TASKS)
-        data = [*data, *(one.root for one in own if one.rows("train"))]
-    inside = [path.relative_to(one).parts for one in data if path.is_relative_to(one)]
+        data = [*data, *(folder.root for folder in own if folder.rows("train"))]
+    inside = [path.relative_to(root).parts for root in data if path.is_relative_to(root)]
     return any(
-        names.split_in(*one) == "valid" and not any(map(names.is_output, one)) for one in inside
+        names.split_in(*parts) == "valid" and not any(map(names.is_output, parts))
+        for parts in inside
     )
 
 

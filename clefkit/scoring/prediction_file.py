@@ -1,6 +1,7 @@
-"""A file to score or validate, with the run, edition and data that it belongs to."""
+"""A file to score or validate: its run, its edition, and the part of the data that it covers."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -9,18 +10,17 @@ from clefkit import registry
 from clefkit.api import Edition, Reporter
 from clefkit.data.config import configured_data
 from clefkit.data.discovery.folder import DataFolder
-from clefkit.data.discovery.names import TRACKS, Track, TrackChoice, checked_track
-from clefkit.data.discovery.rows import divide_ids
+from clefkit.data.discovery.listing import open_table
+from clefkit.data.discovery.names import TRACKS, Track, TrackChoice, checked_track, tracks_chosen
+from clefkit.data.discovery.rows import Subsets, divide_ids, divide_rows
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.merged import MergedFolder
-from clefkit.data.sample.cases import ID_PREFIX
-from clefkit.data.sample.folder import cached_sample
+from clefkit.data.sample.folder import ID_PREFIX, cached_sample
 from clefkit.data.tables.reader import Table, read_table
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.reporters import WarningLog, default_reporter
 from clefkit.scoring.editions import EditionChoice, choose_edition, open_data, open_data_of
 from clefkit.scoring.overwriting import data_paths_of, is_run, refuse_overwrite
-from clefkit.scoring.selection import open_table
 from clefkit.store.runs import (
     CACHE,
     VALID_GOLD,
@@ -101,7 +101,7 @@ class PredictionFile:
         self, path: Path, inputs: Iterable[Path], data: Iterable[PathLike | None]
     ) -> None:
         """Refuse to write over this file, the other inputs, a run or the data."""
-        folders = [Path(one).expanduser().resolve() for one in data if one]
+        folders = [Path(place).expanduser().resolve() for place in data if place]
         run_data = data_paths_of(self.run) if self.run else []
         refuse_overwrite(path, [self.table.path, *inputs], [*folders, *run_data], self.cache)
 
@@ -109,7 +109,10 @@ class PredictionFile:
         """Return the split and tracks of `folder` that have the most of this file's IDs."""
         predicted = self.table.labels.keys()
         choices: list[TrackChoice] = [] if self.track else [*TRACKS, "both"]
-        variants = [folder, *(replace(folder, track=one) for one in choices if one != folder.track)]
+        variants = [
+            folder,
+            *(replace(folder, track=track) for track in choices if track != folder.track),
+        ]
         is_test = any(split == "test" for split, _ in divide_ids(predicted))
         best, most = None, 0
         for split in ("test", "valid", "train") if is_test else ("valid", "test", "train"):
@@ -172,7 +175,7 @@ def _edition_of(run: Run) -> str:
 
 
 def _run_beside(file: Path, reporter: Reporter) -> Run | None:
-    """A damaged run gives only a warning, as a file can be scored without its run."""
+    """Return the run that holds a file. If it is damaged, warn: scoring can do without it."""
     if not is_run(file.parent):
         return None
     try:
@@ -197,3 +200,66 @@ def _file_of_run(path: Path, in_run: tuple[str, ...], runs: PathLike | None) -> 
         if (run.folder / name).is_file():
             return run.folder / name
     raise ClefkitError(f"The run '{run.name}' has no {in_run[0]}: its data lacked that split.")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The part of a gold table or a list of IDs that a prediction file covers."""
+
+    ids: dict[str, Track]
+    """In their given order, each with its track."""
+    split: str | None
+    """The split of `ids`, if other splits were left out."""
+    other_track: set[str]
+    """The IDs that were left out because they belong to another track."""
+
+    def __str__(self) -> str:
+        tracks = set(self.ids.values())
+        track = f"the {tracks.pop()} track" if len(tracks) == 1 else "both tracks"
+        return f"{self.split} in {track}" if self.split else track
+
+
+def select_rows(
+    file: TableFile, table: Table, predicted: Collection[str], track: TrackChoice | None
+) -> Selection:
+    """Select the rows of a table, as `select` does."""
+    # A table named after the predictions' split is taken whole, whatever split its IDs name.
+    is_whole = any(split in (file.split, None) for split, _ in divide_ids(predicted))
+    subsets = divide_rows(file, table, file.split if is_whole else None)
+    return select(list(table.labels), subsets, predicted, track, file.path)
+
+
+def select(
+    ids: Sequence[str],
+    subsets: Subsets,
+    predicted: Collection[str],
+    track: TrackChoice | None,
+    source: Path,
+) -> Selection:
+    """Select the split with the most predicted IDs, and any other that is over half predicted.
+
+    Within those splits, keep `track` if given, or else each track that has a predicted ID.
+    """
+    shared: Counter[str | None] = Counter()
+    sizes: Counter[str | None] = Counter()
+    for (split, _), subset in subsets.items():
+        shared[split] += sum(image_id in predicted for image_id in subset)
+        sizes[split] += len(subset)
+    most = max(shared.values(), default=0)
+    # Rows of an unknown split are never left out.
+    splits = {
+        split for split, n in shared.items() if n == most or 2 * n > sizes[split] or split is None
+    }
+    tracks = {key: own for (split, own), some in subsets.items() if split in splits for key in some}
+    present = set(tracks.values())
+    covered = {tracks[image_id] for image_id in predicted if image_id in tracks}
+    wanted = set(tracks_chosen(track)) if track else covered or present
+    if absent := wanted - present:
+        raise ClefkitError(
+            f"{source} has no {absent.pop()} track for this file. Leave out --track."
+        )
+    return Selection(
+        ids={image_id: tracks[image_id] for image_id in ids if tracks.get(image_id) in wanted},
+        split=splits.pop() if len(splits) == 1 < len(sizes) else None,
+        other_track={image_id for image_id, own in tracks.items() if own not in wanted},
+    )

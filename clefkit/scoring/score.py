@@ -1,6 +1,5 @@
 """`clefkit score`: a file's official scores."""
 
-import csv
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,16 +7,14 @@ from pathlib import Path
 from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.tables.findings import Finding, Severity, bullets
-from clefkit.data.tables.writer import check_table_name
+from clefkit.data.tables.writer import check_table_name, write_csv
 from clefkit.errors import ClefkitError
 from clefkit.escaping import for_csv
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.format_check import check_table
-from clefkit.scoring.gold import find_gold
-from clefkit.scoring.measure import Gold, Scores, measure
+from clefkit.scoring.gold import find_gold, unseen_part
+from clefkit.scoring.measure import Gold, MetricSuite, Scores, measure
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
-from clefkit.scoring.suite import MetricSuite
-from clefkit.scoring.unseen import unseen_part
 from clefkit.store.files import replacing
 from clefkit.store.keys import digest
 from clefkit.store.runs import PathLike
@@ -101,7 +98,6 @@ def refuse_fatal(path: Path, findings: Iterable[Finding]) -> None:
 
 def _write_per_image(path: Path, result: Scores) -> None:
     ids = map(for_csv, result.ids)
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["ID", *result.per_image])
-        writer.writerows(zip(ids, *result.per_image.values(), strict=True))
+    rows = zip(ids, *result.per_image.values(), strict=True)
+    with replacing(path) as temporary:
+        write_csv(temporary, ["ID", *result.per_image], rows)

@@ -27,7 +27,7 @@ def is_repetition(caption: str) -> bool:
 
 
 def measure_style(captions: Iterable[object], grammar: Grammar | None) -> dict[str, float]:
-    """A word counts as repeated if it occurs earlier in the same caption."""
+    """Return the figures of `_HEADINGS`. A word is repeated if its caption has it earlier too."""
     written = list(map(str, captions))
     texts = [tuple(words(caption)) for caption in written]
     total = sum(map(len, texts))
@@ -37,12 +37,12 @@ def measure_style(captions: Iterable[object], grammar: Grammar | None) -> dict[s
         "repeated_words": (total - sum(len(set(text)) for text in texts)) / max(total, 1),
     }
     if grammar:
-        style["ill_formed"] = sum(grammar.fault(one) is not None for one in written) / len(written)
+        style["ill_formed"] = sum(grammar.fault(text) is not None for text in written) / len(texts)
     return style
 
 
 def style_headings(style: dict[str, float]) -> list[str]:
-    """Runs of release 0.1.0 lack `ill_formed`."""
+    """Return the headings of the figures that `style` has."""
     return [heading for name, heading in _HEADINGS.items() if name in style]
 
 

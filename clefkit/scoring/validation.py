@@ -7,6 +7,7 @@ from pathlib import Path
 
 from clefkit.api import Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.listing import holds_images
 from clefkit.data.discovery.names import SPLITS, Track, TrackChoice, mentions_training
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.sources import missing_data_error
@@ -18,8 +19,12 @@ from clefkit.data.tables.writer import as_written, check_destination, write_tabl
 from clefkit.errors import ClefkitError
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.format_check import ODD_IDS, check_table, official_order
-from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
-from clefkit.scoring.selection import holds_images, select, select_rows
+from clefkit.scoring.prediction_file import (
+    PredictionFile,
+    open_prediction_file,
+    select,
+    select_rows,
+)
 from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, PathLike
 
 _Ids = tuple[str | None, dict[str, Track]]
@@ -99,7 +104,7 @@ def validate(
         findings=check_table(table, form, expected),
         unchecked=unchecked,
     )
-    if output and not any(one.fatal or one.cause == ODD_IDS for one in result.findings):
+    if output and not any(finding.fatal or finding.cause == ODD_IDS for finding in result.findings):
         return _repair(opened, result, expected, output)
     return result
 
@@ -116,12 +121,13 @@ def _repair(
             only_spaces = written == " ".join(label.split())
             cause = _ODD_SPACES if only_spaces else _DELIMITER_IN_CAPTION
             rewritten.add(cause, table.lines[image_id])
+    repairable = [finding for finding in before.findings if finding.cause.repairable]
     return replace(
         before,
         file=output,
         findings=check_table(read_table(output, table.task), form, expected),
         written=True,
-        repaired=[*(one for one in before.findings if one.cause.repairable), *rewritten],
+        repaired=[*repairable, *rewritten],
     )
 
 
@@ -141,7 +147,8 @@ def _stated_ids(file: PredictionFile, source: Path) -> _Ids:
                 return found
     folder = file.open_data(source)
     images = in_official_order(folder.listing.folder(source).images) if source.is_dir() else []
-    is_data = predicted.keys().isdisjoint(images) or any(one.kinds for one in folder.listing.tables)
+    kinds = (table.kinds for table in folder.listing.tables)
+    is_data = predicted.keys().isdisjoint(images) or any(kinds)
     if is_data and (found := _ids_in(file, folder)):
         return found
     if not images:

@@ -22,8 +22,8 @@ from clefkit.data.discovery.stated import AmbiguityError, Candidates, Files, Sou
 from clefkit.data.discovery.table_file import Kind, TableFile
 from clefkit.data.discovery.unlisted import TestFinder
 from clefkit.data.tables import lookups
-from clefkit.data.tables.cells import Cells
 from clefkit.data.tables.findings import bullets
+from clefkit.data.tables.lookups import Cells
 from clefkit.data.tables.reader import usable_as_gold
 from clefkit.errors import ClefkitError
 from clefkit.store.steps import StepCache
@@ -156,7 +156,7 @@ class DataFolder:
         """Warn and return True if the command may go on without a part that is in doubt.
 
         It may if only the search found that part, the layout gives enough to train on, and the user
-        asked for no track. So no file that is put beside a layout's files can stop a build.
+        asked for no track. So a table that is put beside a layout's files cannot stop a build.
         """
         if set(sources) != {"search"} or not self.candidates.follows_layout or self.track:
             return False
@@ -173,9 +173,8 @@ class DataFolder:
                 return []
             raise
         for rows in found:
-            if rows.faults and self._leave_out(
-                [rows.source], f"A table is not used. {rows.faults[0]}"
-            ):
+            faults = rows.faults
+            if faults and self._leave_out([rows.source], f"A table is not used. {faults[0]}"):
                 return []
         return join_tracks(found)
 

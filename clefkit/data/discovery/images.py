@@ -155,9 +155,8 @@ class ImageFinder:
             is_trusted = source == "stated" or (source == "layout" and candidates.follows_layout)
             if not is_trusted and any(own not in (split, None) for own, _ in divide_ids(ids)):
                 return None  # Such as a `test.txt` that a team held out from train.
-            tracks = {
-                key: own for key, own in tracks_by_id(ids, file.parts).items() if own == track
-            }
+            all_tracks = tracks_by_id(ids, file.parts)
+            tracks = {key: track for key in ids if all_tracks[key] == track}
             # A list with no readable row is kept, so that its faults are reported.
             return Rows(file, kind, source, tracks) if tracks or not ids else None
 

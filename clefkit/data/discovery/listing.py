@@ -139,9 +139,8 @@ class Listing:
 
     def image_folders(self, path: Path) -> list[Directory]:
         if path not in self._image_folders:
-            self._image_folders[path] = [
-                folder for folder in self.directories_under(path) if folder.images
-            ]
+            folders = self.directories_under(path)
+            self._image_folders[path] = [folder for folder in folders if folder.images]
         return self._image_folders[path]
 
     def short(self, path: Path) -> Path:
@@ -186,9 +185,8 @@ class Listing:
         packed = [name for name in directory.names if name.lower().endswith((".zip", ".parquet"))]
         for name in filter(_is_zip, packed):
             yield from self.zip(path / name)
-        for name, shards in group_shards(
-            path / name for name in packed if not _is_zip(name)
-        ).items():
+        parquet = (path / name for name in packed if not _is_zip(name))
+        for name, shards in group_shards(parquet).items():
             try:
                 yield open_parquet(name, shards, directory.parts, self.cache)
             except ClefkitError as error:
@@ -218,6 +216,21 @@ class Listing:
     def _parts(self, path: Path) -> tuple[str, ...]:
         inside = path.is_relative_to(self.root)
         return _without_repeats(path.relative_to(self.root).parts if inside else path.parts[-2:])
+
+
+def holds_images(path: Path, cache: StepCache) -> bool:
+    """Say whether a path is a folder, a Parquet file or a zip with images, and so no table."""
+    if path.is_dir() or (path.suffix.lower() == ".parquet" and path.is_file()):
+        return True
+    is_zip = path.suffix.lower() == ".zip"
+    return is_zip and any(folder.images for folder in Listing(path, cache).directories_under(path))
+
+
+def open_table(path: Path, cache: StepCache, encoding: str | None) -> TableFile:
+    """Open a table on the disk, or by a path that leads through a zip."""
+    in_zip = None if path.exists() else Listing(path.parent, cache, encoding=encoding).file(path)
+    folder = Directory(path=path.parent, parts=path.absolute().parent.parts[-1:], names=[])
+    return in_zip or TableFile(folder, path.name, encoding)
 
 
 def is_hidden(name: str) -> bool:
@@ -263,16 +276,11 @@ def _ignore_wrapper_names(directories: list[Directory]) -> list[Directory]:
         and any(map(names.mentions_training, directory.parts[at + 1 :]))
     }
     shared = common_parts(with_data)
-    inner_names = (
-        name
-        for folder in with_data
-        for name in (
-            *folder.parts[len(shared) :],
-            *folder.table_names,
-            *(g[0] for g in folder.groups),
-        )
-    )
-    if shared and any(map(names.mentions_training, inner_names)):
+    inner_names: list[str] = []
+    for folder in with_data if shared else ():
+        inner_names += [*folder.parts[len(shared) :], *folder.table_names]
+        inner_names += [prefix for prefix, _, _ in folder.groups]
+    if any(map(names.mentions_training, inner_names)):
         wrappers |= {shared[: at + 1] for at in range(len(shared))}
 
     def unwrapped(directory: Directory) -> Directory:

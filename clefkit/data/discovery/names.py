@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from pathlib import Path
 from string import digits
 from typing import Literal, TypeAlias, TypeVar
 
@@ -83,9 +84,8 @@ def mentions_training(name: str) -> bool:
 
 def track_in(*names: str) -> Track | None:
     """Return the track of the last name that mentions exactly one. Skip names like `with-synth`."""
-    return _last_mention(
-        [name for name in names if not words(name) & _JOINING_WORDS], _TRACK_OF_WORD
-    )
+    plain = [name for name in names if not words(name) & _JOINING_WORDS]
+    return _last_mention(plain, _TRACK_OF_WORD)
 
 
 def is_standard(name: str) -> bool:
@@ -132,6 +132,11 @@ def tracks_of(prefixes: Iterable[str], folders: Sequence[str]) -> dict[str, Trac
     named = {prefix: track_in(prefix) for prefix in prefixes}
     folder_track = None if any(named.values()) else track_in(*folders)
     return {prefix: track or folder_track or "original" for prefix, track in named.items()}
+
+
+def manual_table_beside(gold: Path) -> Path:
+    """Return where the manual concepts that go with a gold table would be."""
+    return gold.parent / f"{gold.stem}_manual{gold.suffix}"
 
 
 def checked_track(choice: TrackChoice | None) -> TrackChoice | None:

@@ -247,9 +247,8 @@ class LabelFinder:
                 ids = labelled.intersection(folder.images)
                 if split == "test" and 2 * len(ids) < len(folder.images):
                     # The table has no test labels, so these strayed here if they are elsewhere too.
-                    ids = ids.difference(
-                        *(other.images for other in folders if other.split != "test")
-                    )
+                    elsewhere = (other.images for other in folders if other.split != "test")
+                    ids = ids.difference(*elsewhere)
                 splits |= dict.fromkeys(ids, split)
         return splits
 

@@ -10,11 +10,9 @@ from clefkit.api import Reporter, Task
 from clefkit.data.discovery import names
 from clefkit.data.discovery.directory import Directory
 from clefkit.data.ids import is_image_name
-from clefkit.data.tables.cells import Cells, mostly, read_cells
-from clefkit.data.tables.labels import guess_task
-from clefkit.data.tables.lookups import attribution_column, name_columns
-from clefkit.data.tables.reader import Table, read_table
-from clefkit.data.tables.shape import TASK_OF_NAME, plain_heading
+from clefkit.data.tables.lookups import Cells, attribution_column, name_columns, read_cells
+from clefkit.data.tables.reader import Table, guess_task, read_table
+from clefkit.data.tables.shape import TASK_OF_NAME, mostly, plain_heading
 from clefkit.errors import ClefkitError
 
 Kind: TypeAlias = Literal[
@@ -72,9 +70,8 @@ class TableFile:
     @property
     def is_synthetic(self) -> bool:
         """Whether both its path and its first IDs say so. This avoids reading the whole table."""
-        return self.track == "synthetic" and set(map(names.track_in, self.first_ids)) == {
-            "synthetic"
-        }
+        by_path = self.track == "synthetic"
+        return by_path and set(map(names.track_in, self.first_ids)) == {"synthetic"}
 
     @property
     def first_ids(self) -> list[str]:
@@ -113,9 +110,8 @@ class TableFile:
         if names.split_in(*self.parts) == "test":
             return self._kinds_of_test_file()
         kinds = self._kinds_by_content()
-        if "concepts" in kinds and any(
-            names.words(part) & names.MANUAL_WORDS for part in self.parts
-        ):
+        is_manual = any(names.words(part) & names.MANUAL_WORDS for part in self.parts)
+        if "concepts" in kinds and is_manual:
             kinds = kinds - {"concepts"} | {"manual_concepts"}
         return frozenset(kinds)
 

@@ -39,7 +39,8 @@ class TestFinder(ImageFinder):
         listed = self.listed("test", lists) if lists else SplitImages()
         renamed = {without_ending(name) for name in listed.file_names.values()}
         ids: dict[str, Track] = {}
-        folders, doubts = dict(listed.folders), []
+        folders = dict(listed.folders)
+        doubts: list[str] = []
         strays: set[str] = set()
         for track in tracks:
             if track not in listed.ids.values():

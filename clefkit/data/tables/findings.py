@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
+
+from clefkit.api import Reporter
+from clefkit.errors import ClefkitError
 
 _PLACES_SHOWN = 5
 _DETAIL_LENGTH = 120
@@ -75,6 +79,14 @@ class Findings:
     @property
     def fatal(self) -> list[Finding]:
         return [finding for finding in self if finding.fatal]
+
+    def require_usable(self, path: Path, reporter: Reporter | None) -> None:
+        """Raise if a finding is fatal. Otherwise warn of each guess, such as the encoding."""
+        if self.fatal:
+            raise ClefkitError(f"{path} cannot be used:{bullets(self.fatal)}")
+        for finding in self:
+            if reporter and finding.cause.inferred:
+                reporter.warn(f"{path}: {finding}")
 
 
 def fatal(message: str) -> Cause:

@@ -1,10 +1,14 @@
-"""Reads the lookup tables: the name of each concept, and each image's attribution and article."""
+"""Reads tables of plain cells: the name of each concept, and each image's attribution."""
 
 import re
+from dataclasses import dataclass
+from pathlib import Path
 
-from clefkit.data.ids import is_image_name
-from clefkit.data.tables.cells import Cells, mostly
-from clefkit.data.tables.shape import plain_heading
+from clefkit.api import Reporter
+from clefkit.data.ids import id_of_file, is_image_name
+from clefkit.data.tables.findings import Findings
+from clefkit.data.tables.shape import Shape, find_shape, mostly, plain_heading
+from clefkit.data.tables.text import read_records, read_text, split_lines
 from clefkit.errors import ClefkitError
 
 _CUI = re.compile(r"[Cc][0-9]+")
@@ -20,6 +24,64 @@ _ROWS_SAMPLED = 50
 
 CREDIT = "credit:"
 """Starts the name of an article that is known only by its credit line, which others may share."""
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A table as plain cells, for one that does not hold one label for each image."""
+
+    path: Path
+    shape: Shape
+    header: list[str]
+    """Empty unless it names a column of IDs. Any other header is the first of `rows`."""
+    rows: list[list[str]]
+    lines: list[int]
+    """The line on which each row starts."""
+
+    @property
+    def headings(self) -> list[str]:
+        return list(map(plain_heading, self.header))
+
+    @property
+    def ids(self) -> list[str]:
+        return list(map(id_of_file, self.column(self.shape.id_column)))
+
+    def column(self, index: int) -> list[str]:
+        return [row[index] if index < len(row) else "" for row in self.rows]
+
+    def pairs(self) -> dict[str, str]:
+        """Map the first column to the second. The table must have a header, recognised or not."""
+        rows = self.rows if self.header else self.rows[1:]
+        return {row[0]: row[1] for row in rows if len(row) > 1}
+
+
+def read_cells(
+    path: Path,
+    encoding: str | None = None,
+    *,
+    reporter: Reporter | None = None,
+    lines: int | None = None,
+) -> Cells:
+    """Read a file's rows. With `lines`, read only that many lines and ignore their faults.
+
+    `reporter` is warned of every guess, such as that of the encoding.
+    """
+    findings = Findings()
+    content, _ = read_text(path, findings, encoding)
+    text = split_lines(content, findings)[:lines]
+    shape = find_shape(text, findings)
+    # Only the submissions of 2021 to 2023 have no quoting at all.
+    quoting = "csv" if shape.quoting == "none" else shape.quoting
+    records = {
+        line: [cell.strip() for cell in cells]
+        for line, cells in read_records(text, shape.first_row, shape.delimiter, quoting, findings)
+        if "".join(cells).strip()
+    }
+    if not lines:
+        findings.require_usable(path, reporter)
+    header = records.get(shape.header_line or 0, [])
+    rows = {line: cells for line, cells in records.items() if cells != header}
+    return Cells(path, shape, header, list(rows.values()), list(rows))
 
 
 def name_columns(cells: Cells, *, known: bool = False) -> tuple[int, int] | None:
@@ -62,7 +124,7 @@ def concept_names(cells: Cells) -> dict[str, str]:
 
 
 def attribution_column(cells: Cells) -> int | None:
-    found = (at for at, one in enumerate(cells.headings) if _ATTRIBUTION_HEADING.search(one))
+    found = (at for at, name in enumerate(cells.headings) if _ATTRIBUTION_HEADING.search(name))
     return next(found, None)
 
 

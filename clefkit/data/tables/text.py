@@ -1,17 +1,21 @@
-"""Decodes a file to text. It may be zipped, and in any common encoding."""
+"""Decodes a file to text and splits it into records. It may be zipped, in any common encoding."""
 
+import csv
 import io
 import lzma
 import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
 from math import inf
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from charset_normalizer import CharsetMatch, from_bytes
 from charset_normalizer.utils import iana_name
 
+from clefkit.data.ids import id_pattern
 from clefkit.data.tables.findings import Cause, Findings, fatal
 from clefkit.errors import ClefkitError, UsageError
 
@@ -42,6 +46,20 @@ _OTHER_FORMATS = {
     b"PAR1": "a Parquet file",
     b"%PDF": "a PDF",
 }
+
+MAX_FIELD = 100_000
+MAX_LINES = 2_000_000
+
+TOO_LONG = fatal(f"a row is longer than the limit of {MAX_FIELD:,} characters")
+TOO_LONG_OR_OPEN = fatal(f"{TOO_LONG.message}, or a quote is never closed")
+TOO_MANY_LINES = fatal(f"more than the limit of {MAX_LINES:,} lines")
+INNER_QUOTES = Cause("inner quotes are not doubled")
+SPACE_BEFORE_QUOTE = Cause("a space between the delimiter and a quote")
+CUT_OFF = fatal("the file ends inside a quote; it was cut off, or the quote is never closed")
+UNCLOSED_QUOTE = fatal("a quote is never closed")
+
+Quoting = Literal["csv", "within-line", "none"]
+"""`within-line` is for tables that may have no quoting: a quote left open is just a character."""
 
 
 def read_text(
@@ -87,8 +105,8 @@ def _choose_member(names: list[str], findings: Findings) -> str | None:
     if len(names) > MAX_ZIP_ENTRIES:
         findings.add(fatal(f"the zip holds more than the limit of {MAX_ZIP_ENTRIES} files"))
         return None
-    files = [n for n in names if not n.endswith("/") and PurePosixPath(n).name[:1] != "."]
-    tables = [n for n in files if n.lower().endswith((".csv", ".tsv"))] or files
+    files = [name for name in names if name[-1:] != "/" and PurePosixPath(name).name[:1] != "."]
+    tables = [name for name in files if name.lower().endswith((".csv", ".tsv"))] or files
     if len(tables) != 1:
         findings.add(fatal("the zip must hold exactly one table"), detail=", ".join(tables))
         return None
@@ -106,8 +124,11 @@ def _decode(raw: bytes, findings: Findings, stated: str | None) -> str:
     order = ["utf_8", "utf_32", "utf_16", checked_encoding(stated) or _GUESSED, *_UTF_16_NO_BOM]
     decodings = from_bytes(raw, cp_isolation=order, threshold=inf, preemptive_behaviour=False)
     # The library would pick the least odd text, and for some UTF-8 captions that is cp1252.
-    ranked = sorted(filter(_is_possible, decodings), key=lambda one: order.index(one.encoding))
-    match = min(ranked, key=lambda one: "\0" in str(one), default=None)
+    match = min(
+        filter(_is_possible, decodings),
+        key=lambda decoding: ("\0" in str(decoding), order.index(decoding.encoding)),
+        default=None,
+    )
     if match is None:
         findings.add(fatal(f"it is not in {stated}") if stated else UNKNOWN_ENCODING)
         return ""
@@ -137,7 +158,7 @@ def checked_encoding(name: str | None) -> str | None:
 
 
 def _is_possible(decoding: CharsetMatch) -> bool:
-    """Nearly any bytes decode as UTF-16, but a real table starts with an ASCII heading or ID."""
+    """Rule out UTF-16, which fits nearly any bytes, unless the text starts in ASCII."""
     return decoding.encoding not in _UTF_16_NO_BOM or str(decoding)[:2].isascii()
 
 
@@ -151,3 +172,88 @@ def _show_guessed_words(text: str, findings: Findings) -> None:
                 seen.add(word)
                 is_utf8 = fix_encoding(word) != word
                 findings.add(UNKNOWN_ENCODING if is_utf8 else GUESSED_ENCODING, line, word)
+
+
+def split_lines(text: str, findings: Findings) -> list[str]:
+    """Split at the line ends that CSV knows. `str.splitlines` would also cut at U+2028."""
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n", MAX_LINES + 1)
+    if not lines[-1]:
+        lines.pop()
+    if len(lines) > MAX_LINES:
+        findings.add(TOO_MANY_LINES)
+        return []
+    return lines
+
+
+def split_cells(line: str, delimiter: str) -> list[str]:
+    """Split one line leniently and with no findings, to inspect it."""
+    return next(csv.reader([line[:MAX_FIELD]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def read_records(
+    lines: Sequence[str], start: int, delimiter: str, quoting: Quoting, findings: Findings
+) -> Iterator[tuple[int, list[str]]]:
+    """Yield the line number and cells of each record from `lines[start]` on."""
+    index = start
+    while index < len(lines):
+        line, number, used = lines[index], index + 1, 1
+        if len(line) > MAX_FIELD:
+            findings.add(TOO_LONG, number)
+        elif quoting == "none" or '"' not in line:
+            yield number, line.split(delimiter)
+        else:
+            cells, used = _quoted_record(lines, index, delimiter, quoting, findings)
+            if cells is not None:
+                yield number, cells
+        index += used
+
+
+def _quoted_record(
+    lines: Sequence[str], index: int, delimiter: str, quoting: Quoting, findings: Findings
+) -> tuple[list[str] | None, int]:
+    """Return the cells of the record that starts at `index`, and how many lines it takes."""
+    line, number = lines[index], index + 1
+    first, _, rest = line.partition(delimiter)
+    if len(first) > 1 and first[0] == first[-1] == '"':
+        first = first[1:-1]
+    spaced = quoting == "csv" and rest.lstrip(" ")[:1] == rest[-1:] == '"' != rest[:1]
+    if spaced:
+        findings.add(SPACE_BEFORE_QUOTE, number)
+    end = index + 1 if quoting == "within-line" else len(lines)
+    source = _until_next_row(lines, index, end, delimiter)
+    reader = csv.reader(source, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    try:
+        cells = next(reader)
+        if sum(map(len, lines[index : index + reader.line_num])) + reader.line_num > MAX_FIELD + 1:
+            findings.add(TOO_LONG, number)
+        return cells, reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            findings.add(TOO_LONG_OR_OPEN, number)
+            return None, reader.line_num
+        left_open = "end of data" in str(error)
+        if left_open and quoting == "within-line":
+            return [first, rest], 1
+        if left_open or reader.line_num > 1:
+            at_the_end = left_open and index + reader.line_num == len(lines)
+            findings.add(CUT_OFF if at_the_end else UNCLOSED_QUOTE, number)
+            return None, reader.line_num
+    rest = rest.strip()
+    if len(rest) > 1 and rest[0] == rest[-1] == '"':
+        rest = rest[1:-1].replace('""', '"')
+    findings.add(INNER_QUOTES, number)
+    return [first, rest], 1
+
+
+def _until_next_row(lines: Sequence[str], index: int, end: int, delimiter: str) -> Iterator[str]:
+    """Yield a record's lines. An open quote must not swallow the rows after it."""
+
+    def pattern_of(line: str) -> str:
+        return id_pattern(line.partition(delimiter)[0].strip('"'))
+
+    yield lines[index] + "\n"
+    own = pattern_of(lines[index])
+    for at in range(index + 1, end):
+        if delimiter in lines[at] and pattern_of(lines[at]) == own:
+            return
+        yield lines[at] + "\n"

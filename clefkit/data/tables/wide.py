@@ -1,4 +1,4 @@
-"""Reads tables with several values in a row: a score for each CUI, or candidate captions."""
+"""Reads tables with several values for an image: a score for each CUI, or candidate captions."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -6,26 +6,37 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from clefkit.api import Reporter
+from clefkit.api import Label, Reporter, Task
 from clefkit.data.ids import first_few
 from clefkit.data.tables.findings import Findings, bullets, fatal
-from clefkit.data.tables.reader import MISALIGNED, QUOTES_AMONG_COLUMNS, image_id_in
-from clefkit.data.tables.records import INNER_QUOTES, read_records, split_cells, split_lines
+from clefkit.data.tables.reader import (
+    CONFLICTING_ROWS,
+    MISALIGNED,
+    QUOTES_AMONG_COLUMNS,
+    gold_doubts,
+    image_id_in,
+    parse_caption,
+    read_table,
+)
 from clefkit.data.tables.shape import (
     ABOVE_HEADER,
+    AMBIGUOUS_COLUMNS,
     DELIMITERS,
+    EXTRA_COLUMNS,
     ID_NAMES,
+    INDEX_NAMES,
     LINES_SEARCHED,
+    RIVAL_COLUMNS,
     TASK_OF_NAME,
     Shape,
     plain_heading,
 )
-from clefkit.data.tables.text import read_text
+from clefkit.data.tables.text import INNER_QUOTES, read_records, read_text, split_cells, split_lines
 from clefkit.errors import ClefkitError
+from clefkit.tasks import TASKS
 
 NO_ID_COLUMN = fatal("the column of image IDs cannot be told; give it the heading ID")
 
-_INDEX_NAMES = ("", "index", "unnamed:0")
 _NUMBER = re.compile(r"\s*[-+]?[0-9.,]*[0-9]([eE][-+]?[0-9]+)?\s*")
 # Never a word for the gold caption, which would then be a candidate.
 _CANDIDATE = re.compile(
@@ -65,16 +76,12 @@ class WideTable:
             elif image_id := image_id_in(cells, shape, line, findings):
                 cells += [""] * (width - len(cells))
                 yield line, image_id, [cells[at] for at in self.columns]
-        if findings.fatal:
-            raise ClefkitError(f"{self.path} cannot be used:{bullets(findings.fatal)}")
-        for finding in findings:
-            if finding.cause.inferred:
-                reporter.warn(f"{self.path}: {finding}")
+        findings.require_usable(self.path, reporter)
 
     def _id_column(self, reporter: Reporter) -> int:
         values = set(self.columns)
-        names = {at: plain_heading(one) for at, one in enumerate(self.header) if at not in values}
-        named = [at for at, name in names.items() if name not in _INDEX_NAMES]
+        names = {at: plain_heading(cell) for at, cell in enumerate(self.header) if at not in values}
+        named = [at for at, name in names.items() if name not in INDEX_NAMES]
         choices = (
             [at for at in named if names[at] == "id"]
             or [at for at in named if names[at] in ID_NAMES][:1]
@@ -93,7 +100,9 @@ def open_wide(path: Path, encoding: str | None, columns_of: ValueColumns) -> Wid
     """Return the table, or None if it has no header with such columns."""
     findings = Findings()
     lines = split_lines(read_text(path, findings, encoding, any_size=True)[0], findings)
-    filled = [one for one in enumerate(lines[:LINES_SEARCHED]) if re.search(r"\w", one[1])]
+    filled = [
+        (at, line) for at, line in enumerate(lines[:LINES_SEARCHED]) if re.search(r"\w", line)
+    ]
     for (at, line), (_, below) in pairwise([*filled, (0, "")]):
         for delimiter in DELIMITERS:
             header = split_cells(line, delimiter)
@@ -110,6 +119,7 @@ def cui_in(heading: str) -> str | None:
 
 
 def cui_columns(header: Sequence[str], below: Sequence[str]) -> list[int]:
+    """Return the columns that are headed by a CUI, if this is a table of scores."""
     names = set(map(plain_heading, header))
     if not names.isdisjoint(TASK_OF_NAME):
         return []
@@ -128,3 +138,41 @@ def candidate_columns(header: Sequence[str], below: Sequence[str]) -> list[int]:
             groups.setdefault(match[1], []).append((int(match[2] or 0), at))
     numbered = [group for group in groups.values() if len(group) > 1]
     return [at for _, at in sorted(numbered[0])] if len(numbered) == 1 else []
+
+
+def read_candidates(
+    path: Path, task: Task, encoding: str | None, reporter: Reporter
+) -> dict[str, list[Label]]:
+    """Return each image's labels, best first: its rows from the top, and its numbered columns."""
+    if not TASKS[task].label_is_text:
+        return {key: row[:1] for key, row in _one_column(path, task, encoding, reporter).items()}
+    found: dict[str, list[Label]] = {}
+    if table := open_wide(path, encoding, candidate_columns):
+        for line, key, cells in table.rows(reporter):
+            found.setdefault(key, []).extend(parse_caption(c, line, table.findings) for c in cells)
+    else:
+        found = _one_column(path, task, encoding, reporter)
+    return {
+        key: [label for label in row if str(label).strip()] or row[:1] for key, row in found.items()
+    }
+
+
+def _one_column(
+    path: Path, task: Task, encoding: str | None, reporter: Reporter
+) -> dict[str, list[Label]]:
+    table, is_text = read_table(path, task, encoding=encoding), TASKS[task].label_is_text
+    allowed = [CONFLICTING_ROWS] if is_text else []
+    if faults := [finding for finding in table.findings.fatal if finding.cause not in allowed]:
+        advice = ""
+        if is_text and any(fault.cause in (AMBIGUOUS_COLUMNS, RIVAL_COLUMNS) for fault in faults):
+            advice = "\nIf they are all candidates, name them caption_1, caption_2 and so on."
+        raise ClefkitError(f"{path} cannot be a member:{bullets(faults)}{advice}")
+    for doubt in gold_doubts(table):
+        reporter.warn(doubt)
+    for finding in table.findings:
+        if finding.cause == EXTRA_COLUMNS and finding.places[0].detail:
+            reporter.warn(
+                f"{path}: a member gives only its labels, so these columns are not used: "
+                f"{finding.places[0].detail}."
+            )
+    return {key: [label, *table.repeats.get(key, ())] for key, label in table.labels.items()}

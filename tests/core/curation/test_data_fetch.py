@@ -14,7 +14,7 @@ import pytest
 
 import clefkit
 from clefkit.api import ClefkitError
-from clefkit.curation.fetch import zenodo
+from clefkit.curation.fetch import fetch as fetching
 from support import build, write
 
 RECORD = "/api/records/10821435"
@@ -52,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
                 "key": name,
                 "size": len(content),
                 "checksum": f"md5:{hashlib.md5(content).hexdigest()}",
-                "links": {"self": f"{zenodo.SERVER}{RECORD}/files/{name}/content"},
+                "links": {"self": f"{fetching.SERVER}{RECORD}/files/{name}/content"},
             }
             for name, content in self.server.files.items()
         ]
@@ -69,8 +69,8 @@ def server(monkeypatch):
         images = {f"train/{number}.jpg": bytes([number]) * 500 for number in range(3)}
         server.files = {"train_concepts.csv": b"ID,CUIs\n", ZIP: zipped(images)}
         server.requests, server.failures = [], {}
-        monkeypatch.setattr(zenodo, "SERVER", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(zenodo, "_PAUSES", (0, 0))
+        monkeypatch.setattr(fetching, "SERVER", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(fetching, "_PAUSES", (0, 0))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server

@@ -9,7 +9,7 @@ import pytest
 
 import clefkit
 from clefkit.api import ClefkitError
-from clefkit.data.tables import records, text
+from clefkit.data.tables import text
 from clefkit.data.tables.reader import read_table
 from support import TESTS, write
 
@@ -137,11 +137,11 @@ def test_an_ambiguous_or_oversized_file_is_refused_with_its_cause(content, cause
 
 def test_size_limits_hold_for_files_lines_and_what_a_zip_unpacks_to(monkeypatch):
     monkeypatch.setattr(text, "MAX_BYTES", 1000)
-    monkeypatch.setattr(records, "MAX_LINES", 10)
+    monkeypatch.setattr(text, "MAX_LINES", 10)
     for content, cause in (
         (b"x" * 1001, text.TOO_LARGE),
         (zipped({"submission.csv": "x" * 100_000}), text.TOO_LARGE),
-        (b"\n" * 11, records.TOO_MANY_LINES),
+        (b"\n" * 11, text.TOO_MANY_LINES),
     ):
         assert [one.cause for one in read_table(write("run.csv", content)).findings] == [cause]
 

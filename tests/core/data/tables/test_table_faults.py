@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import clefkit
 from clefkit.api import ClefkitError, Reporter
-from clefkit.curation.merge.sheet import read_sheet
+from clefkit.curation.sheet import read_sheet
 from clefkit.data.tables import lookups
-from clefkit.data.tables.cells import read_cells
+from clefkit.data.tables.lookups import read_cells
 from clefkit.data.tables.reader import read_table
 from support import TESTS, rows, write
 from support.data_sets import ORIGINAL, baseline, by_split, csv_file, hashes, of, picture

@@ -1,13 +1,22 @@
-"""Works out which columns of a sheet name the images and hold the labels, and reads the labels."""
+"""Reads another data set's CSV file, whatever its columns, and finds its files and labels."""
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from clefkit.api import Reporter
-from clefkit.curation.merge.sheet import Sheet
 from clefkit.data.ids import first_few, is_image_name
+from clefkit.data.tables.findings import Findings, fatal
+from clefkit.data.tables.lookups import Cells, read_cells
+from clefkit.data.tables.shape import ABOVE_HEADER
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
+
+NO_ROWS = fatal("it needs rows of two columns or more: an image file, and its labels")
+RAGGED = fatal("a row does not have the header's number of cells")
+REPEATED_COLUMN = fatal("two columns have the same name")
 
 CUI = re.compile(r"C[0-9]{7}", re.IGNORECASE)
 
@@ -16,6 +25,50 @@ _LABEL_HEADING = re.compile(r"(finding )?labels?|findings?|class(es)?|tags?|conc
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null")
 _FAILED_FORMULA = re.compile(r"#(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!|#NAME\?")
 _FLAG_OF_WORD = {**dict.fromkeys((*_MISSING, "false", "no"), 0), "true": 1, "yes": 1}
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    lines: Sequence[int]
+    """The line on which each row starts."""
+    columns: dict[str, Sequence[str]]
+    """Each column's cells, by its heading or, in a file with no header, its number from 1."""
+
+
+def read_sheet(path: Path, encoding: str | None, reporter: Reporter) -> Sheet:
+    cells, findings = read_cells(path, encoding, reporter=reporter), Findings()
+    start = 0 if cells.header else _after_titles(cells)
+    for line in cells.lines[:start]:
+        findings.add(ABOVE_HEADER, line)
+    records = dict(zip(cells.lines[start:], cells.rows[start:], strict=True))
+    header = cells.header or next(iter(records.values()), [])
+    if any(map(is_image_name, header)):
+        header = [str(number + 1) for number in range(len(header))]
+    rows = {line: row for line, row in records.items() if row != header}
+    if len(header) < 2 or not rows:
+        findings.add(NO_ROWS)
+    for line, row in rows.items():
+        if len(header) > 1 and (len(row) < len(header) or any(row[len(header) :])):
+            findings.add(RAGGED, line, f"{len(row)} for {len(header)}")
+    for name, count in Counter(filter(None, header)).items():
+        if count > 1:
+            findings.add(REPEATED_COLUMN, detail=name)
+    findings.require_usable(path, reporter)
+    columns = zip(header, zip(*rows.values(), strict=False), strict=False)
+    return Sheet(path, list(rows), {name: column for name, column in columns if name})
+
+
+def _after_titles(cells: Cells) -> int:
+    """Skip titles: find the first row with an image, or of the usual width with several cells."""
+    widths = Counter(len(row) for row in cells.rows if len(row) > 1)
+    usual = max(widths, key=widths.__getitem__, default=0)
+    starts = (
+        at
+        for at, row in enumerate(cells.rows)
+        if any(map(is_image_name, row)) or (len(row) == usual and sum(map(bool, row)) > 1)
+    )
+    return next(starts, 0)
 
 
 def plain_name(name: str) -> str:
@@ -133,7 +186,7 @@ def _flag(cell: str) -> int | None:
 
 
 def _is_mostly_flags(cells: Sequence[str]) -> bool:
-    """Flags are 1, 0 and -1. A majority suffices, so that one mistyped cell gives an error."""
+    """Say whether most cells are 1, 0 or -1. Most, so that a mistyped one gives an error."""
     filled = [cell for cell in cells if cell.lower() not in _MISSING]
     return 2 * sum(_flag(cell) is not None for cell in filled) > len(filled)
 
