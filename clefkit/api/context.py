@@ -2,14 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
+from weakref import WeakSet
 
 from clefkit.api.metric import Metric
 from clefkit.api.records import ImageFile
 from clefkit.api.reporter import Reporter
 
 T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class Networks:
+    """What `clefkit.nn` needs to know about a step's networks, and what it notes of them."""
+
+    stated_precision: str | None = None
+    """The plugin's option `precision`, if it has it."""
+    fitted_precision: Mapping[str, str] | None = None
+    """In a step that applies a fitted model, that fit's `precision`."""
+    precision: dict[str, str] = field(default_factory=dict)
+    """The precision that each part runs in. It is stored with the step, as `device` is."""
+    device: str | None = None
+    trained_layers: WeakSet[object] = field(default_factory=WeakSet)
+    """The modules that were trained. Any that outlive the step are collected."""
 
 
 class Context(Reporter, ABC):
@@ -27,6 +45,11 @@ class Context(Reporter, ABC):
 
         There the tune split is part of `train`, so reuse the first fit's choices instead of tuning.
         """
+
+    @cached_property
+    def networks(self) -> Networks:
+        """The state that `clefkit.nn` keeps for this step. A plugin has no need of it."""
+        return Networks()
 
     @abstractmethod
     def metric(self, spec: str) -> Metric:

@@ -28,7 +28,7 @@ Hashes: TypeAlias = Mapping[str, str | None]
 CODE = "code"
 """The subfolder of a run that holds a copy of each source."""
 _PACKAGE = "__init__.py"
-_DATA_LIST, _DATA_LIST_FORMAT = "clefkit-data.json", 1
+DATA_LIST, _DATA_LIST_FORMAT = "clefkit-data.json", 1
 _MOST_COPIED_BYTES = 2**24
 _SECRET_FILE = re.compile(r"(?<![a-z])(token|((api)?key|secret|credential)s?|passw[a-z]*)(?![a-z])")
 _READ_IN_C = (".safetensors", ".h5", ".hdf5", ".parquet", ".feather", ".onnx", ".faiss", ".sqlite")
@@ -131,9 +131,9 @@ class Source:
     def with_listed_data(self) -> Self:
         """Add the data files that a copy lists. Raise ValueError if one of them is damaged."""
         assert self.root
-        if not (self.root / _DATA_LIST).is_file():
+        if not (self.root / DATA_LIST).is_file():
             return self
-        match json.loads((self.root / _DATA_LIST).read_bytes()):
+        match json.loads((self.root / DATA_LIST).read_bytes()):
             case {"format": 1, "files": dict(data), "copied": list(copied)} if all(
                 isinstance(one, str | None) for one in data.values()
             ):
@@ -143,7 +143,7 @@ class Source:
                 )
                 if sorted(copies) == copied:
                     return replace(self, data=data, copies=copies)
-        raise ValueError(_DATA_LIST)
+        raise ValueError(DATA_LIST)
 
     def write(self, folder: Path, read_later: Hashes | None = None) -> None:
         """Copy it into a run. Of the files that steps have read, those beside the code go too."""
@@ -158,7 +158,7 @@ class Source:
                 "copied": sorted(self.copies),
                 "originals": {file: str(path) for file, path in self.paths.items() if lacking},
             }
-            contents[_DATA_LIST] = json.dumps(listed, indent=2, sort_keys=True).encode()
+            contents[DATA_LIST] = json.dumps(listed, indent=2, sort_keys=True).encode()
         for name, content in contents.items():
             path = folder / self._folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -167,11 +167,11 @@ class Source:
     def beside_originals(self, read_later: Hashes) -> Self:
         """Let a copy that lacks data files find them where it was made, if they are unchanged."""
         root = self.root
-        if not root or not (root / _DATA_LIST).is_file():
+        if not root or not (root / DATA_LIST).is_file():
             return self
         if not self._lacking(read_later, lambda place: (root / place).is_file()):
             return self
-        listed = json.loads((root / _DATA_LIST).read_bytes()).get("originals", {})
+        listed = json.loads((root / DATA_LIST).read_bytes()).get("originals", {})
         paths = {file: Path(listed.get(file, path)) for file, path in self.paths.items()}
         there = replace(self, paths=paths)
         found = ((there.path_of(name), one) for name, one in {**read_later, **self.data}.items())

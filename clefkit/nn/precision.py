@@ -12,7 +12,6 @@ from torch import nn
 
 from clefkit.api import Context, UsageError
 from clefkit.nn.device import best_device, device_name, unusable_gpu
-from clefkit.store.step_context import StepContext
 
 Part = Literal["features", "model"]
 
@@ -31,39 +30,33 @@ def choose_precision(part: Part, model: nn.Module | Path, context: Context) -> t
     own network. In `fit`, the first call for a part resolves the option `precision`, and records
     the result. Later calls, and those in prediction, return what was recorded.
     """
-    return _recorded_precision(part, model, context, applies_auto=True)
+    return _recorded_precision(part, model, context)
 
 
 def backbone_precision(name: str, folder: Path, context: Context) -> torch.dtype:
-    """As `choose_precision`, for one backbone of several. It gets the dtype that it has alone."""
-    return _recorded_precision("features", folder, context, applies_auto=True, of=f" of {name}")
+    """Return the dtype of one frozen backbone among several: the one that it would have alone."""
+    return _recorded_precision("features", folder, context, of=f" of {name}")
 
 
 def training_precision(model: nn.Module, context: Context) -> torch.dtype:
-    """As `choose_precision`, but on a CPU `auto` gives bf16 only if the plugin has called that.
-
-    A plugin that was written for release 0.1.0 may not expect autocast there.
-    """
-    return _recorded_precision("model", model, context, applies_auto=False)
+    """Return the dtype in which `train` runs a model."""
+    return choose_precision("model", model, context)
 
 
 def _recorded_precision(
-    part: Part, model: nn.Module | Path, context: Context, *, applies_auto: bool, of: str = ""
+    part: Part, model: nn.Module | Path, context: Context, of: str = ""
 ) -> torch.dtype:
-    if not isinstance(context, StepContext):
-        return torch.float32
-    if (key := part + of) not in context.precision:
-        fitted, stated = context.fitted_precision, context.stated_precision
-        if fitted is None:
-            stated = None if stated == "auto" and not applies_auto else stated
-            name = precision_for_fitting(part, model, stated)
+    networks = context.networks
+    if (key := part + of) not in networks.precision:
+        if networks.fitted_precision is None:
+            name = precision_for_fitting(part, model, networks.stated_precision)
             context.note(f"  {_TITLES[part]}{of} in {name}, on {device_name()}")
         else:
-            name = _for_predicting(fitted.get(key), model, context)
+            name = _for_predicting(networks.fitted_precision.get(key), model, context)
         if problem := unusable_gpu():
             context.warn(problem)
-        context.precision[key], context.device = name, device_name()
-    return DTYPES[context.precision[key]]
+        networks.precision[key], networks.device = name, device_name()
+    return DTYPES[networks.precision[key]]
 
 
 def autocast(dtype: torch.dtype) -> AbstractContextManager[object]:
@@ -85,6 +78,7 @@ def cpu_has(feature: Literal["avx512_bf16", "amx_bf16"]) -> bool:
 
 
 def precision_for_fitting(part: Part, model: nn.Module | Path, stated: str | None) -> str:
+    """Resolve the option `precision` for this device. None is for a plugin without the option."""
     device = best_device().type
     if stated not in (None, "auto"):
         if stated == "bf16" and device == "cuda" and not _has_bf16():
@@ -100,12 +94,12 @@ def precision_for_fitting(part: Part, model: nn.Module | Path, stated: str | Non
     return "fp32"
 
 
-def _for_predicting(fitted: str | None, model: nn.Module | Path, context: StepContext) -> str:
-    """`fitted` is None for a fit of release 0.1.0, which did not record it."""
+def _for_predicting(fitted: str | None, model: nn.Module | Path, context: Context) -> str:
+    """Return the fit's precision, or the nearest that the device has. None: it recorded none."""
     on_cuda = best_device().type == "cuda"
     if fitted == "fp32" or (fitted == "bf16" and _has_bf16()) or (fitted == "fp16" and on_cuda):
         return fitted
-    if fitted and fitted == context.stated_precision and not on_cuda:
+    if fitted and fitted == context.networks.stated_precision and not on_cuda:
         return fitted  # The user chose it, and it can be emulated.
     too_large = on_cuda and _count_weights(model) > _MOST_WEIGHTS_FOR_GPU_FP32
     name = _fastest_on_cuda() if too_large else "fp32"
@@ -114,10 +108,10 @@ def _for_predicting(fitted: str | None, model: nn.Module | Path, context: StepCo
             f"A model was fitted in {fitted}, which {device_name()} lacks, so it predicts in "
             f"{name}. A few predictions may differ from those on the device that fitted it."
         )
-    elif name == "fp16":  # That release predicted with such a model in bf16, or else in fp32.
+    elif name == "fp16":
         context.warn(
-            "A large model of release 0.1.0 predicts in fp16, to fit the card. A few predictions "
-            "may differ from those that it gave in fp32."
+            "A large model predicts in fp16, to fit the card. A few predictions may differ from "
+            "those in fp32."
         )
     return name
 
@@ -141,8 +135,9 @@ def _gains_on_cpu(part: Part, model: nn.Module | Path) -> bool:
         return False
     layers = list(model.modules()) if isinstance(model, nn.Module) and part == "model" else []
     # EfficientNets and MobileNets, which have both, train more slowly in bf16.
-    depthwise = any(isinstance(one, nn.Conv2d) and one.groups == one.in_channels for one in layers)
-    return not (depthwise and any(isinstance(one, nn.BatchNorm2d) for one in layers))
+    convolutions = (layer for layer in layers if isinstance(layer, nn.Conv2d))
+    depthwise = any(layer.groups == layer.in_channels for layer in convolutions)
+    return not (depthwise and any(isinstance(layer, nn.BatchNorm2d) for layer in layers))
 
 
 def _count_weights(model: nn.Module | Path) -> int:

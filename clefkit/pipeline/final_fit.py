@@ -72,8 +72,7 @@ def _stage_for_upload(
 
 
 def _run_for_upload(run: StoredRun, everything: FitData | None, cache: StepCache) -> StoredRun:
-    # Format 1's final fits left out the members that are runs.
-    is_whole = everything is None or run.run.manifest.format > 1 or run is run.as_stored
+    is_whole = everything is None or run.run.manifest.final_fit_reaches_runs or run is run.as_stored
     if run.is_final and is_whole:
         return run.as_stored
     everything = everything and run.everything(everything)

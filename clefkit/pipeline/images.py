@@ -75,7 +75,7 @@ def images_of_splits(
         )
     data = reopen_data(run, root, cache, edition)
     skip = skip_bad_images or recipe.skip_bad_images
-    loaded = load_data(data, [], recipe.split, skip, stored=True)
+    loaded = load_data(data, [], recipe.split, skip, keep_copies=not run.manifest.checked_for_leaks)
     tune, seen = loaded.fit_data.tune_images, SeenImages.read(run.folder)
     is_same = len(tune) == record.sizes["tune"] and seen.tuned.issuperset(map(short_digest, tune))
     drawn = {"train", "tune", *(["valid"] if recipe.split.scheme == "merged" else [])}
@@ -112,7 +112,7 @@ def reopen_data(run: Run, root: Path, cache: StepCache, edition: Edition) -> Dat
 def _warn_if_trained_on(
     images: Sequence[ImageFile], split: str, seen: SeenImages, reporter: Reporter
 ) -> None:
-    """Only a run of format 1 can have been, and it must predict as it did."""
+    """Warn if the run was trained on these images, as one that was not checked for leaks can be."""
     if count := sum(short_digest(image) in seen.trained for image in images):
         reporter.warn(
             f"The run was trained on {count:,} of the {len(images):,} {split} images, so its "

@@ -80,8 +80,8 @@ def split_like(data: FitData, own: FitData, labelled: Sequence[Example], held: H
 
 
 def has_leak(run: Run) -> bool:
-    """Say whether a run was scored on images that it had seen, as one of format 1 can be."""
-    if run.manifest.format > 1 or not run.manifest.warnings:  # Its build warned of any leak.
+    """Say whether a run was scored on images that it had seen."""
+    if run.manifest.checked_for_leaks or not run.manifest.warnings:  # Any leak gave a warning.
         return False
     with suppress(ClefkitError):
         seen = SeenImages.read(run.folder)

@@ -72,11 +72,9 @@ def load_data(
     split: SplitOptions,
     skip_bad_images: bool,
     *,
-    stored: bool = False,
+    keep_copies: bool = False,
 ) -> LoadedData:
-    """Load and split the data. With `stored`, `split` is from the recipe in a run's folder."""
-    # A run whose recipe lacks `groups` knew no cases, and kept the copies of valid in train.
-    keep_copies = stored and "groups" not in split.model_fields_set
+    """Load and split the data. `keep_copies` ignores cases, and leaves valid's copies in train."""
     is_merged, book = split.scheme == "merged", Sketchbook()
     dataset = load_dataset(
         files, skip_bad_images=skip_bad_images, manual_splits=manual_splits(split), visit=book.add

@@ -30,6 +30,7 @@ from clefkit.store.files import write_bytes, write_json
 from clefkit.store.keys import digest, file_digest
 from clefkit.store.manifest import DataRecord, Manifest, RunScores
 from clefkit.store.metrics import METRICS, Point, as_lines
+from clefkit.store.migrations import RUN_FORMAT
 from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.store.usage import total_usage
 
@@ -144,6 +145,7 @@ def _manifest(
     sample = job.recipe.data is None
     files = sorted(filter(Path.is_file, folder.rglob("*")))
     return Manifest(
+        format=RUN_FORMAT.number,
         created=datetime.now(UTC),
         task=job.task,
         edition=predictor.edition.name,

@@ -27,7 +27,7 @@ from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.origins import recorded_class
 from clefkit.pipeline.recipe.recipe import Recipe, origin_of_run
 from clefkit.pipeline.stages.chain import Chain, make_stage
-from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, RunMember
+from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, FileMember, RunMember
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.stage import Stage
@@ -89,7 +89,8 @@ def reload_data(run: Run, files: DataFolder, title: str) -> LoadedData:
     """Load the run's data as its build did. `title` names the run if the data has changed."""
     recipe = Recipe.load(run.folder)
     extra = open_extra([Path(one.path) for one in run.manifest.data.extra], files)
-    loaded = load_data(files, extra, recipe.split, recipe.skip_bad_images, stored=True)
+    keep_copies = not run.manifest.checked_for_leaks
+    loaded = load_data(files, extra, recipe.split, recipe.skip_bad_images, keep_copies=keep_copies)
     if loaded.fit_data.source != run.manifest.data.hashes["train"]:
         raise ClefkitError(f"The data of {title} has changed since it was built. Build it again.")
     return loaded
@@ -136,7 +137,7 @@ class StoredRun(UsedRun):
         if not (self.folder / MANIFEST).is_file():
             raise ClefkitError(f"This run uses {self}, which is no longer at {self.folder}.")
         run = open_run(self.folder, runs=self._cache.root.parent)
-        if self._expected not in (None, fingerprint_of(run.manifest.stages)):
+        if self._expected not in (None, run.manifest.fingerprint):
             raise ClefkitError(f"{self} has changed since this run was built. Build it again.")
         return run
 
@@ -155,7 +156,7 @@ class StoredRun(UsedRun):
 
     @property
     def fingerprint(self) -> str:
-        return self._expected or fingerprint_of(self.records)
+        return self._expected or self.run.manifest.fingerprint
 
     @cached_property
     def is_final(self) -> bool:
@@ -182,13 +183,17 @@ class StoredRun(UsedRun):
 
     @property
     def members(self) -> list[FittedModel]:
-        members: list[FittedModel] = []
+        return [stage for stage in self.stages if isinstance(stage.plugin, Member)]
+
+    @property
+    def stages(self) -> list[FittedModel]:
+        fitted: list[FittedModel] = []
         for stage in self.chain.stages:
             if isinstance(stage.plugin, RunMember):
-                members += stage.plugin.run.members
-            elif isinstance(stage.plugin, Member):
-                members.append(FittedModel(plugin=stage.plugin, folder=stage.model))
-        return members
+                fitted += stage.plugin.run.stages
+            elif not isinstance(stage.plugin, FileMember):
+                fitted.append(FittedModel(plugin=stage.plugin, folder=stage.model))
+        return fitted
 
     def covers(self, images: Sequence[ImageFile]) -> bool:
         return not self.chain.missing_members(images)
@@ -340,6 +345,10 @@ class _OtherFit(StoredRun):
     @property
     def records(self) -> list[StageRecord]:
         return self._records
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_of([record.model_dump() for record in self._records])
 
     @property
     def other_data(self) -> FitData | None:

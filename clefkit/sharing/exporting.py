@@ -1,19 +1,18 @@
 """`clefkit run export`: write a run, the runs that it uses and their models as one zip."""
 
-import tempfile
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from clefkit.api import Reporter
+from clefkit.data.ids import first_few
 from clefkit.data.tables.findings import bullets
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.local.source import CODE
+from clefkit.local.source import CODE, DATA_LIST
 from clefkit.reporters import SilentReporter, default_reporter
 from clefkit.sharing import index as layout
-from clefkit.sharing.captions import find_captions
 from clefkit.sharing.gathering import GatheredRun, Gathering
 from clefkit.sharing.index import INDEX, Contents, FileEntry, Index, RunEntry, report_contents
 from clefkit.sharing.needs import outside_needs
@@ -49,12 +48,10 @@ def export_run(
     reporter, file = reporter or default_reporter(), Path(out).expanduser()
     finished = run if isinstance(run, Run) else store.open_run(run, runs=runs)
     _check_destination(file)
-    # A cache of its own, for unpacking the data's tables: the runs folder may be read-only.
-    with tempfile.TemporaryDirectory(prefix="clefkit-") as temporary:
-        gathering = Gathering(StepCache(Path(temporary, store.CACHE), SilentReporter()))
-        gathering.add(finished)
-        files, folders = _paths(gathering.runs)
-        contents = _contents(gathering, files)
+    gathering = Gathering(StepCache(finished.cache, SilentReporter()))
+    gathering.add(finished)
+    files, folders = _paths(gathering.runs)
+    contents = _contents(gathering, files)
     entries = [
         RunEntry(name=one.name, upstream=one.upstream, steps=list(one.steps))
         for one in gathering.runs
@@ -110,11 +107,26 @@ def _paths(runs: Sequence[GatheredRun]) -> tuple[dict[str, Path], list[str]]:
 
 
 def _contents(gathering: Gathering, files: Mapping[str, Path]) -> Contents:
-    captions, unchecked = find_captions(gathering.runs, gathering.cache)
-    needs = [need for one in gathering.runs for need in outside_needs(one.run.manifest)]
+    captions, baselines, unchecked = [], [], []
+    for gathered in gathering.runs:
+        manifest = gathered.run.manifest
+        for record in manifest.records_for_prediction:
+            model = f"{record.label} of '{gathered.name}'"
+            if record.stores_captions is None:
+                unchecked.append(f"{model} may hold some: its plugin defines no stores_captions()")
+            elif record.stores_captions:
+                is_baseline = record is manifest.baseline and record.package == "clefkit"
+                (baselines if is_baseline else captions).append(model)
+        copied = (Path(name) for name in manifest.files if Path(name).is_relative_to(CODE))
+        if data := [
+            file.name for file in copied if file.suffix != ".py" and file.name != DATA_LIST
+        ]:
+            unchecked.append(f"the code of '{gathered.name}' has data files: {first_few(data)}")
+    needs = [need for gathered in gathering.runs for need in outside_needs(gathered.run.manifest)]
     return Contents(
-        training_captions=captions,
-        unchecked=unchecked,
+        training_captions=list(dict.fromkeys(captions)),
+        baseline_captions=baselines,
+        unchecked=list(dict.fromkeys(unchecked)),
         gold_labels=[
             f"{one.name}/{name}"
             for one in gathering.runs

@@ -17,10 +17,10 @@ from clefkit.api import Reporter
 from clefkit.data.tables.findings import bullets
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import Record
+from clefkit.store.migrations import EXPORT_FORMAT
 from clefkit.store.runs import NAME_PATTERN
 
 INDEX = "clefkit-export.json"
-EXPORT_FORMAT = 1
 MAX_FILES = 100_000
 STEP_NAME = r"^[\w-]{1,100}/[0-9a-f]{64}(-[0-9]{1,20})?$"
 DESKTOP_FILE = re.compile(r"__MACOSX/.*|(.*/)?(\.DS_Store|Thumbs\.db|desktop\.ini)")
@@ -51,10 +51,12 @@ class RunEntry(Record):
 class Contents(Record):
     """What to know of an export before passing it on, or predicting with it."""
 
-    training_captions: dict[str, int]
-    """For each model that holds captions of its training data, how many different ones."""
+    training_captions: list[str]
+    """The models whose plugins say that they hold captions of their training data."""
+    baseline_captions: list[str]
+    """The bundled baselines that do, which every run of captions has."""
     unchecked: list[str]
-    """Why the zip may hold training captions that were not found."""
+    """Why the zip may hold further training captions."""
     gold_labels: list[str]
     """The runs' files that hold the gold labels of a validation split."""
     needs: list[str]
@@ -62,7 +64,7 @@ class Contents(Record):
 
 
 class Index(Record):
-    format: int = EXPORT_FORMAT
+    format: int = EXPORT_FORMAT.number
     runs: list[RunEntry] = Field(min_length=1)
     """Each run follows those that it uses, so the exported one is last."""
     files: dict[str, FileEntry]
@@ -88,15 +90,13 @@ class Index(Record):
 
 
 def report_contents(contents: Contents, reporter: Reporter) -> None:
-    held = contents.training_captions
-    if max(held.values(), default=0) > 1:
-        counts = [f"{model}: {count:,}" for model, count in held.items()]
+    if contents.training_captions:
         reporter.warn(
             "The zip holds training captions. Share it only as the data's licence allows."
-            + bullets(counts)
+            + bullets(contents.training_captions)
         )
-    elif held:  # As in every run of captions, whose baseline is one caption.
-        reporter.note(f"One caption of the training set is in the zip, in {', '.join(held)}.")
+    elif baselines := ", ".join(contents.baseline_captions):
+        reporter.note(f"The baseline's caption, from the training set, is in the zip: {baselines}.")
     if contents.unchecked:
         reporter.warn(
             f"It is not certain which training captions the zip holds:{bullets(contents.unchecked)}"

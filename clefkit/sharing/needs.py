@@ -51,9 +51,9 @@ def _of_metrics(record: StageRecord) -> Iterator[str]:
             package = f" of the package {found.package} {found.version}" if found else ""
             yield f"the metric '{name}'{package}, which {record.label} uses"
         if found and issubclass(found.cls, Metric) and not found.cls.cheap:
-            stated = (record.models or {}).items()
+            stated = record.models.items()
             models = [value for key, value in stated if key.startswith(f"{name}.")]
-            model = ", ".join(models) or settings.get("model")  # Release 0.1.0 has no `models`.
+            model = ", ".join(models) or settings.get("model")
             which = f" ({model})" if model else ""
             yield f"the model of the metric '{name}'{which}, which {record.label} uses"
 

@@ -18,14 +18,13 @@ from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.sharing.index import (
     DESKTOP_FILE,
-    EXPORT_FORMAT,
     INDEX,
     MAX_FILES,
     FileEntry,
     Index,
     path_fault,
 )
-from clefkit.store.files import check_format
+from clefkit.store.migrations import EXPORT_FORMAT
 from clefkit.store.runs import MANIFEST, SCORES
 from clefkit.store.submissions import SUBMISSIONS
 
@@ -73,8 +72,7 @@ class ExportReader:
         self._archive = archive
         self._entries = self._checked_entries()
         with self.checking(INDEX):
-            stored = self._json_in(INDEX)
-            check_format(file, stored["format"], EXPORT_FORMAT)
+            stored = EXPORT_FORMAT.migrated(self._json_in(INDEX), file)
             self.index = index = Index.model_validate(stored)
         self._check_paths([*index.files, *index.empty_folders])
         self.sources = index.sources()

@@ -17,11 +17,11 @@ from clefkit.sharing.index import (
     step_path,
 )
 from clefkit.sharing.reading import RECORDS, ExportReader
-from clefkit.store.files import check_format
 from clefkit.store.keys import digest
-from clefkit.store.manifest import RUN_FORMAT, ImportRecord, Manifest, RunScores
-from clefkit.store.runs import MANIFEST, SCORES
-from clefkit.store.step_files import STEP_FORMAT, STEP_RECORD, Step, fallbacks_in
+from clefkit.store.manifest import ImportRecord, Manifest
+from clefkit.store.migrations import STEP_FORMAT, read_manifest
+from clefkit.store.runs import MANIFEST, SCORES, read_run_scores
+from clefkit.store.step_files import STEP_RECORD, Step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class PackedRun:
     entry: RunEntry
     manifest: Manifest
     stored: dict[str, Any]
-    """The manifest as JSON, with any fields that a later clefkit added."""
+    """The manifest as it was stored, with any fields that a later clefkit added."""
     steps: dict[str, PackedStep]
     """By the names that they had."""
 
@@ -87,7 +87,9 @@ def read_runs(export: ExportReader) -> list[PackedRun]:
 def _read_run(export: ExportReader, entry: RunEntry) -> PackedRun:
     home = run_path(entry.name)
     with export.checking(f"{home}/{SCORES}"):
-        if not RunScores.model_validate(_record(export, f"{home}/{SCORES}", RUN_FORMAT)).stages:
+        if not read_run_scores(
+            export.record(f"{home}/{SCORES}"), export.file / home / SCORES
+        ).stages:
             raise ValueError("it has no stages")
     shared = {
         name: _read_step(export, entry, name, []) for name in entry.steps if name[:4] != "fit/"
@@ -98,8 +100,8 @@ def _read_run(export: ExportReader, entry: RunEntry) -> PackedRun:
         name: _read_step(export, entry, name, uses) for name in entry.steps if name not in shared
     }
     with export.checking(f"{home}/{MANIFEST}"):
-        stored = _record(export, f"{home}/{MANIFEST}", RUN_FORMAT)
-        manifest = Manifest.model_validate(stored)
+        stored = export.record(f"{home}/{MANIFEST}")
+        manifest = read_manifest(stored, export.file / home / MANIFEST)
         _check_manifest(manifest, entry, fits)
         if others := export.index.under(home).keys() - {*RECORDS, *manifest.files}:
             raise ValueError(f"it does not list {min(others)!r}")
@@ -130,28 +132,20 @@ def _read_step(export: ExportReader, run: RunEntry, name: str, uses: list[str]) 
     with export.checking(f"{path}/{STEP_RECORD}"):
         if kind != "fit" and not kind.startswith("shared-"):
             raise ValueError(f"no export holds a step of the kind '{kind}'")
-        stored = _record(export, f"{path}/{STEP_RECORD}", STEP_FORMAT)
+        stored = STEP_FORMAT.migrated(export.record(f"{path}/{STEP_RECORD}"), export.file / path)
         for file in (*stored["sizes"].keys(), *stored["crc32"].keys()):
             if file not in files or files[file].size != stored["sizes"][file]:
                 raise ValueError(f"its file {file!r} is not in the zip as it was fitted")
         _check_step_names(stored["step"]["uses"])
-        fields = stored["step"] | {"uses": uses}
-        older = {"from_first_release": True, "models": fallbacks_in(fields["warnings"])}
         # Nothing proves that the step is what its key says, so no build may take it for its own.
-        basis = (stored.get("basis") or older) | {"reusable": False}
-        step = Step(kind=kind, key=key, folder=Path(), **fields, **basis)
+        fields = stored["step"] | {"uses": uses, "reusable": False}
+        step = Step(kind=kind, key=key, folder=Path(), **fields)
         TypeAdapter(Step).validate_python(vars(step))
-    record = stored | {"step": fields, "basis": basis}
+    record = stored | {"step": fields}
     # A number from its content keeps it apart from the user's steps, and from other imports'.
     number = int(digest([record, files])[:12], 16)
     name = f"{kind}/{key.partition('-')[0]}-{number}"
     return PackedStep(path=path, name=name, id=step.id, files=files, record=record)
-
-
-def _record(export: ExportReader, path: str, newest_format: int) -> dict[str, Any]:
-    stored: dict[str, Any] = export.record(path)
-    check_format(export.file / path, stored["format"], newest_format)
-    return stored
 
 
 def _check_step_names(names: list[str]) -> None:

@@ -22,8 +22,6 @@ from clefkit.local.source import Hashes, Source
 from clefkit.local.stale import refuse_other_code
 from clefkit.local.watching import Read, StepReader, absolute, content_hash, watching
 from clefkit.store.keys import paths_in
-from clefkit.store.step_files import Step
-from clefkit.store.versions import untouched_since
 
 
 class _Earlier(NamedTuple):
@@ -57,10 +55,8 @@ class Code:
         """Its part of a key."""
         return {"sources": [source.digest for _, source in self.sources]} if self else {}
 
-    def still_reads(self, reads: Hashes | None) -> bool:
-        """Say whether a step's files are unchanged. Releases before 0.2.0 recorded none."""
-        if reads is None:
-            return not self
+    def still_reads(self, reads: Hashes) -> bool:
+        """Say whether the files that a step has read are unchanged."""
         return all(content_hash(self._path_of(name)) == one for name, one in reads.items())
 
     def missing(self, reads: Hashes) -> Hashes:
@@ -71,11 +67,6 @@ class Code:
         text = b"".join(text for _, source in self.sources for text in source.files.values())
         gone = (name for name in reads if not self._path_of(name).exists())
         return {name: None for name in gone if os.fsencode(Path(name).name) in text}
-
-    def edited_since(self, step: Step) -> bool:
-        """Say whether the code may differ from that of a step which has no hash of it."""
-        paths = [path for _, source in self.sources for path in source.paths.values()]
-        return not untouched_since((path for path in paths if path.exists()), step.record)
 
     def name_of(self, read: Read) -> str:
         names = [source.name_of(read) for _, source in self.sources]

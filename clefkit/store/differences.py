@@ -1,16 +1,16 @@
 """The options in which runs differ. Only their records are read, so no plugin is loaded."""
 
 import re
-import tomllib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from clefkit.errors import ClefkitError
 from clefkit.spec import format_value
 from clefkit.store.manifest import StageRecord
-from clefkit.store.runs import RECIPE, Run
+from clefkit.store.runs import Run
 
 _Option: TypeAlias = tuple[str, str]
 """A plugin or a kind of plugin, and the name of an option."""
@@ -61,8 +61,8 @@ def _outline(run: Run) -> dict[str, str]:
 
 
 def _recipe(run: Run) -> dict[str, Any]:
-    with suppress(OSError, ValueError):  # `run show` explains a damaged recipe.
-        return tomllib.loads((run.folder / RECIPE).read_text(encoding="utf-8-sig"))
+    with suppress(ClefkitError):  # `run show` explains a damaged recipe.
+        return run.read_recipe()
     return {}
 
 
@@ -72,7 +72,7 @@ def _stages(run: Run) -> list[StageRecord]:
 
 def _varying_options(runs: Sequence[Run], scope: Callable[[StageRecord], str]) -> set[_Option]:
     """Return the options whose values differ among the runs that have them in the same scope."""
-    # A plugin's newer options are stored only when they are not at their default.
+    # A plugin may have gained an option between two of the runs.
     known: dict[str, set[str]] = {}
     for stage in (stage for run in runs for stage in _stages(run)):
         known.setdefault(_plugin(stage), set()).update(stage.options)

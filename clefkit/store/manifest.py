@@ -1,17 +1,14 @@
 """The stored records of a run: `manifest.json` and `scores.json`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from clefkit.api import Task
 from clefkit.store.keys import digest
-
-RUN_FORMAT = 2
-"""Format 1 has no `other_fits` and no `first_fit`, and is read as it is."""
 
 WEIGHT_OPTIONS = ("init", "encoder")
 """The options that take the weights of one of a run's members, and not the run's predictions."""
@@ -38,7 +35,7 @@ class StageRecord(Record):
     """The hash of each file that the plugin read by itself, and not through an option."""
     options: dict[str, Any]
     idle_options: list[str] = []
-    """The options that had no effect, and that `options` lacks. Older runs have them there."""
+    """The options that had no effect, and that `options` lacks."""
     upstream: dict[str, str]
     """For each option that names a finished run, that run's fingerprint."""
     other_fits: dict[str, list["StageRecord"]] = {}
@@ -52,19 +49,21 @@ class StageRecord(Record):
     facts: dict[str, Any]
     tuned: dict[str, Any]
     metrics: list[tuple[str, dict[str, Any]]] = []
-    """The name and settings of each metric that it uses. Older runs lack this."""
+    """The name and settings of each metric that it uses."""
     metric_sources: dict[str, str] = {}
     """For each metric that an option names as `FILE.py:CLASS`, the SPEC of the run's copy."""
-    models: dict[str, str] | None = None
-    """The models, runs and files that the plugin says it uses. None in runs of release 0.1.0."""
+    models: dict[str, str] = {}
+    """The models, runs and files that the plugin says it uses."""
     random_weights: list[str] = []
     """The models that started from random weights."""
     versions: dict[str, str] = {}
     """The revision of each hub model, and a hash of each metric's local model."""
     device: str | None = None
-    """The device that fitted its networks. None if it has none, and in runs of release 0.1.0."""
+    """The device that fitted its networks. None if it has none."""
     precision: dict[str, str] = {}
     """The precision of its frozen `features` and of its own `model`, where it has them."""
+    stores_captions: bool | None = None
+    """Whether its fitted model holds training captions. None if the plugin does not say."""
 
     def for_prediction(self) -> Iterator["StageRecord"]:
         """Yield this record and, at any depth, the other fits that its predictions use."""
@@ -74,15 +73,15 @@ class StageRecord(Record):
                 yield from record.for_prediction()
 
 
-def fingerprint_of(stages: Sequence[StageRecord]) -> str:
+def fingerprint_of(stages: Sequence[Mapping[str, Any]]) -> str:
     """Hash what decides a run's predictions, so that other runs know it under any name."""
-    return digest(
-        [
-            [one.fit_id, one.options, one.upstream, one.tuned]
-            + [[key, fingerprint_of(records)] for key, records in sorted(one.other_fits.items())]
-            for one in stages
-        ]
-    )
+
+    def hashed(stage: Mapping[str, Any]) -> list[Any]:
+        own = [stage[field] for field in ("fit_id", "options", "upstream", "tuned")]
+        others = sorted(stage.get("other_fits", {}).items())
+        return own + [[option, fingerprint_of(records)] for option, records in others]
+
+    return digest(list(map(hashed, stages)))
 
 
 class DataSource(Record):
@@ -148,7 +147,10 @@ class ImportRecord(Record):
 
 
 class Manifest(Record):
-    format: int = RUN_FORMAT
+    format: int
+    """The format in which it was stored. `read_manifest` gives all other fields today's form."""
+    fingerprint: str = Field(default="", exclude=True)
+    """`fingerprint_of` its stages. It is computed on reading, so that no file can claim one."""
     created: datetime
     task: Task
     edition: str
@@ -163,7 +165,11 @@ class Manifest(Record):
     """The stages as they were scored, if a final fit made the upload."""
     training_images: dict[str, int | None] = {}
     """For each member, also within runs, how many images its model for the upload was trained on.
-    None for a file, and in a run of format 1."""
+    None for a file."""
+    checked_for_leaks: bool = True
+    """If False, copies of valid stayed in train, and the runs that it uses may have seen tune."""
+    final_fit_reaches_runs: bool = True
+    """If False, its final fit left out the members that are runs."""
     baseline: StageRecord | None
     steps: list[str]
     files: dict[str, str]
@@ -223,4 +229,4 @@ class RunScores(Record):
     baseline: StageScores | None
     calibration: list[list[float]] = []
     """For concepts, points [the run's score, the share that are correct on tune]. A final fit is
-    trained on tune, so only the build can measure this. Older runs lack it."""
+    trained on tune, so only the build can measure this."""

@@ -2,11 +2,11 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, brief_cause
@@ -49,7 +49,7 @@ def as_lines(points: Iterable[Point]) -> bytes:
 
 
 def append(path: Path, points: Sequence[Point], reporter: Reporter) -> None:
-    """Lack of room stops no training. The points are in memory too, and are stored at the end."""
+    """Append points to a log. If the disk is full, warn and go on: they are also in memory."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
@@ -69,14 +69,6 @@ def logged_in(step: Step, reporter: Reporter) -> list[Point]:
             "The fitted model is not affected."
         )
     return points
-
-
-def curves_of(fit: Step, reporter: Reporter) -> list[Point]:
-    """Add the epochs in the fit's `history`, which are all that release 0.1.0 stored."""
-    points = {(point.name, point.step): point for point in logged_in(fit, reporter)}
-    for point in _history(fit.facts):
-        points.setdefault((point.name, point.step), point)
-    return list(points.values())
 
 
 class StepMetrics:
@@ -145,18 +137,3 @@ def _read(path: Path) -> Iterator[Point]:
             stored = json.loads(line)
             check_format(path, stored["format"], METRICS_FORMAT)
             yield Point(**{field: stored[field] for field in ("name", "value", "step", "unit")})
-
-
-def _history(facts: Mapping[str, Any]) -> Iterator[Point]:
-    """A plugin may have recorded a value of any type under these names."""
-    for fact, epochs in facts.items():
-        if not (fact.startswith("history") and isinstance(epochs, list)):
-            continue
-        for results in epochs:
-            if isinstance(results, dict) and isinstance(epoch := results.get("epoch"), int):
-                for name, value in results.items():
-                    if name != "epoch" and isinstance(value, int | float):
-                        curve = name + fact.removeprefix("history")
-                        yield Point(
-                            name=curve, value=finite_or_none(value), step=epoch, unit="epoch"
-                        )

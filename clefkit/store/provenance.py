@@ -1,16 +1,12 @@
 """`clefkit run show`: what a paper must say about a run, beyond its manifest."""
 
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from clefkit.errors import ClefkitError
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import StageRecord
-from clefkit.store.runs import RECIPE, PathLike, Run, open_run
-from clefkit.store.stated_models import upgraded_record
-from clefkit.store.step_files import fallbacks_in
+from clefkit.store.runs import PathLike, Run, open_run
 from clefkit.store.submissions import Submission, read_submissions
 
 
@@ -38,7 +34,7 @@ def describe_run(run: PathLike, *, runs: PathLike | None = None) -> Provenance:
     submissions = read_submissions(found)
     return Provenance(
         run=found,
-        recipe=_recipe(found),
+        recipe=found.read_recipe(),
         outside_models=dict(_outside_models(found)),
         upload_sha256=upload,
         upload_edited=upload != built,
@@ -49,23 +45,11 @@ def describe_run(run: PathLike, *, runs: PathLike | None = None) -> Provenance:
 
 def _outside_models(run: Run) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield each stage's models, and those of the members that this run has fitted again."""
-    for stage in stages_of(run):
+    for stage in run.manifest.stages:
         for fit in stage.for_prediction():
             if fit.models:
                 yield stage.label if fit is stage else f"{stage.label}/{fit.label}", fit.models
 
 
-def _recipe(run: Run) -> dict[str, Any]:
-    path = run.folder / RECIPE
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ClefkitError(
-            f"{path} cannot be read ({error}). Build the run again with --force."
-        ) from error
-
-
 def stages_of(run: Run) -> list[StageRecord]:
-    """Return the run's stages, each with its `models` filled in."""
-    fallbacks = fallbacks_in(run.manifest.warnings)
-    return [upgraded_record(stage, fallbacks) for stage in run.manifest.stages]
+    return run.manifest.stages

@@ -1,6 +1,6 @@
 """Which of the steps that share a key may be used again.
 
-A step that is done again is stored beside the first, as KEY-2, so that older runs keep theirs.
+A step that is done again is stored beside the first, as KEY-2, so that other runs keep theirs.
 """
 
 import os
@@ -14,7 +14,7 @@ from clefkit.local.classes import refuse_changed_files
 from clefkit.local.origins import Origin
 from clefkit.store.code import Code
 from clefkit.store.step_files import Step, read_record
-from clefkit.store.versions import local_path, untouched_since, version_of
+from clefkit.store.versions import local_path, version_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +87,7 @@ def next_name(home: Path) -> str:
 
 
 def changed_models(step: Step) -> list[str]:
-    """A model that is no longer on this machine has not changed."""
+    """Return the models that changed since the step ran. Missing ones count as unchanged."""
     known = {source: version for source, version in step.versions.items() if version}
     return [source for source in known if version_of(source) not in (None, known[source])]
 
@@ -97,23 +97,16 @@ def check_same_models(label: str, fitted: Step, step: Step, reporter: Reporter) 
     local = {source: version for source, version in step.versions.items() if local_path(source)}
     refuse_changed_files(label, fitted.versions, local)
     for source, version in step.versions.items():
-        if fitted.from_first_release and not untouched_since([source], fitted.record):
-            verb = "may have"
-        elif version and fitted.versions.get(source) not in (None, version):
-            verb = "has"
-        else:
-            continue
-        reporter.warn(
-            f"{source} {verb} changed since {label} was fitted with it, and these "
-            "predictions use it as it is now. Build the run again to fit with it too."
-        )
+        if version and fitted.versions.get(source) not in (None, version):
+            reporter.warn(
+                f"{source} has changed since {label} was fitted with it, and these "
+                "predictions use it as it is now. Build the run again to fit with it too."
+            )
 
 
 def _is_up_to_date(step: Step, depends: Dependencies) -> bool:
     if not (step.reusable and depends.code.still_reads(step.reads)):
         return False
-    if step.from_first_release:
-        return untouched_since(depends.metric_models, step.record)
     covered = depends.fitted or step.versions.keys() >= set(depends.metric_models)
     return bool(covered) and not changed_models(step)
 

@@ -9,21 +9,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import TypeAlias, TypeVar
-
-from pydantic import BaseModel
+from typing import Any, TypeAlias, TypeVar
 
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.store.files import check_format, commit_folder
 from clefkit.store.keys import file_digest
-from clefkit.store.manifest import RUN_FORMAT, Manifest, RunScores, StageRecord, fingerprint_of
+from clefkit.store.manifest import Manifest, RunScores, StageRecord
+from clefkit.store.migrations import RECIPE_FORMAT, RUN_FORMAT, Stored, read_manifest, read_toml
 from clefkit.store.seen_images import SEEN_IMAGES, SeenImages
 from clefkit.store.staging import PREVIOUS, Staging
 from clefkit.store.step_files import read_record
 
 PathLike: TypeAlias = str | os.PathLike[str]
-M = TypeVar("M", bound=BaseModel)
+M = TypeVar("M")
 
 CACHE = ".cache"
 RECIPE = "recipe.toml"
@@ -90,6 +89,13 @@ class Run:
             return self.root.joinpath(*Path(data.path).parts[1:]).resolve()
         return (self.folder / data.path).resolve()
 
+    def read_recipe(self) -> dict[str, Any]:
+        """Return the content of its `recipe.toml`."""
+        try:
+            return read_toml(self.folder / RECIPE, RECIPE_FORMAT)
+        except ClefkitError as error:
+            raise ClefkitError(f"{error} Build the run again with --force.") from error
+
     def upstream_folder(self, record: StageRecord, option: str) -> Path:
         """Return the folder of the run that an option names, wherever either has been moved to.
 
@@ -100,7 +106,7 @@ class Run:
         for folder in chain(places, all_run_folders(self.root)):
             with suppress(ClefkitError):
                 other = _open(folder, self.root) if (folder / MANIFEST).is_file() else None
-                if other and fingerprint_of(other.manifest.stages) == wanted:
+                if other and other.manifest.fingerprint == wanted:
                     return folder
         return places[0]
 
@@ -204,12 +210,12 @@ def _check_identity(folder: Path, identity: str, force: bool) -> None:
         raise ClefkitError(f"{folder} exists and is not a run. Choose another --name.")
     if force:
         return
-    manifest = _read(folder / MANIFEST, Manifest)
+    manifest = _read(folder / MANIFEST, read_manifest)
     remedy = "Choose another --name, or pass --force to replace it."
     if manifest.identity != identity:
         code = ", other code" if manifest.sources else ""
         cause = f"from another recipe{code} or other data"
-        if manifest.format < RUN_FORMAT:
+        if manifest.format < RUN_FORMAT.number:
             cause = "by an earlier release, and this build would train other models"
         raise ClefkitError(f"The run '{folder.name}' was built {cause}. {remedy}")
     for name, expected in manifest.files.items():
@@ -237,7 +243,10 @@ def publishing(folder: Path, identity: str, force: bool) -> Iterator[Path]:
 
 
 def _open(folder: Path, runs: Path) -> Run:
-    manifest, scores = _read(folder / MANIFEST, Manifest), _read(folder / SCORES, RunScores)
+    manifest, scores = (
+        _read(folder / MANIFEST, read_manifest),
+        _read(folder / SCORES, read_run_scores),
+    )
     # Around the run, around the link that leads to it, or else the runs folder in use.
     roots = [*folder.resolve().parents, *folder.absolute().parents, runs]
     root = next((one for one in roots if _has_fit(one / CACHE, manifest)), roots[0])
@@ -272,7 +281,7 @@ def _carry_over_users_files(old: Path, new: Path) -> None:
     written = (path for path in new.rglob("*") if path.is_file())
     built = _OWN_FILES | {path.relative_to(new).as_posix() for path in written}
     with suppress(ClefkitError):  # A damaged run can still be replaced.
-        built |= set(_read(old / MANIFEST, Manifest).files)
+        built |= set(_read(old / MANIFEST, read_manifest).files)
 
     def is_built(path: Path) -> bool:
         inner = (old / path).iterdir() if (old / path).is_dir() else ()
@@ -287,12 +296,15 @@ def _carry_over_users_files(old: Path, new: Path) -> None:
     shutil.copytree(old, new, symlinks=True, ignore=own_files, dirs_exist_ok=True)
 
 
-def _read(path: Path, record: type[M]) -> M:
+def read_run_scores(stored: Stored, file: Path) -> RunScores:
+    check_format(file, stored.get("format"), RunScores.model_fields["format"].default)
+    return RunScores.model_validate(stored)
+
+
+def _read(path: Path, parse: Callable[[Stored, Path], M]) -> M:
     try:
-        stored = json.loads(path.read_bytes())
-        check_format(path, stored.get("format"), RUN_FORMAT)
-        return record.model_validate(stored)
-    except (OSError, ValueError, AttributeError) as error:
+        return parse(json.loads(path.read_bytes()), path)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         reason = str(error).splitlines()[0]
         raise ClefkitError(
             f"{path} cannot be read ({reason}). Build the run again with --force."

@@ -8,10 +8,10 @@ from typing import Self
 
 from clefkit.api import ImageFile
 from clefkit.errors import ClefkitError
-from clefkit.store.files import check_format, write_bytes
+from clefkit.store.files import write_bytes
+from clefkit.store.migrations import IMAGES_FORMAT
 
 SEEN_IMAGES = "images.json"
-_FORMAT = 1
 
 
 def short_digest(image: ImageFile) -> str:
@@ -43,14 +43,14 @@ class SeenImages:
     def read(cls, run: Path) -> Self:
         path = run / SEEN_IMAGES
         try:
-            stored = {"final": []} | json.loads(path.read_bytes())
-            check_format(path, stored["format"], _FORMAT)
+            stored = IMAGES_FORMAT.migrated(json.loads(path.read_bytes()), path)
             return cls(**{field.name: frozenset(stored[field.name]) for field in fields(cls)})
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ClefkitError(
                 f"{path} cannot be read ({error}). Build the run again with --force."
             ) from error
 
     def write(self, run: Path) -> None:
         lists = {name: sorted(digests) for name, digests in vars(self).items()}
-        write_bytes(run / SEEN_IMAGES, json.dumps({"format": _FORMAT, **lists}).encode())
+        stored = {"format": IMAGES_FORMAT.number, **lists}
+        write_bytes(run / SEEN_IMAGES, json.dumps(stored).encode())

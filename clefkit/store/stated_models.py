@@ -4,13 +4,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from clefkit import registry
 from clefkit.api import Metric, PretrainedModel, backbone_names
 from clefkit.api.systems import System, fetched_names, stated_models
-from clefkit.errors import ClefkitError
-from clefkit.local.origins import Origin, origins_of, with_origins
+from clefkit.local.origins import origins_of
 from clefkit.spec import format_value
 from clefkit.store.keys import paths_in
 from clefkit.store.manifest import StageRecord
@@ -45,17 +42,17 @@ def with_stated_models(
             is_local = isinstance(model.weights, Path)
             path = record.options.get(model.weights_option, model.weights)
             models[model.weights_option] = str(path) if is_local else "+".join(origins)
-    known = {_without_timm(name) for model in stated for name in _names(model)}
+    known = {without_timm(name) for model in stated for name in _names(model)}
     unnamed = any(model.name is None for model in stated)
     for name, origin in loaded.items():
-        if _without_timm(name) not in known and not (unnamed and origin == "local"):
-            known.add(_without_timm(name))
+        if without_timm(name) not in known and not (unnamed and origin == "local"):
+            known.add(without_timm(name))
             models[name] = "random" if origin in _RANDOM else origin
             if origin in _RANDOM:
                 random.append(name)
     if not stated and (random or facts.get("weights") == "random"):
         facts["weights"], random = "random", random or [record.label]
-    if others := [name for name in fetched_names(plugin) if _without_timm(name) not in known]:
+    if others := [name for name in fetched_names(plugin) if without_timm(name) not in known]:
         models["models"] = format_value(others)
     claimed = {model.weights_option for model in stated}
     for key, value in plugin:
@@ -63,40 +60,6 @@ def with_stated_models(
             models[key] = format_value(record.options.get(key, value))
     models |= _of_metrics(record, plugin)
     return record.model_copy(update={"facts": facts, "models": models, "random_weights": random})
-
-
-def upgraded_record(record: StageRecord, fallbacks: Mapping[str, str]) -> StageRecord:
-    """Fill in `models` in a record of release 0.1.0, by asking the installed plugin."""
-    if record.models is not None:
-        return record
-    models = {key: format_value(record.options[key]) for key in record.upstream}
-    if record.kind not in registry.GROUP_OF_KIND:  # A run or a file as a member.
-        models = {key: format_value(value) for key, value in record.options.items()}
-        return record.model_copy(update={"models": models})
-    try:
-        plugin = _plugin_of(record)
-        names = {_without_timm(model.name or "") for model in stated_models(plugin)}
-        names |= set(map(_without_timm, fetched_names(plugin)))
-        own = {name: origin for name, origin in fallbacks.items() if name in names}
-        return with_stated_models(record, plugin, own)
-    except Exception:  # The plugin is uninstalled, or fails on the unvalidated options.
-        models["models"] = f"unknown without {record.package} {record.version}"
-        random = [record.label] if record.facts.get("weights") == "random" else []
-        return record.model_copy(update={"models": models, "random_weights": random})
-
-
-def _plugin_of(record: StageRecord) -> System:
-    cls = registry.find(record.kind, record.plugin).cls
-    if cls.revision != record.revision or not issubclass(cls, System):
-        raise ClefkitError(f"Another revision of '{record.plugin}' is installed.")
-    # Each option is validated alone: a run that one names may be gone, and stays as `@RUN`.
-    types: dict[str, Any] = {key: field.annotation for key, field in cls.model_fields.items()}
-    options = {
-        key: value if key in record.upstream else TypeAdapter(types[key]).validate_python(value)
-        for key, value in record.options.items()
-    }
-    origin = Origin(path=Path(record.label), options=record.options)  # So that no code runs.
-    return with_origins(cls.model_construct(**options), [origin])
 
 
 def _names(model: PretrainedModel) -> list[str]:
@@ -107,7 +70,7 @@ def _names(model: PretrainedModel) -> list[str]:
 def _origin(name: str, model: PretrainedModel, loaded: Mapping[str, str]) -> str:
     if isinstance(model.weights, Path):
         return "local"
-    if model.weights == "optional" and loaded.get(_without_timm(name)) in _RANDOM:
+    if model.weights == "optional" and loaded.get(without_timm(name)) in _RANDOM:
         return "random"
     return _ORIGINS.get(str(model.weights), str(model.weights))
 
@@ -126,6 +89,6 @@ def _metric_models(record: StageRecord, plugin: System) -> Iterator[tuple[str, A
             yield f"{metric.name}.{key}", settings[key]
 
 
-def _without_timm(name: str) -> str:
-    """`timm/NAME` and `NAME` are the same model."""
+def without_timm(name: str) -> str:
+    """Return the name without `timm/`, as it is the same model."""
     return name.removeprefix("timm/")

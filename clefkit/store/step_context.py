@@ -8,16 +8,16 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
-from weakref import WeakSet
 
 from pydantic_core import to_jsonable_python
 
 from clefkit import registry
 from clefkit.api import Context, ImageFile, Metric, Reporter
+from clefkit.api.context import Networks
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.store.code import Code, Reading, is_bundled
-from clefkit.store.keys import digest
 from clefkit.store.metrics import Point, StepMetrics, finite_or_none, logged_in
+from clefkit.store.migrations import former_shared_key
 from clefkit.store.reuse import Dependencies, ReusePolicy
 from clefkit.store.scratch import open_scratch, reads_log
 from clefkit.store.splits import KnownSplits
@@ -68,35 +68,30 @@ class StepContext(Context):
             scratch.with_suffix(".metrics"), scratch.is_dir(), cache.reporter
         )
         self.uses: dict[str, None] = {}
-        self.stated_precision = depends.precision
-        self.fitted_precision = depends.fitted.precision if depends.fitted else None
-        self.precision: dict[str, str] = {}
-        self.device: str | None = None
-        self.trained_layers: WeakSet[object] = WeakSet()
+        self.networks = Networks(
+            stated_precision=depends.precision,
+            fitted_precision=depends.fitted.precision if depends.fitted else None,
+        )
         self._models: dict[str, str] = {}
         self._versions: dict[str, str | None] = {}
         self._reusable = True
         self._depend_on(() if depends.fitted else depends.metric_models)
 
     def outcome(self, seconds: float) -> dict[str, Any]:
+        """Return the fields of the finished `Step`."""
+        # Hub revisions are read again, as the step may just have downloaded the model.
+        fetched = {name: version_of(name) for name in self._versions if not local_path(name)}
         return {
             "id": uuid.uuid4().hex,
             "seconds": round(seconds, 2),
             "facts": self.facts,
             "warnings": list(self.warnings),
             "uses": list(self.uses),
-            # Left out if empty, as release 0.1.0 refuses a step with a field that it does not know.
-            **({"usage": self._usage} if self._usage else {}),
-        }
-
-    def dependencies(self) -> dict[str, Any]:
-        # Hub revisions are read again, as the step may just have downloaded the model.
-        fetched = {one: version_of(one) for one in self._versions if not local_path(one)}
-        return {
+            "usage": self._usage,
             "models": self._models,
-            "versions": self._versions | {one: new for one, new in fetched.items() if new},
-            "device": self.device,
-            "precision": self.precision,
+            "versions": self._versions | {name: new for name, new in fetched.items() if new},
+            "device": self.networks.device,
+            "precision": self.networks.precision,
             "refit": self._cache.reuse.refit,
             "reusable": self._reusable,
         }
@@ -106,7 +101,7 @@ class StepContext(Context):
 
         A reference cycle, such as one among a first import's frames, may still hold them.
         """
-        if self.trained_layers:
+        if self.networks.trained_layers:
             gc.collect()
 
     def note_changes(self, changed: Iterable[Path]) -> None:
@@ -209,7 +204,7 @@ class StepContext(Context):
         )
         key = self._with_sources(kind, key) if is_users else key
         step = self._cache.run(f"shared-{kind}", key, work, depends)
-        self._reading.inherited |= step.reads or {}
+        self._reading.inherited |= step.reads
         self.facts.update(step.facts)
         self.metrics.add(logged_in(step, self._cache.reporter))
         self.warnings.update(dict.fromkeys(step.warnings))
@@ -228,10 +223,11 @@ class StepContext(Context):
 
     def _with_sources(self, kind: str, key: Mapping[str, Any]) -> Mapping[str, Any]:
         """Add the plugin's source to the key of its own shared work."""
-        # A fit from before release 0.2.0 must still find what an installed plugin shared.
-        used = self._depends.fitted.uses if self._depends.fitted and self._code else ()
-        is_older = any(name.startswith(f"shared-{kind}/{digest(key)}") for name in used)
-        return {"key": key, **self._code.key} if self._code and not is_older else key
+        if not self._code:
+            return key
+        used = self._depends.fitted.uses if self._depends.fitted else ()
+        former = former_shared_key(kind, dict(key), self._code.key, used)
+        return {"shared": key, **self._code.key} if former is None else former
 
     def _depend_on(self, sources: Iterable[str]) -> None:
         for source in sources:

@@ -1,9 +1,8 @@
 """A finished step's folder: its files, and `step.json` with their sizes and checksums."""
 
 import json
-import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from clefkit.errors import ClefkitError
-from clefkit.store.files import check_format, write_json
+from clefkit.store.files import write_json
+from clefkit.store.migrations import STEP_FORMAT
 
 STEP_RECORD = "step.json"
-STEP_FORMAT = 1
 _MAX_CHECKSUM_BYTES = 2**28
 """Only the size of a larger file is checked, as reading it would slow every build."""
-_FALLBACK_WARNING = re.compile(r"'([^']+)' could not be fetched.* As \w*weights=optional, ")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +32,8 @@ class Step:
     warnings: list[str]
     uses: list[str]
     """The shared steps that it read, as `kind/key`."""
-    from_first_release: bool = False
-    """Release 0.1.0 stored none of the fields below."""
-    code: str | None = None
-    """Only in steps from before 0.2.0, whose keys do not hold an installed plugin's source."""
-    reads: dict[str, str | None] | None = None
-    """The hash of each file that a user's plugin read by itself. None before release 0.2.0."""
+    reads: dict[str, str | None] = field(default_factory=dict)
+    """The hash of each file that a user's plugin read by itself."""
     models: dict[str, str] = field(default_factory=dict)
     """For each model, the kind of weights given to `Context.record_model`."""
     versions: dict[str, str | None] = field(default_factory=dict)
@@ -68,18 +62,14 @@ class Step:
         return {name for name, weights in self.models.items() if weights == "fallback"}
 
 
-def fallbacks_in(warnings: Iterable[str]) -> dict[str, str]:
-    """Release 0.1.0 recorded a fall-back to random weights only by its warning."""
-    return {found[1]: "fallback" for one in warnings if (found := _FALLBACK_WARNING.search(one))}
-
-
-def seal_step(home: Path, fields: dict[str, Any], basis: dict[str, Any] | None = None) -> None:
+def seal_step(home: Path, fields: dict[str, Any]) -> None:
+    """Write the record of a step whose files are complete. `fields` are those of its `Step`."""
     root = home / "files"
     files = {path.relative_to(root).as_posix(): path for path in root.rglob("*") if path.is_file()}
     sizes = {name: path.stat().st_size for name, path in files.items()}
     sums = {name: _checksum(files[name]) for name in files if sizes[name] <= _MAX_CHECKSUM_BYTES}
-    stored = {"format": STEP_FORMAT, "step": fields, "sizes": sizes, "crc32": sums}
-    write_json(home / STEP_RECORD, stored | ({"basis": basis} if basis else {}))
+    stored = {"format": STEP_FORMAT.number, "step": fields, "sizes": sizes, "crc32": sums}
+    write_json(home / STEP_RECORD, stored)
 
 
 def read_step(home: Path) -> Step:
@@ -101,21 +91,14 @@ def read_record(home: Path) -> Step:
 
 
 def _step(home: Path, stored: dict[str, Any]) -> Step:
-    fields = stored["step"]
-    basis = stored.get("basis") or {
-        "from_first_release": True,
-        "models": fallbacks_in(fields["warnings"]),
-    }
-    return Step(kind=home.parent.name, key=home.name, folder=home / "files", **fields, **basis)
+    return Step(kind=home.parent.name, key=home.name, folder=home / "files", **stored["step"])
 
 
 @contextmanager
 def _reading(home: Path) -> Iterator[dict[str, Any]]:
     try:
-        stored = json.loads((home / STEP_RECORD).read_bytes())
-        check_format(home, stored["format"], STEP_FORMAT)
-        yield stored
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        yield STEP_FORMAT.migrated(json.loads((home / STEP_RECORD).read_bytes()), home)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ClefkitError(
             f"The cached step {home} is damaged ({error}). Delete that folder and build again. "
             "The files of finished runs are not affected."

@@ -162,10 +162,10 @@ class StepCache:
             if group.is_main:
                 _require_same_images(depends.images, scratch)
                 context.note_changes([*filter(self._has_changed, files), *sorted(reading.mixed)])
-                basis = context.dependencies() | {"reads": _reads_of(reading, scratch)}
-                seconds = time.perf_counter() - started
+                outcome = context.outcome(time.perf_counter() - started)
+                outcome["reads"] = _reads_of(reading, scratch)
                 context.metrics.store(partial)
-                seal_step(partial, context.outcome(seconds), basis)
+                seal_step(partial, outcome)
                 commit_folder(partial, home)
                 remove_scratch(scratch)
                 context.metrics.close()

@@ -12,8 +12,9 @@ from pydantic import Field
 from clefkit.errors import ClefkitError, did_you_mean
 from clefkit.escaping import for_terminal
 from clefkit.spec import format_value
-from clefkit.store.files import check_format, write_json
+from clefkit.store.files import write_json
 from clefkit.store.manifest import Record
+from clefkit.store.migrations import SWEEP_FORMAT
 from clefkit.store.runs import (
     MANIFEST,
     NAME_PATTERN,
@@ -23,8 +24,6 @@ from clefkit.store.runs import (
     open_run,
     runs_folder,
 )
-
-SWEEP_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,7 @@ class _PointRecord(Record):
 
 
 class _SweepRecord(Record):
-    format: int = SWEEP_FORMAT
+    format: int = SWEEP_FORMAT.number
     refit_id: str | None
     points: list[_PointRecord]
 
@@ -196,10 +195,9 @@ def write_sweep(sweep: Sweep) -> None:
 
 def _read(path: Path) -> _SweepRecord:
     try:
-        stored = json.loads(path.read_bytes())
-        check_format(path, stored.get("format"), SWEEP_FORMAT)
+        stored = SWEEP_FORMAT.migrated(json.loads(path.read_bytes()), path)
         return _SweepRecord.model_validate(stored)
-    except (OSError, ValueError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ClefkitError(
             f"{path} cannot be read ({str(error).splitlines()[0]}). Repeat the sweep with --force, "
             "which keeps its finished runs."

@@ -1,7 +1,6 @@
 """A model's version: the content hash of a file or folder, or the cached commit of a hub model."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 from clefkit.store.keys import digest
@@ -26,16 +25,3 @@ def version_of(source: str | Path) -> str | None:
         return ref.read_text(encoding="ascii").strip() or None
     except (OSError, ValueError):
         return None
-
-
-def untouched_since(sources: Iterable[str | Path], record: Path) -> bool:
-    """Say whether no local source changed after `record`, a file that holds no versions."""
-    roots = filter(None, map(local_path, sources))
-    paths = [path for root in roots for path in _walk(root)]
-    written = record.stat().st_mtime_ns
-    return all(max(one.st_mtime_ns, one.st_ctime_ns) <= written for one in map(Path.stat, paths))
-
-
-def _walk(path: Path) -> list[Path]:
-    children = [one for one in path.iterdir() if one.name[0] != "."] if path.is_dir() else []
-    return [path, *(found for child in children if child.exists() for found in _walk(child))]

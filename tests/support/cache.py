@@ -16,12 +16,13 @@ def as_the_first_release(**facts):
     """Take from the runs folder all that release 0.1.0 did not record."""
     for file in Path("runs/.cache").glob("*/*/step.json"):
         stored = json.loads(file.read_text())
-        stored.pop("basis", None)
+        first = ("id", "seconds", "facts", "warnings", "uses")
+        stored |= {"format": 1, "step": {key: stored["step"][key] for key in first}}
         if file.parents[1].name == "fit":
             stored["step"]["facts"] |= facts
         file.write_text(json.dumps(stored))
     for file in Path("runs").glob("*/manifest.json"):
-        stored = json.loads(file.read_text())
+        stored = json.loads(file.read_text()) | {"format": 1}
         for stage in stored["stages"]:
             stage["facts"] |= facts
             for key in ("models", "random_weights", "versions", "device", "precision"):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -25,7 +26,8 @@ from clefkit.nn.training.checkpoint import (
 from clefkit.nn.training.schedule import History, learning_rate
 from clefkit.nn.training.signals import DeferredSignals
 from clefkit.nn.training.trainer import Trainer, Tune
-from clefkit.store.step_context import StepContext
+
+_Unit: TypeAlias = Literal["step", "epoch"]
 
 # Counts calls of `train`: one fit may train several models, and each needs its own checkpoint.
 _CALLS: WeakKeyDictionary[Context, int] = WeakKeyDictionary()
@@ -54,16 +56,14 @@ def train(
     results of all epochs so far. Any state that it changes must be in the model's buffers. With
     `ema`, the averaged weights are the ones that are evaluated and kept.
 
-    `forward` runs under autocast, at the option `precision`. For `auto` to give bf16 on a CPU too,
-    call `choose_precision("model", model, context)` first. A function `tune` is called outside
+    `forward` runs under autocast, at the option `precision`. A function `tune` is called outside
     autocast and in every process, so it can use `map_over_processes`.
 
     An interrupted call resumes from its last checkpoint, and reaches the same weights. A final fit
     on all labelled data ignores `tune`, and stops at the epoch that was best in the first fit.
     """
     trainer = Trainer(model, options, context)
-    if isinstance(context, StepContext):
-        context.trained_layers.update(model.modules())
+    context.networks.trained_layers.update(model.modules())
     call = _CALLS[context] = _CALLS.get(context, 0) + 1
     suffix = f"_{call}" if call > 1 else ""
     fixed_epochs: int | None = context.rehearsal.get(f"best_epoch{suffix}")
@@ -71,9 +71,9 @@ def train(
     state = load_checkpoint(path, trainer)
     checkpoints = _Checkpoints(path, trainer, state)
 
-    def log(values: Mapping[str, float], step: int, unit: str) -> None:
-        if isinstance(context, StepContext):  # An older subclass may have its own `log_metrics`.
-            context.log_metrics({n + suffix: v for n, v in values.items()}, step=step, unit=unit)
+    def log(values: Mapping[str, float], step: int, unit: _Unit) -> None:
+        named = {name + suffix: value for name, value in values.items()}
+        context.log_metrics(named, step=step, unit=unit)
 
     def end_epoch(epoch: int, results: dict[str, float]) -> None:
         trainer.broadcast_buffers()
@@ -175,7 +175,7 @@ class _EpochRunner:
     checkpoints: _Checkpoints
     evaluated: History
 
-    def train_epoch(self, log: Callable[[Mapping[str, float], int, str], None]) -> float:
+    def train_epoch(self, log: Callable[[Mapping[str, float], int, _Unit], None]) -> float:
         """Train one epoch, or the rest of an interrupted one, and return its mean loss."""
         state, trainer, group = self.state, self.trainer, self.trainer.group
         epoch, options = state.epochs_done + 1, trainer.options

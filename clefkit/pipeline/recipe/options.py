@@ -48,10 +48,9 @@ def without_idle(system: System, reached_by: type[Plugin], own: Iterable[str]) -
     return Configured(system, reached_by, list(own), idle)
 
 
-def asked_for(cls: type[Plugin], stated: Collection[str]) -> Collection[str]:
-    """An older run's recipe.toml spells out every option, and so asks for none in particular."""
-    listed = (key for key, field in cls.model_fields.items() if not field.exclude_if)
-    return [] if all(key in stated for key in listed) else stated
+def asked_for(cls: type[Plugin], stated: Collection[str], skip_idle: bool) -> Collection[str]:
+    """Return the options that an entry asks for. One that spells out all of them asks for none."""
+    return [] if skip_idle or cls.model_fields.keys() <= set(stated) else stated
 
 
 def idle_in_entries(plugins: Sequence[Configured], overrides: Settings) -> Idle:

@@ -29,10 +29,8 @@ def class_of(kind: str, entry: Entry, recipe: Recipe) -> type[Plugin]:
 
 def recorded_class(run: Run, record: StageRecord) -> type[Plugin]:
     """Return the class of a run's stage, from the run's copy if the installed one differs."""
-    is_local = record.package == "local"
-    # A run from before 0.2.0 has no copy of an installed plugin, even if it is refitted since.
-    if record.source and (is_local or (run.folder / record.source).parent.is_dir()):
-        installed = [] if is_local else registry.installed(record.kind)
+    if record.source:
+        installed = [] if record.package == "local" else registry.installed(record.kind)
         namesakes = [one.cls for one in installed if one.cls.name == record.plugin]
         return from_run(run.folder, record.source, record.reads, namesakes)
     return registry.find(record.kind, record.plugin).cls

@@ -14,7 +14,7 @@ from clefkit import registry
 from clefkit.api import DecisionRule, Ensembler, FinishedRun, Plugin, Task
 from clefkit.api.backbones import each_backbone
 from clefkit.api.decisions.rule import overridden
-from clefkit.api.idle import idle_options_of
+from clefkit.api.idle import used_options
 from clefkit.api.plugin import allowed_types
 from clefkit.api.systems import Member, System, stated_models
 from clefkit.data.config import describe_errors
@@ -33,7 +33,7 @@ from clefkit.pipeline.recipe.options import (
     without_idle,
 )
 from clefkit.pipeline.recipe.origins import class_of, with_option_origins
-from clefkit.pipeline.recipe.recipe import Entry, Recipe, all_options, spec_of
+from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
 from clefkit.pipeline.recipe.settings import Settings
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
 from clefkit.tasks import TASKS
@@ -81,9 +81,7 @@ class Plan:
         """Return the plugins as a recipe states them, with every option that has an effect."""
         by_kind: dict[str, list[Entry]] = {"member": [], "ensembler": [], "post-processor": []}
         for system in self.systems:
-            idle = idle_options_of(system)
-            options = {key: value for key, value in all_options(system).items() if key not in idle}
-            entry: Entry = {"plugin": spec_name(system), **options}
+            entry: Entry = {"plugin": spec_name(system), **used_options(system)}
             external = isinstance(system, RunMember | FileMember)
             by_kind.get(system.kind, by_kind["member"]).append(str(system) if external else entry)
         return {
@@ -154,7 +152,7 @@ def _resolve(
         *([("ensembler", recipe.ensemble)] if recipe.ensemble else []),
         *(("post-processor", entry) for entry in recipe.post),
     ]
-    settings = Settings(recipe.settings)
+    settings, skip_idle = Settings(recipe.settings), bool(recipe.skip_idle_options)
 
     faults: list[str] = []
     classes: list[type[Plugin]] = []
@@ -165,7 +163,7 @@ def _resolve(
                 layers = [*configs, settings]
                 member = external_member(entry, task, recipe.encoding, open_run, layers, overrides)
                 classes.append(DecisionRule if isinstance(member, DecisionRule) else Plugin)
-                own = asked_for(classes[-1], _OPTION_NAME.findall(entry))
+                own = asked_for(classes[-1], _OPTION_NAME.findall(entry), skip_idle)
                 plugins.append(without_idle(member, classes[-1], own))
                 continue
             spec = spec_of(entry)
@@ -177,7 +175,8 @@ def _resolve(
             if isinstance(entry, dict):  # As in a run's recipe, which spells out the defaults.
                 stated = overridden(cls, in_recipe, overrides.options_for(cls))
             system = with_carried_options(partial(_configure, cls, task, open_run), usual, stated)
-            own = spec.options if isinstance(entry, str) else asked_for(cls, spec.options)
+            is_spec = isinstance(entry, str)
+            own = spec.options if is_spec else asked_for(cls, spec.options, skip_idle)
             plugins.append(without_idle(system, cls, own))
             with_option_origins(plugins[-1].system, entry, recipe, configs, overrides)
             _check_files(plugins[-1].system, usual | stated)

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError, field_validator
 
 from clefkit import registry
 from clefkit.api import Edition, Plugin, Reporter
-from clefkit.data.config import read_toml
+from clefkit.data.config import describe_errors
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.data.splits import SplitOptions
@@ -20,9 +19,8 @@ from clefkit.local.classes import source_of
 from clefkit.local.origins import Origin, with_origins
 from clefkit.spec import Spec, parse_spec, split_file_name
 from clefkit.store.manifest import StageRecord
+from clefkit.store.migrations import RECIPE_FORMAT, read_toml
 from clefkit.store.runs import MANIFEST, RECIPE, PathLike, Run, intact_run
-
-RECIPE_FORMAT = 1
 
 Entry: TypeAlias = str | dict[str, Any] | InstanceOf[Plugin]
 """A SPEC, an instance, `@RUN`, `@FILE`, or a table of options with the name under `plugin`."""
@@ -55,6 +53,8 @@ class Recipe(BaseModel):
     captioners: Sequence[Entry] = ()
     ensemble: Entry | None = None
     post: Sequence[Entry] = ()
+    skip_idle_options: bool | None = None
+    """Pass over the options in its tables that have no effect, instead of refusing them."""
     memory_gib: float | None = Field(default=None, gt=0)
     """What `doctor` computes for the largest stage on a GPU. It has no effect on a build."""
 
@@ -83,7 +83,12 @@ class Recipe(BaseModel):
         file = file / RECIPE if file.is_dir() else file
         if not file.exists():
             file = _installed(str(path))
-        recipe = read_toml(file, cls, RECIPE_FORMAT)
+        content = read_toml(file, RECIPE_FORMAT)
+        del content["format"]
+        try:
+            recipe = cls.model_validate(content)
+        except ValidationError as error:
+            raise ClefkitError(f"{file}: {describe_errors(error, cls)}") from None
         data = file.parent / recipe.data.expanduser() if recipe.data else None
         paths = {
             "data": data,
@@ -99,7 +104,7 @@ class Recipe(BaseModel):
     def to_toml(self) -> str:
         stated = without_instances(self).model_dump(mode="json")
         kept = {key: value for key, value in stated.items() if value not in (None, [], {})}
-        return tomli_w.dumps({"format": RECIPE_FORMAT, **_without_nulls(kept)})
+        return tomli_w.dumps({"format": RECIPE_FORMAT.number, **_without_nulls(kept)})
 
 
 R = TypeVar("R", bound=Recipe)
@@ -141,17 +146,9 @@ def without_instances(
             )
         if isinstance(entry, Edition):
             return name
-        stated = {k: v for k, v in all_options(entry).items() if k in entry.model_fields_set}
-        return {"plugin": name, **stated}
+        return {"plugin": name, **entry.model_dump(mode="json", include=entry.model_fields_set)}
 
     return map_entries(recipe, as_table)
-
-
-def all_options(plugin: Plugin) -> dict[str, Any]:
-    """Include the defaults that `exclude_if` keeps out of cache keys: a setting could fill them."""
-    fields, dumped = type(plugin).model_fields, plugin.model_dump(mode="json")
-    left_out = [key for key in fields if fields[key].exclude_if and key not in dumped]
-    return dumped | {key: to_jsonable_python(getattr(plugin, key)) for key in left_out}
 
 
 def renamed(entry: Entry, rename: Callable[[str], str]) -> Entry:

@@ -10,8 +10,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
-from pydantic import Field
-
 from clefkit.api import (
     Context,
     DecisionRule,
@@ -50,6 +48,9 @@ class RunMember(System):
 
     run: FinishedRun
 
+    def stores_captions(self) -> bool:
+        return False
+
     def __str__(self) -> str:
         return str(self.run)
 
@@ -60,7 +61,10 @@ class FileMember(System):
     tasks: ClassVar[tuple[Task, ...]] = ("concepts", "captions")
 
     files: tuple[Path, ...]
-    encoding: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    encoding: str | None = None
+
+    def stores_captions(self) -> bool:
+        return False
 
     def __str__(self) -> str:
         return "@" + ",".join(map(str, self.files))

@@ -13,7 +13,7 @@ from clefkit.store.stated_models import metrics_of
 CONCEPT_NAMES = "names.json"
 # Raise this when the same options would train a better model, as after a fix to early stopping.
 # Builds then train again. Stored runs still predict, unlike after a change of `revision`.
-_TRAINING = 2
+_TRAINING = 3
 
 
 def identity_of(plugin: System, step: Affects) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def identity_of(plugin: System, step: Affects) -> dict[str, Any]:
         "plugin": [plugin.kind, plugin.name, plugin.revision],
         "training": _TRAINING,
         "options": options_affecting(plugin, step),
-        **({"metrics": [[one.revision, one.settings()] for one in metrics]} if metrics else {}),
+        "metrics": [[metric.revision, metric.settings()] for metric in metrics],
         **sources_key([plugin, *metrics]),
     }
 

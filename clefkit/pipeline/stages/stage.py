@@ -106,7 +106,7 @@ class Stage(ABC, Generic[S]):
 
     @property
     def concept_names(self) -> dict[str, str]:
-        """Their names. A fit of release 0.1.0 stored none."""
+        """Each concept's name by CUI, if the fit has stored them."""
         file = self.fitted.folder / CONCEPT_NAMES
         return json.loads(file.read_bytes()) if file.exists() else {}
 
@@ -224,11 +224,6 @@ class Stage(ABC, Generic[S]):
             )
         self.fitted, self.tuned, self.training_images = step, record.tuned, record.training_images
         self.reads = dict(record.reads)
-        if not record.source and self._code.edited_since(step):
-            self.cache.reporter.warn(
-                f"The code of {self.label} may have changed since an earlier release built this "
-                "run, which kept no copy of it. If so, these predictions differ."
-            )
 
     def record(self) -> StageRecord:
         package, version = self._package()
@@ -262,6 +257,8 @@ class Stage(ABC, Generic[S]):
             versions={source: one for source, one in self.fitted.versions.items() if one},
             device=self.fitted.device,
             precision=self.fitted.precision,
+            # Stages of concepts are never given a caption.
+            stores_captions=TASKS[self.task].label_is_text and self.plugin.stores_captions(),
         )
         return with_stated_models(record, self.plugin, first.models)
 
@@ -308,7 +305,7 @@ class Stage(ABC, Generic[S]):
                 (step.folder / "model").mkdir()
                 predictions = [one.predictions for one in inputs]
                 self._fit_plugin(data.training, predictions, step.folder / "model", step.context)
-        self.fitted, self.reads = step.result, dict(step.result.reads or {})
+        self.fitted, self.reads = step.result, dict(step.result.reads)
         self.training_images = len(data.training.train) if self.is_trained else None
         if listener:
             listener.fit_finished(title, self.fitted)
@@ -318,7 +315,7 @@ class Stage(ABC, Generic[S]):
     @property
     def _precision(self) -> str | None:
         stated = self.plugin.precision if isinstance(self.plugin, PrecisionOptions) else None
-        # An older plugin may have an option of its own under this name.
+        # A plugin's own field of this name wins, and may mean anything.
         return stated if stated in get_args(Precision) else None
 
     @property
@@ -335,9 +332,8 @@ class Stage(ABC, Generic[S]):
 
     def _prepare_step(self) -> tuple[dict[str, Any], Dependencies]:
         # With the runs in the key, one that only prediction uses is still checked before training.
-        runs = {"runs": self.upstream} if self.upstream else {}
-        depends = replace(self._depends, refits=True)
-        return identity_of(self.plugin, Affects.FIT) | runs, depends
+        key = identity_of(self.plugin, Affects.FIT) | {"runs": self.upstream}
+        return key, replace(self._depends, refits=True)
 
     def _fit_step(
         self, data: FitData, inputs: Sequence[Output]
@@ -374,12 +370,11 @@ class Stage(ABC, Generic[S]):
         }
         depends = self._using_fit(images, {} if loaded is None else loaded)
         # Code that only looks whether a file is there would go on without it, unheard.
-        fit_reads = self.fitted.reads or {}
-        needed = {name: one for name, one in self.reads.items() if name not in fit_reads}
+        needed = {name: read for name, read in self.reads.items() if name not in self.fitted.reads}
         refuse_changed_files(self.label, needed, self._code.missing(needed))
         step = self.cache.run(kind, key, work, depends)
-        refuse_changed_files(self.label, self.reads, step.reads or {})
-        self.reads = (step.reads or {}) | self.reads
+        refuse_changed_files(self.label, self.reads, step.reads)
+        self.reads = step.reads | self.reads
         check_same_models(self.label, self.fitted, step, self.cache.reporter)
         return step
 

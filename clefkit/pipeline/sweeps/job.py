@@ -21,7 +21,7 @@ from clefkit.store.code import Code
 from clefkit.store.keys import digest
 from clefkit.store.runs import CACHE, SWEEP, Run, check_name, open_run, restore_runs
 from clefkit.store.stated_models import metrics_of
-from clefkit.store.step_files import fallbacks_in, read_record
+from clefkit.store.step_files import read_record
 from clefkit.store.steps import StepCache
 from clefkit.store.sweeps import Sweep, SweepRun, open_sweep
 
@@ -139,8 +139,8 @@ def prepare_sweep(
 def _is_settled(run: Run) -> bool:
     """Say whether the run has no failed download, and no step that a build would do again."""
     homes = (run.cache / name for name in run.manifest.steps)
-    reusable = all(read_record(home).reusable for home in homes if home.is_dir())
-    return reusable and not fallbacks_in(run.manifest.warnings)
+    steps = (read_record(home) for home in homes if home.is_dir())
+    return all(step.reusable and not step.fallbacks for step in steps)
 
 
 def _earlier_sweep(folder: Path, force: bool) -> Sweep | None:

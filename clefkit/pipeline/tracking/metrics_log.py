@@ -12,7 +12,7 @@ from clefkit.api import Reporter
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.tracking.trackers import Trackers, open_trackers
 from clefkit.store.manifest import RunScores, StageScores
-from clefkit.store.metrics import METRICS, Point, append, curves_of, finite_or_none
+from clefkit.store.metrics import METRICS, Point, append, finite_or_none, logged_in
 from clefkit.store.step_files import Step
 
 
@@ -37,7 +37,7 @@ class MetricsLog:
 
     def fit_finished(self, stage: str, step: Step) -> None:
         if step.id not in self._fits[stage]:
-            self._keep(self._next_title(stage), curves_of(step, self._reporter))
+            self._keep(self._next_title(stage), logged_in(step, self._reporter))
             self._fits[stage].append(step.id)
 
     def add_scores(self, scores: RunScores) -> None:

@@ -213,7 +213,7 @@ def test_with_groups_pixels_they_stay_out_too_and_no_other_image_moves_to_tune()
 def test_a_recipe_of_an_earlier_release_reloads_its_data_with_the_copies():
     with_copies_of_valid()
     files = open_data(Path("d").resolve(), "concepts", StepCache(Path("cache"), Recorder()))
-    data = load_data(files, [], SplitOptions(seed=0), False, stored=True).fit_data
+    data = load_data(files, [], SplitOptions(seed=0), False, keep_copies=True).fit_data
     assert (len(data.training.train), data.source[:12]) == (36, "f2d94bdfaf14")
 
 

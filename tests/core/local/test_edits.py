@@ -140,22 +140,6 @@ def test_a_runs_recipe_has_the_runs_version_of_an_installed_plugin():
     assert (predicted(final), said("mine")) == ("old", "newer")
 
 
-def test_an_earlier_release_s_run_says_that_its_plugin_was_edited(reporter):
-    announce(Path.cwd(), "mine", "mine", "clefkit.systems")
-    write("mine.py", mine("WORD = 'old'"))
-    restart()
-    file = built("mine", "a").folder / "manifest.json"
-    manifest = json.loads(file.read_text())
-    del manifest["stages"][0]["source"]
-    write(file, json.dumps(manifest))
-    clefkit.predict("a", "data/test", reporter=reporter)
-    assert not reporter.warnings
-    write("mine.py", mine("WORD = 'newer'"))
-    restart()
-    clefkit.predict("a", "data/test", reporter=reporter)
-    assert "The code of mine may have changed" in reporter.warnings[0]
-
-
 @pytest.mark.parametrize("how", ["from a folder", "editable"])
 def test_the_users_installed_package_is_part_of_a_local_class(how, monkeypatch):
     write("site/theirs-1.0.dist-info/METADATA", "Name: theirs\nVersion: 1.0\n")

@@ -243,7 +243,7 @@ def word():
 def test_an_export_warns_of_training_captions_that_the_code_has_read():
     write("mine.py", mine("Path('data/train_captions.csv').read_text()", "'old'"))
     exported = clefkit.export_run(built("./mine.py", "a"), "a.zip")
-    assert exported.contents.training_captions["the code of 'a'"] > 0
+    assert "the code of 'a' has data files" in exported.contents.unchecked[-1]
 
 
 def test_a_copy_whose_data_file_was_edited_is_not_run():

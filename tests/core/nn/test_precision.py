@@ -79,7 +79,7 @@ def resolve(part, model, stated, fitted=None, reporter=None):
         ("bf16 CPU", "model", "test_resnet", "auto", "fp32"),
         ("bf16 CPU", "model", "efficientnet_b3", "auto", "fp32"),
         ("bf16 CPU", "features", "efficientnet_b3", "auto", "bf16"),
-        # A plugin without the option runs as under release 0.1.0.
+        # A plugin without the option.
         ("bf16 CPU", "features", "resnet18", None, "fp32"),
         ("A100", "features", "resnet18", None, "fp32"),
         ("A100", "model", "resnet18", None, "bf16"),
@@ -179,11 +179,11 @@ def test_a_fit_of_the_first_release_is_found_and_predicts_in_fp32(sample, fast_c
     assert (after.scores.scores, reporter.warnings) == (before.scores.scores, [])
 
 
-def test_on_a_cpu_only_a_plugin_that_chooses_its_precision_trains_in_bf16(sample, fast_cpu):
-    def older_fit(_, step):
+def test_train_applies_auto_whether_or_not_the_plugin_has_asked_for_it(sample, fast_cpu):
+    def fit(_, step):
         split = Batches(4, lambda at: {"inputs": torch.ones(len(at), 2)})
         train(
-            Older(2, 1),
+            Mean(2, 1),
             train=split,
             tune=split,
             options=TrainingOptions(epochs=1),
@@ -191,19 +191,17 @@ def test_on_a_cpu_only_a_plugin_that_chooses_its_precision_trains_in_bf16(sample
             context=step,
         )
 
-    class Older(nn.Linear):
+    class Mean(nn.Linear):
         def forward(self, inputs):
-            outputs = super().forward(inputs)
-            outputs.detach().numpy()  # NumPy has no bf16.
-            return outputs.mean()
+            return super().forward(inputs).mean()
 
     cache = StepCache(Path("cache").resolve(), Recorder())
-    older = cache.run("fit", {}, older_fit, Dependencies(precision="auto"))
+    own = cache.run("fit", {}, fit, Dependencies(precision="auto"))
     bundled = build(sample, CNN).manifest.stages[0]
-    assert (older.precision, bundled.precision) == ({"model": "fp32"}, {"model": "bf16"})
+    assert own.precision == bundled.precision == {"model": "bf16"}
 
 
-def test_an_older_plugin_keeps_its_own_option_of_that_name(sample, install, fast_cpu):
+def test_a_plugin_keeps_its_own_option_of_that_name(sample, install, fast_cpu):
     source = """
 from clefkit.api import hookimpl
 from clefkit_plugins.taggers.knn import Knn

@@ -10,7 +10,6 @@ import clefkit
 from clefkit import registry
 from clefkit.api import UsageError
 from clefkit.api.idle import idle_options_of
-from clefkit.pipeline.recipe.recipe import all_options
 from stored.record import write_data
 from support import build, write
 from support.torch_taggers import Small
@@ -178,7 +177,8 @@ def test_an_override_may_make_a_recipes_options_idle_but_hides_no_mistake(tiny):
 
 def test_a_recipe_that_spells_out_every_option_builds_without_the_idle_ones(tiny):
     cls = registry.find("tagger", "cnn").cls
-    spelled = {"plugin": "cnn", **all_options(cls(focal_gamma=5, pooling="max", gem_power=9))}
+    options = cls(focal_gamma=5, pooling="max", gem_power=9).model_dump(mode="json")
+    spelled = {"plugin": "cnn", **options}
     assert resolved(tiny, taggers=[spelled]) == resolved(tiny, taggers=["cnn:pooling=max"])
 
 
@@ -240,7 +240,7 @@ def test_init_keeps_a_captioners_text_cleaning(tiny, tiny_spec):
 
 def test_a_vlms_prompt_carries_over_unless_it_is_stated(tiny, tiny_spec):
     prompt = {"neighbours": 1, "backbone": "test_resnet", "backbone_weights": "none"}
-    prompt |= {"max_side": 64, "lora_rank": 2, "concepts": "@tags"}
+    prompt |= {"max_side": 64, "lora_rank": 2, "hints": "@tags"}
     build(tiny, "frequent", name="tags")
     build(tiny, captioners=[tiny_spec("captioner", "vlm")], settings=prompt, name="a")
     [found] = resolved(tiny, captioners=["vlm:init=@a"])
@@ -249,3 +249,11 @@ def test_a_vlms_prompt_carries_over_unless_it_is_stated(tiny, tiny_spec):
     assert (found["prompt"], found["neighbours"], found["max_side"]) == ("auto", 0, 64)
     with pytest.raises(UsageError, match="model has no effect with init=@a"):
         resolved(tiny, captioners=["vlm:init=@a,model=a/b"])
+
+
+def test_a_manifest_and_a_recipe_hold_every_option_that_has_an_effect(tiny, tiny_spec):
+    run = build(tiny, tiny_spec("tagger", "effnet"))
+    [stage], cls = run.manifest.stages, registry.find("tagger", "effnet").cls
+    assert sorted([*stage.options, *stage.idle_options]) == sorted(cls.model_fields)
+    assert {"ema", "schedule", "precision", "brightness", "init"} <= stage.options.keys()
+    assert run.read_recipe()["taggers"][0].keys() == {"plugin", *stage.options}

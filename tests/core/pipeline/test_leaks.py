@@ -10,7 +10,15 @@ import pytest
 from PIL import Image
 
 import clefkit
-from clefkit.api import Affects, Captioner, ClefkitError, FinishedRun, UsageError
+from clefkit.api import (
+    Affects,
+    Captioner,
+    ClefkitError,
+    FinishedRun,
+    PostProcessor,
+    UsageError,
+    require_init,
+)
 from support import build, rows, write
 from support.small_sample import small_sample
 
@@ -40,6 +48,24 @@ class Echo(Captioner):
 
     def caption(self, images, folder, context):
         return self.guide.predict(images).labels
+
+
+class Marker(PostProcessor):
+    """Says whether it, or the one of `init`, has learned from an image."""
+
+    tasks = ("captions",)
+    init: FinishedRun | None = None
+
+    def fit(self, data, drafts, folder, context):
+        start = require_init(self, lambda plugin: isinstance(plugin, Marker), context)
+        earlier = (start.folder / "seen").read_text().split() if start else []
+        (folder / "seen").write_text(" ".join([*earlier, *(image.digest for image in data.train)]))
+
+    def revise(self, drafts, folder, context):
+        known = (folder / "seen").read_text().split()
+        return [
+            f"{'seen' if image.digest in known else 'new'} {image.id}" for image in drafts.images
+        ]
 
 
 def captioner(data, *members, **recipe):
@@ -291,3 +317,12 @@ def test_run_list_marks_a_run_of_format_1_that_was_scored_on_what_it_had_seen(sa
     write(run.folder / "images.json", json.dumps(images))
     listed = cli("run", "list").out
     assert ("leaked *" in listed, "honest *" in listed) == (True, False)
+
+
+def test_a_post_processor_starts_from_one_that_has_not_seen_its_tune(sample):
+    first = captioner(sample, "memory", post=[Marker()], split=OTHER, name="first")
+    captioner(sample, "@first", post=["shout"], split=OTHER, name="outer")
+    run = captioner(sample, "memory", post=[Marker(init="@outer")])
+    assert is_honest(run)
+    inner = run.manifest.stages[1].other_fits["init"][0].other_fits["run"]
+    assert inner[1].fit_id != first.manifest.stages[1].fit_id

@@ -220,9 +220,9 @@ def test_a_damaged_or_newer_record_is_named(sweep, cli, toys):
     sweep("")
     path = Path("runs/s/sweep.json")
     stored = path.read_text()
-    assert json.loads(stored)["format"] == 1
+    assert json.loads(stored)["format"] == 2
     for content, message in [
-        (stored.replace('"format": 1', '"format": 2'), "Upgrade clefkit"),
+        (stored.replace('"format": 2', '"format": 3'), "Upgrade clefkit"),
         (stored.replace("s-seed0", "../s-seed0"), "cannot be read"),
         (stored[:40], "cannot be read"),
     ]:

@@ -1,13 +1,11 @@
 """What an export holds, and what it says of that."""
 
 import errno
-import gzip
 import json
 import shutil
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import clefkit
@@ -17,32 +15,29 @@ from stored.record import write_data
 from support import build, write
 from support.exports import INDEX, entries_of, snapshot
 
-KEEPERS = {
-    "table.txt": lambda file, texts: file.write_text("\n".join(f"7\t{one}" for one in texts)),
-    "escaped.json": lambda file, texts: file.write_text(json.dumps({"all": "\n".join(texts)})),
-    "arrays.npz": lambda file, texts: np.savez_compressed(file, texts=texts),
-    "bytes.npy": lambda file, texts: np.save(file, [one.upper().encode() for one in texts]),
-    "packed.gz": lambda file, texts: file.write_bytes(gzip.compress(" ".join(texts).encode())),
-    "objects.npy": lambda file, texts: np.save(file, np.array(texts, dtype=object)),
-    "tokens.npy": lambda file, texts: np.save(file, list(map(len, texts))),
-    "count.json": lambda file, texts: file.write_text(str(len(texts))),
-}
 
-
-class Keeper(Captioner):
-    name = "keeper"
-    file: str
+class Silent(Captioner):
+    name = "silent"
 
     def fit(self, data, folder, context):
-        KEEPERS[self.file](folder / self.file, [example.caption for example in data.train])
+        pass
 
     def caption(self, images, folder, context):
         return ["An image."] * len(images)
 
 
+class Keeper(Silent):
+    name = "keeper"
+    keeps: bool
+
+    def stores_captions(self):
+        Path("asked").touch()
+        return self.keeps
+
+
 @hookimpl
 def clefkit_plugins():
-    return [Keeper]
+    return [Silent, Keeper]
 
 
 @pytest.fixture
@@ -53,7 +48,7 @@ def data():
 @pytest.fixture
 def keeper(install, data):
     install("keepers", __name__)
-    return lambda file: build(data, captioners=[f"keeper:file={file}"], name="kept")
+    return lambda spec: build(data, captioners=[spec], name="kept")
 
 
 def test_the_zip_has_only_the_models_of_the_run_and_of_those_that_it_uses(data, toys, cli):
@@ -128,25 +123,28 @@ def test_a_run_that_cannot_predict_is_not_exported(data):
     assert not Path("top.zip").exists()
 
 
-@pytest.mark.parametrize("file", ["table.txt", "escaped.json", "arrays.npz", "bytes.npy"])
-def test_training_captions_are_found_in_any_plugins_files(keeper, file, reporter):
-    contents = clefkit.export_run(keeper(file), "run.zip", reporter=reporter).contents
-    assert contents.training_captions["keeper of 'kept'"] == 3
-    assert contents.unchecked == []
+def test_a_plugin_declares_its_captions_at_the_build_and_is_not_asked_again(keeper, reporter):
+    run = keeper("keeper:keeps=true")
+    Path("asked").unlink()
+    contents = clefkit.export_run(run, "run.zip", reporter=reporter).contents
+    assert (contents.training_captions, contents.unchecked) == (["keeper of 'kept'"], [])
     assert "holds training captions" in reporter.warnings[0]
+    assert not Path("asked").exists()
 
 
-@pytest.mark.parametrize("file", ["packed.gz", "objects.npy", "tokens.npy"])
-def test_it_says_when_it_cannot_tell(keeper, file, reporter):
-    clefkit.export_run(keeper(file), "run.zip", reporter=reporter)
+def test_it_says_when_a_plugin_declares_nothing(keeper, reporter):
+    clefkit.export_run(keeper("silent"), "run.zip", reporter=reporter)
     assert "not certain" in reporter.warnings[0]
-    assert file in reporter.warnings[0]
+    assert "silent of 'kept'" in reporter.warnings[0]
+    assert "stores_captions()" in reporter.warnings[0]
 
 
 def test_the_baselines_one_caption_gets_only_a_note(keeper, reporter):
-    contents = clefkit.export_run(keeper("count.json"), "run.zip", reporter=reporter).contents
-    assert contents.training_captions == {"constant (baseline) of 'kept'": 1}
-    assert "One caption" in reporter.notes[0]
+    run = keeper("keeper:keeps=false")
+    contents = clefkit.export_run(run, "run.zip", reporter=reporter).contents
+    assert contents.training_captions == []
+    assert contents.baseline_captions == ["constant (baseline) of 'kept'"]
+    assert "The baseline's caption" in reporter.notes[0]
     assert not any("captions" in warning for warning in reporter.warnings)
 
 

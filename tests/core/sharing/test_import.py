@@ -52,7 +52,7 @@ def test_networks_predict_offline_with_their_data_and_starting_weights_gone(monk
     names = ["cnn-borrowed", "cnn-rnn-guided", "retrieval"]
     exports = [clefkit.export_run(name, f"{name}.zip") for name in names]
     assert [one.contents.needs for one in exports] == [[], [], []]
-    assert exports[2].contents.training_captions["retrieval of 'retrieval'"] == 12
+    assert exports[2].contents.training_captions == ["retrieval of 'retrieval'"]
     assert sum(name.endswith("backbone.safetensors") for name in entries_of(exports[0].file)) == 1
     leave_only_images("models")
     for name in names:  # Twice, as an imported run is exported like any other.
@@ -61,8 +61,8 @@ def test_networks_predict_offline_with_their_data_and_starting_weights_gone(monk
         run = clefkit.import_run(again.file, runs="there").run
         assert clefkit.clean_runs(runs="there").done
         assert_predicts_its_submission(run)
-    assert again.contents.training_captions == {"retrieval of 'retrieval'": 12}
-    assert "to compare with" in again.contents.unchecked[0]
+    assert again.contents.training_captions == ["retrieval of 'retrieval'"]
+    assert again.contents.unchecked == []
 
 
 def test_runs_of_two_folders_with_one_name_both_come_along(data, toys):

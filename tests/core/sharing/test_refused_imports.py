@@ -93,9 +93,9 @@ def test_a_link_or_a_repeated_name(entries):
 
 
 EDITS = {
-    "newer export": (INDEX, lambda it: it.update(format=2), "Upgrade clefkit"),
+    "newer export": (INDEX, lambda it: it.update(format=99), "Upgrade clefkit"),
     "newer run": ("manifest.json", lambda it: it.update(format=99), "Upgrade clefkit"),
-    "newer step": ("step.json", lambda it: it.update(format=2), "Upgrade clefkit"),
+    "newer step": ("step.json", lambda it: it.update(format=99), "Upgrade clefkit"),
     "no runs": (INDEX, lambda it: it.update(runs=[]), "not valid"),
     "run's name": (INDEX, lambda it: it["runs"][1].update(name="../out"), "not valid"),
     "run twice": (INDEX, lambda it: it["runs"].append(it["runs"][0]), "twice"),

@@ -131,5 +131,5 @@ def test_the_stored_runs_show_their_models():
         "backbone": "tiny/dino",
         "backbone_weights": "models/dino",
     }
-    assert shown["synthesizer"]["concepts"] == "@cnn"
+    assert shown["synthesizer"]["hints"] == "@cnn"
     assert not [name for name, models in shown.items() if "models" in models]
