@@ -162,10 +162,8 @@ def explain(
     heat_maps = [concept.heat_map for image in result.images for concept in image.concepts]
     heat_maps += [phrase.heat_map for image in result.images for phrase in image.phrases]
     if made := list(filter(None, heat_maps)):
-        passed = sum(
-            bool(heat_map.faithfulness and heat_map.faithfulness.better_than_chance)
-            for heat_map in made
-        )
+        tests = [heat_map.faithfulness for heat_map in made]
+        passed = sum(test.better_than_chance for test in tests if test)
         say(f"Heat maps: {len(made):,}, of which {passed:,} do better than chance.")
     for title, path in {"Figures": figures, "Maps": result.maps, "Boxes": result.boxes}.items():
         if path:

@@ -164,9 +164,8 @@ def print_results(run: Run) -> None:
         ),
     )
     say()
-    if unofficial := [
-        name for name, signature in scores.signatures.items() if signature.endswith("|unofficial")
-    ]:
+    signatures = scores.signatures.items()
+    if unofficial := [name for name, text in signatures if text.endswith("|unofficial")]:
         say(f"Unofficial: {', '.join(unofficial)}.")
     for name, reason in scores.unavailable.items():
         say(f"{name} is unavailable. {reason}")
@@ -316,10 +315,8 @@ def _print_runs(runs: Sequence[Run], described: Sequence[str], leaked: set[str])
 
 def _score_columns(split: str, scores: Sequence[dict[str, float]]) -> dict[str, list[str]]:
     return {
-        f"{split} {metric}": [
-            f"{of_run[metric]:.4f}" if metric in of_run else "" for of_run in scores
-        ]
-        for metric in dict.fromkeys(metric for of_run in scores for metric in of_run)
+        f"{split} {metric}": [f"{row[metric]:.4f}" if metric in row else "" for row in scores]
+        for metric in dict.fromkeys(metric for row in scores for metric in row)
     }
 
 

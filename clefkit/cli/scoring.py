@@ -136,9 +136,8 @@ def _print_validation(result: "clefkit.Validation", fix: Path | None) -> None:
         for finding in result.repaired:
             say(f"  - {finding}")
     for severity, (heading, style) in _HEADINGS.items():
-        if findings := [
-            finding for finding in result.findings if finding.cause.severity is severity
-        ]:
+        findings = [finding for finding in result.findings if finding.cause.severity is severity]
+        if findings:
             say(heading, style)
             for finding in findings:
                 say(f"  - {finding}")

@@ -80,11 +80,7 @@ def compare_scores(
     by_system = [[scores[at] for at in group.entries] for group in groups]
     unavailable = {name: why for scored in scores for name, why in scored.unavailable.items()}
     signatures = [
-        {
-            name: signature
-            for name, signature in scored.signatures.items()
-            if name not in unavailable
-        }
+        {name: text for name, text in scored.signatures.items() if name not in unavailable}
         for scored in scores
     ]
     require_same_signatures(entries, signatures)
@@ -106,9 +102,7 @@ def compare_scores(
                 name=group.name or entries[group.entries[0]].name,
                 file=entries[group.entries[0]].file.table.path,
                 estimates={metric: estimates[at] for metric, estimates in by_metric.items()},
-                fitted_on=_fitted_on([entries[index] for index in group.entries], gold)
-                if gold
-                else [],
+                fitted_on=_fitted_on([entries[seed] for seed in group.entries], gold),
                 tracks=_mean_tracks(by_system[at]),
                 point=group.point,
             )
@@ -121,7 +115,9 @@ def compare_scores(
     )
 
 
-def _fitted_on(seeds: Sequence[Entry], gold: Gold) -> list[str]:
+def _fitted_on(seeds: Sequence[Entry], gold: Gold | None) -> list[str]:
+    if gold is None:
+        return []
     return list(dict.fromkeys(key for entry in seeds for key in fitted_on(entry.file, gold)))
 
 
@@ -137,10 +133,7 @@ def _estimates(
 ) -> list[Estimate]:
     """Return each system's estimate. `by_system` has its scores, one for each seed."""
     by_seed = [[seed.scores[metric] for seed in seeds] for seeds in by_system]
-    estimates = [
-        Estimate(score=over_seeds.mean, sd=over_seeds.sd)
-        for over_seeds in map(SeedMean.of, by_seed)
-    ]
+    estimates = [Estimate(score=seeds.mean, sd=seeds.sd) for seeds in map(SeedMean.of, by_seed)]
     if metric not in by_system[0][0].per_image:
         return estimates
     values = np.array([_mean_per_image(metric, seeds) for seeds in by_system])
@@ -166,9 +159,8 @@ def _estimates(
 
 
 def _mean_per_image(metric: str, seeds: Sequence[Scores]) -> Values:
-    mean: Values = np.array([seed.per_image[metric] for seed in seeds], dtype=np.float64).mean(
-        axis=0
-    )
+    by_seed = np.array([seed.per_image[metric] for seed in seeds], dtype=np.float64)
+    mean: Values = by_seed.mean(axis=0)
     return mean
 
 

@@ -109,9 +109,8 @@ class ExplainedRun:
     def scores(self, targets: Targets, copies: Sequence[ImageFile]) -> Floats:
         """Return the run's scores for copies of the targets' image."""
         if targets.averages_members and any(model.reads_pixels for model in self.models):
-            return np.asarray(
-                np.mean([member.scores(targets, copies) for member in self._members], 0)
-            )
+            by_member = [member.scores(targets, copies) for member in self._members]
+            return np.asarray(np.mean(by_member, axis=0))
         return targets.run_scores(self.chain, self._outputs_for_copies(targets.image, copies))
 
     def member_shares(self, targets: Targets) -> list[list[MemberShare]]:
@@ -149,9 +148,8 @@ class ExplainedRun:
         return self._shares[targets.image.id]
 
     def _outputs_for_copies(self, image: ImageFile, copies: Sequence[ImageFile]) -> list[Output]:
-        return self.chain.predict(
-            copies, [member.predict_copies(image, copies) for member in self._members]
-        )
+        members = [member.predict_copies(image, copies) for member in self._members]
+        return self.chain.predict(copies, members)
 
 
 def _heat(maps: Sequence[ArrayLike], method: Method) -> Maps:
@@ -175,9 +173,8 @@ def _select(output: Output, images: Sequence[ImageFile], as_if: Sequence[ImageFi
     """Return the rows of `images`, as the output for the images `as_if`."""
     predictions = replace(output.predictions.of(images), images=as_if)
     if isinstance(output, RunOutput):
-        output = replace(
-            output, outputs=[_select(inner, images, as_if) for inner in output.outputs]
-        )
+        within = [_select(inner, images, as_if) for inner in output.outputs]
+        output = replace(output, outputs=within)
     return replace(output, id=digest([output.id, images_key(as_if)]), predictions=predictions)
 
 

@@ -139,20 +139,13 @@ class ConceptTargets(Targets):
         """Return each member's vote or, under a mean, the fall in score without it."""
         members = outputs[: len(chain.members)]
         scores = np.vstack([self.member_scores(member) for member in members])
-        ensembler = next(
-            (stage for stage in chain.stages if isinstance(stage, ScoreEnsemblerStage)), None
-        )
-        if ensembler is None:
-            found = np.array(
-                [self.predicted_by(member.predictions) for member in members], np.float32
-            )
+        means = [stage for stage in chain.stages if isinstance(stage, ScoreEnsemblerStage)]
+        if not means:
+            votes = [self.predicted_by(member.predictions) for member in members]
+            found = np.array(votes, np.float32)
         else:
             without = [
-                ensembler.predict(
-                    [self.image],
-                    [_zeroed(other) if other is member else other for other in members],
-                )
-                for member in members
+                means[0].predict([self.image], _zeroing(member, members)) for member in members
             ]
             rest = np.vstack([self.member_scores(output) for output in without])
             found = (self.run_scores(chain, outputs) - rest).clip(min=0)
@@ -176,10 +169,12 @@ class ConceptTargets(Targets):
         return [by_concept.get(cui, [[0]]) for cui in self.concepts]
 
 
-def _zeroed(output: Output) -> Output:
-    predictions, scores = output.predictions, output.predictions.scores
+def _zeroing(member: Output, members: Sequence[Output]) -> list[Output]:
+    """Return the members' outputs, with this member's scores set to 0."""
+    predictions, scores = member.predictions, member.predictions.scores
     zeros = scores and replace(scores, values=np.zeros_like(scores.values))
-    return Output(digest([output.id, "zeroed"]), replace(predictions, labels=[()], scores=zeros))
+    zeroed = Output(digest([member.id, "zeroed"]), replace(predictions, labels=[()], scores=zeros))
+    return [zeroed if other is member else other for other in members]
 
 
 @dataclass(frozen=True)
@@ -211,9 +206,9 @@ class PhraseTargets(Targets):
         if (plugin := _with_gradients(stage)) is None:
             return None
         maps = plugin.phrase_maps(self.image, self.caption, self._spans, stage.model, context)
-        return (
-            None if maps is None else list(_checked_array(maps, len(self), 3, "phrase_maps", stage))
-        )
+        if maps is None:
+            return None
+        return list(_checked_array(maps, len(self), 3, "phrase_maps", stage))
 
     def own_scores(self, stage: Stage[Any], images: Sequence[ImageFile]) -> Floats | None:
         if (plugin := _with_gradients(stage)) is None:
@@ -244,9 +239,8 @@ def draft_of(chain: Chain, outputs: Sequence[Output]) -> str:
 
 def other_candidates(chain: Chain, outputs: Sequence[Output]) -> list[str]:
     """Return the first image's candidates but the draft, which is no evidence for itself."""
-    offered = [
-        caption for output in outputs[: len(chain.members)] for caption in _candidates(output)[0]
-    ]
+    members = outputs[: len(chain.members)]
+    offered = [caption for member in members for caption in _candidates(member)[0]]
     if (draft := draft_of(chain, outputs)) in offered:
         offered.remove(draft)
     return [caption for caption in offered if caption]

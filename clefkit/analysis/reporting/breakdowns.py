@@ -25,17 +25,7 @@ _MODALITIES = {
 _SEVERAL, _NO_MODALITY, _NO_CONCEPT = "several", "none given", "no concept"
 _BANDS = {"1,000 or more": 1000, "100 to 999": 100, "10 to 99": 10, "1 to 9": 1, "never": 0}
 
-CONCEPT_HEADER = (
-    "system",
-    "cui",
-    "name",
-    "gold",
-    "predicted",
-    "correct",
-    "precision",
-    "recall",
-    "f1",
-)
+CONCEPT_HEADER = "system,cui,name,gold,predicted,correct,precision,recall,f1"
 
 Sets: TypeAlias = Mapping[str, Set[str]]
 """Concepts or words, by image."""

@@ -179,7 +179,7 @@ def report(
         write_bytes(path, files["pdf"])
     if table:
         with replacing(table) as temporary:
-            write_csv(temporary, breakdowns.CONCEPT_HEADER, concept_rows)
+            write_csv(temporary, breakdowns.CONCEPT_HEADER.split(","), concept_rows)
     return Report(
         file=page, figures=pdfs, comparison=comparison, left_out=left_out, concept_table=table
     )

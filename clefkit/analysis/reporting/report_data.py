@@ -141,9 +141,8 @@ class ReportData:
         for split in (*_LABELLED_SPLITS, "test"):
             if self.folder is None or len(found) == len(set(ids)):
                 break
-            files = self.folder.images(split).paths(
-                image_id for image_id in ids if image_id not in found
-            )
+            missing = (image_id for image_id in ids if image_id not in found)
+            files = self.folder.images(split).paths(missing)
             found |= {image_id: paths[0] for image_id, paths in files.items()}
         return found
 

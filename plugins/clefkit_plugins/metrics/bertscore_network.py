@@ -249,9 +249,8 @@ class BertScorer:
                 new = [text for text in needed if text not in vectors]
                 advance(len(needed) - len(new))
                 # Separate batches, so that what is cached cannot change a candidate's rounding.
-                vectors |= self._cached(
-                    [text for text in new if text in references], cache, advance
-                )
+                gold = [text for text in new if text in references]
+                vectors |= self._cached(gold, cache, advance)
                 candidates = [text for text in new if text not in references]
                 vectors |= self._encoder.encode(candidates, advance)
                 scores |= {pair: greedy_f1(pair, vectors, self._weights) for pair in group}
