@@ -27,7 +27,7 @@ from clefkit.data.tables.reader import read_table
 from clefkit.nn import pixel_loader
 from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
-from clefkit_plugins.taggers.neural.plugins import EffNet
+from clefkit_plugins.taggers.cnn import EffNet
 
 SIZE = 224
 BATCH = 32

@@ -18,6 +18,7 @@ from .doctor.diagnosis import Diagnosis as Diagnosis
 from .doctor.diagnosis import diagnose as diagnose
 from .nn.captioner.plugin import BackboneCaptioner as BackboneCaptioner
 from .nn.captioner.plugin import TorchCaptioner as TorchCaptioner
+from .nn.tagger.plugin import BackboneTagger as BackboneTagger
 from .nn.tagger.plugin import TorchTagger as TorchTagger
 from .pipeline.build import Preview as Preview
 from .pipeline.build import build_run as build_run

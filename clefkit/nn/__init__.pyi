@@ -33,6 +33,7 @@ from .image_cache import image_rows as image_rows
 from .image_cache import pixel_loader as pixel_loader
 from .images import augment as augment
 from .images import image_batches as image_batches
+from .images import tta_views as tta_views
 from .neighbours import find_neighbours as find_neighbours
 from .neighbours import index_images as index_images
 from .neighbours import neighbour_digests as neighbour_digests
@@ -47,11 +48,14 @@ from .rewards.scorers import Scorers as Scorers
 from .rewards.scorers import metric_dtype as metric_dtype
 from .rewards.training import CaptionTrainer as CaptionTrainer
 from .rewards.training import train_on_rewards as train_on_rewards
+from .tagger.head import Criterion as Criterion
+from .tagger.head import FeatureBatches as FeatureBatches
+from .tagger.head import TaggerHead as TaggerHead
+from .tagger.init_model import InitModel as InitModel
+from .tagger.losses import concept_loss as concept_loss
+from .tagger.plugin import BackboneTagger as BackboneTagger
 from .tagger.plugin import TorchTagger as TorchTagger
-from .tagging.init_model import InitModel as InitModel
-from .tagging.losses import concept_loss as concept_loss
-from .tagging.stopping import tune_criterion as tune_criterion
-from .tagging.tta import tta_views as tta_views
+from .tagger.training import tune_criterion as tune_criterion
 from .text.models import TextModel as TextModel
 from .text.models import fetch_text_model as fetch_text_model
 from .text.sentences import is_finished as is_finished

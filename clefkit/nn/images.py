@@ -1,4 +1,4 @@
-"""From image files to batches of pixels.
+"""From image files to batches of pixels, and their augmentation in training and in prediction.
 
 Decoding runs in threads, as Pillow releases the GIL. Unlike worker processes, threads need no
 pickling and no shared memory.
@@ -8,23 +8,27 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import repeat
 from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
-from clefkit.api import ClefkitError, ImageFile
+from clefkit.api import ClefkitError, ImageFile, Reporter
 
 T = TypeVar("T")
 R = TypeVar("R")
+Transform = Callable[[Image.Image], Image.Image]
 
 _PREDICTION_BATCH = 32
 _LUMA = (0.299, 0.587, 0.114)  # The shares of red, green and blue in grey, as in Pillow.
+_ZOOM_MARGIN = 0.05
+_VIEW_DEGREES = 7
 _DECODERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 16), thread_name_prefix="decode")
 
 
@@ -94,3 +98,50 @@ def _load_square(image: ImageFile, size: int) -> NDArray[np.uint8]:
         return np.asarray(image.open().resize((size, size), Image.Resampling.BICUBIC))
     except OSError as error:
         raise ClefkitError(f"{image.path} can no longer be read: {error}") from error
+
+
+def _zoom(image: Image.Image) -> Image.Image:
+    x, y = (int(side * _ZOOM_MARGIN) for side in image.size)
+    return image.crop((x, y, image.width - x, image.height - y))
+
+
+def _rotation(degrees: float) -> Transform:
+    return lambda image: image.rotate(degrees, Image.Resampling.BICUBIC)
+
+
+# For each value of `tta`, its transforms by name. The names are part of cache keys.
+_VIEWS: dict[str, dict[str, Transform]] = {
+    "zoom": {f"zoom{_ZOOM_MARGIN}": _zoom},
+    "rotate": {
+        f"rotate{degrees}": _rotation(degrees) for degrees in (_VIEW_DEGREES, -_VIEW_DEGREES)
+    },
+    "mirror": {"mirror": ImageOps.mirror},
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _View(ImageFile):
+    transform: Transform
+
+    def open(self) -> Image.Image:
+        return self.transform(super().open())
+
+
+def tta_views(
+    images: Sequence[ImageFile], kinds: Sequence[str], reporter: Reporter
+) -> list[Sequence[ImageFile]]:
+    """Return the original images, then a transformed copy of them for each view of `tta`.
+
+    Each view is an image with its own digest, so its features are cached too.
+    """
+    if "mirror" in kinds:
+        reporter.warn("tta=mirror swaps left and right, which blurs the concepts that name a side.")
+    transforms = {name: transform for kind in kinds for name, transform in _VIEWS[kind].items()}
+    views: list[Sequence[ImageFile]] = [images]
+    for name, transform in transforms.items():
+        views.append([_view_of(image, name, transform) for image in images])
+    return views
+
+
+def _view_of(image: ImageFile, name: str, transform: Transform) -> ImageFile:
+    return _View(id=image.id, path=image.path, digest=f"{image.digest}-{name}", transform=transform)

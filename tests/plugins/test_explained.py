@@ -12,7 +12,6 @@ import clefkit
 from clefkit import registry
 from clefkit.analysis.explaining.regions import resized
 from clefkit.nn import Backbone
-from clefkit_plugins.taggers.neural.multitask import MultitaskHead
 from support import REPOSITORY, build
 from support.squares import CYST, NODULE, PLACES, holds, picture, write_data
 from support.tiny_plugins import BACKBONE, BUNDLED
@@ -89,9 +88,9 @@ def test_hiding_part_of_a_training_image_does_not_make_it_its_own_neighbour(squa
 
 
 def test_a_multitask_heads_logits_are_those_of_its_probabilities():
-    head = MultitaskHead(registry.create("tagger", "multitask"), 4, 5, [3, 1]).eval()
+    head = registry.create("tagger", "multitask:modalities=D,B").make_head(4, tuple("ABCDE")).eval()
     pooled = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(head.logits(pooled).sigmoid(), head.probabilities(pooled))
+    torch.testing.assert_close(head(pooled).sigmoid(), head.probabilities(pooled))
 
 
 TRAINED = "backbone=test_resnet,weights=none,batch_size=16,lr=0.01,patience=8"

@@ -11,8 +11,8 @@ from clefkit.nn import image_cache
 from clefkit.nn.training.trainer import Trainer
 from clefkit.tasks import TASKS
 from clefkit_plugins.captioners.cnn_rnn import CnnRnn
+from clefkit_plugins.taggers.cnn import Cnn
 from clefkit_plugins.taggers.frequent import Frequent
-from clefkit_plugins.taggers.neural.plugins import Cnn
 
 TINY = "backbone=test_resnet,weights=none,image_size=32,epochs=2,batch_size=50"
 TAGGER = f"spy-tagger:{TINY}"

@@ -1,1 +1,1 @@
-"""What `TorchTagger` does with its module: checks, training and scoring."""
+"""`TorchTagger` and `BackboneTagger`, and how their networks are checked, trained and run."""

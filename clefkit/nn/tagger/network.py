@@ -1,92 +1,220 @@
-"""A `TorchTagger`'s network, as the training loop calls it, and the checks of its logits."""
+"""A tagger's network as training and scoring call it, and the one that `make_network` gives."""
 
 import re
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
-from clefkit.api import ClefkitError, Concepts, brief_cause
+from clefkit.api import ClefkitError, Concepts, Context, ImageFile, brief_cause
+from clefkit.nn.batching import map_in_batches
 from clefkit.nn.device import best_device
-from clefkit.nn.images import augment
-from clefkit.nn.tagger.options import TorchTaggerOptions
-from clefkit.nn.user_network import UserNetwork
+from clefkit.nn.gradients import gradient_maps
+from clefkit.nn.image_cache import pixel_loader
+from clefkit.nn.images import augment, image_batches
+from clefkit.nn.precision import autocast, choose_precision
+from clefkit.nn.tagger.head import Criterion, PlainHead, TaggerHead
+from clefkit.nn.user_network import UserNetwork, read_description, read_weights
+
+if TYPE_CHECKING:
+    from clefkit.nn.tagger.plugin import TorchTagger
+
+InputLoader = Callable[[Sequence[int]], Tensor]
+"""A function from positions among some images to the network's inputs for those."""
 
 # The names of autograd's nodes.
 _SQUASHES = re.compile(r"(Sigmoid|Hardsigmoid|Softmax)Backward")
 _APPLIES_WEIGHTS = re.compile(r"(Mm|Addmm|Bmm|Linear|Convolution)Backward")
 
 
-class TaggerModel(UserNetwork):
-    """The author's network between 8-bit pixels and the loss."""
+class TaggerNetwork(nn.Module, ABC):
+    """Maps inputs to `features`, which a `head` turns into the loss or the scores.
 
-    loss: Callable[[Tensor, Tensor], Tensor]
+    Scoring runs the head in fp32, whatever the precision of the rest: in bf16, many scores tie.
+    """
+
+    user: UserNetwork
+    """Holds the module that the tagger's author made."""
+    criterion: Criterion
     """Set for training only."""
 
-    def __init__(self, tagger: TorchTaggerOptions, concepts: Concepts, fitted: Path | None) -> None:
-        super().__init__(tagger, partial(tagger.make_network, concepts), fitted)
-        self._name, self._augmentation = tagger.name, tagger.augmentation
-        self._columns = len(concepts)
+    def __init__(self, tagger: "TorchTagger", concepts: Concepts) -> None:
+        super().__init__()
+        self.tagger, self.concepts = tagger, concepts
 
-    def logits(self, pixels: Tensor) -> Tensor:
-        if self.training:
-            pixels = augment(pixels, **self._augmentation)
-        logits = self.network(self.normalised(pixels))
-        expected = (len(pixels), self._columns)
-        if not isinstance(logits, Tensor):
-            raise ClefkitError(
-                f"The network of '{self._name}' must return one tensor of logits, and returns a "
-                f"{type(logits).__name__}. Wrap it in a module that picks out the logits."
-            )
-        if logits.shape != expected:
-            raise ClefkitError(
-                f"The network of '{self._name}' must return a logit for each image and concept, "
-                f"here of shape {expected}, and returns {tuple(logits.shape)}. End it with a "
-                "layer that has len(concepts) outputs."
-            )
-        return logits.float()
+    @property
+    @abstractmethod
+    def head(self) -> TaggerHead: ...
+
+    @property
+    @abstractmethod
+    def module(self) -> nn.Module:
+        """The author's module, under whose names the tensors are stored."""
+
+    @abstractmethod
+    def features(self, inputs: Tensor) -> Tensor:
+        """Return what the head reads, for a batch from `input_loader`."""
+
+    @abstractmethod
+    def input_loader(self, images: Sequence[ImageFile], context: Context) -> InputLoader:
+        """Return the loader of training batches from these images."""
+
+    @abstractmethod
+    def feature_batches(self, images: Sequence[ImageFile], context: Context) -> Iterator[Tensor]:
+        """Yield the images' features for prediction, in batches on the device."""
+
+    @abstractmethod
+    def trial_logits(self) -> Tensor:
+        """Run the author's module on two random inputs, always the same ones."""
+
+    @abstractmethod
+    def widened(self) -> Self:
+        """Return an untrained network like this one, with its first concept again at the end."""
+
+    @abstractmethod
+    def take_over(self, folder: Path) -> dict[str, Tensor]:
+        """Load what is clefkit's own from a fitted model, and return the tensors of its module."""
+
+    @abstractmethod
+    def heat_maps(self, image: ImageFile, columns: list[int]) -> NDArray[np.float32] | None:
+        """Return the gradient maps of these columns' logits, or None if there can be none."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Store all that prediction needs."""
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        loss = self.loss(self.logits(inputs), targets.float())
+        loss = self.head.loss(self.features(inputs), targets.float(), self._criterion_in_fp32)
         if not isinstance(loss, Tensor) or loss.dim():
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             raise ClefkitError(
-                f"The loss of '{self._name}' must be a tensor with one number, the batch's mean, "
-                f"and gives {found}."
+                f"The loss of '{self.tagger.name}' must be a tensor with one number, the batch's "
+                f"mean, and gives {found}."
             )
         return loss
 
+    def _criterion_in_fp32(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return self.criterion(logits.float(), targets)
 
-def build_model(tagger: TorchTaggerOptions, concepts: Concepts, fitted: Path | None) -> TaggerModel:
-    """Return the model on the device, tried on two images. That also sizes any lazy layers."""
-    model = TaggerModel(tagger, concepts, fitted).to(best_device()).eval()
-    shape = tuple((pixels := model.trial_pixels()).shape)
-    try:
-        with torch.enable_grad():
-            logits = model.logits(pixels)
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise ClefkitError(
-            f"The network of '{tagger.name}' fails on float32 images of shape {shape}: "
-            f"{brief_cause(error)}. Check its layers against image_size={tagger.image_size}."
-        ) from error
-    if _are_probabilities(logits):
-        raise ClefkitError(
-            f"The network of '{tagger.name}' must return logits, and returns probabilities or "
-            "their logarithms. Remove its last sigmoid or softmax: clefkit applies the sigmoid."
+    @torch.no_grad()
+    def evaluated_features(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the features of inputs from the CPU, in smaller batches if memory runs out."""
+
+        def work(rows: Sequence[int]) -> list[Tensor]:
+            with autocast(dtype):
+                return list(self.features(inputs[rows[0] : rows[-1] + 1].to(best_device())))
+
+        return torch.stack(list(map_in_batches(work, range(len(inputs)), len(inputs), grow=False)))
+
+    def require_logits(self, outputs: object, images: int) -> Tensor:
+        """Return the module's outputs in fp32, if they are a logit for each image and concept."""
+        name, expected = self.tagger.name, (images, len(self.concepts))
+        if not isinstance(outputs, Tensor):
+            raise ClefkitError(
+                f"The network of '{name}' must return one tensor of logits, and returns a "
+                f"{type(outputs).__name__}. Wrap it in a module that picks out the logits."
+            )
+        if outputs.shape != expected:
+            raise ClefkitError(
+                f"The network of '{name}' must return a logit for each image and concept, "
+                f"here of shape {expected}, and returns {tuple(outputs.shape)}. End it with a "
+                "layer that has len(concepts) outputs."
+            )
+        return outputs.float()
+
+    def try_out(self, inputs: str, remedy: str) -> None:
+        """Refuse a module that fails or gives no trainable logits. This also sizes lazy layers."""
+        name = self.tagger.name
+        try:
+            with torch.enable_grad():
+                logits = self.eval().trial_logits()
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise ClefkitError(
+                f"The network of '{name}' fails on float32 {inputs}: {brief_cause(error)}. {remedy}"
+            ) from error
+        if _are_probabilities(logits):
+            raise ClefkitError(
+                f"The network of '{name}' must return logits, and returns probabilities or their "
+                "logarithms. Remove its last sigmoid or softmax: clefkit applies the sigmoid."
+            )
+        if not logits.requires_grad:
+            raise ClefkitError(
+                f"The logits of '{name}' depend on no trainable weight. Leave a layer unfrozen, "
+                "and keep it out of torch.no_grad()."
+            )
+
+
+class WholeNetwork(TaggerNetwork):
+    """The module of `make_network`, on the device. Its features are already the logits.
+
+    `fitted` is the folder of the weights that it will load, if any.
+    """
+
+    head = PlainHead(nn.Identity())
+
+    def __init__(self, tagger: "TorchTagger", concepts: Concepts, fitted: Path | None) -> None:
+        super().__init__(tagger, concepts)
+        self._fitted = fitted
+        self.user = UserNetwork(tagger, partial(tagger.make_network, concepts), fitted)
+        self.to(best_device())
+        size = tagger.image_size
+        remedy = f"Check its layers against image_size={size}."
+        self.try_out(f"images of shape {(2, 3, size, size)}", remedy)
+
+    @classmethod
+    def load(cls, tagger: "TorchTagger", folder: Path) -> Self:
+        network = cls(tagger, tuple(read_description(folder)["concepts"]), folder)
+        network.user.load_weights(folder)
+        return network
+
+    @property
+    def module(self) -> nn.Module:
+        module: nn.Module = self.user.network
+        return module
+
+    def features(self, inputs: Tensor) -> Tensor:
+        if self.training:
+            inputs = augment(inputs, **self.tagger.augmentation)
+        return self.require_logits(self.module(self.user.normalised(inputs)), len(inputs))
+
+    def input_loader(self, images: Sequence[ImageFile], context: Context) -> InputLoader:
+        return pixel_loader(images, self.tagger.image_size, context)
+
+    def feature_batches(self, images: Sequence[ImageFile], context: Context) -> Iterator[Tensor]:
+        dtype = choose_precision("model", self, context)
+        for pixels in image_batches(images, self.tagger.image_size):
+            yield self.evaluated_features(pixels, dtype)
+
+    def trial_logits(self) -> Tensor:
+        return self.features(self.user.trial_pixels())
+
+    def widened(self) -> Self:
+        return type(self)(self.tagger, (*self.concepts, self.concepts[0]), self._fitted)
+
+    def take_over(self, folder: Path) -> dict[str, Tensor]:
+        return read_weights(folder)
+
+    def heat_maps(self, image: ImageFile, columns: list[int]) -> NDArray[np.float32] | None:
+        [pixels] = image_batches([image], self.tagger.image_size)
+        return gradient_maps(
+            self.module, pixels.to(best_device()), lambda batch: self.features(batch)[:, columns]
         )
-    if not logits.requires_grad:
-        raise ClefkitError(
-            f"The logits of '{tagger.name}' depend on no trainable weight. Leave a layer unfrozen, "
-            "and keep it out of torch.no_grad()."
-        )
-    return model
+
+    def save(self, folder: Path) -> None:
+        self.user.save(folder, concepts=self.concepts)
 
 
 def _are_probabilities(outputs: Tensor) -> bool:
-    """Look at the last operations too, as a few logits can lie between 0 and 1 by chance."""
+    """Say whether the outputs come from a sigmoid or softmax, or are the logarithms of those.
+
+    It looks at the last operations too, as a few logits can lie between 0 and 1 by chance.
+    """
     pending: list[Any] = [outputs.grad_fn]
     if outputs.grad_fn and outputs.grad_fn.name().startswith(("LogSoftmax", "LogSigmoid")):
         return True

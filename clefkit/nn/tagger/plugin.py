@@ -1,37 +1,295 @@
-"""`TorchTagger`: a tagger made of one torch module. Only its methods import torch."""
+"""`TorchTagger` and `BackboneTagger`: the base classes of the taggers that train a torch module.
 
-from collections.abc import Iterable, Sequence
+Only their methods import torch, so that listing plugins stays quick.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Never, Self, final
 
-from numpy.typing import ArrayLike
+from pydantic import Field, model_validator
 
-from clefkit.api import ConceptGradients, Context, ImageFile, TrainingData
-from clefkit.nn.tagger.options import TorchTaggerOptions
+from clefkit.api import (
+    BackboneOptions,
+    ConceptGradients,
+    Concepts,
+    Context,
+    ImageFile,
+    Plugin,
+    PretrainedModel,
+    Tagger,
+    TaggerOptions,
+    TrainingData,
+    UsageError,
+    backbone_names,
+    fitted_options,
+    init_member,
+)
+from clefkit.api.backbones import CHOOSE_THE_BACKBONE
+from clefkit.api.idle import replaces
+from clefkit.api.tagging import LOSS_OPTIONS
+from clefkit.nn.image_input import IMAGENET, ImageInputOptions
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from torch import Tensor, nn
+
+    from clefkit.nn.tagger.init_model import InitModel
+    from clefkit.nn.tagger.network import TaggerNetwork
+
+_NEED_PIXELS = ("rotate", "crop", "brightness", "contrast", "learn_gem_power")
 
 
-class TorchTagger(TorchTaggerOptions, ConceptGradients):
+class TorchTagger(TaggerOptions, ImageInputOptions, ConceptGradients, Tagger):
     """Define `make_network`, and clefkit trains, stores and runs that network."""
 
-    def prepare(self, context: Context) -> None:
-        from clefkit.nn.tagger import training
+    @abstractmethod
+    def make_network(self, concepts: Concepts, pretrained: bool) -> "nn.Module":
+        """Return a module that maps images to logits, with a column for each CUI of `concepts`.
 
-        training.find_init(self, context)
+        Its input is float32, images x 3 x `image_size` x `image_size`: RGB from 0 to 1, minus
+        `pixel_mean`, divided by `pixel_std`. Fetch pretrained weights only if `pretrained` is true.
+        It is false when stored weights will replace them: in prediction, and with `init`.
+        """
+
+    def make_loss(self, data: TrainingData) -> "Callable[[Tensor, Tensor], Tensor]":
+        """Return a function or module from logits and targets to the batch's mean loss.
+
+        Both are float32, images x concepts. The default is the loss that the option `loss` names.
+        """
+        from clefkit.nn.tagger.losses import concept_loss
+
+        return partial(concept_loss, self)
+
+    def idle_options(self) -> dict[str, str]:
+        own_loss = replaces(self, "make_loss", "concept_loss")
+        keys = chain(["loss"], *LOSS_OPTIONS.values()) if own_loss else ()
+        why = "has no effect, as the class's make_loss replaces the loss"
+        return super().idle_options() | dict.fromkeys(keys, why)
+
+    def carried_options(self) -> dict[str, Any]:
+        """Carry the image options over, unless this class has defaults of its own for them."""
+        if (start := init_member(self, self._can_start_from)) is None:
+            return {}
+        own = type(self).model_fields
+        others = (ImageInputOptions.model_fields, type(start.plugin).model_fields)
+        return {
+            key: getattr(start.plugin, key)
+            for key in ("image_size", *IMAGENET)
+            if own[key].default in [fields[key].default for fields in others]
+        }
+
+    def find_init(self, context: Context) -> "InitModel | None":
+        """Return the model that the option `init` names. Refuse a run with none that suits."""
+        from clefkit.nn.tagger.init_model import InitModel
+
+        if self.init is None:
+            return None
+        return InitModel.find(self.init, self, self._can_start_from, context)
+
+    def prepare(self, context: Context) -> None:
+        self.find_init(context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
+        self.fit_from(self.find_init(context), data, folder, context)
+
+    def fit_from(
+        self, start: "InitModel | None", data: TrainingData, folder: Path, context: Context
+    ) -> None:
+        """Fit one network into `folder`, from the weights of `start` if there is one."""
         from clefkit.nn.tagger import training
 
-        training.fit(self, data, folder, context)
+        network = self._new_network(start, data, context)
+        training.fit(network, start, data, folder, context)
 
     def score(
         self, images: Sequence[ImageFile], folder: Path, context: Context
-    ) -> Iterable[ArrayLike]:
+    ) -> Iterable["ArrayLike"]:
         from clefkit.nn.tagger import training
 
-        return training.score(self, images, folder, context)
+        return training.score(self._fitted_network, self.tta, images, folder, context)
 
     def concept_maps(
         self, image: ImageFile, columns: Sequence[int], folder: Path, context: Context
-    ) -> ArrayLike | None:
+    ) -> "ArrayLike | None":
         from clefkit.nn.tagger import training
 
-        return training.concept_maps(self, image, columns, folder, context)
+        return training.concept_maps(self._fitted_network, image, columns, folder, context)
+
+    def _can_start_from(self, other: Plugin) -> bool:
+        return isinstance(other, TorchTagger) and not isinstance(other, BackboneTagger)
+
+    def _new_network(
+        self, start: "InitModel | None", data: TrainingData, context: Context
+    ) -> "TaggerNetwork":
+        from clefkit.nn.tagger.network import WholeNetwork
+
+        network = WholeNetwork(self, data.concepts, start.folder if start else None)
+        network.user.record_statistics(context)
+        return network
+
+    def _fitted_network(self, folder: Path) -> "TaggerNetwork":
+        from clefkit.nn.tagger.network import WholeNetwork
+
+        return WholeNetwork.load(self, folder)
+
+
+class BackboneTagger(BackboneOptions, TorchTagger):
+    """Define `make_head`, and clefkit trains it on a frozen or fine-tuned backbone's features."""
+
+    head_options: ClassVar[tuple[str, ...]] = ("pooling", "gem_power")
+    """The options without which a trained head is useless. `init` refuses other values."""
+    init_options: ClassVar[tuple[str, ...]] = ()
+    """Further options that `init` carries over, unless they are stated."""
+
+    freeze: bool = False
+    """Train only the head. Features are then computed once, for all members on this backbone."""
+    freeze_layers: int = Field(default=0, ge=0)
+    """Freeze the backbone's first N layers. Only layers with weights count."""
+    pooling: Literal["max", "mean", "gem"] = "gem"
+    """The global pooling of the feature map. `gem` is the generalised mean."""
+    gem_power: float = Field(default=3.0, ge=1)
+    """GeM's power: 1 gives mean pooling, and a high power approaches max pooling."""
+    learn_gem_power: bool = False
+    """Train GeM's power, starting from `gem_power`."""
+
+    @abstractmethod
+    def make_head(self, width: int, concepts: Concepts) -> "nn.Module":
+        """Return a module from pooled features, images x `width`, to a logit for each concept.
+
+        For a loss or scores of its own, return a `clefkit.nn.TaggerHead`.
+        """
+
+    def starting_tensors(self, data: TrainingData, context: Context) -> "dict[str, Tensor]":
+        """Return keyword arguments for `make_head` that come from the data, such as embeddings.
+
+        The head must keep each as a parameter or buffer of that name: in prediction, `make_head`
+        gets the stored one. If one has a row for each concept, that must be its first axis.
+        """
+        return {}
+
+    @final
+    def make_network(self, concepts: Concepts, pretrained: bool) -> Never:
+        raise TypeError("A BackboneTagger's network is its backbone and `make_head`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _freeze_with_embeddings(cls, options: Any) -> Any:
+        stated = isinstance(options, dict) and options.get("embeddings")
+        return {"freeze": True} | options if stated and stated != "none" else options
+
+    @model_validator(mode="after")
+    def _check_backbone(self) -> Self:
+        if self.embeddings and not self.freeze:
+            raise ValueError("freeze=false needs a backbone and pixels, which embeddings replace")
+        if self._has_several_backbones and not self.freeze:
+            raise ValueError(
+                f"backbone={self.backbone} names several backbones, which cannot be trained: add "
+                "freeze=true, or name one"
+            )
+        return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        idle |= dict.fromkeys(IMAGENET, "has no effect, as a backbone has statistics of its own")
+        if self.pooling != "gem":
+            idle |= dict.fromkeys(("gem_power", "learn_gem_power"), "matters only with pooling=gem")
+        if self.freeze:
+            why = "needs a backbone that is trained, not a frozen one"
+            idle |= dict.fromkeys(("backbone_lr", "freeze_layers"), why)
+        if self.embeddings:
+            why = "needs a backbone and pixels, which embeddings replace"
+            idle |= dict.fromkeys((*_NEED_PIXELS, "gem_power", "freeze_layers", "tta", "init"), why)
+        elif self.init:
+            why = f"has no effect with init={self.init}, which brings its own backbone"
+            idle |= dict.fromkeys((*CHOOSE_THE_BACKBONE, "encoder"), why)
+        elif self._has_several_backbones:  # Each view of `tta` has cached features of its own.
+            why = "has no effect with several backbones, whose features are computed once"
+            idle |= dict.fromkeys(_NEED_PIXELS, why)
+        return idle
+
+    def carried_options(self) -> dict[str, Any]:
+        if self.embeddings or (start := init_member(self, self._can_start_from)) is None:
+            return super().carried_options()
+        keys = (*CHOOSE_THE_BACKBONE, *self.head_options, *self.init_options)
+        return fitted_options(start.plugin, keys)
+
+    def models(self) -> list[PretrainedModel]:
+        weights = self.init or self.encoder or self.weights
+        layers = self.freeze_layers
+        return self.stated_backbone(weights=weights, trained=not self.freeze, frozen_layers=layers)
+
+    def find_init(self, context: Context) -> "InitModel | None":
+        """Return the model that `init` names. Refuse options under which it is of no use."""
+        if (start := super().find_init(context)) is None:
+            return None
+        stored = fitted_options(start.plugin, ("backbone", *self.head_options))
+        used = [key for key in self.head_options if key in stored.keys() - self.idle_options()]
+        if keys := [key for key in used if getattr(self, key) != stored[key]]:
+            wanted = ",".join(f"{key}={_as_typed(stored[key])}" for key in keys)
+            raise UsageError(
+                f"init={self.init} needs the head that it was trained with: give {wanted}. "
+                f"To take only its backbone, use encoder={self.init}."
+            )
+        # A preset, such as `effnet`, is named after its backbone.
+        usual = BackboneOptions.model_fields["backbone"].default
+        if self.backbone not in (stored["backbone"], usual):
+            raise UsageError(
+                f"init={self.init} brings its own backbone, so it cannot start one of "
+                f"{self.backbone}."
+            )
+        return start
+
+    def prepare(self, context: Context) -> None:
+        from clefkit.nn.backbones.stand_ins import concatenated_widths
+        from clefkit.nn.tagger.backbone_network import Body
+
+        encoder = self._starting_encoder(self.find_init(context), context)
+        # Loading refuses too many frozen layers, and several backbones that have to see pixels.
+        if self.freeze_layers or concatenated_widths(encoder):
+            Body(self, encoder)
+
+    def _can_start_from(self, other: Plugin) -> bool:
+        """Say whether the same class defines both heads: by name, as a run has its own copy."""
+        is_alike = isinstance(other, BackboneTagger)
+        return is_alike and _head_class(other) == _head_class(self)
+
+    def _new_network(
+        self, start: "InitModel | None", data: TrainingData, context: Context
+    ) -> "TaggerNetwork":
+        from clefkit.nn.tagger.backbone_network import BackboneNetwork, Body
+
+        tensors = self.starting_tensors(data, context)
+        body = Body(self, self._starting_encoder(start, context))
+        if self.freeze and body.backbone:
+            context.note("With augmentation or learn_gem_power, a frozen backbone runs each epoch.")
+        body.fit_scaling(data.train, context)
+        return BackboneNetwork(self, data.concepts, body, tensors)
+
+    def _fitted_network(self, folder: Path) -> "TaggerNetwork":
+        from clefkit.nn.tagger.backbone_network import BackboneNetwork
+
+        return BackboneNetwork.load(self, folder)
+
+    def _starting_encoder(self, start: "InitModel | None", context: Context) -> Path:
+        from clefkit.nn.backbones.encoders import fetch_encoder, kept_encoder
+
+        if start:
+            return kept_encoder(start.folder)
+        return fetch_encoder(self, context, to_train=not (self.freeze or self.freeze_layers))
+
+    @property
+    def _has_several_backbones(self) -> bool:
+        names = backbone_names(self.backbone, self.init or self.encoder or self.weights)
+        return len(names) > 1 and not self.embeddings
+
+
+def _head_class(tagger: Plugin) -> str:
+    return next(cls.__name__ for cls in type(tagger).__mro__ if "make_head" in vars(cls))
+
+
+def _as_typed(value: object) -> str:
+    return ",".join(map(str, value)) or "none" if isinstance(value, tuple) else str(value)

@@ -1,148 +1,165 @@
-"""Trains, stores and runs the network of a `TorchTagger`."""
+"""Fits and runs any tagger's network, and measures what its early stopping looks at."""
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from clefkit.api import (
-    Concepts,
     Context,
     Example,
     ImageFile,
+    TaggerOptions,
     TrainingData,
     brief_cause,
+    f1_from_counts,
 )
-from clefkit.nn.batching import map_in_batches
+from clefkit.api.decisions.ranking import gold_sizes
+from clefkit.distributed.group import map_over_processes
 from clefkit.nn.gradient_check import check_gradients
-from clefkit.nn.gradients import gradient_maps
-from clefkit.nn.image_cache import pixel_loader
-from clefkit.nn.images import image_batches
-from clefkit.nn.precision import autocast, choose_precision
-from clefkit.nn.tagger.network import TaggerModel, build_model
-from clefkit.nn.tagger.options import TorchTaggerOptions
-from clefkit.nn.tagging.init_model import ConceptAxis, InitModel
-from clefkit.nn.tagging.stopping import tune_criterion
-from clefkit.nn.tagging.tta import tta_views
+from clefkit.nn.images import tta_views
+from clefkit.nn.precision import choose_precision
+from clefkit.nn.tagger.init_model import InitModel, load_init
+from clefkit.nn.tagger.network import TaggerNetwork
 from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
-from clefkit.nn.user_network import read_description, read_weights
+
+NetworkLoader = Callable[[Path], TaggerNetwork]
+
+# At one fixed threshold, the first epochs can all score 0, and early stopping would end there.
+_THRESHOLDS = [step / 20 for step in range(1, 20)]
 
 
-def find_init(tagger: TorchTaggerOptions, context: Context) -> InitModel | None:
-    if tagger.init is None:
-        return None
-    return InitModel.find(
-        tagger.init, tagger, lambda one: isinstance(one, TorchTaggerOptions), context
-    )
-
-
-def fit(tagger: TorchTaggerOptions, data: TrainingData, folder: Path, context: Context) -> None:
-    start = find_init(tagger, context)
-    model = build_model(tagger, data.concepts, start.folder if start else None)
-    check_gradients(tagger.name, model, lambda: model.logits(model.trial_pixels()))
-    model.record_statistics(context)
+def fit(
+    network: TaggerNetwork,
+    start: InitModel | None,
+    data: TrainingData,
+    folder: Path,
+    context: Context,
+) -> None:
+    """Train a new network, from the weights of `start` if there is one, and store it."""
+    tagger, head = network.tagger, network.head
+    check_gradients(tagger.name, network.user, network.trial_logits)
+    # The rates are smoothed away from 0 and 1, as a fold may lack a concept.
+    rates = (data.targets(data.train).sum(axis=0) + 0.5) / (len(data.train) + 1)
+    with torch.no_grad():
+        head.start_at(torch.from_numpy(rates).logit())
     if start:
-        _load_init(tagger, model.network, data.concepts, start, context)
-    model.loss = tagger.make_loss(data)
+        load_init(network, start, context)
+    network.criterion = tagger.make_loss(data)
 
     def batches(examples: Sequence[Example]) -> Batches:
-        pixels = pixel_loader(examples, tagger.image_size, context)
+        inputs = network.input_loader(examples, context)
         targets = torch.from_numpy(data.targets(examples))
-        return Batches(len(examples), lambda at: {"inputs": pixels(at), "targets": targets[at]})
+        return Batches(len(examples), lambda at: {"inputs": inputs(at), "targets": targets[at]})
 
-    probabilities = partial(_probabilities, model, choose_precision("model", model, context))
+    def probabilities(inputs: Tensor) -> Tensor:
+        return head.probabilities(network.evaluated_features(inputs, dtype))
+
+    dtype = choose_precision("model", network, context)  # This lets `train` use bf16 on a CPU.
     train(
-        model,
+        network,
         train=batches(data.train),
         tune=tune_criterion(tagger, data.tune, batches(data.tune), probabilities, data),
         options=tagger,
         seed=tagger.seed,
         context=context,
+        after_epoch=lambda history: head.after_epoch(len(history)),
     )
-    model.save(folder, concepts=data.concepts)
+    head.after_training(data, partial(network.feature_batches, context=context), context)
+    network.save(folder)
 
 
+@torch.no_grad()
 def score(
-    tagger: TorchTaggerOptions, images: Sequence[ImageFile], folder: Path, context: Context
+    load: NetworkLoader,
+    tta: Sequence[str],
+    images: Sequence[ImageFile],
+    folder: Path,
+    context: Context,
 ) -> Iterator[NDArray[np.float32]]:
-    model = context.load_once(str(folder), partial(_load, tagger, folder))
-    dtype = choose_precision("model", model, context)
-    views = tta_views(images, tagger.tta, context)
-    for pixels in zip(*(image_batches(view, tagger.image_size) for view in views), strict=True):
-        per_view = [_probabilities(model, dtype, one) for one in pixels]
-        yield from torch.stack(per_view).mean(0).numpy()
+    """Yield each image's scores, over the image and its views."""
+    network = context.load_once(str(folder), partial(_load, load, folder))
+    views = tta_views(images, tta, context)
+    for batches in zip(*(network.feature_batches(view, context) for view in views), strict=True):
+        yield from network.head.scores(batches).cpu().numpy()
 
 
 def concept_maps(
-    tagger: TorchTaggerOptions,
-    image: ImageFile,
-    columns: Sequence[int],
-    folder: Path,
-    context: Context,
+    load: NetworkLoader, image: ImageFile, columns: Sequence[int], folder: Path, context: Context
 ) -> NDArray[np.float32] | None:
-    model = context.load_once(str(folder), partial(_load, tagger, folder))
-    [pixels] = image_batches([image], tagger.image_size)
+    """Return a gradient map for each column, without the views of `tta`; or None for occlusion."""
+    # This is a second copy, as scoring may turn off the fused attention that the maps read.
+    network = context.load_once(f"gradients of {folder}", partial(_load, load, folder))
     try:
-        return gradient_maps(
-            model.network,
-            pixels.to(model.mean.device),
-            lambda batch: model.logits(batch)[:, list(columns)],
-        )
+        return network.heat_maps(image, list(columns))
     except RuntimeError as error:  # Training needs no gradient for the pixels, so may have worked.
         context.warn(
-            f"The network of '{tagger.name}' gives no gradients for its pixels, so its heat maps "
-            f"come from occlusion. torch says: {brief_cause(error)}."
+            f"The network of '{network.tagger.name}' gives no gradients for its pixels, so its "
+            f"heat maps come from occlusion. torch says: {brief_cause(error)}."
         )
         return None
 
 
-@torch.no_grad()
-def _probabilities(model: TaggerModel, dtype: torch.dtype, pixels: Tensor) -> Tensor:
-    def work(rows: Sequence[int]) -> list[Tensor]:
-        with autocast(dtype):
-            logits = model.logits(pixels[rows[0] : rows[-1] + 1].to(model.mean.device))
-        return list(logits.sigmoid().cpu())
-
-    return torch.stack(list(map_in_batches(work, range(len(pixels)), len(pixels), grow=False)))
-
-
-def _load(tagger: TorchTaggerOptions, folder: Path) -> TaggerModel:
-    concepts = tuple(read_description(folder)["concepts"])
+def _load(load: NetworkLoader, folder: Path) -> TaggerNetwork:
+    """Load a fitted network, and leave the random generator as it was."""
     with torch.random.fork_rng(devices=[]):
-        model = build_model(tagger, concepts, folder)
-    model.load_weights(folder)
-    return model
+        return load(folder)
 
 
-def _load_init(
-    tagger: TorchTaggerOptions,
-    network: nn.Module,
-    concepts: Concepts,
-    start: InitModel,
-    context: Context,
-) -> None:
-    stored = read_weights(start.folder)
-    axes: dict[str, ConceptAxis] = {}
-    if start.concepts != concepts:
-        # What belongs to the concepts is what changes in a network with one more.
-        tensors = network.state_dict()
-        wider = build_model(tagger, (*concepts, concepts[0]), start.folder).network.state_dict()
-        for name in tensors.keys() & wider.keys() & stored.keys():
-            sizes = list(zip(tensors[name].shape, wider[name].shape, strict=True))
-            grown = [axis for axis, (size, wider_size) in enumerate(sizes) if size != wider_size]
-            if [sizes[axis] for axis in grown] == [(len(concepts), len(concepts) + 1)]:
-                axes[name] = grown[0], concepts, start.concepts
-            elif grown:
-                del stored[name]
-        # Nor can a list with a module for each concept be matched.
-        lists = tuple(
-            re.split(rf"\b{len(concepts)}\b", name)[0] for name in wider.keys() - tensors.keys()
-        )
-        stored = {name: tensor for name, tensor in stored.items() if not name.startswith(lists)}
-    start.load_into(network, stored, axes, context)
+def tune_criterion(
+    options: TaggerOptions,
+    examples: Sequence[Example],
+    batches: Batches,
+    probabilities: Callable[[Tensor], Tensor],
+    data: TrainingData | None = None,
+) -> Batches | Callable[[], float]:
+    """Return the argument `tune` of `train` for the option `stop_on`.
+
+    `batches` gives the `inputs` and the boolean `targets` of the tune split's `examples`.
+    `probabilities` gets inputs on the CPU, and returns images x concepts. With the fit's `data`,
+    the loss counts a concept as absent if no training image has it.
+    """
+    if options.stop_on == "loss":
+        return _without_unseen_concepts(batches, data) if data else batches
+
+    def count(starts: Sequence[int]) -> list[Tensor]:
+        """Return each batch's true, predicted and gold positives: 3 x thresholds x images."""
+        counted = []
+        for start in starts:
+            batch = batches.load(list(range(start, min(start + options.batch_size, batches.size))))
+            scores, gold = probabilities(batch["inputs"]).cpu(), batch["targets"]
+            chosen = scores > torch.tensor(_THRESHOLDS).view(-1, 1, 1)
+            positives = (chosen & gold, chosen, gold.expand_as(chosen))
+            counted.append(torch.stack([kind.sum(2) for kind in positives]))
+        return counted
+
+    def best_f1() -> float:
+        starts = range(0, batches.size, options.batch_size)
+        hits, predicted, gold = torch.cat(map_over_processes(count, starts), dim=2)
+        if options.stop_on == "micro-f1":
+            return float((2 * hits.sum(1) / (predicted + gold).sum(1).clamp(min=1)).max())
+        sizes = gold_sizes([example.concepts for example in examples])
+        return float(np.max(f1_from_counts(hits.numpy(), predicted.numpy(), sizes).mean(axis=1)))
+
+    return best_f1
+
+
+def _without_unseen_concepts(batches: Batches, data: TrainingData) -> Batches:
+    """Clear the targets of the concepts that no training image has, as is common in a fold.
+
+    Training can only lower their scores, so their loss rises in every epoch. On a small data set
+    it outweighs what the model learns, and the first epoch would seem the best.
+    """
+    seen = torch.from_numpy(data.targets(data.train).any(axis=0))
+
+    def load(at: Sequence[int]) -> dict[str, Tensor]:
+        batch = batches.load(at)
+        return {**batch, "targets": batch["targets"] & seen}
+
+    return replace(batches, load=load)

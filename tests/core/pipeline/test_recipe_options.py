@@ -34,7 +34,7 @@ def test_a_preset_keeps_an_options_description_limits_and_mark(install):
         "presets",
         "presets",
         "from clefkit.api import hookimpl\n"
-        "from clefkit_plugins.taggers.neural.plugins import Cnn\n"
+        "from clefkit_plugins.taggers.cnn import Cnn\n"
         "class Short(Cnn):\n    name = 'short'\n    epochs: int = 2\n    threshold: float = 0.3\n"
         "@hookimpl\ndef clefkit_plugins():\n    return [Short]\n",
     )

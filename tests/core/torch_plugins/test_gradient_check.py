@@ -9,7 +9,7 @@ from transformers import ViTConfig, ViTModel
 
 from clefkit.api import ClefkitError, TrainingData
 from clefkit.nn.gradient_check import check_gradients
-from clefkit.nn.tagger.network import build_model
+from clefkit.nn.tagger.network import WholeNetwork
 from support.captioning import draw_examples, in_a_step
 from support.own_captioners import Own
 from support.torch_taggers import Fitted, few_images, tagger_of
@@ -69,9 +69,9 @@ def test_a_backbone_that_is_cut_off_is_named(sample, encode, zero_head):
 )
 def test_an_honest_network_passes_and_is_left_as_it_was(make_visual, encode):
     tagger = tagger_of(lambda *_: Net(2, encode, make_visual and make_visual()))
-    model = build_model(tagger, ("C1", "C2"), None)
+    model = WholeNetwork(tagger, ("C1", "C2"), None)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    check_gradients("small", model, lambda: model.logits(model.trial_pixels()))
+    check_gradients("small", model.user, model.trial_logits)
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
     assert all(weight.grad is None for weight in model.parameters())
 

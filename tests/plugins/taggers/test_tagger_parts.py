@@ -9,14 +9,11 @@ from hypothesis.extra.numpy import arrays
 from torch.nn import functional
 
 from clefkit import registry
-from clefkit_plugins.taggers.neural.contrastive import ContrastiveHead, centre_on_top_k
-from clefkit_plugins.taggers.neural.multitask import (
-    Losses,
-    MultitaskHead,
-    adapt_weight,
-    modality_targets,
-)
-from clefkit_plugins.taggers.neural.per_modality import route
+from clefkit_plugins.taggers.contrastive_head import centre_on_top_k
+from clefkit_plugins.taggers.multitask_head import Losses, adapt_weight, modality_targets
+from clefkit_plugins.taggers.per_modality import route
+
+CONCEPTS = tuple("ABCDE")
 
 
 def tagger(spec):
@@ -55,7 +52,8 @@ def test_the_adaptive_weight_silences_neither_head():
 
 def test_multitask_mixes_a_softmax_and_sigmoids_and_evaluates_at_the_first_weight(batch):
     pooled, targets = batch
-    head = MultitaskHead(tagger("multitask:modality_weight=0.3,dropout=0"), 6, 5, [3, 1])
+    options = tagger("multitask:modality_weight=0.3,dropout=0,modalities=D,B")
+    head, criterion = options.make_head(6, CONCEPTS), options.make_loss(None)
     probs = head.probabilities(pooled)
     classes = torch.column_stack([probs[:, [3, 1]], 1 - probs[:, [3, 1]].sum(1)])
     modality = -(modality_targets(targets[:, [3, 1]]) * classes.log()).sum()
@@ -63,7 +61,7 @@ def test_multitask_mixes_a_softmax_and_sigmoids_and_evaluates_at_the_first_weigh
     head.weight.fill_(0.8)
     for training, weight in ((True, 0.8), (False, 0.3)):
         expected = (weight * modality + (1 - weight) * rest) / len(pooled)
-        torch.testing.assert_close(head.train(training).loss(pooled, targets), expected)
+        torch.testing.assert_close(head.train(training).loss(pooled, targets, criterion), expected)
     torch.testing.assert_close(head.running_sums, torch.stack([modality, rest]))
 
 
@@ -77,7 +75,7 @@ def test_an_image_may_have_no_modality_or_two():
 def test_the_contrastive_loss_is_the_papers(batch, mixed):
     pooled, targets = batch
     options = tagger(f"contrastive:mixed={mixed},temperature=0.2")
-    head = ContrastiveHead(options, 6, torch.randn(5, 4)).eval()
+    head = options.make_head(6, CONCEPTS, torch.randn(5, 4)).eval()
 
     def bce(probabilities, gold):
         return functional.binary_cross_entropy(probabilities, gold.float(), reduction="sum") / 9
@@ -89,7 +87,7 @@ def test_the_contrastive_loss_is_the_papers(batch, mixed):
         probs = 0.7 * head.classifier(pooled).sigmoid() + 0.3 * probs
         expected = (expected + bce(probs, targets)) / 2
     torch.testing.assert_close(head.probabilities(pooled), probs)
-    torch.testing.assert_close(head.loss(pooled, targets), expected)
+    torch.testing.assert_close(head.loss(pooled, targets, options.make_loss(None)), expected)
 
 
 @given(arrays(np.float32, 7, elements=st.floats(0, 1, width=32)), st.floats(-2, 9))

@@ -16,7 +16,7 @@ from clefkit import registry
 from clefkit.api import Example, TrainingData, UnavailableError, UsageError
 from clefkit.data.sample.cases import CUIS, draw_cases
 from clefkit.nn import Backbone
-from clefkit_plugins.taggers.neural import cnn, concept_vectors, multitask
+from clefkit_plugins.taggers import contrastive_head, multitask_head
 from support import build, rows
 from support.tagging import in_step
 from support.tiny_text_models import write_text_model
@@ -149,7 +149,7 @@ def test_the_adaptive_weight_moves_and_outlives_an_interruption(sample, monkeypa
     spec = f"multitask:{FROZEN},weight_step=0.1"
     whole = build(sample, spec).manifest.stages[0].facts
     shutil.rmtree("runs")
-    after_epoch = multitask.MultitaskHead.after_epoch
+    after_epoch = multitask_head.MultitaskHead.after_epoch
 
     def interrupted(self, epoch):
         if epoch == 3:
@@ -157,7 +157,7 @@ def test_the_adaptive_weight_moves_and_outlives_an_interruption(sample, monkeypa
         after_epoch(self, epoch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(multitask.MultitaskHead, "after_epoch", interrupted)
+        patch.setattr(multitask_head.MultitaskHead, "after_epoch", interrupted)
         with pytest.raises(KeyboardInterrupt):
             build(sample, spec)
     assert build(sample, spec).manifest.stages[0].facts == whole
@@ -188,8 +188,8 @@ def test_per_modality_tags_an_image_by_the_classifier_of_its_modality(small_data
     options = registry.create("tagger", f"cnn:{FROZEN}")
 
     def specialist(folder, step):
-        cnn.fit(options, xrays, folder, step)
-        return np.array(list(cnn.score(options, small_data.tune, folder, step)))
+        options.fit(xrays, folder, step)
+        return np.array(list(options.score(small_data.tune, folder, step)))
 
     routed = general[:, [small_data.concepts.index(XRAY)]] > 0.5
     assert 0 < routed.sum() < len(routed)
@@ -220,7 +220,7 @@ def test_contrastive_assigns_the_learned_number_of_concepts(sample):
 
 def vectors_of(data, weights, reporter=None):
     return in_step(
-        lambda _, step: concept_vectors.concept_vectors("some/bert", weights, data, 0, step),
+        lambda _, step: contrastive_head.concept_vectors("some/bert", weights, data, 0, step),
         reporter,
     )
 
@@ -253,6 +253,13 @@ def test_random_concept_vectors_are_never_used_silently(small_data, reporter, mo
         vectors_of(small_data, "required")
     assert torch.equal(vectors_of(small_data, "optional", reporter), vectors_of(small_data, "none"))
     assert "RANDOM" in reporter.warnings[0]
+
+
+def test_without_text_weights_no_text_model_is_said_to_start_at_random(cli, sample):
+    spec = f"contrastive:{TINY},freeze=true,epochs=1,text_weights=none"
+    built = cli("run", "build", "--data", sample, "--tagger", spec, "--name", "plain")
+    assert "not pretrained ones: test_resnet." in built.out + built.err
+    assert "bert" not in (built.out + built.err + cli("run", "show", "plain").out).lower()
 
 
 def test_the_2023_recipe_is_the_union_of_the_papers_three_backbones(cli, sample):

@@ -1,6 +1,7 @@
 """`init=@RUN`: starts a tagger from the weights of another, whose concepts may differ."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,12 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from clefkit.api import Concepts, Context, FinishedRun, Plugin, Tagger, UsageError
+from clefkit.api import Concepts, Context, FinishedRun, Plugin, Tagger, UsageError, require_init
 from clefkit.data.ids import first_few
+from clefkit.nn.tagger.network import TaggerNetwork
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
+
+CONCEPTS_FILE = "concepts.json"
 
 ConceptAxis = tuple[int, Sequence[str], Sequence[str]]
 """A tensor's axis with a row for each concept, then its CUIs in the module and as stored."""
@@ -30,25 +34,12 @@ class InitModel:
     def find(
         cls, run: FinishedRun, tagger: Tagger, suits: Callable[[Plugin], bool], context: Context
     ) -> Self:
-        """Choose among the run's members that `suits` accepts: by `tagger`'s name, then its seed.
-
-        Folds have consecutive seeds too, so each starts from the model of the same fold.
-        """
-        members = [member for member in run.members if suits(member.plugin)]
-        if not members:
-            raise UsageError(
-                f"init={run} cannot be used: that run has no model like '{tagger.name}'. It has "
-                f"{', '.join(dict.fromkeys(one.plugin.name for one in run.members)) or 'none'}."
-            )
-        members = [one for one in members if one.plugin.name == tagger.name] or members
-        members = [one for one in members if dict(one.plugin)["seed"] == tagger.seed] or members
-        if len(members) > 1:
-            context.warn(f"init={run} has {len(members)} such models, and its first is used.")
+        """Return the run's model that `suits` accepts, as `clefkit.api.require_init` picks it."""
+        model = require_init(tagger.model_copy(update={"init": run}), suits, context)
+        assert model is not None
         context.record(weights=str(run))
-        plugin, folder = members[0].plugin, members[0].folder
-        # The step of a fit holds its columns beside the model's folder.
-        concepts = tuple(json.loads((folder.parent / "concepts.json").read_bytes()))
-        return cls(run=run, plugin=plugin, folder=folder, concepts=concepts)
+        concepts = fitted_concepts(model.folder)
+        return cls(run=run, plugin=model.plugin, folder=model.folder, concepts=concepts)
 
     def load_into(
         self,
@@ -90,6 +81,51 @@ class InitModel:
                 f"init={self.run} did not learn {len(new_concepts):,} of the concepts, whose rows "
                 f"start untrained: {first_few(sorted(new_concepts))}."
             )
+
+
+def fitted_concepts(folder: Path) -> Concepts:
+    """Return the columns of the model in `folder`: its own list, or else that of its fit's step."""
+    files = (place / CONCEPTS_FILE for place in (folder, *folder.parents))
+    return tuple(json.loads(next(filter(Path.is_file, files)).read_bytes()))
+
+
+def load_init(network: TaggerNetwork, start: InitModel, context: Context) -> None:
+    """Copy the weights of `start` into a new network, matching the rows of concepts by CUI."""
+    head, own, stored = network.head, network.module.state_dict(), network.take_over(start.folder)
+    axes: dict[str, ConceptAxis] = {}
+    if (rows := head.concept_rows(own, network.concepts)) is not None:
+        stored_rows = head.concept_rows(stored, start.concepts) or {}
+        axes = {name: (0, rows[name], stored_rows[name]) for name in rows.keys() & stored_rows}
+    elif start.concepts != network.concepts:
+        axes, stored = _find_concept_axes(network, start.concepts, stored)
+    stored = {name: tensor for name, tensor in stored.items() if not name.startswith(head.per_fit)}
+    stored |= {name: tensor for name, tensor in own.items() if name.startswith(head.per_fit)}
+    axes = {name: axis for name, axis in axes.items() if not name.startswith(head.per_fit)}
+    start.load_into(network.module, stored, axes, context)
+
+
+def _find_concept_axes(
+    network: TaggerNetwork, stored_concepts: Concepts, stored: Mapping[str, Tensor]
+) -> tuple[dict[str, ConceptAxis], dict[str, Tensor]]:
+    """Return the axes that have a row for each concept, and the stored tensors that can be used.
+
+    What belongs to the concepts is what changes in a network with one more.
+    """
+    concepts, count = network.concepts, len(network.concepts)
+    tensors = network.module.state_dict()
+    wider = network.widened().module.state_dict()
+    # A list with a module for each concept cannot be matched.
+    lists = tuple(re.split(rf"\b{count}\b", name)[0] for name in wider.keys() - tensors.keys())
+    usable = {name: tensor for name, tensor in stored.items() if not name.startswith(lists)}
+    axes: dict[str, ConceptAxis] = {}
+    for name in tensors.keys() & wider.keys() & usable.keys():
+        sizes = list(zip(tensors[name].shape, wider[name].shape, strict=True))
+        grown = [axis for axis, (size, wider_size) in enumerate(sizes) if size != wider_size]
+        if [sizes[axis] for axis in grown] == [(count, count + 1)]:
+            axes[name] = grown[0], concepts, stored_concepts
+        elif grown:
+            del usable[name]
+    return axes, usable
 
 
 def _copy_rows(

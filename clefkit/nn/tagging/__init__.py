@@ -1,1 +1,0 @@
-"""What the trained taggers share: losses, early stopping, `tta` and `init`."""

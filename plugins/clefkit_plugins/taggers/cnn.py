@@ -1,0 +1,65 @@
+"""The `cnn` tagger and its presets: a feed-forward head with a sigmoid for each concept.
+
+Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 3.1.1 (CNN+FFNN).
+"""
+
+from collections import OrderedDict
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from pydantic import Field, PositiveInt
+
+from clefkit.api import Concepts
+from clefkit.nn import BackboneTagger
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Cnn(BackboneTagger):
+    """An image encoder, global pooling and a feed-forward head, trained on binary cross-entropy."""
+
+    name = "cnn"
+    head_options = (*BackboneTagger.head_options, "hidden")
+
+    hidden: tuple[PositiveInt, ...] = (512,)
+    """The widths of the head's hidden layers, such as 1024,512; `none` for a linear head."""
+    dropout: float = Field(default=0.5, ge=0, lt=1)
+    """Dropout before each layer of the head."""
+
+    def make_head(self, width: int, concepts: Concepts) -> "nn.Module":
+        from torch import nn  # Not at the top, so that listing plugins loads no torch.
+
+        hidden, output = self.feed_forward(width, len(concepts))
+        return nn.Sequential(OrderedDict(hidden=hidden, output=output))
+
+    def feed_forward(self, inputs: int, outputs: int) -> "nn.Sequential":
+        """Return an MLP in two parts: its hidden layers, and its output layer."""
+        from torch import nn
+
+        widths = (inputs, *self.hidden)
+        hidden = nn.Sequential(nn.Dropout(self.dropout))
+        for n_in, n_out in pairwise(widths):
+            hidden.extend([nn.Linear(n_in, n_out), nn.ReLU(), nn.Dropout(self.dropout)])
+        return nn.Sequential(hidden, nn.Linear(widths[-1], outputs))
+
+
+class EffNet(Cnn):
+    """`cnn` on EfficientNet-B0, the best single tagger of the 2023 paper."""
+
+    name = "effnet"
+    backbone: str = "efficientnet_b0.ra_in1k"
+
+
+class EffNetV2(Cnn):
+    """`cnn` on EfficientNetV2-B0, a member of the union that won in 2023."""
+
+    name = "effnet-v2"
+    backbone: str = "tf_efficientnetv2_b0.in1k"
+
+
+class DenseNet(Cnn):
+    """`cnn` on DenseNet-121, a member of the union that won in 2023."""
+
+    name = "densenet"
+    backbone: str = "densenet121.ra_in1k"

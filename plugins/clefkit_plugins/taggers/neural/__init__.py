@@ -1,1 +1,0 @@
-"""The trained taggers: a backbone with a head. Only `options` and `plugins` load no torch."""
