@@ -27,7 +27,7 @@ from clefkit.nn import (
     choose_precision,
     quiet_transformers,
 )
-from clefkit.nn.text.overflow import guard_against_overflow
+from clefkit.nn.text.models import guard_against_overflow
 from clefkit.nn.text.stepper import Stepper
 from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache

@@ -56,11 +56,15 @@ from .tagger.losses import concept_loss as concept_loss
 from .tagger.plugin import BackboneTagger as BackboneTagger
 from .tagger.plugin import TorchTagger as TorchTagger
 from .tagger.training import tune_criterion as tune_criterion
+from .text.hints import HintOptions as HintOptions
+from .text.hints import PromptOptions as PromptOptions
 from .text.models import TextModel as TextModel
 from .text.models import fetch_text_model as fetch_text_model
 from .text.sentences import is_finished as is_finished
 from .text.sentences import split_sentences as split_sentences
 from .text.stepper import Stepper as Stepper
+from .text.text_to_text import Source as Source
+from .text.text_to_text import TextToText as TextToText
 from .text.tokenization import CaptionTokenizer as CaptionTokenizer
 from .training.batches import Batches as Batches
 from .training.loop import train as train

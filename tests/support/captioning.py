@@ -53,3 +53,9 @@ def draw_examples(folder, captions, sizes):
         name = str(number)
         examples.append(Example(id=name, path=path, digest=name, caption=captions[colour]))
     return examples
+
+
+def holds_captions(folder, captions):
+    """Say whether any file of a fitted folder holds one of these captions."""
+    stored = b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
+    return any(caption.encode() in stored for caption in captions)

@@ -8,7 +8,7 @@ import torch
 from clefkit.api import TrainingData
 from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
-from clefkit_plugins.captioners.vlm import files
+from clefkit_plugins.captioners.vlm import loading
 from clefkit_plugins.captioners.vlm.plugin import Vlm
 from support import Recorder
 from support.captioning import draw_examples
@@ -29,7 +29,7 @@ class VlmHarness:
 
     def model_and_processor(self, family, dtype=torch.float32, quantize="none"):
         folder = self.checkpoint(family)
-        return files.load_model(folder, dtype, quantize), files.load_processor(folder)
+        return loading.load_model(folder, dtype, quantize), loading.load_processor(folder)
 
     def plugin(self, family, **options):
         training = TRAINING if "finetune" in options else {}

@@ -1,1 +1,1 @@
-"""Text models, tokenizers, spelling and sentences."""
+"""Models that read or write text, with their tokenizers and their inputs."""

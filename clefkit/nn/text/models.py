@@ -8,11 +8,11 @@ from typing import Any, Self
 
 import torch
 import transformers
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from clefkit.api import ClefkitError, Context, UsageError, Weights, brief_cause
 from clefkit.nn.generation.step import VocabularyInfo
-from clefkit.nn.text.overflow import guard_against_overflow
 from clefkit.nn.text.tokenization import CaptionTokenizer
 from clefkit.nn.weights import (
     fetching_description,
@@ -25,6 +25,8 @@ from clefkit.nn.weights import (
 
 @dataclass
 class TextModel:
+    """A transformers text model, and its tokenizer."""
+
     model: Any
     tokenizer: CaptionTokenizer
 
@@ -50,7 +52,7 @@ class TextModel:
         self.tokenizer.save(folder)
 
     def adapt_to(self, captions: Sequence[str]) -> None:
-        """Before training, learn the captions' case and add the characters that the model lacks."""
+        """Learn the training captions' case, and add their characters that the model lacks."""
         self.tokenizer = self.tokenizer.adapted_to(captions)
         if len(self.tokenizer) > self.model.get_input_embeddings().num_embeddings:
             with quiet_transformers(), torch.random.fork_rng(devices=[]):
@@ -94,6 +96,26 @@ def fetch_text_model(
 
     key = {"class": auto_class.__name__, "name": name, "weights": weights, "overrides": overrides}
     return context.shared("text-model", key, fetch)
+
+
+def guard_against_overflow(model: Any) -> None:
+    """Exempt from fp16 autocast the layers that overflow, such as T5's feed-forward outputs.
+
+    transformers lists them, but heeds its list only when it loads weights in fp16.
+    """
+    listed = getattr(model, "_keep_in_fp32_modules", None) or ()
+    for name, module in model.named_modules():
+        if type(module) is nn.Linear and any(part in listed for part in name.split(".")):
+            module.__class__ = _Fp32Linear  # Its parameters keep their names.
+
+
+class _Fp32Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        device = inputs.device.type
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16:
+            with torch.autocast(device, enabled=False):
+                return super().forward(inputs.float())
+        return super().forward(inputs)
 
 
 def _config_and_tokenizer(source: str) -> tuple[Any, CaptionTokenizer]:

@@ -2,19 +2,34 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from tokenizers import Tokenizer, decoders, models
 
-from clefkit.nn.text.spelling import learn_spellings, restore_case, restore_spacing
-
 _RESERVED_PIECE = re.compile(r"\[unused\d+\]")
 # Control characters, and U+FFFD, which a truncated UTF-8 sequence decodes to.
 _UNREADABLE = re.compile(r"[\x00-\x08\x0e-\x1b\x7f-\x9f\ufffd]")
 _RARE_PIECE_SCORE = -15.0
+_WORD = re.compile(r"[^\W_]+")
+_FIRST_WORD = re.compile(r"(?:^|(?<=[.!?] )(?<!\.\w\. )(?<!\bvs\. ))[^\W_]+")
+_SPACING = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r'" ([^"]*) "', r'"\1"'),
+        (r"(?<=\w) (['\u2019]) (?=s\b)", r"\1"),
+        (r"' ([^']*) '", r"'\1'"),
+        (r"(?<=\d) ([.:]) (?=\d)", r"\1"),
+        (r"(?<=\d) , (?=\d{3}\b)", ","),
+        (r"(?<=\b[^\W\d]) \. (?=[^\W\d] \.)", "."),
+        (r" ?([-/_\u2010\u2011\u2013\u2014]) ?", r"\1"),
+        (r" (?=[.,;:!?%)\]}'\u2019\u201d])", ""),
+        (r"(?<=[(\[{#\u2018\u201c]) ", ""),
+    ]
+]
 
 
 @dataclass(frozen=True)
@@ -90,12 +105,12 @@ class CaptionTokenizer:
             model["vocab"] += [[piece, _RARE_PIECE_SCORE] for piece in added + missing]
         elif model["type"] == "WordPiece":
             characters = set(self._normalised("".join(characters))) - {" "}
-            suffixes = {model["continuing_subword_prefix"] + one for one in characters}
+            suffixes = {model["continuing_subword_prefix"] + letter for letter in characters}
             missing = sorted((characters | suffixes) - set(known))
             model["vocab"] |= {
                 piece: at for at, piece in enumerate(added + missing, len(model["vocab"]))
             }
-        learned = learn_spellings(captions, self._normalised) if self._is_uncased else {}
+        learned = _learn_spellings(captions, self._normalised) if self._is_uncased else {}
         settings = replace(self._settings, spellings=self._settings.spellings | learned)
         return type(self)(Tokenizer.from_str(json.dumps(state)), settings)
 
@@ -113,8 +128,8 @@ class CaptionTokenizer:
         """Return the text of these tokens, skipping special tokens."""
         text = _clean(self._backend.decode([at for at in ids if at not in self._special]))
         if self._splits_punctuation:
-            text = restore_spacing(text.removeprefix("##"))
-        return restore_case(text, self._settings.spellings) if self._is_uncased else text
+            text = _restore_spacing(text.removeprefix("##"))
+        return _restore_case(text, self._settings.spellings) if self._is_uncased else text
 
     def banned_ids(self, vocab_size: int) -> list[int]:
         """Return the IDs that decoding must never choose: all but text and the end token."""
@@ -123,6 +138,36 @@ class CaptionTokenizer:
     def _normalised(self, text: str) -> str:
         normalizer = self._backend.normalizer
         return str(normalizer.normalize_str(text)) if normalizer else text
+
+
+def _restore_spacing(text: str) -> str:
+    """Remove the spaces that BERT puts around punctuation, as in `3 . 5` and `x - ray`."""
+    for pattern, replacement in _SPACING:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _learn_spellings(captions: Iterable[str], normalise: Callable[[str], str]) -> dict[str, str]:
+    """Map normalised words to their commonest spelling where that differs: `ct` to `CT`."""
+    spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for caption in captions:
+        for word in _WORD.findall(_FIRST_WORD.sub(_drop_if_capitalised, caption)):
+            spellings[normalise(word)][word] += 1
+    commonest = {key: counts.most_common(1)[0][0] for key, counts in spellings.items()}
+    return {key: word for key, word in commonest.items() if key != word}
+
+
+def _restore_case(text: str, spellings: Mapping[str, str]) -> str:
+    """Spell each word as learned, and open each sentence with a capital."""
+    text = _WORD.sub(lambda word: spellings.get(word[0], word[0]), text)
+    return _FIRST_WORD.sub(
+        lambda word: word[0].capitalize() if word[0].islower() else word[0], text
+    )
+
+
+def _drop_if_capitalised(word: re.Match[str]) -> str:
+    """Drop a capitalised first word: its capital says nothing about its usual spelling."""
+    return "" if word[0].istitle() and word[0].isalpha() else word[0]
 
 
 def _clean(text: str) -> str:

@@ -16,6 +16,9 @@ class Dedupe(PostProcessor):
     keep_tail: bool = False
     """Keep a last sentence that has no full stop. A caption's only sentence is always kept."""
 
+    def stores_captions(self) -> bool:
+        return False
+
     def revise(self, drafts: Predictions[str], folder: Path, context: Context) -> Iterable[str]:
         for caption in drafts.labels:
             sentences = split_sentences(caption)

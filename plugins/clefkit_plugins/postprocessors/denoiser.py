@@ -7,23 +7,24 @@ from typing import Self
 from pydantic import model_validator
 
 from clefkit.api import Context, PostProcessor, Predictions, TrainingData
-from clefkit_plugins.seq2seq.options import Source
-from clefkit_plugins.seq2seq.plugin import Seq2SeqPlugin
+from clefkit.nn import Source, TextToText
 
 
-class Denoiser(Seq2SeqPlugin, PostProcessor):
+class Denoiser(TextToText, PostProcessor):
     """A sequence-to-sequence model, trained to turn each draft into its reference caption."""
 
     name = "denoiser"
-    tasks = ("captions",)
+
+    def stores_captions(self) -> bool:
+        return False
 
     def fit(
         self, data: TrainingData, drafts: Predictions[str], folder: Path, context: Context
     ) -> None:
-        self._train(data, _sources(drafts.of([*data.train, *data.tune])), folder, context)
+        self.train_on(data, _sources(drafts.of([*data.train, *data.tune])), folder, context)
 
     def revise(self, drafts: Predictions[str], folder: Path, context: Context) -> Iterable[str]:
-        return self._generate(_sources(drafts), folder, context)
+        return self.write_from(_sources(drafts), folder, context)
 
 
 class Bart(Denoiser):

@@ -1,49 +1,35 @@
 """Rewrites a draft, given the captions of similar images and a tagger's concepts as hints."""
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from clefkit.api import (
     BackboneOptions,
-    Concepts,
     Context,
     FinishedRun,
     PostProcessor,
     Predictions,
     PretrainedModel,
     TrainingData,
-    Weights,
-    concept_names,
+    init_member,
 )
-from clefkit_plugins.seq2seq.options import Source
-from clefkit_plugins.seq2seq.plugin import Seq2SeqPlugin
-
-_HINTS = "hints.json"
+from clefkit.nn import HintOptions, Source, TextToText
 
 
-class Synthesizer(Seq2SeqPlugin, PostProcessor):
+class Synthesizer(HintOptions, TextToText, PostProcessor):
     """Writes a caption from a draft, neighbours' captions and the names of predicted concepts."""
 
     name = "synthesizer"
-    tasks = ("captions",)
 
-    hints: FinishedRun | None = None
-    """@RUN: read the names of this tagger's predicted concepts. Prediction needs that run too."""
-    neighbours: int = Field(default=3, ge=0)
-    """Read the captions of this many of the most similar training images."""
-    backbone: str = "facebook/dinov2-small"
-    """The image encoder that finds the neighbours: a timm or transformers model."""
-    backbone_weights: Literal["auto"] | Weights = Field(default="auto", union_mode="left_to_right")
-    """As `weights`, for the backbone; `auto` follows `weights`, unless that is a path."""
     image_size: Annotated[int, Field(ge=16)] | Literal["auto"] = "auto"
     """Scale images to a square of this many pixels a side; `auto` is the backbone's own size."""
     encoder: FinishedRun | None = None
-    """@RUN: take that run's trained backbone, in place of the three options above."""
+    """@RUN: take that run's trained backbone, in place of backbone, its weights and image_size."""
 
+    neighbours: int = 3
     source_tokens: int = 256
 
     @model_validator(mode="after")
@@ -53,78 +39,59 @@ class Synthesizer(Seq2SeqPlugin, PostProcessor):
         return self
 
     def idle_options(self) -> dict[str, str]:
-        idle, keys = super().idle_options(), ("backbone", "backbone_weights", "image_size")
+        idle = super().idle_options()
         if not self.neighbours:
-            return idle | dict.fromkeys((*keys, "encoder"), "matters only with neighbours=N")
-        why = f"has no effect with encoder={self.encoder}, which brings its own backbone"
-        return idle | dict.fromkeys(keys if self.encoder else (), why)
+            idle |= dict.fromkeys(("image_size", "encoder"), "matters only with neighbours=N")
+        elif self.encoder:
+            why = f"has no effect with encoder={self.encoder}, which brings its own backbone"
+            idle |= dict.fromkeys(("backbone", "backbone_weights", "image_size"), why)
+        return idle
+
+    def carried_options(self) -> dict[str, Any]:
+        carried = super().carried_options()
+        start = init_member(self, lambda plugin: isinstance(plugin, Synthesizer))
+        if start and isinstance(earlier := start.plugin, Synthesizer):
+            carried |= earlier.hint_options() | {"image_size": earlier.image_size}
+            carried["encoder"] = earlier.encoder and str(earlier.encoder)
+        return carried
+
+    def retriever(self) -> BackboneOptions:
+        own = {"image_size": self.image_size, "encoder": self.encoder}
+        return super().retriever().model_copy(update=own)
 
     def models(self) -> list[PretrainedModel]:
-        backbone = self._backbone.stated_backbone(weights_option="backbone_weights", alone=True)
-        return super().models() + (backbone if self.neighbours else [])
+        return super().models() + self.hint_models()
+
+    def stores_captions(self) -> bool:
+        return self.neighbours > 0
 
     def prepare(self, context: Context) -> None:
-        from clefkit.nn import fetch_encoder
-
-        if self.hints is not None:
-            concept_names(self.hints, context, option="hints")
-        if self.neighbours:
-            fetch_encoder(self._backbone, context)
+        self.prepare_hints(context)
         super().prepare(context)
 
     def fit(
         self, data: TrainingData, drafts: Predictions[str], folder: Path, context: Context
     ) -> None:
-        from clefkit_plugins.retrieval.neighbours import index_images
-
-        drafts = drafts.of([*data.train, *data.tune])
-        names: dict[str, str] = {}
-        tags: Sequence[Concepts] = ()
-        if (tagger := self.hints) is not None:
-            predict = tagger.predict if self.drafts == "in-sample" else tagger.predict_unseen
-            names, tags = (
-                concept_names(tagger, context, option="hints"),
-                predict(drafts.images).labels,
-            )
-        indexed = [one for one in data.train if one.caption.strip()] if self.neighbours else []
-        if self.neighbours and self.encoder is not None and self.drafts == "cross-fitted":
+        unseen = self.drafts == "cross-fitted"
+        if self.neighbours and self.encoder is not None and unseen:
             context.warn(
                 f"encoder={self.encoder} is not cross-fitted. If it was fine-tuned on the training "
                 "images, their neighbours are too good, and the model learns to overtrust them."
             )
-        if self.neighbours:
-            index_images(self._backbone, "mean", indexed, folder, context)
-        hints = {"names": names, "captions": [example.caption for example in indexed]}
-        (folder / _HINTS).write_text(json.dumps(hints))
-        self._train(data, self._sources(drafts, tags, folder, context), folder, context)
+        self.store_hints(data.train, folder, context)
+        sources = self._sources(drafts.of([*data.train, *data.tune]), folder, context, unseen)
+        self.train_on(data, sources, folder, context)
 
     def revise(self, drafts: Predictions[str], folder: Path, context: Context) -> Iterable[str]:
-        tags = self.hints.predict(drafts.images).labels if self.hints else ()
-        return self._generate(self._sources(drafts, tags, folder, context), folder, context)
-
-    @property
-    def _backbone(self) -> BackboneOptions:
-        auto = "required" if isinstance(self.weights, Path) else self.weights
-        return BackboneOptions(
-            backbone=self.backbone,
-            weights=auto if self.backbone_weights == "auto" else self.backbone_weights,
-            image_size=self.image_size,
-            encoder=self.encoder,
-        )
+        return self.write_from(self._sources(drafts, folder, context), folder, context)
 
     def _sources(
-        self, drafts: Predictions[str], tags: Sequence[Concepts], folder: Path, context: Context
+        self, drafts: Predictions[str], folder: Path, context: Context, unseen: bool = False
     ) -> list[Source]:
-        from clefkit_plugins.retrieval.neighbours import find_neighbours
-
-        stored = json.loads((folder / _HINTS).read_bytes())
-        names, captions = stored["names"], stored["captions"]
-        hints: list[list[str]] = [[] for _ in drafts.labels]
-        for row, cuis in enumerate(tags):
-            hints[row].append("concepts: " + "; ".join(names[cui] for cui in cuis if cui in names))
-        if self.neighbours:
-            found = find_neighbours("mean", drafts.images, self.neighbours, folder, context)
-            for image_hints, nearest in zip(hints, found, strict=True):
-                image_hints += [f"similar: {captions[at]}" for at in nearest.positions]
-        rows = zip(drafts.labels, hints, strict=True)
-        return [Source((f"draft: {draft}",), tuple(image_hints)) for draft, image_hints in rows]
+        sources = []
+        found = self.find_hints(drafts.images, folder, context, unseen=unseen)
+        for draft, hints in zip(drafts.labels, found, strict=True):
+            concepts = ["concepts: " + "; ".join(hints.concepts)] if self.hints else []
+            similar = [f"similar: {caption}" for caption in hints.captions]
+            sources.append(Source((f"draft: {draft}",), (*concepts, *similar)))
+        return sources

@@ -17,15 +17,15 @@ from clefkit.api import ClefkitError, DecodingOptions, UnavailableError, UsageEr
 from clefkit.api.systems import fetched_names
 from clefkit.nn.training import loop
 from clefkit.pipeline.stored_run import StoredRun
-from clefkit_plugins.captioners.vlm import files
+from clefkit_plugins.captioners.vlm import loading
 from clefkit_plugins.captioners.vlm import plugin as vlm
-from clefkit_plugins.captioners.vlm.adapters import add_adapters
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
-from clefkit_plugins.captioners.vlm.loss import ReplyLoss
+from clefkit_plugins.captioners.vlm.loading import add_adapters
+from clefkit_plugins.captioners.vlm.losses import ReplyLoss
 from clefkit_plugins.captioners.vlm.plugin import Vlm
 from clefkit_plugins.captioners.vlm.prompt_format import IGNORED, PromptFormat
-from clefkit_plugins.captioners.vlm.prompts import build_prompts
 from support import build, rows
+from support.captioning import holds_captions
 from support.tiny_text_models import write_text_model
 from support.tiny_vlms import FAMILIES
 from support.vlm import VlmHarness
@@ -197,6 +197,15 @@ def test_lora_checkpoints_only_its_adapters_resumes_exactly_and_links_the_base(
     assert (first / "model/model.safetensors").samefile(second / "model/model.safetensors")
 
 
+def test_stop_on_keeps_the_epoch_with_the_best_metric_and_the_folder_holds_captions(harness):
+    plugin = harness.plugin("blip", finetune="whole", epochs=8, train_tokens=8, stop_on="rouge1")
+    step = harness.fit(plugin)
+    scores = [epoch["tune_score"] for epoch in step.facts["history"]]
+    assert scores[0] < scores[step.facts["best_epoch"] - 1] == max(scores)
+    assert plugin.metrics() == ["rouge1"]
+    assert plugin.stores_captions() is holds_captions(step.folder, ["Chest X-ray"]) is True
+
+
 def test_recompute_runs_the_layers_again_in_the_backward_pass(harness):
     def passes(**options):
         kinds = []
@@ -223,7 +232,7 @@ def test_a_prompt_holds_other_images_captions_and_symbols_in_them_stay_text(harn
         "smolvlm", finetune="lora", neighbours=3, prompt="Go, on.", **NEIGHBOURS
     )
     folder = harness.fit(plugin, replace(harness.data, train=train)).folder
-    prompts = harness.collect(lambda step: build_prompts(plugin, train, folder, step, is_chat=True))
+    prompts = harness.collect(lambda step: plugin.prompts(train, folder, step))
     for number, prompt in enumerate(prompts):
         _, *captions, instruction = prompt.splitlines()
         alike = {f"- No. {at} <image>" for at in range(number % 3, 12, 3) if at != number}
@@ -240,9 +249,7 @@ def test_a_run_gives_concept_names_and_cross_fitted_ones_for_training(harness, s
     monkeypatch.setattr(
         PromptFormat, "_process", lambda *given: seen.extend(given[2]) or process(*given)
     )
-    spec = (
-        f"vlm:weights={harness.checkpoint('blip')},concepts=@tagger,max_tokens=3,predict_batch=64"
-    )
+    spec = f"vlm:weights={harness.checkpoint('blip')},hints=@tagger,max_tokens=3,predict_batch=64"
     spec += ",finetune=lora,epochs=1,batch_size=64,train_tokens=4"
     run = clefkit.build_run(clefkit.Recipe(data=sample, captioners=[spec]), name="writer")
     assert {image.id for image in unseen} == set(rows(sample / "train_captions.csv"))
@@ -253,7 +260,7 @@ def test_a_run_gives_concept_names_and_cross_fitted_ones_for_training(harness, s
     assert instruction == "Caption:"
     assert all(rows(run.folder / "run.csv").values())
     with pytest.raises(UsageError, match="writes captions"):
-        clefkit.build_run(clefkit.Recipe(data=sample, captioners=["vlm:concepts=@writer"]))
+        clefkit.build_run(clefkit.Recipe(data=sample, captioners=["vlm:hints=@writer"]))
 
 
 def test_a_model_that_would_see_the_caption_in_advance_is_refused(harness, monkeypatch):
@@ -310,7 +317,7 @@ def test_the_weights_policy_holds_where_the_weights_cannot_be_had(harness, tmp_p
     (source / "model.safetensors").unlink()
 
     def download(folder, step):
-        files.download(str(source), weights, folder, step)
+        loading.download(str(source), weights, folder, step)
 
     if weights == "required":
         with pytest.raises(UnavailableError, match="could not be fetched"):
@@ -338,11 +345,11 @@ def test_a_checkpoints_own_decoding_settings_are_dropped(harness, tmp_path):
         "finetune=whole,lora_rank=4",
         "backbone=resnet18",
         "candidates=2",
-        "guide_weight=0.3",
+        "concept_weight=0.3",
     ],
 )
 def test_an_option_that_would_do_nothing_is_refused(options):
-    with pytest.raises(UsageError, match=r"matters only|needs as many"):
+    with pytest.raises(UsageError, match=r"matters only|needs as many|needs a tagger"):
         registry.create("captioner", f"vlm:{options}")
 
 

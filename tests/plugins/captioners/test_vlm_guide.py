@@ -31,7 +31,7 @@ def test_a_guide_of_weight_0_leaves_the_search_as_it_was(harness, family):
     (data, tags), wide = with_masses(harness), {"beams": 3, "candidates": 3, "max_tokens": 4}
     plain = harness.plugin(family, **wide)
     folder = harness.fit(plain, data).folder
-    guided = harness.plugin(family, **wide, guide=tags, guide_weight=0)
+    guided = harness.plugin(family, **wide, concepts=tags, concept_weight=0)
     assert harness.caption(guided, folder) == harness.caption(plain, folder)
 
 
@@ -43,7 +43,7 @@ def test_a_guide_brings_a_missing_concept_into_its_own_images_caption(harness, f
     )
     folder = harness.fit(plugin, data).folder
     # BLIP's tied embeddings make `m` and `s` near synonyms, and so the weight must be high.
-    guided = plugin.model_copy(update={"guide": tags, "guide_weight": 0.9999})
+    guided = plugin.model_copy(update={"concepts": tags, "concept_weight": 0.9999})
     before, after = harness.caption(plugin, folder), harness.caption(guided, folder)
     assert [caption.lower() for (caption,) in before] == ["a s"] * 3
     assert after[:2] == before[:2]
@@ -56,14 +56,14 @@ def test_a_guide_trains_nothing_and_is_kept_for_prediction(harness, sample):
         return clefkit.build_run(clefkit.Recipe(data=sample, captioners=[spec]), name=name)
 
     build(sample, "frequent", name="tagger")
-    plain, guided = build_vlm("plain"), build_vlm("guided", ",guide=@tagger,guide_weight=0.99")
+    plain, guided = build_vlm("plain"), build_vlm("guided", ",concepts=@tagger,concept_weight=0.99")
     assert guided.manifest.stages[0].fit_id == plain.manifest.stages[0].fit_id
-    assert not {"guide", "guide_weight"} & set(plain.manifest.stages[0].options)
+    assert not {"concepts", "concept_weight"} & set(plain.manifest.stages[0].options)
     clefkit.predict(guided, sample / "test", out="again.csv")
     assert rows("again.csv") == rows(guided.folder / "submission.csv")
     assert rows("again.csv") != rows(plain.folder / "submission.csv")
-    with pytest.raises(UsageError, match="guide=@plain must name a run of taggers"):
-        build_vlm("wrong", ",guide=@plain")
+    with pytest.raises(UsageError, match="a run of taggers, and @plain writes captions"):
+        build_vlm("wrong", ",concepts=@plain")
 
 
 def test_a_model_fitted_without_its_captions_still_writes_and_says_why_it_takes_no_guide(harness):
@@ -72,9 +72,9 @@ def test_a_model_fitted_without_its_captions_still_writes_and_says_why_it_takes_
     (folder / "captions.json").unlink()
     assert len(harness.caption(plain, folder)) == 3
     with pytest.raises(ClefkitError, match="another seed"):
-        harness.caption(harness.plugin("blip", guide=tags), folder)
+        harness.caption(harness.plugin("blip", concepts=tags), folder)
 
 
 def test_a_guide_is_refused_in_sampling(harness):
     with pytest.raises(ValueError, match="cannot go with top_k"):
-        harness.plugin("blip", guide=with_masses(harness)[1], top_k=3)
+        harness.plugin("blip", concepts=with_masses(harness)[1], top_k=3)

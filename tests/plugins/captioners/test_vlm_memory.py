@@ -17,15 +17,16 @@ import clefkit
 from clefkit import registry
 from clefkit.api import ClefkitError, UnavailableError, UsageError
 from clefkit.nn import batching
+from clefkit.nn.rewards import training
 from clefkit.nn.training import loop
 from clefkit.tasks import TASKS
-from clefkit_plugins.captioners.vlm import adapters, decoding, files, training
+from clefkit_plugins.captioners.vlm import decoding, loading
 from clefkit_plugins.captioners.vlm import plugin as vlm
-from clefkit_plugins.captioners.vlm.checks import check_causal
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
-from clefkit_plugins.captioners.vlm.loss import ReplyLoss
+from clefkit_plugins.captioners.vlm.losses import ReplyLoss
 from clefkit_plugins.captioners.vlm.plugin import Vlm
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
+from clefkit_plugins.captioners.vlm.training import check_causal
 from support import python
 from support.tiny_vlms import FAMILIES
 from support.vlm import VlmHarness
@@ -43,13 +44,13 @@ def harness(tmp_path_factory):
 @pytest.fixture
 def loads(monkeypatch):
     """The dtype and `quantize` of each load of a model."""
-    seen, load = [], files.load_model
+    seen, load = [], loading.load_model
 
     def spy(folder, dtype, quantize="none"):
         seen.append((dtype, quantize))
         return load(folder, dtype, quantize)
 
-    monkeypatch.setattr(files, "load_model", spy)
+    monkeypatch.setattr(loading, "load_model", spy)
     return seen
 
 
@@ -100,7 +101,7 @@ def test_adapters_train_in_fp32_on_a_smaller_base_and_it_is_never_loaded_larger(
 def test_a_whole_model_trains_from_fp32_weights_after_its_trial_copy_is_freed(
     harness, trained, monkeypatch
 ):
-    models, load = [], files.load_model
+    models, load = [], loading.load_model
 
     def spy(*arguments):
         assert all(one() is None for one in models)
@@ -108,7 +109,7 @@ def test_a_whole_model_trains_from_fp32_weights_after_its_trial_copy_is_freed(
         models.append(weakref.ref(model.get_input_embeddings().weight))
         return model
 
-    monkeypatch.setattr(files, "load_model", spy)
+    monkeypatch.setattr(loading, "load_model", spy)
     step = harness.fit(harness.plugin("smolvlm", finetune="whole", precision="bf16", **BRIEF))
     assert len(models) == 2
     assert trained == ({torch.float32}, set())
@@ -182,18 +183,14 @@ def test_quantised_lora_checkpoints_only_its_adapters_and_resumes_exactly(
     assert harness.fit(plugin, key=quantize).facts["history"] == whole.facts["history"]
 
 
-def test_quantize_is_refused_where_it_cannot_work_and_stays_out_of_keys(
-    harness, tmp_path, monkeypatch
-):
-    assert "quantize" not in Vlm().model_dump()
-    assert Vlm(quantize="8bit").model_dump()["quantize"] == "8bit"
+def test_quantize_is_refused_where_it_cannot_work(harness, tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="use finetune=lora"):
         registry.create("captioner", "vlm:finetune=whole,quantize=4bit")
-    files.save(*harness.model_and_processor("smolvlm", quantize="8bit"), tmp_path / "int8")
+    loading.save(*harness.model_and_processor("smolvlm", quantize="8bit"), tmp_path / "int8")
     with pytest.raises(ClefkitError, match="quantised already"):
-        files.load_model(tmp_path / "int8", torch.float32, "4bit")
+        loading.load_model(tmp_path / "int8", torch.float32, "4bit")
     monkeypatch.setattr(vlm, "find_spec", lambda name: None)
-    monkeypatch.setattr(files, "download", None)
+    monkeypatch.setattr(loading, "download", None)
     with pytest.raises(UnavailableError, match="pip install bitsandbytes"):
         harness.fit(Vlm(quantize="4bit"))
 
@@ -201,7 +198,7 @@ def test_quantize_is_refused_where_it_cannot_work_and_stays_out_of_keys(
 def test_importing_bitsandbytes_asks_the_hub_for_no_kernel(tmp_path):
     (tmp_path / "kernels.py").write_text("print('imported')")
     script = (
-        "from clefkit_plugins.captioners.vlm.bitsandbytes_import import import_bitsandbytes\n"
+        "from clefkit_plugins.captioners.vlm.loading import import_bitsandbytes\n"
         "import sys; import_bitsandbytes(); print('bitsandbytes' in sys.modules); import kernels"
     )
     result = python("-c", script)
@@ -212,7 +209,7 @@ def test_weights_too_large_for_the_gpu_get_the_remedy(harness, monkeypatch):
     def run_out(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(files, "from_pretrained", run_out)
+    monkeypatch.setattr(loading, "from_pretrained", run_out)
     with pytest.raises(ClefkitError, match="Use quantize=4bit"):
         harness.model_and_processor("blip")
 
@@ -239,7 +236,7 @@ def fitted(harness):
 
 def adapted(harness, adapter, *how):
     model, processor = harness.model_and_processor("smolvlm", *how)
-    return adapters.apply_adapters(model, adapter), processor
+    return loading.apply_adapters(model, adapter), processor
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *DTYPES.values()])
@@ -297,18 +294,18 @@ def test_batches_grow_only_on_a_gpu_by_default_and_shrink_on_failure(harness, fi
 
 def test_each_process_loads_onto_its_own_card(monkeypatch):
     asked = {}
-    monkeypatch.setattr(files, "best_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(loading, "best_device", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(
-        files, "_read_model", lambda *_, **options: asked.update(options) or torch.nn.Module()
+        loading, "_read_model", lambda *_, **options: asked.update(options) or torch.nn.Module()
     )
-    files.load_model("model", torch.bfloat16)
+    loading.load_model("model", torch.bfloat16)
     assert asked["device_map"] == {"": torch.device("cuda", 3)}
 
 
 def test_a_model_in_4_bits_is_freed_without_the_garbage_collector(harness):
     def load():
-        return files.load_model(harness.checkpoint("smolvlm"), torch.float32, "4bit")
+        return loading.load_model(harness.checkpoint("smolvlm"), torch.float32, "4bit")
 
     load()  # A library's first import can leave a cycle of its own.
     gc.disable()
@@ -322,11 +319,11 @@ def test_a_model_in_4_bits_is_freed_without_the_garbage_collector(harness):
 
 def test_outliers_in_8_bits_are_not_taken_for_a_model_that_sees_ahead(harness):
     source = harness.checkpoint("smolvlm")
-    model = files.load_model(source, torch.float32, "8bit")
+    model = loading.load_model(source, torch.float32, "8bit")
     states = [layer.state for layer in model.modules() if hasattr(layer, "state")]
     for state in states:
         state.threshold = 2.5  # A tiny model has no activations as large as the usual 6.
-    prompt_format = PromptFormat(files.load_processor(source), model)
+    prompt_format = PromptFormat(loading.load_processor(source), model)
     check_causal(ReplyLoss(model, 1), prompt_format)
     assert {state.threshold for state in states} == {2.5}
 
@@ -335,8 +332,8 @@ def test_the_parts_of_a_split_share_one_load_of_the_model(harness, sample, loads
     spec = f"vlm:weights={harness.checkpoint('blip')},max_tokens=1,precision=bf16"
     run = clefkit.build_run(clefkit.Recipe(data=sample, captioners=[spec]))
     monkeypatch.setitem(TASKS, "captions", replace(TASKS["captions"], images_per_part=5))
-    parts, caption = [], decoding.caption
-    monkeypatch.setattr(decoding, "caption", lambda *given: parts.append(1) or caption(*given))
+    parts, caption = [], Vlm.caption
+    monkeypatch.setattr(Vlm, "caption", lambda *given: parts.append(1) or caption(*given))
     loads.clear()
     clefkit.predict(run, sample / "test", out="again.csv")
     assert len(parts) > 1

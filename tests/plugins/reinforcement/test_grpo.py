@@ -8,10 +8,10 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from clefkit.api import DecodingOptions, FittedModel, TrainingData, UsageError
 from clefkit.nn.training import loop
-from clefkit_plugins.captioners.vlm import files
+from clefkit_plugins.captioners.vlm import loading
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
-from clefkit_plugins.captioners.vlm.layers import image_encoders
-from clefkit_plugins.captioners.vlm.policy import VlmRewardLoss
+from clefkit_plugins.captioners.vlm.loading import image_encoders
+from clefkit_plugins.captioners.vlm.losses import VlmRewardLoss
 from support.captioning import ToyRun
 from support.neural_captioners import CaptionerHarness
 from support.tiny_vlms import FAMILIES
@@ -31,7 +31,7 @@ def vlm(tmp_path_factory):
     model, processor = harness.model_and_processor("smolvlm")
     model.lm_head.weight.data *= 4  # LoRA leaves it frozen, and could make no token likely.
     harness.peaked = harness.root / "peaked"
-    files.save(model, processor, harness.peaked)
+    loading.save(model, processor, harness.peaked)
     return harness
 
 

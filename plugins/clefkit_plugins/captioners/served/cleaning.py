@@ -59,6 +59,7 @@ class Cleaned(NamedTuple):
 
 
 def clean(reply: Reply) -> Cleaned:
+    """Return the caption in a reply, and what is wrong with the reply, if anything."""
     caption = _unwrapped(reply.text)
     if reply.refused or _REFUSAL.match(caption):
         return Cleaned("", "refused")

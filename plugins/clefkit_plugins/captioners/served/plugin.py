@@ -1,59 +1,287 @@
 """The `served` captioner. The openai client is loaded only when it runs."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from importlib.util import find_spec
+from itertools import product
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Annotated, Self, TypeAlias
+
+from pydantic import Field, model_validator
 
 from clefkit.api import (
+    Affects,
+    ClefkitError,
     Context,
     ImageFile,
+    PrecisionOptions,
     PretrainedModel,
+    RemoteCaptioner,
     TrainingData,
     UnavailableError,
-    concept_names,
+    Weights,
 )
-from clefkit_plugins.captioners.served.options import ServedOptions
+from clefkit.nn import PromptOptions
+from clefkit_plugins.captioners.served.cleaning import Cleaned, Fault, clean
+from clefkit_plugins.captioners.served.replies import (
+    RejectedError,
+    Reply,
+    Request,
+    StoppedError,
+    is_stored,
+    json_hash,
+    stored_or_new,
+)
+
+Slot: TypeAlias = tuple[int, int]
+"""One request's place: the image's position, and the number of the candidate."""
+
+_REPLIES = "replies"
+_TRIAL_IMAGES = 20
+_MOST_UNANSWERED = 0.1
+"""The share of requests that may be rejected or get a blank reply."""
+_MOST_WITHOUT_CAPTION = 0.5
+"""The share of images that may get no caption for any cause. Asking again mends no refusal."""
+_FEW = 2
+"""This many failures are allowed, whatever their share."""
+_LONGEST_ID_LIST = 900
+_FAULTS: dict[Fault, str] = {
+    "refused": "were refusals, and are left out",
+    "empty": "were empty, and are left out",
+    "cut_off": "were cut off at max_tokens, and are kept up to any last whole sentence",
+}
 
 
-class Served(ServedOptions):
+class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
     """A model behind an OpenAI-compatible server, such as vLLM, Ollama or a hosted one."""
 
     name = "served"
 
+    backbone_weights: Weights = "required"
+    """The backbone's weights: `required`, `optional` (else random), `none`, or a path."""
+
+    model: Annotated[str, Affects.PREDICTION] = Field(min_length=1)
+    """The server's name for a model that reads images."""
+    temperature: Annotated[float | None, Affects.PREDICTION] = Field(default=0.0, ge=0)
+    """0 is greedy, and more samples. `none` leaves it to the server, as some models demand."""
+    top_p: Annotated[float | None, Affects.PREDICTION] = Field(default=None, gt=0, le=1)
+    """Sample from the likeliest tokens that add up to this probability."""
+    max_tokens: Annotated[int, Affects.PREDICTION] = Field(default=256, ge=1)
+    """The most tokens in a reply. A reasoning model needs thousands, as its thinking counts."""
+    candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
+    """Offer this many samples to an ensembler. Each takes a request."""
+
+    concurrency: Annotated[int, Affects.NOTHING] = Field(default=8, ge=1, le=1000)
+    """The most requests that each process has open at once."""
+    timeout: Annotated[float, Affects.NOTHING] = Field(default=300.0, gt=0)
+    """Seconds to wait for a reply."""
+    retries: Annotated[int, Affects.NOTHING] = Field(default=5, ge=0)
+    """How often a request is repeated after a time-out, a lost connection or a server's fault."""
+    max_wait: Annotated[float, Affects.NOTHING] = Field(default=3600.0, ge=0)
+    """Stop if a rate limit lets no request through for this many seconds."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.temperature == 0 and (self.candidates > 1 or self.top_p is not None):
+            raise ValueError("candidates and top_p need sampling, as with temperature=0.7")
+        return self
+
+    def idle_options(self) -> dict[str, str]:
+        keys = [] if self.neighbours else ["precision"]
+        return super().idle_options() | dict.fromkeys(keys, "matters only with neighbours=N")
+
+    @property
+    def base_url(self) -> str:
+        """`url` without the endpoint's last part, which providers' pages often include."""
+        return self.url.removesuffix("/chat/completions")
+
     def models(self) -> list[PretrainedModel]:
-        backbone = self.retriever().stated_backbone(weights_option="backbone_weights")
-        return backbone if self.neighbours else []
+        return self.hint_models()
+
+    def stores_captions(self) -> bool:
+        return self.neighbours > 0
 
     def requests_per_image(self) -> int:
         return self.candidates
 
     def prepare(self, context: Context) -> None:
         _require_client()
-        if self.hints is not None:
-            concept_names(self.hints, context, option="hints")
-        if self.neighbours:
-            from clefkit.nn import fetch_encoder
-
-            fetch_encoder(self.retriever(), context)
+        self.prepare_hints(context)
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit_plugins.captioners.vlm.prompts import store_hints
-
-        store_hints(self, [one for one in data.train if one.caption.strip()], folder, context)
+        self.store_hints(data.train, folder, context)
 
     def has_replies(self, images: Sequence[ImageFile], folder: Path, context: Context) -> bool:
-        _require_client()
-        from clefkit_plugins.captioners.served import captioning
-
-        return captioning.has_replies(self, images, folder, context)
+        prompts, store = self.prompts(images, folder, context), context.durable_folder(_REPLIES)
+        return all(
+            is_stored(store, self.request(image, prompt, candidate).key)
+            for image, prompt in zip(images, prompts, strict=True)
+            for candidate in range(self.candidates)
+        )
 
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
     ) -> list[list[str]]:
+        """Return each image's candidates. For an image with none, the run takes the baseline's."""
         _require_client()
-        from clefkit_plugins.captioners.served import captioning
+        from clefkit_plugins.captioners.served.server import Server
 
-        return captioning.caption(self, images, folder, context)
+        prompts, store = self.prompts(images, folder, context), context.durable_folder(_REPLIES)
+        slots = list(product(range(len(images)), range(self.candidates)))
+        tally = _Tally(self, images, context)
+        server = Server(
+            self.base_url,
+            context,
+            is_local=self.is_local,
+            timeout=self.timeout,
+            retries=self.retries,
+            max_wait=self.max_wait,
+        )
+
+        def fetch(slot: Slot) -> tuple[Slot, str, Reply | RejectedError] | None:
+            at, candidate = slot
+            request = self.request(images[at], prompts[at], candidate)
+            key = request.key
+            try:
+                return slot, key, stored_or_new(store, key, lambda: server.ask(request))
+            except RejectedError as error:
+                return slot, key, error
+            except StoppedError:
+                return None  # The thread that stopped the job raises the cause.
+
+        with (
+            closing(server),
+            _threads(min(self.concurrency, len(slots)), server.stop, context) as pool,
+            context.progress(f"  replies from {self.model}", len(slots)) as advance,
+        ):
+            for slot, key, reply in filter(None, pool.imap_unordered(fetch, slots)):
+                advance(1)
+                tally.add(slot, key, reply)
+        return tally.captions()
+
+    def request(self, image: ImageFile, prompt: str, candidate: int) -> Request:
+        """Return the request for one candidate, as many servers refuse or ignore their `n`."""
+        # A seed of 31 bits, which every server can hold. Greedy decoding does not depend on it.
+        seed = int(json_hash([self.seed, image.original_digest, candidate])[:8], 16) >> 1
+        stated = {
+            "model": self.model,
+            "max_tokens": self.max_tokens,
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "seed": None if self.temperature == 0 else seed,
+        }
+        parameters = {name: value for name, value in stated.items() if value is not None}
+        return Request(self.base_url, image, self.picture(image), prompt, parameters)
+
+
+class _Tally:
+    """Accounts for the replies to some images, and stops the job if too many hold no caption."""
+
+    def __init__(self, options: Served, images: Sequence[ImageFile], context: Context) -> None:
+        self._options, self._images, self._context = options, images, context
+        self._service = f"{options.model} at {options.base_url}"
+        self._requests = len(images) * options.candidates
+        self._cleaned: dict[Slot, Cleaned] = {}
+        self._rejected: dict[Slot, RejectedError] = {}
+        self._unanswered = 0
+        self._has_caption = False
+
+    def add(self, slot: Slot, key: str, reply: Reply | RejectedError) -> None:
+        if isinstance(reply, RejectedError):
+            self._rejected[slot] = reply
+            self._count_unanswered()
+            return
+        if reply.is_blank:
+            self._count_unanswered()
+        caption, fault = self._cleaned[slot] = clean(reply)
+        counts = reply.tokens or {"without_token_counts": 1}
+        self._context.record_usage(self._service, key, counts | ({fault: 1} if fault else {}))
+        self._has_caption |= bool(caption)
+        if not self._has_caption and len(self._cleaned) == _TRIAL_IMAGES * self._options.candidates:
+            summary = f"None of {len(self._cleaned)} replies from {self._service} holds a caption"
+            raise _no_captions(summary, self._cleaned.values())
+
+    def captions(self) -> list[list[str]]:
+        """Return each image's captions, and warn of the requests that brought none."""
+        per_image: list[list[Cleaned]] = [[] for _ in self._images]
+        for (at, _), reply in sorted(self._cleaned.items()):
+            per_image[at].append(reply)
+        failed = [replies for replies in per_image if not any(reply.caption for reply in replies)]
+        if len(failed) > max(_FEW, _MOST_WITHOUT_CAPTION * len(per_image)):
+            summary = f"{len(failed):,} of {len(per_image):,} images got no caption from"
+            faulty = (reply for replies in failed for reply in replies)
+            raise _no_captions(f"{summary} {self._service}", faulty)
+        self._warn()
+        # The sort is stable, and puts whole replies before those that were cut off.
+        ranked = (sorted(replies, key=lambda reply: bool(reply.fault)) for replies in per_image)
+        return [[reply.caption for reply in replies if reply.caption] for replies in ranked]
+
+    def _count_unanswered(self) -> None:
+        self._unanswered += 1
+        total, rejected = self._requests, [*self._rejected.values()]
+        if self._unanswered <= min(max(_FEW, _MOST_UNANSWERED * total), total - 1):
+            return
+        if 2 * len(rejected) >= self._unanswered:
+            raise rejected[-1]
+        raise ClefkitError(
+            f"{self._unanswered - len(rejected):,} replies from {self._service} were empty, of "
+            f"{total:,} requests, so no more are sent. Check the server, or try another prompt or "
+            "model. Repeating the command asks only for the replies that are not stored."
+        )
+
+    def _warn(self) -> None:
+        context, cleaned = self._context, self._cleaned
+        if count := self._unanswered:
+            context.mark_provisional()
+            context.note(f"Repeat the command to send the {count:,} unanswered requests again.")
+        if rejected := self._rejected:
+            context.warn(
+                f"{len(rejected):,} of {self._requests:,} requests were rejected: "
+                f"{self._ids(rejected)}. For the first, {rejected[min(rejected)].answer}."
+            )
+        for fault, what in _FAULTS.items():
+            if faulty := [slot for slot, reply in cleaned.items() if reply.fault == fault]:
+                context.warn(
+                    f"{len(faulty):,} of {len(cleaned):,} replies from {self._options.model} "
+                    f"{what}: {self._ids(faulty)}."
+                )
+
+    def _ids(self, slots: Iterable[Slot]) -> str:
+        ids = ", ".join(self._images[at].id for at in sorted({at for at, _ in slots}))
+        return textwrap.shorten(
+            ids, _LONGEST_ID_LIST, placeholder=" and more", break_on_hyphens=False
+        )
+
+
+@contextmanager
+def _threads(count: int, stop: Callable[[], None], context: Context) -> Iterator[ThreadPool]:
+    """Yield a pool that, unlike an executor, does not hold up the exit after a second Ctrl-C."""
+    pool = ThreadPool(count)
+    try:
+        yield pool
+    except KeyboardInterrupt:
+        stop()
+        context.note("Waiting to store the replies that are on their way. Ctrl-C drops them.")
+        raise
+    finally:
+        stop()
+        pool.terminate()  # Drops the queued work. A thread finishes the request that it has.
+        pool.join()
+
+
+def _no_captions(summary: str, replies: Iterable[Cleaned]) -> ClefkitError:
+    faults = [reply.fault for reply in replies]
+    remedies = {
+        "cut_off": "were cut off. A reasoning model needs a far higher max_tokens",
+        "refused": "were refusals. Try another prompt or model",
+        "empty": "were empty. Try another prompt or model",
+    }
+    commonest = max(_FAULTS, key=faults.count)
+    return ClefkitError(
+        f"{summary}, so no more are requested. {faults.count(commonest)} {remedies[commonest]}."
+    )
 
 
 def _require_client() -> None:

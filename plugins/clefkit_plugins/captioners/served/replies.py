@@ -1,17 +1,50 @@
-"""The stored replies: one JSON file for each request."""
+"""A request, and its stored reply: one JSON file, named by a hash of the request."""
 
+import base64
+import hashlib
+import io
 import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
+from PIL import Image
 from pydantic import BaseModel
 
-from clefkit.api import ClefkitError
+from clefkit.api import ClefkitError, ImageFile
 
 _FORMAT = 1
+_JPEG_QUALITY = 95
+
+
+@dataclass(frozen=True)
+class Request:
+    """One request for a caption."""
+
+    url: str
+    image: ImageFile
+    picture: Image.Image
+    """The image, scaled down."""
+    prompt: str
+    parameters: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        """A hash of all that the reply depends on. If it changes, users pay for replies again."""
+        # The pixels and size stand for the JPEG, whose bytes vary with Pillow's version.
+        image = [self.image.digest, self.picture.size]
+        return json_hash([self.url, self.parameters, self.prompt, *image])
+
+    def messages(self) -> list[Any]:
+        self.picture.info.clear()  # Pillow would copy the file's comment, which may name a patient.
+        self.picture.save(encoded := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY)
+        url = f"data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+        image = {"type": "image_url", "image_url": {"url": url}}
+        return [{"role": "user", "content": [image, {"type": "text", "text": self.prompt}]}]
 
 
 class Reply(BaseModel):
@@ -31,6 +64,22 @@ class Reply(BaseModel):
     def is_blank(self) -> bool:
         """Whether it has neither text nor a stated cause, as from a server in trouble."""
         return not (self.text.strip() or self.refused or self.cut_off)
+
+
+class StoppedError(Exception):
+    """The request was not sent, as the job is stopping."""
+
+
+class RejectedError(ClefkitError):
+    """The server does not accept one request. It may still accept the others."""
+
+    def __init__(self, message: str, answer: str) -> None:
+        super().__init__(message)
+        self.answer = answer
+
+
+def json_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def is_stored(folder: Path, key: str) -> bool:

@@ -4,52 +4,96 @@ The client's own retries are off. They would repeat a request whose quota is use
 Retry-After of over two minutes, pause only one thread, and sleep through Ctrl-C.
 """
 
+import json
+import os
 import random
 import re
 import threading
 import time
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx2
 import openai
+from pydantic import BaseModel, Field
 
-from clefkit.api import ClefkitError, Reporter
-from clefkit_plugins.captioners.served.api_key import ApiKey
-from clefkit_plugins.captioners.served.completions import Failure, read_response, remedy
-from clefkit_plugins.captioners.served.options import ServedOptions
-from clefkit_plugins.captioners.served.replies import Reply
-from clefkit_plugins.captioners.served.request import Request
+from clefkit.api import ClefkitError, Reporter, UsageError
+from clefkit_plugins.captioners.served.replies import RejectedError, Reply, Request, StoppedError
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 60.0
 _CONNECT_SECONDS = 10.0
 _SECONDS_BETWEEN_NOTES = 60
 _LONGEST_QUOTE = 300
 _HEADERS = {"host", "accept", "accept-encoding", "content-length", "content-type", "user-agent"}
+_HIDDEN = "[key]"
+_SHORTEST_SECRET = 8
+_FILTERED = re.compile(r"content_filter|content_policy|data_inspection_failed|was flagged", re.I)
+# Not "quota" or "billing" alone: some providers use both words for a limit per minute.
+_NO_CREDIT = re.compile(r"insufficient[_ ](quota|credit|balance|funds)|credit balance", re.I)
+_NO_MODEL = re.compile(r"model.{0,120}(not.found|not exist)|(unknown|invalid) model|pinned", re.I)
+_TOO_LONG = re.compile(r"context.(length|size|window)|too (long|large)", re.I)
+_NO_VISION = re.compile(r"image|vision|multi-?modal|must be a string", re.I)
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+"""How vLLM and DeepSeek end a reply that the server could not finish."""
+_TOKENS = ("prompt_tokens", "completion_tokens")
 
 
-class StoppedError(Exception):
-    """The request was not sent, as the job is stopping."""
+@dataclass(frozen=True)
+class Failure:
+    """A request that brought no reply."""
 
+    status: int | None
+    """None if no answer came."""
+    body: str
+    retry_after: float | None = None
 
-class RejectedError(ClefkitError):
-    """The server does not accept one request. It may still accept the others."""
+    @property
+    def message(self) -> str:
+        """The server's own words, without the JSON around them."""
+        with suppress(ValueError, LookupError, TypeError):
+            return str(json.loads(self.body)["error"]["message"])
+        return self.body
 
-    def __init__(self, message: str, answer: str) -> None:
-        super().__init__(message)
-        self.answer = answer
+    @property
+    def is_out_of_credit(self) -> bool:
+        return self.status == 402 or bool(_NO_CREDIT.search(self.body))
+
+    @property
+    def is_rejection(self) -> bool:
+        """Whether the server may be rejecting only this image or its prompt."""
+        return self.status in (400, 413, 415, 422) and not self.is_out_of_credit
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether the same request may succeed later."""
+        if self.is_out_of_credit or _lacks_vision(self):
+            return False
+        return self.status is None or self.status in (408, 409, 429) or self.status >= 500
 
 
 class Server:
-    """One server, for any number of threads."""
+    """One server, for any number of threads. The arguments are as `Served` documents them."""
 
-    def __init__(self, options: ServedOptions, reporter: Reporter) -> None:
-        self._options = options
-        self._reporter = reporter
-        self._key = ApiKey(options.url)
+    def __init__(
+        self,
+        url: str,
+        reporter: Reporter,
+        *,
+        is_local: bool,
+        timeout: float,
+        retries: int,
+        max_wait: float,
+    ) -> None:
+        self._url, self._reporter = url, reporter
+        self._retries, self._max_wait = retries, max_wait
+        self._key = ApiKey(url)
         try:
             http_client = openai.DefaultHttpxClient(
                 follow_redirects=False,
-                trust_env=not options.is_local,  # A proxy would take the images off this machine.
+                trust_env=not is_local,  # A proxy would take the images off this machine.
                 event_hooks={"request": [self._set_headers]},
             )
         except (ImportError, ValueError, httpx2.InvalidURL):  # Its text may hold a password.
@@ -58,10 +102,10 @@ class Server:
                 "address. A SOCKS proxy needs: pip install socksio"
             ) from None
         self._client = openai.OpenAI(
-            base_url=options.base_url,
+            base_url=url,
             api_key="unused",  # Or it would read OPENAI_API_KEY.
             max_retries=0,
-            timeout=httpx2.Timeout(options.timeout, connect=min(options.timeout, _CONNECT_SECONDS)),
+            timeout=httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
             http_client=http_client,
         )
         self._stopped = threading.Event()
@@ -73,6 +117,7 @@ class Server:
         self._takes_seed = True
 
     def ask(self, request: Request) -> Reply:
+        """Send a request, repeating it while that may help, and return the reply."""
         # Until it has replied once, one request goes at a time: a wrong url gets only one image.
         with self._first_request:
             if self._replied_at is None:
@@ -99,7 +144,7 @@ class Server:
             if self._adapt(result, parameters):
                 continue
             if result.is_rejection:
-                message = self._message(result, request.image.id)
+                message = self._message(result, request)
                 raise RejectedError(message, self._describe(result))
             faults += result.status != 429
             # Jitter keeps the threads from coming back together.
@@ -108,10 +153,10 @@ class Server:
                 delay = result.retry_after
             waited = time.monotonic() - max(started, self._replied_at or started)
             is_limited = result.status == 429 or bool(result.retry_after)
-            too_long = is_limited and waited + delay > self._options.max_wait
-            if not result.may_pass or faults > self._options.retries or too_long:
+            too_long = is_limited and waited + delay > self._max_wait
+            if not result.may_pass or faults > self._retries or too_long:
                 self.stop()
-                raise ClefkitError(self._message(result, request.image.id))
+                raise ClefkitError(self._message(result, request))
             self._back_off(result, delay)
 
     def _send(
@@ -130,7 +175,7 @@ class Server:
             return Failure(None, str(error.__cause__ or "") or "the connection failed")
 
     def _set_headers(self, request: httpx2.Request) -> None:
-        """The client adds OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS to any url."""
+        """Add the key, and drop what the client would send to any url, such as OPENAI_ORG_ID."""
         for name in set(request.headers) - _HEADERS:
             del request.headers[name]
         if self._key.value:
@@ -151,7 +196,7 @@ class Server:
             self._max_tokens_name = "max_completion_tokens"
             return True
         if "seed" in sent and re.search(r"\bseed\b", failure.body):
-            self._reporter.note(f"{self._options.url} may take no seed, so none is sent.")
+            self._reporter.note(f"{self._url} may take no seed, so none is sent.")
             self._takes_seed = False
             return True
         return False
@@ -172,14 +217,146 @@ class Server:
                 return
         raise StoppedError
 
-    def _message(self, failure: Failure, image_id: str) -> str:
-        cause = remedy(failure, self._options.model, self._key.variable, bool(self._key.value))
+    def _message(self, failure: Failure, request: Request) -> str:
+        cause = remedy(failure, request.parameters["model"], self._key)
         return (
-            f"For {image_id}, {self._describe(failure)}. {cause} The replies so far are stored, "
-            "and are not requested again."
+            f"For {request.image.id}, {self._describe(failure)}. {cause} The replies so far are "
+            "stored, and are not requested again."
         )
 
     def _describe(self, failure: Failure) -> str:
         quote = " ".join(self._key.hidden_in_error(failure.message).split())[:_LONGEST_QUOTE]
         what = f"answered {failure.status}" if failure.status else "gave no answer"
-        return f"{self._options.url} {what} ({quote.rstrip('.') or 'with no text'})"
+        return f"{self._url} {what} ({quote.rstrip('.') or 'with no text'})"
+
+
+class ApiKey:
+    """A server's key. Its variable is named after the host, so no url gets another host's key."""
+
+    def __init__(self, url: str) -> None:
+        # As in Terraform's TF_TOKEN_*, a hyphen is doubled, so that a-b.com cannot pass as a.b.com.
+        host = (urlsplit(url).hostname or "").upper().replace("-", "__")
+        self.variable = f"CLEFKIT_KEY_{re.sub('[.:]', '_', host)}"
+        self.value = os.environ.get(self.variable, "").strip()
+        if not re.fullmatch("[!-~]*", self.value):  # The HTTP library's error would print it.
+            raise UsageError(f"{self.variable} holds a space or a character that no key has.")
+
+    def hidden_in_error(self, text: str) -> str:
+        """Hide the key, and also its start and end, which servers quote around a row of stars."""
+        if not self.value:
+            return text
+        if len(self.value) < _SHORTEST_SECRET:  # It may be part of other words, which must stay.
+            return re.sub(rf"(?<!\w){re.escape(self.value)}(?!\w)", _HIDDEN, text)
+        start, end = re.escape(self.value[:_SHORTEST_SECRET]), re.escape(self.value[-4:])
+        return re.sub(rf"{start}\S*|(?<=[*.…]){end}", _HIDDEN, text)
+
+    def hidden_in_reply(self, text: str) -> str:
+        """Hide the key, unless it is a placeholder such as `none`, which a caption may hold."""
+        return text.replace(self.value, _HIDDEN) if len(self.value) >= _SHORTEST_SECRET else text
+
+
+class _Message(BaseModel):
+    content: str | list[dict[str, Any]] | None = None
+    refusal: str | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message | None = None
+    finish_reason: str | None = None
+
+
+class _Completion(BaseModel):
+    """A chat completion. The client's own classes check nothing, and would take any JSON."""
+
+    choices: list[_Choice] = Field(min_length=1)
+    usage: dict[str, Any] | None = None
+
+
+def read_response(response: httpx2.Response, image_id: str) -> Reply | Failure:
+    status, body = response.status_code, response.text
+    if response.is_redirect:
+        return Failure(status, response.headers.get("location", "").partition("?")[0])
+    if response.is_success:
+        try:
+            completion = _Completion.model_validate(json.loads(body))
+        except ValueError:
+            status = _status_inside(body) or status
+        else:
+            if completion.choices[0].finish_reason not in _BROKEN_OFF:
+                return _reply(completion, image_id)
+            status = 502
+    if status in (400, 403) and _FILTERED.search(body):
+        return Reply(image=image_id, text="", refused=True)
+    return Failure(status, body, _retry_after(response.headers))
+
+
+def remedy(failure: Failure, model: str, key: ApiKey) -> str:
+    """Name the likely cause of a failure that stops the job, and what to do."""
+    status, message = failure.status, failure.message
+    if failure.is_out_of_credit:
+        return "The account's quota or credit is used up."
+    if status in (401, 403) or (status == 400 and re.search("api.key", message, re.I)):
+        if key.value:
+            return f"It does not accept the key in {key.variable}, or not for this model."
+        return f"It needs a key. Put that in the environment variable {key.variable}."
+    if status is None:
+        return "Check url, and that the server runs. For a slow one, raise timeout."
+    if status == 429:
+        return "Its rate limit lasts longer than max_wait. Try later, or raise max_wait."
+    if status < 300:
+        return "That is not a chat completion. Check url, which usually ends in /v1."
+    if status < 400:
+        return "That is a redirect, and images go only to url. If you trust it, give it as url."
+    if _NO_MODEL.search(message):
+        return f"It has no model '{model}'. Give its own name for the model as model=NAME."
+    if _lacks_vision(failure):
+        return f"It seems that '{model}' cannot read images."
+    if status in (404, 405):
+        return f"Check url, which usually ends in /v1, and that the server has '{model}'."
+    if status == 413 or _TOO_LONG.search(message):
+        return "The request is too long. Lower max_side, neighbours or max_tokens."
+    if named := re.search("temperature|top_p", message):
+        return f"To leave that parameter to the server, give {named[0]}=none."
+    if status >= 500:
+        return "See the server's log, or raise retries."
+    return "It does not accept this request."
+
+
+def _lacks_vision(failure: Failure) -> bool:
+    # Some servers give this status 500. A gateway's HTML page can hold these words by chance.
+    if failure.status not in (400, 404, 422, 500) or failure.message.lstrip().startswith("<"):
+        return False
+    denied = re.search(r"support|not a multi|only allowed|must be a|missing", failure.message, re.I)
+    return bool(denied and _NO_VISION.search(failure.message))
+
+
+def _reply(completion: _Completion, image_id: str) -> Reply:
+    choice, usage = completion.choices[0], completion.usage or {}
+    message = choice.message or _Message()
+    text = message.content or message.refusal or ""
+    if isinstance(text, list):
+        text = "".join(str(part.get("text", "")) for part in text if part.get("type") == "text")
+    return Reply(
+        image=image_id,
+        text=text.encode(errors="ignore").decode(),  # A cut can leave half of a surrogate pair.
+        refused=bool(message.refusal) or choice.finish_reason == "content_filter",
+        cut_off=choice.finish_reason == "length",
+        tokens={name: usage[name] for name in _TOKENS if isinstance(usage.get(name), int)},
+    )
+
+
+def _status_inside(body: str) -> int | None:
+    """Return the provider's status, which a gateway that has answered 200 puts in the body."""
+    with suppress(ValueError, LookupError, TypeError):
+        return int(json.loads(body)["error"]["code"])
+    return None
+
+
+def _retry_after(headers: httpx2.Headers) -> float | None:
+    """Return the seconds to wait, from a header that holds seconds or a date."""
+    stated = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return float(stated)
+    with suppress(ValueError):
+        return parsedate_to_datetime(stated).timestamp() - time.time()
+    return None

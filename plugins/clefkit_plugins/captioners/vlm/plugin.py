@@ -1,26 +1,65 @@
-"""The `vlm` captioner. Torch is loaded only when it runs."""
+"""The `vlm` captioner: its options, and the outline of its work. Torch loads only when it runs."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
 
 from clefkit.api import (
+    IN_THE_FOLDER,
+    Affects,
+    Captioner,
     Context,
+    FittedModel,
+    GuidanceOptions,
     ImageFile,
+    Plugin,
     PretrainedModel,
+    RewardOptions,
     TrainingData,
     UnavailableError,
+    UsageError,
+    Weights,
     concept_names,
+    fetch_metrics,
+    init_member,
+    require_init,
 )
-from clefkit_plugins.captioners.vlm.init_model import carried_by_init, init_member
-from clefkit_plugins.captioners.vlm.options import VlmOptions
+from clefkit.nn import PromptOptions
+
+if TYPE_CHECKING:
+    from clefkit_plugins.captioners.vlm.decoding import PromptedImages
+
+# The parts of a fitted folder.
+_MODEL, _ADAPTER, _SPELLING, _ORIGIN = "model", "adapter", "spelling", "origin.json"
+_TRAINING = {*RewardOptions.model_fields, "recompute"} - {"precision", "init"}
 
 
-class Vlm(VlmOptions):
+class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
     """An image-to-text model such as SmolVLM, Qwen-VL, Gemma or BLIP: prompted, or fine-tuned."""
 
     name = "vlm"
+
+    model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    """A model that transformers loads as AutoModelForImageTextToText."""
+    weights: Weights = "required"
+    """Pretrained weights: `required`, `optional` (else random), `none`, or a local folder."""
+    finetune: Literal["none", "lora", "whole"] = "none"
+    """`none` only prompts; `lora` trains adapters outside the image encoder; `whole` trains all."""
+    quantize: Literal["none", "4bit", "8bit"] = "none"
+    """Hold the frozen linear layers in this many bits, but not the image encoder or the LM head."""
+    lora_rank: int = Field(default=16, ge=1)
+    """The rank of each LoRA adapter."""
+    recompute: Annotated[bool, Affects.NOTHING] = False
+    """Gradient checkpointing: recompute activations in the backward pass, to save memory."""
+    tiles: bool = False
+    """Let SmolVLM and Idefics also see enlarged tiles, at up to 17 times the cost."""
+    predict_batch: Annotated[Literal["auto"] | PositiveInt, Affects.NOTHING] = "auto"
+    """The most images in a batch in prediction; `auto` starts at 8, and grows to fill a GPU."""
 
     epochs: int = 3
     patience: int = 1
@@ -29,13 +68,41 @@ class Vlm(VlmOptions):
     clip_norm: float | None = 1.0
     no_repeat_ngram: int = 4
 
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.quantize != "none" and self.finetune == "whole":
+            raise ValueError("finetune=whole cannot train quantised weights: use finetune=lora")
+        # Left unstated, `finetune` carries over from that run.
+        if self.init and self.finetune == "none" and "finetune" in self.model_fields_set:
+            raise ValueError("init matters only with finetune=lora or whole")
+        return self
+
+    def idle_options(self) -> dict[str, str]:
+        idle = super().idle_options()
+        if self.finetune != "lora":
+            idle["lora_rank"] = "matters only with finetune=lora"
+        if self.finetune == "none":
+            idle |= dict.fromkeys(sorted(_TRAINING), "matters only with finetune=lora or whole")
+        if isinstance(self.weights, Path):
+            idle["model"] = IN_THE_FOLDER
+        if self.init:
+            idle["model"] = why = f"has no effect with init={self.init}, which brings its own model"
+            if not (self.neighbours and self.backbone_weights == "auto"):
+                idle["weights"] = why
+        return idle
+
     def carried_options(self) -> dict[str, Any]:
-        return carried_by_init(self)
+        if (start := init_member(self, _is_vlm)) is None:
+            return {}
+        earlier = _as_fitted(start)
+        keys = ["finetune", "prompt", "max_side", "tiles"]
+        keys += [] if self.finetune == "whole" else ["quantize"]
+        carried = {key: getattr(earlier, key) for key in keys}
+        return carried | earlier._origin() | earlier.hint_options()
 
     def models(self) -> list[PretrainedModel]:
-        started = init_member(self)
         own = PretrainedModel(
-            name=started[0].model if started else self.model,
+            name=self.carried_options().get("model", self.model),
             weights=self.init or self.weights,
             auto_class="AutoModelForImageTextToText",
             trained=self.finetune == "whole",
@@ -43,41 +110,154 @@ class Vlm(VlmOptions):
             quantize=self.quantize,
             lora_rank=self.lora_rank if self.finetune == "lora" else 0,
         )
-        backbone = self.retriever().stated_backbone(weights_option="backbone_weights", alone=True)
-        return [own, *backbone] if self.neighbours else [own]
+        return [own, *self.hint_models()]
 
     def metrics(self) -> list[str]:
-        return list(self.rewards())
+        return self.training_metrics()
+
+    def stores_captions(self) -> bool:
+        return True  # So that any tagger can guide it later.
 
     def prepare(self, context: Context) -> None:
-        if self.hints is not None:
-            concept_names(self.hints, context, option="hints")
         if self.concepts is not None:
             concept_names(self.concepts, context)
-        _require_extras(self)
-        from clefkit_plugins.captioners.vlm import training
+        self._require_extras()
+        self.prepare_hints(context)
+        fetch_metrics(self.metrics(), context)
+        from clefkit_plugins.captioners.vlm import loading
 
-        training.prepare(self, context)
+        base = self._base(self._start(context), context)
+        processor = loading.load_processor(base, tiles=self.tiles)
+        has_hints = self.neighbours or self.hints is not None
+        if has_hints and self.finetune == "none" and processor.chat_template is None:
+            raise UsageError(
+                "This is not a chat model, so it would continue the hints in its prompt rather "
+                "than use them. Add finetune=lora or whole, or leave out neighbours and hints."
+            )
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
-        from clefkit_plugins.captioners.vlm import training
+        from clefkit.nn import CaptionTokenizer, link_folder, store_captions
+        from clefkit_plugins.captioners.vlm import decoding, loading, training
 
-        training.fit(self, data, folder, context)
+        self.store_hints(data.train, folder, context)
+        if start := self._start(context):
+            (folder / _ORIGIN).write_text(json.dumps(_as_fitted(start)._origin(), default=str))
+        base = self._base(start, context)
+        processor = loading.load_processor(base, tiles=self.tiles)
+        captioned = [example for example in data.train if example.caption.strip()]
+        captions = [example.caption for example in captioned]
+        store_captions(captioned, captions, folder)
+        tokenizer = CaptionTokenizer.wrap(processor.tokenizer).adapted_to(captions)
+        (folder / _SPELLING).mkdir()
+        tokenizer.save(folder / _SPELLING)
+
+        trains_all = self.finetune == "whole"
+        if not trains_all and training.is_main_process():
+            link_folder(base, folder / _MODEL)
+        model = training.load_checked(base, processor, self.quantize, trains_all, context)
+        if self.finetune == "none":
+            return
+        generator = decoding.VlmGenerator(model, processor, self.predict_batch)
+        prompted = partial(self._prompted, processor, folder, context, unseen=True)
+        trainer = training.VlmTrainer(
+            generator, tokenizer, prompted, self, self.seed, data, context
+        )
+        trainer.finetune(
+            lora_rank=None if trains_all else self.lora_rank,
+            adapters=start.folder / _ADAPTER if start else None,
+            recompute=self.recompute,
+        )
+        trainer.save(folder / (_MODEL if trains_all else _ADAPTER))
 
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
-    ) -> Iterable[list[str]]:
-        _require_extras(self)
-        from clefkit_plugins.captioners.vlm import decoding
+    ) -> Iterator[list[str]]:
+        self._require_extras()
+        from clefkit.nn import CaptionTokenizer, ConceptGuide, choose_precision, sample_seeds
+        from clefkit_plugins.captioners.vlm import decoding, loading
 
-        return decoding.caption(self, images, folder, context)
-
-
-def _require_extras(options: VlmOptions) -> None:
-    if options.finetune == "lora" and find_spec("peft") is None:
-        raise UnavailableError("finetune=lora needs peft, clefkit's extra `lora`: pip install peft")
-    if options.quantize != "none" and find_spec("bitsandbytes") is None:
-        raise UnavailableError(
-            f"quantize={options.quantize} needs bitsandbytes, clefkit's extra `quantize`: "
-            "pip install bitsandbytes"
+        dtype = choose_precision("model", folder / _MODEL, context)
+        processor = context.load_once(
+            "processor", lambda: loading.load_processor(folder / _MODEL, tiles=self.tiles)
         )
+        tokenizer = context.load_once("spelling", lambda: CaptionTokenizer.load(folder / _SPELLING))
+        # The prompts come first, as a backbone or a tagger may need the device to find their hints.
+        inputs = self._prompted(processor, folder, context, images)
+
+        def load() -> decoding.VlmGenerator:
+            model = loading.load_model(folder / _MODEL, dtype, self.quantize)
+            if self.finetune == "lora":
+                model = loading.apply_adapters(model, folder / _ADAPTER)
+            return decoding.VlmGenerator(model, processor, self.predict_batch)
+
+        generator, guide = context.load_once("vlm", load), None
+        if self.concepts is not None:
+            lexicon, tagger, weight = generator.lexicon(), self.concepts, self.concept_weight
+            guide = ConceptGuide(images, lexicon, folder, tagger, weight, self.revision, context)
+        seeds = [sample_seeds(image, self.seed, self.candidates) for image in images]
+        for found in generator.in_batches(inputs, self, seeds, guide):
+            best = found[: self.candidates]
+            yield [generator.text(hypothesis.tokens, tokenizer) for hypothesis in best]
+
+    def _prompted(
+        self,
+        processor: Any,
+        folder: Path,
+        context: Context,
+        images: Sequence[ImageFile],
+        unseen: bool = False,
+    ) -> "PromptedImages":
+        from clefkit_plugins.captioners.vlm.decoding import PromptedImages
+
+        is_chat = processor.chat_template is not None
+        prompts = self.prompts(images, folder, context, is_chat=is_chat, unseen=unseen)
+        return PromptedImages(images, prompts, self.picture)
+
+    def _start(self, context: Context) -> FittedModel | None:
+        """Return the model that `init` names, if these options can go on from it."""
+        if (start := require_init(self, _is_vlm, context)) is None:
+            return None
+        earlier, is_stated = _as_fitted(start), "lora_rank" in self.model_fields_set
+        both_lora = self.finetune == earlier.finetune == "lora"
+        if both_lora and is_stated and self.lora_rank != earlier.lora_rank:
+            raise UsageError(
+                f"lora_rank={self.lora_rank} cannot be used with init={self.init}, whose model has "
+                f"lora_rank={earlier.lora_rank}."
+            )
+        return start
+
+    def _base(self, start: FittedModel | None, context: Context) -> Path:
+        """Return the folder of the model to start from, without any adapters."""
+        from clefkit_plugins.captioners.vlm import loading
+
+        return start.folder / _MODEL if start else loading.fetch(self.model, self.weights, context)
+
+    def _origin(self) -> dict[str, Any]:
+        """Return the options that a model keeps through any number of `init`s."""
+        rank = {"lora_rank": self.lora_rank} if self.finetune == "lora" else {}
+        return {"model": self.model, "weights": self.weights, **rank}
+
+    def _require_extras(self) -> None:
+        if self.finetune == "lora" and find_spec("peft") is None:
+            raise UnavailableError(
+                "finetune=lora needs peft, clefkit's extra `lora`: pip install peft"
+            )
+        if self.quantize != "none" and find_spec("bitsandbytes") is None:
+            raise UnavailableError(
+                f"quantize={self.quantize} needs bitsandbytes, clefkit's extra `quantize`: "
+                "pip install bitsandbytes"
+            )
+
+
+def _is_vlm(plugin: Plugin) -> bool:
+    return isinstance(plugin, Vlm)
+
+
+def _as_fitted(fitted: FittedModel) -> Vlm:
+    """Return a fitted model's options, with those that it took from its own `init`."""
+    assert isinstance(fitted.plugin, Vlm)
+    file = fitted.folder / _ORIGIN
+    origin = json.loads(file.read_bytes()) if file.exists() else {}
+    if origin.get("weights") not in (None, "required", "optional", "none"):
+        origin["weights"] = Path(origin["weights"])
+    return fitted.plugin.model_copy(update=origin)

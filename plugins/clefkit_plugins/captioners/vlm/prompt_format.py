@@ -42,7 +42,7 @@ class PromptFormat:
         self._text_config = config.get_text_config(decoder=True)
         self.vocab_size: int = min(len(tokenizer), self._text_config.vocab_size)
         generation = model.generation_config
-        starts = (getattr(one, "decoder_start_token_id", None) for one in (generation, language))
+        starts = (getattr(part, "decoder_start_token_id", None) for part in (generation, language))
         self._start = next((at for at in starts if at is not None), generation.bos_token_id)
         eos = generation.eos_token_id
         ends = {self.end, tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
@@ -87,7 +87,7 @@ class PromptFormat:
     def with_replies(
         self, prompts: Mapping[str, Tensor], replies: Sequence[Sequence[int]]
     ) -> dict[str, Tensor]:
-        """As `training_inputs`, from processed prompts such as `generation_inputs` returns."""
+        """Return `training_inputs` for prompts that are processed, as by `generation_inputs`."""
         inputs, ids = dict(prompts), prompts["input_ids"]
         answers = [ids.new_tensor(reply) for reply in replies]
         if self._is_seq2seq:
@@ -117,7 +117,7 @@ class PromptFormat:
         return inputs | {"targets": _padded(targets, IGNORED)}
 
     def with_one_end(self, logits: Tensor) -> Tensor:
-        """A model may have several end tokens and a search has one, so pool their probability."""
+        """Pool the probability of the model's end tokens in one, as a search knows only one."""
         pooled = logits[..., : self.vocab_size].to(torch.float, copy=True)
         end = pooled[..., self.ends].logsumexp(dim=-1)
         pooled[..., self.ends] = -torch.inf

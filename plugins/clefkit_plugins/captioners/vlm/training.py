@@ -1,176 +1,238 @@
-"""Fits `vlm`: stores its hints, and fine-tunes it if asked."""
+"""Fine-tunes a vision-language model, after trials that refuse an unsuitable one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, Literal
 
 import torch
-from torch import distributed
+from PIL import Image
+from torch import Tensor, distributed, nn
 
-from clefkit.api import Context, DecodingOptions, TrainingData, UsageError, fetch_metrics
+from clefkit.api import (
+    ClefkitError,
+    Context,
+    DecodingOptions,
+    Example,
+    RewardOptions,
+    TrainingData,
+    UsageError,
+    brief_cause,
+)
 from clefkit.nn import (
+    Batches,
     CaptionTokenizer,
+    CaptionTrainer,
+    NonFiniteLogitsError,
     RewardLoss,
-    Scorers,
     autocast,
     choose_precision,
-    fetch_encoder,
-    link_folder,
-    map_over_processes,
     quiet_transformers,
-    store_captions,
-    train,
-    train_on_rewards,
 )
-from clefkit_plugins.captioners.vlm import files
-from clefkit_plugins.captioners.vlm.adapters import (
-    add_adapters,
-    apply_adapters,
-    is_quantised,
-    load_adapters,
-)
-from clefkit_plugins.captioners.vlm.checks import check_causal, check_generates
-from clefkit_plugins.captioners.vlm.dataset import VlmDataset
-from clefkit_plugins.captioners.vlm.decoding import VlmGenerator, generate_in_batches
-from clefkit_plugins.captioners.vlm.init_model import init_folder, store_origin
-from clefkit_plugins.captioners.vlm.layers import image_encoders
-from clefkit_plugins.captioners.vlm.loss import ReplyLoss
-from clefkit_plugins.captioners.vlm.options import VlmOptions
-from clefkit_plugins.captioners.vlm.policy import VlmRewardLoss
+from clefkit_plugins.captioners.vlm import loading
+from clefkit_plugins.captioners.vlm.decoding import PromptedImages, VlmGenerator
+from clefkit_plugins.captioners.vlm.losses import ReplyLoss, VlmRewardLoss
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
-from clefkit_plugins.captioners.vlm.prompts import store_hints
+
+_BLANK_SIZE = (64, 64)
 
 
-def prepare(options: VlmOptions, context: Context) -> None:
-    fetch_metrics(options.rewards(), context)
-    processor = files.load_processor(_fetch(options, context), tiles=options.tiles)
-    has_hints = options.neighbours or options.hints is not None
-    if has_hints and options.finetune == "none" and processor.chat_template is None:
-        raise UsageError(
-            "This is not a chat model, so it would continue the hints in its prompt rather than "
-            "use them. Add finetune=lora or whole, or leave out neighbours and hints."
+class VlmTrainer(CaptionTrainer):
+    """Fine-tunes a generator's model. `prompted` gives each example its prompt."""
+
+    def __init__(
+        self,
+        generator: VlmGenerator,
+        tokenizer: CaptionTokenizer,
+        prompted: Callable[[Sequence[Example]], PromptedImages],
+        options: RewardOptions,
+        seed: int,
+        data: TrainingData,
+        context: Context,
+    ) -> None:
+        train, tune = (
+            _captioned(data.train, "train", context),
+            _captioned(data.tune, "tune", context),
         )
-    if options.neighbours:
-        fetch_encoder(options.retriever(), context)
+        super().__init__(options, seed, replace(data, train=train, tune=tune), context)
+        self._generator, self._model = generator, generator.model
+        self._text = partial(generator.text, tokenizer=tokenizer)
+        self._splits = {
+            split: _Split(generator.format, prompted(examples), self._replies(examples, split))
+            for split, examples in {"train": train, "tune": tune}.items()
+        }
+        self._dtype = choose_precision("model", self._model, context)
+        self._adapted: Any = None
+        """peft's wrapper of the model, unless all its weights are trained."""
+
+    def finetune(self, *, lora_rank: int | None, adapters: Path | None, recompute: bool) -> None:
+        """Train adapters, or all weights without a `lora_rank`. Start from stored `adapters`."""
+        torch.manual_seed(self.seed)
+        if not (adapters and adapters.is_dir()):
+            self._adapted = loading.add_adapters(self._model, lora_rank) if lora_rank else None
+        elif lora_rank:
+            self._adapted = loading.load_adapters(self._model, adapters, to_train=True)
+        else:
+            loading.apply_adapters(self._model, adapters).requires_grad_(True)
+        if recompute:
+            _enable_checkpointing(self._model)
+        with quiet_transformers():
+            for split in self._splits.values():
+                split.check_longest()
+            check_causal(self.loss(None), self._generator.format)
+            self.run()
+
+    def save(self, folder: Path) -> None:
+        """Write the adapters, or else the whole model."""
+        if self._adapted is not None:
+            self._adapted.save_pretrained(folder, save_embedding_layers=False)
+            if loading.is_quantised(self._model):
+                self.context.note(
+                    "  Quantised weights keep their adapters unmerged, so decoding is slower."
+                )
+        elif is_main_process():
+            loading.save(self._model, self._generator.processor, folder)
+
+    def loss(self, reward: RewardLoss | None) -> ReplyLoss:
+        replies = self._splits["train"].replies
+        mean_tokens = fmean(map(len, replies))
+        if reward is None:
+            return ReplyLoss(self._model, mean_tokens)
+        return VlmRewardLoss(self._generator, self._text, replies, mean_tokens, reward)
+
+    def batches(self, split: Literal["train", "tune"], *, for_rewards: bool = False) -> Batches:
+        if not for_rewards:
+            return self._splits[split].batches()
+        longest = max(self.options.train_tokens, self.options.sample_tokens or 0) + 1
+        return self._splits[split].prompt_batches(longest)
+
+    def tune_captions(self, positions: Sequence[int], options: DecodingOptions) -> list[str]:
+        inputs = self._splits["tune"].inputs
+        with autocast(self._dtype):
+            found = self._generator.in_batches(inputs, options, positions=positions)
+            return [self._text(best.tokens) for best, *_ in found]
+
+    def held_weights(self) -> Iterable[nn.Parameter]:
+        encoders = loading.image_encoders(self._model)
+        in_encoder = {weight for encoder in encoders for weight in encoder.parameters()}
+        return [weight for weight in self._model.parameters() if weight not in in_encoder]
+
+    def reward_options(self) -> RewardOptions:
+        if self._generator.format.can_pad or len(set(self._splits["train"].inputs.prompts)) == 1:
+            return self.options
+        # Prompts that differ and cannot be padded are sampled from one at a time.
+        return self.options.model_copy(update={"accumulate": self.options.batch_size})
+
+    def _replies(self, examples: Sequence[Example], split: str) -> list[list[int]]:
+        """Return the tokens to learn: each caption, cut to `train_tokens`, and the end token."""
+        prompt_format = self._generator.format
+        encoded = [prompt_format.encode(example.caption) for example in examples]
+        if uncovered := sum(not covered for _, covered in encoded):
+            self.context.warn(
+                f"{uncovered:,} {split} captions have characters that the model's vocabulary "
+                "lacks. The words that hold them are left out."
+            )
+        return [[*ids[: self.options.train_tokens], prompt_format.end] for ids, _ in encoded]
 
 
-def fit(options: VlmOptions, data: TrainingData, folder: Path, context: Context) -> None:
-    captioned = [example for example in data.train if example.caption.strip()]
-    store_hints(options, captioned, folder, context)
-    base = _fetch(options, context)
-    store_origin(options, folder)
-    processor = files.load_processor(base, tiles=options.tiles)
-    (spelling := folder / files.SPELLING).mkdir()
-    captions = [example.caption for example in captioned]
-    CaptionTokenizer.wrap(processor.tokenizer).adapted_to(captions).save(spelling)
-    store_captions(captioned, captions, folder)
-    if options.finetune != "whole" and _is_main_process():
-        link_folder(base, folder / files.MODEL)
-    dtype = choose_precision("model", base, context)
-    model = files.load_model(base, dtype, options.quantize)
-    check_generates(model, processor)
-    if options.finetune == "whole" and dtype != torch.float32:
+class _Split:
+    """A split's images and prompts, each with the reply to learn."""
+
+    def __init__(
+        self, prompt_format: PromptFormat, inputs: PromptedImages, replies: list[list[int]]
+    ) -> None:
+        self._format, self.inputs, self.replies = prompt_format, inputs, replies
+        self._lengths = [
+            len(prompt_format.encode(prompt)[0]) + len(reply)
+            for prompt, reply in zip(inputs.prompts, replies, strict=True)
+        ]
+
+    def batches(self) -> Batches:
+        return Batches(len(self.replies), self._load, self._lengths)
+
+    def prompt_batches(self, max_reply: int) -> Batches:
+        """Return batches to sample from: the inputs of `generate`, and the images' `positions`."""
+
+        def load(positions: Sequence[int]) -> dict[str, Tensor]:
+            inputs = self._format.generation_inputs(*self.inputs.load(positions), max_reply)
+            return inputs | {"positions": torch.tensor(positions)}
+
+        return Batches(len(self.replies), load)
+
+    def check_longest(self) -> None:
+        """Fail before training if the longest example does not fit in the model."""
+        self._load([self._lengths.index(max(self._lengths))])
+
+    def _load(self, positions: Sequence[int]) -> dict[str, Tensor]:
+        replies = [self.replies[at] for at in positions]
+        return self._format.training_inputs(*self.inputs.load(positions), replies)
+
+
+def load_checked(
+    folder: Path, processor: Any, quantize: str, trains_all: bool, context: Context
+) -> Any:
+    """Load a model to fit, once it has written a trial caption in the precision of prediction."""
+    dtype = choose_precision("model", folder, context)
+    model = loading.load_model(folder, dtype, quantize)
+    _check_generates(model, processor)
+    if trains_all and dtype != torch.float32:
         # Small steps would be rounded away in 16 bits: `train` autocasts float32 weights instead.
         del model
-        model = files.load_model(base, torch.float32)
-    if options.finetune != "none":
-        _finetune(options, model, processor, data, folder, context)
+        model = loading.load_model(folder, torch.float32)
+    return model
 
 
-def _fetch(options: VlmOptions, context: Context) -> Path:
-    if options.init:
-        return init_folder(options, context) / files.MODEL
-    name, weights = options.model, options.weights
-    if not isinstance(weights, Path) and Path(name).is_dir():
-        raise UsageError(f"Give the local model {name} as weights={name}, not by name.")
-
-    def fetch(folder: Path, step: Context) -> None:
-        files.download(name, weights, folder, step)
-
-    return context.shared("vlm", {"name": name, "weights": weights}, fetch)
-
-
-def _finetune(
-    options: VlmOptions,
-    model: Any,
-    processor: Any,
-    data: TrainingData,
-    folder: Path,
-    context: Context,
-) -> None:
-    prompt_format = PromptFormat(processor, model)
-    train_set = VlmDataset(options, prompt_format, data.train, "train", folder, context)
-    tune_set = VlmDataset(options, prompt_format, data.tune, "tune", folder, context)
-    torch.manual_seed(options.seed)
-    adapted = _make_trainable(options, model, context)
-    if options.recompute:
-        _enable_checkpointing(model)
-    loss = ReplyLoss(model, train_set.mean_tokens)
-    with quiet_transformers():
-        train_set.check_longest()
-        tune_set.check_longest()
-        check_causal(loss, prompt_format)
-        if (supervised := options.supervised()).epochs:
-            batches, tune, seed = train_set.batches(), tune_set.batches(), options.seed
-            train(loss, train=batches, tune=tune, options=supervised, seed=seed, context=context)
-        if options.rewards():
-            scorers = Scorers(options.rewards(), replace(data, train=train_set.images), context)
-            generator = VlmGenerator(model, processor)
-            _reinforce(options, generator, train_set, tune_set, scorers, folder, context)
-    if adapted is not None:
-        adapted.save_pretrained(folder / files.ADAPTER, save_embedding_layers=False)
-        if is_quantised(model):
-            context.note("  Quantised weights keep their adapters unmerged, so decoding is slower.")
-    elif _is_main_process():
-        files.save(model, processor, folder / files.MODEL)
+def _check_generates(model: Any, processor: Any) -> None:
+    """Refuse a model that cannot caption a blank image, or that overflows in doing so."""
+    blank, trial = Image.new("RGB", _BLANK_SIZE), DecodingOptions(beams=2, max_tokens=2)
+    try:
+        VlmGenerator(model, processor).generate([blank], ["?"], trial)
+    except NonFiniteLogitsError:
+        raise
+    except Exception as error:  # Each model family fails with errors of its own.
+        raise ClefkitError(
+            f"vlm cannot write captions with this {model.config.model_type} model: "
+            f"{brief_cause(error)}"
+        ) from error
 
 
-def _make_trainable(options: VlmOptions, model: Any, context: Context) -> Any:
-    """Return peft's wrapper of the model, or None if all its weights are to be trained."""
-    stored = init_folder(options, context) / files.ADAPTER if options.init else None
-    if not (stored and stored.is_dir()):
-        return add_adapters(model, options.lora_rank) if options.finetune == "lora" else None
-    if options.finetune == "lora":
-        return load_adapters(model, stored, to_train=True)
-    apply_adapters(model, stored).requires_grad_(True)
-    return None
+@torch.no_grad()
+def check_causal(loss: ReplyLoss, prompt_format: PromptFormat) -> None:
+    """Refuse a model that sees later tokens. It would learn to copy them, with a falling loss."""
+    blank = Image.new("RGB", _BLANK_SIZE)
+    words, kind = prompt_format.encode("a b")[0], loss.model.config.model_type
+    replies = [[word] * 4 + [prompt_format.end] for word in (words[0], words[-1])]
+    loss.eval()
+    try:
+        with _without_outlier_columns(loss):
+            first, second = (
+                loss.logits(**prompt_format.training_inputs([blank], ["?"], [reply]))[0, 0]
+                for reply in replies
+            )
+    except (RuntimeError, ValueError, TypeError, IndexError, KeyError) as error:
+        raise ClefkitError(f"vlm cannot train this {kind} model: {brief_cause(error)}") from error
+    # In a mixture of experts, the routing of later tokens changes the rounding a little.
+    tolerance = max(1e-4, 4 * torch.finfo(first.dtype).eps) * first.abs().max()
+    if (first - second).abs().max() > tolerance:
+        raise ClefkitError(f"vlm cannot train this {kind} model: it sees the caption in advance.")
 
 
-def _reinforce(
-    options: VlmOptions,
-    generator: VlmGenerator,
-    train_set: VlmDataset,
-    tune_set: VlmDataset,
-    scorers: Scorers,
-    folder: Path,
-    context: Context,
-) -> None:
-    model, tokens = generator.model, options.train_tokens
-    text = partial(generator.text, tokenizer=CaptionTokenizer.load(folder / files.SPELLING))
-    dtype = choose_precision("model", model, context)
-    # The user's decoding options are not in the fit's cache key, so must not affect the fit.
-    greedy = options.model_copy(update=DecodingOptions(max_tokens=tokens).model_dump())
+def is_main_process() -> bool:
+    """Say whether this process's folder is kept. The others need not write a copy of the model."""
+    in_group = distributed.is_available() and distributed.is_initialized()
+    return not in_group or distributed.get_rank() == 0
 
-    def decode(positions: Sequence[int]) -> list[str]:
-        images = [tune_set.images[at] for at in positions]
-        prompts = [tune_set.prompts[at] for at in positions]
-        with autocast(dtype):
-            found = generate_in_batches(generator, greedy, images, prompts)
-            return [text(best.tokens) for best, *_ in found]
 
-    def score() -> dict[str, float]:
-        captions = map_over_processes(decode, range(len(tune_set.images)))
-        return scorers.on_tune(options.rewards(), tune_set.images, captions)
-
-    in_encoder = {weight for encoder in image_encoders(model) for weight in encoder.parameters()}
-    held = [weight for weight in model.parameters() if weight not in in_encoder]
-    reward = RewardLoss(options, tokens, held, scorers, train_set.images)
-    loss = VlmRewardLoss(generator, text, train_set.replies, train_set.mean_tokens, reward)
-    if not generator.format.can_pad and len(set(train_set.prompts)) > 1:
-        options = options.model_copy(update={"accumulate": options.batch_size})
-    train_on_rewards(loss, train_set.prompt_batches(), score, options, options.seed, context)
+def _captioned(examples: Sequence[Example], split: str, context: Context) -> list[Example]:
+    captioned = [example for example in examples if example.caption.strip()]
+    if not captioned:
+        raise ClefkitError(f"No image of the {split} split has a caption to learn from.")
+    if empty := len(examples) - len(captioned):
+        context.note(f"Leaving out the {split} images that have no caption: {empty:,}.")
+    return captioned
 
 
 def _enable_checkpointing(model: Any) -> None:
@@ -182,7 +244,16 @@ def _enable_checkpointing(model: Any) -> None:
     model.disable_input_require_grads()
 
 
-def _is_main_process() -> bool:
-    """Only this process's folder is kept, so the others need not write a copy of the model."""
-    in_group = distributed.is_available() and distributed.is_initialized()
-    return not in_group or distributed.get_rank() == 0
+@contextmanager
+def _without_outlier_columns(model: Any) -> Iterator[None]:
+    """Turn off LLM.int8()'s outliers, by which a later token changes how earlier ones round."""
+    layers = (layer for layer in model.modules() if type(layer).__name__ == "Linear8bitLt")
+    states = [layer.state for layer in layers if hasattr(layer, "state")]  # Not peft's wrappers.
+    thresholds = [state.threshold for state in states]
+    for state in states:
+        state.threshold = 0.0
+    try:
+        yield
+    finally:
+        for state, threshold in zip(states, thresholds, strict=True):
+            state.threshold = threshold

@@ -1,19 +1,19 @@
 """Merges several captioners' drafts with a sequence-to-sequence model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
-from clefkit.api import Context, Ensembler, TrainingData, UsageError
-from clefkit_plugins.ensemblers.captions.pool import Members
-from clefkit_plugins.seq2seq.options import Source
-from clefkit_plugins.seq2seq.plugin import Seq2SeqPlugin
+from clefkit.api import Context, Ensembler, Predictions, TrainingData, UsageError
+from clefkit.nn import Source, TextToText
+
+Members: TypeAlias = Sequence[Predictions[str]]
 
 
-class Fuser(Seq2SeqPlugin, Ensembler):
+class Fuser(TextToText, Ensembler):
     """A sequence-to-sequence model, trained to write one caption from all the members' captions."""
 
     name = "fuser"
-    tasks = ("captions",)
 
     source_tokens: int = 256
 
@@ -21,12 +21,16 @@ class Fuser(Seq2SeqPlugin, Ensembler):
         if count < 2:
             raise UsageError("fuser needs two members or more. For one, use --post denoiser.")
 
+    def stores_captions(self) -> bool:
+        return False
+
     def fit(self, data: TrainingData, members: Members, folder: Path, context: Context) -> None:
         examples = [*data.train, *data.tune]
-        self._train(data, _sources([member.of(examples) for member in members]), folder, context)
+        sources = _sources([member.of(examples) for member in members])
+        self.train_on(data, sources, folder, context)
 
     def combine(self, members: Members, folder: Path, context: Context) -> Iterable[str]:
-        return self._generate(_sources(members), folder, context)
+        return self.write_from(_sources(members), folder, context)
 
 
 def _sources(members: Members) -> list[Source]:

@@ -14,7 +14,7 @@ from PIL import Image
 
 import clefkit
 from clefkit.api import ClefkitError
-from clefkit_plugins.captioners.served import captioning
+from clefkit_plugins.captioners.served import plugin
 from support import rows, write
 from support.mock_server import completion, error
 from support.served import KEY_VARIABLE, REQUESTS, build, grey_of, recipe, stored_replies, usage_of
@@ -151,7 +151,7 @@ def test_one_rejected_image_is_named_and_the_build_goes_on(server, reporter):
 
 
 def test_blank_replies_from_a_server_in_trouble_are_asked_for_again(server, monkeypatch):
-    monkeypatch.setattr(captioning, "_TRIAL_IMAGES", 1)
+    monkeypatch.setattr(plugin, "_TRIAL_IMAGES", 1)
     server.answer = lambda call: completion("")
     with pytest.raises(ClefkitError, match="were empty"):
         build(server)
@@ -259,7 +259,7 @@ def test_a_whole_candidate_comes_before_a_refused_or_cut_off_one(server):
 
 
 def test_a_model_that_only_thinks_stops_the_build(server, monkeypatch):
-    monkeypatch.setattr(captioning, "_TRIAL_IMAGES", 2)
+    monkeypatch.setattr(plugin, "_TRIAL_IMAGES", 2)
     server.answer = lambda call: completion("<think>Let me see", "length")
     with pytest.raises(ClefkitError, match=r"None of 2 replies.*higher max_tokens"):
         build(server)

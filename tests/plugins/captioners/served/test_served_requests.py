@@ -12,10 +12,12 @@ from PIL import Image
 
 import clefkit
 from clefkit.api import ClefkitError, ImageFile, UsageError
+from clefkit.pipeline.stored_run import StoredRun
+from clefkit.store.steps import StepCache
 from clefkit_plugins.captioners.served.plugin import Served
 from clefkit_plugins.captioners.served.replies import stored_or_new
-from clefkit_plugins.captioners.served.request import make_request
-from support import rows, write
+from support import Recorder, rows, write
+from support.captioning import holds_captions
 from support.mock_server import completion
 from support.served import REQUESTS, build, grey_of, picture_of, recipe, usage_of
 
@@ -37,12 +39,18 @@ def test_each_image_gets_its_own_reply_and_the_run_records_the_tokens(server, cl
 def test_the_prompt_has_the_hints_of_vlm(server):
     write("data/cui_mapping.csv", "CUI,Name\nC0000001,Grey\n")
     clefkit.build_run(clefkit.Recipe(data="data", taggers=["frequent"]), name="tags")
-    build(
-        server, "neighbours=2,backbone=test_resnet,backbone_weights=none,concepts=@tags,prompt=Go"
-    )
+    build(server, "neighbours=2,backbone=test_resnet,backbone_weights=none,hints=@tags,prompt=Go")
     lines = server.calls[0].prompt.splitlines()
     assert [line[:16] for line in lines[:3]] == ["Captions of simi", *["- A grey square."] * 2]
     assert lines[3:] == ["Likely concepts: Grey", "Go"]
+
+
+@pytest.mark.parametrize("options", ["", "neighbours=1,backbone=test_resnet,backbone_weights=none"])
+def test_it_stores_captions_only_for_neighbours(server, options):
+    run = build(server, options)
+    [fitted] = StoredRun(run.folder, StepCache(run.cache, Recorder())).members
+    held = holds_captions(fitted.folder, ["A grey square."])
+    assert fitted.plugin.stores_captions() is held is bool(options)
 
 
 def test_an_image_is_scaled_down_and_loses_its_metadata(server):
@@ -93,7 +101,7 @@ def test_replies_of_format_1_are_found_and_read():
     """If this fails, users would pay for their replies again."""
     Image.new("L", (8, 8)).save("a.png")
     options = Served(url="http://localhost:8000/v1/chat/completions/", model="m", temperature=1)
-    key = make_request(options, ImageFile(id="a", path=Path("a.png"), digest="0"), "Go", 0).key
+    key = options.request(ImageFile(id="a", path=Path("a.png"), digest="0"), "Go", 0).key
     assert key[:16] == "370de5c24bb262fe"
     stored = {"format": 1, "image": "a", "text": "CT", "refused": False, "cut_off": True}
     file = write(f"{key[:2]}/{key}.json", json.dumps(stored | {"tokens": {"prompt_tokens": 3}}))

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from clefkit.nn.text import cross_attention
+from clefkit.nn.text import stepper
 from clefkit.nn.text.stepper import Stepper
 
 SHARING = ["gpt2", "bert", "roberta", "bart", "t5"]
@@ -77,7 +77,7 @@ def test_stepping_equals_one_pass(family):
 def test_the_paths_for_half_precision_and_gpus_equal_one_pass(family, fused, monkeypatch):
     """fp64 takes those paths too, and leaves no room for a fault to hide in rounding."""
     if fused:
-        monkeypatch.setattr(cross_attention, "_unfused", cross_attention._fused)
+        monkeypatch.setattr(stepper, "_unfused", stepper._fused)
     assert_equals_one_pass(network(family).double(), None, atol=1e-4)
 
 

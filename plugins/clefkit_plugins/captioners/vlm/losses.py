@@ -1,24 +1,81 @@
-"""A vision-language model as it trains on rewards."""
+"""The losses of a vision-language model: cross-entropy on its reply, and rewards."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from inspect import signature
+from itertools import chain
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import GradientCheckpointingLayer
+from torch.nn import functional
+from transformers import BatchFeature, GradientCheckpointingLayer
 
 from clefkit.api import DecodingOptions
-from clefkit.nn import Hypothesis, RewardLoss, sampling_log_probs
+from clefkit.nn import IGNORED, Hypothesis, RewardLoss, sampling_log_probs
 from clefkit_plugins.captioners.vlm.decoding import VlmGenerator
-from clefkit_plugins.captioners.vlm.layers import image_encoders
-from clefkit_plugins.captioners.vlm.loss import ReplyLoss
+from clefkit_plugins.captioners.vlm.loading import image_encoders
+
+
+class ReplyLoss(nn.Module):
+    """Cross-entropy of the caption's tokens. Its state dict omits every frozen weight."""
+
+    def __init__(self, model: Any, mean_tokens: float) -> None:
+        super().__init__()
+        self.model = model
+        self._mean_tokens = mean_tokens
+        self._can_trim = "logits_to_keep" in signature(model.forward).parameters
+        weights = self.named_parameters(remove_duplicate=False)
+        self._frozen = {name for name, weight in weights if not weight.requires_grad}
+        # Else each LoRA checkpoint would hold the frozen model twice: as current and as best.
+        nn.Module.register_state_dict_post_hook(self, _omit_frozen)
+        nn.Module.register_load_state_dict_post_hook(self, _allow_missing_frozen)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for encoder in image_encoders(self.model) if self._frozen else ():
+            encoder.eval()
+        return self
+
+    def logits(self, targets: Tensor, **inputs: Tensor) -> Tensor:
+        """Return the logits at the targets' positions only: the prompt's would take gigabytes."""
+        width = targets.shape[1]
+        trimmed = {"logits_to_keep": width} if self._can_trim else {}
+        batch = BatchFeature(inputs).to(self.model.device, self.model.dtype)
+        logits: Tensor = self.model(**batch, **trimmed, use_cache=False).logits[:, -width:]
+        return logits
+
+    def cross_entropy(self, targets: Tensor, **inputs: Tensor) -> Tensor:
+        """Return the mean negative log-likelihood of a reply."""
+        logits = self.logits(targets, **inputs).flatten(0, 1).float()
+        total = functional.cross_entropy(
+            logits, targets.flatten(), ignore_index=IGNORED, reduction="sum"
+        )
+        return total / len(targets)
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        # A fixed length gives each token the same weight, however micro-batches are cut.
+        return self.cross_entropy(**inputs) / self._mean_tokens
+
+
+def _omit_frozen(loss: ReplyLoss, state: dict[str, Tensor], *_: Any) -> None:
+    tensors = chain(
+        loss.named_parameters(remove_duplicate=False), loss.named_buffers(remove_duplicate=False)
+    )
+    kept = {name for name, _ in tensors} - loss._frozen
+    # This also omits the scales of quantised weights, which are neither parameters nor buffers.
+    for name in state.keys() - kept:
+        del state[name]
+
+
+def _allow_missing_frozen(loss: ReplyLoss, keys: Any) -> None:
+    keys.missing_keys[:] = [name for name in keys.missing_keys if name not in loss._frozen]
 
 
 class VlmRewardLoss(ReplyLoss):
-    """Takes the inputs of `generate`. `replies` are the gold captions' tokens, by position."""
+    """The loss under a reward, on the inputs of `generate`. `replies` are the gold captions."""
 
     def __init__(
         self,
@@ -42,7 +99,7 @@ class VlmRewardLoss(ReplyLoss):
 
     def forward(self, **prompts: Tensor) -> Tensor:
         positions = prompts.pop("positions")
-        policy = VlmPolicy(self, prompts, [self._replies[at] for at in positions.tolist()])
+        policy = _Policy(self, prompts, [self._replies[at] for at in positions.tolist()])
         with ExitStack() as stack:
             for encoder in image_encoders(self.model):
                 stack.enter_context(_encoding_once(encoder))
@@ -50,7 +107,9 @@ class VlmRewardLoss(ReplyLoss):
 
 
 @dataclass(frozen=True)
-class VlmPolicy:
+class _Policy:
+    """The `Policy` of one batch of prompts."""
+
     loss: VlmRewardLoss
     prompts: Mapping[str, Tensor]
     gold: Sequence[Sequence[int]]
@@ -84,8 +143,8 @@ def _encoding_once(encoder: nn.Module) -> Iterator[None]:
     seen: list[tuple[Tensor, Any]] = []
 
     def once(*args: Any, **kwargs: Any) -> Any:
-        tensors = (one for one in (*args, *kwargs.values()) if isinstance(one, Tensor))
-        pixels = next((one for one in tensors if one.is_floating_point()), None)
+        tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        pixels = next((tensor for tensor in tensors if tensor.is_floating_point()), None)
         if pixels is None:
             return forward(*args, **kwargs)
         output = next((output for known, output in seen if torch.equal(known, pixels)), None)

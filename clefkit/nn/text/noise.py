@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from numpy.random import Generator
 
-from clefkit.nn import split_sentences
+from clefkit.nn.text.sentences import split_sentences
 
 T = TypeVar("T")
 

@@ -1,13 +1,18 @@
-"""What the synthesizer and the fuser read. `test_denoiser` tests the model that they share."""
+"""The synthesizer and the fuser in builds. `test_denoiser` tests the model that they share."""
 
 import csv
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import clefkit
 from clefkit.api import ClefkitError, UsageError
-from clefkit_plugins.seq2seq.model import Seq2Seq
-from support import build, rows
+from clefkit.nn import TextToText
+from clefkit.pipeline.stored_run import StoredRun
+from clefkit.store.steps import StepCache
+from support import Recorder, build, rows
+from support.captioning import holds_captions
 from support.tiny_text_models import write_text_model
 
 BACKBONE = "backbone=test_resnet,backbone_weights=none,image_size=32"
@@ -22,13 +27,13 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def read(monkeypatch):
     """The sources of each call: the first is for training, and the others for predictions."""
-    calls, original = [], Seq2Seq.tokenize
+    calls, original = [], TextToText._tokenize
 
-    def spy(seq2seq, sources, reporter):
+    def spy(plugin, sources, *rest):
         calls.append(sources)
-        return original(seq2seq, sources, reporter)
+        return original(plugin, sources, *rest)
 
-    monkeypatch.setattr(Seq2Seq, "tokenize", spy)
+    monkeypatch.setattr(TextToText, "_tokenize", spy)
     return calls
 
 
@@ -46,7 +51,7 @@ def test_the_synthesizer_reads_nothing_that_was_learned_from_the_image(data, tin
     ids = rows(data / "train_captions.csv")
     (data / "train_captions.csv").write_text("ID,Caption\n" + "".join(f"{i},{i}\n" for i in ids))
     tagger = build(data, "nearest", name="tags")
-    post = f"synthesizer:{tiny},{BACKBONE},neighbours=2,concepts=@tags"
+    post = f"synthesizer:{tiny},{BACKBONE},neighbours=2,hints=@tags"
     run = captions(data, "memory", post=[post])
 
     learned, *predicted = read
@@ -77,7 +82,7 @@ def test_training_concepts_are_cross_fitted_unless_drafts_are_in_sample(data, ti
     }
     for drafts in ("in-sample", "cross-fitted"):
         read.clear()
-        post = f"synthesizer:{tiny},neighbours=0,concepts=@tags,drafts={drafts}"
+        post = f"synthesizer:{tiny},neighbours=0,hints=@tags,drafts={drafts}"
         captions(data, "memory", post=[post], force=True)
         learned = {draft_of(source)[1]: source.hints for source in read[0]}
         assert (learned == in_sample) == (drafts == "in-sample")
@@ -98,9 +103,9 @@ def test_the_synthesizer_refuses_hints_that_say_nothing(data, tiny):
     build(data, "frequent", name="tags")
     build(data, captioners=["constant"], name="words")
     for hints, message in [
-        ("", "needs concepts=@RUN"),
-        (",concepts=@words", "must name a run of taggers"),
-        (",concepts=@tags", "such as cui_mapping.csv"),
+        ("", "needs hints=@RUN"),
+        (",hints=@words", "must name a run of taggers"),
+        (",hints=@tags", "such as cui_mapping.csv"),
     ]:
         with pytest.raises(ClefkitError, match=message):
             captions(data, "constant", post=[f"synthesizer:{tiny},neighbours=0{hints}"])
@@ -118,3 +123,45 @@ def test_the_fuser_reads_each_members_cross_fitted_draft_in_order(sample, tiny, 
 def test_the_fuser_needs_two_members(sample, tiny):
     with pytest.raises(UsageError, match="two members"):
         captions(sample, "constant", ensemble=f"fuser:{tiny}", members=1)
+
+
+@pytest.mark.usefixtures("toys")
+def test_each_plugin_says_whether_its_folder_holds_captions(data, tiny):
+    ids = rows(data / "train_captions.csv")
+    (data / "train_captions.csv").write_text("ID,Caption\n" + "".join(f"{i},of {i}\n" for i in ids))
+    build(data, "frequent", name="tags")
+    post = ["denoiser:{}", "synthesizer:{},neighbours=0,hints=@tags", "synthesizer:{}," + BACKBONE]
+    post = [spec.format(f"{tiny},drafts=in-sample") for spec in post] + ["dedupe"]
+    ensemble = f"fuser:{tiny},drafts=in-sample"
+    run = captions(data, "memory", "constant", ensemble=ensemble, post=post)
+    stages = StoredRun(run.folder, StepCache(run.cache, Recorder())).stages[2:]
+    held = [holds_captions(stage.folder, [f"of {i}" for i in ids]) for stage in stages]
+    assert [stage.plugin.stores_captions() for stage in stages] == held
+    assert held == [False, False, False, True, False]
+
+
+def test_init_carries_the_hints_over_and_starts_from_a_fit_without_this_runs_tune(
+    data, tiny, monkeypatch
+):
+    fits, train_on = [], TextToText.train_on
+
+    def spy(plugin, data, sources, folder, context):
+        train_on(plugin, data, sources, folder, context)
+        weights = load_file(folder / "rewriter/model.safetensors")
+        fits.append(
+            ({image.id for image in data.train}, {image.id for image in data.tune}, weights)
+        )
+
+    monkeypatch.setattr(TextToText, "train_on", spy)
+    post = f"synthesizer:{tiny},{BACKBONE},neighbours=1,drafts=in-sample"
+    build(data, captioners=["constant"], post=[post], name="first", split={"seed": 1})
+    post = "synthesizer:init=@first,epochs=1,lr=1e-12,max_tokens=2,drafts=in-sample"
+    run = captions(data, "constant", post=[post])
+    (first_train, _, first), (refit_train, _, refit), (_, tune, last) = fits
+    assert tune & first_train
+    assert not tune & refit_train
+    torch.testing.assert_close(last, refit)
+    assert not torch.allclose(last["shared.weight"], first["shared.weight"])
+    options = run.manifest.stages[-1].options
+    assert options.items() >= {"neighbours": 1, "image_size": 32, "source_tokens": 16}.items()
+    assert not {"model", "weights"} & options.keys()

@@ -3,7 +3,7 @@ from itertools import pairwise, permutations
 import numpy as np
 import pytest
 
-from clefkit_plugins.seq2seq import noise
+from clefkit.nn.text import noise
 
 TOKENS = list(range(10_000))
 MASK = -1

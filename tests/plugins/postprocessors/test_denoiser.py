@@ -11,16 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
 
-from clefkit.api import ClefkitError, Example, Predictions, TrainingData, UsageError
-from clefkit.nn import autocast, best_device
+from clefkit.api import ClefkitError, Example, FittedModel, Predictions, TrainingData, UsageError
+from clefkit.nn import Source, autocast, best_device
 from clefkit.nn.text.models import TextModel, fetch_text_model
+from clefkit.nn.text.seq2seq import Seq2Seq
 from clefkit.store.steps import StepCache
 from clefkit_plugins.postprocessors.denoiser import ClinicalBart, ClinicalT5, Denoiser
-from clefkit_plugins.seq2seq import training
-from clefkit_plugins.seq2seq.model import Seq2Seq
-from clefkit_plugins.seq2seq.options import Source
 from support import Recorder, rows
-from support.captioning import in_a_step
+from support.captioning import ToyRun, in_a_step
 from support.tiny_text_models import write_text_model
 
 FIXES = {"ct ct": "CT: 3.5", "ray of the the": "X-ray", "9": "±7°"}
@@ -76,6 +74,16 @@ def revise(plugin, folder, drafts, reporter=None, **options):
     return in_a_step(lambda context: list(plugin.revise(predictions, folder, context)), reporter)
 
 
+def load(plugin, folder):
+    return plugin._load(folder / "rewriter").to(best_device())
+
+
+def generate(plugin, seq2seq, drafts, context):
+    """Decode with a model that the test has changed, in place of the stored one."""
+    context.load_once("model", lambda: seq2seq)
+    return plugin.write_from([Source((draft,)) for draft in drafts], Path(), context)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("options", [{"beams": 1}, {"beams": 3}, {"top_k": 1}])
 def test_it_turns_each_draft_into_its_caption_and_stops(harness, family, options):
@@ -87,7 +95,7 @@ def test_it_turns_each_draft_into_its_caption_and_stops(harness, family, options
 @torch.no_grad()
 def test_training_and_decoding_agree_with_the_librarys_own_loss(harness, family):
     plugin = Denoiser(weights=harness.checkpoint(family))
-    seq2seq = harness.call(lambda context: training.initial_model(plugin, [], context))
+    seq2seq = harness.call(plugin._starting_model)
     tokenizer = seq2seq.tokenizer
     sources = [tokenizer.encode(text) for text in ("ct", "the left lung shows a mass")]
     targets = [[*tokenizer.encode(text), tokenizer.end_id] for text in ("Q", "Chest X-ray")]
@@ -107,13 +115,13 @@ def test_training_and_decoding_agree_with_the_librarys_own_loss(harness, family)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_biased_towards_special_tokens_still_writes_a_word(harness, family):
     plugin, folder = harness.trained(family)
-    seq2seq = Seq2Seq.load(plugin, folder)
+    seq2seq = load(plugin, folder)
     tokenizer = seq2seq.tokenizer
     bias = torch.zeros(seq2seq.model.config.vocab_size)
     bias[[tokenizer.end_id, tokenizer.pad_id, tokenizer.mask_id]] = 100
     seq2seq.model.lm_head.register_forward_hook(lambda _, __, logits: logits + bias)
-    sources = [Source((text,)) for text in ("", "肺", "ct ct")]
-    for caption in in_a_step(lambda context: list(seq2seq.generate(sources, context))):
+    drafts = ("", "肺", "ct ct")
+    for caption in in_a_step(lambda context: list(generate(plugin, seq2seq, drafts, context))):
         assert any(map(str.isalnum, caption))
 
 
@@ -121,7 +129,7 @@ def test_a_sample_depends_on_its_own_draft_and_the_seed_alone(harness, monkeypat
     trained, sampling = harness.trained("t5"), {"top_p": 1.0, "temperature": 5.0, "max_tokens": 8}
     together = revise(*trained, [*FIXES], **sampling)
     assert revise(*trained, [*FIXES], **sampling, seed=1) != together
-    monkeypatch.setattr("clefkit_plugins.seq2seq.model._HYPOTHESES_PER_BATCH", 2)
+    monkeypatch.setattr("clefkit.nn.text.seq2seq._HYPOTHESES_PER_BATCH", 2)
     assert revise(*trained, [*reversed(FIXES)], **sampling) == together[::-1]
 
 
@@ -129,11 +137,11 @@ def test_a_sample_depends_on_its_own_draft_and_the_seed_alone(harness, monkeypat
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_it_decodes_at_its_precision_and_leaves_the_caller_out_of_it(harness, family, dtype):
     plugin, folder = harness.trained(family)
-    seq2seq, seen = Seq2Seq.load(plugin, folder).to(best_device()), set()
+    seq2seq, seen = load(plugin, folder), set()
     seq2seq.model.lm_head.register_forward_hook(lambda _, __, logits: seen.add(logits.dtype))
 
     def decode(context):
-        captions = seq2seq.generate([Source((draft,)) for draft in FIXES], context)
+        captions = generate(plugin, seq2seq, FIXES, context)
         return [(one, torch.is_autocast_enabled(best_device().type)) for one in captions]
 
     found = in_a_step(decode, precision="bf16" if dtype == torch.bfloat16 else "fp16")
@@ -143,14 +151,15 @@ def test_it_decodes_at_its_precision_and_leaves_the_caller_out_of_it(harness, fa
 
 def test_t5_decodes_and_trains_in_fp16_with_activations_beyond_its_range(harness, monkeypatch):
     def overflowing():
-        seq2seq = Seq2Seq.load(*harness.trained("t5")).to(best_device())
+        seq2seq = load(*harness.trained("t5"))
         seq2seq.model.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 3e5
         return seq2seq
 
     def decode(precision):
-        sources = [Source((draft,)) for draft in FIXES]
+        plugin, _ = harness.trained("t5")
         return in_a_step(
-            lambda context: list(overflowing().generate(sources, context)), precision=precision
+            lambda context: list(generate(plugin, overflowing(), FIXES, context)),
+            precision=precision,
         )
 
     assert decode("fp16") == decode("fp32")
@@ -177,8 +186,8 @@ def test_a_batch_that_does_not_fit_is_decoded_in_halves(harness, monkeypatch):
 
 def test_the_parts_of_a_split_share_one_load(harness, monkeypatch):
     plugin, folder = harness.trained("t5")
-    loads, load, loaded = [], TextModel.load, {}
-    monkeypatch.setattr(TextModel, "load", lambda path: loads.append(path) or load(path))
+    loads, read, loaded = [], TextModel.load, {}
+    monkeypatch.setattr(TextModel, "load", lambda path: loads.append(path) or read(path))
     for draft, caption in FIXES.items():
         drafts = Predictions(images=EXAMPLES[:1], labels=[draft])
         part = partial(plugin.revise, drafts, folder)
@@ -193,10 +202,13 @@ def test_a_draft_too_long_for_the_model_is_cut_with_a_warning(harness, reporter)
 
 def test_long_parts_of_a_source_share_the_room_and_drafts_come_first(harness, reporter):
     plugin, folder = harness.trained("bart")
-    seq2seq = Seq2Seq.load(plugin.model_copy(update={"source_tokens": 14}), folder)
+    plugin, tokenizer = (
+        plugin.model_copy(update={"source_tokens": 14}),
+        load(plugin, folder).tokenizer,
+    )
 
     def read(*source):
-        return seq2seq.tokenizer.decode(*seq2seq.tokenize([Source(*source)], reporter))
+        return tokenizer.decode(*plugin._tokenize([Source(*source)], tokenizer, reporter))
 
     assert read(("dddd",), ("a" * 20, "bb", "c" * 9)) == "ddddaaabbccc"
     assert "less than half" in reporter.warnings.pop()
@@ -217,7 +229,7 @@ def test_clinical_bart_reads_fresh_noisy_references_and_then_drafts(harness, mon
     monkeypatch.setattr(Seq2Seq, "log_likelihood", spy)
     options = {"pretrain_epochs": 2, "epochs": 1, "batch_size": 24}
     plugin = ClinicalBart(weights=harness.checkpoint("bart"), **options)
-    tokenizer = Seq2Seq.load(plugin, harness.fit(plugin).folder).tokenizer
+    tokenizer = load(plugin, harness.fit(plugin).folder).tokenizer
     first, second, last = read
     assert first != second
     assert any(tokenizer.mask_id in source for source in first)
@@ -225,6 +237,50 @@ def test_clinical_bart_reads_fresh_noisy_references_and_then_drafts(harness, mon
     assert set(map(tokenizer.decode, last)) == set(FIXES)
     harness.fit(plugin)
     assert read[3:] == read[:3]
+
+
+def as_run(plugin, folder):
+    run = ToyRun()
+    run.members = [FittedModel(plugin=plugin, folder=folder)]
+    return run
+
+
+def weights_in(folder):
+    return load_file(folder / "rewriter/model.safetensors")
+
+
+def test_init_starts_from_the_stored_weights_and_skips_the_noise(harness):
+    first, folder = harness.trained("bart")
+    step = harness.fit(ClinicalBart(init=as_run(first, folder), epochs=1, lr=1e-12))
+    torch.testing.assert_close(weights_in(step.folder), weights_in(folder))
+    assert "history_2" not in step.facts
+    with pytest.raises(UsageError, match="no model like 'denoiser'"):
+        harness.call(Denoiser(init=ToyRun()).prepare)
+
+
+def test_stop_on_keeps_the_epoch_with_the_best_metric(harness):
+    options = {"lr": 0.01, "epochs": 12, "patience": 12, "batch_size": 6, "train_tokens": 8}
+    plugin = Denoiser(weights=harness.checkpoint("bart"), stop_on="rouge1", **options)
+    facts = harness.fit(plugin).facts
+    scores = [epoch["tune_score"] for epoch in facts["history"]]
+    assert scores[0] < scores[facts["best_epoch"] - 1] == max(scores)
+
+
+@pytest.mark.parametrize(("family", "loss"), [("bart", "scst"), ("t5", "grpo")])
+def test_a_reward_teaches_a_caption_that_the_start_seldom_writes(harness, family, loss):
+    def labelled(caption_of):
+        examples = [replace(example, caption=caption_of(int(example.id))) for example in EXAMPLES]
+        return TrainingData(train=examples[:24], tune=examples[24:])
+
+    options = {"batch_size": 6, "train_tokens": 2, "patience": 9}
+    first = Denoiser(weights=harness.checkpoint(family), epochs=6, lr=0.01, **options)
+    start = harness.fit(first, labelled(lambda number: "l" if number < 9 else "s")).folder
+    plugin = Denoiser(init=as_run(first, start), loss=loss, epochs=4, lr=0.003, **options)
+    step = harness.fit(plugin, labelled(lambda _: "l"))
+    assert revise(first, start, [*FIXES], beams=1) == ["s"] * 3
+    assert revise(plugin, step.folder, [*FIXES], beams=1) == ["l"] * 3
+    with pytest.raises(ValueError, match="refines a trained model"):
+        Denoiser(loss=loss)
 
 
 def test_blank_references_teach_nothing(harness):
@@ -291,9 +347,10 @@ def test_only_the_tensors_that_overrides_add_may_be_missing(harness, tmp_path):
 
 def test_a_model_grows_to_hold_new_characters(harness, tmp_path):
     plugin, caption = Denoiser(weights=harness.checkpoint("t5")), "± µ ° < > = ²"
-    started = harness.call(lambda context: training.initial_model(plugin, [caption], context))
-    started.save(tmp_path)
-    seq2seq = Seq2Seq.load(plugin, tmp_path)
+    started = harness.call(plugin._starting_model).text
+    started.adapt_to([caption])
+    started.save(tmp_path / "rewriter")
+    seq2seq = load(plugin, tmp_path)
     tokens = seq2seq.tokenizer.encode(caption)
     assert seq2seq.tokenizer.decode(tokens) == caption
     assert seq2seq.log_likelihood([tokens], [tokens]).isfinite().all()

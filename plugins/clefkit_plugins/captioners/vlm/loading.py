@@ -1,0 +1,247 @@
+"""Fetches and loads a vision-language model: in 4 or 8 bits if asked, and with LoRA adapters."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
+from transformers.models.auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+from clefkit.api import ClefkitError, Context, UsageError, Weights, brief_cause
+from clefkit.nn import (
+    best_device,
+    fetching_description,
+    from_pretrained,
+    pretrained_or_none,
+    quiet_transformers,
+    refuse_missing,
+)
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_LORA_DROPOUT = 0.05
+
+
+def fetch(name: str, weights: Weights, context: Context) -> Path:
+    """Return the cached folder of a model, which is downloaded only once."""
+    if not isinstance(weights, Path) and Path(name).is_dir():
+        raise UsageError(f"Give the local model {name} as weights={name}, not by name.")
+    key = {"name": name, "weights": weights}
+    return context.shared("vlm", key, lambda folder, step: download(name, weights, folder, step))
+
+
+def download(name: str, weights: Weights, folder: Path, context: Context) -> None:
+    """Write a model and its processor into a folder, in the checkpoint's own dtype.
+
+    In that dtype the weights stay mapped from their files, and take no memory of the host or GPU.
+    """
+    source = str(weights) if isinstance(weights, Path) else name
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
+        with fetching_description(source):
+            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            raise UsageError(
+                f"'{source}' is a {config.model_type} model, not an image-to-text one."
+            )
+        with fetching_description(source):
+            processor = _read_processor(source)
+        torch.manual_seed(0)
+        model = pretrained_or_none(name, weights, lambda: _read_model(source, "auto"), context)
+        model = model or AutoModelForImageTextToText.from_config(config)
+        # Keep only the token IDs: the checkpoint's beams, sampling and cache type must not apply.
+        tokens = {key: getattr(model.generation_config, key) for key in _TOKEN_IDS}
+        model.generation_config = GenerationConfig(**tokens)
+        save(model, processor, folder)
+
+
+def save(model: Any, processor: Any, folder: Path) -> None:
+    with quiet_transformers():
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
+
+
+def load_processor(folder: Path, *, tiles: bool = False) -> Any:
+    with _reading(folder):
+        processor = _read_processor(str(folder))
+    if hasattr(processor.image_processor, "do_image_splitting"):
+        processor.image_processor.do_image_splitting = tiles
+    elif tiles:
+        raise UsageError("tiles=true is for SmolVLM and Idefics, and this model has no such tiles.")
+    return processor
+
+
+def load_model(folder: Path, dtype: torch.dtype, quantize: str = "none") -> Any:
+    """Load a model onto the device. Each tensor is converted on its way, with no host copy."""
+    if (device := best_device()).type == "cuda":
+        # By number: transformers loads in threads, and a new thread's current card is card 0.
+        device = torch.device("cuda", torch.cuda.current_device())
+    with _reading(folder):
+        options: dict[str, Any] = {"device_map": {"": device}, "use_safetensors": True}
+        if quantize != "none":
+            options["quantization_config"] = _quantization_config(folder, quantize, dtype)
+        model = _read_model(str(folder), dtype, **options)
+    _forbid_cpu_repacking(model)
+    _break_reference_cycles(model)
+    return model
+
+
+def add_adapters(model: Any, rank: int) -> Any:
+    """Freeze a model, and add LoRA to its linear layers outside the image encoder and LM head."""
+    import_bitsandbytes()
+    from peft import LoraConfig, get_peft_model
+
+    _name_base(model)
+    targets, _ = _linear_layers(model)
+    config = LoraConfig(
+        r=rank, lora_alpha=2 * rank, lora_dropout=_LORA_DROPOUT, target_modules=targets
+    )
+    return get_peft_model(model, config)
+
+
+def load_adapters(model: Any, folder: Path, *, to_train: bool = False) -> Any:
+    """Add stored adapters to a model, as `add_adapters` adds new ones."""
+    import_bitsandbytes()
+    from peft import PeftModel
+
+    with _reading(folder):
+        # If a file is missing, peft treats the path as the name of a model on the hub.
+        for name in ("adapter_config.json", "adapter_model.safetensors"):
+            (folder / name).stat()
+        _name_base(model)
+        return PeftModel.from_pretrained(model, folder, is_trainable=to_train, torch_device="cpu")
+
+
+def apply_adapters(model: Any, folder: Path) -> Any:
+    """Return the model with stored adapters: merged, unless its weights are quantised."""
+    adapted = load_adapters(model, folder)
+    if is_quantised(model):
+        return adapted.get_base_model()  # Quantising the sum would round most of the update away.
+    return adapted.merge_and_unload()  # It adds in float32, and so rounds once.
+
+
+def is_quantised(model: Any) -> bool:
+    return bool(getattr(model, "is_quantized", False))
+
+
+def image_encoders(model: Any) -> list[nn.Module]:
+    encoder = model.get_encoder(modality="image")
+    return [] if encoder is model else [encoder]
+
+
+def _linear_layers(model: Any) -> tuple[list[str], list[str]]:
+    """Name the linear layers that may be adapted and quantised, and then the others.
+
+    The others are the image encoder's and the LM head.
+    """
+    in_encoder = {layer for part in image_encoders(model) for layer in part.modules()}
+    vocab = model.config.get_text_config(decoder=True).vocab_size
+    inner: list[str] = []
+    others: list[str] = []
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear):
+            (others if layer in in_encoder or layer.out_features == vocab else inner).append(name)
+    return inner, others
+
+
+def import_bitsandbytes() -> None:
+    """Import bitsandbytes, if installed, without the hub. Call this before peft would import it.
+
+    On a CPU with bf16, its import would fetch a kernel from the hub and run it, even beside a GPU.
+    """
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # Importing it now fails.
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels is not None:
+            sys.modules["kernels"] = kernels
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    """Turn the libraries' errors in this block into one that names the folder or the remedy."""
+    try:
+        with quiet_transformers():
+            yield
+    except torch.OutOfMemoryError as error:
+        raise ClefkitError(
+            "The model's weights do not fit in the GPU's memory. Use quantize=4bit, which goes "
+            "with finetune=none or lora, or choose a smaller model."
+        ) from error
+    except Exception as error:  # Four libraries read these files, each with its own errors.
+        raise ClefkitError(f"The model in {folder} cannot be read: {brief_cause(error)}") from error
+
+
+def _read_processor(source: str) -> Any:
+    processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
+    if not hasattr(processor, "image_processor") or not hasattr(processor, "tokenizer"):
+        raise FileNotFoundError("it has no processor for both images and text")
+    # Without the files, transformers silently builds an almost empty tokenizer.
+    if len(processor.tokenizer) - len(processor.tokenizer.get_added_vocab()) < 2:
+        raise FileNotFoundError("it has no tokenizer files")
+    return processor
+
+
+def _read_model(source: str, dtype: torch.dtype | str, **options: Any) -> Any:
+    model, report = from_pretrained(AutoModelForImageTextToText, source, dtype=dtype, **options)
+    refuse_missing(report["missing_keys"])
+    return model
+
+
+def _quantization_config(folder: Path, quantize: str, dtype: torch.dtype) -> BitsAndBytesConfig:
+    """Return the settings of QLoRA for `4bit`, and those of LLM.int8() for `8bit`."""
+    import_bitsandbytes()
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"it is quantised already, so leave out quantize={quantize}")
+    with torch.device("meta"):
+        _, skipped = _linear_layers(AutoModelForImageTextToText.from_config(config))
+    return BitsAndBytesConfig(
+        load_in_4bit=quantize == "4bit",
+        load_in_8bit=quantize == "8bit",
+        llm_int8_skip_modules=skipped,  # Despite its name, this holds for 4 bits too.
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+
+
+def _forbid_cpu_repacking(model: Any) -> None:
+    """Stop 4-bit layers from repacking their weights for good, in eval mode on a CPU with bf16.
+
+    The kernel that reads those has no backward pass, and refuses many shapes.
+    """
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+
+
+def _break_reference_cycles(model: Any) -> None:
+    """Drop each 4-bit weight's reference to its layer, which would keep both on the card.
+
+    bitsandbytes needs that reference only while it quantises the weight.
+    """
+    for weight in model.parameters():
+        if type(weight).__name__ == "Params4bit":
+            weight.module = None
+
+
+def _name_base(model: Any) -> None:
+    """Name the model by its place beside the adapters: peft would store a path of this machine."""
+    model.name_or_path = model.config.name_or_path = "../model"

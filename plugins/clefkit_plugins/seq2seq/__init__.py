@@ -1,1 +1,0 @@
-"""The sequence-to-sequence model that the denoiser, synthesizer and fuser share."""
