@@ -196,10 +196,12 @@ def test_quantize_is_refused_where_it_cannot_work(harness, tmp_path, monkeypatch
 
 
 def test_importing_bitsandbytes_asks_the_hub_for_no_kernel(tmp_path):
-    (tmp_path / "kernels.py").write_text("print('imported')")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/kernels.py").write_text("print('imported')")
     script = (
         "from clefkit_plugins.captioners.vlm.loading import import_bitsandbytes\n"
-        "import sys; import_bitsandbytes(); print('bitsandbytes' in sys.modules); import kernels"
+        "import sys; assert 'bitsandbytes' not in sys.modules; sys.path.insert(0, 'site')\n"
+        "import_bitsandbytes(); print('bitsandbytes' in sys.modules); import kernels"
     )
     result = python("-c", script)
     assert (result.stdout.split(), result.stderr) == (["True", "imported"], "")

@@ -13,6 +13,7 @@ from clefkit.pipeline.stored_run import StoredRun
 from clefkit.store.steps import StepCache
 from support import Recorder, build, rows
 from support.captioning import holds_captions
+from support.small_sample import small_sample
 from support.tiny_text_models import write_text_model
 
 BACKBONE = "backbone=test_resnet,backbone_weights=none,image_size=32"
@@ -22,6 +23,12 @@ BACKBONE = "backbone=test_resnet,backbone_weights=none,image_size=32"
 def tiny(tmp_path_factory):
     folder = write_text_model("t5", tmp_path_factory.mktemp("t5"))
     return f"weights={folder},epochs=1,batch_size=64,source_tokens=16,train_tokens=2,max_tokens=2"
+
+
+@pytest.fixture
+def small(sample, tmp_path):
+    (tmp_path / "small").mkdir()
+    return small_sample(sample, tmp_path / "small")
 
 
 @pytest.fixture
@@ -126,14 +133,16 @@ def test_the_fuser_needs_two_members(sample, tiny):
 
 
 @pytest.mark.usefixtures("toys")
-def test_each_plugin_says_whether_its_folder_holds_captions(data, tiny):
-    ids = rows(data / "train_captions.csv")
-    (data / "train_captions.csv").write_text("ID,Caption\n" + "".join(f"{i},of {i}\n" for i in ids))
-    build(data, "frequent", name="tags")
+def test_each_plugin_says_whether_its_folder_holds_captions(small, tiny):
+    ids = rows(small / "train_captions.csv")
+    (small / "train_captions.csv").write_text(
+        "ID,Caption\n" + "".join(f"{i},of {i}\n" for i in ids)
+    )
+    build(small, "frequent", name="tags")
     post = ["denoiser:{}", "synthesizer:{},neighbours=0,hints=@tags", "synthesizer:{}," + BACKBONE]
     post = [spec.format(f"{tiny},drafts=in-sample") for spec in post] + ["dedupe"]
     ensemble = f"fuser:{tiny},drafts=in-sample"
-    run = captions(data, "memory", "constant", ensemble=ensemble, post=post)
+    run = captions(small, "memory", "constant", ensemble=ensemble, post=post)
     stages = StoredRun(run.folder, StepCache(run.cache, Recorder())).stages[2:]
     held = [holds_captions(stage.folder, [f"of {i}" for i in ids]) for stage in stages]
     assert [stage.plugin.stores_captions() for stage in stages] == held
@@ -141,7 +150,7 @@ def test_each_plugin_says_whether_its_folder_holds_captions(data, tiny):
 
 
 def test_init_carries_the_hints_over_and_starts_from_a_fit_without_this_runs_tune(
-    data, tiny, monkeypatch
+    small, tiny, monkeypatch
 ):
     fits, train_on = [], TextToText.train_on
 
@@ -154,9 +163,9 @@ def test_init_carries_the_hints_over_and_starts_from_a_fit_without_this_runs_tun
 
     monkeypatch.setattr(TextToText, "train_on", spy)
     post = f"synthesizer:{tiny},{BACKBONE},neighbours=1,drafts=in-sample"
-    build(data, captioners=["constant"], post=[post], name="first", split={"seed": 1})
+    build(small, captioners=["constant"], post=[post], name="first", split={"seed": 1})
     post = "synthesizer:init=@first,epochs=1,lr=1e-12,max_tokens=2,drafts=in-sample"
-    run = captions(data, "constant", post=[post])
+    run = captions(small, "constant", post=[post])
     (first_train, _, first), (refit_train, _, refit), (_, tune, last) = fits
     assert tune & first_train
     assert not tune & refit_train

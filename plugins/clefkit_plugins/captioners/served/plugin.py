@@ -131,14 +131,6 @@ class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
         prompts, store = self.prompts(images, folder, context), context.durable_folder(_REPLIES)
         slots = list(product(range(len(images)), range(self.candidates)))
         tally = _Tally(self, images, context)
-        server = Server(
-            self.base_url,
-            context,
-            is_local=self.is_local,
-            timeout=self.timeout,
-            retries=self.retries,
-            max_wait=self.max_wait,
-        )
 
         def fetch(slot: Slot) -> tuple[Slot, str, Reply | RejectedError] | None:
             at, candidate = slot
@@ -152,7 +144,7 @@ class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
                 return None  # The thread that stopped the job raises the cause.
 
         with (
-            closing(server),
+            closing(Server(self, context)) as server,
             _threads(min(self.concurrency, len(slots)), server.stop, context) as pool,
             context.progress(f"  replies from {self.model}", len(slots)) as advance,
         ):

@@ -13,7 +13,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import httpx2
@@ -22,6 +22,9 @@ from pydantic import BaseModel, Field
 
 from clefkit.api import ClefkitError, Reporter, UsageError
 from clefkit_plugins.captioners.served.replies import RejectedError, Reply, Request, StoppedError
+
+if TYPE_CHECKING:
+    from clefkit_plugins.captioners.served.plugin import Served
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 60.0
 _CONNECT_SECONDS = 10.0
@@ -75,25 +78,16 @@ class Failure:
 
 
 class Server:
-    """One server, for any number of threads. The arguments are as `Served` documents them."""
+    """One server, for any number of threads."""
 
-    def __init__(
-        self,
-        url: str,
-        reporter: Reporter,
-        *,
-        is_local: bool,
-        timeout: float,
-        retries: int,
-        max_wait: float,
-    ) -> None:
-        self._url, self._reporter = url, reporter
-        self._retries, self._max_wait = retries, max_wait
-        self._key = ApiKey(url)
+    def __init__(self, options: "Served", reporter: Reporter) -> None:
+        self._options = options
+        self._reporter = reporter
+        self._key = ApiKey(options.url)
         try:
             http_client = openai.DefaultHttpxClient(
                 follow_redirects=False,
-                trust_env=not is_local,  # A proxy would take the images off this machine.
+                trust_env=not options.is_local,  # A proxy would take the images off this machine.
                 event_hooks={"request": [self._set_headers]},
             )
         except (ImportError, ValueError, httpx2.InvalidURL):  # Its text may hold a password.
@@ -102,10 +96,10 @@ class Server:
                 "address. A SOCKS proxy needs: pip install socksio"
             ) from None
         self._client = openai.OpenAI(
-            base_url=url,
+            base_url=options.base_url,
             api_key="unused",  # Or it would read OPENAI_API_KEY.
             max_retries=0,
-            timeout=httpx2.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            timeout=httpx2.Timeout(options.timeout, connect=min(options.timeout, _CONNECT_SECONDS)),
             http_client=http_client,
         )
         self._stopped = threading.Event()
@@ -153,8 +147,8 @@ class Server:
                 delay = result.retry_after
             waited = time.monotonic() - max(started, self._replied_at or started)
             is_limited = result.status == 429 or bool(result.retry_after)
-            too_long = is_limited and waited + delay > self._max_wait
-            if not result.may_pass or faults > self._retries or too_long:
+            too_long = is_limited and waited + delay > self._options.max_wait
+            if not result.may_pass or faults > self._options.retries or too_long:
                 self.stop()
                 raise ClefkitError(self._message(result, request))
             self._back_off(result, delay)
@@ -196,7 +190,7 @@ class Server:
             self._max_tokens_name = "max_completion_tokens"
             return True
         if "seed" in sent and re.search(r"\bseed\b", failure.body):
-            self._reporter.note(f"{self._url} may take no seed, so none is sent.")
+            self._reporter.note(f"{self._options.url} may take no seed, so none is sent.")
             self._takes_seed = False
             return True
         return False
@@ -218,7 +212,7 @@ class Server:
         raise StoppedError
 
     def _message(self, failure: Failure, request: Request) -> str:
-        cause = remedy(failure, request.parameters["model"], self._key)
+        cause = remedy(failure, self._options.model, self._key)
         return (
             f"For {request.image.id}, {self._describe(failure)}. {cause} The replies so far are "
             "stored, and are not requested again."
@@ -227,7 +221,7 @@ class Server:
     def _describe(self, failure: Failure) -> str:
         quote = " ".join(self._key.hidden_in_error(failure.message).split())[:_LONGEST_QUOTE]
         what = f"answered {failure.status}" if failure.status else "gave no answer"
-        return f"{self._url} {what} ({quote.rstrip('.') or 'with no text'})"
+        return f"{self._options.url} {what} ({quote.rstrip('.') or 'with no text'})"
 
 
 class ApiKey:

@@ -3,10 +3,10 @@
 Each model family's own `generate` prepares the inputs, and then hands over to clefkit's search.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import BatchFeature
 
-from clefkit.api import DecodingOptions, ImageFile
+from clefkit.api import Context, DecodingOptions, ImageFile
 from clefkit.nn import (
     CaptionTokenizer,
     ConceptGuide,
@@ -22,6 +22,7 @@ from clefkit.nn import (
     Hypothesis,
     Lexicon,
     NonFiniteLogitsError,
+    PromptOptions,
     VocabularyInfo,
     map_in_batches,
     quiet_transformers,
@@ -33,16 +34,25 @@ _FIRST_BATCH = 8
 _LARGEST_BATCH = 128  # SmolVLM's processor takes over 20 MB of the host's memory for each image.
 
 
-@dataclass(frozen=True)
 class PromptedImages:
     """Images, each with its prompt. They are opened a batch at a time."""
 
-    images: Sequence[ImageFile]
-    prompts: Sequence[str]
-    open: Callable[[ImageFile], Image.Image]
+    def __init__(
+        self,
+        options: PromptOptions,
+        images: Sequence[ImageFile],
+        processor: Any,
+        folder: Path,
+        context: Context,
+        *,
+        unseen: bool = False,
+    ) -> None:
+        self._options, self.images = options, images
+        is_chat = processor.chat_template is not None
+        self.prompts = options.prompts(images, folder, context, is_chat=is_chat, unseen=unseen)
 
     def load(self, positions: Sequence[int]) -> tuple[list[Image.Image], list[str]]:
-        pictures = [self.open(self.images[at]) for at in positions]
+        pictures = [self._options.picture(self.images[at]) for at in positions]
         return pictures, [self.prompts[at] for at in positions]
 
 

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -30,9 +29,6 @@ from clefkit.api import (
     require_init,
 )
 from clefkit.nn import PromptOptions
-
-if TYPE_CHECKING:
-    from clefkit_plugins.captioners.vlm.decoding import PromptedImages
 
 # The parts of a fitted folder.
 _MODEL, _ADAPTER, _SPELLING, _ORIGIN = "model", "adapter", "spelling", "origin.json"
@@ -137,7 +133,7 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
 
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:
         from clefkit.nn import CaptionTokenizer, link_folder, store_captions
-        from clefkit_plugins.captioners.vlm import decoding, loading, training
+        from clefkit_plugins.captioners.vlm import loading, training
 
         self.store_hints(data.train, folder, context)
         if start := self._start(context):
@@ -151,23 +147,14 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
         (folder / _SPELLING).mkdir()
         tokenizer.save(folder / _SPELLING)
 
-        trains_all = self.finetune == "whole"
-        if not trains_all and training.is_main_process():
+        is_whole = self.finetune == "whole"
+        if not is_whole and training.is_main_process():
             link_folder(base, folder / _MODEL)
-        model = training.load_checked(base, processor, self.quantize, trains_all, context)
-        if self.finetune == "none":
-            return
-        generator = decoding.VlmGenerator(model, processor, self.predict_batch)
-        prompted = partial(self._prompted, processor, folder, context, unseen=True)
-        trainer = training.VlmTrainer(
-            generator, tokenizer, prompted, self, self.seed, data, context
-        )
-        trainer.finetune(
-            lora_rank=None if trains_all else self.lora_rank,
-            adapters=start.folder / _ADAPTER if start else None,
-            recompute=self.recompute,
-        )
-        trainer.save(folder / (_MODEL if trains_all else _ADAPTER))
+        generator = training.load_checked(self, base, processor, context)
+        if self.finetune != "none":
+            trainer = training.VlmTrainer(self, generator, tokenizer, data, folder, context)
+            trainer.finetune(start.folder / _ADAPTER if start else None)
+            trainer.save(folder / (_MODEL if is_whole else _ADAPTER))
 
     def caption(
         self, images: Sequence[ImageFile], folder: Path, context: Context
@@ -182,7 +169,7 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
         )
         tokenizer = context.load_once("spelling", lambda: CaptionTokenizer.load(folder / _SPELLING))
         # The prompts come first, as a backbone or a tagger may need the device to find their hints.
-        inputs = self._prompted(processor, folder, context, images)
+        inputs = decoding.PromptedImages(self, images, processor, folder, context)
 
         def load() -> decoding.VlmGenerator:
             model = loading.load_model(folder / _MODEL, dtype, self.quantize)
@@ -198,20 +185,6 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
         for found in generator.in_batches(inputs, self, seeds, guide):
             best = found[: self.candidates]
             yield [generator.text(hypothesis.tokens, tokenizer) for hypothesis in best]
-
-    def _prompted(
-        self,
-        processor: Any,
-        folder: Path,
-        context: Context,
-        images: Sequence[ImageFile],
-        unseen: bool = False,
-    ) -> "PromptedImages":
-        from clefkit_plugins.captioners.vlm.decoding import PromptedImages
-
-        is_chat = processor.chat_template is not None
-        prompts = self.prompts(images, folder, context, is_chat=is_chat, unseen=unseen)
-        return PromptedImages(images, prompts, self.picture)
 
     def _start(self, context: Context) -> FittedModel | None:
         """Return the model that `init` names, if these options can go on from it."""

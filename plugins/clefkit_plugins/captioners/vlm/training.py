@@ -1,12 +1,12 @@
 """Fine-tunes a vision-language model, after trials that refuse an unsuitable one."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from PIL import Image
@@ -37,48 +37,53 @@ from clefkit_plugins.captioners.vlm.decoding import PromptedImages, VlmGenerator
 from clefkit_plugins.captioners.vlm.losses import ReplyLoss, VlmRewardLoss
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
 
+if TYPE_CHECKING:
+    from clefkit_plugins.captioners.vlm.plugin import Vlm
+
 _BLANK_SIZE = (64, 64)
 
 
 class VlmTrainer(CaptionTrainer):
-    """Fine-tunes a generator's model. `prompted` gives each example its prompt."""
+    """Fine-tunes a generator's model. `folder` holds the hints for its prompts."""
+
+    options: "Vlm"
 
     def __init__(
         self,
+        options: "Vlm",
         generator: VlmGenerator,
         tokenizer: CaptionTokenizer,
-        prompted: Callable[[Sequence[Example]], PromptedImages],
-        options: RewardOptions,
-        seed: int,
         data: TrainingData,
+        folder: Path,
         context: Context,
     ) -> None:
-        train, tune = (
-            _captioned(data.train, "train", context),
-            _captioned(data.tune, "tune", context),
-        )
-        super().__init__(options, seed, replace(data, train=train, tune=tune), context)
+        train = _captioned(data.train, "train", context)
+        tune = _captioned(data.tune, "tune", context)
+        super().__init__(options, options.seed, replace(data, train=train, tune=tune), context)
         self._generator, self._model = generator, generator.model
         self._text = partial(generator.text, tokenizer=tokenizer)
-        self._splits = {
-            split: _Split(generator.format, prompted(examples), self._replies(examples, split))
-            for split, examples in {"train": train, "tune": tune}.items()
-        }
+        self._splits: dict[str, _Split] = {}
+        for name, examples in {"train": train, "tune": tune}.items():
+            inputs = PromptedImages(
+                options, examples, generator.processor, folder, context, unseen=True
+            )
+            self._splits[name] = _Split(generator.format, inputs, self._replies(examples, name))
         self._dtype = choose_precision("model", self._model, context)
         self._adapted: Any = None
         """peft's wrapper of the model, unless all its weights are trained."""
 
-    def finetune(self, *, lora_rank: int | None, adapters: Path | None, recompute: bool) -> None:
-        """Train adapters, or all weights without a `lora_rank`. Start from stored `adapters`."""
+    def finetune(self, adapters: Path | None) -> None:
+        """Train new adapters or all weights, or go on from the `adapters` of `init`, if any."""
+        model, is_lora = self._model, self.options.finetune == "lora"
         torch.manual_seed(self.seed)
         if not (adapters and adapters.is_dir()):
-            self._adapted = loading.add_adapters(self._model, lora_rank) if lora_rank else None
-        elif lora_rank:
-            self._adapted = loading.load_adapters(self._model, adapters, to_train=True)
+            self._adapted = loading.add_adapters(model, self.options.lora_rank) if is_lora else None
+        elif is_lora:
+            self._adapted = loading.load_adapters(model, adapters, to_train=True)
         else:
-            loading.apply_adapters(self._model, adapters).requires_grad_(True)
-        if recompute:
-            _enable_checkpointing(self._model)
+            loading.apply_adapters(model, adapters).requires_grad_(True)
+        if self.options.recompute:
+            _enable_checkpointing(model)
         with quiet_transformers():
             for split in self._splits.values():
                 split.check_longest()
@@ -171,18 +176,16 @@ class _Split:
         return self._format.training_inputs(*self.inputs.load(positions), replies)
 
 
-def load_checked(
-    folder: Path, processor: Any, quantize: str, trains_all: bool, context: Context
-) -> Any:
+def load_checked(options: "Vlm", folder: Path, processor: Any, context: Context) -> VlmGenerator:
     """Load a model to fit, once it has written a trial caption in the precision of prediction."""
     dtype = choose_precision("model", folder, context)
-    model = loading.load_model(folder, dtype, quantize)
+    model = loading.load_model(folder, dtype, options.quantize)
     _check_generates(model, processor)
-    if trains_all and dtype != torch.float32:
+    if options.finetune == "whole" and dtype != torch.float32:
         # Small steps would be rounded away in 16 bits: `train` autocasts float32 weights instead.
         del model
         model = loading.load_model(folder, torch.float32)
-    return model
+    return VlmGenerator(model, processor, options.predict_batch)
 
 
 def _check_generates(model: Any, processor: Any) -> None:
