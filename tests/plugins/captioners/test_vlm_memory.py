@@ -201,6 +201,7 @@ def test_importing_bitsandbytes_asks_the_hub_for_no_kernel(tmp_path):
     script = (
         "from clefkit_plugins.captioners.vlm.loading import import_bitsandbytes\n"
         "import sys; assert 'bitsandbytes' not in sys.modules; sys.path.insert(0, 'site')\n"
+        "sys.modules.pop('kernels', None)  # transformers has imported the real one.\n"
         "import_bitsandbytes(); print('bitsandbytes' in sys.modules); import kernels"
     )
     result = python("-c", script)

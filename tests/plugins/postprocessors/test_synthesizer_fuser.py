@@ -1,6 +1,7 @@
 """The synthesizer and the fuser in builds. `test_denoiser` tests the model that they share."""
 
 import csv
+import shutil
 
 import pytest
 import torch
@@ -27,8 +28,9 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def small(sample, tmp_path):
-    (tmp_path / "small").mkdir()
-    return small_sample(sample, tmp_path / "small")
+    (folder := tmp_path / "small").mkdir()
+    shutil.copy(sample / "cui_mapping.csv", folder)
+    return small_sample(sample, folder)
 
 
 @pytest.fixture
