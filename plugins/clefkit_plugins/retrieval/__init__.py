@@ -1,1 +1,0 @@
-"""Nearest-neighbour search over image features."""
