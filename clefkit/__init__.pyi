@@ -28,8 +28,8 @@ from .pipeline.predict import predict_scores as predict_scores
 from .pipeline.recipe.recipe import Recipe as Recipe
 from .pipeline.split import DataSplit as DataSplit
 from .pipeline.split import split_data as split_data
-from .pipeline.sweeps.build import build_sweep as build_sweep
-from .pipeline.sweeps.build import preview_sweep as preview_sweep
+from .pipeline.sweep import build_sweep as build_sweep
+from .pipeline.sweep import preview_sweep as preview_sweep
 from .pipeline.trusting import trust_run as trust_run
 from .registry import list_plugins as list_plugins
 from .scaffold import new_plugin as new_plugin
@@ -41,9 +41,9 @@ from .sharing.exporting import ExportedRun as ExportedRun
 from .sharing.exporting import export_run as export_run
 from .sharing.importing import ImportedRun as ImportedRun
 from .sharing.importing import import_run as import_run
-from .store.cleaning import Cleaning as Cleaning
-from .store.cleaning import clean_runs as clean_runs
 from .store.differences import differing_options as differing_options
+from .store.journal import Cleaning as Cleaning
+from .store.journal import clean_runs as clean_runs
 from .store.provenance import Provenance as Provenance
 from .store.provenance import describe_run as describe_run
 from .store.runs import Run as Run

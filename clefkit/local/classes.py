@@ -1,5 +1,6 @@
-"""Gives each plugin class its `Source`, from a live class, a file or a run's copy."""
+"""Gives each plugin class its `Source`, from a live class, a file or a trusted run's copy."""
 
+import hashlib
 import inspect
 import re
 import shlex
@@ -8,7 +9,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 from weakref import WeakKeyDictionary
+
+from platformdirs import user_state_path
 
 from clefkit.api import Plugin
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
@@ -18,11 +22,13 @@ from clefkit.local.libraries import clefkit_and_stdlib
 from clefkit.local.running import pinned
 from clefkit.local.source import Hashes, Source, changed_files, module_name, read_source
 from clefkit.local.stale import live_imports, refuse_if_stale
-from clefkit.local.trust import is_trusted
 from clefkit.local.watching import Import, content_hash
 from clefkit.spec import split_file_name
 
 _sources: WeakKeyDictionary[type[Plugin], Source] = WeakKeyDictionary()
+
+Subject: TypeAlias = Source | Path | str
+"""Python files as they are now, the path of a file with pickles, or a server's URL."""
 
 
 def source_of(plugin: Plugin) -> Source | None:
@@ -109,8 +115,8 @@ def from_run(
     for cls in (*installed, *known):
         with suppress(ClefkitError):  # What it calls may have been defined again since.
             source = _read_live(cls)
-            beside = {source.path_of(name): one for name, one in (reads or {}).items()}
-            is_same = all(content_hash(path) == one for path, one in beside.items() if path)
+            beside = {source.path_of(name): hashed for name, hashed in (reads or {}).items()}
+            is_same = all(content_hash(path) == hashed for path, hashed in beside.items() if path)
             if is_same and source.stored == stored:
                 return cls
     source = stored_source(folder, stored)
@@ -164,7 +170,7 @@ def _read(path: Path, class_name: str, *, alone: bool) -> Source:
 def _with_data(source: Source, imports: Mapping[str, Import]) -> Source:
     # What a function imports has not run before the first fit, so the steps record its reads.
     eager = (imports[file] for file in source.eager_files if file in imports)
-    return source.with_data(read for one in eager for read in one.reads.values())
+    return source.with_data(read for record in eager for read in record.reads.values())
 
 
 def _read_live(cls: type[Plugin]) -> Source:
@@ -205,3 +211,31 @@ def _require_trust(source: Source, folder: Path) -> None:
             f"been run here. Read the files in {source.root}. If you trust them, say so with: "
             f"clefkit run trust {shlex.quote(str(folder))}"
         )
+
+
+def is_trusted(subject: Subject) -> bool:
+    return _trust_record(subject).is_file()
+
+
+def trust(subject: Subject) -> None:
+    """Record that this user has named or trusted some code or a server."""
+    record = _trust_record(subject)
+    try:
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.touch()
+    except OSError as error:
+        what = f"The code of {subject.class_name}" if isinstance(subject, Source) else subject
+        raise ClefkitError(
+            f"{what} cannot be marked as trusted in {record.parent} "
+            f"({error.strerror}), so its runs will not predict in another process. "
+            "On Linux, set XDG_STATE_HOME to a folder that you can write."
+        ) from error
+
+
+def _trust_record(subject: Subject) -> Path:
+    """Return the file that marks a subject as trusted. It is outside the runs, which may lie."""
+    if isinstance(subject, Source):
+        name = subject.digest
+    else:
+        name = hashlib.sha256(ascii(str(subject)).encode()).hexdigest()
+    return user_state_path("clefkit") / "trusted" / name

@@ -6,35 +6,36 @@ The rest is left out, so that other edits train nothing, and importing the modul
 import ast
 import hashlib
 import inspect
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import is_dataclass
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from clefkit.api import Plugin
-from clefkit.local.bytecode import fingerprint, functions_of, global_names
-from clefkit.local.history import (
+from clefkit.local.bytecode import (
     Definition,
     bindings_of,
     changed_names,
     definition_of,
+    fingerprint,
     first_line,
+    functions_of,
+    global_names,
     history_of,
-)
-from clefkit.local.literals import (
-    SECRET,
-    has_plain_attributes,
-    is_literal,
-    literal,
-    state_hash,
-    written_literal,
 )
 from clefkit.local.source import Source, with_imports
 
 _PUBLIC_MODULES = ("clefkit", "clefkit.api", "clefkit.nn", "clefkit.testing")
 _FILE = "definitions.py"
+
+SECRET = re.compile(r"token|key|secret|passw", re.IGNORECASE)
+_NAMESPACES = ("types.SimpleNamespace", "argparse.Namespace")
+_MOST_ELEMENTS = 10_000
+_DEEPEST = 8
 
 
 def extract_source(cls: type) -> Source:
@@ -76,9 +77,11 @@ class _Extractor:
             return
         value, bindings = self._values[name], list(bindings_of(name, self._history))
         if isinstance(value, ModuleType):  # `import a.b` and `import a.c` both bind `a`.
-            dotted = (one for one in bindings if isinstance(one, ast.Import))
-            used = (one for one in dotted if f"{one.names[0].name}." in used_in)
-            self._imports.update(ast.unparse(one) for one in used if not one.names[0].asname)
+            dotted = (binding for binding in bindings if isinstance(binding, ast.Import))
+            used = (statement for statement in dotted if f"{statement.names[0].name}." in used_in)
+            self._imports.update(
+                ast.unparse(statement) for statement in used if not statement.names[0].asname
+            )
         if name in self._seen:
             return
         self._seen.add(name)
@@ -94,7 +97,11 @@ class _Extractor:
             self._add_variable(name, value, latest, used_in)
 
     def text(self) -> str:
-        futures = [one for one in self._history if getattr(one, "module", None) == "__future__"]
+        futures = [
+            statement
+            for statement in self._history
+            if getattr(statement, "module", None) == "__future__"
+        ]
         imports = [*sorted(set(map(ast.unparse, futures))), *sorted(self._imports)]
         return "\n\n\n".join(filter(None, ["\n".join(imports), *self._parts])) + "\n"
 
@@ -115,11 +122,11 @@ class _Extractor:
 
     def _star_import_of(self, name: str, value: Any) -> str | None:
         """Find a value that knows no name of its own, such as a type alias."""
-        for one in () if is_literal(value) else self._history:
-            if isinstance(one, ast.ImportFrom) and one.names[0].name == "*":
-                module = sys.modules.get(one.module or "")
+        for statement in () if is_literal(value) else self._history:
+            if isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*":
+                module = sys.modules.get(statement.module or "")
                 if getattr(module, name, None) is value:
-                    return f"from {one.module} import {name}"
+                    return f"from {statement.module} import {name}"
         return None
 
     def _is_own(self, value: Any) -> bool:
@@ -141,7 +148,7 @@ class _Extractor:
         # The bytecode stands in, so that an edit still changes the key.
         hashes = [fingerprint(function.__code__) for function in functions]
         attributes = vars(value).items() if inspect.isclass(value) else ()
-        constants = {key: one for key, one in attributes if key.isupper() and is_literal(one)}
+        constants = {key: item for key, item in attributes if key.isupper() and is_literal(item)}
         self._add_lost(name, [hashes, constants])
         for base in getattr(value, "__bases__", ()):
             self.add(base.__name__)
@@ -184,7 +191,7 @@ class _Extractor:
         self, name: str, value: Any, assignment: ast.stmt | None, used_in: str
     ) -> None:
         # A list that `fit` appends to must stay out of the key, or each build would train again.
-        changed = {one.partition(".")[0] for one in changed_names(ast.parse(used_in))}
+        changed = {dotted.partition(".")[0] for dotted in changed_names(ast.parse(used_in))}
         as_written = _is_secret(name, value, assignment) or name in changed
         if is_literal(value) and not as_written:
             self._parts.append(f"{name} = {literal(value)}")
@@ -217,24 +224,24 @@ class _Extractor:
 
 
 def _is_secret(name: str, value: Any, assignment: ast.stmt | None) -> bool:
-    """A password that was read, as from the environment, must not reach a run that is shared."""
+    """Say whether this may be a password, which must not reach a run that is shared."""
     was_read = assignment is not None and written_literal(assignment) is None
     return was_read and isinstance(value, str) and bool(SECRET.search(name))
 
 
 def _write_defaults_into(node: Definition, functions: Sequence[FunctionType]) -> None:
-    """In `def f(drop=DROP)`, the default is the value that DROP had at the definition."""
+    """Write each default into a function as its value at the definition, as for `drop=DROP`."""
 
     def live(written: Any, value: Any) -> Any:
         is_computed = written and written_literal(written) is None and is_literal(value)
         return ast.parse(literal(value), mode="eval").body if is_computed else written
 
-    by_line = {one.__code__.co_firstlineno: one for one in functions}
-    for inner in (one for one in ast.walk(node) if isinstance(one, ast.FunctionDef)):
+    by_line = {function.__code__.co_firstlineno: function for function in functions}
+    for inner in (child for child in ast.walk(node) if isinstance(child, ast.FunctionDef)):
         if function := by_line.get(first_line(inner)):
             arguments, named = inner.args, function.__kwdefaults__ or {}
             arguments.defaults = list(map(live, arguments.defaults, function.__defaults__ or ()))
-            values = [named.get(one.arg) for one in arguments.kwonlyargs]
+            values = [named.get(argument.arg) for argument in arguments.kwonlyargs]
             arguments.kw_defaults = list(map(live, arguments.kw_defaults, values))
 
 
@@ -253,3 +260,100 @@ def _import_of(name: str, value: Any) -> str | None:
         if path != "__main__" and has_it and getattr(module, own, None) is value:
             return f"from {path} import {own}" + ("" if own == name else f" as {name}")
     return None
+
+
+def is_literal(value: Any) -> bool:
+    value = _without_numpy(value)
+    if type(value) is dict:
+        return is_literal(list(value.items()))
+    if type(value) in (list, tuple, set):
+        return all(map(is_literal, value))
+    if _type_name(value) in _NAMESPACES:
+        return has_plain_attributes(value)
+    if _type_name(value) == "numpy.ndarray":
+        return value.dtype.kind in "biufU" and 0 < value.size <= _MOST_ELEMENTS
+    plain = (type(None), bool, int, float, str, bytes)
+    return type(value) in plain or isinstance(value, PurePath)
+
+
+def has_plain_attributes(value: Any) -> bool:
+    """Say whether an object holds only plain values, of which none may be a password."""
+    attributes = getattr(value, "__dict__", None)
+    if not attributes or not is_literal(attributes):
+        return False
+    return not any(isinstance(item, str) and SECRET.search(key) for key, item in attributes.items())
+
+
+def literal(value: Any) -> str:
+    """Return the value as source. Unlike in `repr`, a set has one order, and infinity is valid."""
+    if type(value) is dict:
+        return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
+    if type(value) is set:
+        return f"set([{', '.join(sorted(map(literal, value)))}])"
+    if type(value) in (list, tuple):
+        items = "".join(f"{literal(item)}, " for item in value).rstrip()
+        return f"[{items}]" if type(value) is list else f"({items})"
+    if isinstance(value, PurePath):
+        return _call("pathlib.Path", repr(str(value)))
+    if _type_name(value) in _NAMESPACES:
+        return _call(_type_name(value), f"**{literal(vars(value))}")
+    if _type_name(value) == "numpy.ndarray":
+        return _call("numpy.array", f"{literal(value.tolist())}, {value.dtype.str!r}")
+    return ast.unparse(ast.Constant(_without_numpy(value)))
+
+
+def written_literal(node: ast.AST | None) -> str | None:
+    """Return `literal` of an expression, or of what a statement assigns, if it is a plain value."""
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        node = node.value
+    try:
+        value = ast.literal_eval(node) if node else ...
+    except (ValueError, TypeError):
+        return None
+    return literal(value) if is_literal(value) else None
+
+
+def state_hash(value: Any) -> str:
+    """Hash the arrays, containers and settings in a value that is not plain."""
+    return hashlib.sha256(repr(_state(value, _DEEPEST)).encode()).hexdigest()
+
+
+def _state(value: Any, depth: int) -> object:
+    # A network starts at random and is changed by training, so no build would find its own fit.
+    if not depth or hasattr(type(value), "state_dict"):
+        return None
+    if hasattr(type(value), "__array__"):
+        with suppress(TypeError, ValueError, RuntimeError):  # A tensor on a GPU.
+            array = value.__array__()
+            has_objects = array.dtype.hasobject  # Their bytes are addresses.
+            content = state_hash(array.tolist()).encode() if has_objects else array.tobytes()
+            return array.shape, hashlib.sha256(content).hexdigest()
+    if isinstance(value, dict):
+        return [_state(item, depth - 1) for item in value.items()]
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [repr(_state(item, depth - 1)) for item in value]
+        return items if isinstance(value, list | tuple) else sorted(items)
+    if is_literal(value):
+        return literal(value)
+    # A library's object, such as a logger, changes as it is used.
+    is_settings = is_dataclass(type(value)) or _type_name(value).startswith(
+        ("__main__", *_NAMESPACES)
+    )
+    attributes = getattr(value, "__dict__", {}).items() if is_settings else ()
+    public = {key: item for key, item in attributes if key[0] != "_" and not SECRET.search(key)}
+    return type(value).__name__, _state(public, depth - 1)
+
+
+def _call(function: str, arguments: str) -> str:
+    """Write a call that needs no import, as the user's variables may have any name."""
+    module, _, name = function.partition(".")
+    return f"__import__({module!r}).{name}({arguments})"
+
+
+def _type_name(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}"
+
+
+def _without_numpy(value: Any) -> Any:
+    numpy = sys.modules.get("numpy")  # Importing it would slow down `--help`.
+    return value.item() if numpy and isinstance(value, numpy.generic) else value

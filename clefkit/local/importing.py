@@ -45,7 +45,9 @@ def import_source(source: Source) -> ModuleType:
             return importlib.import_module(f"{importer.package}.{module_name(source.file)}")
     except (Exception, SystemExit) as error:
         files = set(map(str, source.paths.values()))
-        frames = [one for one in traceback.extract_tb(error.__traceback__) if one.filename in files]
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files
+        ]
         where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
         cause = f"{type(error).__name__}: {brief_cause(error)}{where}"
         if isinstance(error, SystemExit):
@@ -72,7 +74,7 @@ class _Importer(MetaPathFinder):
         vars(package).update(__path__=[], __loader__=self)
 
     def is_current(self) -> bool:
-        reads = (read for one in self.imports.values() for read in one.reads.values())
+        reads = (read for record in self.imports.values() for read in record.reads.values())
         # A relative name stands for another file in another working folder.
         return self.package in sys.modules and not any(
             read.has_changed or not (self.stand_in or read.path == absolute(read.name))

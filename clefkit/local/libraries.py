@@ -62,7 +62,9 @@ def _can_be_copied(package: Path) -> bool:
     modules = 0
     for _, _, names in os.walk(package):
         modules += sum(name.endswith(".py") for name in names)
-        if modules > _MOST_MODULES or any(one.endswith(tuple(EXTENSION_SUFFIXES)) for one in names):
+        if modules > _MOST_MODULES or any(
+            name.endswith(tuple(EXTENSION_SUFFIXES)) for name in names
+        ):
             return False
     return True
 
@@ -79,11 +81,11 @@ def _read_users_names(folder: Path, version: int) -> frozenset[str] | None:
     if not any(folder.glob("*.dist-info")):
         return None
     installed = list(distributions(path=[str(folder)]))
-    own = [one for one in installed if _is_users(one)]
-    if all(one.read_text("RECORD") for one in own):
+    own = [package for package in installed if _is_users(package)]
+    if all(package.read_text("RECORD") for package in own):
         return _names_in(own)
     # With no list of its own files, a package has all that the others do not claim.
-    others = _names_in(one for one in installed if one not in own)
+    others = _names_in(package for package in installed if package not in own)
     return frozenset(path.name for path in folder.iterdir()) - others
 
 
@@ -98,5 +100,7 @@ def _is_users(installed: Distribution) -> bool:
 
 
 def _names_in(installed: Iterable[Distribution]) -> frozenset[str]:
-    lines = (line for one in installed for line in (one.read_text("RECORD") or "").splitlines())
+    lines = (
+        line for package in installed for line in (package.read_text("RECORD") or "").splitlines()
+    )
     return frozenset(line.partition(",")[0].partition("/")[0] for line in lines)

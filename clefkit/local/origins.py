@@ -21,9 +21,8 @@ from pydantic import BaseModel
 
 from clefkit.api import Plugin
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import from_file, from_run
+from clefkit.local.classes import Subject, from_file, from_run, is_trusted, trust
 from clefkit.local.source import Source, read_source
-from clefkit.local.trust import Subject, is_trusted, trust
 from clefkit.spec import split_file_name
 
 M = TypeVar("M", bound=BaseModel)

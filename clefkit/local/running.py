@@ -29,7 +29,7 @@ def running_plugins() -> Iterator[None]:
 
 @contextmanager
 def failing_on_exit() -> Iterator[None]:
-    """clefkit never exits by itself, so an exit is a plugin's, and would pass for a success."""
+    """Turn `sys.exit()` into an error. It is a plugin's, and would pass for a success."""
     try:
         yield
     except SystemExit as error:
@@ -52,8 +52,10 @@ def pinned(key: Hashable, read: Callable[[], T]) -> T:
 def describe_exit(error: SystemExit) -> str:
     """Say where the exit was asked for, as in "called sys.exit(2) in fit (mine.py, line 9)"."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [one for one in frames if Path(one.filename).name != "argparse.py"]
-    last = next(one for one in reversed(own) if one.name != "__call__" or one.filename[0] != "<")
+    own = [frame for frame in frames if Path(frame.filename).name != "argparse.py"]
+    last = next(
+        frame for frame in reversed(own) if frame.name != "__call__" or frame.filename[0] != "<"
+    )
     what = f"called sys.exit({'' if error.code is None else repr(error.code)})"
     if len(own) < len(frames):
         what = "let argparse read clefkit's command line and exit"
@@ -61,6 +63,8 @@ def describe_exit(error: SystemExit) -> str:
 
 
 def _is_from_signal(error: SystemExit) -> bool:
-    """A program's own handler of SIGTERM may exit while a plugin runs, and must be obeyed."""
-    handlers = {getattr(signal.getsignal(one), "__code__", None) for one in signal.valid_signals()}
+    """Say whether a signal's handler asked for the exit, which must then be obeyed."""
+    handlers = {
+        getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()
+    }
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -55,7 +55,9 @@ class Source:
     @cached_property
     def digest(self) -> str:
         hashes = {name: hashlib.sha256(text).hexdigest() for name, text in self.files.items()}
-        data = sorted((PurePosixPath(name).name, one or "") for name, one in self.data.items())
+        data = sorted(
+            (PurePosixPath(name).name, hashed or "") for name, hashed in self.data.items()
+        )
         parts = [self.class_name, sorted(hashes.items()), *data]
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -82,7 +84,11 @@ class Source:
             for module in (module_name(file), *imports_in(file, self.files[file], eager=True)):
                 parts = module.split(".")
                 names = (".".join(parts[: end + 1]) for end in range(len(parts)))
-                found += [one for one in map(by_module.get, names) if one and one not in found]
+                found += [
+                    imported
+                    for imported in map(by_module.get, names)
+                    if imported and imported not in found
+                ]
         return found
 
     def module_reads(self) -> Iterator[Read]:
@@ -121,12 +127,14 @@ class Source:
         """Add the files that were read when it was imported."""
         own = set(self.paths.values())
         named = {
-            self.name_of(one): one
-            for one in reads
-            if one.path not in own and not is_in_library(one.path)
+            self.name_of(read): read
+            for read in reads
+            if read.path not in own and not is_in_library(read.path)
         }
-        copies = self._small_copies((name, one.path, one.digest) for name, one in named.items())
-        return replace(self, data={name: one.digest for name, one in named.items()}, copies=copies)
+        copies = self._small_copies((name, read.path, read.digest) for name, read in named.items())
+        return replace(
+            self, data={name: read.digest for name, read in named.items()}, copies=copies
+        )
 
     def with_listed_data(self) -> Self:
         """Add the data files that a copy lists. Raise ValueError if one of them is damaged."""
@@ -135,7 +143,7 @@ class Source:
             return self
         match json.loads((self.root / DATA_LIST).read_bytes()):
             case {"format": 1, "files": dict(data), "copied": list(copied)} if all(
-                isinstance(one, str | None) for one in data.values()
+                isinstance(hashed, str | None) for hashed in data.values()
             ):
                 places = ((name, self._place_of(name)) for name in data)
                 copies = self._small_copies(
@@ -147,8 +155,8 @@ class Source:
 
     def write(self, folder: Path, read_later: Hashes | None = None) -> None:
         """Copy it into a run. Of the files that steps have read, those beside the code go too."""
-        later = ((name, self.path_of(name), one) for name, one in (read_later or {}).items())
-        beside = self._small_copies((name, path, one) for name, path, one in later if path)
+        later = ((name, self.path_of(name), hashed) for name, hashed in (read_later or {}).items())
+        beside = self._small_copies((name, path, hashed) for name, path, hashed in later if path)
         contents = {**beside, **self.copies, **self.files}
         lacking = self._lacking(read_later or {}, contents.__contains__)
         if self.data or lacking:
@@ -174,8 +182,12 @@ class Source:
         listed = json.loads((root / DATA_LIST).read_bytes()).get("originals", {})
         paths = {file: Path(listed.get(file, path)) for file, path in self.paths.items()}
         there = replace(self, paths=paths)
-        found = ((there.path_of(name), one) for name, one in {**read_later, **self.data}.items())
-        return there if all(content_hash(path) == one for path, one in found if path) else self
+        found = (
+            (there.path_of(name), hashed) for name, hashed in {**read_later, **self.data}.items()
+        )
+        return (
+            there if all(content_hash(path) == hashed for path, hashed in found if path) else self
+        )
 
     def _lacking(self, read_later: Hashes, has: Callable[[str], bool]) -> bool:
         """Say whether it has read a file from beside its code that a copy does not have."""
@@ -221,13 +233,15 @@ class Source:
 def changed_files(then: Hashes, now: Hashes) -> list[str]:
     """Return the files of `now` that `then` has with other content."""
     # An absolute path in the code was taken for one beside it, and a copy reads it as written.
-    beside = {name.partition(">")[2]: one for name, one in then.items() if name.startswith("<")}
+    beside = {
+        name.partition(">")[2]: hashed for name, hashed in then.items() if name.startswith("<")
+    }
 
     def earlier(name: str) -> str | None:
         tails = (name[found.start() :] for found in re.finditer("/", name))
         return then.get(name) or next(filter(None, map(beside.get, tails)), None)
 
-    changed = (name for name, one in now.items() if earlier(name) not in (None, one))
+    changed = (name for name, hashed in now.items() if earlier(name) not in (None, hashed))
     return [re.sub(r"^<.*?>/", "", name) for name in changed]
 
 
@@ -318,7 +332,7 @@ def _own_folders(first: Path) -> list[Path]:
     """Return `first`, then the rest of the import path that is not the standard library."""
     stdlib = Path(sysconfig.get_path("stdlib"))
     folders = (Path(entry).absolute() for entry in sys.path)
-    return [first, *(one for one in folders if not one.is_relative_to(stdlib))]
+    return [first, *(folder for folder in folders if not folder.is_relative_to(stdlib))]
 
 
 def _files_of(module: str, folders: Sequence[Path]) -> dict[str, Path]:
@@ -328,5 +342,5 @@ def _files_of(module: str, folders: Sequence[Path]) -> dict[str, Path]:
         for name in (f"{stem}/{_PACKAGE}", f"{stem}.py"):
             if (folder / name).is_file():
                 packages = [f"{parent}/{_PACKAGE}" for parent in PurePosixPath(stem).parents[:-1]]
-                return {one: folder / one for one in (name, *packages)}
+                return {part: folder / part for part in (name, *packages)}
     return {}

@@ -21,16 +21,21 @@ from typing import Any
 import psutil
 
 from clefkit.errors import ClefkitError
-from clefkit.local.bytecode import functions_of, global_names, were_compiled_from
-from clefkit.local.history import changed_names, history_of
-from clefkit.local.importing import import_source, imports_behind
-from clefkit.local.literals import (
+from clefkit.local.bytecode import (
+    changed_names,
+    functions_of,
+    global_names,
+    history_of,
+    were_compiled_from,
+)
+from clefkit.local.extraction import (
     has_plain_attributes,
     is_literal,
     literal,
     state_hash,
     written_literal,
 )
+from clefkit.local.importing import import_source, imports_behind
 from clefkit.local.source import Source, imported_from, module_name, parsed, run_at_import
 from clefkit.local.watching import Import, import_of
 
@@ -43,7 +48,7 @@ def refuse_if_stale(source: Source, cls: type) -> None:
     refuse_other_code(source, cls)
     for file, record in imports.items():
         _replay(source, file, modules[file], record)
-        for read in (one for one in record.reads.values() if one.has_changed):
+        for read in (read for read in record.reads.values() if read.has_changed):
             raise ClefkitError(
                 f"{read.path} has changed since {modules[file].__file__} read it, so its earlier "
                 "content would be used. Reload that module and repeat each import from it, or "
@@ -61,14 +66,14 @@ def refuse_other_code(source: Source, cls: type) -> None:
     words = set(re.findall(r"\w+", source.files[source.file].decode(errors="replace")))
     values = [namespace[word] for word in words if word in namespace]
     values += [value for module in modules.values() for value in vars(module).values()]
-    codes = [function.__code__ for one in values for function in functions_of(one)]
+    codes = [function.__code__ for value in values for function in functions_of(value)]
     for file, module in modules.items():
         path = str(module.__file__)
         record, edited = import_of(path), _modified(Path(path))
         # Another loader, such as pytest's, may rewrite the code. Then only the file's time tells.
         code = record.code if record and type(module.__loader__) is SourceFileLoader else None
         may_be_older = edited > _process_start() and not (record and record.is_patched)
-        own = [one for one in codes if may_be_older and one.co_filename == path]
+        own = [code for code in codes if may_be_older and code.co_filename == path]
         is_later = record and not code and edited > record.time
         if is_later or not were_compiled_from(filter(None, [code, *own]), source.files[file]):
             # After an edit of the same size within a second, a reload would use the old bytecode.
@@ -82,7 +87,9 @@ def refuse_other_code(source: Source, cls: type) -> None:
 
 def live_imports(source: Source, cls: type) -> dict[str, Import]:
     """Return the record of each of the source's modules that Python has imported."""
-    records = {file: import_of(str(one.__file__)) for file, one in _modules(source, cls).items()}
+    records = {
+        file: import_of(str(module.__file__)) for file, module in _modules(source, cls).items()
+    }
     return {file: record for file, record in records.items() if record}
 
 
@@ -90,7 +97,11 @@ def _modules(source: Source, cls: type) -> dict[str, ModuleType]:
     names = {file: module_name(file) for file in source.paths}
     names |= {source.file: cls.__module__} if source.root else {}
     found = {file: sys.modules.get(name) for file, name in names.items()}
-    return {file: one for file, one in found.items() if one and getattr(one, "__file__", None)}
+    return {
+        file: module
+        for file, module in found.items()
+        if module and getattr(module, "__file__", None)
+    }
 
 
 def _namespace(cls: type) -> Mapping[str, Any]:
@@ -100,13 +111,13 @@ def _namespace(cls: type) -> Mapping[str, Any]:
 def _replay(source: Source, file: str, module: ModuleType, record: Import) -> None:
     """Learn what a module read before clefkit was imported, by importing a second copy of it."""
     nodes = run_at_import(parsed(source.files[file]))
-    if not any(isinstance(one, ast.Call) and one.lineno < record.unseen_lines for one in nodes):
+    if not any(isinstance(node, ast.Call) and node.lineno < record.unseen_lines for node in nodes):
         return
     record.unseen_lines = 0
     with suppress(ClefkitError):  # A module that cannot be imported twice stays unknown.
         again = _import_again(source, file)
         live = vars(module)
-        plain = [key for key, one in vars(again).items() if key[:2] != "__" and is_literal(one)]
+        plain = [key for key, value in vars(again).items() if key[:2] != "__" and is_literal(value)]
         differs = any(not _is_alike(live.get(key), vars(again)[key]) for key in plain)
         for path, read in imports_behind(again.__name__)[file].reads.items():
             is_stale = _modified(path) > (_process_start() if differs else record.time)
@@ -122,11 +133,11 @@ def _refuse_earlier_imports(source: Source, cls: type, imports: Mapping[str, Imp
 
     def is_outdated(module: str, since: int) -> bool:
         record = by_module.get(module)
-        changed = any(one.changed_since(since) for one in imports.values())
+        changed = any(record.changed_since(since) for record in imports.values())
         return bool(record and record.time > since and changed)
 
     by_module = {module_name(file): record for file, record in imports.items()}
-    for base in (one for one in cls.__mro__ if is_outdated(one.__module__, 0)):
+    for base in (parent for parent in cls.__mro__ if is_outdated(parent.__module__, 0)):
         if _namespace(base).get(base.__qualname__, base) is not base:
             raise ClefkitError(
                 f"{cls.__name__} inherits from {base.__name__} as it was before {base.__module__} "
@@ -157,7 +168,7 @@ def _imported_names(file: str, text: bytes) -> Iterator[tuple[str, str, str | No
         elif isinstance(node, ast.ImportFrom) and (parent := imported_from(node, file)):
             names = [(alias.asname or alias.name, alias.name) for alias in node.names]
             if names == [("*", "*")] and parent in sys.modules:
-                names = [(one, one) for one in vars(sys.modules[parent]) if one[0] != "_"]
+                names = [(name, name) for name in vars(sys.modules[parent]) if name[0] != "_"]
             for name, attribute in names:
                 is_module = f"{parent}.{attribute}" in sys.modules
                 yield (
@@ -172,7 +183,7 @@ def _is_alike(old: object, new: object) -> bool:
     if is_literal(old) and is_literal(new):
         return literal(old) == literal(new)
     if inspect.isclass(old) and inspect.isclass(new):
-        plain = [key for key, one in vars(new).items() if is_literal(one) and key[:2] != "__"]
+        plain = [key for key, value in vars(new).items() if is_literal(value) and key[:2] != "__"]
         functions = zip(functions_of(old), functions_of(new), strict=False)
         return all(_is_alike(vars(old).get(key), vars(new)[key]) for key in plain) and all(
             _is_alike(*pair) for pair in functions
@@ -184,7 +195,7 @@ def _is_alike(old: object, new: object) -> bool:
 
 def _defaults(function: Any) -> list[str]:
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return [literal(one) for one in values if is_literal(one)]
+    return [literal(value) for value in values if is_literal(value)]
 
 
 def _refuse_changed_values(source: Source, modules: Mapping[str, ModuleType]) -> None:
@@ -261,7 +272,11 @@ def _changeable_names(text: bytes) -> set[str]:
                 handed += arguments
             case ast.Assign(_, value) | ast.Return(value) | ast.keyword(_, value):
                 handed.append(value)
-    names = [ast.unparse(one) for one in handed if isinstance(one, ast.Name | ast.Attribute)]
+    names = [
+        ast.unparse(argument)
+        for argument in handed
+        if isinstance(argument, ast.Name | ast.Attribute)
+    ]
     names += changed_names(parsed(text))
     return attributes | {f"{name.rpartition('.')[2]}[]" for name in names}
 

@@ -242,7 +242,9 @@ def _is_incidental(path: Path, code: Path) -> bool:
     """Say whether a file is the system's, a cache's or hidden, as credentials usually are."""
     if "__pycache__" in path.parts or str(path).startswith(_SYSTEM_FOLDERS):
         return True
-    if any(path.is_relative_to(one) for one in filter(None, map(os.environ.get, _MODEL_CACHES))):
+    if any(
+        path.is_relative_to(cache) for cache in filter(None, map(os.environ.get, _MODEL_CACHES))
+    ):
         return True
     # The working folder, the code and the environment may themselves be inside a hidden folder.
     own = {Path.cwd(), *Path.cwd().parents, *code.parents}

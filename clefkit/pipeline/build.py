@@ -24,15 +24,14 @@ from clefkit.pipeline.predictor import Labels
 from clefkit.pipeline.publish import BuildResults, publish
 from clefkit.pipeline.recipe.recipe import Recipe, without_instances
 from clefkit.pipeline.results import score_stages
-from clefkit.pipeline.stages.remote import RemoteStage, count_requests
-from clefkit.pipeline.tracking.metrics_log import MetricsLog, logging_metrics
-from clefkit.pipeline.tracking.trackers import checked_trackers
+from clefkit.pipeline.stages.chain import count_requests
+from clefkit.pipeline.stages.kinds import RemoteStage
+from clefkit.pipeline.tracking.trackers import MetricsLog, checked_trackers, logging_metrics
 from clefkit.reporters import WarningLog, default_reporter
 from clefkit.store import runs as store
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.journal import Journal
-from clefkit.store.refit import refitting
-from clefkit.store.reuse import ReusePolicy
+from clefkit.store.reuse import ReusePolicy, refitting
 from clefkit.store.runs import PathLike, Run
 from clefkit.store.steps import StepCache
 
@@ -123,8 +122,10 @@ def preview_run(
         if isinstance(stage, RemoteStage):
             stage.announce()
     readable = sum(bool(image.digest) for images in job.to_predict.values() for image in images)
-    members = [one for one in stages if isinstance(one.plugin, Member)]
-    waiting = [one.label for one in stages if not one.use_unseen_runs(job.fit_data, fit=False)]
+    members = [stage for stage in stages if isinstance(stage.plugin, Member)]
+    waiting = [
+        stage.label for stage in stages if not stage.use_unseen_runs(job.fit_data, fit=False)
+    ]
     status = {stage.label: stage.fit_status(job.fit_data) for stage in members}
     keys = {label: key for label, (key, _) in status.items()}
     first = {key: label for label, key in reversed(keys.items())}

@@ -31,8 +31,8 @@ def stage_scores(output: Output, concepts: Concepts) -> NDArray[np.float32]:
 def run_scores(chain: Chain, outputs: Sequence[Output], concepts: Concepts) -> NDArray[np.float32]:
     """Return the ensembler's scores or, if it gives none or there is none, the members' mean."""
     count = len(chain.members)
-    scoring = [one for one in outputs[count:] if one.predictions.scores] or outputs[:count]
-    total = sum(stage_scores(one, concepts) for one in scoring)
+    scoring = [output for output in outputs[count:] if output.predictions.scores] or outputs[:count]
+    total = sum(stage_scores(output, concepts) for output in scoring)
     return np.asarray(total / len(scoring), dtype=np.float32)
 
 
@@ -48,12 +48,14 @@ def scored_concepts(outputs: Sequence[Output]) -> Concepts:
 
 
 def calibration_curve(chain: Chain, outputs: Sequence[Output], data: FitData) -> Curve:
-    """`outputs` are from `predict_within` on tune, on which the chain must not have been trained.
+    """Return the calibration of the run's scores on tune.
+
+    `outputs` are from `predict_within` on tune, on which the chain must not have been trained.
 
     The curve is empty if they have no concept.
     """
     if not (concepts := scored_concepts(outputs)):
         return []
     scores = ConceptScores(concepts=concepts, values=run_scores(chain, outputs, concepts))
-    curve: Curve = calibrate(scores, [one.concepts for one in data.training.tune])["curve"]
+    curve: Curve = calibrate(scores, [example.concepts for example in data.training.tune])["curve"]
     return curve

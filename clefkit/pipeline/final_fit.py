@@ -30,7 +30,7 @@ def check_final_fit(chain: Chain, everything: FitData) -> None:
     """Fail before any training unless the members can be fitted on all labelled images."""
     _check_runs(chain, everything)
     chains = [chain, *(run.chain for run in runs_within(chain))]
-    if not any(stage.is_trained for one in chains for stage in one.members):
+    if not any(stage.is_trained for inner in chains for stage in inner.members):
         raise UsageError("split.final has nothing to fit: every member is a file. Leave it out.")
 
 

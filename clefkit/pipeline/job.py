@@ -1,7 +1,7 @@
 """The steps before training: find the data, make the plan, fetch models and check images."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,20 +29,17 @@ from clefkit.pipeline.final_fit import check_final_fit
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.member_runs import runs_within
 from clefkit.pipeline.predictor import Predictor
-from clefkit.pipeline.recipe.origins import stated_edition
-from clefkit.pipeline.recipe.plan import Plan, make_plan, task_of
+from clefkit.pipeline.recipe.options import Settings, stated_edition
+from clefkit.pipeline.recipe.plan import SEED_OFFSET, Plan, make_plan, task_of, with_seed_offset
 from clefkit.pipeline.recipe.recipe import Recipe
-from clefkit.pipeline.recipe.seeds import SEED_OFFSET, with_seed_offset
-from clefkit.pipeline.recipe.settings import Settings
-from clefkit.pipeline.replacing import manifest_in, refuse_if_used
 from clefkit.pipeline.stages.chain import Chain, make_stage
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import identity_of, metric_models, sources_key
 from clefkit.pipeline.stored_run import StoredRun, with_upstream_runs
 from clefkit.scoring.editions import open_data, with_edition
 from clefkit.store.keys import digest
-from clefkit.store.manifest import DataSource, ExtraRecord
-from clefkit.store.runs import check_name, check_replaceable
+from clefkit.store.manifest import DataSource, ExtraRecord, Manifest
+from clefkit.store.runs import all_run_folders, check_name, check_replaceable, intact_run
 from clefkit.store.stated_models import metrics_of
 from clefkit.store.steps import StepCache
 from clefkit.store.versions import local_path
@@ -105,7 +102,7 @@ def prepare_job(
         raise UsageError(f"A run cannot replace @{name}, which it uses. Choose another --name.")
 
     extra_folders = list(
-        dict.fromkeys(Path(one).expanduser().resolve() for one in recipe.extra_train)
+        dict.fromkeys(Path(extra).expanduser().resolve() for extra in recipe.extra_train)
     )
     own, named = stated_files(recipe, stated_data)
     files = open_data(
@@ -119,8 +116,8 @@ def prepare_job(
     )
     files, edition = with_edition(files, stated_edition(recipe))
     extra = open_extra(extra_folders, files)
-    for one in (files, *extra):
-        require_training_files(one)
+    for data_folder in (files, *extra):
+        require_training_files(data_folder)
     sources = sources_of(files, manual_splits(plan.split))
     if stated_data:
         cache.reporter.note(f"Data in {data_root}:{bullets(as_lines(sources))}")
@@ -133,7 +130,7 @@ def prepare_job(
     loaded = load_data(files, extra, plan.split, recipe.skip_bad_images)
     cache.splits += loaded.splits
     plugins: Sequence[Plugin] = plan.systems
-    stated = (one.embeddings for one in plugins if isinstance(one, EmbeddingOptions))
+    stated = (plugin.embeddings for plugin in plugins if isinstance(plugin, EmbeddingOptions))
     for embeddings in dict.fromkeys(filter(None, stated)):
         require_embeddings(embeddings, loaded.splits)
     dataset, fit_data = loaded.dataset, loaded.fit_data
@@ -223,7 +220,9 @@ def _built_in_sample(cache: StepCache) -> Path:
 
 def _unfitted_predictor(plan: Plan, edition: Edition, cache: StepCache) -> Predictor:
     task = plan.task
-    stages = [make_stage(one.label, one.system, task, cache, one.fold) for one in plan.stages()]
+    stages = [
+        make_stage(stage.label, stage.system, task, cache, stage.fold) for stage in plan.stages()
+    ]
     baseline = None
     if spec := edition.scoring(task).baseline:
         system = registry.create(TASKS[task].member_kind, spec)
@@ -235,7 +234,7 @@ def _refuse_idle_extra(chain: Chain, folders: Sequence[Path]) -> None:
     """Refuse extra data that no stage learns from, unless a run among the members has it."""
     if any(stage.is_trained or isinstance(stage.plugin, DraftOptions) for stage in chain.stages):
         return
-    used = {Path(one.path) for run in runs_within(chain) for one in run.run.manifest.data.extra}
+    used = {Path(extra.path) for run in runs_within(chain) for extra in run.run.manifest.data.extra}
     for folder in folders:
         if folder not in used:
             raise UsageError(
@@ -271,7 +270,7 @@ def _identity(plan: Plan, edition: Edition, hashes: Mapping[str, str], fit_data:
     systems = [identity_of(system, Affects.DECISION) for system in plan.systems]
     rules = sources_key([edition]) or edition.name
     # The options hold only the paths of the metrics' local models. A `Path` counts by its content.
-    sources = [one for system in plan.systems for one in metric_models(metrics_of(system))]
+    sources = [model for system in plan.systems for model in metric_models(metrics_of(system))]
     models = [path for source in sources if (path := local_path(source))]
     names = fit_data.training.names
     return digest([systems, plan.copies, plan.split, rules, hashes, names, models])
@@ -281,3 +280,24 @@ def _default_name(plan: Plan, identity: str) -> str:
     words = dict.fromkeys(re.sub(r"^@| #\d+$", "", planned.label) for planned in plan.stages())
     stem = re.sub(r"[^\w.-]", "_", "-".join(words)).lstrip(".-")
     return f"{stem[:_LONGEST_STEM]}-{identity[:6]}"
+
+
+def manifest_in(folder: Path) -> Manifest | None:
+    return run.manifest if (run := intact_run(folder)) else None
+
+
+def has_other_fits(folder: Path, keys: Iterable[str]) -> bool:
+    """Say whether the run in this folder has a fit that is not among these keys."""
+    manifest = manifest_in(folder)
+    return bool(manifest and {stage.fit_key for stage in manifest.stages} - set(keys))
+
+
+def refuse_if_used(folder: Path) -> None:
+    for other in all_run_folders(folder.parent) if folder.exists() else ():
+        if other != folder and (manifest := manifest_in(other)):
+            used = {manifest.upstream_name(s, key) for s in manifest.stages for key in s.upstream}
+            if folder.name in used:
+                raise ClefkitError(
+                    f"The run '{other.name}' uses @{folder.name}, and may no longer predict once "
+                    "that has other models. Choose another --name, or pass --force to replace it."
+                )

@@ -33,7 +33,7 @@ class HeldOut:
 
     @classmethod
     def of(cls, data: FitData, others: Sequence[FitData], cache: StepCache) -> Self:
-        """`others` are the runs' own data, in which to look for copies and images of one case."""
+        """Find what `data` holds out, with its copies and cases in `others`, the runs' data."""
         known = {image.digest for image in data.labelled}
         by_digest = {image.digest: image for other in others for image in other.labelled}
         outside = [image for digest, image in by_digest.items() if digest not in known]

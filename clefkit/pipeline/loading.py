@@ -79,7 +79,7 @@ def load_data(
     dataset = load_dataset(
         files, skip_bad_images=skip_bad_images, manual_splits=manual_splits(split), visit=book.add
     )
-    train, valid, test = (one.readable for one in (dataset.train, dataset.valid, dataset.test))
+    train, valid, test = (part.readable for part in (dataset.train, dataset.valid, dataset.test))
     files.cache.splits += [train, valid]  # So that each is sketched once, whatever is drawn.
     own_clues = cache(partial(read_clues, files, {"train": train, "valid": valid}))
     extra_clues: list[CaseClue] = []
@@ -121,7 +121,9 @@ def manual_splits(split: SplitOptions) -> tuple[str, ...]:
 
 
 def hash_of(split: ImageSet) -> str:
-    return digest([[(one.id, one.digest) for one in split.images], split.labels, split.manual])
+    return digest(
+        [[(image.id, image.digest) for image in split.images], split.labels, split.manual]
+    )
 
 
 def _warn_of_no_valid(dataset: DataSet, files: DataFolder) -> None:
@@ -171,7 +173,7 @@ def _too_few_images(
             "those images from the validation table, or add other training images."
         )
     return ClefkitError(
-        f"The training set has {len({one.digest for one in examples})} different usable "
+        f"The training set has {len({example.digest for example in examples})} different usable "
         f"images: too few to train on after holding out {split.tune:.0%} for tuning."
     )
 

@@ -32,7 +32,7 @@ def runs_within(chain: Chain) -> Iterator[StoredRun]:
 
 
 def predict_within(chain: Chain, images: Sequence[ImageFile]) -> list[Output]:
-    """As `Chain.predict`, with a `RunOutput` for each member that is a run."""
+    """Return each stage's output, as a `RunOutput` for a member that is a run."""
     return [
         RunOutput(output.id, output.predictions, run.chain, predict_within(run.chain, images))
         if (run := run_of(stage))

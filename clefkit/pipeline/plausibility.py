@@ -48,7 +48,9 @@ class SplitResults:
     scores: Mapping[str, Scores]
 
     def values(self, label: str, metric: str) -> list[float]:
-        return [one for one in self.scores[label].per_image.get(metric, ()) if one is not None]
+        return [
+            value for value in self.scores[label].per_image.get(metric, ()) if value is not None
+        ]
 
 
 def refuse_gold_files(job: Job) -> None:
@@ -67,7 +69,7 @@ def plausibility_warnings(
     job: Job, grammar: Grammar, tune: SplitResults, valid: SplitResults, metric: str
 ) -> Iterator[str]:
     """Yield a warning for each suspicious result. Raise for a member that has seen the labels."""
-    outcomes = [one for one in (tune, valid) if one.rows]
+    outcomes = [outcome for outcome in (tune, valid) if outcome.rows]
     if not outcomes:
         return
     stages, baseline = job.predictor.chain.stages, job.predictor.baseline
@@ -78,16 +80,16 @@ def plausibility_warnings(
             yield from _ignores_images(member, baseline, outcomes)
     for stage in stages:
         if isinstance(stage.plugin, Ensembler) and len(members) > 1:
-            yield from _equals_a_member(stage.label, [one.label for one in members], outcomes)
+            yield from _equals_a_member(stage.label, [member.label for member in members], outcomes)
     if baseline:
         yield from _under_baseline(job.predictor.last, baseline.label, outcomes[-1], metric)
     yield from _repetitions(job.predictor.last, outcomes[-1])
     if TASKS[job.task].label_is_text:
         # An ensemble's captions can hide a member whose own have decayed.
-        trained = [one.label for one in members if isinstance(one.plugin, Member)]
+        trained = [member.label for member in members if isinstance(member.plugin, Member)]
         # Real captions are ill-formed too, and the more often the smaller the training set is.
-        in_gold = sum(grammar.fault(str(one)) is not None for one in outcomes[-1].gold.values())
-        real = {_normalised(one.caption) for one in job.fit_data.training.train}
+        in_gold = sum(grammar.fault(str(gold)) is not None for gold in outcomes[-1].gold.values())
+        real = {_normalised(example.caption) for example in job.fit_data.training.train}
         for label in dict.fromkeys([*trained, job.predictor.last]):
             yield from _ill_formed(label, outcomes[-1], grammar, in_gold)
             yield from _nearly_all_alike(label, outcomes[-1], real)
@@ -98,14 +100,14 @@ def _judge_leaks(
 ) -> Iterator[str]:
     """Refuse each member whose scores are too good, or warn where the data may be the cause."""
     labels = job.dataset.train.labels
-    known = {_normalised(labels.get(one.id, "")) for one in job.fit_data.training.train}
-    gaps = {one.label: _tune_gap(one.label, tune, valid, metric) for one in members}
-    files = [one.label for one in members if any(_outside_files(Chain([one])))]
+    known = {_normalised(labels.get(example.id, "")) for example in job.fit_data.training.train}
+    gaps = {member.label: _tune_gap(member.label, tune, valid, metric) for member in members}
+    files = [member.label for member in members if any(_outside_files(Chain([member])))]
     # Where valid is harder than train, every member has a gap, and a file may have as much. With no
     # other member, nothing tells that from a leak.
     usual = max([0, *(gap for label, (gap, _) in gaps.items() if label not in files)])
     for label, (gap, margin) in gaps.items():
-        for outcome in (one for one in (tune, valid) if one.rows and label in files):
+        for outcome in (split for split in (tune, valid) if split.rows and label in files):
             exact = _exact(outcome.rows[label], outcome.gold)
             # On easy data an honest model can be perfect, but with labels that it met in training.
             new = {key for key, gold in outcome.gold.items() if _normalised(gold) not in known}
@@ -113,7 +115,7 @@ def _judge_leaks(
                 raise _leak(label, outcome.split, _gives_gold(exact, outcome.gold))
         if gap <= margin:
             continue
-        on_tune, on_valid = (fmean(one.values(label, metric)) for one in (tune, valid))
+        on_tune, on_valid = (fmean(split.values(label, metric)) for split in (tune, valid))
         sign = f"its {metric} is {on_tune:.4f} there, and {on_valid:.4f} on valid"
         knows_tune = _nearly_all(_exact(tune.rows[label], tune.gold), tune.gold)
         if knows_tune or (label in files and len(members) > 1 and gap > margin + usual):
@@ -138,7 +140,11 @@ def _tune_gap(
 def _outside_files(chain: Chain) -> Iterator[StageOfFiles[Any]]:
     """Yield the members, also within runs, that are files of which clefkit knows no origin."""
     for own in (chain, *(run.chain for run in runs_within(chain))):
-        yield from (one for one in own.members if isinstance(one, StageOfFiles) and one.is_outside)
+        yield from (
+            member
+            for member in own.members
+            if isinstance(member, StageOfFiles) and member.is_outside
+        )
 
 
 def _exact(rows: Mapping[str, Label], gold: Mapping[str, Label]) -> set[str]:
@@ -194,7 +200,9 @@ def _equals_a_member(
 
 def _under_baseline(label: str, baseline: str, outcome: SplitResults, metric: str) -> Iterator[str]:
     # Rounded as printed, so that the warning never calls two equal numbers different.
-    own, floor = (round(outcome.scores[one].scores.get(metric, 0), 4) for one in (label, baseline))
+    own, floor = (
+        round(outcome.scores[name].scores.get(metric, 0), 4) for name in (label, baseline)
+    )
     if own < floor:
         yield (
             f"The run is under the baseline: its {metric} on {outcome.split} is {own:.4f}, and "
@@ -225,7 +233,7 @@ def _ill_formed(label: str, outcome: SplitResults, grammar: Grammar, in_gold: in
 
 
 def _nearly_all_alike(label: str, outcome: SplitResults, real: set[object]) -> Iterator[str]:
-    """Choosing a few typical captions among the `real` ones of train is no decay."""
+    """Warn if few captions differ, unless they were chosen among the `real` ones of train."""
     captions = set(_labels(label, [outcome]))
     distinct = len(captions)
     in_gold = len(set(map(_normalised, outcome.gold.values())))

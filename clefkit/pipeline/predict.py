@@ -205,13 +205,12 @@ def _last_decision_rule(run: Run, chain: Chain) -> DecisionRule:
             "labels. Use a run that ends in a tagger, or in an ensembler that averages scores. "
             "Building one from the same members trains nothing again."
         )
-    rule: DecisionRule = last.plugin
-    return rule.model_copy(update={"decide": last.tuned.get("decide", rule.decide)})
+    return last.rule.model_copy(update={"decide": last.tuned.get("decide", last.rule.decide)})
 
 
 def member_files(chain: Chain, kind: type[FileMember] = FileMember) -> list[Path]:
     plugins = [stage.plugin for stage in chain.stages]
-    return [file for one in plugins if isinstance(one, kind) for file in one.files]
+    return [file for plugin in plugins if isinstance(plugin, kind) for file in plugin.files]
 
 
 def _check_destinations(request: _Request, run: Run, predictor: Predictor) -> None:
@@ -223,7 +222,7 @@ def _check_destinations(request: _Request, run: Run, predictor: Predictor) -> No
             refuse_overwrite(request.out, inputs, data_paths_of(run), predictor.cache)
     if file := request.scores:
         check_scores_destination(file)
-        if file.exists() and any(one.exists() and file.samefile(one) for one in members):
+        if file.exists() and any(member.exists() and file.samefile(member) for member in members):
             raise UsageError(f"Writing {file} would overwrite an input. Name another file.")
 
 
@@ -288,7 +287,7 @@ def _scores(
             "valid to one file, and those of the other splits to another."
         )
     trained = SeenImages.read(run.folder).trained
-    others = (one for split in found if split not in _HELD_OUT for one in found[split])
+    others = (image for split in found if split not in _HELD_OUT for image in found[split])
     return ImageScores(
         ids=tuple(image.id for image in every if image.digest),
         trained_on=tuple(image.id for image in others if short_digest(image) in trained),

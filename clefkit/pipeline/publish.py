@@ -14,13 +14,11 @@ from clefkit.data.tables.findings import Severity, bullets
 from clefkit.data.tables.reader import read_table
 from clefkit.data.tables.writer import write_table
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import code_of, source_of, spec_name
-from clefkit.local.trust import trust
-from clefkit.pipeline.job import Job
+from clefkit.local.classes import code_of, source_of, spec_name, trust
+from clefkit.pipeline.job import Job, has_other_fits, refuse_if_used
 from clefkit.pipeline.member_runs import run_of
 from clefkit.pipeline.predictor import Labels, Predictor
 from clefkit.pipeline.recipe.recipe import Recipe, map_entries, renamed
-from clefkit.pipeline.replacing import has_other_fits, refuse_if_used
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.stage import Stage
 from clefkit.reporters import WarningLog
@@ -32,7 +30,7 @@ from clefkit.store.manifest import DataRecord, Manifest, RunScores
 from clefkit.store.metrics import METRICS, Point, as_lines
 from clefkit.store.migrations import RUN_FORMAT
 from clefkit.store.seen_images import SeenImages, short_digest
-from clefkit.store.usage import total_usage
+from clefkit.store.step_files import total_usage
 
 _LIBRARIES = ("clefkit", "accelerate", "numpy", "pillow", "timm", "torch", "transformers")
 
@@ -48,9 +46,9 @@ class BuildResults:
 
 
 def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, force: bool) -> None:
-    """`steps` are the cached steps that the run needs, which `run clean` will keep."""
+    """Write the run's folder. `steps` are the cached steps that `run clean` must keep for it."""
     predictor, valid, test = built.predictor, built.valid, built.test
-    if not force and has_other_fits(job.folder, (one.fitted.key for one in predictor.stages)):
+    if not force and has_other_fits(job.folder, (stage.fitted.key for stage in predictor.stages)):
         refuse_if_used(job.folder)
     with store.publishing(job.folder, job.identity, force) as folder:
         if valid:
@@ -109,7 +107,9 @@ def _with_copied_sources(job: Job, folder: Path) -> Recipe:
                 trust(source)  # This user has just run it.
             except ClefkitError as error:
                 job.predictor.cache.reporter.warn(str(error))
-    return map_entries(job.recipe, lambda entry: renamed(entry, lambda one: copies.get(one, one)))
+    return map_entries(
+        job.recipe, lambda entry: renamed(entry, lambda name: copies.get(name, name))
+    )
 
 
 def _copy_code(stages: Sequence[Stage[Any]], folder: Path) -> None:
@@ -132,7 +132,7 @@ def _write_checked(job: Job, path: Path, labels: Labels) -> None:
     form = job.predictor.edition.submission
     write_table(path, job.task, labels, form)
     findings = check_table(read_table(path, job.task), form, list(labels))
-    if faults := [one for one in findings if one.cause.severity is not Severity.DOUBT]:
+    if faults := [finding for finding in findings if finding.cause.severity is not Severity.DOUBT]:
         raise ClefkitError(f"The run's {path.name} would not be accepted:{bullets(faults)}")
     for finding in findings if path.suffix != ".zip" else ():
         job.predictor.cache.reporter.warn(f"{path.name} looks wrong: {finding}")

@@ -28,7 +28,9 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
     suite = MetricSuite.choose(predictor.edition, job.task)
     cheap = suite.cheap().with_also_shown()
     tune_gold = Gold(
-        labels={one.id: dataset.train.labels[one.id] for one in job.fit_data.training.tune},
+        labels={
+            example.id: dataset.train.labels[example.id] for example in job.fit_data.training.tune
+        },
         images=lambda: job.fit_data.tune_images,
         names=job.fit_data.all_names,
     )

@@ -15,10 +15,9 @@ from clefkit.data.tables.writer import check_file_name, id_list
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.pipeline.job import stated_files
 from clefkit.pipeline.loading import load_data
-from clefkit.pipeline.recipe.origins import stated_edition
+from clefkit.pipeline.recipe.options import Settings, stated_edition
 from clefkit.pipeline.recipe.plan import resolve_split, task_of
 from clefkit.pipeline.recipe.recipe import Recipe
-from clefkit.pipeline.recipe.settings import Settings
 from clefkit.reporters import WarningLog
 from clefkit.scoring.editions import EditionChoice, open_data, with_edition
 from clefkit.store.files import write_bytes
@@ -77,8 +76,8 @@ def split_data(
     cache = StepCache(runs_folder(runs) / CACHE, WarningLog(reporter))
     if not task and (stated.taggers or stated.captioners):
         task = task_of(stated)
-    choices = [_open(stated, root, one, cache) for one in ([task] if task else TASKS)]
-    files = next((one for one in choices if one.rows("train")), choices[0])
+    choices = [_open(stated, root, choice, cache) for choice in ([task] if task else TASKS)]
+    files = next((choice for choice in choices if choice.rows("train")), choices[0])
     files, _ = with_edition(files, stated_edition(stated))
     require_training_files(files)
     if note := other_track_note(files):
@@ -118,7 +117,7 @@ def _open(recipe: Recipe, root: Path, task: Task, cache: StepCache) -> DataFolde
         cache,
         track=recipe.track,
         files=stated_files(recipe, root)[1],
-        excluded=[Path(one).expanduser().resolve() for one in recipe.extra_train],
+        excluded=[Path(extra).expanduser().resolve() for extra in recipe.extra_train],
         encoding=recipe.encoding,
     )
 

@@ -24,14 +24,13 @@ from clefkit.local.origins import with_origins
 from clefkit.pipeline.leaks import HeldOut, split_like
 from clefkit.pipeline.loading import LoadedData, load_data, open_extra
 from clefkit.pipeline.predictor import Predictor
-from clefkit.pipeline.recipe.origins import recorded_class
+from clefkit.pipeline.recipe.options import recorded_class
 from clefkit.pipeline.recipe.recipe import Recipe, origin_of_run
 from clefkit.pipeline.stages.chain import Chain, make_stage
 from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, FileMember, RunMember
-from clefkit.pipeline.stages.fit_data import FitData, unlabelled
+from clefkit.pipeline.stages.fit_data import FitData, Fold, UsedRun, unlabelled
 from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.stage import Stage
-from clefkit.pipeline.stages.used_run import Fold, UsedRun
 from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.manifest import StageRecord, fingerprint_of
@@ -58,7 +57,7 @@ def _restore_chain(run: Run, records: Sequence[StageRecord], caches: Sequence[St
 
 
 def _restore_stage(run: Run, record: StageRecord, caches: Sequence[StepCache]) -> Stage[Any]:
-    """`caches` are those of the runs that use this one, which may have refitted it, and its own."""
+    """Load a stage's fit from the run's cache, or from that of a run which has refitted it."""
     cls = EXTERNAL_MEMBERS.get((record.kind, record.plugin)) or recorded_class(run, record)
     upstream = {}
     for key, fingerprint in record.upstream.items():
@@ -88,7 +87,7 @@ def edition_of(run: Run) -> Edition:
 def reload_data(run: Run, files: DataFolder, title: str) -> LoadedData:
     """Load the run's data as its build did. `title` names the run if the data has changed."""
     recipe = Recipe.load(run.folder)
-    extra = open_extra([Path(one.path) for one in run.manifest.data.extra], files)
+    extra = open_extra([Path(outside.path) for outside in run.manifest.data.extra], files)
     keep_copies = not run.manifest.checked_for_leaks
     loaded = load_data(files, extra, recipe.split, recipe.skip_bad_images, keep_copies=keep_copies)
     if loaded.fit_data.source != run.manifest.data.hashes["train"]:
@@ -104,7 +103,9 @@ def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:
             found.add(folder)
             run = open_run(folder)
             pending += [
-                run.upstream_folder(one, key) for one in run.manifest.stages for key in one.upstream
+                run.upstream_folder(stage, key)
+                for stage in run.manifest.stages
+                for key in stage.upstream
             ]
     return found
 
@@ -215,7 +216,7 @@ class StoredRun(UsedRun):
     def first_fit(self) -> "StoredRun | None":
         """Return the run as it was scored, if its upload has other models and those are kept."""
         records = self.run.manifest.first_fit
-        if not records or not all(_cache_with(one, self._with_own_cache) for one in records):
+        if not records or not all(_cache_with(record, self._with_own_cache) for record in records):
             return None
         return _OtherFit(self, records, self.seen_images.of_first_fit())
 
@@ -228,7 +229,7 @@ class StoredRun(UsedRun):
         others = [] if digests <= short_digests(data.labelled) else list(self._data_within())
         held = HeldOut.of(data, others, self._cache)
         fits = [self, *filter(None, [self.first_fit()])]
-        if found := next((one for one in fits if not held.count_in(one.seen_images)), None):
+        if found := next((other for other in fits if not held.count_in(other.seen_images)), None):
             return self._unseen.setdefault(key, found)
         leak = (
             f"{self} has seen {held.count_in(fits[-1].seen_images):,} of the images that this "
@@ -292,7 +293,7 @@ class StoredRun(UsedRun):
     @cached_property
     def _with_own_cache(self) -> list[StepCache]:
         root, cache = self.run.cache, self._cache
-        if any(one.root == root for one in self.caches):
+        if any(other.root == root for other in self.caches):
             return list(self.caches)
         return [*self.caches, StepCache(root, cache.reporter, splits=cache.splits)]
 

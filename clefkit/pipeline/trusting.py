@@ -10,10 +10,9 @@ from typing import Any
 from clefkit import registry
 from clefkit.api import Metric
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import stored_source
+from clefkit.local.classes import Subject, stored_source, trust
 from clefkit.local.origins import Origin, source_in, texts_in
 from clefkit.local.source import Source
-from clefkit.local.trust import Subject, trust
 from clefkit.pipeline.recipe.recipe import Recipe, origin_of_run, spec_of
 from clefkit.pipeline.stored_run import with_upstream_runs
 from clefkit.store.runs import PathLike, Run, open_run
@@ -34,7 +33,9 @@ class Claims:
 
     @property
     def files(self) -> list[Path]:
-        code = [one.root / file for one in self.sources if one.root for file in one.files]
+        code = [
+            source.root / file for source in self.sources if source.root for file in source.files
+        ]
         return list(dict.fromkeys([*code, *self.pickles]))
 
 

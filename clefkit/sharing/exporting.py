@@ -1,8 +1,9 @@
 """`clefkit run export`: write a run, the runs that it uses and their models as one zip."""
 
+import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from clefkit.api import Reporter
@@ -11,17 +12,137 @@ from clefkit.data.tables.findings import bullets
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.source import CODE, DATA_LIST
+from clefkit.pipeline.stored_run import StoredRun
 from clefkit.reporters import SilentReporter, default_reporter
 from clefkit.sharing import index as layout
-from clefkit.sharing.gathering import GatheredRun, Gathering
-from clefkit.sharing.index import INDEX, Contents, FileEntry, Index, RunEntry, report_contents
-from clefkit.sharing.needs import outside_needs
+from clefkit.sharing.index import (
+    INDEX,
+    STEP_NAME,
+    Contents,
+    FileEntry,
+    Index,
+    RunEntry,
+    files_in,
+    folded,
+    outside_needs,
+    report_contents,
+)
 from clefkit.sharing.reading import RECORDS, copy_hashing
 from clefkit.store import runs as store
 from clefkit.store.files import replacing
+from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import PathLike, Run
-from clefkit.store.step_files import STEP_RECORD
+from clefkit.store.step_files import STEP_RECORD, Step, read_record, read_step
 from clefkit.store.steps import StepCache
+
+_PREDICTING = ("score", "tune", "predict")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatheredRun:
+    name: str
+    """Its name in the zip. Runs of two runs folders may have had the same one."""
+    run: Run
+    upstream: dict[str, str]
+    steps: dict[str, Step]
+
+
+@dataclass
+class Gathering:
+    cache: StepCache
+    runs: list[GatheredRun] = field(default_factory=list)
+    """Each run follows those that it uses."""
+    missing: list[str] = field(default_factory=list)
+    """What is gone from the runs folders, and prediction may need."""
+    _names: dict[tuple[Path, str | None], str] = field(default_factory=dict)
+
+    def add(self, run: Run) -> str:
+        """Gather the run and those that it uses, and return its name in the zip."""
+        if (run.folder, None) in self._names:
+            return self._names[run.folder, None]
+        name = self._name_for(run.folder, None)
+        upstream = {
+            str(record.options[option]): self._add_upstream(run, record, option)
+            for record in run.manifest.records
+            for option in record.upstream
+        }
+        # A fit of a run that it uses may be in that run's cache, or in this one's.
+        caches = [user.cache for user in (run, *(each.run for each in self.runs))]
+        fits = [_fit_of(run, record, caches) for record in run.manifest.records_for_prediction]
+        steps = {step.name: step for step in (*fits, *self._shared_steps(run, fits))}
+        self.runs.append(GatheredRun(name=name, run=run, upstream=upstream, steps=steps))
+        return name
+
+    def _add_upstream(self, run: Run, record: StageRecord, option: str) -> str:
+        folder = run.upstream_folder(record, option)
+        try:
+            used = StoredRun(folder, self.cache, record.upstream[option]).run
+        except ClefkitError as error:
+            if record.kind == "run":
+                raise ClefkitError(
+                    f"'{run.name}' cannot predict, nor be exported. {error}"
+                ) from None
+            # A plugin may have copied what it needs, as for `encoder=@RUN`.
+            self.missing.append(
+                f"the run of {option}={record.options[option]} in {record.label}, which has been "
+                "deleted or built again"
+            )
+            return self._name_for(folder, record.upstream[option])
+        return self.add(used)
+
+    def _name_for(self, folder: Path, lost_fingerprint: str | None) -> str:
+        if (folder, lost_fingerprint) not in self._names:
+            # A run's folder may have been given any name since its build.
+            stem = re.sub(r"[^\w.+-]|^\W", "_", folder.name)[:100] or "run"
+            name, number = stem, 1
+            while folded(name) in map(folded, self._names.values()):
+                name = f"{stem[:90]}-{(number := number + 1)}"
+            self._names[folder, lost_fingerprint] = name
+        return self._names[folder, lost_fingerprint]
+
+    def _shared_steps(self, run: Run, fits: list[Step]) -> list[Step]:
+        """Return what prediction passes to `context.shared`, unless it is of certain images."""
+        cache = run.cache
+        listed = [name for name in run.manifest.steps if re.fullmatch(STEP_NAME, name)]
+        read = {
+            used
+            for name in listed
+            if _kind(name) in _PREDICTING and (cache / name).is_dir()
+            for used in read_record(cache / name).uses
+        }
+        # Those records may have been deleted. A kind that no fit used was made for prediction.
+        earlier = [
+            step for gathered in self.runs for step in gathered.steps.values() if step.kind == "fit"
+        ]
+        of_fits = {_kind(used) for fit in (*fits, *earlier) for used in fit.uses}
+        steps = []
+        for name in (step for step in listed if step.startswith("shared-")):
+            if not (run.manifest.imported or name in read or _kind(name) not in of_fits):
+                continue
+            if (cache / name).is_dir():
+                if files_in(cache / name / "files") != ["rows.npy"]:  # As `image_rows` writes.
+                    steps.append(read_step(cache / name))
+            elif _kind(name) not in of_fits:
+                self.missing.append(
+                    f"the training data of '{run.name}', as its step {_kind(name)} is no longer "
+                    "cached. To avoid that, predict with the run once and export it again"
+                )
+        return steps
+
+
+def _fit_of(run: Run, record: StageRecord, caches: list[Path]) -> Step:
+    name = f"fit/{record.fit_key}"
+    for cache in caches if re.fullmatch(STEP_NAME, name) else ():
+        if (cache / name).is_dir() and (step := read_step(cache / name)).id == record.fit_id:
+            return step
+    raise ClefkitError(
+        f"The fitted model of {record.label} is not in {caches[0]}, so '{run.name}' cannot be "
+        "exported. Build it again from its recipe.toml."
+    )
+
+
+def _kind(step: str) -> str:
+    return step.partition("/")[0]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +174,8 @@ def export_run(
     files, folders = _paths(gathering.runs)
     contents = _contents(gathering, files)
     entries = [
-        RunEntry(name=one.name, upstream=one.upstream, steps=list(one.steps))
-        for one in gathering.runs
+        RunEntry(name=gathered.name, upstream=gathered.upstream, steps=list(gathered.steps))
+        for gathered in gathering.runs
     ]
     index = Index(runs=entries, files=_hashed(files), empty_folders=folders, contents=contents)
     with replacing(file) as partial:
@@ -86,13 +207,13 @@ def _is_export(file: Path) -> bool:
 def _paths(runs: Sequence[GatheredRun]) -> tuple[dict[str, Path], list[str]]:
     """Return the file for each path in the zip, and the paths of empty folders."""
     files, folders = {}, []
-    for one in runs:
+    for gathered in runs:
         # Files that the user added to the run's folder are left out: they may hold anything.
-        for name in dict.fromkeys([*RECORDS, *one.run.manifest.files]):
-            if (one.run.folder / name).is_file():
-                files[f"{layout.run_path(one.name)}/{name}"] = one.run.folder / name
-        for name, step in one.steps.items():
-            home = layout.step_path(one.name, name)
+        for name in dict.fromkeys([*RECORDS, *gathered.run.manifest.files]):
+            if (gathered.run.folder / name).is_file():
+                files[f"{layout.run_path(gathered.name)}/{name}"] = gathered.run.folder / name
+        for name, step in gathered.steps.items():
+            home = layout.step_path(gathered.name, name)
             files[f"{home}/{STEP_RECORD}"] = step.record
             files |= {f"{home}/files/{at}": step.folder / at for at in layout.files_in(step.folder)}
             folders += [
@@ -107,7 +228,9 @@ def _paths(runs: Sequence[GatheredRun]) -> tuple[dict[str, Path], list[str]]:
 
 
 def _contents(gathering: Gathering, files: Mapping[str, Path]) -> Contents:
-    captions, baselines, unchecked = [], [], []
+    captions: list[str] = []
+    baselines: list[str] = []
+    unchecked = []
     for gathered in gathering.runs:
         manifest = gathered.run.manifest
         for record in manifest.records_for_prediction:
@@ -128,17 +251,17 @@ def _contents(gathering: Gathering, files: Mapping[str, Path]) -> Contents:
         baseline_captions=baselines,
         unchecked=list(dict.fromkeys(unchecked)),
         gold_labels=[
-            f"{one.name}/{name}"
-            for one in gathering.runs
+            f"{gathered.name}/{name}"
+            for gathered in gathering.runs
             for name in (store.VALID_GOLD, store.VALID_MANUAL_GOLD)
-            if f"{layout.run_path(one.name)}/{name}" in files
+            if f"{layout.run_path(gathered.name)}/{name}" in files
         ],
         needs=list(dict.fromkeys([*needs, *gathering.missing])),
     )
 
 
 def _hashed(files: Mapping[str, Path]) -> dict[str, FileEntry]:
-    """A backbone that twelve heads share by hard links is read once."""
+    """Return each file's size and hash. Files that are hard links to each other are read once."""
     known: dict[object, FileEntry] = {}
     entries = {}
     for name, file in files.items():
@@ -151,7 +274,7 @@ def _hashed(files: Mapping[str, Path]) -> dict[str, FileEntry]:
 
 
 def _write(target: Path, index: Index, files: Mapping[str, Path], reporter: Reporter) -> None:
-    """Nothing is compressed: weights hardly shrink, and would take many times as long."""
+    """Write the zip, uncompressed: weights hardly shrink, and would take many times as long."""
     stored = list(dict.fromkeys(index.sources().values()))
     total = sum(index.files[name].size for name in stored)
     with (
@@ -176,7 +299,7 @@ def _add(
 
 
 def _entry(name: str, size: int) -> zipfile.ZipInfo:
-    """It has no date, so that a run gives the same zip every time."""
+    """Return a zip entry with no date, so that a run gives the same zip every time."""
     entry = zipfile.ZipInfo(name)
     entry.external_attr = 0o100644 << 16
     entry.file_size = size  # From this, `zipfile` knows whether it needs zip64.

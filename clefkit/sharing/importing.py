@@ -14,15 +14,31 @@ from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.trusting import claims_within
 from clefkit.reporters import default_reporter
-from clefkit.sharing.index import Contents, report_contents, run_path
-from clefkit.sharing.needs import not_installed
-from clefkit.sharing.placing import choose_names, refuse_false_ids
-from clefkit.sharing.reading import ExportReader, open_export
-from clefkit.sharing.records import PackedRun, read_runs
+from clefkit.sharing.index import (
+    Contents,
+    FileEntry,
+    files_in,
+    folded,
+    not_installed,
+    report_contents,
+    run_path,
+)
+from clefkit.sharing.reading import ExportReader, PackedRun, open_export, read_runs
 from clefkit.store.files import commit_folder, explaining_full_disk, link_or_copy, write_json
 from clefkit.store.journal import BUILDS, Journal
-from clefkit.store.runs import CACHE, MANIFEST, PathLike, Run, check_name, open_run, runs_folder
-from clefkit.store.step_files import STEP_RECORD, read_step
+from clefkit.store.keys import digest
+from clefkit.store.manifest import Manifest, StageRecord
+from clefkit.store.runs import (
+    CACHE,
+    MANIFEST,
+    PathLike,
+    Run,
+    check_name,
+    open_run,
+    run_folders,
+    runs_folder,
+)
+from clefkit.store.step_files import STEP_RECORD, read_record, read_step
 
 _STAGING = f"import/{'0' * 64}.partial"
 """Named as an unfinished step is, so that `run clean` frees what a killed import left."""
@@ -61,11 +77,11 @@ def import_run(
                 names, new = choose_names(packed, root, name)  # Another import may have ended.
                 _unpack(export, staging, reporter)
                 _publish(export, new, names, staging, root)
-    for own in (one.entry.name for one in packed[:-1]):
+    for own in (used.entry.name for used in packed[:-1]):
         if names.get(own, own) != own:
             reporter.note(f"The name '{own}' is taken, so that run of the zip is '{names[own]}'.")
     contents = export.index.contents
-    lacking = [need for one in packed for need in not_installed(one.manifest)]
+    lacking = [need for run in packed for need in not_installed(run.manifest)]
     contents = contents.model_copy(update={"needs": [*dict.fromkeys([*contents.needs, *lacking])]})
     report_contents(contents, reporter)
     run = open_run(root / names[packed[-1].entry.name])
@@ -73,7 +89,7 @@ def import_run(
         _note_claims(run, reporter)
     return ImportedRun(
         run=run,
-        added=[names[one.entry.name] for one in new],
+        added=[names[added.entry.name] for added in new],
         contents=contents,
     )
 
@@ -81,7 +97,7 @@ def import_run(
 def _note_claims(run: Run, reporter: Reporter) -> None:
     with suppress(ClefkitError):  # The run is imported. Predicting reports what is wrong with it.
         claims = claims_within(run)
-        if named := [str(one) for some in claims for one in (*some.files, *some.servers)]:
+        if named := [str(claim) for some in claims for claim in (*some.files, *some.servers)]:
             reporter.note(
                 f"The run names code or servers, and none has been used:{bullets(named)}\n"
                 f"If you trust them, say so with: clefkit run trust {shlex.quote(str(run.folder))}"
@@ -117,7 +133,7 @@ def _staging(root: Path) -> Iterator[Path]:
                     shutil.rmtree(staging.parent, ignore_errors=True)
     except BaseException:
         # A command that has started to use the new cache has a journal in it.
-        if made and all(one.is_dir() or one.suffix == ".lock" for one in cache.rglob("*")):
+        if made and all(path.is_dir() or path.suffix == ".lock" for path in cache.rglob("*")):
             shutil.rmtree(cache, ignore_errors=True)
             for folder in made[1:]:
                 with suppress(OSError):
@@ -146,7 +162,7 @@ def _publish(
     staging: Path,
     root: Path,
 ) -> None:
-    """Steps go first and each run after those that it uses, so a kill leaves no broken run."""
+    """Move the steps into place, then each run after those it uses, so that a kill breaks none."""
     steps, folders = {}, {}
     for run in runs:
         for step in run.steps.values():
@@ -168,3 +184,92 @@ def _publish(
             commit_folder(staged, final)
             undo.callback(final.rename, staged)
         undo.pop_all()
+
+
+def choose_names(
+    runs: Sequence[PackedRun], root: Path, name: str | None
+) -> tuple[dict[str, str], list[PackedRun]]:
+    """Return the folder's name for each of the zip's runs, and the runs that are not there yet."""
+    main = runs[-1]
+    wanted = name or main.entry.name
+    by_name = {run.entry.name: run for run in runs}
+    if _is_same_run(root / wanted, main, by_name, {}):
+        return {main.entry.name: wanted}, []
+    taken = {folded(path.name) for path in (*root.glob("*"), *run_folders(root))}
+    names: dict[str, str] = {}
+    new = []
+    for run in runs:
+        own = run.entry.name
+        choices = [own, f"{own[:90]}-{digest(_models_of(run.manifest))[:6]}"]
+        reserved = {folded(chosen) for chosen in (wanted, *names.values())}
+        choices = (
+            [wanted]
+            if run is main
+            else [choice for choice in choices if folded(choice) not in reserved]
+        )
+        same = [choice for choice in choices if _is_same_run(root / choice, run, by_name, names)]
+        free = [choice for choice in choices if folded(choice) not in taken]
+        if not same and not free:
+            option = "--name" if run is main else "folder with --runs"
+            raise ClefkitError(
+                f"{root} already has something else called '{wanted if run is main else own}', "
+                f"and an import replaces nothing. Choose another {option}."
+            )
+        names[own] = [*same, *free][0]
+        if not same:
+            new.append(run)
+    return names, new
+
+
+def refuse_false_ids(export: ExportReader, runs: Sequence[PackedRun], cache: Path) -> None:
+    """Refuse a model that has a cached model's ID and other files: the ID keys predictions."""
+    claimed = [step for run in runs for step in run.steps.values()]
+    for record in cache.glob(f"fit/*/{STEP_RECORD}"):
+        try:
+            local = read_record(record.parent)
+        except ClefkitError:
+            continue  # No run predicts with a damaged step.
+        if rivals := [step.files for step in claimed if step.id == local.id]:
+            files = {name: FileEntry.of(local.folder / name) for name in files_in(local.folder)}
+            if any(rival != files for rival in rivals):
+                raise export.refusal(
+                    f"one of its models has the ID of {record.parent}, and other files. One of "
+                    "the two has been edited. Import it into another folder, with --runs"
+                )
+
+
+def _is_same_run(
+    folder: Path, packed: PackedRun, by_name: dict[str, PackedRun], names: dict[str, str]
+) -> bool:
+    """Say whether the folder has this run, with its models and the runs that it uses.
+
+    `names` are the folders that the zip's runs will have after the import.
+    """
+
+    def has_upstream(manifest: Manifest, record: StageRecord, option: str) -> bool:
+        own = packed.entry.upstream[str(record.options[option])]
+        there = manifest.upstream_name(record, option)
+        if own not in by_name or names.get(own) == there:
+            return True
+        others = {name: run for name, run in by_name.items() if name != own}  # Ends any circle.
+        return _is_same_run(folder.parent / there, by_name[own], others, names)
+
+    try:
+        manifest = open_run(folder).manifest if (folder / MANIFEST).is_file() else None
+        if manifest is None or _models_of(manifest) != _models_of(packed.manifest):
+            return False
+        return all(
+            read_record(folder.parent / CACHE / "fit" / record.fit_key).id == record.fit_id
+            and all(has_upstream(manifest, record, option) for option in record.upstream)
+            for record in manifest.records
+        )
+    except ClefkitError:
+        return False
+
+
+def _models_of(manifest: Manifest) -> object:
+    stages = [
+        [record.plugin, record.fit_id, record.options, record.upstream, record.tuned]
+        for record in manifest.records_for_prediction
+    ]
+    return [manifest.identity, stages]

@@ -1,4 +1,4 @@
-"""The layout of an exported zip, and the index that lists all that it holds.
+"""The layout of an exported zip, and its index: what it holds, and what else prediction needs.
 
 clefkit-export.json
 runs/NAME/...             each run's own files
@@ -7,16 +7,19 @@ steps/NAME/KIND/KEY/...   the cached steps that its predictions read
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt
 
-from clefkit.api import Reporter
+from clefkit import registry
+from clefkit.api import EmbeddingOptions, Metric, RemoteCaptioner, Reporter
 from clefkit.data.tables.findings import bullets
+from clefkit.errors import ClefkitError
+from clefkit.registry import InstalledPlugin
 from clefkit.store.keys import file_digest
-from clefkit.store.manifest import Record
+from clefkit.store.manifest import Manifest, Record, StageRecord
 from clefkit.store.migrations import EXPORT_FORMAT
 from clefkit.store.runs import NAME_PATTERN
 
@@ -116,7 +119,7 @@ def step_path(run: str, step: str) -> str:
 
 
 def files_in(folder: Path) -> list[str]:
-    names = (one.relative_to(folder).as_posix() for one in folder.rglob("*") if one.is_file())
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return sorted(name for name in names if not DESKTOP_FILE.fullmatch(name))
 
 
@@ -151,3 +154,70 @@ def path_fault(paths: Iterable[str]) -> str | None:
 
 def _is_too_long(name: str) -> bool:
     return len(name.encode(errors="replace")) > _MAX_NAME_BYTES
+
+
+def outside_needs(manifest: Manifest) -> Iterator[str]:
+    """Yield what any machine needs."""
+    edition = None if manifest.edition_source else _installed("edition", manifest.edition)
+    if edition and edition.package != "clefkit":
+        yield f"the package {edition.package} {edition.version}, for edition {manifest.edition}"
+    for record in manifest.records:
+        if record.kind == "file" or _has_embeddings(record):
+            yield f"rows for new images: the member {record.label} has only those of its files"
+        if record.source and record.package != "local":
+            yield f"the libraries and large files that the {record.kind} '{record.plugin}' uses"
+        elif _is_packaged(record) and record.package != "clefkit":
+            yield (
+                f"the package {record.package} {record.version}, for the {record.kind} "
+                f"'{record.plugin}', and anything that it reads from outside its model's folder"
+            )
+        yield from _of_metrics(record)
+        found = _installed(record.kind, record.plugin)
+        if found and issubclass(found.cls, RemoteCaptioner):
+            yield f"the server {record.options.get('url')}, to which it sends your images"
+
+
+def not_installed(manifest: Manifest) -> Iterator[str]:
+    """Yield what this machine lacks."""
+    if not manifest.edition_source and not _installed("edition", manifest.edition):
+        yield f"edition {manifest.edition}, which is not installed here"
+    for record in filter(_is_packaged, manifest.records):
+        found = _installed(record.kind, record.plugin)
+        if found is None or found.cls.revision != record.revision:
+            fault = "has another revision" if found else "is not installed"
+            yield (
+                f"the {record.kind} '{record.plugin}' of {record.package} {record.version}, "
+                f"which {fault} here"
+            )
+
+
+def _of_metrics(record: StageRecord) -> Iterator[str]:
+    for name, settings in record.metrics:
+        found = _installed("metric", name)
+        if found.package != "clefkit" if found else not record.metric_sources:
+            package = f" of the package {found.package} {found.version}" if found else ""
+            yield f"the metric '{name}'{package}, which {record.label} uses"
+        if found and issubclass(found.cls, Metric) and not found.cls.cheap:
+            stated = record.models.items()
+            models = [value for key, value in stated if key.startswith(f"{name}.")]
+            model = ", ".join(models) or settings.get("model")
+            which = f" ({model})" if model else ""
+            yield f"the model of the metric '{name}'{which}, which {record.label} uses"
+
+
+def _has_embeddings(record: StageRecord) -> bool:
+    found = _installed(record.kind, record.plugin)
+    takes_them = found is not None and issubclass(found.cls, EmbeddingOptions)
+    return takes_them and bool(record.options.get("embeddings"))
+
+
+def _is_packaged(record: StageRecord) -> bool:
+    """Say whether a stage needs a package, unlike a run, a file or a class that the run copied."""
+    return record.kind not in ("run", "file") and not record.source
+
+
+def _installed(kind: str, name: str) -> InstalledPlugin | None:
+    try:
+        return registry.find(kind, name) if kind in registry.GROUP_OF_KIND else None
+    except ClefkitError:
+        return None

@@ -44,8 +44,10 @@ class Code:
 
     @classmethod
     def of(cls, plugins: Sequence[Plugin]) -> Self:
-        sources = [(type(one), source) for one in plugins if (source := code_of(one))]
-        return cls(sources, [absolute(path) for one in plugins for path in paths_in(dict(one))])
+        sources = [(type(plugin), source) for plugin in plugins if (source := code_of(plugin))]
+        return cls(
+            sources, [absolute(path) for plugin in plugins for path in paths_in(dict(plugin))]
+        )
 
     def __bool__(self) -> bool:
         return bool(self.sources)
@@ -57,7 +59,7 @@ class Code:
 
     def still_reads(self, reads: Hashes) -> bool:
         """Say whether the files that a step has read are unchanged."""
-        return all(content_hash(self._path_of(name)) == one for name, one in reads.items())
+        return all(content_hash(self._path_of(name)) == hashed for name, hashed in reads.items())
 
     def missing(self, reads: Hashes) -> Hashes:
         """Return those of these files that have gone, as far as the code spells out their names.
@@ -151,7 +153,7 @@ class Reading:
         named = self.inherited | {
             self.code.name_of(read): read.digest for read in self.reads.values()
         }
-        return {name: one for name, one in sorted(named.items()) if name not in in_key}
+        return {name: hashed for name, hashed in sorted(named.items()) if name not in in_key}
 
     def _collect(self, reader: StepReader) -> None:
         """Gather what the step and the plugin's modules have read, even if the step has failed."""
@@ -176,20 +178,20 @@ class Reading:
 
     def _add_earlier(self, reader: StepReader) -> None:
         """Add what the plugin's earlier steps have read, which this one may use from memory."""
-        for path, one in list(self._earlier.items()):
-            is_counted = path in self.reads or self.code.name_of(one.read) in self.inherited
+        for path, earlier in list(self._earlier.items()):
+            is_counted = path in self.reads or self.code.name_of(earlier.read) in self.inherited
             if is_counted or reader.is_known(path):
                 continue
-            changed = content_hash(path) != one.read.digest
-            if changed and not (one.read.digest and path.exists() and one.read.has_changed):
+            changed = content_hash(path) != earlier.read.digest
+            if changed and not (earlier.read.digest and path.exists() and earlier.read.has_changed):
                 del self._earlier[path]
-            elif changed and (one.step == self.step or path.suffix == ".py"):
+            elif changed and (earlier.step == self.step or path.suffix == ".py"):
                 raise ClefkitError(
                     f"{path} has changed, but the plugin has not read it again, so it still uses "
                     "the earlier content. Restart Python."
                 )
-            elif not changed or one.key == self.code.key:
-                self.reads[path] = one.read
+            elif not changed or earlier.key == self.code.key:
+                self.reads[path] = earlier.read
 
     def _write_down(self, read: Read) -> None:
         with self.log.open("a", encoding="ascii") as log:

@@ -1,4 +1,4 @@
-"""The options in which runs differ. Only their records are read, so no plugin is loaded."""
+"""The options in which runs differ, as their records state them."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -25,9 +25,11 @@ def differing_options(runs: Sequence[Run]) -> list[dict[str, str]]:
     Values are as a user would type them. Where a run's members differ, theirs are joined by `|`.
     """
     outlines = [_outline(run) for run in runs]
-    keys = {key for one in outlines for key in one}
-    varying = {key for key in keys if len({one.get(key) for one in outlines}) > 1}
-    found = [{key: value for key, value in one.items() if key in varying} for one in outlines]
+    keys = {key for outline in outlines for key in outline}
+    varying = {key for key in keys if len({outline.get(key) for outline in outlines}) > 1}
+    found = [
+        {key: value for key, value in outline.items() if key in varying} for outline in outlines
+    ]
     # What differs only between plugins is often just their defaults, so it comes last.
     for scope in (_plugin, attrgetter("kind")):
         options = _varying_options(runs, scope)
@@ -41,7 +43,7 @@ def data_name(run: Run) -> str:
     name = "synthetic sample" if data.sample else run.data_folder.name
     if data.track:
         name += f" ({data.track})"
-    return " + ".join([name, *(Path(one.path).name for one in data.extra)])
+    return " + ".join([name, *(Path(extra.path).name for extra in data.extra)])
 
 
 def _outline(run: Run) -> dict[str, str]:
@@ -95,10 +97,12 @@ def _options(
     stages, found = _stages(run), {}
     for stage in stages:
         for key in (key for key in stage.options if (scope(stage), key) in varying):
-            having = [one for one in stages if key in one.options]
-            own = [one for one in having if one.plugin == stage.plugin]
-            agree = own == having or all(one.options[key] == stage.options[key] for one in having)
-            values = (format_value(one.options[key]) for one in own)
+            having = [other for other in stages if key in other.options]
+            own = [other for other in having if other.plugin == stage.plugin]
+            agree = own == having or all(
+                other.options[key] == stage.options[key] for other in having
+            )
+            values = (format_value(other.options[key]) for other in own)
             found[key if agree else f"{stage.plugin}.{key}"] = _joined(values)
     return found
 

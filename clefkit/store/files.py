@@ -36,7 +36,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def refuse_special_file(path: Path) -> None:
-    """A rename would put a plain file in the place of a pipe or a device."""
+    """Refuse a pipe or a device, which a rename would replace by a plain file."""
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise UsageError(f"{path} is a pipe or a device. Name a file to write.")
 

@@ -29,7 +29,7 @@ def paths_in(value: Any) -> list[Path]:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple | set | frozenset):
-        return [path for one in value if not isinstance(one, str) for path in paths_in(one)]
+        return [path for item in value if not isinstance(item, str) for path in paths_in(item)]
     return [value] if isinstance(value, Path) else []
 
 

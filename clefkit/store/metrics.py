@@ -36,7 +36,7 @@ class FitListener(Protocol):
         """Return the function that takes the fit's points as they are logged."""
 
     def fit_finished(self, stage: str, step: Step) -> None:
-        """Also called for a fit that was reused, and so never started."""
+        """Take note of a finished fit, even one that was reused and so never started."""
 
 
 def finite_or_none(value: float) -> float | None:
@@ -75,7 +75,7 @@ class StepMetrics:
     """The points of a running step, with one value for each name and step."""
 
     def __init__(self, file: Path, resumes: bool, reporter: Reporter) -> None:
-        """`file` survives a crash. If the step `resumes`, it holds the points logged before."""
+        """Log to `file`, which survives a crash. If the step `resumes`, start from its points."""
         self._file = file
         self._reporter = reporter
         self._listener: Callable[[Sequence[Point]], None] = lambda points: None

@@ -38,8 +38,8 @@ def describe_run(run: PathLike, *, runs: PathLike | None = None) -> Provenance:
         outside_models=dict(_outside_models(found)),
         upload_sha256=upload,
         upload_edited=upload != built,
-        submissions=[one for one in submissions if one.upload_sha256 == upload],
-        earlier_submissions=[one for one in submissions if one.upload_sha256 != upload],
+        submissions=[sent for sent in submissions if sent.upload_sha256 == upload],
+        earlier_submissions=[sent for sent in submissions if sent.upload_sha256 != upload],
     )
 
 

@@ -4,15 +4,20 @@ A step that is done again is stored beside the first, as KEY-2, so that other ru
 """
 
 import os
-from collections.abc import Collection, Sequence
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from clefkit.api import ImageFile, Reporter
+from clefkit.distributed.group import current_group
 from clefkit.local.classes import refuse_changed_files
 from clefkit.local.origins import Origin
 from clefkit.store.code import Code
+from clefkit.store.files import write_bytes
+from clefkit.store.keys import digest
 from clefkit.store.step_files import Step, read_record
 from clefkit.store.versions import local_path, version_of
 
@@ -77,7 +82,8 @@ def names_under(home: Path) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     return sorted(
-        (one for one in names if one.startswith(home.name) and "." not in one), key=_suffix_number
+        (name for name in names if name.startswith(home.name) and "." not in name),
+        key=_suffix_number,
     )
 
 
@@ -114,3 +120,18 @@ def _is_up_to_date(step: Step, depends: Dependencies) -> bool:
 def _suffix_number(name: str) -> int:
     number = name.partition("-")[2]
     return int(number) if number.isdecimal() else 1
+
+
+@contextmanager
+def refitting(cache: Path, command: str) -> Iterator[str]:
+    """Yield the refit's ID. Until the command succeeds, repeating it gives the same ID."""
+    file, group = cache / "refits" / digest(command), current_group()
+    yield group.from_main(lambda: _id_in(file))
+    if group.is_main:
+        file.unlink(missing_ok=True)
+
+
+def _id_in(file: Path) -> str:
+    if not file.is_file():
+        write_bytes(file, uuid.uuid4().hex.encode())
+    return file.read_text(encoding="ascii")

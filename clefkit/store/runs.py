@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -18,8 +18,9 @@ from clefkit.store.keys import file_digest
 from clefkit.store.manifest import Manifest, RunScores, StageRecord
 from clefkit.store.migrations import RECIPE_FORMAT, RUN_FORMAT, Stored, read_manifest, read_toml
 from clefkit.store.seen_images import SEEN_IMAGES, SeenImages
-from clefkit.store.staging import PREVIOUS, Staging
 from clefkit.store.step_files import read_record
+
+PREVIOUS = "previous"
 
 PathLike: TypeAlias = str | os.PathLike[str]
 M = TypeVar("M")
@@ -45,6 +46,43 @@ _OWN_FILES = {
     SUBMISSION_TABLE,
     SUBMISSION_ZIP,
 }
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Replacing a folder takes two renames, and a process can be killed between them."""
+
+    manifest: Path
+    """The published run's manifest, which marks its folder as a run."""
+    home: Path
+
+    @property
+    def partial(self) -> Path:
+        return self.home / "partial"
+
+    @property
+    def previous(self) -> Path:
+        return self.home / PREVIOUS
+
+    def lock(self) -> AbstractContextManager[object]:
+        from filelock import FileLock  # Slow to import, and scoring seldom needs it.
+
+        return FileLock(self.home / "lock")
+
+    def is_interrupted(self) -> bool:
+        """Say whether only the first rename happened, so that the run's folder is missing."""
+        # Unlike `Path.is_file`, this does not fail on a cache that only its owner may enter.
+        is_file = os.path.isfile
+        return is_file(self.previous / self.manifest.name) and not is_file(self.manifest)
+
+    def recover(self) -> None:
+        """Restore the old run if need be, and delete leftovers. Hold the lock to call this."""
+        if self.is_interrupted():
+            self.previous.rename(self.manifest.parent)
+        # The manifest goes first, so that a run that is half deleted is never put back.
+        (self.previous / self.manifest.name).unlink(missing_ok=True)
+        for leftover in (self.partial, self.previous):
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -152,7 +190,7 @@ def list_runs(*, runs: PathLike | None = None, reporter: Reporter | None = None)
 
 
 def run_folders(root: Path) -> list[Path]:
-    """Includes runs that could not be restored, so that `run clean` keeps their steps."""
+    """Return the runs directly in `root`, even those that a killed build left unrestored."""
     unrestored = restore_runs(root)
     return sorted({*unrestored, *(path.parent for path in root.glob(f"[!.]*/{MANIFEST}"))})
 
@@ -181,7 +219,9 @@ def restore_runs(root: Path) -> list[Path]:
         found = list((root / CACHE / _STAGING).glob(f"*/{PREVIOUS}"))
     except OSError:
         return []  # Someone else's runs can be read without their cache.
-    missing = [folder for one in found if _is_interrupted(folder := root / one.parent.name)]
+    missing = [
+        folder for previous in found if _is_interrupted(folder := root / previous.parent.name)
+    ]
     for folder in missing:
         # If the build is still running, the lock waits for it to finish the replacement.
         with suppress(OSError), (staging := _staging(folder)).lock():
@@ -249,7 +289,7 @@ def _open(folder: Path, runs: Path) -> Run:
     )
     # Around the run, around the link that leads to it, or else the runs folder in use.
     roots = [*folder.resolve().parents, *folder.absolute().parents, runs]
-    root = next((one for one in roots if _has_fit(one / CACHE, manifest)), roots[0])
+    root = next((place for place in roots if _has_fit(place / CACHE, manifest)), roots[0])
     return Run(folder.resolve(), manifest, scores, root.resolve())
 
 
@@ -285,9 +325,9 @@ def _carry_over_users_files(old: Path, new: Path) -> None:
 
     def is_built(path: Path) -> bool:
         inner = (old / path).iterdir() if (old / path).is_dir() else ()
-        if path.as_posix() in built or not any(Path(one).is_relative_to(path) for one in built):
+        if path.as_posix() in built or not any(Path(file).is_relative_to(path) for file in built):
             return path.as_posix() in built
-        return all(is_built(path / one.name) for one in inner)
+        return all(is_built(path / child.name) for child in inner)
 
     def own_files(folder: str, names: list[str]) -> set[str]:
         inside = Path(folder).relative_to(old)

@@ -15,7 +15,7 @@ SEEN_IMAGES = "images.json"
 
 
 def short_digest(image: ImageFile) -> str:
-    """Enough of the pixel hash to recognise the image in another data set."""
+    """Return enough of the pixel hash to recognise the image in another data set."""
     return image.digest[:16]
 
 

@@ -1,7 +1,9 @@
 """The context that a plugin gets for one step, which records what the step depends on."""
 
 import gc
+import json
 import operator
+import shutil
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,16 +18,28 @@ from clefkit.api import Context, ImageFile, Metric, Reporter
 from clefkit.api.context import Networks
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.store.code import Code, Reading, is_bundled
+from clefkit.store.files import write_json
 from clefkit.store.metrics import Point, StepMetrics, finite_or_none, logged_in
 from clefkit.store.migrations import former_shared_key
 from clefkit.store.reuse import Dependencies, ReusePolicy
-from clefkit.store.scratch import open_scratch, reads_log
-from clefkit.store.splits import KnownSplits
 from clefkit.store.step_files import Step
 from clefkit.store.versions import local_path, version_of
 
 T = TypeVar("T")
 Work = Callable[[Path, Context], None]
+
+
+class KnownSplits(list[Sequence[ImageFile]]):
+    """Empty until the build has loaded its data."""
+
+    def containing(self, images: Sequence[ImageFile]) -> Sequence[Sequence[ImageFile]]:
+        """Return the splits that hold any of these images, then a list of those that none holds."""
+        rest = {image.digest: image for image in images}
+        found = []
+        for split in self:
+            if [image for image in split if rest.pop(image.digest, None)]:
+                found.append(split)
+        return [*found, list(rest.values())] if rest else found
 
 
 class StillUnavailable(BaseException):
@@ -106,8 +120,11 @@ class StepContext(Context):
 
     def note_changes(self, changed: Iterable[Path]) -> None:
         """Mark the step as not reusable if input files or a metric's model have changed."""
-        local = (one for one in self._versions if local_path(one))
-        for source in [*changed, *(one for one in local if version_of(one) != self._versions[one])]:
+        local = (source for source in self._versions if local_path(source))
+        for source in [
+            *changed,
+            *(name for name in local if version_of(name) != self._versions[name]),
+        ]:
             self._reusable = False
             self.warn(
                 f"{source} changed while this command ran, so a result may come from either "
@@ -154,7 +171,7 @@ class StepContext(Context):
     def log_metrics(self, values: Mapping[str, float], *, step: int, unit: str = "step") -> None:
         try:
             at = operator.index(step)
-            numbers = {str(name): finite_or_none(float(one)) for name, one in values.items()}
+            numbers = {str(name): finite_or_none(float(value)) for name, value in values.items()}
         except (TypeError, ValueError, RuntimeError) as error:  # The last is torch's.
             raise ClefkitError(
                 f"log_metrics takes numbers, and a whole number as step ({brief_cause(error)})."
@@ -186,7 +203,10 @@ class StepContext(Context):
         if name not in self._depends.loaded:
             known = set(self.warnings)
             value = load()
-            self._depends.loaded[name] = value, [one for one in self.warnings if one not in known]
+            self._depends.loaded[name] = (
+                value,
+                [text for text in self.warnings if text not in known],
+            )
         value, warnings = self._depends.loaded[name]
         self.warnings.update(dict.fromkeys(warnings))  # Each part may be reused by itself.
         return cast(T, value)
@@ -232,3 +252,37 @@ class StepContext(Context):
     def _depend_on(self, sources: Iterable[str]) -> None:
         for source in sources:
             self._versions.setdefault(source, version_of(source))
+
+
+def open_scratch(folder: Path, models: Mapping[str, str], reporter: Reporter) -> Path:
+    """Make the folder. Empty it if its checkpoints started from other versions of `models`."""
+    now = {"models": dict(models)}
+    try:
+        before = json.loads(_models_record(folder).read_bytes()) if folder.is_dir() else None
+    except (FileNotFoundError, ValueError):
+        before = None
+    if before and any(models.get(name, was) != was for name, was in before["models"].items()):
+        reporter.note("The checkpoint is from other weights, so this starts afresh.")
+        shutil.rmtree(folder)
+    elif before:
+        now["models"] = before["models"] | dict(models)
+    if now != before:
+        write_json(_models_record(folder), now)
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def remove_scratch(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    for record in (_models_record(folder), reads_log(folder)):
+        record.unlink(missing_ok=True)
+
+
+def reads_log(folder: Path) -> Path:
+    """Return the list of the files that the checkpoints' plugin has read."""
+    return folder.with_suffix(".reads")
+
+
+def _models_record(folder: Path) -> Path:
+    """Return the record of models. It is outside the folder, which plugins expect empty."""
+    return folder.with_suffix(".origin")

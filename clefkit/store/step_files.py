@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
@@ -117,3 +118,20 @@ def _remembered_checksum(path: Path, *version: int) -> int:
         while chunk := file.read(2**20):
             checksum = zlib.crc32(chunk, checksum)
     return checksum
+
+
+def total_usage(cache: Path, steps: Iterable[str]) -> dict[str, dict[str, int]]:
+    """Add up what these steps recorded, by service. A request that several used counts once."""
+    requests: dict[str, dict[str, dict[str, int]]] = {}
+    for name in steps:
+        # A reused step lists those that it read, which may have been deleted since.
+        if (cache / name).is_dir():
+            for service, counts in read_record(cache / name).usage.items():
+                requests.setdefault(service, {}).update(counts)
+    totals = {}
+    for service, by_request in requests.items():
+        total = Counter(requests=len(by_request))
+        for of_request in by_request.values():
+            total.update(of_request)
+        totals[service] = dict(total)
+    return totals

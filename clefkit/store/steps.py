@@ -20,9 +20,14 @@ from clefkit.store.files import commit_folder, explaining_full_disk
 from clefkit.store.keys import digest, paths_in
 from clefkit.store.metrics import FitListener
 from clefkit.store.reuse import Dependencies, ReusePolicy, next_name
-from clefkit.store.scratch import reads_log, remove_scratch
-from clefkit.store.splits import KnownSplits
-from clefkit.store.step_context import StepContext, StillUnavailable, Work
+from clefkit.store.step_context import (
+    KnownSplits,
+    StepContext,
+    StillUnavailable,
+    Work,
+    reads_log,
+    remove_scratch,
+)
 from clefkit.store.step_files import Step, read_step, seal_step
 
 if TYPE_CHECKING:
@@ -73,7 +78,7 @@ class StepCache:
 
     @contextmanager
     def open(self, kind: str, key: Mapping[str, Any], depends: Dependencies) -> Iterator[OpenStep]:
-        """Like `run`, with the work in the `with` block."""
+        """Open the step with this key. If it has a `context`, the block must do its work."""
         if not re.fullmatch(r"[\w-]+", kind):
             raise ClefkitError(f"'{kind}' cannot name a kind of step: use letters, digits and '-'.")
         files = [path for path in paths_in(key) if not path.is_relative_to(self.root)]
@@ -122,7 +127,7 @@ class StepCache:
     def _create(
         self, opened: OpenStep, home: Path, depends: Dependencies, files: Sequence[Path]
     ) -> Generator[OpenStep, None, str]:
-        """Every process does the work. The main one takes the lock, and commits its result."""
+        """Do the step in every process. The main one takes the lock, and commits its result."""
         group = current_group()
         with ExitStack() as stack:
             if group.is_main:
@@ -198,7 +203,7 @@ def _reads_of(reading: Reading, scratch: Path) -> Hashes:
 
 
 def _require_same_images(images: Sequence[ImageFile], scratch: Path) -> None:
-    """`ImageFile.open` checks too, but a plugin may read the file by its path."""
+    """Raise if an image has changed. A plugin may have read it by its path, with no check."""
     try:
         for image in images:
             require_unchanged(image.path, image.digest)

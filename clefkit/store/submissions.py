@@ -52,10 +52,10 @@ def record_submission(
         scores=(earlier.scores if earlier else {}) | scores,
         recorded=datetime.now(UTC),
     )
-    kept = [*(one for one in submissions if one is not earlier), submission]
+    kept = [*(other for other in submissions if other is not earlier), submission]
     write_json(
         found.folder / SUBMISSIONS,
-        {"format": _FORMAT, "submissions": [one.model_dump(mode="json") for one in kept]},
+        {"format": _FORMAT, "submissions": [entry.model_dump(mode="json") for entry in kept]},
     )
     if submission.upload_sha256 != upload:
         (reporter or Reporter()).warn(
@@ -71,7 +71,7 @@ def read_submissions(run: Run) -> list[Submission]:
     try:
         stored = json.loads(path.read_bytes())
         check_format(path, stored.get("format"), _FORMAT)
-        return [Submission.model_validate(one) for one in stored["submissions"]]
+        return [Submission.model_validate(entry) for entry in stored["submissions"]]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         reason = str(error).splitlines()[0]
         raise ClefkitError(f"{path} cannot be read ({reason}). Mend or delete it.") from error
@@ -80,9 +80,11 @@ def read_submissions(run: Run) -> list[Submission]:
 def _to_update(
     submissions: list[Submission], submission_id: str | None, upload: str
 ) -> Submission | None:
-    same_id = [one for one in submissions if submission_id and one.submission_id == submission_id]
-    of_upload = [one for one in submissions if one.upload_sha256 == upload]
-    unclaimed = [one for one in of_upload if not (submission_id and one.submission_id)]
+    same_id = [
+        entry for entry in submissions if submission_id and entry.submission_id == submission_id
+    ]
+    of_upload = [entry for entry in submissions if entry.upload_sha256 == upload]
+    unclaimed = [entry for entry in of_upload if not (submission_id and entry.submission_id)]
     return next(reversed(same_id or unclaimed), None)
 
 

@@ -68,7 +68,7 @@ class SweepPoint:
 
     @property
     def finished(self) -> list[Run]:
-        return [one.run for one in self.runs if one.run]
+        return [entry.run for entry in self.runs if entry.run]
 
     @property
     def tune(self) -> SeedMean | None:
@@ -96,12 +96,12 @@ class Sweep:
 
     @property
     def runs(self) -> list[SweepRun]:
-        return [one for point in self.points for one in point.runs]
+        return [entry for point in self.points for entry in point.runs]
 
     @property
     def failures(self) -> dict[str, str]:
         """The cause of each failure, by the run's name."""
-        return {one.name: one.error for one in self.runs if one.error}
+        return {entry.name: entry.error for entry in self.runs if entry.error}
 
     @property
     def rankings(self) -> list[list[SweepPoint]]:
@@ -172,7 +172,7 @@ def open_sweep(sweep: PathLike, *, runs: PathLike | None = None) -> Sweep:
         SweepPoint(
             options=point.options,
             tune_split=point.tune_split,
-            runs=[_open_run(folder.parent, one) for one in point.runs],
+            runs=[_open_run(folder.parent, entry) for entry in point.runs],
         )
         for point in record.points
     ]
@@ -180,14 +180,16 @@ def open_sweep(sweep: PathLike, *, runs: PathLike | None = None) -> Sweep:
 
 
 def write_sweep(sweep: Sweep) -> None:
-    def stored(one: SweepRun) -> _RunRecord:
-        identity = one.run.manifest.identity if one.run else None
-        error = one.error and for_terminal(one.error)  # It may name a file that is not Unicode.
-        return _RunRecord(name=one.name, seed=one.seed, identity=identity, error=error)
+    def stored(entry: SweepRun) -> _RunRecord:
+        identity = entry.run.manifest.identity if entry.run else None
+        error = entry.error and for_terminal(entry.error)  # It may name a file that is not Unicode.
+        return _RunRecord(name=entry.name, seed=entry.seed, identity=identity, error=error)
 
     points = [
-        _PointRecord(options=one.options, tune_split=one.tune_split, runs=[*map(stored, one.runs)])
-        for one in sweep.points
+        _PointRecord(
+            options=point.options, tune_split=point.tune_split, runs=[*map(stored, point.runs)]
+        )
+        for point in sweep.points
     ]
     record = _SweepRecord(refit_id=sweep.refit_id, points=points)
     write_json(sweep.folder / SWEEP, record.model_dump(mode="json"))

@@ -156,7 +156,7 @@ class _Checkpoints:
 
     @contextmanager
     def saving_if_interrupted(self) -> Iterator[None]:
-        """For work that may take too long to finish after a signal, and that changes no weights."""
+        """Save at once on a signal, during work that is slow and changes no weights."""
         with DeferredSignals(interrupt=True):
             try:
                 yield

@@ -12,7 +12,7 @@ from clefkit.api.systems import System
 from clefkit.data.scores_file import decision_rule_in
 from clefkit.data.tables.wide import cui_columns, open_wide
 from clefkit.errors import UsageError
-from clefkit.pipeline.recipe.settings import Settings
+from clefkit.pipeline.recipe.options import Settings
 from clefkit.pipeline.stages.external_members import FileMember, RunMember, ScoresMember
 from clefkit.spec import parse_spec
 from clefkit.tasks import TASKS
@@ -32,7 +32,10 @@ def external_member(
     layers: Sequence[Settings],
     overrides: Settings,
 ) -> System:
-    """Scores take a decision rule from their file, `layers`, the entry, and last `overrides`."""
+    """Return the member that an entry with `@` names.
+
+    Scores take a decision rule from their file, `layers`, the entry, and last `overrides`.
+    """
     if not (match := _FILES.fullmatch(entry)):
         return _run_member(entry, task, open_run)
     names = match[1] or match[2]

@@ -2,16 +2,70 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from clefkit import registry
-from clefkit.api import Plugin
+from clefkit.api import Edition, FinishedRun, Plugin
 from clefkit.api.idle import idle_options_of, refusal
 from clefkit.api.systems import System
-from clefkit.pipeline.recipe.settings import Settings
+from clefkit.errors import did_you_mean
+from clefkit.local.classes import from_run
+from clefkit.local.origins import Origin, origins_of, texts_in, winning_origins, with_origins
+from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
+from clefkit.store.manifest import StageRecord
+from clefkit.store.runs import Run, intact_run
 
 Idle = dict[str, str | None]
 """The stated options that have no effect, each with its error, or None if it is harmless."""
+
+P = TypeVar("P", bound=Plugin)
+
+
+class Settings:
+    """Keys are `option`, or `plugin.option` for one plugin and its presets."""
+
+    def __init__(self, stated: Mapping[str, Any], origin: Origin | None = None) -> None:
+        self.origin = origin
+        """Set for a data folder's settings."""
+        self._values: dict[str, Any] = {}
+        for key, value in stated.items():
+            if isinstance(value, Mapping):  # TOML reads a dotted key as a table.
+                self._values |= {f"{key}.{inner}": item for inner, item in value.items()}
+            else:
+                self._values[key] = value
+
+    def each(self) -> dict[str, "Settings"]:
+        """Return each setting by itself, under its key."""
+        return {key: Settings({key: value}) for key, value in self._values.items()}
+
+    def scoped(self, scope: str) -> dict[str, Any]:
+        prefix = f"{scope}."
+        return {k[len(prefix) :]: v for k, v in self._values.items() if k.startswith(prefix)}
+
+    def options_for(self, cls: type[Plugin]) -> dict[str, Any]:
+        """Return what applies to a plugin. The narrower scope wins."""
+        options = dict(self._values)
+        for scope in _inherited_names(cls):
+            options |= self.scoped(scope)
+        return {key: value for key, value in options.items() if key in cls.model_fields}
+
+    def unknown_keys(self, classes: Iterable[type[Plugin]], also: Iterable[str] = ()) -> list[str]:
+        """Describe each key that none of these plugins has."""
+        known = set(also)
+        for cls in classes:
+            prefixes = ["", *(f"{scope}." for scope in _inherited_names(cls))]
+            known |= {prefix + option for prefix in prefixes for option in cls.model_fields}
+
+        def alike(key: str) -> list[str]:
+            return [other for other in known if ("." in other) == ("." in key)]
+
+        unknown = (key for key in self._values if key not in known)
+        return [f"'{key}'. {did_you_mean(key, alike(key))}" for key in unknown]
+
+
+def _inherited_names(cls: type[Plugin]) -> list[str]:
+    return [vars(base)["name"] for base in reversed(cls.__mro__) if "name" in vars(base)]
 
 
 @dataclass(frozen=True)
@@ -28,7 +82,7 @@ class Configured:
 def with_carried_options(
     configure: Callable[[dict[str, Any]], System], usual: dict[str, Any], stated: dict[str, Any]
 ) -> System:
-    """What `init=@RUN` carries over wins over the `usual` options, and loses to the `stated`."""
+    """Configure a plugin with what `init=@RUN` carries over: above `usual`, below `stated`."""
     system = configure(usual | stated)
     fields = type(system).model_fields
     carried = {key: value for key, value in system.carried_options().items() if key in fields}
@@ -63,15 +117,69 @@ def idle_in_entries(plugins: Sequence[Configured], overrides: Settings) -> Idle:
 
 
 def idle_in_settings(plugins: Sequence[Configured], settings: Settings) -> Idle:
-    """A setting is idle only if it is so in every plugin that it reaches."""
+    """Return the settings that are idle in every plugin that they reach."""
     idle: Idle = {}
     for key, setting in settings.each().items():
-        reached = [(one, name) for one in plugins for name in setting.options_for(one.reached_by)]
-        if reached and all(name in one.idle for one, name in reached):
-            errors = [one.idle[name] for one, name in reached]
+        reached = [
+            (plugin, name) for plugin in plugins for name in setting.options_for(plugin.reached_by)
+        ]
+        if reached and all(name in plugin.idle for plugin, name in reached):
+            errors = [plugin.idle[name] for plugin, name in reached]
             idle[key] = errors[0] if all(errors) else None
     return idle
 
 
 def errors_in(idle: Mapping[str, str | None]) -> str:
     return "\n".join(dict.fromkeys(filter(None, idle.values())))
+
+
+def class_of(kind: str, entry: Entry, recipe: Recipe) -> type[Plugin]:
+    """Return an entry's class. A run's recipe gets the run's code, which needs the user's trust."""
+    origin, spec = _origin_in(recipe, entry), spec_of(entry)
+    if origin and (run := intact_run(origin.path)):
+        for record in run.manifest.stages:
+            is_installed = record.package != "local"
+            if is_installed and record.source and (record.kind, record.plugin) == (kind, spec.name):
+                return recorded_class(run, record)
+    return registry.resolve(kind, spec, [origin] if origin else [])
+
+
+def recorded_class(run: Run, record: StageRecord) -> type[Plugin]:
+    """Return the class of a run's stage, from the run's copy if the installed one differs."""
+    if record.source:
+        installed = [] if record.package == "local" else registry.installed(record.kind)
+        namesakes = [plugin.cls for plugin in installed if plugin.cls.name == record.plugin]
+        return from_run(run.folder, record.source, record.reads, namesakes)
+    return registry.find(record.kind, record.plugin).cls
+
+
+def stated_edition(recipe: Recipe) -> str | Edition | None:
+    """Return the recipe's edition, under the same rule."""
+    if recipe.edition and (origin := _origin_in(recipe, recipe.edition)):
+        edition: Edition = registry.create("edition", recipe.edition, [origin])
+        return edition
+    return recipe.edition
+
+
+def with_option_origins(
+    plugin: P, entry: Entry, recipe: Recipe, configs: Sequence[Settings], overrides: Settings
+) -> P:
+    """Mark the options of an entry's plugin that came from a data folder or from a run."""
+    cls = type(plugin)
+    layers = [(config.options_for(cls), config.origin) for config in configs]
+    run = next((value for _, value in plugin if isinstance(value, FinishedRun)), None)
+    if run and (carried := plugin.carried_options()):
+        layers.append((carried, Origin(path=Path(str(run)[1:]), options=carried, is_run=True)))
+    layers += [
+        (Settings(recipe.settings).options_for(cls), _origin_in(recipe, recipe.settings)),
+        (spec_of(entry).options, _origin_in(recipe, entry)),
+        (overrides.options_for(cls), None),
+    ]
+    return with_origins(plugin, winning_origins(layers))
+
+
+def _origin_in(recipe: Recipe, part: object) -> Origin | None:
+    """Return the run that a recipe was loaded from, unless the user has replaced this part."""
+    origin = next(iter(origins_of(recipe)), None)
+    is_spec_of_run = origin and isinstance(part, str) and part in texts_in(origin.options)
+    return origin if is_spec_of_run or isinstance(part, dict) else None

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,16 +25,17 @@ from clefkit.pipeline.recipe.external import OpenRun, external_member
 from clefkit.pipeline.recipe.options import (
     Configured,
     Idle,
+    Settings,
     asked_for,
+    class_of,
     errors_in,
     idle_in_entries,
     idle_in_settings,
     with_carried_options,
+    with_option_origins,
     without_idle,
 )
-from clefkit.pipeline.recipe.origins import class_of, with_option_origins
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
-from clefkit.pipeline.recipe.settings import Settings
 from clefkit.pipeline.stages.external_members import FileMember, RunMember
 from clefkit.tasks import TASKS
 
@@ -43,6 +44,9 @@ IN_A_SWEEP = "sweep.point"
 """A private override: refuse no idle option, as it may serve the sweep's other points."""
 _SPLIT_KEYS = [f"split.{key}" for key in SplitOptions.model_fields]
 _OPTION_NAME = re.compile(r"[:,]\s*(\w+)=")
+
+SEED_OFFSET = "sweep.seed_offset"
+"""A private override. Overriding `seed` would give members with seeds of their own the same one."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Plan:
                 seeded = system.model_copy(update={"seed": system.seed + step})
                 made.append((seeded, (step, folds) if folds > 1 else None))
         labels = _numbered([_label(system) for system, _ in made])
-        return [PlannedStage(label, *one) for label, one in zip(labels, made, strict=True)]
+        return [PlannedStage(label, *pair) for label, pair in zip(labels, made, strict=True)]
 
     def entries(self) -> dict[str, Any]:
         """Return the plugins as a recipe states them, with every option that has an effect."""
@@ -128,9 +132,9 @@ def make_plan(
     systems = _with_distinct_seeds(systems, copies)
     plan = Plan(task_of(recipe), split, systems, copies, _check_configs(configs, systems), idle)
     trained = [
-        (type(one.system), repr(one.system), one.fold)
-        for one in plan.stages()
-        if isinstance(one.system, Member)
+        (type(stage.system), repr(stage.system), stage.fold)
+        for stage in plan.stages()
+        if isinstance(stage.system, Member)
     ]
     for source in filter(None, map(source_of, systems)):
         plan.warnings.extend(source.warnings)
@@ -257,7 +261,7 @@ def _check_files(system: System, options: Mapping[str, Any]) -> None:
 
 
 def _check_configs(configs: Mapping[str, Settings], systems: Sequence[System]) -> list[str]:
-    """A `clefkit.toml` serves many runs, so its keys may belong to any installed plugin."""
+    """Refuse a `clefkit.toml`'s keys that no installed plugin has, or return them as warnings."""
     catalogue = registry.list_plugins()
     classes = [plugin.cls for plugin in catalogue.plugins]
     classes += [type(system) for system in systems if source_of(system)]
@@ -280,7 +284,7 @@ def resolve_split(
         *(layer.scoped("split") for layer in above),
     ]
     try:
-        return SplitOptions.model_validate({k: v for one in sources for k, v in one.items()})
+        return SplitOptions.model_validate({k: v for source in sources for k, v in source.items()})
     except ValidationError as error:
         raise UsageError(
             f"The split cannot be made. {describe_errors(error, SplitOptions)}"
@@ -301,3 +305,26 @@ def _numbered(labels: Sequence[str]) -> list[str]:
         f"{label} #{labels[: at + 1].count(label)}" if totals[label] > 1 else label
         for at, label in enumerate(labels)
     ]
+
+
+def with_seed_offset(plan: Plan, offset: int) -> Plan:
+    """Add to the seed of every plugin that has one. The split's seed stays."""
+
+    def moved(system: System) -> System:
+        seed = _seed_of(system)
+        return system if seed is None else system.model_copy(update={"seed": seed + offset})
+
+    return replace(plan, systems=list(map(moved, plan.systems))) if offset else plan
+
+
+def seed_range(plan: Plan) -> range:
+    """Return the range of the members' seeds or, if no member is trained, the later stages'."""
+    systems = [stage.system for stage in plan.stages()]
+    members = [system for system in systems if isinstance(system, Member)]
+    seeds = [seed for seed in map(_seed_of, members or systems) if seed is not None]
+    return range(min(seeds), max(seeds) + 1) if seeds else range(0)
+
+
+def _seed_of(system: System) -> int | None:
+    seed = dict(system).get("seed")
+    return seed if isinstance(seed, int) else None

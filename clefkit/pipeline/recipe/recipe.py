@@ -66,10 +66,10 @@ class Recipe(BaseModel):
     @field_validator("edition", "taggers", "captioners", "ensemble", "post", mode="before")
     @classmethod
     def _refuse_classes(cls, value: object) -> object:
-        for one in value if isinstance(value, list | tuple) else [value]:
-            if isinstance(one, type):
-                raise UsageError(f"Give an instance, as in {one.__name__}(), and not the class.")
-            if hasattr(one, "state_dict"):
+        for entry in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(entry, type):
+                raise UsageError(f"Give an instance, as in {entry.__name__}(), and not the class.")
+            if hasattr(entry, "state_dict"):
                 raise UsageError(
                     "A torch module is not a plugin. Return it from make_network, in a subclass of "
                     "clefkit.TorchTagger or clefkit.TorchCaptioner."
@@ -195,7 +195,7 @@ def _with_its_runs(recipe: R, run: Run) -> R:
 def origin_of_run(run: Run, options: Mapping[str, Any], records: Sequence[StageRecord]) -> Origin:
     """Return the origin of options that a run states for these stages."""
     imported = run.manifest.imported
-    copies = {name: copy for one in records for name, copy in one.metric_sources.items()}
+    copies = {name: copy for record in records for name, copy in record.metric_sources.items()}
     return Origin(
         path=(run.folder / MANIFEST).resolve().parent,  # A read-only run predicts through links.
         options={**copies, **options},  # A plugin's own code may name a metric that was copied.

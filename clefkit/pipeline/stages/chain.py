@@ -1,5 +1,6 @@
 """A run's stages in order: members, an optional ensembler, then post-processors."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -26,19 +27,18 @@ from clefkit.pipeline.stages.external_members import (
     RunMember,
     RunStage,
     ScoresMember,
+    ScoresStage,
 )
-from clefkit.pipeline.stages.fit_data import FitData, unlabelled
+from clefkit.pipeline.stages.fit_data import FitData, Fold, UsedRun, unlabelled
 from clefkit.pipeline.stages.kinds import (
     CaptionerStage,
     LabelStage,
+    RemoteStage,
     ScoreEnsemblerStage,
     TaggerStage,
 )
 from clefkit.pipeline.stages.outputs import concatenate
-from clefkit.pipeline.stages.remote import RemoteStage
-from clefkit.pipeline.stages.scores_member import ScoresStage
 from clefkit.pipeline.stages.stage import Output, Stage
-from clefkit.pipeline.stages.used_run import Fold, UsedRun
 from clefkit.store.keys import digest
 from clefkit.store.seen_images import SeenImages, short_digests
 from clefkit.store.steps import StepCache
@@ -70,7 +70,11 @@ class Chain:
     @property
     def members(self) -> list[Stage[Any]]:
         """The stages that predict from the images alone. They come first."""
-        return [one for one in self.stages if not isinstance(one.plugin, Ensembler | PostProcessor)]
+        return [
+            stage
+            for stage in self.stages
+            if not isinstance(stage.plugin, Ensembler | PostProcessor)
+        ]
 
     def missing_members(self, images: Sequence[ImageFile]) -> list[str]:
         """Return the labels of the members that cannot predict for these images."""
@@ -125,7 +129,9 @@ class Chain:
 
     def of_fold(self, fold: Fold | None) -> "Chain":
         """Return the members that hold out this fold, or the whole chain if there is none."""
-        own = [replace(one, fold=None) for one in self.members if fold and one.fold == fold]
+        own = [
+            replace(member, fold=None) for member in self.members if fold and member.fold == fold
+        ]
         return Chain(own) if own else self
 
     def seen_images(self, train: Sequence[ImageFile], tune: Sequence[ImageFile]) -> SeenImages:
@@ -160,6 +166,37 @@ class Chain:
             )
             for outputs in zip(*parts, strict=True)
         ]
+
+
+def count_requests(
+    stages: Sequence[Stage[Any]], predicted: int, train: int, tune: int
+) -> dict[str, int]:
+    """Return the most requests to each url, in a build that predicts for so many images."""
+    images = predicted + _drafted_images(stages, train, tune)
+    requests: Counter[str] = Counter()
+    for stage in stages:
+        own = stage.plugin
+        plugins = (
+            [member.plugin for member in own.run.members] if isinstance(own, RunMember) else [own]
+        )
+        for plugin in plugins:
+            if isinstance(plugin, RemoteCaptioner):
+                requests[plugin.url] += images * plugin.requests_per_image()
+    return dict(requests)
+
+
+def _drafted_images(stages: Sequence[Stage[Any]], train: int, tune: int) -> int:
+    """Count the images that `Chain.fit` has the members predict for, besides tune itself."""
+    images = 0
+    for at, stage in enumerate(stages):
+        if stage.fits_on_predictions and isinstance(options := stage.plugin, DraftOptions):
+            images += train
+            earlier, folds = stages[:at], options.draft_folds
+            if options.drafts == "cross-fitted" and any(
+                other.fits_on_predictions for other in earlier
+            ):
+                images += folds * (tune + _drafted_images(earlier, train - train // folds, tune))
+    return images
 
 
 def _covers(stage: Stage[Any], images: Sequence[ImageFile]) -> bool:

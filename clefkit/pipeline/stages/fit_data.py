@@ -1,16 +1,22 @@
-"""The data that a stage is fitted on."""
+"""What a stage is fitted on: the data, and the finished runs that it uses."""
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Self, TypeAlias
 
-from clefkit.api import Example, ImageFile, TrainingData
+from clefkit.api import Example, FinishedRun, ImageFile, TrainingData
 from clefkit.data.cases import CaseClue
 from clefkit.data.splits import case_keys, fold
 from clefkit.errors import ClefkitError
 from clefkit.store.keys import digest
+from clefkit.store.manifest import StageRecord
+from clefkit.store.seen_images import SeenImages
+
+Fold: TypeAlias = tuple[int, int]
+"""The number of the fold that a k-fold member holds out, and k."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class FitData:
     def fingerprint(self) -> str:
         data = self.training
         splits = [
-            [(one.id, one.digest, sorted(one.concepts), one.caption) for one in split]
+            [(image.id, image.digest, sorted(image.concepts), image.caption) for image in split]
             for split in (data.train, data.tune)
         ]
         return digest([splits, data.concepts, data.names])
@@ -63,11 +69,13 @@ class FitData:
 
     def with_extra(self, examples: Sequence[Example]) -> Self:
         """Add outside data to train. Tune and the concepts stay as they are."""
-        rows = [(one.id, one.digest, sorted(one.concepts), one.caption) for one in examples]
+        rows = [
+            (image.id, image.digest, sorted(image.concepts), image.caption) for image in examples
+        ]
         return replace(
             self.with_examples([*self.training.train, *examples]),
             source=digest([self.source, rows]),
-            extra=self.extra | {one.id for one in examples},
+            extra=self.extra | {image.id for image in examples},
         )
 
     def fold(self, number: int, folds: int) -> tuple[list[Example], list[Example]]:
@@ -76,11 +84,11 @@ class FitData:
 
     def of_fold(self, number: int, folds: int) -> Self:
         """Tune on one fold, and train on the others. Outside data is never held out."""
-        own = [one for one in self.training.train if one.id not in self.extra]
+        own = [example for example in self.training.train if example.id not in self.extra]
         rest, held = fold(own, number, folds, self.cases)
-        extra = [one for one in self.training.train if one.id in self.extra]
+        extra = [example for example in self.training.train if example.id in self.extra]
         held_cases = set(case_keys(held, self.cases))
-        rest += [one for one in extra if self.cases.get(one.digest) not in held_cases]
+        rest += [example for example in extra if self.cases.get(example.digest) not in held_cases]
         return self.with_examples(rest, held)
 
     def with_all_names(self) -> Self:
@@ -88,7 +96,7 @@ class FitData:
 
     def with_min_count(self, times: int) -> Self:
         counts = Counter(
-            cui for one in self.run_train or self.training.train for cui in one.concepts
+            cui for example in self.run_train or self.training.train for cui in example.concepts
         )
         kept = tuple(cui for cui in self.training.concepts if counts[cui] >= times)
         if not kept:
@@ -98,4 +106,31 @@ class FitData:
 
 def unlabelled(examples: Sequence[ImageFile]) -> list[ImageFile]:
     """Drop the labels, which a plugin must never see when it predicts."""
-    return [ImageFile(id=one.id, path=one.path, digest=one.digest) for one in examples]
+    return [ImageFile(id=image.id, path=image.path, digest=image.digest) for image in examples]
+
+
+class UsedRun(FinishedRun):
+    """A finished run, with the methods that only the core calls."""
+
+    @property
+    @abstractmethod
+    def seen_images(self) -> SeenImages: ...
+
+    @property
+    @abstractmethod
+    def as_stored(self) -> FinishedRun: ...
+
+    @property
+    @abstractmethod
+    def records(self) -> list[StageRecord]: ...
+
+    @abstractmethod
+    def covers(self, images: Sequence[ImageFile]) -> bool: ...
+
+    @abstractmethod
+    def unseen(self, data: FitData, fold: Fold | None, fit: bool) -> "UsedRun | None":
+        """Return a fit of the run that has seen none of the images that `data` holds out.
+
+        That is the stored one, its first fit, or else a new one, which is None unless `fit` is
+        set. With `fold`, a new one has only the run's members of that fold, if it has such.
+        """

@@ -38,6 +38,18 @@ def fit_key(plugin: System, data: FitData, inputs: Sequence[str]) -> dict[str, A
     return {**identity_of(plugin, Affects.FIT), "data": data.fingerprint, "inputs": inputs}
 
 
+def applying_key(plugin: System, fit_id: str, step: Affects, upstream: Any) -> dict[str, Any]:
+    """Return the key of a step that applies a fitted model to `upstream`."""
+    # The fit's ID replaces its options, as files that they name may be gone.
+    of_fit, options = options_affecting(plugin, Affects.FIT), options_affecting(plugin, step)
+    return {
+        "fit": fit_id,
+        "revision": plugin.revision,
+        "options": {key: value for key, value in options.items() if key not in of_fit},
+        "upstream": upstream,
+    }
+
+
 def metric_models(metrics: Sequence[Metric]) -> list[str]:
     return [str(source) for metric in metrics for source in metric.model_sources().values()]
 

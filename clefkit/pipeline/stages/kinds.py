@@ -1,9 +1,9 @@
 """The stage of each kind of plugin."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, cast
 
 from clefkit.api import (
     Affects,
@@ -15,19 +15,20 @@ from clefkit.api import (
     ImageFile,
     PostProcessor,
     Predictions,
+    RemoteCaptioner,
     ScoreEnsembler,
     Tagger,
     TrainingData,
 )
+from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
+from clefkit.local.origins import UntrustedError, origins_of, require_allowed
 from clefkit.pipeline.stages import outputs
-from clefkit.pipeline.stages.external_members import ScoresMember
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import images_key
-from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.pipeline.stages.stage import Output, S, Stage
 from clefkit.store.files import write_json
 
-D = TypeVar("D", Tagger, ScoreEnsembler, ScoresMember)
 Scored = tuple[str, ConceptScores]
 """The ID of the step that made some scores, and those scores."""
 
@@ -39,14 +40,18 @@ def is_fixed(rule: DecisionRule) -> bool:
     return rule.decide == "threshold" and rule.threshold != "auto"
 
 
-class DecidingStage(Stage[D]):
+class DecidingStage(Stage[S]):
     """Scores each concept, then picks concepts by a decision rule that is tuned on tune."""
+
+    @property
+    def rule(self) -> DecisionRule:
+        return cast(DecisionRule, self.plugin)
 
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
         scores_id, scores = self._scores(images, inputs)
 
         def work(folder: Path, step: Context) -> None:
-            decided = self.plugin.assign(scores, self.tuned)
+            decided = self.rule.assign(scores, self.tuned)
             checked = outputs.one_per_image(decided, images, self.plugin, "Deciding", step)
             outputs.write_labels(folder, checked, self.task, self.plugin)
 
@@ -63,12 +68,12 @@ class DecidingStage(Stage[D]):
         gold = [example.concepts for example in data.training.tune[:count]]
 
         def work(folder: Path, step: Context) -> None:
-            step.record(tuned=dict(self.plugin.tune(scores, gold)))
+            step.record(tuned=dict(self.rule.tune(scores, gold)))
 
         self.tuned = self._run_step("tune", Affects.DECISION, scores_id, work).facts["tuned"]
 
     def _has_tune_rows(self, data: FitData, inputs: Sequence[Output]) -> bool:
-        return all(one.predictions.images for one in inputs)
+        return all(output.predictions.images for output in inputs)
 
     @abstractmethod
     def _scores(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Scored: ...
@@ -114,13 +119,13 @@ class ScoreEnsemblerStage(DecidingStage[ScoreEnsembler]):
 
     def _scores(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Scored:
         def work(folder: Path, step: Context) -> None:
-            members = [one.predictions.of(images) for one in inputs]
+            members = [output.predictions.of(images) for output in inputs]
             merged = self.plugin.merge(members, self.model, step)
             rows = outputs.one_per_image(merged.values, images, self.plugin, self.label, step)
             outputs.write_scores(folder, rows, len(images), merged.concepts, self.plugin)
             write_json(folder / "concepts.json", merged.concepts)
 
-        upstream = [[one.id for one in inputs], images_key(images)]
+        upstream = [[output.id for output in inputs], images_key(images)]
         done = self._run_step("score", Affects.PREDICTION, upstream, work, images)
         return done.id, outputs.read_scores([done.folder], outputs.read_concepts(done.folder))
 
@@ -158,7 +163,7 @@ class LabelStage(Stage[Ensembler | PostProcessor]):
 
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
         def work(part: Sequence[ImageFile], title: str, folder: Path, step: Context) -> None:
-            earlier = [one.predictions.of(part) for one in inputs]
+            earlier = [output.predictions.of(part) for output in inputs]
             if isinstance(self.plugin, Ensembler):
                 labels = self.plugin.combine(earlier, self.model, step)
             else:
@@ -179,3 +184,63 @@ class LabelStage(Stage[Ensembler | PostProcessor]):
             self.plugin.fit(data, inputs, folder, step)
         else:
             self.plugin.fit(data, inputs[-1], folder, step)
+
+
+class RemoteStage(CaptionerStage):
+    """Lets images go only to a server that the user named or trusted, and names it first."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._remote = plugin = cast(RemoteCaptioner, self.plugin)
+        self._announced = False
+        self._untrusted: UntrustedError | None = None
+        """If set, the stage can use only its stored replies."""
+        origin = next((stated for stated in origins_of(plugin) if "url" in stated.options), None)
+        subject = origin.server(plugin.url) if origin else plugin.url
+        try:
+            require_allowed(subject, f"the server {plugin.url} to caption your images", origin)
+        except UntrustedError as error:
+            if type(plugin).has_replies is RemoteCaptioner.has_replies:
+                raise
+            self._untrusted = error
+
+    def prepare(self) -> None:
+        self.announce()
+        super().prepare()
+
+    def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
+        self.announce()
+        current_group().barrier()  # Only the main process reports, so the others wait for it.
+        return super().predict(images, inputs)
+
+    def announce(self) -> None:
+        if self._announced:
+            return
+        self._announced = True
+        plugin, reporter = self._remote, self.cache.reporter
+        if self._untrusted:
+            reporter.note(f"{plugin.name} can use only its stored replies. {self._untrusted}")
+            return
+        notice = f"{plugin.name} sends images and their prompts to {plugin.url}"
+        if plugin.is_local:
+            reporter.note(f"{notice}, on this machine.")
+            return
+        if plugin.url.startswith("http:"):
+            notice += ", unencrypted"
+        # A warning, since a Python call shows no notes unless logging is set up.
+        reporter.warn(f"{notice}. Check that the data's licence lets you pass them on.")
+
+    def _run_in_parts(
+        self,
+        kind: str,
+        affects: Affects,
+        images: Sequence[ImageFile],
+        inputs: Sequence[Output],
+        work: Callable[[Sequence[ImageFile], str, Path, Context], None],
+    ) -> tuple[str, list[Path]]:
+        def guarded(part: Sequence[ImageFile], title: str, folder: Path, step: Context) -> None:
+            if self._untrusted and not self._remote.has_replies(part, self.model, step):
+                raise self._untrusted
+            work(part, title, folder, step)
+
+        return super()._run_in_parts(kind, affects, images, inputs, guarded)

@@ -75,7 +75,7 @@ def write_candidates(folder: Path, results: Iterable[Any], plugin: Plugin) -> No
 
 def read_labels(folders: Sequence[Path]) -> list[Label]:
     stored = (
-        one for folder in folders for one in json.loads((folder / "labels.json").read_bytes())
+        label for folder in folders for label in json.loads((folder / "labels.json").read_bytes())
     )
     return [label if isinstance(label, str) else tuple(label) for label in stored]
 
@@ -83,12 +83,12 @@ def read_labels(folders: Sequence[Path]) -> list[Label]:
 def concatenate(parts: Sequence[Predictions[Any]]) -> Predictions[Any]:
     """Concatenate one stage's predictions for several sets of images."""
     scores = [part.scores for part in parts if part.scores]
-    same_concepts = len(scores) == len(parts) and len({one.concepts for one in scores}) == 1
+    same_concepts = len(scores) == len(parts) and len({part.concepts for part in scores}) == 1
     return Predictions(
         name=parts[0].name,
         images=[image for part in parts for image in part.images],
         labels=[label for part in parts for label in part.labels],
-        scores=replace(scores[0], values=np.vstack([one.values for one in scores]))
+        scores=replace(scores[0], values=np.vstack([part.values for part in scores]))
         if same_concepts
         else None,
         candidates=[candidates for part in parts for candidates in part.candidates or ()] or None,

@@ -32,16 +32,16 @@ from clefkit.distributed.group import distribute
 from clefkit.errors import ClefkitError
 from clefkit.local.classes import code_of, refuse_changed_files, source_of
 from clefkit.local.origins import origins_of
-from clefkit.pipeline.stages.fit_data import FitData
+from clefkit.pipeline.stages.fit_data import FitData, Fold, UsedRun
 from clefkit.pipeline.stages.keys import (
     CONCEPT_NAMES,
+    applying_key,
     fit_key,
     identity_of,
     images_key,
     metric_models,
 )
 from clefkit.pipeline.stages.outputs import read_concepts
-from clefkit.pipeline.stages.used_run import Fold, UsedRun
 from clefkit.scoring.measure import NO_NAMES
 from clefkit.spec import parse_spec
 from clefkit.store.code import Code
@@ -149,7 +149,7 @@ class Stage(ABC, Generic[S]):
 
     def with_names(self, data: FitData) -> FitData:
         """Add the concept names if a metric needs them. They stay out of other stages' keys."""
-        metrics = [one for one in self._metrics if one.needs_names]
+        metrics = [metric for metric in self._metrics if metric.needs_names]
         if not metrics:
             return data
         data = data.with_all_names()
@@ -196,7 +196,7 @@ class Stage(ABC, Generic[S]):
         return digest(key), self.cache.reusable("fit", key, depends) is not None
 
     def fit(self, data: FitData, inputs: Sequence[Output]) -> None:
-        """`inputs` are the earlier stages' predictions for this data."""
+        """Fit and tune the plugin. `inputs` are the earlier stages' predictions for this data."""
         data = self._own_data(data)
         self._fit_or_reuse(data, inputs)
         self._tune(data, inputs)
@@ -248,13 +248,13 @@ class Stage(ABC, Generic[S]):
             fit_seconds=first.seconds + (self.fitted.seconds if self._rehearsal else 0),
             facts=first.facts,
             tuned=self.tuned,
-            metrics=[(one.name, dict(one.settings())) for one in self._metrics],
+            metrics=[(metric.name, dict(metric.settings())) for metric in self._metrics],
             metric_sources={
                 parse_spec(spec).name: copied.stored
                 for spec, metric in zip(self.plugin.metrics(), self._metrics, strict=False)
                 if (copied := source_of(metric))
             },
-            versions={source: one for source, one in self.fitted.versions.items() if one},
+            versions={source: hashed for source, hashed in self.fitted.versions.items() if hashed},
             device=self.fitted.device,
             precision=self.fitted.precision,
             # Stages of concepts are never given a caption.
@@ -303,7 +303,7 @@ class Stage(ABC, Generic[S]):
                 write_json(step.folder / "concepts.json", data.training.concepts)
                 write_json(step.folder / CONCEPT_NAMES, data.training.names)
                 (step.folder / "model").mkdir()
-                predictions = [one.predictions for one in inputs]
+                predictions = [output.predictions for output in inputs]
                 self._fit_plugin(data.training, predictions, step.folder / "model", step.context)
         self.fitted, self.reads = step.result, dict(step.result.reads)
         self.training_images = len(data.training.train) if self.is_trained else None
@@ -345,7 +345,7 @@ class Stage(ABC, Generic[S]):
             rehearsal=self._rehearsal,
             precision=self._precision,
         )
-        earlier = [self._rehearsal.id] if self._rehearsal else [one.id for one in inputs]
+        earlier = [self._rehearsal.id] if self._rehearsal else [output.id for output in inputs]
         return fit_key(self.plugin, data, earlier), depends
 
     def _run_step(
@@ -358,16 +358,7 @@ class Stage(ABC, Generic[S]):
         loaded: dict[str, Any] | None = None,
     ) -> Step:
         """Run a cached step that uses the fitted model."""
-        # The fit's ID replaces its options in the key, as files that they name may be gone.
-        fit_options = options_affecting(self.plugin, Affects.FIT)
-        options = options_affecting(self.plugin, affects)
-        key = {
-            "fit": self.fitted.id,
-            "revision": self.plugin.revision,
-            "options": {key: value for key, value in options.items() if key not in fit_options},
-            "upstream": upstream,
-            **self._code.key,
-        }
+        key = applying_key(self.plugin, self.fitted.id, affects, upstream) | self._code.key
         depends = self._using_fit(images, {} if loaded is None else loaded)
         # Code that only looks whether a file is there would go on without it, unheard.
         needed = {name: read for name, read in self.reads.items() if name not in self.fitted.reads}
@@ -400,7 +391,7 @@ class Stage(ABC, Generic[S]):
             title = f"{self.label}: predicting"
             if len(starts) > 1:
                 title += f", part {number} of {len(starts)}"
-            upstream = [[one.id for one in inputs], images_key(part)]
+            upstream = [[output.id for output in inputs], images_key(part)]
             on_part = partial(work, part, title)
             steps.append(partial(self._run_step, kind, affects, upstream, on_part, part, loaded))
         done = distribute(steps)

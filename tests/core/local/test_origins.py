@@ -100,7 +100,7 @@ def edit_manifest(change):
     ],
 )
 def test_a_data_folders_settings_name_no_code(cli, mark, monkeypatch, setting, command):
-    monkeypatch.setattr(medcat, "load_concept_finder", lambda *_: mark.touch())
+    monkeypatch.setattr(medcat, "_load_concept_finder", lambda *_: mark.touch())
     write("judged.py", UNDECLARED)
     write("data/clefkit.toml", f"[settings]\n{setting}")
     result = cli(*command, "--data", "data")
@@ -225,7 +225,7 @@ def test_trust_in_a_file_on_disk_ends_when_it_changes(cli, mark, become_another_
 
 def test_a_run_loads_a_pickle_only_once_trusted(cli, monkeypatch, become_another_user):
     loads = []
-    monkeypatch.setattr(medcat, "load_concept_finder", lambda pack, _: loads.append(pack) or set)
+    monkeypatch.setattr(medcat, "_load_concept_finder", lambda pack, _: loads.append(pack) or set)
     write("pack/model_card.json", "{}")
     build_theirs(cli, "medcat:pack=pack:weight=2")
     assert cli(*PREDICT).code == 0

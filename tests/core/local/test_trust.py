@@ -16,7 +16,7 @@ def received(sample, monkeypatch, tmp_path):
     write("mine.py", TAGGER)
     run = build(sample, "./mine.py:Mine", name="theirs")
     Path("mine.py").unlink()
-    monkeypatch.setattr("clefkit.local.trust.user_state_path", lambda _: tmp_path / "other-user")
+    monkeypatch.setattr("clefkit.local.classes.user_state_path", lambda _: tmp_path / "other-user")
     as_in_a_new_process()
     return run
 

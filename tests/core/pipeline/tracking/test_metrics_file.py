@@ -125,7 +125,7 @@ def test_a_damaged_curve_in_the_cache_is_a_warning(sample, reporter):
     assert any("damaged at line 4" in warning for warning in reporter.warnings)
 
 
-def test_the_loop_logs_and_a_fit_that_stored_only_its_history_still_has_its_epochs(sample):
+def test_the_loop_logs_its_epochs_and_steps(sample):
     run = build(sample, CNN)
     lines, history = metrics_of(run), run.manifest.stages[0].facts["history"]
     for name in ("train_loss", "tune_loss"):
@@ -133,5 +133,3 @@ def test_the_loop_logs_and_a_fit_that_stored_only_its_history_still_has_its_epoc
     (first, high), (second, low) = curve(lines, "cnn", "lr")
     assert (second, 0 < low < high <= 0.01) == (2 * first, True)
     assert [step for step, _ in curve(lines, "cnn", "batch_loss")] == [first, second]
-    next(Path("runs/.cache/fit").glob("*/metrics.jsonl")).unlink()
-    assert metrics_of(build(sample, CNN)) == [line for line in lines if line["unit"] != "step"]

@@ -10,8 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from clefkit.errors import UsageError
 from clefkit.pipeline.recipe.options import errors_in
-from clefkit.pipeline.recipe.plan import IN_A_SWEEP, Plan
-from clefkit.pipeline.recipe.seeds import SEED_OFFSET, seed_range
+from clefkit.pipeline.recipe.plan import IN_A_SWEEP, SEED_OFFSET, Plan, seed_range
 from clefkit.spec import format_value
 from clefkit.store.keys import digest
 from clefkit.store.sweeps import SweepPoint, SweepRun, describe_options
@@ -33,7 +32,7 @@ class ExpandedGrid:
 def expand_grid(
     name: str, grid: Grid, seeds: int, resolve: Callable[[dict[str, Any]], Plan]
 ) -> ExpandedGrid:
-    """`resolve` returns the plan of a point's options."""
+    """Return the grid's points and their runs. `resolve` gives the plan of a point's options."""
     axes = {key: _values(key, values, seeds) for key, values in grid.items()}
     combinations = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     plans = [_plan_or_fault(options, resolve) for options in combinations]
@@ -79,7 +78,7 @@ def _plan_or_fault(
 
 
 def _refuse_typos(combinations: list[dict[str, Any]], plans: list[Plan | UsageError]) -> None:
-    """A value that fits no point is a mistake. Two that do not go together only fail that point."""
+    """Refuse a value that fits no point. Two that do not go together only fail that point."""
     points = [
         ({(key, format_value(value)) for key, value in options.items()}, plan)
         for options, plan in zip(combinations, plans, strict=True)
@@ -91,7 +90,7 @@ def _refuse_typos(combinations: list[dict[str, Any]], plans: list[Plan | UsageEr
 
 
 def _refuse_idle(combinations: list[dict[str, Any]], plans: list[Plan | UsageError]) -> None:
-    """An option, or a value of the grid, must take effect at one point at least."""
+    """Refuse an option, or a value of the grid, that takes effect at no point."""
     points = zip(combinations, plans, strict=True)
     idle = [(options, plan.idle) for options, plan in points if isinstance(plan, Plan)]
     for options, found in idle:
@@ -122,7 +121,7 @@ def _refuse_repeats(points: list[_Point]) -> None:
     for options, plan in points:
         if isinstance(plan, UsageError):
             continue
-        resolved = repr([one.model_dump(mode="json") for one in (*plan.systems, plan.split)])
+        resolved = repr([part.model_dump(mode="json") for part in (*plan.systems, plan.split)])
         if (first := seen.setdefault(resolved, options)) is not options:
             raise UsageError(
                 f"The points {describe_options(first)} and {describe_options(options)} are the "

@@ -1,1 +1,0 @@
-"""`clefkit run sweep`: a grid of options times seeds, each an ordinary run."""
