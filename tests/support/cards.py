@@ -96,6 +96,8 @@ def card(request, network_attempts):
 
     if not torch.cuda.is_available():
         pytest.fail("--real-card needs CUDA, but torch sees no GPU.", pytrace=False)
+    if request.param != "real" and not hasattr(torch.overrides, "redispatch_function"):
+        pytest.skip(f"The pretend cards need a newer torch than {torch.__version__}.")
     card = Card() if request.param == "real" else PretendCard(request.param)
     gc.disable()  # So memory that only the garbage collector would free stays allocated.
     yield card

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 _MODELS = {"ampere": ("Pretend A100", 8, 0, 40), "t4": ("Pretend T4", 7, 5, 15)}
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -195,7 +195,7 @@ class _Rules(TorchFunctionMode):
             return function(*args, **kwargs)
         if name == "backward":
             with self:  # Activation checkpointing runs parts of the model again.
-                return redispatch_function(function, types, args, kwargs)
+                return torch.overrides.redispatch_function(function, types, args, kwargs)
         if name in _MOVES and isinstance(args[0], Tensor):
             return _move(name, *args, **kwargs)
         tensors = _tensors_in([*args, *kwargs.values()])
