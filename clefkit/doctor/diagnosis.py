@@ -7,8 +7,7 @@ from typing import Any
 from clefkit.api import Reporter
 from clefkit.api.systems import fetched_names
 from clefkit.data.sample.folder import cached_sample
-from clefkit.doctor.devices import try_devices
-from clefkit.doctor.machine import Machine, inspect_machine
+from clefkit.doctor.machine import Machine, inspect_machine, try_devices
 from clefkit.doctor.memory import StageMemory, memory_problems, stage_memory
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.pipeline.job import resolve_plan, stated_data_of
@@ -75,7 +74,7 @@ def diagnose(
         for problem in filter(None, [*(device.problem for device in devices), *too_large]):
             cache.reporter.warn(problem)
     needs = [_needs(stage, download) for stage in stages]
-    listed = [one for one in needs if one.models or one.problem]
+    listed = [need for need in needs if need.models or need.problem]
     return Diagnosis(
         machine=inspect_machine(root, devices),
         needs=listed,

@@ -5,8 +5,6 @@ from types import SimpleNamespace
 
 import torch
 
-from clefkit.doctor import devices
-
 CARDS = {
     "P100": ((6, 0), 16),
     "V100": ((7, 0), 32),
@@ -44,6 +42,6 @@ def describe_cards(monkeypatch, *names, built_for=CUDA_13_BUILD):
     for name, function in functions.items():
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(devices, "best_device", lambda: torch.device("cpu"))
-    monkeypatch.setattr(devices, "autocast", lambda dtype: nullcontext())
+    monkeypatch.setattr("clefkit.doctor.machine.best_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("clefkit.doctor.machine.autocast", lambda dtype: nullcontext())
     monkeypatch.delenv("ACCELERATE_MIXED_PRECISION", raising=False)

@@ -7,7 +7,6 @@ import torch
 
 import clefkit
 from clefkit.api import UnavailableError
-from clefkit.doctor import devices
 from clefkit.nn import best_device
 from clefkit.nn.device import unusable_gpu
 from support import write
@@ -118,7 +117,9 @@ def test_a_gpu_that_torch_does_not_see_is_explained(monkeypatch, cuda, error, wo
 
 @pytest.mark.usefixtures("no_gpu")
 def test_a_containers_limit_counts_as_the_ram(monkeypatch):
-    monkeypatch.setattr(devices, "_RAM_LIMITS", [write("v2", "max\n"), write("v1", "1000000\n")])
+    monkeypatch.setattr(
+        "clefkit.doctor.machine._RAM_LIMITS", [write("v2", "max\n"), write("v1", "1000000\n")]
+    )
     assert clefkit.diagnose().machine.device_checks[0].memory == 1_000_000
 
 

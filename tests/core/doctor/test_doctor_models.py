@@ -6,7 +6,7 @@ import timm
 from huggingface_hub import constants
 
 import clefkit
-from clefkit.doctor import configs
+from clefkit.doctor import meta_models
 from clefkit.doctor.memory import stage_memory
 from clefkit.pipeline.stages.stage import Stage
 from clefkit_plugins.taggers.frequent import Frequent
@@ -30,7 +30,7 @@ def hub(monkeypatch, tmp_path):
             return answer(request)
 
         client = httpx2.Client(transport=httpx2.MockTransport(handle))
-        monkeypatch.setattr(configs, "get_session", lambda: client)
+        monkeypatch.setattr(meta_models, "get_session", lambda: client)
         return requests
 
     return answer_with
