@@ -26,6 +26,11 @@ class ProcessGroup:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def share_of(self, count: int) -> slice:
+        """Return this process's consecutive share of `count` items."""
+        first, end = (ceil(count * rank / self.world_size) for rank in (self.rank, self.rank + 1))
+        return slice(first, end)
+
     def broadcast(self, value: T) -> T:
         """Return the main process's value."""
         return value
@@ -39,7 +44,7 @@ class ProcessGroup:
         return [value]
 
     def all_reduce_sum(self, values: Sequence[float]) -> list[float]:
-        """For training steps: unlike the other calls, it waits only minutes for a process."""
+        """Sum each value over the processes. It is for training steps, so it waits only minutes."""
         return list(values)
 
     def barrier(self) -> None:
@@ -112,11 +117,9 @@ def main_process_first(work: Callable[[], T]) -> T:
 def distribute(steps: Sequence[Callable[[], T]]) -> list[T]:
     """Share cached steps out among the processes, and return all results in each."""
     group = current_group()
-    ranks = (group.rank, group.rank + 1)
     with single_process():
         # Consecutive steps go to one process, as they tend to need the same shared work.
-        first, end = (ceil(len(steps) * rank / group.world_size) for rank in ranks)
-        own = {at: steps[at]() for at in range(first, end)}
+        own = {at: steps[at]() for at in range(len(steps))[group.share_of(len(steps))]}
         group.barrier()
         return [own[at] if at in own else step() for at, step in enumerate(steps)]
 
@@ -127,8 +130,7 @@ def map_over_processes(work: Callable[[Sequence[T]], Sequence[R]], items: Sequen
     `work` gives one small result for each item. Use it to evaluate on tune during training.
     """
     group = current_group()
-    ranks = (group.rank, group.rank + 1)
-    first, end = (ceil(len(items) * rank / group.world_size) for rank in ranks)
+    own_items = items[group.share_of(len(items))]
     with single_process():
-        own = list(work(items[first:end])) if first < end else []
+        own = list(work(own_items)) if len(own_items) else []
     return [result for share in group.all_gather(own) for result in share]

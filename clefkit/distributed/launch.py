@@ -1,34 +1,42 @@
-"""`--devices N`: runs a function under torchrun, and relays its processes' output."""
+"""`--devices N`: runs a function under torchrun, and relays its processes' output.
+
+torchrun runs this module in each process, which writes its events to standard output.
+"""
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from clefkit import errors
 from clefkit.api import Reporter
-from clefkit.distributed.torchrun import check_devices, started_by_torchrun
+from clefkit.distributed.group import ProcessLostError
+from clefkit.distributed.torchrun import check_devices, is_main_process, started_by_torchrun
 from clefkit.errors import ClefkitError, UsageError
 
-EVENT = "clefkit-event "
+_EVENT = "clefkit-event "
 _LINES_OF_TORCHRUN, _LINES_OF_A_PROCESS = 20, 10
 # After SIGTERM, torchrun gives its processes 30 seconds, in which no large checkpoint is written.
 _SECONDS_TO_SAVE = 600
 
 
 def usable_cores() -> int:
-    """A scheduler may grant only some of the machine's cores."""
+    """Count the cores that this process may use: a scheduler may grant only some."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def needs_launch(devices: int) -> bool:
+    """Check the number of devices, and say whether this process must start others for them."""
     if devices < 1:
         raise UsageError("Give at least one device.")
     if devices > 1 and started_by_torchrun():
@@ -62,14 +70,7 @@ def launch(
         ]
         own_error_logs = [f"--log-dir={folder}", "--redirects=2"]
         with subprocess.Popen(
-            [
-                *torchrun,
-                *rendezvous,
-                *own_error_logs,
-                "-m",
-                "clefkit.distributed.worker",
-                str(request),
-            ],
+            [*torchrun, *rendezvous, *own_error_logs, "-m", __name__, str(request)],
             stdout=subprocess.PIPE,
             stderr=log,
             env={**defaults, **os.environ},
@@ -110,7 +111,7 @@ def _relay(lines: Iterable[str], reporter: Reporter) -> list[list[str]]:
     bars: list[tuple[ExitStack, Callable[[int], None]]] = []
     try:
         for line in lines:
-            printed, _, event = line.partition(EVENT)
+            printed, _, event = line.partition(_EVENT)
             if printed.strip():
                 reporter.note(printed.rstrip())
             match json.loads(event or "[]"):
@@ -131,3 +132,54 @@ def _relay(lines: Iterable[str], reporter: Reporter) -> list[list[str]]:
         for stack, _ in reversed(bars):
             stack.close()
     return faults
+
+
+def _send(*event: object) -> None:
+    try:
+        os.write(sys.stdout.fileno(), f"{_EVENT}{json.dumps(event)}\n".encode())
+    except BrokenPipeError:
+        signal.raise_signal(signal.SIGTERM)  # The launcher was killed, so save and stop.
+
+
+class _Sender(Reporter):
+    """Sends a process's reports to `_relay`, in the launcher."""
+
+    _open_bars = 0
+
+    def note(self, message: str) -> None:
+        _send("note", message)
+
+    def warn(self, message: str) -> None:
+        _send("warn", message)
+
+    @contextmanager
+    def progress(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
+        depth = self._open_bars
+        self._open_bars += 1
+        _send("open", description, total)
+        try:
+            yield lambda count: _send("advance", depth, count)
+        finally:
+            self._open_bars -= 1
+            _send("close")
+
+
+def _work(request: Path) -> None:
+    """Make the call that `launch` asks for, in one of torchrun's processes."""
+    try:
+        asked = json.loads(request.read_bytes())
+        result = resolve_name(asked["call"])(**asked["arguments"], reporter=_Sender())
+    except ProcessLostError as error:  # Logged, and shown only if no process names a cause.
+        sys.exit(str(error))
+    except (ClefkitError, OSError) as error:
+        _send("error", type(error).__name__, str(error))
+        sys.exit(1)
+    except Exception:  # Sent as an event, as torchrun's long log would hide it.
+        _send("error", ClefkitError.__name__, f"A process failed:\n{traceback.format_exc()}")
+        sys.exit(1)
+    if is_main_process():
+        request.with_suffix(".result").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]))

@@ -91,7 +91,7 @@ def _backend() -> str:
 
 
 def _step_timeout() -> timedelta:
-    """How long a training step waits for another process, before that one counts as hung."""
+    """Return how long a training step waits for another process, before that one counts as hung."""
     stated = os.environ.get(_STEP_TIMEOUT_VARIABLE) or _STEP_TIMEOUT_MINUTES
     with suppress(ValueError):
         if (minutes := float(stated)) > 0:
@@ -104,7 +104,7 @@ def started_by_torchrun() -> bool:
 
 
 def process_count() -> int:
-    """The number of the command's processes, also inside a `single_process` block."""
+    """Count the command's processes, also inside a `single_process` block."""
     return int(os.environ["WORLD_SIZE"]) if started_by_torchrun() else 1
 
 
