@@ -2,28 +2,29 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from clefkit.api import ClefkitError, Reporter
-from clefkit.nn.training.optimizer import pack_state, restore_state
 from clefkit.nn.training.schedule import epoch_score
 from clefkit.nn.training.trainer import Trainer
 from clefkit.store.files import check_format, replacing
 
-# Format 1 stored a tied weight under each of its names, and every one of the best weights. It reads
-# as format 2, which leaves out the repeats, and the best weights that equal the current ones.
 _FORMAT = 2
 
 
 @dataclass
 class TrainingState:
+    """How far training has come."""
+
     history: list[dict[str, float]] = field(default_factory=list)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
     steps: int = 0  # Done in the current epoch.
@@ -56,7 +57,7 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
 
 
 def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Like `snapshot`, but with a tied weight under its first name only."""
+    """Copy a model's weights as `snapshot` does, but a tied one under its first name only."""
     return {name: _copy(tensor) for name, tensor in _without_tied_repeats(model).items()}
 
 
@@ -67,6 +68,7 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 
 def save_checkpoint(path: Path, trainer: Trainer, state: TrainingState) -> None:
+    """Write a checkpoint, if the disk has room. Best weights equal to the current are left out."""
     weights = distinct_weights(trainer.model) | trainer.average.set_aside
     tensors = {f"model/{name}": tensor for name, tensor in weights.items()}
     for name, best in state.best_weights.items():
@@ -74,7 +76,7 @@ def save_checkpoint(path: Path, trainer: Trainer, state: TrainingState) -> None:
             tensors[f"best/{name}"] = best
     for name, average in trainer.average.tensors.items():
         tensors[f"average/{name}"] = average.cpu().contiguous()
-    optimizer = pack_state(trainer.optimizer, tensors)
+    optimizer = _pack_optimizer(trainer.optimizer, tensors)
     if not _make_room(path, sum(tensor.nbytes for tensor in tensors.values()), trainer.context):
         return
     meta = {
@@ -102,16 +104,17 @@ def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
             meta = json.loads(file.metadata()["place"])
         check_format(path, meta["format"], _FORMAT)
         tensors = load_file(path)
+        meta = migrated_checkpoint(meta, tensors)
         weights = _section(tensors, "model/")
         restore_weights(trainer.model, weights)
-        restore_state(trainer.optimizer, meta.get("optimizer"), tensors)
+        _restore_optimizer(trainer.optimizer, meta["optimizer"], tensors)
         for name, average in _section(tensors, "average/").items():
             trainer.average.tensors[name].copy_(average)
     except (SafetensorError, RuntimeError, KeyError, ValueError) as error:
         raise ClefkitError(
             f"The checkpoint {path} is damaged, or is of another model. Delete it to start again."
         ) from error
-    if meta.get("scaler"):
+    if meta["scaler"]:
         trainer.scaler.load_state_dict(meta["scaler"])
     best = weights | _section(tensors, "best/")
     names = _without_tied_repeats(trainer.model) if meta["history"] else {}
@@ -120,12 +123,29 @@ def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
         best_weights={name: _copy(best[name]) for name in names},
         steps=meta["steps"],
         loss=meta["loss"],
-        micro_batch_limit=meta.get("micro_batch_limit"),
+        micro_batch_limit=meta["micro_batch_limit"],
     )
 
 
+def migrated_checkpoint(meta: dict[str, Any], tensor_names: Iterable[str]) -> dict[str, Any]:
+    """Return a checkpoint's metadata as format 2 has it.
+
+    Format 1 had no loss scale, and told the state of AdamW's one group by its tensors' names alone.
+    """
+    if meta["format"] > 1:
+        return meta
+    moments: dict[int, list[Any]] = {}
+    for name in tensor_names:
+        if name.startswith("optimizer/"):
+            _, weight, moment = name.split("/")
+            moments.setdefault(int(weight), []).append([moment, {"tensor": name}])
+    state = {"dict": [[weight, {"dict": pairs}] for weight, pairs in moments.items()]}
+    optimizer = {"state": state, "groups": [{"dict": []}]}
+    return meta | {"optimizer": optimizer, "scaler": {}, "micro_batch_limit": None}
+
+
 def _make_room(path: Path, size: int, reporter: Reporter) -> bool:
-    """Say whether a checkpoint of `size` bytes can be written. Lack of room stops no training."""
+    """Free the disk for a checkpoint of `size` bytes. If it cannot fit, warn and return False."""
     # A save that was killed leaves a file behind: `replacing`'s, or that of safetensors itself.
     for pattern in (f".{path.name}.*.partial", ".tmp??????"):
         for leftover in filter(Path.is_file, path.parent.glob(pattern)):
@@ -165,3 +185,59 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _section(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {key[len(prefix) :]: value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+def _pack_optimizer(optimizer: Optimizer, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Add the optimiser's tensors to `tensors`, and return the rest of its state as JSON."""
+    stored = optimizer.state_dict()
+    # Some optimisers, such as Prodigy, keep running estimates in their groups.
+    groups = [
+        {key: value for key, value in group.items() if isinstance(value, Tensor | int | float)}
+        for group in stored["param_groups"]
+    ]
+    return {
+        "state": _pack(stored["state"], "optimizer", tensors),
+        "groups": _pack(groups, "groups", tensors),
+    }
+
+
+def _restore_optimizer(
+    optimizer: Optimizer, packed: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
+    """Load what `_pack_optimizer` gave."""
+    stored: dict[str, Any] = optimizer.state_dict() | {"state": _unpack(packed["state"], tensors)}
+    for group, numbers in zip(stored["param_groups"], packed["groups"], strict=True):
+        group.update(_unpack(numbers, tensors))
+    optimizer.load_state_dict(stored)
+    for weight, state in optimizer.state.items():
+        for name, value in state.items() if isinstance(weight, Tensor) else ():
+            # Fused kernels ignore strides, so moments must have their weight's memory layout.
+            if isinstance(value, Tensor) and value.dim() and value.shape == weight.shape:
+                state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+
+
+def _pack(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        tensors[name] = value.detach().cpu().contiguous()
+        return {"tensor": name}
+    if isinstance(value, dict):  # As pairs, since JSON's keys can only be text.
+        pairs = [[key, _pack(item, f"{name}/{key}", tensors)] for key, item in value.items()]
+        return {"dict": pairs}
+    if isinstance(value, list | tuple):
+        return [_pack(item, f"{name}/{at}", tensors) for at, item in enumerate(value)]
+    if isinstance(value, int | float | str | None):
+        return value
+    raise ClefkitError(
+        f"The optimiser's state has a {type(value).__name__} at {name}, and a checkpoint holds "
+        "only tensors, numbers, text, lists and dicts."
+    )
+
+
+def _unpack(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_unpack(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensors[value["tensor"]].clone()
+    return {key: _unpack(item, tensors) for key, item in value["dict"]}

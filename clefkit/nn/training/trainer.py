@@ -1,23 +1,21 @@
-"""The optimiser step, in mixed precision and across processes, and evaluation on the tune split."""
+"""Takes optimiser steps, in mixed precision and across processes, and evaluates on tune."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from clefkit.api import ClefkitError, Context, OptimizerOptions, TrainingOptions, UsageError
-from clefkit.distributed.group import current_group, including_collective_calls
+from clefkit.api import ClefkitError, Context, TrainingOptions, UsageError
+from clefkit.distributed.group import collective_call, current_group, including_collective_calls
 from clefkit.nn.device import best_device, device_name, is_out_of_memory
 from clefkit.nn.images import prefetched
 from clefkit.nn.precision import autocast, training_precision
-from clefkit.nn.training import parallel
-from clefkit.nn.training.averaging import WeightAverage
 from clefkit.nn.training.batches import Batches, BatchSplitter, Inputs
-from clefkit.nn.training.optimizer import make_optimizer
+from clefkit.nn.training.schedule import WeightAverage, make_optimizer
 
 MicroBatch = tuple[int, Inputs]
 """A micro-batch: the number of examples that it counts for, and its inputs."""
@@ -28,6 +26,8 @@ _FP16_REMEDY = "Some models, Gemma among them, overflow in fp16: for those, set 
 
 
 class Trainer:
+    """Holds a model on its device, with its optimiser, its loss scale and its average."""
+
     def __init__(self, model: nn.Module, options: TrainingOptions, context: Context) -> None:
         self.group = current_group()
         self.model = model
@@ -47,9 +47,8 @@ class Trainer:
         self._forward: Callable[..., Tensor] = torch.compile(model) if options.compile else model
         self._trainable = [param for param in model.parameters() if param.requires_grad]
         self.optimizer = make_optimizer(model, options)
-        self._lr_ratios = [float(one["lr"]) / options.lr for one in self.optimizer.param_groups]
-        ema = options.ema if isinstance(options, OptimizerOptions) else 0
-        self.average = WeightAverage(model, ema)
+        self._lr_ratios = [float(group["lr"]) / options.lr for group in self.optimizer.param_groups]
+        self.average = WeightAverage(model, options.ema)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype == torch.float16)
         self._ddp: Any = None
         self._averages_after_backward = False
@@ -69,8 +68,8 @@ class Trainer:
             self.splitter.shrink(size)
         self.splitter.agree()
         self._averages_after_backward = any(self.group.all_gather(self._averages_after_backward))
-        self._ddp = parallel.distributed_data_parallel(self._trainable)
-        parallel.broadcast_from_main(parallel.stored_frozen_weights(self.model))
+        self._ddp = _distributed_data_parallel(self._trainable)
+        _broadcast_from_main(_stored_frozen_weights(self.model))
         self.broadcast_buffers()
 
     def load(self, data: Batches, batch: list[int]) -> list[MicroBatch]:
@@ -119,19 +118,21 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self, tune: Tune, seed: int) -> dict[str, float]:
+        """Return `tune_loss`, or each value that the function `tune` gives, as `tune_NAME`."""
         self.model.eval()
         torch.manual_seed(seed)
         if not isinstance(tune, Batches):
             values = found if isinstance(found := tune(), Mapping) else {"score": found}
             if "score" not in values:
                 raise ClefkitError("The function `tune` must name one of its values `score`.")
-            return self.group.broadcast({f"tune_{key}": float(one) for key, one in values.items()})
+            return self.group.broadcast({f"tune_{key}": float(values[key]) for key in values})
         batches = self.splitter.micro_batches(tune.shortest_first())
         loaded = zip(batches, prefetched(tune.load, batches), strict=True)
         total = sum(self._loss(self._forward, inputs).item() * len(at) for at, inputs in loaded)
         return {"tune_loss": self.require_finite(sum(self.group.all_gather(total)) / tune.size)}
 
     def require_finite(self, loss: float) -> float:
+        """Return the loss, or raise if training has diverged."""
         if math.isfinite(loss) and self.scaler.get_scale() >= _LOWEST_LOSS_SCALE:
             return loss
         problem = "the gradients overflow" if math.isfinite(loss) else f"the loss is {loss}"
@@ -144,7 +145,7 @@ class Trainer:
 
     def broadcast_buffers(self) -> None:
         """Give every process the main one's buffers, as each has its own BatchNorm statistics."""
-        parallel.broadcast_from_main([*self.model.buffers(), *self.average.tensors.values()])
+        _broadcast_from_main([*self.model.buffers(), *self.average.tensors.values()])
 
     def release(self) -> None:
         """Free the memory that only training needs, even if a traceback keeps this object."""
@@ -169,9 +170,9 @@ class Trainer:
             reserved = [torch.empty_like(weight) for weight in self._trainable * (copies - 1)]
             for weight in self._trainable:
                 weight.grad = torch.zeros_like(weight)
-            with parallel.keeping_buffers(self.model.train()):
+            with _keeping_buffers(self.model.train()):
                 loss = self._loss(self.model, inputs)
-                self._averages_after_backward = parallel.has_reentrant_checkpoints(loss)
+                self._averages_after_backward = _has_reentrant_checkpoints(loss)
                 loss.backward()
         except RuntimeError as error:
             if not is_out_of_memory(error):
@@ -188,9 +189,11 @@ class Trainer:
         total = torch.zeros((), device=self.device)
         # DDP averages over the processes, whose shares of the batch may differ in size.
         weight_of_example = self.group.world_size / batch_size
-        passes = [(size, partial(self._loss, self._forward, one)) for size, one in micro_batches]
+        passes = [
+            (size, partial(self._loss, self._forward, inputs)) for size, inputs in micro_batches
+        ]
         if self._averages_after_backward:
-            passes.append((0, partial(parallel.zero_loss, self._trainable)))
+            passes.append((0, partial(_zero_loss, self._trainable)))
         for number, (size, compute_loss) in enumerate(passes, start=1):
             averages = self._ddp is not None and number == len(passes)
             loss = None
@@ -233,3 +236,87 @@ def _no_memory_for_optimiser() -> ClefkitError:
 def _reseed(seed: int, device: torch.device) -> None:
     # `torch.manual_seed` would queue a call, with a stack trace, for each absent type of device.
     (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
+
+
+class _TrainedWeights(nn.Module):
+    """All that DDP sees of a model. It would broadcast frozen weights and buffers too."""
+
+    def __init__(self, weights: Sequence[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(weights)
+
+    def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
+        return compute_loss()
+
+
+def _distributed_data_parallel(weights: Sequence[nn.Parameter]) -> Any:
+    """Give `weights` the main process's values, and return the module that averages their
+    gradients. Call it with a function that computes the loss."""
+    # Only here: accelerate's state is a singleton, which a notebook may have set up in its own way.
+    from accelerate import Accelerator, DistributedDataParallelKwargs
+
+    # An unused parameter keeps no gradient, so AdamW skips it, as it does in one process. The
+    # buckets also stay as they are, so a resumed run adds the gradients in the same order.
+    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
+    # Without `cpu`, each process under torchrun would act as if it were alone.
+    accelerator = Accelerator(cpu=best_device().type == "cpu", kwargs_handlers=[ddp])
+    if accelerator.num_processes != (world_size := current_group().world_size):
+        raise ClefkitError(
+            f"accelerate sees {accelerator.num_processes} of the {world_size} processes. Start "
+            "clefkit with torchrun or --devices, and on CPUs give any Accelerator cpu=True."
+        )
+    accelerator.native_amp = False  # It has one precision for the process; each model has its own.
+    with collective_call():
+        return accelerator.prepare_model(_TrainedWeights(weights), device_placement=False)
+
+
+def _stored_frozen_weights(model: nn.Module) -> list[Tensor]:
+    """Return the state dict's frozen weights. The rest come from files, so all processes agree."""
+    stored = model.state_dict().keys()
+    weights = model.named_parameters()
+    return [weight for name, weight in weights if not weight.requires_grad and name in stored]
+
+
+@torch.no_grad()
+def _broadcast_from_main(tensors: Iterable[Tensor]) -> None:
+    group = current_group()
+    if group.world_size == 1:
+        return
+    group.barrier()  # It may wait for long, which the calls below may not.
+    for tensor in tensors:
+        contiguous = tensor.detach().contiguous()
+        with collective_call():
+            torch.distributed.broadcast(contiguous, src=0)
+        tensor.copy_(contiguous)
+
+
+def _has_reentrant_checkpoints(loss: Tensor) -> bool:
+    """Say whether the graph has reentrant activation checkpoints, inside which DDP cannot see."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            pending.extend(earlier for earlier, _ in node.next_functions)
+    return False
+
+
+def _zero_loss(weights: Sequence[nn.Parameter]) -> Tensor:
+    """Return a loss that adds nothing, and has DDP average the gradients that there are."""
+    return torch.stack([weight.sum() for weight in weights if weight.grad is not None]).sum() * 0
+
+
+@contextmanager
+def _keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo what the block does to a model's buffers, such as BatchNorm's statistics."""
+    before = [
+        (layer, name, buffer, buffer.clone())
+        for layer in model.modules()
+        for name, buffer in layer.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        for layer, name, buffer, value in before:
+            setattr(layer, name, buffer.copy_(value))

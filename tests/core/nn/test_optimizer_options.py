@@ -14,8 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from clefkit.api import ClefkitError, TrainingOptions, UsageError
 from clefkit.nn import Backbone, train
 from clefkit.nn.backbones.backbone import Architecture
-from clefkit.nn.training.optimizer import make_optimizer
-from clefkit.nn.training.schedule import learning_rate
+from clefkit.nn.training.schedule import learning_rate, make_optimizer
 from clefkit.store.reuse import Dependencies
 from clefkit.store.steps import StepCache
 from support.training import Regression, assert_same, batches, before_forward, interrupting
