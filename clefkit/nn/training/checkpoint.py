@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,25 @@ from torch.optim import Optimizer
 from clefkit.api import ClefkitError, Reporter
 from clefkit.nn.training.schedule import epoch_score
 from clefkit.nn.training.trainer import Trainer
-from clefkit.store.files import check_format, replacing
+from clefkit.store.files import replacing
+from clefkit.store.migrations import Format, Stored
 
-_FORMAT = 2
+
+def _describe_optimizer(meta: Stored, file: Path) -> None:
+    """Add what format 1 lacked. It told the state of AdamW's one group by tensor names alone."""
+    with safe_open(file, "np") as checkpoint:
+        names = checkpoint.keys()
+    moments: dict[int, list[Any]] = {}
+    for name in names:
+        if name.startswith("optimizer/"):
+            _, weight, moment = name.split("/")
+            moments.setdefault(int(weight), []).append([moment, {"tensor": name}])
+    state = {"dict": [[weight, {"dict": pairs}] for weight, pairs in moments.items()]}
+    meta["optimizer"] = {"state": state, "groups": [{"dict": []}]}
+    meta |= {"scaler": {}, "micro_batch_limit": None}
+
+
+CHECKPOINT_FORMAT = Format(_describe_optimizer)
 
 
 @dataclass
@@ -80,7 +96,7 @@ def save_checkpoint(path: Path, trainer: Trainer, state: TrainingState) -> None:
     if not _make_room(path, sum(tensor.nbytes for tensor in tensors.values()), trainer.context):
         return
     meta = {
-        "format": _FORMAT,
+        "format": CHECKPOINT_FORMAT.number,
         "history": state.history,
         "steps": state.steps,
         "loss": state.loss,
@@ -101,10 +117,8 @@ def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
         return TrainingState()
     try:
         with safe_open(path, "pt") as file:
-            meta = json.loads(file.metadata()["place"])
-        check_format(path, meta["format"], _FORMAT)
+            meta = CHECKPOINT_FORMAT.migrated(json.loads(file.metadata()["place"]), path)
         tensors = load_file(path)
-        meta = migrated_checkpoint(meta, tensors)
         weights = _section(tensors, "model/")
         restore_weights(trainer.model, weights)
         _restore_optimizer(trainer.optimizer, meta["optimizer"], tensors)
@@ -125,23 +139,6 @@ def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
         loss=meta["loss"],
         micro_batch_limit=meta["micro_batch_limit"],
     )
-
-
-def migrated_checkpoint(meta: dict[str, Any], tensor_names: Iterable[str]) -> dict[str, Any]:
-    """Return a checkpoint's metadata as format 2 has it.
-
-    Format 1 had no loss scale, and told the state of AdamW's one group by its tensors' names alone.
-    """
-    if meta["format"] > 1:
-        return meta
-    moments: dict[int, list[Any]] = {}
-    for name in tensor_names:
-        if name.startswith("optimizer/"):
-            _, weight, moment = name.split("/")
-            moments.setdefault(int(weight), []).append([moment, {"tensor": name}])
-    state = {"dict": [[weight, {"dict": pairs}] for weight, pairs in moments.items()]}
-    optimizer = {"state": state, "groups": [{"dict": []}]}
-    return meta | {"optimizer": optimizer, "scaler": {}, "micro_batch_limit": None}
 
 
 def _make_room(path: Path, size: int, reporter: Reporter) -> bool:

@@ -52,7 +52,7 @@ def test_the_count_is_the_published_one(name, published):
 @pytest.mark.parametrize(
     ("recipe", "part"),
     [
-        ({"taggers": [f"cnn:{TINY},freeze_layers=9"]}, "backbone."),
+        ({"taggers": [f"cnn:{TINY},freeze_layers=9"]}, ".*backbone"),
         (
             {"captioners": [f"encoder-decoder:{TINY},decoder_weights=gpt2,freeze=false"]},
             r".*(backbone|\.model)",

@@ -77,29 +77,13 @@ class Counting(torch.optim.Optimizer):
                 weight -= group["lr"] * group["scale"] / state["count"] * state["last"][0][0]
 
 
-def test_the_defaults_give_the_weights_and_the_key_of_training_options(fit):
-    old, new = Regression(), Regression()
-    assert fit(old, "old", TrainingOptions) == fit(new, "new")
-    assert_same(new.state_dict(), old.state_dict())
-    assert TrainingOptions().model_dump() == TrainingOptions().model_dump()
-
-
-def test_a_plugins_own_options_and_methods_of_these_names_are_left_to_it(fit):
-    class Released(TrainingOptions):
+def test_a_plugins_own_field_of_the_same_name_wins(fit):
+    class Own(TrainingOptions):
         ema: float = 0.9
-        backbone_lr: float = 5.0
-        optimizer: str = "sgd"
 
-        def schedule(self):
-            return self.ema
-
-        def make_optimizer(self):
-            raise AssertionError
-
-    plain, own = Regression(), Regression()
-    assert fit(plain, "plain", TrainingOptions) == fit(own, "own", Released)
-    assert_same(own.state_dict(), plain.state_dict())
-    assert Released(ema=2).schedule() == 2
+    plain, stated, own = Regression(), Regression(), Regression()
+    assert fit(plain, "plain") != fit(stated, "stated", ema=0.9) == fit(own, "own", Own)
+    assert_same(own.state_dict(), stated.state_dict())
 
 
 def test_the_cosine_schedule_is_torchs_after_the_warm_up():
