@@ -18,7 +18,7 @@ from pathlib import Path
 
 import clefkit
 from clefkit.api import ImageFile
-from clefkit.data.sample.folder import write_sample
+from clefkit.data.sample import write_sample
 from clefkit.pipeline.stored_run import restore
 from clefkit.reporters import SilentReporter
 from clefkit.store.runs import CACHE

@@ -25,8 +25,7 @@ from scipy.ndimage import binary_dilation
 import clefkit
 from clefkit.analysis.explaining.regions import resized
 from clefkit.api import Reporter
-from clefkit.data.sample.cases import CUIS, draw_cases
-from clefkit.data.sample.phantoms import draw_phantom
+from clefkit.data.sample import CUIS, draw_cases, draw_phantom
 from clefkit.pipeline.stored_run import edition_of, reload_data
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.runs import CACHE

@@ -24,8 +24,7 @@ from clefkit.spec import parse_assignments
 
 if TYPE_CHECKING:
     from clefkit.api import Task
-    from clefkit.curation.check.check import Problem
-    from clefkit.curation.check.statistics import Band, CaptionStatistics, ConceptStatistics
+    from clefkit.curation.check import Band, CaptionStatistics, ConceptStatistics, Problem
     from clefkit.data.duplicates import Duplicate
     from clefkit.store.manifest import DataSource
 

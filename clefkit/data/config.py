@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from clefkit.data.discovery.candidates import Files, with_absolute_paths
 from clefkit.data.discovery.names import mentions_training
-from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.data.ids import is_image_name
 from clefkit.errors import ClefkitError, did_you_mean
 from clefkit.local.origins import Origin

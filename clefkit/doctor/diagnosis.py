@@ -6,7 +6,7 @@ from typing import Any
 
 from clefkit.api import Reporter
 from clefkit.api.systems import fetched_names
-from clefkit.data.sample.folder import cached_sample
+from clefkit.data.sample import cached_sample
 from clefkit.doctor.machine import Machine, inspect_machine, try_devices
 from clefkit.doctor.memory import StageMemory, memory_problems, stage_memory
 from clefkit.errors import ClefkitError, UsageError

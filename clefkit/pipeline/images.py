@@ -8,6 +8,7 @@ from clefkit.api import Edition, ImageFile, Reporter
 from clefkit.data.dataset import Inspection
 from clefkit.data.discovery.directory import images_by_id
 from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.listing import holds_images
 from clefkit.data.discovery.names import TrackChoice, tracks_chosen
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.sources import missing_data_error
@@ -25,7 +26,6 @@ from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.fit_data import unlabelled
 from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data, open_data_of
-from clefkit.scoring.selection import holds_images
 from clefkit.store.runs import Run
 from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.store.steps import StepCache

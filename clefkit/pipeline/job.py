@@ -10,17 +10,17 @@ from typing import Any
 from clefkit import registry
 from clefkit.api import DraftOptions, Edition, EmbeddingOptions, ImageFile, Plugin, Reporter, Task
 from clefkit.api.plugin import Affects
+from clefkit.data.arrays import require_embeddings
 from clefkit.data.config import configured_data, configured_files, configured_settings
 from clefkit.data.dataset import DataSet
+from clefkit.data.discovery.candidates import Files, with_absolute_paths
 from clefkit.data.discovery.sources import (
     as_lines,
     other_track_note,
     require_training_files,
     sources_of,
 )
-from clefkit.data.discovery.stated import Files, with_absolute_paths
-from clefkit.data.embeddings import require_embeddings
-from clefkit.data.sample.folder import cached_sample
+from clefkit.data.sample import cached_sample
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.local.classes import spec_name

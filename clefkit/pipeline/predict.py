@@ -12,8 +12,8 @@ import numpy as np
 from clefkit.api import DecisionRule, EmbeddingOptions, ImageFile, Plugin, Reporter
 from clefkit.api.decisions.rule import rule_options
 from clefkit.api.records import Label
+from clefkit.data.discovery.candidates import resolve_keeping_name
 from clefkit.data.discovery.names import TrackChoice, checked_track
-from clefkit.data.discovery.stated import resolve_keeping_name
 from clefkit.data.ids import SplitName, first_few
 from clefkit.data.scores_file import (
     ImageScores,

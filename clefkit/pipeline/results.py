@@ -13,9 +13,8 @@ from clefkit.pipeline.member_runs import predict_within
 from clefkit.pipeline.plausibility import SplitResults, plausibility_warnings
 from clefkit.pipeline.predictor import Labels
 from clefkit.pipeline.stages.stage import Output
-from clefkit.scoring.measure import Gold, measure
+from clefkit.scoring.measure import Gold, MetricSuite, measure
 from clefkit.scoring.style import measure_style
-from clefkit.scoring.suite import MetricSuite
 from clefkit.store.manifest import RunScores, StageScores
 from clefkit.tasks import TASKS
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from clefkit.api import Affects, Reporter
 from clefkit.data.ids import first_few
-from clefkit.data.sample.folder import cached_sample
+from clefkit.data.sample import cached_sample
 from clefkit.distributed.launch import needs_launch
 from clefkit.distributed.torchrun import check_devices, started_by_torchrun
 from clefkit.errors import ClefkitError, UsageError, brief_cause

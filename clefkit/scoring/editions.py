@@ -8,10 +8,10 @@ from typing import TypeAlias, cast
 from clefkit import registry
 from clefkit.api import Edition, Layout, Task
 from clefkit.data.config import configured_files
+from clefkit.data.discovery.candidates import Files
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.listing import Listing
 from clefkit.data.discovery.names import TrackChoice, checked_track
-from clefkit.data.discovery.stated import Files
 from clefkit.data.ids import year_in
 from clefkit.errors import ClefkitError
 from clefkit.store.runs import Run

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from clefkit.api import ImageFile
 from clefkit.data.dataset import Inspection
+from clefkit.data.discovery.candidates import resolve_keeping_name
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.listing import holds_images
 from clefkit.data.discovery.names import TRACKS, manual_table_beside
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.sources import missing_data_error
-from clefkit.data.discovery.stated import resolve_keeping_name
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.ids import first_few
 from clefkit.data.tables.reader import usable_as_gold

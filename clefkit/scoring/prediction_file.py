@@ -15,7 +15,7 @@ from clefkit.data.discovery.names import TRACKS, Track, TrackChoice, checked_tra
 from clefkit.data.discovery.rows import Subsets, divide_ids, divide_rows
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.merged import MergedFolder
-from clefkit.data.sample.folder import ID_PREFIX, cached_sample
+from clefkit.data.sample import ID_PREFIX, cached_sample
 from clefkit.data.tables.reader import Table, read_table
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.reporters import WarningLog, default_reporter

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from clefkit.api import Reporter, Task
+from clefkit.data.discovery.candidates import resolve_keeping_name
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.listing import holds_images
 from clefkit.data.discovery.names import SPLITS, Track, TrackChoice, mentions_training
 from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.discovery.sources import missing_data_error
-from clefkit.data.discovery.stated import resolve_keeping_name
 from clefkit.data.ids import in_official_order
 from clefkit.data.tables.findings import Cause, Finding, Findings, Severity
 from clefkit.data.tables.reader import read_table, usable_as_ids

@@ -16,7 +16,7 @@ from typing import IO, Any
 from pydantic import TypeAdapter, ValidationError
 
 from clefkit.api import Reporter
-from clefkit.data.discovery.archives import damaged
+from clefkit.data.discovery.directory import damaged
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.sharing.index import (

@@ -44,7 +44,7 @@ from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.reporters import WarningLog
 from clefkit.scoring.format_check import check_table
-from clefkit.scoring.suite import MetricSuite
+from clefkit.scoring.measure import MetricSuite
 from clefkit.store.step_files import STEP_RECORD
 from clefkit.store.steps import StepCache
 from clefkit.store.versions import version_of

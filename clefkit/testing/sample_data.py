@@ -12,7 +12,7 @@ import numpy as np
 
 from clefkit.api import ConceptScores, Example, ImageFile, Label, Predictions, Task, TrainingData
 from clefkit.api.records import multi_hot
-from clefkit.data.sample.cases import CUIS, Case, draw_cases
+from clefkit.data.sample import CUIS, Case, draw_cases
 from clefkit.tasks import TASKS
 
 _TRAIN, _TUNE, _UNSEEN = 32, 8, 7
@@ -76,7 +76,7 @@ def _write(image_id: str, folder: Path) -> ImageFile:
 
 @cache
 def _jpeg(image_id: str) -> bytes:
-    from clefkit.data.sample.phantoms import draw_phantom  # An edition's checks need no Pillow.
+    from clefkit.data.sample import draw_phantom  # An edition's checks need no Pillow.
 
     buffer = io.BytesIO()
     draw_phantom(cases()[image_id]).save(buffer, "JPEG", quality=90)

@@ -14,8 +14,8 @@ import pytest
 
 from clefkit.api import decoding
 from clefkit.data import duplicates, scan
-from clefkit.data.sample import folder
-from clefkit.data.sample.cases import ID_PREFIX, SIZES
+from clefkit.data import sample as folder
+from clefkit.data.sample import ID_PREFIX, SIZES
 
 _STARTUP = Path(__file__).with_name("startup")
 

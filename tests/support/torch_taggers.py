@@ -7,7 +7,7 @@ import numpy as np
 
 from clefkit import TorchTagger
 from clefkit.api import Example, FinishedRun, FittedModel, TrainingData, hookimpl
-from clefkit.data.sample.cases import draw_cases
+from clefkit.data.sample import draw_cases
 from clefkit.store.files import write_json
 from clefkit.store.steps import StepCache
 from support import Recorder

@@ -24,9 +24,8 @@ from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import ClefkitError
 from clefkit.reporters import default_reporter
 from clefkit.scoring.editions import EditionChoice
-from clefkit.scoring.gold import find_gold
+from clefkit.scoring.gold import find_gold, fitted_on
 from clefkit.scoring.measure import Gold, Scores
-from clefkit.scoring.unseen import fitted_on
 from clefkit.store.runs import PathLike
 from clefkit.store.sweeps import SeedMean
 

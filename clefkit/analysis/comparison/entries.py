@@ -11,11 +11,10 @@ from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.escaping import one_line
 from clefkit.scoring.editions import EditionChoice
-from clefkit.scoring.measure import Gold, Scores, measure
+from clefkit.scoring.gold import source_run, unseen_part
+from clefkit.scoring.measure import Gold, MetricSuite, Scores, measure
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
 from clefkit.scoring.score import check_predictions, refuse_fatal
-from clefkit.scoring.suite import MetricSuite
-from clefkit.scoring.unseen import source_run, unseen_part
 from clefkit.store.runs import PathLike, Run
 from clefkit.store.sweeps import Sweep, find_sweep, open_sweep
 

@@ -25,8 +25,8 @@ from clefkit.analysis.explaining.results import (
 from clefkit.analysis.explaining.run_data import RunData
 from clefkit.analysis.pages import destinations, draw, file_stems
 from clefkit.api import ImageFile, Reporter
+from clefkit.data.discovery.candidates import resolve_keeping_name
 from clefkit.data.discovery.names import TrackChoice, checked_track
-from clefkit.data.discovery.stated import resolve_keeping_name
 from clefkit.data.ids import first_few, is_image_name
 from clefkit.data.scores_file import check_arrays_destination
 from clefkit.data.tables.writer import check_file_name, check_table_name, write_csv

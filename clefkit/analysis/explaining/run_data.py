@@ -8,6 +8,7 @@ from pathlib import Path
 
 from clefkit.api import Example, ImageFile
 from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.discovery.listing import open_table
 from clefkit.data.discovery.names import ATTRIBUTION_WORDS, words
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.extra import extra_id
@@ -20,7 +21,6 @@ from clefkit.pipeline.member_runs import predict_within, runs_within
 from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stored_run import reload_data
-from clefkit.scoring.selection import open_table
 from clefkit.store.runs import Run
 from clefkit.store.seen_images import SeenImages
 

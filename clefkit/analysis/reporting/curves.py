@@ -7,7 +7,7 @@ from typing import Any
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Chart, Section, Series
 from clefkit.errors import UnavailableError
-from clefkit.scoring.unseen import source_run
+from clefkit.scoring.gold import source_run
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import Run
 

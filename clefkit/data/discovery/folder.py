@@ -14,11 +14,11 @@ from pathlib import Path
 
 from clefkit.api import Label, Layout, Task
 from clefkit.data.discovery import names
+from clefkit.data.discovery.candidates import AmbiguityError, Candidates, Files, Source
 from clefkit.data.discovery.images import ImageFinder, SplitImages
 from clefkit.data.discovery.listing import Listing
 from clefkit.data.discovery.names import SPLITS, TRACKS, Track, TrackChoice
 from clefkit.data.discovery.rows import LabelFinder, Rows, join_labels, join_tracks
-from clefkit.data.discovery.stated import AmbiguityError, Candidates, Files, Source
 from clefkit.data.discovery.table_file import Kind, TableFile
 from clefkit.data.discovery.unlisted import TestFinder
 from clefkit.data.tables import lookups

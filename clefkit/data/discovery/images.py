@@ -11,10 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from clefkit.data.discovery import names
-from clefkit.data.discovery.directory import Directory, common_parts
-from clefkit.data.discovery.names import TRACKS, Track
-from clefkit.data.discovery.rows import Rows, divide_ids, join_tracks, tracks_by_id
-from clefkit.data.discovery.stated import (
+from clefkit.data.discovery.candidates import (
     OF_ONE_SPLIT,
     AmbiguityError,
     Candidates,
@@ -24,6 +21,9 @@ from clefkit.data.discovery.stated import (
     first_offers,
     searched,
 )
+from clefkit.data.discovery.directory import Directory, common_parts
+from clefkit.data.discovery.names import TRACKS, Track
+from clefkit.data.discovery.rows import Rows, divide_ids, join_tracks, tracks_by_id
 from clefkit.data.discovery.table_file import Kind, TableFile
 from clefkit.data.ids import in_official_order, is_image_name, without_ending
 

@@ -11,8 +11,7 @@ from typing import TypeAlias, TypeVar
 
 from clefkit.api import Label
 from clefkit.data.discovery import names
-from clefkit.data.discovery.names import Track
-from clefkit.data.discovery.stated import (
+from clefkit.data.discovery.candidates import (
     OF_ONE_SPLIT,
     AmbiguityError,
     Candidates,
@@ -22,6 +21,7 @@ from clefkit.data.discovery.stated import (
     first_offers,
     searched,
 )
+from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.table_file import Kind, TableFile
 from clefkit.data.tables.findings import fatal
 from clefkit.data.tables.reader import Table, gold_faults

@@ -13,11 +13,7 @@ from itertools import combinations, takewhile
 from pathlib import Path
 
 from clefkit.data.discovery import names
-from clefkit.data.discovery.directory import Directory
-from clefkit.data.discovery.images import ImageFinder, Offer, SplitImages, choose_folders, ids_of
-from clefkit.data.discovery.names import Track
-from clefkit.data.discovery.rows import divide_ids, tracks_by_id
-from clefkit.data.discovery.stated import (
+from clefkit.data.discovery.candidates import (
     OF_ONE_SPLIT,
     AmbiguityError,
     Group,
@@ -25,6 +21,10 @@ from clefkit.data.discovery.stated import (
     first_offers,
     searched,
 )
+from clefkit.data.discovery.directory import Directory
+from clefkit.data.discovery.images import ImageFinder, Offer, SplitImages, choose_folders, ids_of
+from clefkit.data.discovery.names import Track
+from clefkit.data.discovery.rows import divide_ids, tracks_by_id
 from clefkit.data.ids import first_few, in_official_order, without_ending
 from clefkit.data.tables.lookups import attributions
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clefkit.api import Context, ImageFile
-from clefkit.data.embeddings import find_rows, read_embeddings
+from clefkit.data.arrays import find_rows, read_embeddings
 from clefkit.data.ids import first_few
 from clefkit.errors import MissingRowsError
 from clefkit.store.files import check_format, write_json

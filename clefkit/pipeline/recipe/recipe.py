@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError, 
 from clefkit import registry
 from clefkit.api import Edition, Plugin, Reporter
 from clefkit.data.config import describe_errors
+from clefkit.data.discovery.candidates import Files, with_absolute_paths
 from clefkit.data.discovery.names import TrackChoice
-from clefkit.data.discovery.stated import Files, with_absolute_paths
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.local.classes import source_of

@@ -29,7 +29,7 @@ from clefkit.api.systems import System
 from clefkit.data.arrays import unique_rows
 from clefkit.data.ids import first_few
 from clefkit.data.scores_file import ImageScores, read_scores
-from clefkit.data.tables.candidates import read_candidates
+from clefkit.data.tables.wide import read_candidates
 from clefkit.errors import ClefkitError, MissingRowsError
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import images_key

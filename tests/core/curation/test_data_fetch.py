@@ -14,7 +14,7 @@ import pytest
 
 import clefkit
 from clefkit.api import ClefkitError
-from clefkit.curation.fetch import fetch as fetching
+from clefkit.curation import fetch as fetching
 from support import build, write
 
 RECORD = "/api/records/10821435"

@@ -9,7 +9,7 @@ import pytest
 import clefkit
 from clefkit import registry
 from clefkit.api import ClefkitError, ImageFile, UsageError
-from clefkit.data.embeddings import find_rows, require_embeddings
+from clefkit.data.arrays import find_rows, require_embeddings
 from clefkit.doctor.memory import stage_memory
 from clefkit.nn import Backbone, fetch_encoder
 from support import build, rows

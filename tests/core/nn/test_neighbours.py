@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from clefkit import registry
 from clefkit.api import ClefkitError, Example, TrainingData
-from clefkit.data.sample.cases import draw_cases
+from clefkit.data.sample import draw_cases
 from clefkit.nn import neighbours
 from clefkit.nn.neighbours import l2_normalise, nearest
 from support import build, rows

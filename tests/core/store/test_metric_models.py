@@ -10,7 +10,7 @@ import pytest
 import clefkit
 from clefkit import registry
 from clefkit.api import ClefkitError, Reporter, UnavailableError
-from clefkit.scoring.suite import MetricSuite
+from clefkit.scoring.measure import MetricSuite
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.model_files import fingerprint
 from stored.record import write_data

@@ -1,1 +1,0 @@
-"""`clefkit data fetch`."""

@@ -1,1 +1,0 @@
-"""The built-in sample: synthetic phantoms, drawn from a seed."""

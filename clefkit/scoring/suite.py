@@ -1,5 +1,0 @@
-"""Moved to `clefkit.scoring.measure`."""
-
-from clefkit.scoring.measure import MetricSuite
-
-__all__ = ["MetricSuite"]
