@@ -41,11 +41,11 @@ from .sharing.exporting import ExportedRun as ExportedRun
 from .sharing.exporting import export_run as export_run
 from .sharing.importing import ImportedRun as ImportedRun
 from .sharing.importing import import_run as import_run
-from .store.differences import differing_options as differing_options
-from .store.journal import Cleaning as Cleaning
-from .store.journal import clean_runs as clean_runs
+from .store.cleaning import Cleaning as Cleaning
+from .store.cleaning import clean_runs as clean_runs
 from .store.provenance import Provenance as Provenance
 from .store.provenance import describe_run as describe_run
+from .store.provenance import differing_options as differing_options
 from .store.runs import Run as Run
 from .store.runs import list_runs as list_runs
 from .store.runs import open_run as open_run

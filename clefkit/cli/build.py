@@ -79,7 +79,7 @@ def _call(
     shared = {"runs": job.runs, "overrides": overrides, "reporter": TerminalReporter()}
     if not dry_run:
         return partial(build, recipe, devices=job.devices, log_to=job.log_to or (), **shared)
-    from clefkit.pipeline.tracking.trackers import checked_trackers  # Too slow for --help.
+    from clefkit.pipeline.tracking import checked_trackers  # Too slow for --help.
 
     checked_trackers(job.log_to or ())  # A preview takes none. A build checks them itself.
     return partial(preview, recipe, **shared)

@@ -1,7 +1,6 @@
 """Reads `clefkit.toml`, and works out which data folder, files and settings it configures."""
 
 import os
-import tomllib
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,13 +11,12 @@ from clefkit.data.discovery.names import mentions_training
 from clefkit.data.ids import is_image_name
 from clefkit.errors import ClefkitError, did_you_mean
 from clefkit.local.origins import Origin
-from clefkit.store.files import check_format
+from clefkit.store.migrations import CONFIG_FORMAT, Format, read_toml
 from clefkit.store.runs import PathLike
 
 M = TypeVar("M", bound=BaseModel)
 
 CONFIG_FILE = "clefkit.toml"
-CONFIG_FORMAT = 1
 
 
 class Config(BaseModel):
@@ -31,7 +29,7 @@ class Config(BaseModel):
 
 def read_config(folder: Path) -> Config:
     path = folder / CONFIG_FILE
-    return read_toml(path, Config, CONFIG_FORMAT) if path.is_file() else Config()
+    return load_toml(path, Config, CONFIG_FORMAT) if path.is_file() else Config()
 
 
 def configured_data(data: PathLike | None) -> Path | None:
@@ -94,14 +92,10 @@ def _holds_training_images(folder: Path) -> bool:
     return any(is_image_name(path.name) for depth in ("*", "*/*") for path in folder.glob(depth))
 
 
-def read_toml(path: Path, model: type[M], supported_format: int) -> M:
-    try:
-        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ClefkitError(f"{path} cannot be read: {error.strerror}.") from error
-    except ValueError as error:
-        raise ClefkitError(f"{path} is not valid TOML in UTF-8: {error}.") from error
-    check_format(path, content.pop("format", 1), supported_format)
+def load_toml(path: Path, model: type[M], form: Format) -> M:
+    """Read a TOML file in any of its formats, and validate it."""
+    content = read_toml(path, form)
+    del content["format"]
     try:
         return model.model_validate(content)
     except ValidationError as error:

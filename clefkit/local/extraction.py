@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from clefkit.api import Plugin
-from clefkit.local.bytecode import (
+from clefkit.local.history import (
     Definition,
     bindings_of,
     changed_names,

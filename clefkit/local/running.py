@@ -1,6 +1,7 @@
-"""The block in which a command runs plugins' code."""
+"""The blocks in which a command runs plugins, which explain an exit or a full GPU."""
 
 import signal
+import sys
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -68,3 +69,17 @@ def _is_from_signal(error: SystemExit) -> bool:
         getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()
     }
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+@contextmanager
+def explaining_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        torch = sys.modules.get("torch")  # A build with no neural model never imports it.
+        if torch is None or not isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise ClefkitError(
+            "The GPU ran out of memory. Free it of other programs, or choose a smaller model or "
+            "image_size, and repeat the command. Finished steps are kept."
+        ) from error

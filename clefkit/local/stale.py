@@ -21,19 +21,19 @@ from typing import Any
 import psutil
 
 from clefkit.errors import ClefkitError
-from clefkit.local.bytecode import (
-    changed_names,
-    functions_of,
-    global_names,
-    history_of,
-    were_compiled_from,
-)
 from clefkit.local.extraction import (
     has_plain_attributes,
     is_literal,
     literal,
     state_hash,
     written_literal,
+)
+from clefkit.local.history import (
+    changed_names,
+    functions_of,
+    global_names,
+    history_of,
+    were_compiled_from,
 )
 from clefkit.local.importing import import_source, imports_behind
 from clefkit.local.source import Source, imported_from, module_name, parsed, run_at_import

@@ -19,7 +19,7 @@ from clefkit.api import (
     UsageError,
     brief_cause,
 )
-from clefkit.local.bytecode import functions_of
+from clefkit.local.history import functions_of
 from clefkit.nn.image_input import IMAGENET, ImageInputOptions
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
 from clefkit.spec import format_value

@@ -15,22 +15,20 @@ from clefkit.distributed.group import main_process_first
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
 from clefkit.local.origins import origins_of, with_origins
-from clefkit.local.running import running_plugins
+from clefkit.local.running import explaining_full_gpu, running_plugins
 from clefkit.pipeline.final_fit import chain_for_upload
-from clefkit.pipeline.gpu_memory import explaining_full_gpu
 from clefkit.pipeline.job import Job, prepare_job
 from clefkit.pipeline.plausibility import refuse_gold_files
-from clefkit.pipeline.predictor import Labels
 from clefkit.pipeline.publish import BuildResults, publish
 from clefkit.pipeline.recipe.recipe import Recipe, without_instances
 from clefkit.pipeline.results import score_stages
-from clefkit.pipeline.stages.chain import count_requests
+from clefkit.pipeline.stages.chain import Labels, count_requests
 from clefkit.pipeline.stages.kinds import RemoteStage
-from clefkit.pipeline.tracking.trackers import MetricsLog, checked_trackers, logging_metrics
+from clefkit.pipeline.tracking import MetricsLog, checked_trackers, logging_metrics
 from clefkit.reporters import WarningLog, default_reporter
 from clefkit.store import runs as store
+from clefkit.store.cleaning import Journal
 from clefkit.store.files import explaining_full_disk
-from clefkit.store.journal import Journal
 from clefkit.store.reuse import ReusePolicy, refitting
 from clefkit.store.runs import PathLike, Run
 from clefkit.store.steps import StepCache

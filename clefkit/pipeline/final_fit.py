@@ -5,11 +5,10 @@ from typing import Any
 
 from clefkit.api import FinishedRun
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.pipeline.member_runs import run_of, runs_within
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.stage import Stage
-from clefkit.pipeline.stored_run import StoredRun
+from clefkit.pipeline.stored_run import StoredRun, run_of, runs_within
 from clefkit.store.manifest import WEIGHT_OPTIONS
 from clefkit.store.seen_images import short_digests
 from clefkit.store.steps import StepCache

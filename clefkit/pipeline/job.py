@@ -27,22 +27,19 @@ from clefkit.local.classes import spec_name
 from clefkit.local.running import running_plugins
 from clefkit.pipeline.final_fit import check_final_fit
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
-from clefkit.pipeline.member_runs import runs_within
-from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.options import Settings, stated_edition
 from clefkit.pipeline.recipe.plan import SEED_OFFSET, Plan, make_plan, task_of, with_seed_offset
 from clefkit.pipeline.recipe.recipe import Recipe
-from clefkit.pipeline.stages.chain import Chain, make_stage
+from clefkit.pipeline.stages.chain import Chain, Predictor, make_stage
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import identity_of, metric_models, sources_key
-from clefkit.pipeline.stored_run import StoredRun, with_upstream_runs
+from clefkit.pipeline.stored_run import StoredRun, runs_within, with_upstream_runs
 from clefkit.scoring.editions import open_data, with_edition
-from clefkit.store.keys import digest
+from clefkit.store.keys import digest, local_path
 from clefkit.store.manifest import DataSource, ExtraRecord, Manifest
 from clefkit.store.runs import all_run_folders, check_name, check_replaceable, intact_run
 from clefkit.store.stated_models import metrics_of
 from clefkit.store.steps import StepCache
-from clefkit.store.versions import local_path
 from clefkit.tasks import TASKS
 
 _LONGEST_STEM = 60

@@ -15,10 +15,10 @@ from clefkit.api.systems import Member
 from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.job import Job
-from clefkit.pipeline.member_runs import runs_within
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.external_members import TUNE_ADVICE, StageOfFiles
 from clefkit.pipeline.stages.stage import Stage
+from clefkit.pipeline.stored_run import runs_within
 from clefkit.scoring.measure import Scores
 from clefkit.scoring.style import is_repetition, words
 from clefkit.tasks import TASKS

@@ -26,19 +26,16 @@ from clefkit.distributed.group import main_process_first, single_process
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.local.running import running_plugins
-from clefkit.pipeline.gpu_memory import explaining_full_gpu
+from clefkit.local.running import explaining_full_gpu, running_plugins
 from clefkit.pipeline.images import images_in, images_of_splits
-from clefkit.pipeline.member_runs import run_of
-from clefkit.pipeline.predictor import Labels, Predictor
-from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stages.chain import Chain, Labels, Predictor
 from clefkit.pipeline.stages.external_members import FileMember, ScoresMember
 from clefkit.pipeline.stages.kinds import DecidingStage
-from clefkit.pipeline.stored_run import StoredRun, restore
+from clefkit.pipeline.stored_run import StoredRun, restore, run_of
 from clefkit.reporters import default_reporter
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
+from clefkit.store.cleaning import Journal
 from clefkit.store.files import explaining_full_disk
-from clefkit.store.journal import Journal
 from clefkit.store.read_only import writable
 from clefkit.store.runs import PathLike, Run, open_run
 from clefkit.store.seen_images import SeenImages, short_digest

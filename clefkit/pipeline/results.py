@@ -4,21 +4,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from clefkit.api import Grammar
+from clefkit.api import Concepts, ConceptScores, Grammar
+from clefkit.api.decisions.expected import calibrate
 from clefkit.api.decisions.thresholds import threshold_curve
-from clefkit.pipeline.confidence import calibration_curve
+from clefkit.api.records import multi_hot
 from clefkit.pipeline.job import Job
-from clefkit.pipeline.member_runs import predict_within
 from clefkit.pipeline.plausibility import SplitResults, plausibility_warnings
-from clefkit.pipeline.predictor import Labels
+from clefkit.pipeline.stages.chain import Chain, Labels
+from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.stage import Output
+from clefkit.pipeline.stored_run import RunOutput, predict_within
 from clefkit.scoring.measure import Gold, MetricSuite, measure
 from clefkit.scoring.style import measure_style
 from clefkit.store.manifest import RunScores, StageScores
 from clefkit.tasks import TASKS
 
 _THRESHOLDS = np.arange(2, 100, 2) / 100
+
+Curve = list[list[float]]
+"""Points [score, probability], as `clefkit.api.decisions.calibration` fits and applies them."""
 
 
 def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Labels]) -> RunScores:
@@ -100,3 +106,47 @@ def _threshold_curves(
                 *zip(_THRESHOLDS.tolist(), means.tolist(), strict=True)
             ]
     return curves
+
+
+def stage_scores(output: Output, concepts: Concepts) -> NDArray[np.float32]:
+    """Return images x concepts. A stage with only labels scores them 1; an unknown concept is 0."""
+    if isinstance(output, RunOutput):
+        return run_scores(output.chain, output.outputs, concepts)
+    if (scores := output.predictions.scores) is None:
+        return multi_hot(output.predictions.labels, concepts).astype(np.float32)
+    column_of = {cui: column for column, cui in enumerate(scores.concepts)}
+    known = np.array([cui in column_of for cui in concepts], dtype=np.bool_)
+    return scores.values[:, [column_of.get(cui, 0) for cui in concepts]] * known
+
+
+def run_scores(chain: Chain, outputs: Sequence[Output], concepts: Concepts) -> NDArray[np.float32]:
+    """Return the ensembler's scores or, if it gives none or there is none, the members' mean."""
+    count = len(chain.members)
+    scoring = [output for output in outputs[count:] if output.predictions.scores] or outputs[:count]
+    total = sum(stage_scores(output, concepts) for output in scoring)
+    return np.asarray(total / len(scoring), dtype=np.float32)
+
+
+def scored_concepts(outputs: Sequence[Output]) -> Concepts:
+    """Return every concept that a stage scores or predicts."""
+    found: set[str] = set()
+    for output in outputs:
+        scores = output.predictions.scores
+        found.update(*([scores.concepts] if scores else output.predictions.labels))
+        if isinstance(output, RunOutput):
+            found.update(scored_concepts(output.outputs))
+    return tuple(sorted(found))
+
+
+def calibration_curve(chain: Chain, outputs: Sequence[Output], data: FitData) -> Curve:
+    """Return the calibration of the run's scores on tune.
+
+    `outputs` are from `predict_within` on tune, on which the chain must not have been trained.
+
+    The curve is empty if they have no concept.
+    """
+    if not (concepts := scored_concepts(outputs)):
+        return []
+    scores = ConceptScores(concepts=concepts, values=run_scores(chain, outputs, concepts))
+    curve: Curve = calibrate(scores, [example.concepts for example in data.training.tune])["curve"]
+    return curve

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -23,14 +24,13 @@ from clefkit.local.classes import from_run
 from clefkit.local.origins import with_origins
 from clefkit.pipeline.leaks import HeldOut, split_like
 from clefkit.pipeline.loading import LoadedData, load_data, open_extra
-from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.options import recorded_class
 from clefkit.pipeline.recipe.recipe import Recipe, origin_of_run
-from clefkit.pipeline.stages.chain import Chain, make_stage
+from clefkit.pipeline.stages.chain import Chain, Predictor, make_stage
 from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, FileMember, RunMember
 from clefkit.pipeline.stages.fit_data import FitData, Fold, UsedRun, unlabelled
 from clefkit.pipeline.stages.outputs import concatenate
-from clefkit.pipeline.stages.stage import Stage
+from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.manifest import StageRecord, fingerprint_of
@@ -358,3 +358,33 @@ class _OtherFit(StoredRun):
     @property
     def fit_data(self) -> FitData:
         return self._data or self._stored.fit_data
+
+
+@dataclass(frozen=True)
+class RunOutput(Output):
+    """A run's output as a member, with that of each of its own stages."""
+
+    chain: Chain
+    outputs: Sequence[Output]
+
+
+def run_of(stage: Stage[Any]) -> StoredRun | None:
+    run = stage.plugin.run if isinstance(stage.plugin, RunMember) else None
+    return run if isinstance(run, StoredRun) else None
+
+
+def runs_within(chain: Chain) -> Iterator[StoredRun]:
+    """Yield the members that are runs, and theirs."""
+    for run in filter(None, map(run_of, chain.members)):
+        yield run
+        yield from runs_within(run.chain)
+
+
+def predict_within(chain: Chain, images: Sequence[ImageFile]) -> list[Output]:
+    """Return each stage's output, as a `RunOutput` for a member that is a run."""
+    return [
+        RunOutput(output.id, output.predictions, run.chain, predict_within(run.chain, images))
+        if (run := run_of(stage))
+        else output
+        for stage, output in zip(chain.stages, chain.predict(images), strict=True)
+    ]

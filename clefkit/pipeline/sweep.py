@@ -21,7 +21,7 @@ from clefkit.pipeline.recipe.plan import Plan
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.keys import identity_of
 from clefkit.pipeline.sweep_grid import Grid, expand_grid
-from clefkit.pipeline.tracking.trackers import checked_trackers
+from clefkit.pipeline.tracking import checked_trackers
 from clefkit.reporters import SilentReporter, WarningLog
 from clefkit.store.code import Code
 from clefkit.store.keys import digest

@@ -15,9 +15,8 @@ from clefkit.errors import ClefkitError, UnavailableError, UsageError
 from clefkit.local.classes import code_of, source_of
 from clefkit.local.running import running_plugins
 from clefkit.spec import Spec, format_value, parse_spec, split_file_name
-from clefkit.store.keys import digest
+from clefkit.store.keys import digest, local_path, version_of
 from clefkit.store.steps import StepCache
-from clefkit.store.versions import local_path, version_of
 
 _HASH_DIGITS = 12
 

@@ -24,8 +24,8 @@ from clefkit.sharing.index import (
     run_path,
 )
 from clefkit.sharing.reading import ExportReader, PackedRun, open_export, read_runs
+from clefkit.store.cleaning import BUILDS, Journal
 from clefkit.store.files import commit_folder, explaining_full_disk, link_or_copy, write_json
-from clefkit.store.journal import BUILDS, Journal
 from clefkit.store.keys import digest
 from clefkit.store.manifest import Manifest, StageRecord
 from clefkit.store.runs import (

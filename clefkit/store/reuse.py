@@ -17,9 +17,8 @@ from clefkit.local.classes import refuse_changed_files
 from clefkit.local.origins import Origin
 from clefkit.store.code import Code
 from clefkit.store.files import write_bytes
-from clefkit.store.keys import digest
+from clefkit.store.keys import digest, local_path, version_of
 from clefkit.store.step_files import Step, read_record
-from clefkit.store.versions import local_path, version_of
 
 
 @dataclass(frozen=True, kw_only=True)

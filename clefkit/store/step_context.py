@@ -19,11 +19,11 @@ from clefkit.api.context import Networks
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.store.code import Code, Reading, is_bundled
 from clefkit.store.files import write_json
+from clefkit.store.keys import local_path, version_of
 from clefkit.store.metrics import Point, StepMetrics, finite_or_none, logged_in
 from clefkit.store.migrations import former_shared_key
 from clefkit.store.reuse import Dependencies, ReusePolicy
 from clefkit.store.step_files import Step
-from clefkit.store.versions import local_path, version_of
 
 T = TypeVar("T")
 Work = Callable[[Path, Context], None]

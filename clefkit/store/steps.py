@@ -31,7 +31,7 @@ from clefkit.store.step_context import (
 from clefkit.store.step_files import Step, read_step, seal_step
 
 if TYPE_CHECKING:
-    from clefkit.store.journal import Journal
+    from clefkit.store.cleaning import Journal
 
 
 class OpenStep:

@@ -45,9 +45,9 @@ from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.reporters import WarningLog
 from clefkit.scoring.format_check import check_table
 from clefkit.scoring.measure import MetricSuite
+from clefkit.store.keys import version_of
 from clefkit.store.step_files import STEP_RECORD
 from clefkit.store.steps import StepCache
-from clefkit.store.versions import version_of
 from clefkit.tasks import TASKS
 from clefkit.testing import sample_data
 

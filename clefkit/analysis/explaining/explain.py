@@ -33,16 +33,15 @@ from clefkit.data.tables.writer import check_file_name, check_table_name, write_
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.escaping import for_csv, one_line
-from clefkit.local.running import running_plugins
-from clefkit.pipeline.gpu_memory import explaining_full_gpu
+from clefkit.local.running import explaining_full_gpu, running_plugins
 from clefkit.pipeline.images import images_in
 from clefkit.pipeline.predict import member_files, warn_of_rows_by_name
-from clefkit.pipeline.predictor import Predictor
+from clefkit.pipeline.stages.chain import Predictor
 from clefkit.pipeline.stored_run import restore
 from clefkit.reporters import WarningLog
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
+from clefkit.store.cleaning import Journal
 from clefkit.store.files import explaining_full_disk, replacing, write_bytes
-from clefkit.store.journal import Journal
 from clefkit.store.keys import digest
 from clefkit.store.read_only import writable
 from clefkit.store.runs import PathLike, Run, open_run

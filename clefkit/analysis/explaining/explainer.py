@@ -33,8 +33,8 @@ from clefkit.analysis.explaining.targets import (
 from clefkit.api import ImageFile, NeighbourSearch, RemoteCaptioner
 from clefkit.api.decisions.calibration import calibrated
 from clefkit.errors import UnavailableError
-from clefkit.pipeline.confidence import Curve, run_scores, scored_concepts
-from clefkit.pipeline.member_runs import predict_within
+from clefkit.pipeline.results import Curve, run_scores, scored_concepts
+from clefkit.pipeline.stored_run import predict_within
 from clefkit.reporters import WarningLog
 from clefkit.store.seen_images import short_digest
 

@@ -14,10 +14,10 @@ from clefkit.analysis.explaining.regions import normalised
 from clefkit.analysis.explaining.results import MemberShare, Method
 from clefkit.analysis.explaining.targets import Targets
 from clefkit.api import BackboneOptions, EmbeddingOptions, ImageFile, Predictions, RemoteCaptioner
-from clefkit.pipeline.member_runs import RunOutput
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.keys import images_key
 from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.pipeline.stored_run import RunOutput
 from clefkit.store.keys import digest
 
 

@@ -14,13 +14,12 @@ from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.extra import extra_id
 from clefkit.data.tables.lookups import attributions
 from clefkit.errors import ClefkitError, UnavailableError
-from clefkit.pipeline.confidence import Curve, calibration_curve
 from clefkit.pipeline.images import reopen_data
 from clefkit.pipeline.loading import LoadedData, open_extra
-from clefkit.pipeline.member_runs import predict_within, runs_within
-from clefkit.pipeline.predictor import Predictor
 from clefkit.pipeline.recipe.recipe import Recipe
-from clefkit.pipeline.stored_run import reload_data
+from clefkit.pipeline.results import Curve, calibration_curve
+from clefkit.pipeline.stages.chain import Predictor
+from clefkit.pipeline.stored_run import predict_within, reload_data, runs_within
 from clefkit.store.runs import Run
 from clefkit.store.seen_images import SeenImages
 

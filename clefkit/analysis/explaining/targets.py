@@ -21,11 +21,11 @@ from clefkit.api import (
     Predictions,
 )
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.pipeline import confidence
-from clefkit.pipeline.member_runs import RunOutput
+from clefkit.pipeline import results
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.kinds import ScoreEnsemblerStage
 from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.pipeline.stored_run import RunOutput
 from clefkit.store.keys import digest
 
 _NEAR_MISSES, _LOWEST_NEAR_SCORE = 3, 0.01
@@ -127,10 +127,10 @@ class ConceptTargets(Targets):
         return len(self.concepts)
 
     def member_scores(self, output: Output) -> Floats:
-        return confidence.stage_scores(output, self.concepts)
+        return results.stage_scores(output, self.concepts)
 
     def run_scores(self, chain: Chain, outputs: Sequence[Output]) -> Floats:
-        return confidence.run_scores(chain, outputs, self.concepts)
+        return results.run_scores(chain, outputs, self.concepts)
 
     def predicted_by(self, predictions: Predictions[Any]) -> list[bool]:
         return [cui in predictions.labels[0] for cui in self.concepts]

@@ -9,7 +9,7 @@ import pytest
 
 import clefkit
 from clefkit.api import ClefkitError
-from clefkit.store.journal import Journal
+from clefkit.store.cleaning import Journal
 from clefkit.store.steps import StepCache
 from support import build, toy_plugins, write
 

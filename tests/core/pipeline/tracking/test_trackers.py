@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit.pipeline.tracking import trackers
+from clefkit.pipeline import tracking
 from support.logging_plugins import curve, interrupt, lines_of
 
 OFFLINE = {
@@ -166,6 +166,6 @@ def test_a_tracker_that_cannot_start_stops_the_build_before_training(build):
     ("name", "code", "said"), [("wandb", 1, 'pip install ".[wandb]"'), ("wand", 2, "mean 'wandb'")]
 )
 def test_a_missing_tracker_is_a_plain_message(cli, monkeypatch, flags, name, code, said):
-    monkeypatch.setattr(trackers, "distributions", lambda name: [])
+    monkeypatch.setattr(tracking, "distributions", lambda name: [])
     built = cli("run", "build", "--tagger", "counting", "--log-to", name, *flags)
     assert (built.code, said in built.err, Path("runs").exists()) == (code, True, False)
