@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from clefkit.api import ClefkitError, Context, UnavailableError, Weights, brief_cause
 
@@ -26,7 +26,6 @@ def pretrained_or_none(
     """
     if not repository and "/" in name and not isinstance(weights, Path):
         repository = name
-    context.record(weights="random")
     if weights == "none":
         context.record_model(name, "random", repository=repository)
         return None
@@ -48,9 +47,8 @@ def pretrained_or_none(
         context.record_model(name, "fallback")
         context.warn(f"{problem} As weights=optional, it starts from RANDOM weights.")
         return None
-    origin: Literal["local", "pretrained"] = "local" if isinstance(weights, Path) else "pretrained"
-    context.record(weights=origin)
-    context.record_model(name, origin, repository=repository)
+    is_local = isinstance(weights, Path)
+    context.record_model(name, "local" if is_local else "pretrained", repository=repository)
     return model
 
 
@@ -75,8 +73,10 @@ def from_pretrained(
 
 
 def refuse_missing(keys: Collection[str]) -> None:
-    """Raise if `keys` names any tensor that a checkpoint lacks. Call it in the `load` function
-    of `pretrained_or_none`, as libraries leave such tensors random without an error."""
+    """Raise if `keys` names any tensor that a checkpoint lacks.
+
+    Call it in `pretrained_or_none`'s `load`: libraries leave such tensors random without an error.
+    """
     if keys:
         raise ValueError(f"{len(keys)} tensors are missing, such as {min(keys)}")
 

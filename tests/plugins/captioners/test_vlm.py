@@ -324,7 +324,7 @@ def test_the_weights_policy_holds_where_the_weights_cannot_be_had(harness, tmp_p
             harness.cache.run("test", {"weights": weights}, download)
     else:
         step = harness.cache.run("test", {"weights": weights}, download)
-        assert step.facts["weights"] == "random"
+        assert step.models == {str(source): "fallback" if weights == "optional" else "random"}
         assert len(step.warnings) == (weights == "optional")
 
 

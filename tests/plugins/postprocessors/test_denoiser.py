@@ -298,7 +298,7 @@ def test_clinical_t5_needs_a_folder_and_reads_one_in_the_old_format(harness, tmp
     plugin = ClinicalT5(weights=folder, epochs=1, max_tokens=4)
     step = harness.fit(plugin)
     shutil.rmtree(folder)
-    assert step.facts["weights"] == "local"
+    assert step.models == {"Clinical-T5": "local"}
     assert {path.suffix for path in step.folder.rglob("*.*")} == {".json", ".safetensors"}
     assert all(revise(plugin, step.folder, [*FIXES]))
 
