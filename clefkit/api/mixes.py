@@ -13,7 +13,9 @@ from clefkit.api.metric import Metric
 from clefkit.errors import UsageError
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_BEFORE_METRIC = re.compile(r"\+(?!\d)")
+_BEFORE_METRIC = re.compile(r"(?<!\\)\+(?!\d)")
+# A backslash makes a `+` or a `weight=` part of the metric's own SPEC.
+_ESCAPE = re.compile(r"\\(?=\+|weight=)")
 # Colons separate the options, since a comma would end the value inside another plugin's SPEC.
 _BEFORE_OPTION = re.compile(r"[:,](?=\s*[A-Za-z_][\w-]*=)")
 
@@ -27,7 +29,7 @@ def parse_mix(text: str) -> dict[str, float]:
             raise ValueError("should be metrics joined by +, such as rouge1+bleu:weight=2")
         weights = [pair.removeprefix("weight=") for pair in options if pair.startswith("weight=")]
         rest = ",".join(pair for pair in options if not pair.startswith("weight="))
-        spec = f"{name}:{rest}" if rest else name
+        spec = _ESCAPE.sub("", f"{name}:{rest}" if rest else name)
         if spec in mix or len(weights) > 1:
             raise ValueError(f"gives {spec} more than one weight")
         mix[spec] = _weight(weights[0]) if weights else 1.0

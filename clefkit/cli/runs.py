@@ -103,7 +103,7 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
     models = dict.fromkeys(map(_assignments, provenance.outside_models.values()))
     none = " none that its code states" if manifest.sources else " none"
     say("Outside models:" + ("".join(f"\n  {line}" for line in models) or none))
-    for stage in stages_of(run):
+    for stage in run.manifest.stages:
         say(f"\n{stage.label} ({stage.kind}, fitted in {stage.fit_seconds:,.0f} s)", "bold")
         facts = {key: value for key, value in stage.facts.items() if key != "source"}
         outcome = _scalars(facts | stage.tuned)
@@ -187,7 +187,7 @@ def print_caveats(runs: Sequence[Run]) -> None:
     """Say if the runs' scores come from the synthetic sample, or from random weights."""
     if runs[0].manifest.data.sample:
         say("These scores are on the built-in synthetic sample.")
-    stages = (stage for run in runs for stage in stages_of(run))
+    stages = (stage for run in runs for stage in run.manifest.stages)
     if random := dict.fromkeys(name for stage in stages for name in stage.random_weights):
         say(f"A model started from random weights, not pretrained ones: {', '.join(random)}.")
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from clefkit.api import Concepts, Context, SubmissionFormat
-from clefkit.data.config import CONFIG_FILE, CONFIG_FORMAT
+from clefkit.data.config import CONFIG_FILE
+from clefkit.store.migrations import CONFIG_FORMAT
 from clefkit.data.tables.writer import write_csv, write_table
 from clefkit.store.files import empty_folder, explaining_full_disk
 from clefkit.store.runs import PathLike
@@ -28,7 +29,7 @@ captions were made by the same code. The CUIs are real. Scores on them say nothi
 """
 _CONFIG = f"""\
 # Settings for the synthetic sample, small so that a build is quick.
-format = {CONFIG_FORMAT}
+format = {CONFIG_FORMAT.number}
 data = "."
 
 [settings.cnn]

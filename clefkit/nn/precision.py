@@ -38,11 +38,6 @@ def backbone_precision(name: str, folder: Path, context: Context) -> torch.dtype
     return _recorded_precision("features", folder, context, of=f" of {name}")
 
 
-def training_precision(model: nn.Module, context: Context) -> torch.dtype:
-    """Return the dtype in which `train` runs a model."""
-    return choose_precision("model", model, context)
-
-
 def _recorded_precision(
     part: Part, model: nn.Module | Path, context: Context, of: str = ""
 ) -> torch.dtype:

@@ -49,7 +49,6 @@ def fit(
         model.decoder.check_length("sample_tokens", options.sample_tokens)
     model.decoder.check_before_training(context)
     trainer = _Trainer(model, data, context)
-    choose_precision("model", model, context)  # This lets `train` use bf16 on a CPU.
     trainer.run()
     model.decoder.check_after_training(context)
     model.encoder.save(folder)

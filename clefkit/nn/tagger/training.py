@@ -61,7 +61,7 @@ def fit(
     def probabilities(inputs: Tensor) -> Tensor:
         return head.probabilities(network.evaluated_features(inputs, dtype))
 
-    dtype = choose_precision("model", network, context)  # This lets `train` use bf16 on a CPU.
+    dtype = choose_precision("model", network, context)
     train(
         network,
         train=batches(data.train),

@@ -13,7 +13,7 @@ from clefkit.api import ClefkitError, Context, TrainingOptions, UsageError
 from clefkit.distributed.group import collective_call, current_group, including_collective_calls
 from clefkit.nn.device import best_device, device_name, is_out_of_memory
 from clefkit.nn.images import prefetched
-from clefkit.nn.precision import autocast, training_precision
+from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.training.batches import Batches, BatchSplitter, Inputs
 from clefkit.nn.training.schedule import WeightAverage, make_optimizer
 
@@ -37,7 +37,7 @@ class Trainer:
         self.device = best_device()
         if self.device.type == "cuda":  # By number, as each thread has its own current card.
             self.device = torch.device("cuda", torch.cuda.current_device())
-        self._dtype = training_precision(model, context)
+        self._dtype = choose_precision("model", model, context)
         if len(set(self.group.all_gather(str(self._dtype)))) > 1:
             raise UsageError(
                 "The processes' devices differ in their fastest precision. State one that all of "

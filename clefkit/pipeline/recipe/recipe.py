@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias, TypeVar
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator
 
 from clefkit import registry
 from clefkit.api import Edition, Plugin, Reporter
-from clefkit.data.config import describe_errors
+from clefkit.data.config import load_toml
 from clefkit.data.discovery.candidates import Files, with_absolute_paths
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.splits import SplitOptions
@@ -19,7 +19,7 @@ from clefkit.local.classes import source_of
 from clefkit.local.origins import Origin, with_origins
 from clefkit.spec import Spec, parse_spec, split_file_name
 from clefkit.store.manifest import StageRecord
-from clefkit.store.migrations import RECIPE_FORMAT, read_toml
+from clefkit.store.migrations import RECIPE_FORMAT
 from clefkit.store.runs import MANIFEST, RECIPE, PathLike, Run, intact_run
 
 Entry: TypeAlias = str | dict[str, Any] | InstanceOf[Plugin]
@@ -83,12 +83,7 @@ class Recipe(BaseModel):
         file = file / RECIPE if file.is_dir() else file
         if not file.exists():
             file = _installed(str(path))
-        content = read_toml(file, RECIPE_FORMAT)
-        del content["format"]
-        try:
-            recipe = cls.model_validate(content)
-        except ValidationError as error:
-            raise ClefkitError(f"{file}: {describe_errors(error, cls)}") from None
+        recipe = load_toml(file, cls, RECIPE_FORMAT)
         data = file.parent / recipe.data.expanduser() if recipe.data else None
         paths = {
             "data": data,

@@ -9,7 +9,7 @@ import pytest
 
 import clefkit
 from clefkit import registry
-from clefkit.api import ClefkitError, UsageError
+from clefkit.api import ClefkitError, UsageError, parse_mix
 from clefkit.store import migrations
 from clefkit.store.keys import digest
 from clefkit.store.step_files import read_record
@@ -93,7 +93,8 @@ def test_a_manifest_has_todays_names_wherever_it_names_an_option():
 def test_a_self_critical_reward_stays_one_metric():
     stored = stored_manifest(FIRST / "cnn-rnn")
     stored["stages"][0]["options"] |= {"loss": "scst", "reward": "mine:model=a+b,weight=2,lr=1e+3"}
-    assert read(stored).stages[0].options["reward"] == r"mine:model=a\+b,\weight=2,lr=1e+3"
+    reward = read(stored).stages[0].options["reward"]
+    assert parse_mix(reward) == {"mine:model=a+b,weight=2,lr=1e+3": 1}
 
 
 @pytest.mark.parametrize(
@@ -161,15 +162,11 @@ def test_a_recipes_settings_reach_the_same_plugins(taggers, captioners, settings
     assert [(entry.get("hints"), entry.get("concepts")) for entry in planned(text)] == expected
 
 
-def test_a_configs_settings_reach_the_same_plugins():
-    file = write("old.toml", "format = 1\n[settings]\nconcepts = '@a'\nconcept_weight = 0.4")
-    assert migrations.read_toml(file, migrations.CONFIG_FORMAT)["settings"] == {
-        "concepts": "@a",
-        "concept_weight": 0.4,
-        "hints": "@a",
-        "vlm.concepts": "none",
-        "vlm.concept_weight": 0.15,
-    }
+def test_a_configs_settings_reach_the_same_plugins(taggers):
+    write("clefkit.toml", "format = 1\n[settings]\nconcepts = '@a'\nconcept_weight = 0.4")
+    vlm, gru = planned("ensemble = 'consensus'\ncaptioners = ['vlm', 'cnn-rnn']")
+    assert (vlm["hints"], vlm["concepts"]) == ("@a", None)
+    assert (gru["concepts"], gru["concept_weight"]) == ("@a", 0.4)
 
 
 def test_a_copy_of_a_runs_recipe_may_spell_out_idle_options_and_a_typed_one_may_not():

@@ -98,6 +98,9 @@ class Consensus(Ensembler):
     def check_members(self, count: int) -> None:
         check_weight_count(self.name, self.weighting, count)
 
+    def stores_captions(self) -> bool:
+        return True  # They are its metrics' corpus.
+
     def needs_tune(self) -> bool:
         return self.tune_for is not None
 
