@@ -22,12 +22,11 @@ import torch
 import transformers
 from bert_score import BERTScorer
 
-from clefkit.api import Evaluation, Reporter
+from clefkit.api import Evaluation, Reporter, clean_caption
 from clefkit.data.tables.reader import read_table
 from clefkit.nn import best_device
 from clefkit_plugins.metrics.bertscore.metric import BertScore
 from clefkit_plugins.metrics.hub import fetch_model
-from clefkit_plugins.metrics.text import clean
 
 MODEL = "FacebookAI/roberta-base"
 LAYER = 10
@@ -41,7 +40,7 @@ def draw_pairs(data: Path, count: int) -> tuple[Texts, Texts]:
     """Draw cleaned captions, all different, so that neither side gains from repeats."""
     tables = sorted([*data.glob("*caption*.csv"), *data.glob("*/caption*.csv")])
     labels = [label for table in tables for label in read_table(table, "captions").labels.values()]
-    captions = sorted({clean(str(label)).strip() for label in labels} - {""})
+    captions = sorted({clean_caption(str(label)).strip() for label in labels} - {""})
     if len(captions) < 2 * count:
         raise SystemExit(f"{data} has {len(captions):,} captions; {2 * count:,} are needed.")
     drawn = random.Random(0).sample(captions, 2 * count)

@@ -39,9 +39,6 @@ from clefkit.api.tagging import TaggerOptions
 from clefkit.api.training import PrecisionOptions, TrainingOptions
 from clefkit.errors import ClefkitError, UnavailableError, UsageError, brief_cause
 
-# To go, once their last uses have.
-EmbeddingOptions, OptimizerOptions = BackboneOptions, TrainingOptions
-
 __all__ = [
     "IN_THE_FOLDER",
     "Affects",
@@ -56,7 +53,6 @@ __all__ = [
     "DecodingOptions",
     "DraftOptions",
     "Edition",
-    "EmbeddingOptions",
     "Ensembler",
     "Evaluation",
     "Example",
@@ -70,7 +66,6 @@ __all__ = [
     "Metric",
     "Mix",
     "NeighbourSearch",
-    "OptimizerOptions",
     "PhraseGradients",
     "Plugin",
     "PostProcessor",

@@ -8,8 +8,9 @@ from pydantic import Field
 
 from clefkit.api.init import fitted_options
 from clefkit.api.models import AbsolutePath, PretrainedModel, Weights
+from clefkit.api.plugin import Plugin
 from clefkit.api.runs import FinishedRun
-from clefkit.api.training import PrecisionOptions
+from clefkit.api.training import PrecisionOption
 from clefkit.errors import UsageError
 
 Source = TypeVar("Source", bound=str | FinishedRun)
@@ -20,9 +21,10 @@ _FILES_OF_ONE_MODEL = ("config.json", "open_clip_config.json", "model.safetensor
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz")
 
 
-class BackboneOptions(PrecisionOptions):
+class BackboneOptions(Plugin):
     """The options of `clefkit.nn.fetch_encoder`. Inherit them beside a plugin kind."""
 
+    precision: PrecisionOption = "auto"
     backbone: str = "efficientnet_b0"
     """A timm or transformers model, such as resnet18 or facebook/dinov2-small; or A+B, frozen."""
     weights: Weights = "required"

@@ -55,7 +55,8 @@ class Plugin(BaseModel):
         super().__pydantic_init_subclass__(**kwargs)
         for base in cls.__bases__:
             for key, inherited in getattr(base, "model_fields", {}).items():
-                field = cls.model_fields[key]
+                if (field := cls.model_fields.get(key)) is None:  # It is now a `ClassVar`.
+                    continue
                 field.description = field.description or inherited.description
                 # Limits such as `ge` belong to a type, so they are kept only with that type.
                 same_type = field.annotation == inherited.annotation

@@ -15,7 +15,7 @@ from clefkit.api.backbones import BackboneOptions, each_backbone
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule
 from clefkit.api.idle import replaces
-from clefkit.api.models import PretrainedModel
+from clefkit.api.models import Precision, PretrainedModel
 from clefkit.api.plugin import Plugin
 from clefkit.api.records import (
     Concepts,
@@ -26,6 +26,7 @@ from clefkit.api.records import (
     Task,
     TrainingData,
 )
+from clefkit.api.training import PrecisionOptions, TrainingOptions
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -64,6 +65,13 @@ class System(Plugin):
 
     def prepare(self, context: Context) -> None:
         """Fetch or check what `fit` needs. A run prepares all its plugins before it trains any."""
+
+
+def stated_precision(plugin: Plugin) -> Precision | None:
+    """Return the plugin's option `precision`, if it inherits that from clefkit."""
+    if isinstance(plugin, PrecisionOptions | TrainingOptions | BackboneOptions):
+        return plugin.precision
+    return None
 
 
 def stated_models(plugin: System) -> list[PretrainedModel]:

@@ -6,7 +6,14 @@ from pydantic import Field
 
 from clefkit.api.plugin import Affects
 from clefkit.api.runs import FinishedRun
-from clefkit.api.training import TrainingOptions
+from clefkit.api.training import (
+    Brightness,
+    Contrast,
+    Crop,
+    Rotation,
+    TrainingOptions,
+    augmentation_of,
+)
 
 LOSS_OPTIONS = {
     "asymmetric": ("negative_focus", "negative_clip", "positive_focus"),
@@ -17,14 +24,10 @@ LOSS_OPTIONS = {
 class TaggerOptions(TrainingOptions):
     """A trained tagger's augmentation, loss, early stopping and starting weights."""
 
-    rotate: float = Field(default=0.0, ge=0, le=180)
-    """Augmentation: rotate training images by up to this many degrees."""
-    crop: float = Field(default=1.0, gt=0, le=1)
-    """Augmentation: crop training images at random, keeping at least this fraction of the area."""
-    brightness: float = Field(default=0.0, ge=0, le=1)
-    """Augmentation: raise or lower the brightness by up to this fraction, such as 0.2."""
-    contrast: float = Field(default=0.0, ge=0, le=1)
-    """Augmentation: raise or lower the contrast by up to this fraction, such as 0.2."""
+    rotate: Rotation = 0.0
+    crop: Crop = 1.0
+    brightness: Brightness = 0.0
+    contrast: Contrast = 0.0
     loss: Literal["bce", "asymmetric", "focal"] = "bce"
     """Binary cross-entropy. `asymmetric` down-weights easy negatives; `focal`, all easy cases."""
     negative_focus: float = Field(default=4.0, ge=0)
@@ -55,5 +58,4 @@ class TaggerOptions(TrainingOptions):
     @property
     def augmentation(self) -> dict[str, float]:
         """The keyword arguments of `clefkit.nn.augment` that are turned on."""
-        off = {"rotate": 0, "crop": 1, "brightness": 0, "contrast": 0}
-        return {key: getattr(self, key) for key in off if getattr(self, key) != off[key]}
+        return augmentation_of(self)

@@ -2,16 +2,38 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from clefkit.api.idle import replaces
-from clefkit.api.models import Precision as Precision
+from clefkit.api.models import Precision
 from clefkit.api.plugin import Affects, Plugin
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-# The options of `clefkit.nn.augment`, for each class that offers them.
+# The options that several classes offer.
+PrecisionOption: TypeAlias = Annotated[
+    Precision,
+    Field(
+        description="The networks' floating-point format; `auto` is the fitting device's fastest."
+    ),
+]
+InputSize: TypeAlias = Annotated[
+    int, Field(ge=1, description="Images are resized to a square of this many pixels a side.")
+]
+_BY_COMMAS = BeforeValidator(
+    lambda value: value.split(",") if isinstance(value, str) and value != "auto" else value
+)
+PixelMean: TypeAlias = Annotated[
+    tuple[float, float, float] | Literal["auto"],
+    _BY_COMMAS,
+    Field(description="Subtracted from RGB, from 0 to 1. `auto`: a timm model's, or ImageNet's."),
+]
+PixelStd: TypeAlias = Annotated[
+    tuple[PositiveFloat, PositiveFloat, PositiveFloat] | Literal["auto"],
+    _BY_COMMAS,
+    Field(description="RGB is then divided by this. `auto`: a timm model's, or ImageNet's."),
+]
 Rotation: TypeAlias = Annotated[
     float,
     Field(
@@ -42,6 +64,7 @@ Contrast: TypeAlias = Annotated[
         description="Augmentation: change the contrast by up to this fraction, such as 0.2.",
     ),
 ]
+IMAGENET = {"pixel_mean": (0.485, 0.456, 0.406), "pixel_std": (0.229, 0.224, 0.225)}
 _NO_AUGMENTATION = {"rotate": 0, "crop": 1, "brightness": 0, "contrast": 0}
 
 
@@ -52,15 +75,15 @@ def augmentation_of(plugin: Plugin) -> dict[str, float]:
 
 
 class PrecisionOptions(Plugin):
-    """The option of `clefkit.nn.choose_precision`."""
+    """The option of `clefkit.nn.choose_precision` alone. Other groups have it too."""
 
-    precision: Precision = "auto"
-    """The floating-point format of the networks; `auto` is the fastest on the fitting device."""
+    precision: PrecisionOption = "auto"
 
 
-class TrainingOptions(PrecisionOptions):
+class TrainingOptions(Plugin):
     """The options of `clefkit.nn.train`. Inherit them beside a plugin kind."""
 
+    precision: PrecisionOption = "auto"
     epochs: int = Field(default=10, ge=1)
     """The most epochs to train."""
     min_epochs: int = Field(default=0, ge=0)

@@ -78,11 +78,11 @@ def trust(run: options.RunName, runs: options.Runs = None, as_json: options.AsJs
 
     Its Python files, in its `code` folder, can do all that you can. Read them first.
     """
-    from clefkit.pipeline.trusting import claims_within  # Too slow for --help.
+    from clefkit.pipeline.trusting import claims_within, trust_claims  # Too slow for --help.
 
     with handling_errors(as_json):
-        files = clefkit.trust_run(run, runs=runs)
         claims = claims_within(clefkit.open_run(run, runs=runs))
+        files = trust_claims(claims)
     servers = sorted({url for claim in claims for url in claim.servers})
     if as_json:
         print_json({"files": files, "servers": servers})

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from clefkit.api import Concepts, Context, SubmissionFormat
 from clefkit.data.config import CONFIG_FILE
-from clefkit.store.migrations import CONFIG_FORMAT
 from clefkit.data.tables.writer import write_csv, write_table
 from clefkit.store.files import empty_folder, explaining_full_disk
+from clefkit.store.migrations import CONFIG_FORMAT
 from clefkit.store.runs import PathLike
 from clefkit.store.steps import StepCache
 

@@ -83,7 +83,7 @@ def _import_class(name: str, kind: str | None) -> type[Plugin]:
     source = _read(path, class_name, alone=stored_in is not None)
     if stored_in:
         _require_trust(source, stored_in)
-    module = import_source(source)
+    module = import_source(source, stored=stored_in is not None)
     if not stored_in and (more := _read(path, class_name, alone=False)).modules > source.modules:
         # The file has added a folder to `sys.path`, and imports from it.
         source, module = more, import_source(more)
@@ -122,7 +122,7 @@ def from_run(
     source = stored_source(folder, stored)
     _require_trust(source, folder)
     source = source.beside_originals(reads or {})
-    module = import_source(source)
+    module = import_source(source, stored=True)
     now = _with_data(source, imports_behind(module.__name__))
     refuse_changed_files(source.class_name, source.data, now.data)
     if source.class_name not in vars(module):

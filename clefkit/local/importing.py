@@ -9,10 +9,11 @@ import importlib
 import sys
 import traceback
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir, nullcontext
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -24,20 +25,23 @@ from clefkit.local.watching import Import, absolute, content_hash, follow
 
 PACKAGE_PREFIX = "_clefkit_local_"
 
+CODE_MIGRATIONS: list[Callable[[str], str]] = []
+"""What `store.migrations` does to each module of a run's copy, before it runs."""
+
 _importers: dict[str, "_Importer"] = {}
 
 
-def import_source(source: Source) -> ModuleType:
+def import_source(source: Source, *, stored: bool = False) -> ModuleType:
     """Run the modules as they were read, whatever is on the disk by now.
 
-    They run again only if a file that they read has changed.
+    They run again only if a file that they read has changed. `stored` marks a run's copy.
     """
     assert source.root
     parts = (source.files, source.paths, source.data)
-    content = repr([source.root, *(sorted(part.items()) for part in parts)])
+    content = repr([source.root, stored, *(sorted(part.items()) for part in parts)])
     key = hashlib.sha256(content.encode()).hexdigest()
     if key not in _importers or not _importers[key].is_current():
-        _importers[key] = _Importer(source)
+        _importers[key] = _Importer(source, stored)
         sys.meta_path.insert(0, _importers[key])
     importer = _importers[key]
     try:
@@ -63,7 +67,8 @@ def imports_behind(module: str) -> dict[str, Import]:
 
 
 class _Importer(MetaPathFinder):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, stored: bool) -> None:
+        self._migrations = CODE_MIGRATIONS if stored else []
         self.package = PACKAGE_PREFIX + uuid.uuid4().hex[:16]
         self.imports: dict[str, Import] = {}
         self.stand_in = _working_folder_for(source)
@@ -94,7 +99,9 @@ class _Importer(MetaPathFinder):
 
     def run(self, module: ModuleType) -> None:
         file = self._files[module.__name__]
-        text, path = self._source.files[file], self._source.paths[file]
+        text, path = decode_source(self._source.files[file]), self._source.paths[file]
+        for migrate in self._migrations:
+            text = migrate(text)
         vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
         code = compile(text, path, "exec", dont_inherit=True)
         self.imports[file] = follow(code)

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from clefkit.api import ClefkitError
+from clefkit.distributed.group import map_over_processes as map_over_processes
 from clefkit.nn.device import best_device, device_name, is_out_of_memory
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -19,11 +19,16 @@ from clefkit.api import (
     UsageError,
     brief_cause,
 )
+from clefkit.api.training import IMAGENET
 from clefkit.local.history import functions_of
-from clefkit.nn.image_input import IMAGENET, ImageInputOptions
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
 from clefkit.spec import format_value
 from clefkit.store.files import check_format, write_json
+from clefkit.store.migrations import former_gru
+
+if TYPE_CHECKING:
+    from clefkit.nn.captioner.plugin import TorchCaptioner
+    from clefkit.nn.tagger.plugin import TorchTagger
 
 _FORMAT = 1
 _DESCRIPTION = "network.json"
@@ -43,7 +48,7 @@ class UserNetwork(nn.Module):
 
     def __init__(
         self,
-        plugin: ImageInputOptions,
+        plugin: "TorchTagger | TorchCaptioner",
         make: Callable[[bool], nn.Module],
         fitted: Path | None,
     ) -> None:
@@ -122,19 +127,20 @@ class UserNetwork(nn.Module):
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    if (folder / "words.json").exists():  # To go to migrations.
-        return {"vocabulary": json.loads((folder / "words.json").read_bytes())}
+    """Return the JSON values that `UserNetwork.save` stored."""
+    if former := former_gru(folder):
+        return former.description
     description: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_bytes())
     check_format(folder / _DESCRIPTION, description["format"], _FORMAT)
     return description
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    former = folder / "gru.safetensors"  # To go to migrations.
-    return load_file(former if former.exists() else folder / _WEIGHTS)
+    former = former_gru(folder)
+    return load_file(former.weights if former else folder / _WEIGHTS)
 
 
-def _unshared(network: nn.Module, plugin: ImageInputOptions) -> nn.Module:
+def _unshared(network: nn.Module, plugin: "TorchTagger | TorchCaptioner") -> nn.Module:
     """Copy a network that has parts from global variables, so that no fit continues another."""
     scopes = (one.__globals__ for cls in type(plugin).__mro__ for one in functions_of(cls))
     outside = {id(value) for scope in scopes for value in scope.values()}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from clefkit import registry
-from clefkit.api import DraftOptions, Edition, EmbeddingOptions, ImageFile, Plugin, Reporter, Task
+from clefkit.api import BackboneOptions, DraftOptions, Edition, ImageFile, Plugin, Reporter, Task
 from clefkit.api.plugin import Affects
 from clefkit.data.arrays import require_embeddings
 from clefkit.data.config import configured_data, configured_files, configured_settings
@@ -127,7 +127,7 @@ def prepare_job(
     loaded = load_data(files, extra, plan.split, recipe.skip_bad_images)
     cache.splits += loaded.splits
     plugins: Sequence[Plugin] = plan.systems
-    stated = (plugin.embeddings for plugin in plugins if isinstance(plugin, EmbeddingOptions))
+    stated = (plugin.embeddings for plugin in plugins if isinstance(plugin, BackboneOptions))
     for embeddings in dict.fromkeys(filter(None, stated)):
         require_embeddings(embeddings, loaded.splits)
     dataset, fit_data = loaded.dataset, loaded.fit_data

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from clefkit.api import DecisionRule, EmbeddingOptions, ImageFile, Plugin, Reporter
+from clefkit.api import BackboneOptions, DecisionRule, ImageFile, Plugin, Reporter
 from clefkit.api.decisions.rule import rule_options
 from clefkit.api.records import Label
 from clefkit.data.discovery.candidates import resolve_keeping_name
@@ -253,7 +253,7 @@ def _matched_by_id(chain: Chain) -> list[str]:
     labels = []
     for stage in chain.stages:
         plugin: Plugin = stage.plugin
-        has_embeddings = isinstance(plugin, EmbeddingOptions) and plugin.embeddings
+        has_embeddings = isinstance(plugin, BackboneOptions) and plugin.embeddings
         if has_embeddings or isinstance(plugin, FileMember):
             labels.append(stage.label)
         elif member := run_of(stage):

@@ -1,7 +1,7 @@
 """`clefkit run trust`: allow the code and the servers that a run names to be used."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,14 +44,17 @@ def trust_run(run: PathLike, *, runs: PathLike | None = None) -> list[Path]:
 
     Return the files that are now trusted. They can do all that you can, so read them first.
     """
-    files = []
-    for claims in claims_within(open_run(run, runs=runs)):
+    return trust_claims(claims_within(open_run(run, runs=runs)))
+
+
+def trust_claims(runs_claims: Sequence[Claims]) -> list[Path]:
+    """Trust all that these claims name, and return their files."""
+    for claims in runs_claims:
         scoped = map(claims.origin.server, claims.servers)
         subjects: list[Subject] = [*claims.sources, *claims.pickles, *claims.servers, *scoped]
         for subject in subjects:
             trust(subject)
-        files += claims.files
-    return list(dict.fromkeys(files))
+    return list(dict.fromkeys(file for claims in runs_claims for file in claims.files))
 
 
 def claims_within(run: Run) -> list[Claims]:

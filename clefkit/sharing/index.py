@@ -14,7 +14,7 @@ from typing import Annotated, Self
 from pydantic import Field, NonNegativeInt
 
 from clefkit import registry
-from clefkit.api import EmbeddingOptions, Metric, RemoteCaptioner, Reporter
+from clefkit.api import BackboneOptions, Metric, RemoteCaptioner, Reporter
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError
 from clefkit.registry import InstalledPlugin
@@ -207,7 +207,7 @@ def _of_metrics(record: StageRecord) -> Iterator[str]:
 
 def _has_embeddings(record: StageRecord) -> bool:
     found = _installed(record.kind, record.plugin)
-    takes_them = found is not None and issubclass(found.cls, EmbeddingOptions)
+    takes_them = found is not None and issubclass(found.cls, BackboneOptions)
     return takes_them and bool(record.options.get("embeddings"))
 
 

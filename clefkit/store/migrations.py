@@ -10,13 +10,15 @@ import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from pydantic import TypeAdapter
 
 from clefkit.api.systems import System, fetched_names, stated_models
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.local.importing import CODE_MIGRATIONS
 from clefkit.spec import format_value, parse_spec
 from clefkit.store.files import check_format
 from clefkit.store.keys import digest
@@ -230,6 +232,57 @@ def _installed_plugin(record: StageRecord) -> System:
     return with_origins(cls.model_construct(**options), [origin])
 
 
+# Fitted models, and the code that a run keeps
+
+
+class FormerNetwork(NamedTuple):
+    description: Stored
+    weights: Path
+
+
+def former_gru(folder: Path) -> FormerNetwork | None:
+    """Return the vocabulary and weights of a `cnn-rnn` from before it was a `TorchCaptioner`."""
+    if not (words := folder / "words.json").exists():
+        return None
+    return FormerNetwork({"vocabulary": json.loads(words.read_bytes())}, folder / "gru.safetensors")
+
+
+_RENAMED_CLASSES = {
+    "EmbeddingOptions": "BackboneOptions",
+    "FineTuningOptions": "TrainingOptions",
+    "OptimizerOptions": "TrainingOptions",
+    "LoadedModel": "PretrainedModel",  # It served only `loaded_models`, which is no longer called.
+}
+_API_IMPORT = re.compile(r"from clefkit\.api import (\([^)]*\)|.*)")
+_BUNDLED_IMPORT = re.compile(r"from (clefkit_plugins\.\w+)[\w.]* import")
+
+
+def _migrated_code(text: str) -> str:
+    """Return a module of a run's `code` with today's names. Its lines keep their numbers."""
+
+    def bundled_import(found: re.Match[str]) -> str:
+        with suppress(ImportError):
+            if find_spec(found[0].split()[1]):
+                return found[0]
+        return f"from {found[1]} import"  # The package of each kind has all its plugins.
+
+    def api_import(found: re.Match[str]) -> str:
+        def renamed(name: re.Match[str]) -> str:
+            new = _RENAMED_CLASSES.get(name[1])
+            return f"{new} as {name[2] or name[1]}" if new else name[0]
+
+        return re.sub(r"(\w+)(?: as (\w+))?", renamed, found[0])
+
+    text = _BUNDLED_IMPORT.sub(bundled_import, _API_IMPORT.sub(api_import, text))
+    for old, new in _RENAMED_CLASSES.items():
+        text = re.sub(rf"\bapi\.{old}\b", f"api.{new}", text)
+    # A plugin that states only names has its backbone stated for it.
+    return text.replace("self.backbone_models()", "[]")
+
+
+CODE_MIGRATIONS.append(_migrated_code)
+
+
 # step.json and images.json
 
 
@@ -289,6 +342,8 @@ def _renamed_entry(entry: object) -> object:
     if not (table := _as_table(entry)):
         return entry
     renamed = _escaped_reward(_renamed(table, table["plugin"]))
+    if table["plugin"] == "vlm" and table.get("init") and str(table.get("lora_rank")) == "16":
+        del renamed["lora_rank"]  # The default stood for the rank of that run's adapters.
     if isinstance(entry, dict):
         return renamed
     options = ",".join(f"{key}={value}" for key, value in renamed.items() if key != "plugin")

@@ -24,15 +24,15 @@ def with_stated_models(
     record: StageRecord, plugin: System, loaded: Mapping[str, str]
 ) -> StageRecord:
     """Fill in the record's models. `loaded` is what the fit gave to `context.record_model`."""
-    facts, random = dict(record.facts), []
+    facts: dict[str, Any] = {}
+    random = []
     models: dict[str, str] = {}
     stated = stated_models(plugin)
     for model in stated:
         names = _names(model)
         origins = [_origin(name, model, loaded) for name in names]
-        # The fact `weights` describes the model loaded last, so only other facts are trusted.
-        if model.weights_option != "weights" and len(names) == 1:
-            origins = [facts.get(model.weights_option, origins[0])]
+        if model.weights_option != "weights" and len(names) == 1:  # It may have gone unused.
+            origins = [record.facts.get(model.weights_option, origins[0])]
         facts[model.weights_option] = "random" if "random" in origins else origins[0]
         for name, origin in zip(names, origins, strict=True):
             if origin == "random":
@@ -50,8 +50,10 @@ def with_stated_models(
             models[name] = "random" if origin in _RANDOM else origin
             if origin in _RANDOM:
                 random.append(name)
-    if not stated and (random or facts.get("weights") == "random"):
+    if not stated and (random or record.facts.get("weights") == "random"):
         facts["weights"], random = "random", random or [record.label]
+    elif not stated and "init" in record.upstream:
+        facts["weights"] = format_value(record.options["init"])
     if others := [name for name in fetched_names(plugin) if without_timm(name) not in known]:
         models["models"] = format_value(others)
     claimed = {model.weights_option for model in stated}
@@ -59,6 +61,7 @@ def with_stated_models(
         if key in record.upstream or (key not in claimed and paths_in(value)):
             models[key] = format_value(record.options.get(key, value))
     models |= _of_metrics(record, plugin)
+    facts |= {name: fact for name, fact in record.facts.items() if name not in facts}
     return record.model_copy(update={"facts": facts, "models": models, "random_weights": random})
 
 

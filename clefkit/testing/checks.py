@@ -28,12 +28,11 @@ from clefkit.api import (
     Layout,
     Metric,
     Plugin,
-    PrecisionOptions,
     Reporter,
     Task,
     TrainingData,
 )
-from clefkit.api.systems import Member, System
+from clefkit.api.systems import Member, System, stated_precision
 from clefkit.data.tables.reader import read_table
 from clefkit.data.tables.writer import as_written, write_table
 from clefkit.errors import ClefkitError
@@ -166,7 +165,7 @@ def _check_system(plugin: System, task: Task, work: Path) -> None:
 
 def _fit(plugin: System, task: Task, data: TrainingData, cache: Path) -> Stage[Any]:
     # In half precision, rounding alone makes results depend on the batch.
-    is_auto = isinstance(plugin, PrecisionOptions) and plugin.precision == "auto"
+    is_auto = stated_precision(plugin) == "auto"
     to_fit = plugin.model_copy(update={"precision": "fp32"} if is_auto else {})
     stage = make_stage(plugin.name, to_fit, task, StepCache(cache, WarningLog(None)))
     drafted = [*data.train, *data.tune] if isinstance(plugin, DraftOptions) else data.tune

@@ -4,7 +4,6 @@ import pytest
 
 import clefkit
 from clefkit import registry
-from clefkit.api import PrecisionOptions
 from support import build
 from support.tiny_plugins import BACKBONE, BUNDLED, CAPTIONING, WRITING
 from support.tiny_vlms import FAMILIES, write_vlm
@@ -68,7 +67,7 @@ def test_a_plugin_fits_and_predicts(check, tiny_spec, kind, name):
 def test_the_plugins_that_are_left_out_have_no_network():
     for kind, names in WITHOUT_NETWORK.items():
         for name in names:
-            assert not issubclass(registry.find(kind, name).cls, PrecisionOptions)
+            assert "precision" not in registry.find(kind, name).cls.model_fields
 
 
 @pytest.mark.cards("t4", "real")

@@ -13,7 +13,7 @@ from clefkit.analysis.explaining.occlusion import Floats, occlusion_maps, stand_
 from clefkit.analysis.explaining.regions import normalised
 from clefkit.analysis.explaining.results import MemberShare, Method
 from clefkit.analysis.explaining.targets import Targets
-from clefkit.api import BackboneOptions, EmbeddingOptions, ImageFile, Predictions, RemoteCaptioner
+from clefkit.api import BackboneOptions, ImageFile, Predictions, RemoteCaptioner
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.keys import images_key
 from clefkit.pipeline.stages.stage import Output, Stage
@@ -42,7 +42,7 @@ class ExplainedMember:
     def reads_pixels(self) -> bool:
         plugin = self.stage.plugin
         if isinstance(plugin, BackboneOptions | RemoteCaptioner):
-            return not (isinstance(plugin, EmbeddingOptions) and plugin.embeddings)
+            return not (isinstance(plugin, BackboneOptions) and plugin.embeddings)
         return _depends_on_pixels(self._output, lambda copy: self.stage.predict([copy], []))
 
     def predict_copies(self, image: ImageFile, copies: Sequence[ImageFile]) -> Output:

@@ -68,7 +68,9 @@ class RunData:
     def calibration(self) -> Curve:
         """Return the run's stored calibration curve. For an older run, compute one on tune."""
         tuned = self.seen_images.tuned
-        for member in () if self.run.manifest.checked_for_leaks else runs_within(self.predictor.chain):
+        for member in (
+            () if self.run.manifest.checked_for_leaks else runs_within(self.predictor.chain)
+        ):
             if len(member.seen_images.trained & tuned) > _MOST_COPIES * len(tuned):
                 raise UnavailableError(f"{member} was trained on this run's tune split.")
         if curve := self.run.scores.calibration:

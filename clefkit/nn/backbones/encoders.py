@@ -12,7 +12,6 @@ from clefkit.api import (
     BackboneOptions,
     ClefkitError,
     Context,
-    EmbeddingOptions,
     TrainingOptions,
     UsageError,
     Weights,
@@ -33,7 +32,7 @@ def fetch_encoder(options: BackboneOptions, context: Context, *, to_train: bool 
     With `to_train`, a `batch_size` too small for its BatchNorm layers is refused before a download.
     With `embeddings` or `backbone=A+B`, it serves only `frozen_features` and `keep_encoder`.
     """
-    if isinstance(options, EmbeddingOptions) and options.embeddings:
+    if options.embeddings:
         return fetch_embeddings(options.embeddings, context)
     if to_train and len(backbone_names(options.backbone, options.encoder or options.weights)) > 1:
         raise UsageError(
@@ -68,7 +67,6 @@ def _find_encoder(
         raise UsageError(f"encoder={run} cannot be used: no member of that run has a backbone.")
     if len(found) > 1:
         context.warn(f"encoder={run} has {len(found)} backbones, and its first member's is used.")
-    context.record(weights=str(run))
     return found[0]
 
 

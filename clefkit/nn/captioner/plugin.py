@@ -33,8 +33,17 @@ from clefkit.api import (
     require_init,
 )
 from clefkit.api.plugin import options_affecting
-from clefkit.api.training import Brightness, Contrast, Crop, Rotation, augmentation_of
-from clefkit.nn.image_input import IMAGENET, ImageInputOptions
+from clefkit.api.training import (
+    IMAGENET,
+    Brightness,
+    Contrast,
+    Crop,
+    InputSize,
+    PixelMean,
+    PixelStd,
+    Rotation,
+    augmentation_of,
+)
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,9 +53,12 @@ if TYPE_CHECKING:
 _DESIGN = "design.json"
 
 
-class TorchCaptioner(GuidanceOptions, RewardOptions, ImageInputOptions, PhraseGradients, Captioner):
+class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner):
     """Define `make_network`, and clefkit trains, stores and decodes that network."""
 
+    image_size: InputSize = 224
+    pixel_mean: PixelMean = "auto"
+    pixel_std: PixelStd = "auto"
     min_count: int = Field(default=4, ge=1)
     """A word must occur this many times in the training captions to enter the vocabulary."""
     clean_text: bool = False
@@ -181,6 +193,10 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
     )
     """The options that are stored with the model, and that `init` fixes. Add your layer sizes."""
 
+    # A backbone has pixel statistics of its own, so these are no options here.
+    pixel_mean: ClassVar[Literal["auto"]] = "auto"  # type: ignore[misc]
+    pixel_std: ClassVar[Literal["auto"]] = "auto"  # type: ignore[misc]
+
     freeze: bool = False
     """Do not train the backbone. Its output is then cached, if there is no augmentation."""
     pool_to: int | None = Field(default=None, ge=1)
@@ -242,7 +258,6 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()
-        idle |= dict.fromkeys(IMAGENET, "has no effect, as a backbone has its own statistics")
         if self.pool_to != 1:
             idle["pooling"] = "matters only with pool_to=1"
         if self.freeze:

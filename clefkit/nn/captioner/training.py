@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Literal
@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor, nn
 
-from clefkit.api import ClefkitError, Context, DecodingOptions, Example, TrainingData
+from clefkit.api import Context, DecodingOptions, Example, TrainingData
 from clefkit.nn.captioner.model import CaptionModel, padded
 from clefkit.nn.device import best_device
 from clefkit.nn.generation.guidance import store_captions
 from clefkit.nn.generation.hypotheses import Hypothesis
-from clefkit.nn.precision import choose_precision
 from clefkit.nn.rewards.loss import RewardLoss, sampling_log_probs
 from clefkit.nn.rewards.training import CaptionTrainer
 from clefkit.nn.training.batches import Batches
@@ -37,13 +36,12 @@ def fit(
     torch.manual_seed(options.seed)
     model = options._load_model(start) if start else None
     options = model.options if model else options  # `init` fixes some.
-    train = _captioned(data.train, "train", options, context)
-    data = replace(data, train=train, tune=_captioned(data.tune, "tune", options, context))
-    captions = [options.target_text(example.caption) for example in train]
+    data = CaptionTrainer.captioned(data, context, options.target_text)
+    captions = [options.target_text(example.caption) for example in data.train]
     if model:
         model = CaptionModel(options, model.encoder, model.decoder.adapted_to(captions))
     else:
-        model = options._new_model(train, captions, context)
+        model = options._new_model(data.train, captions, context)
     model.decoder.check_length("train_tokens", options.train_tokens)
     if options.sample_tokens:
         model.decoder.check_length("sample_tokens", options.sample_tokens)
@@ -53,7 +51,7 @@ def fit(
     model.decoder.check_after_training(context)
     model.encoder.save(folder)
     model.decoder.save(folder)
-    store_captions(train, captions, folder)
+    store_captions(data.train, captions, folder)
 
 
 class CaptionLoss(nn.Module):
@@ -153,17 +151,6 @@ class _Trainer(CaptionTrainer):
         model = self._model
         tokens = model.decoder.encode(model.options.target_text(example.caption))
         return [*tokens[: self.options.train_tokens], self._end]
-
-
-def _captioned(
-    examples: Sequence[Example], split: str, options: "TorchCaptioner", context: Context
-) -> list[Example]:
-    kept = [example for example in examples if options.target_text(example.caption)]
-    if not kept:
-        raise ClefkitError(f"No image of the {split} split has a caption.")
-    if empty := len(examples) - len(kept):
-        context.note(f"Leaving out the {split} images that have no caption: {empty:,}.")
-    return kept
 
 
 @contextmanager

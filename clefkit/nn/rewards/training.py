@@ -1,13 +1,14 @@
 """Trains any model that writes captions: on cross-entropy, and then on rewards."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
 from torch import nn
 
-from clefkit.api import Context, DecodingOptions, RewardOptions, TrainingData
+from clefkit.api import ClefkitError, Context, DecodingOptions, RewardOptions, TrainingData
 from clefkit.distributed.group import map_over_processes
 from clefkit.nn.rewards.loss import RewardLoss
 from clefkit.nn.rewards.scorers import Scorers
@@ -27,6 +28,20 @@ class CaptionTrainer(ABC):
         self, options: RewardOptions, seed: int, data: TrainingData, context: Context
     ) -> None:
         self.options, self.seed, self.data, self.context = options, seed, data, context
+
+    @staticmethod
+    def captioned(
+        data: TrainingData, context: Context, target: Callable[[str], str] = str.strip
+    ) -> TrainingData:
+        """Return the data without the examples whose `target(caption)` is empty."""
+        splits = {}
+        for split, examples in {"train": data.train, "tune": data.tune}.items():
+            splits[split] = [example for example in examples if target(example.caption)]
+            if not splits[split]:
+                raise ClefkitError(f"No image of the {split} split has a caption to learn from.")
+            if empty := len(examples) - len(splits[split]):
+                context.note(f"Leaving out the {split} images that have no caption: {empty:,}.")
+        return replace(data, train=splits["train"], tune=splits["tune"])
 
     @abstractmethod
     def loss(self, reward: RewardLoss | None) -> nn.Module:
@@ -105,16 +120,3 @@ class CaptionTrainer(ABC):
                 f"No epoch of {method} beat {options.init if is_init else 'its starting model'} on "
                 "tune, so that model is kept. Try another lr, or a cross_entropy_share."
             )
-
-
-def train_on_rewards(loss, batches, tune, options, seed, context):  # type: ignore[no-untyped-def]
-    """To go, once its last use has."""
-    train(
-        loss,
-        train=batches,
-        tune=tune,
-        options=options,
-        seed=seed,
-        context=context,
-        judge_start=True,
-    )

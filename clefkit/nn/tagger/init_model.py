@@ -37,7 +37,6 @@ class InitModel:
         """Return the run's model that `suits` accepts, as `clefkit.api.require_init` picks it."""
         model = require_init(tagger.model_copy(update={"init": run}), suits, context)
         assert model is not None
-        context.record(weights=str(run))
         concepts = fitted_concepts(model.folder)
         return cls(run=run, plugin=model.plugin, folder=model.folder, concepts=concepts)
 

@@ -31,7 +31,7 @@ from clefkit.api import (
 from clefkit.api.backbones import CHOOSE_THE_BACKBONE
 from clefkit.api.idle import replaces
 from clefkit.api.tagging import LOSS_OPTIONS
-from clefkit.nn.image_input import IMAGENET, ImageInputOptions
+from clefkit.api.training import IMAGENET, InputSize, PixelMean, PixelStd
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -43,8 +43,12 @@ if TYPE_CHECKING:
 _NEED_PIXELS = ("rotate", "crop", "brightness", "contrast", "learn_gem_power")
 
 
-class TorchTagger(TaggerOptions, ImageInputOptions, ConceptGradients, Tagger):
+class TorchTagger(TaggerOptions, ConceptGradients, Tagger):
     """Define `make_network`, and clefkit trains, stores and runs that network."""
+
+    image_size: InputSize = 224
+    pixel_mean: PixelMean = "auto"
+    pixel_std: PixelStd = "auto"
 
     @abstractmethod
     def make_network(self, concepts: Concepts, pretrained: bool) -> "nn.Module":
@@ -75,7 +79,7 @@ class TorchTagger(TaggerOptions, ImageInputOptions, ConceptGradients, Tagger):
         if (start := init_member(self, self._can_start_from)) is None:
             return {}
         own = type(self).model_fields
-        others = (ImageInputOptions.model_fields, type(start.plugin).model_fields)
+        others = (TorchTagger.model_fields, type(start.plugin).model_fields)
         return {
             key: getattr(start.plugin, key)
             for key in ("image_size", *IMAGENET)
@@ -145,6 +149,10 @@ class BackboneTagger(BackboneOptions, TorchTagger):
     init_options: ClassVar[tuple[str, ...]] = ()
     """Further options that `init` carries over, unless they are stated."""
 
+    # A backbone has pixel statistics of its own, so these are no options here.
+    pixel_mean: ClassVar[Literal["auto"]] = "auto"  # type: ignore[misc]
+    pixel_std: ClassVar[Literal["auto"]] = "auto"  # type: ignore[misc]
+
     freeze: bool = False
     """Train only the head. Features are then computed once, for all members on this backbone."""
     freeze_layers: int = Field(default=0, ge=0)
@@ -194,7 +202,6 @@ class BackboneTagger(BackboneOptions, TorchTagger):
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()
-        idle |= dict.fromkeys(IMAGENET, "has no effect, as a backbone has statistics of its own")
         if self.pooling != "gem":
             idle |= dict.fromkeys(("gem_power", "learn_gem_power"), "matters only with pooling=gem")
         if self.freeze:

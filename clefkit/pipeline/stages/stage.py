@@ -19,15 +19,14 @@ from clefkit.api import (
     FinishedRun,
     ImageFile,
     Metric,
-    PrecisionOptions,
     Predictions,
     Task,
     TrainingData,
 )
 from clefkit.api.idle import idle_options_of, used_options
+from clefkit.api.models import Precision
 from clefkit.api.plugin import first_affected, options_affecting
-from clefkit.api.systems import Member, System
-from clefkit.api.training import Precision
+from clefkit.api.systems import Member, System, stated_precision
 from clefkit.distributed.group import distribute
 from clefkit.errors import ClefkitError
 from clefkit.local.classes import code_of, refuse_changed_files, source_of
@@ -314,7 +313,7 @@ class Stage(ABC, Generic[S]):
 
     @property
     def _precision(self) -> str | None:
-        stated = self.plugin.precision if isinstance(self.plugin, PrecisionOptions) else None
+        stated = stated_precision(self.plugin)
         # A plugin's own field of this name wins, and may mean anything.
         return stated if stated in get_args(Precision) else None
 

@@ -15,12 +15,11 @@ from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from clefkit.api import Evaluation, Reporter, UnavailableError, UsageError
+from clefkit.api import Evaluation, Reporter, UnavailableError, UsageError, clean_caption
 from clefkit.nn import best_device, from_pretrained, quiet_transformers
 from clefkit_plugins.metrics.cache import VectorCache
 from clefkit_plugins.metrics.device import inference, move_to_device
 from clefkit_plugins.metrics.model_files import fingerprint, loading
-from clefkit_plugins.metrics.text import clean
 
 Tokens = tuple[int, ...]
 
@@ -186,7 +185,7 @@ class BertScorer:
         if corpus is None:
             self._weights = TokenWeights(dict.fromkeys(encoder.special_tokens, 0.0), 1.0)
         else:
-            references = encoder.tokenize(map(clean, corpus))
+            references = encoder.tokenize(map(clean_caption, corpus))
             if len(references) == 1:
                 raise UnavailableError(
                     "With idf, BERTScore weighs tokens by their rarity, so it needs several "
@@ -196,8 +195,8 @@ class BertScorer:
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> list[float]:
         encoder = self._encoder
-        candidates = encoder.tokenize(map(clean, evaluation.predicted))
-        references = encoder.tokenize(map(clean, evaluation.gold))
+        candidates = encoder.tokenize(map(clean_caption, evaluation.predicted))
+        references = encoder.tokenize(map(clean_caption, evaluation.gold))
         pairs = list(zip(candidates, references, strict=True))
         nonempty = [pair for pair in pairs if encoder.empty not in pair]
 

@@ -10,8 +10,7 @@ from sentencepiece import SentencePieceProcessor
 from torch import nn
 from transformers import RemBertConfig, RemBertModel
 
-from clefkit.api import Evaluation, Reporter
-from clefkit_plugins.metrics.text import clean
+from clefkit.api import Evaluation, Reporter, clean_caption
 from clefkit_plugins.metrics.text_pairs import (
     MAX_TOKENS,
     CrossEncoder,
@@ -61,7 +60,9 @@ class BleurtScorer:
             return list(score_pairs(self._network, pairs, 0, advance))
 
     def _pair(self, reference: str, candidate: str) -> Pair:
-        first, second = (self._tokenizer.encode(clean(text)) for text in (reference, candidate))
+        first, second = (
+            self._tokenizer.encode(clean_caption(text)) for text in (reference, candidate)
+        )
         first, second = truncate_pair(first, second, MAX_TOKENS - 3)
         return Pair((self._start, *first, self._end, *second, self._end), len(first) + 2)
 

@@ -15,13 +15,12 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Literal
 from zipfile import BadZipFile
 
-from clefkit.api import Evaluation, Reporter, UnavailableError
+from clefkit.api import Evaluation, Reporter, UnavailableError, clean_caption
 from clefkit_plugins.metrics.text import (
     CaptionMetric,
     CompareFn,
     Ngrams,
     PreparedMetric,
-    clean,
     content_words,
     ngrams,
 )
@@ -84,7 +83,7 @@ class Rouge1(CaptionMetric):
 @lru_cache(maxsize=1024)
 def _occurrences(caption: str, cleaning: str) -> frozenset[str]:
     """Number the repeats of each word, so that a set intersection counts the clipped matches."""
-    text = " ".join(content_words(caption)) if cleaning == "stopwords" else clean(caption)
+    text = " ".join(content_words(caption)) if cleaning == "stopwords" else clean_caption(caption)
     counts = Counter(_WORD.findall(text))
     repeats = [
         f"{word} {n}" for word, count in counts.items() if count > 1 for n in range(1, count)
@@ -115,7 +114,9 @@ class Bleu1(CaptionMetric):
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
         for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
-            yield _sentence_bleu(clean(predicted).split(), clean(gold).split(), orders=1)
+            yield _sentence_bleu(
+                clean_caption(predicted).split(), clean_caption(gold).split(), orders=1
+            )
 
 
 def _stemmer() -> Callable[[str], str]:
@@ -147,7 +148,7 @@ class Cider(PreparedMetric):
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         if len(references) == 1:
             raise UnavailableError("cider weighs words by rarity, so it needs several images.")
-        texts = [clean(caption).split() for caption in references]
+        texts = [clean_caption(caption).split() for caption in references]
         document_counts = Counter(
             ngram for words in texts for order in _CIDER_ORDERS for ngram in ngrams(words, order)
         )
@@ -164,7 +165,7 @@ def _cider(
         }
 
     for pair in zip(evaluation.predicted, evaluation.gold, strict=True):
-        predicted, gold = (clean(caption).split() for caption in pair)
+        predicted, gold = (clean_caption(caption).split() for caption in pair)
         cosines = (
             _cosine(tf_idf(predicted, order), tf_idf(gold, order)) for order in _CIDER_ORDERS
         )
@@ -205,7 +206,10 @@ class Meteor(PreparedMetric):
         def compare(evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
             for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
                 yield single_meteor_score(
-                    clean(gold).split(), clean(predicted).split(), stemmer=stemmer, wordnet=synonyms
+                    clean_caption(gold).split(),
+                    clean_caption(predicted).split(),
+                    stemmer=stemmer,
+                    wordnet=synonyms,
                 )
 
         return compare

@@ -37,14 +37,6 @@ def without_punctuation(text: str) -> str:
     return text.translate(_NO_PUNCTUATION)
 
 
-def clean(caption: str) -> str:
-    """Clean a caption as the organisers do from 2023.
-
-    `T2-weighted 3.5 cm` gives `tnumberweighted numbernumber cm`.
-    """
-    return without_punctuation(re.sub(r"\d+", "number", caption.lower()))
-
-
 class CaptionMetric(Metric):
     """The base of caption metrics. Two texts that are empty before cleaning score 1."""
 

@@ -10,6 +10,8 @@ import pytest
 import clefkit
 from clefkit import registry
 from clefkit.api import ClefkitError, UsageError, parse_mix
+from clefkit.local import classes
+from clefkit.local.importing import import_source
 from clefkit.store import migrations
 from clefkit.store.keys import digest
 from clefkit.store.step_files import read_record
@@ -203,3 +205,46 @@ def test_the_bundled_recipes_need_no_migration():
     files = [file for [file] in registry.recipes().values()]
     formats = {tomllib.loads(file.read_text())["format"] for file in files}
     assert formats == {migrations.RECIPE_FORMAT.number}
+
+
+OLD_CODE = """
+from clefkit import api
+from clefkit.api import (
+    EmbeddingOptions as Backbone,
+    FineTuningOptions,
+    LoadedModel,
+)
+from clefkit_plugins.taggers.neural.plugins import Cnn
+from clefkit_plugins.taggers.frequent import Frequent
+
+class Old(Backbone, FineTuningOptions, Frequent):
+    name = "old"
+
+    def models(self):
+        assert issubclass(Cnn, api.OptimizerOptions)
+        return self.backbone_models()
+
+    def loaded_models(self):
+        return [[LoadedModel(self.pretrained_backbone())]]
+"""
+
+
+def test_a_runs_code_may_use_the_names_of_its_day_and_a_users_file_may_not(monkeypatch, cli):
+    data, spec = write_data(Path("data")), f"./{write('old.py', OLD_CODE)}:Old"
+    with pytest.raises(ClefkitError, match="cannot import name 'EmbeddingOptions'"):
+        build(data, spec)
+    with monkeypatch.context() as patch:  # Stands in for the release that had those names.
+        patch.setattr(classes, "import_source", lambda code, **_: import_source(code, stored=True))
+        run = build(data, spec, name="old")
+    Path("old.py").unlink()
+    classes._sources.clear()
+    assert next(run.folder.glob("code/*/old.py")).read_text() == OLD_CODE
+    clefkit.predict("old", "data/test", out="again.csv")
+    assert Path("again.csv").read_bytes() == (run.folder / "submission.csv").read_bytes()
+    assert cli("run", "build", "--recipe", run.folder, "--name", "again").code == 0
+
+
+@pytest.mark.parametrize(("rank", "kept"), [(16, False), (4, True)])
+def test_the_default_rank_of_a_vlm_with_init_was_no_request(rank, kept):
+    entry = f"[[captioners]]\nplugin = 'vlm'\ninit = '@a'\nlora_rank = {rank}"
+    assert ("lora_rank" in recipe(f"format = 1\n{entry}").captioners[0]) == kept

@@ -17,10 +17,10 @@ from nltk.tokenize import TreebankWordTokenizer
 from nltk.translate.bleu_score import sentence_bleu
 from rouge_score.rouge_scorer import RougeScorer
 
-from clefkit.api import Evaluation, Reporter, UnavailableError
+from clefkit.api import Evaluation, Reporter, UnavailableError, clean_caption
 from clefkit.data.tables.reader import read_table
 from clefkit_plugins.metrics.rouge import Bleu, Bleu1, Cider, Meteor, Rouge1
-from clefkit_plugins.metrics.text import STOP_WORDS, clean, content_words, without_punctuation
+from clefkit_plugins.metrics.text import STOP_WORDS, content_words, without_punctuation
 from support import TESTS
 
 CONFORMANCE = TESTS / "conformance" / "captions"
@@ -67,7 +67,7 @@ def test_matches_the_organisers_values(metric, key):
 @seeded
 @given(captions, captions.filter(bool))
 def test_rouge1_equals_rouge_score(predicted, gold):
-    expected = rouge_score(clean(predicted), clean(gold))
+    expected = rouge_score(clean_caption(predicted), clean_caption(gold))
     assert score(Rouge1(), predicted, gold) == pytest.approx(expected, abs=1e-12)
 
 
@@ -112,7 +112,9 @@ def test_curly_quotes_and_dashes_stay_inside_words_as_in_nltk_3_2_2():
 @seeded
 @given(captions, captions.filter(bool))
 def test_bleu1_equals_nltk(predicted, gold):
-    expected = sentence_bleu([clean(gold).split()], clean(predicted).split(), weights=(1,))
+    expected = sentence_bleu(
+        [clean_caption(gold).split()], clean_caption(predicted).split(), weights=(1,)
+    )
     assert score(Bleu1(), predicted, gold) == pytest.approx(expected, abs=1e-12)
 
 

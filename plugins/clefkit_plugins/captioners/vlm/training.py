@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -57,13 +56,11 @@ class VlmTrainer(CaptionTrainer):
         folder: Path,
         context: Context,
     ) -> None:
-        train = _captioned(data.train, "train", context)
-        tune = _captioned(data.tune, "tune", context)
-        super().__init__(options, options.seed, replace(data, train=train, tune=tune), context)
+        super().__init__(options, options.seed, self.captioned(data, context), context)
         self._generator, self._model = generator, generator.model
         self._text = partial(generator.text, tokenizer=tokenizer)
         self._splits: dict[str, _Split] = {}
-        for name, examples in {"train": train, "tune": tune}.items():
+        for name, examples in {"train": self.data.train, "tune": self.data.tune}.items():
             inputs = PromptedImages(
                 options, examples, generator.processor, folder, context, unseen=True
             )
@@ -227,15 +224,6 @@ def is_main_process() -> bool:
     """Say whether this process's folder is kept. The others need not write a copy of the model."""
     in_group = distributed.is_available() and distributed.is_initialized()
     return not in_group or distributed.get_rank() == 0
-
-
-def _captioned(examples: Sequence[Example], split: str, context: Context) -> list[Example]:
-    captioned = [example for example in examples if example.caption.strip()]
-    if not captioned:
-        raise ClefkitError(f"No image of the {split} split has a caption to learn from.")
-    if empty := len(examples) - len(captioned):
-        context.note(f"Leaving out the {split} images that have no caption: {empty:,}.")
-    return captioned
 
 
 def _enable_checkpointing(model: Any) -> None:

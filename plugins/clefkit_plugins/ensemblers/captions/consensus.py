@@ -25,6 +25,7 @@ from clefkit.api import (
     FinishedRun,
     Mix,
     TrainingData,
+    concept_names,
     fetch_metrics,
     parse_mix,
 )
@@ -39,7 +40,6 @@ from clefkit_plugins.ensemblers.captions.utility import (
 from clefkit_plugins.ensemblers.weighting import Weighting, check_weight_count, clear_winner
 from clefkit_plugins.metrics.rouge import Rouge1
 from clefkit_plugins.metrics.text import STOP_WORDS
-from clefkit_plugins.text.concept_names import concept_names
 
 _MODEL = "consensus.json"
 

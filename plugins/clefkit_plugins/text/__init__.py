@@ -1,1 +1,0 @@
-"""To go, once its last use has."""

@@ -1,5 +1,0 @@
-"""To go, once its last use has."""
-
-from clefkit.api import concept_names
-
-__all__ = ["concept_names"]
