@@ -25,7 +25,7 @@ from bert_score import BERTScorer
 from clefkit.api import Evaluation, Reporter, clean_caption
 from clefkit.data.tables.reader import read_table
 from clefkit.nn import best_device
-from clefkit_plugins.metrics.bertscore.metric import BertScore
+from clefkit_plugins.metrics.bertscore import BertScore
 from clefkit_plugins.metrics.hub import fetch_model
 
 MODEL = "FacebookAI/roberta-base"

@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from clefkit import registry
 from clefkit.api import Context, ImageFile, Predictions, Reporter, TrainingData
+from clefkit.loader import registry
 from clefkit.store.steps import StepCache
 
 IMAGES, POOL, FULL_SIZE = 500, 100, 19_000

@@ -20,9 +20,9 @@ from unittest.mock import MagicMock
 import numpy as np
 
 from clefkit.api import ConceptScores, DecisionRule, Example, Predictions, TrainingData
-from clefkit.api.decisions.calibration import calibrated
-from clefkit_plugins.ensemblers.concepts.mean import Mean
-from clefkit_plugins.ensemblers.concepts.selection import Select
+from clefkit.api.cutoffs import calibrated
+from clefkit_plugins.ensemblers.mean import Mean
+from clefkit_plugins.ensemblers.selection import Select
 
 CONCEPTS = tuple(f"C{number:07}" for number in range(2600))
 MEMBERS = 10

@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import Any
 
 import clefkit
-from clefkit.reporters import SilentReporter
+from clefkit.output import SilentReporter
 
 SEEDS, SMALL = range(3), 400
 DINO = "backbone=facebook/dinov2-small,freeze=true"

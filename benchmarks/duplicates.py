@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from clefkit.api import ImageFile, Reporter
-from clefkit.api.decoding import decode
+from clefkit.api.images import decode
 from clefkit.data.duplicates import NEAR_COSINE, find_duplicates, sketch
 from clefkit.data.ids import is_image_name
 

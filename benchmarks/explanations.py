@@ -19,8 +19,8 @@ from pathlib import Path
 import clefkit
 from clefkit.api import ImageFile
 from clefkit.data.sample import write_sample
+from clefkit.output import SilentReporter
 from clefkit.pipeline.stored_run import restore
-from clefkit.reporters import SilentReporter
 from clefkit.store.runs import CACHE
 from clefkit.store.steps import StepCache
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import clefkit
-from clefkit.reporters import SilentReporter
+from clefkit.output import SilentReporter
 
 MOCK = Path(__file__).parents[1] / "tests/support/mock_server.py"
 REPLY_SECONDS = 0.1

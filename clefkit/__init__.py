@@ -6,7 +6,7 @@ contract is `clefkit.api`, and the torch toolbox is `clefkit.nn`. Every other mo
 
 import lazy_loader
 
-from clefkit.local import watching as _watching
+from clefkit.loader import watching as _watching
 
 # From here on, so that a build knows which version of each of the user's modules has run.
 _watching.start()

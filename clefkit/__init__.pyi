@@ -16,6 +16,7 @@ from .data.scores_file import read_scores as read_scores
 from .data.scores_file import write_scores as write_scores
 from .doctor.diagnosis import Diagnosis as Diagnosis
 from .doctor.diagnosis import diagnose as diagnose
+from .loader.registry import list_plugins as list_plugins
 from .nn.captioner.plugin import BackboneCaptioner as BackboneCaptioner
 from .nn.captioner.plugin import TorchCaptioner as TorchCaptioner
 from .nn.tagger.plugin import BackboneTagger as BackboneTagger
@@ -31,7 +32,6 @@ from .pipeline.split import split_data as split_data
 from .pipeline.sweep import build_sweep as build_sweep
 from .pipeline.sweep import preview_sweep as preview_sweep
 from .pipeline.trusting import trust_run as trust_run
-from .registry import list_plugins as list_plugins
 from .scaffold import new_plugin as new_plugin
 from .scoring.measure import Scores as Scores
 from .scoring.score import score as score

@@ -11,8 +11,8 @@ from hypothesis import HealthCheck, settings
 from typer import testing
 
 import clefkit
-from clefkit import registry
 from clefkit.cli.app import app
+from clefkit.loader import registry
 from support import Recorder, announce
 
 pytest_plugins = ["support.browser", "support.cards", "support.card_process", "support.speedups"]

@@ -21,7 +21,7 @@ from PIL.Image import Image
 from clefkit.api import Reporter
 from clefkit.data.tables.writer import check_file_name
 from clefkit.errors import UsageError
-from clefkit.escaping import one_line
+from clefkit.output import one_line
 from clefkit.store.runs import PathLike
 
 _STYLE: dict[str, Any] = {

@@ -2,13 +2,13 @@
 
 from clefkit.api.backbones import BackboneOptions, backbone_names
 from clefkit.api.context import Context
-from clefkit.api.decisions import DecisionRule, f1_from_counts, f1_from_sets
+from clefkit.api.decisions import DecisionRule
+from clefkit.api.decoding import DecodingOptions, GuidanceOptions, concept_names
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
 from clefkit.api.explaining import ConceptGradients, NeighbourSearch, PhraseGradients
-from clefkit.api.generation import DecodingOptions, GuidanceOptions, concept_names
+from clefkit.api.f1 import f1_from_counts, f1_from_sets
 from clefkit.api.grammar import Grammar
 from clefkit.api.hooks import hookimpl
-from clefkit.api.init import fitted_options, init_member, require_init
 from clefkit.api.metric import Evaluation, Metric
 from clefkit.api.mixes import Mix, caption_metric, clean_caption, fetch_metrics, parse_mix
 from clefkit.api.models import IN_THE_FOLDER, PretrainedModel, Weights
@@ -26,7 +26,7 @@ from clefkit.api.records import (
 from clefkit.api.remote import RemoteCaptioner
 from clefkit.api.reporter import Reporter
 from clefkit.api.rewards import RewardOptions
-from clefkit.api.runs import FinishedRun, FittedModel
+from clefkit.api.runs import FinishedRun, FittedModel, fitted_options, init_member, require_init
 from clefkit.api.systems import (
     Captioner,
     DraftOptions,

@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
-from clefkit.api.init import fitted_options
 from clefkit.api.models import AbsolutePath, PretrainedModel, Weights
 from clefkit.api.plugin import Plugin
-from clefkit.api.runs import FinishedRun
+from clefkit.api.runs import FinishedRun, fitted_options
 from clefkit.api.training import PrecisionOption
 from clefkit.errors import UsageError
 

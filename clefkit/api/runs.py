@@ -1,7 +1,8 @@
-"""A finished run as the value of an option, as in `encoder=@RUN`."""
+"""A finished run as the value of an option, and the model that `init=@RUN` takes from one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from pydantic_core import CoreSchema, core_schema
 
 from clefkit.api.plugin import Plugin
 from clefkit.api.records import ImageFile, Predictions, Task, TrainingData
+from clefkit.api.reporter import Reporter
+from clefkit.errors import ClefkitError, UsageError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,3 +80,49 @@ class FinishedRun(ABC):
 
         as_text = core_schema.to_string_ser_schema(when_used="json-unless-none")
         return core_schema.no_info_plain_validator_function(check, serialization=as_text)
+
+
+def init_member(plugin: Plugin, suits: Callable[[Plugin], bool]) -> FittedModel | None:
+    """Return the model of the plugin's `init` run that `suits` accepts, or None.
+
+    Among several, it prefers the plugin's own name, and then its seed. Folds have consecutive
+    seeds, so each starts from the model of the same fold.
+    """
+    return next(iter(_closest(plugin, suits)), None)
+
+
+def require_init(
+    plugin: Plugin, suits: Callable[[Plugin], bool], reporter: Reporter
+) -> FittedModel | None:
+    """Return `init_member`, but raise `UsageError` if `init` names a run with no such model."""
+    if (run := _init_run(plugin)) is None:
+        return None
+    if not (closest := _closest(plugin, suits)):
+        names = ", ".join(dict.fromkeys(stage.plugin.name for stage in run.stages))
+        raise UsageError(
+            f"init={run} cannot be used: that run has no model like '{plugin.name}'. "
+            f"It has {names or 'none'}."
+        )
+    if len(closest) > 1:
+        reporter.warn(f"init={run} has {len(closest)} such models, and its first is used.")
+    return closest[0]
+
+
+def fitted_options(plugin: Plugin, keys: Iterable[str]) -> dict[str, Any]:
+    """Return these options of a run's member. Those that it carried over are followed back."""
+    values, idle = dict(plugin), plugin.idle_options()
+    with suppress(ClefkitError):  # The run that it started from may have been deleted.
+        values |= {key: value for key, value in plugin.carried_options().items() if key in idle}
+    return {key: values[key] for key in keys if key in values}
+
+
+def _init_run(plugin: Plugin) -> FinishedRun | None:
+    run = dict(plugin).get("init")
+    return run if isinstance(run, FinishedRun) else None
+
+
+def _closest(plugin: Plugin, suits: Callable[[Plugin], bool]) -> list[FittedModel]:
+    run, seed = _init_run(plugin), dict(plugin).get("seed")
+    models = [stage for stage in (run.stages if run else ()) if suits(stage.plugin)]
+    models = [model for model in models if model.plugin.name == plugin.name] or models
+    return [model for model in models if dict(model.plugin).get("seed") == seed] or models

@@ -22,7 +22,7 @@ from clefkit.cli.terminal import (
 )
 from clefkit.distributed.torchrun import is_main_process
 from clefkit.errors import UsageError
-from clefkit.spec import format_value, parse_assignments
+from clefkit.loader.spec import format_value, parse_assignments
 from clefkit.store.sweeps import Sweep, SweepPoint, SweepRun, describe_options
 
 Built = TypeVar("Built")

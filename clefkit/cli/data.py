@@ -20,7 +20,7 @@ from clefkit.cli.terminal import (
     say,
     short_path,
 )
-from clefkit.spec import parse_assignments
+from clefkit.loader.spec import parse_assignments
 
 if TYPE_CHECKING:
     from clefkit.api import Task

@@ -13,7 +13,7 @@ import clefkit
 from clefkit.analysis.comparison.results import RESAMPLES
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import UsageError
-from clefkit.spec import parse_assignments
+from clefkit.loader.spec import parse_assignments
 
 DATA_HELP = "The data folder. Default: from CLEFKIT_DATA or ./clefkit.toml."
 

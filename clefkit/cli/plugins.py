@@ -11,13 +11,13 @@ from pydantic_core import to_jsonable_python
 from typer import Argument, Option
 
 import clefkit
-from clefkit import registry
 from clefkit.api.plugin import first_affected
 from clefkit.cli import options
 from clefkit.cli.terminal import handling_errors, print_json, print_table, say, short_path
 from clefkit.errors import UsageError, did_you_mean
-from clefkit.local.classes import from_file
-from clefkit.spec import format_value, split_file_name
+from clefkit.loader import registry
+from clefkit.loader.classes import from_file
+from clefkit.loader.spec import format_value, split_file_name
 
 
 def list_plugins(as_json: options.AsJson = False) -> None:

@@ -18,9 +18,9 @@ from clefkit.cli.terminal import (
     say,
     short_path,
 )
-from clefkit.escaping import one_line
+from clefkit.loader.spec import format_value, parse_assignments
+from clefkit.output import one_line
 from clefkit.scoring.style import style_cells, style_headings
-from clefkit.spec import format_value, parse_assignments
 from clefkit.store.provenance import data_name, differing_options
 from clefkit.store.runs import SUBMISSION_TABLE, Run, runs_folder
 from clefkit.store.sweeps import describe_options, sweep_names

@@ -18,9 +18,8 @@ from rich.text import Text
 
 from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.escaping import for_terminal
-from clefkit.local.running import failing_on_exit
-from clefkit.progress import Meter
+from clefkit.loader.running import failing_on_exit
+from clefkit.output import Meter, for_terminal
 from clefkit.store.files import explaining_full_disk, is_full_disk
 
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ from clefkit.data.ids import in_official_order
 from clefkit.data.scan import scan_images
 from clefkit.data.tables.reader import gold_doubts
 from clefkit.errors import UsageError
-from clefkit.reporters import WarningLog
+from clefkit.output import WarningLog
 from clefkit.scoring.editions import open_data
 from clefkit.store.manifest import DataSource
 from clefkit.store.runs import CACHE, PathLike, runs_folder

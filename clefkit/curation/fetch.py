@@ -15,7 +15,7 @@ from pydantic import AliasPath, BaseModel, Field, ValidationError
 from clefkit.api import Reporter
 from clefkit.data.discovery.directory import Archive
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.reporters import default_reporter
+from clefkit.output import default_reporter
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.runs import PathLike
 

@@ -30,9 +30,9 @@ from clefkit.data.ids import is_image_name, without_ending
 from clefkit.data.tables.findings import bullets
 from clefkit.data.tables.writer import write_csv, write_table
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.reporters import WarningLog
+from clefkit.loader.spec import parse_spec
+from clefkit.output import WarningLog
 from clefkit.scoring.editions import open_data
-from clefkit.spec import parse_spec
 from clefkit.store.files import empty_folder, explaining_full_disk
 from clefkit.store.runs import PathLike
 from clefkit.store.steps import StepCache

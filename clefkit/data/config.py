@@ -10,7 +10,7 @@ from clefkit.data.discovery.candidates import Files, with_absolute_paths
 from clefkit.data.discovery.names import mentions_training
 from clefkit.data.ids import is_image_name
 from clefkit.errors import ClefkitError, did_you_mean
-from clefkit.local.origins import Origin
+from clefkit.loader.origins import Origin
 from clefkit.store.migrations import CONFIG_FORMAT, Format, read_toml
 from clefkit.store.runs import PathLike
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from clefkit.api import ImageFile, Reporter
-from clefkit.api.stamps import Stamp, record_stamp, stamp_of
+from clefkit.api.records import Stamp, record_stamp, stamp_of
 from clefkit.data.ids import IMAGE_ENDINGS, is_image_name
 from clefkit.store.files import write_bytes
 from clefkit.store.keys import digest

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from clefkit.api import Reporter
 from clefkit.distributed.group import ProcessGroup, collective_call, use_group
 from clefkit.errors import UsageError
-from clefkit.reporters import SilentReporter, WarningLog
+from clefkit.output import SilentReporter, WarningLog
 
 T = TypeVar("T")
 

@@ -10,11 +10,11 @@ from clefkit.data.sample import cached_sample
 from clefkit.doctor.machine import Machine, inspect_machine, try_devices
 from clefkit.doctor.memory import StageMemory, memory_problems, stage_memory
 from clefkit.errors import ClefkitError, UsageError
+from clefkit.output import WarningLog
 from clefkit.pipeline.job import resolve_plan, stated_data_of
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.stage import Stage
-from clefkit.reporters import WarningLog
 from clefkit.store.runs import CACHE, PathLike, runs_folder
 from clefkit.store.steps import StepCache
 

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 from torch import Tensor
 
 from clefkit.api import Context, ImageFile, UsageError
-from clefkit.api.stamps import require_unchanged
+from clefkit.api.records import require_unchanged
 from clefkit.distributed.group import current_group, distribute
 from clefkit.nn.images import image_batches, load_pixels
 

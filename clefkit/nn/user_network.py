@@ -1,8 +1,10 @@
-"""Builds, feeds and stores the network that a plugin's `make_network` returns."""
+"""Builds, checks, feeds and stores the module that a plugin's author makes."""
 
 import copy
 import json
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from clefkit.api import (
@@ -20,9 +23,10 @@ from clefkit.api import (
     brief_cause,
 )
 from clefkit.api.training import IMAGENET
-from clefkit.local.history import functions_of
+from clefkit.data.ids import first_few
+from clefkit.loader.history import functions_of
+from clefkit.loader.spec import format_value
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
-from clefkit.spec import format_value
 from clefkit.store.files import check_format, write_json
 from clefkit.store.migrations import former_gru
 
@@ -174,3 +178,84 @@ def _build(name: str, make: Callable[[bool], nn.Module], pretrained: bool) -> nn
         f"make_network of '{name}' could not load its pretrained weights "
         f"({brief_cause(failure)}). Check the network, or build once where they can be fetched."
     ) from failure
+
+
+def check_gradients(name: str, model: UserNetwork, logits: Callable[[], Tensor]) -> None:
+    """Refuse trainable weights on which the logits depend, but which get no gradient.
+
+    Many networks have weights that the logits do not use, such as a pooler or a dropped layer.
+    Those are told apart by filling them with NaN, which then does not reach the logits.
+    """
+    try:
+        has_nan, reached = _trial(model, logits)
+    except (RuntimeError, ValueError) as error:
+        raise ClefkitError(
+            f"The network of '{name}' fails in a trial training step: {brief_cause(error)}."
+        ) from error
+    if has_nan:
+        return  # Training reports that.
+    cut_off = []
+    for part, weights in _parts_without(reached, model.network):
+        # A layer that is skipped at random may get its gradient in this pass.
+        has_nan, now_reached = _trial(model, logits, poisoned=weights)
+        if has_nan and now_reached.isdisjoint(weights):
+            cut_off.append(part)
+    if cut_off:
+        raise ClefkitError(
+            f"The network of '{name}' has trainable parts that get no gradient, and would never "
+            f"train: {first_few(cut_off)}. Look for detach(), torch.no_grad(), or checkpoint() "
+            "without use_reentrant=False. To freeze a part, call its requires_grad_(False)."
+        )
+
+
+def _trial(
+    model: UserNetwork, logits: Callable[[], Tensor], poisoned: Sequence[Tensor] = ()
+) -> tuple[bool, set[Tensor]]:
+    """Return whether the logits hold NaN, and the weights that got a gradient."""
+    with _training_undone(model), torch.enable_grad():
+        for weight in poisoned:
+            weight.detach().fill_(math.nan)
+        outputs = logits()
+        if outputs.requires_grad:
+            # Reentrant checkpointing does not work with `autograd.grad`.
+            torch.autograd.backward(outputs.sum())
+        reached: set[Tensor] = {weight for weight in model.parameters() if weight.grad is not None}
+        return bool(outputs.isnan().any()), reached
+
+
+def _parts_without(
+    reached: set[Tensor], module: nn.Module, prefix: str = ""
+) -> Iterator[tuple[str, Sequence[Tensor]]]:
+    """Yield the largest submodules, and single parameters, in which no weight was reached."""
+    for name, weight in module.named_parameters(recurse=False):
+        if _is_trainable(weight) and weight not in reached:
+            yield prefix + name, [weight]
+    for name, child in module.named_children():
+        weights = list(filter(_is_trainable, child.parameters()))
+        if not reached.isdisjoint(weights):
+            yield from _parts_without(reached, child, f"{prefix}{name}.")
+        elif weights:
+            yield prefix + name, weights
+
+
+def _is_trainable(weight: Tensor) -> bool:
+    return weight.requires_grad and not is_lazy(weight)
+
+
+@contextmanager
+def _training_undone(model: nn.Module) -> Iterator[None]:
+    """Use training mode, and then restore the weights and statistics."""
+    buffers = [
+        (part, *one) for part in model.modules() for one in part.named_buffers(recurse=False)
+    ]
+    tensors = (*filter(_is_trainable, model.parameters()), *model.buffers())
+    saved = [(one, one.detach().to("cpu", copy=True)) for one in tensors if not is_lazy(one)]
+    model.train()
+    try:
+        yield
+    finally:
+        model.eval().zero_grad()
+        for tensor, values in saved:
+            tensor.detach().copy_(values)
+        for part, name, buffer in buffers:
+            setattr(part, name, buffer)

@@ -14,8 +14,9 @@ from clefkit.api.systems import Member
 from clefkit.distributed.group import main_process_first
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
-from clefkit.local.origins import origins_of, with_origins
-from clefkit.local.running import explaining_full_gpu, running_plugins
+from clefkit.loader.origins import origins_of, with_origins
+from clefkit.loader.running import explaining_full_gpu, running_plugins
+from clefkit.output import WarningLog, default_reporter
 from clefkit.pipeline.final_fit import chain_for_upload
 from clefkit.pipeline.job import Job, prepare_job
 from clefkit.pipeline.plausibility import refuse_gold_files
@@ -25,7 +26,6 @@ from clefkit.pipeline.results import score_stages
 from clefkit.pipeline.stages.chain import Labels, count_requests
 from clefkit.pipeline.stages.kinds import RemoteStage
 from clefkit.pipeline.tracking import MetricsLog, checked_trackers, logging_metrics
-from clefkit.reporters import WarningLog, default_reporter
 from clefkit.store import runs as store
 from clefkit.store.cleaning import Journal
 from clefkit.store.files import explaining_full_disk

@@ -21,10 +21,10 @@ from clefkit.data.ids import (
     without_ending,
 )
 from clefkit.errors import ClefkitError
+from clefkit.output import SilentReporter
 from clefkit.pipeline.loading import load_data
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.fit_data import unlabelled
-from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data, open_data_of
 from clefkit.store.runs import Run
 from clefkit.store.seen_images import SeenImages, short_digest

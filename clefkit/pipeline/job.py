@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from clefkit import registry
 from clefkit.api import BackboneOptions, DraftOptions, Edition, ImageFile, Plugin, Reporter, Task
 from clefkit.api.plugin import Affects
 from clefkit.data.arrays import require_embeddings
@@ -23,8 +22,9 @@ from clefkit.data.discovery.sources import (
 from clefkit.data.sample import cached_sample
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.local.classes import spec_name
-from clefkit.local.running import running_plugins
+from clefkit.loader import registry
+from clefkit.loader.classes import spec_name
+from clefkit.loader.running import running_plugins
 from clefkit.pipeline.final_fit import check_final_fit
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.recipe.options import Settings, stated_edition

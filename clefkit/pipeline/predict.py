@@ -10,7 +10,7 @@ from typing import Any, get_args
 import numpy as np
 
 from clefkit.api import BackboneOptions, DecisionRule, ImageFile, Plugin, Reporter
-from clefkit.api.decisions.rule import rule_options
+from clefkit.api.decisions import rule_options
 from clefkit.api.records import Label
 from clefkit.data.discovery.candidates import resolve_keeping_name
 from clefkit.data.discovery.names import TrackChoice, checked_track
@@ -26,13 +26,13 @@ from clefkit.distributed.group import main_process_first, single_process
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.local.running import explaining_full_gpu, running_plugins
+from clefkit.loader.running import explaining_full_gpu, running_plugins
+from clefkit.output import default_reporter
 from clefkit.pipeline.images import images_in, images_of_splits
 from clefkit.pipeline.stages.chain import Chain, Labels, Predictor
 from clefkit.pipeline.stages.external_members import FileMember, ScoresMember
 from clefkit.pipeline.stages.kinds import DecidingStage
 from clefkit.pipeline.stored_run import StoredRun, restore, run_of
-from clefkit.reporters import default_reporter
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.cleaning import Journal
 from clefkit.store.files import explaining_full_disk

@@ -14,13 +14,13 @@ from clefkit.data.tables.findings import Severity, bullets
 from clefkit.data.tables.reader import read_table
 from clefkit.data.tables.writer import write_table
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import code_of, source_of, spec_name, trust
+from clefkit.loader.classes import code_of, source_of, spec_name, trust
+from clefkit.output import WarningLog
 from clefkit.pipeline.job import Job, has_other_fits, refuse_if_used
 from clefkit.pipeline.recipe.recipe import Recipe, map_entries, renamed
 from clefkit.pipeline.stages.chain import Chain, Labels, Predictor
 from clefkit.pipeline.stages.stage import Stage
 from clefkit.pipeline.stored_run import run_of
-from clefkit.reporters import WarningLog
 from clefkit.scoring.format_check import check_table
 from clefkit.store import runs as store
 from clefkit.store.files import write_bytes, write_json

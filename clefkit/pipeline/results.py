@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clefkit.api import Concepts, ConceptScores, Grammar
-from clefkit.api.decisions.expected import calibrate
-from clefkit.api.decisions.thresholds import threshold_curve
+from clefkit.api.cutoffs import calibrate, threshold_curve
 from clefkit.api.records import multi_hot
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.plausibility import SplitResults, plausibility_warnings
@@ -24,7 +23,7 @@ from clefkit.tasks import TASKS
 _THRESHOLDS = np.arange(2, 100, 2) / 100
 
 Curve = list[list[float]]
-"""Points [score, probability], as `clefkit.api.decisions.calibration` fits and applies them."""
+"""Points [score, probability], as `clefkit.api.cutoffs` fits and applies them."""
 
 
 def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Labels]) -> RunScores:

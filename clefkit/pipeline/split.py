@@ -13,12 +13,12 @@ from clefkit.data.discovery.sources import other_track_note, require_training_fi
 from clefkit.data.splits import SplitOptions
 from clefkit.data.tables.writer import check_file_name, id_list
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
+from clefkit.output import WarningLog
 from clefkit.pipeline.job import stated_files
 from clefkit.pipeline.loading import load_data
 from clefkit.pipeline.recipe.options import Settings, stated_edition
 from clefkit.pipeline.recipe.plan import resolve_split, task_of
 from clefkit.pipeline.recipe.recipe import Recipe
-from clefkit.reporters import WarningLog
 from clefkit.scoring.editions import EditionChoice, open_data, with_edition
 from clefkit.store.files import write_bytes
 from clefkit.store.runs import CACHE, PathLike, runs_folder

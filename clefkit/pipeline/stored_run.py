@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from clefkit import registry
 from clefkit.api import (
     Edition,
     FittedModel,
@@ -20,8 +19,10 @@ from clefkit.api.systems import Member
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.local.classes import from_run
-from clefkit.local.origins import with_origins
+from clefkit.loader import registry
+from clefkit.loader.classes import from_run
+from clefkit.loader.origins import with_origins
+from clefkit.output import SilentReporter
 from clefkit.pipeline.leaks import HeldOut, split_like
 from clefkit.pipeline.loading import LoadedData, load_data, open_extra
 from clefkit.pipeline.recipe.options import recorded_class
@@ -31,7 +32,6 @@ from clefkit.pipeline.stages.external_members import EXTERNAL_MEMBERS, FileMembe
 from clefkit.pipeline.stages.fit_data import FitData, Fold, UsedRun, unlabelled
 from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.stage import Output, Stage
-from clefkit.reporters import SilentReporter
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.manifest import StageRecord, fingerprint_of
 from clefkit.store.runs import MANIFEST, Run, open_run

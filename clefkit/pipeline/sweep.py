@@ -15,6 +15,7 @@ from clefkit.data.sample import cached_sample
 from clefkit.distributed.launch import needs_launch
 from clefkit.distributed.torchrun import check_devices, started_by_torchrun
 from clefkit.errors import ClefkitError, UsageError, brief_cause
+from clefkit.output import SilentReporter, WarningLog
 from clefkit.pipeline.build import Preview, build_run, preview_run
 from clefkit.pipeline.job import resolve_plan, stated_data_of
 from clefkit.pipeline.recipe.plan import Plan
@@ -22,7 +23,6 @@ from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.keys import identity_of
 from clefkit.pipeline.sweep_grid import Grid, expand_grid
 from clefkit.pipeline.tracking import checked_trackers
-from clefkit.reporters import SilentReporter, WarningLog
 from clefkit.store.code import Code
 from clefkit.store.keys import digest
 from clefkit.store.reuse import refitting

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 from pydantic_core import to_jsonable_python
 
 from clefkit.errors import UsageError
+from clefkit.loader.spec import format_value
 from clefkit.pipeline.recipe.options import errors_in
 from clefkit.pipeline.recipe.plan import IN_A_SWEEP, SEED_OFFSET, Plan, seed_range
-from clefkit.spec import format_value
 from clefkit.store.keys import digest
 from clefkit.store.sweeps import SweepPoint, SweepRun, describe_options
 

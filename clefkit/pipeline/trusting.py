@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from clefkit import registry
 from clefkit.api import Metric
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import Subject, stored_source, trust
-from clefkit.local.origins import Origin, source_in, texts_in
-from clefkit.local.source import Source
+from clefkit.loader import registry
+from clefkit.loader.classes import Subject, stored_source, trust
+from clefkit.loader.origins import Origin, source_in, texts_in
+from clefkit.loader.source import Source
 from clefkit.pipeline.recipe.recipe import Recipe, origin_of_run, spec_of
 from clefkit.pipeline.stored_run import with_upstream_runs
 from clefkit.store.runs import PathLike, Run, open_run

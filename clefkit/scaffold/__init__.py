@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from clefkit import registry
 from clefkit.errors import UsageError, did_you_mean
+from clefkit.loader import registry
 from clefkit.store.files import empty_folder, explaining_full_disk
 from clefkit.store.runs import PathLike
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias, cast
 
-from clefkit import registry
 from clefkit.api import Edition, Layout, Task
 from clefkit.data.config import configured_files
 from clefkit.data.discovery.candidates import Files
@@ -14,6 +13,7 @@ from clefkit.data.discovery.listing import Listing
 from clefkit.data.discovery.names import TrackChoice, checked_track
 from clefkit.data.ids import year_in
 from clefkit.errors import ClefkitError
+from clefkit.loader import registry
 from clefkit.store.runs import Run
 from clefkit.store.steps import StepCache
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Self
 
-from clefkit import registry
 from clefkit.api import Edition, Evaluation, ImageFile, Metric, Scoring, Task
 from clefkit.api.records import Label
 from clefkit.errors import ClefkitError, UnavailableError, UsageError
-from clefkit.local.classes import code_of, source_of
-from clefkit.local.running import running_plugins
-from clefkit.spec import Spec, format_value, parse_spec, split_file_name
+from clefkit.loader import registry
+from clefkit.loader.classes import code_of, source_of
+from clefkit.loader.running import running_plugins
+from clefkit.loader.spec import Spec, format_value, parse_spec, split_file_name
 from clefkit.store.keys import digest, local_path, version_of
 from clefkit.store.steps import StepCache
 

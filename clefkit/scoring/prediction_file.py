@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from clefkit import registry
 from clefkit.api import Edition, Reporter
 from clefkit.data.config import configured_data
 from clefkit.data.discovery.folder import DataFolder
@@ -18,7 +17,8 @@ from clefkit.data.merged import MergedFolder
 from clefkit.data.sample import ID_PREFIX, cached_sample
 from clefkit.data.tables.reader import Table, read_table
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.reporters import WarningLog, default_reporter
+from clefkit.loader import registry
+from clefkit.output import WarningLog, default_reporter
 from clefkit.scoring.editions import EditionChoice, choose_edition, open_data, open_data_of
 from clefkit.scoring.overwriting import data_paths_of, is_run, refuse_overwrite
 from clefkit.store.runs import (

@@ -9,7 +9,7 @@ from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.tables.findings import Finding, Severity, bullets
 from clefkit.data.tables.writer import check_table_name, write_csv
 from clefkit.errors import ClefkitError
-from clefkit.escaping import for_csv
+from clefkit.output import for_csv
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.format_check import check_table
 from clefkit.scoring.gold import find_gold, unseen_part

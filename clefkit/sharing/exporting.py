@@ -11,9 +11,9 @@ from clefkit.data.ids import first_few
 from clefkit.data.tables.findings import bullets
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.local.source import CODE, DATA_LIST
+from clefkit.loader.source import CODE, DATA_LIST
+from clefkit.output import SilentReporter, default_reporter
 from clefkit.pipeline.stored_run import StoredRun
-from clefkit.reporters import SilentReporter, default_reporter
 from clefkit.sharing import index as layout
 from clefkit.sharing.index import (
     INDEX,

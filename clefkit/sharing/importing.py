@@ -12,8 +12,8 @@ from filelock import FileLock
 from clefkit.api import Reporter
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError
+from clefkit.output import default_reporter
 from clefkit.pipeline.trusting import claims_within
-from clefkit.reporters import default_reporter
 from clefkit.sharing.index import (
     Contents,
     FileEntry,

@@ -13,11 +13,11 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt
 
-from clefkit import registry
 from clefkit.api import BackboneOptions, Metric, RemoteCaptioner, Reporter
 from clefkit.data.tables.findings import bullets
 from clefkit.errors import ClefkitError
-from clefkit.registry import InstalledPlugin
+from clefkit.loader import registry
+from clefkit.loader.registry import InstalledPlugin
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import Manifest, Record, StageRecord
 from clefkit.store.migrations import EXPORT_FORMAT

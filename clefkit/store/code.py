@@ -15,12 +15,12 @@ from typing import Any, NamedTuple, Self
 
 from clefkit.api import ImageFile, Plugin
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import code_of, imports_of
-from clefkit.local.importing import PACKAGE_PREFIX
-from clefkit.local.libraries import clefkit_and_stdlib, is_in_library
-from clefkit.local.source import Hashes, Source
-from clefkit.local.stale import refuse_other_code
-from clefkit.local.watching import Read, StepReader, absolute, content_hash, watching
+from clefkit.loader.classes import code_of, imports_of
+from clefkit.loader.importing import PACKAGE_PREFIX
+from clefkit.loader.libraries import clefkit_and_stdlib, is_in_library
+from clefkit.loader.source import Hashes, Source
+from clefkit.loader.stale import refuse_other_code
+from clefkit.loader.watching import Read, StepReader, absolute, content_hash, watching
 from clefkit.store.keys import paths_in
 
 

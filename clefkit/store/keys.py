@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from clefkit.api import FinishedRun
 from clefkit.errors import ClefkitError
-from clefkit.local.watching import content_hash
+from clefkit.loader.watching import content_hash
 
 
 def digest(value: Any) -> str:

@@ -18,8 +18,8 @@ from pydantic import TypeAdapter
 
 from clefkit.api.systems import System, fetched_names, stated_models
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.local.importing import CODE_MIGRATIONS
-from clefkit.spec import format_value, parse_spec
+from clefkit.loader.importing import CODE_MIGRATIONS
+from clefkit.loader.spec import format_value, parse_spec
 from clefkit.store.files import check_format
 from clefkit.store.keys import digest
 from clefkit.store.manifest import Manifest, StageRecord, fingerprint_of
@@ -216,8 +216,8 @@ def _with_models(record: StageRecord, fallbacks: Mapping[str, str]) -> StageReco
 
 
 def _installed_plugin(record: StageRecord) -> System:
-    from clefkit import registry  # Slow for --help, as is the next.
-    from clefkit.local.origins import Origin, with_origins
+    from clefkit.loader import registry  # Slow for --help, as is the next.
+    from clefkit.loader.origins import Origin, with_origins
 
     cls = registry.find(record.kind, record.plugin).cls
     if cls.revision != record.revision or not issubclass(cls, System):
@@ -352,7 +352,7 @@ def _renamed_entry(entry: object) -> object:
 
 def _takes_concepts(plugin: str) -> bool:
     """Say whether a plugin has the option `concepts` today. One that is not installed may."""
-    from clefkit import registry  # Slow for --help.
+    from clefkit.loader import registry  # Slow for --help.
 
     for kind in ("captioner", "ensembler", "post-processor"):
         with suppress(ClefkitError):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from clefkit.errors import ClefkitError
-from clefkit.spec import format_value
+from clefkit.loader.spec import format_value
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import PathLike, Run, open_run

@@ -13,8 +13,8 @@ from typing import Any
 
 from clefkit.api import ImageFile, Reporter
 from clefkit.distributed.group import current_group
-from clefkit.local.classes import refuse_changed_files
-from clefkit.local.origins import Origin
+from clefkit.loader.classes import refuse_changed_files
+from clefkit.loader.origins import Origin
 from clefkit.store.code import Code
 from clefkit.store.files import write_bytes
 from clefkit.store.keys import digest, local_path, version_of

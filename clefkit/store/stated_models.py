@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from clefkit import registry
 from clefkit.api import Metric, PretrainedModel, backbone_names
 from clefkit.api.systems import System, fetched_names, stated_models
-from clefkit.local.origins import origins_of
-from clefkit.spec import format_value
+from clefkit.loader import registry
+from clefkit.loader.origins import origins_of
+from clefkit.loader.spec import format_value
 from clefkit.store.keys import paths_in
 from clefkit.store.manifest import StageRecord
 

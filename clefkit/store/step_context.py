@@ -13,10 +13,10 @@ from typing import Any, Protocol, TypeVar, cast
 
 from pydantic_core import to_jsonable_python
 
-from clefkit import registry
 from clefkit.api import Context, ImageFile, Metric, Reporter
 from clefkit.api.context import Networks
 from clefkit.errors import ClefkitError, brief_cause
+from clefkit.loader import registry
 from clefkit.store.code import Code, Reading, is_bundled
 from clefkit.store.files import write_json
 from clefkit.store.keys import local_path, version_of

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from clefkit.api import ImageFile, Reporter
-from clefkit.api.stamps import ImageChangedError, require_unchanged
+from clefkit.api.records import ImageChangedError, require_unchanged
 from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
-from clefkit.local.source import Hashes
+from clefkit.loader.source import Hashes
 from clefkit.store.code import Reading
 from clefkit.store.files import commit_folder, explaining_full_disk
 from clefkit.store.keys import digest, paths_in

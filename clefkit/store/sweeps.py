@@ -10,8 +10,8 @@ from typing import Any, Self
 from pydantic import Field
 
 from clefkit.errors import ClefkitError, did_you_mean
-from clefkit.escaping import for_terminal
-from clefkit.spec import format_value
+from clefkit.loader.spec import format_value
+from clefkit.output import for_terminal
 from clefkit.store.files import write_json
 from clefkit.store.manifest import Record
 from clefkit.store.migrations import SWEEP_FORMAT

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from clefkit import registry
 from clefkit.api import (
     DraftOptions,
     Edition,
@@ -36,12 +35,13 @@ from clefkit.api.systems import Member, System, stated_precision
 from clefkit.data.tables.reader import read_table
 from clefkit.data.tables.writer import as_written, write_table
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import register
-from clefkit.local.running import running_plugins
+from clefkit.loader import registry
+from clefkit.loader.classes import register
+from clefkit.loader.running import running_plugins
+from clefkit.output import WarningLog
 from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.stage import Output, Stage
-from clefkit.reporters import WarningLog
 from clefkit.scoring.format_check import check_table
 from clefkit.scoring.measure import MetricSuite
 from clefkit.store.keys import version_of

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from clefkit import notebook, progress
+from clefkit import output
 from clefkit.cli import terminal
 from clefkit.cli.terminal import TerminalReporter
-from clefkit.reporters import default_reporter
+from clefkit.output import default_reporter
 from support import build
 
 
@@ -18,7 +18,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(seconds=0)
     clock.monotonic = lambda: clock.seconds
     clock.strftime = lambda form: time.strftime(form, time.gmtime(clock.seconds))
-    for module in (terminal, progress, notebook):
+    for module in (terminal, output):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from clefkit import registry
 from clefkit.api import Evaluation, ImageFile, Reporter, UnavailableError
+from clefkit.loader import registry
 from support import rows
 from support.tiny_plugins import BUNDLED
 

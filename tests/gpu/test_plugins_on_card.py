@@ -3,7 +3,7 @@
 import pytest
 
 import clefkit
-from clefkit import registry
+from clefkit.loader import registry
 from support import build
 from support.tiny_plugins import BACKBONE, BUNDLED, CAPTIONING, WRITING
 from support.tiny_vlms import FAMILIES, write_vlm

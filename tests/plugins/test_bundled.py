@@ -2,7 +2,7 @@
 
 import pytest
 
-from clefkit import registry
+from clefkit.loader import registry
 from clefkit.testing import check_plugin
 from support.tiny_plugins import BUNDLED, OPTIONS
 

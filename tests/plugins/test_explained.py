@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import clefkit
-from clefkit import registry
 from clefkit.analysis.explaining.regions import resized
+from clefkit.loader import registry
 from clefkit.nn import Backbone
 from support import REPOSITORY, build
 from support.squares import CYST, NODULE, PLACES, holds, picture, write_data

@@ -5,7 +5,7 @@ import string
 import numpy as np
 
 from clefkit.api import Evaluation, Reporter
-from clefkit_plugins.metrics.bertscore.metric import BertScore
+from clefkit_plugins.metrics.bertscore import BertScore
 
 PAIRS = [
     ("Chest X-ray showing pleural effusion", "Chest radiograph with a left pleural effusion."),

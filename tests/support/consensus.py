@@ -3,8 +3,8 @@
 import random
 from pathlib import Path
 
-from clefkit import registry
 from clefkit.api import Example, ImageFile, Predictions, Reporter, TrainingData
+from clefkit.loader import registry
 from clefkit.store.steps import StepCache
 
 WORDS = ["ct", "of", "the", "chest", "mass", "left", "lung", "shows", "3", "cm"]

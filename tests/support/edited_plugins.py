@@ -50,7 +50,7 @@ def restart():
     for name in ("mine", "words", "theirs"):
         sys.modules.pop(name, None)
     importlib.invalidate_caches()
-    clefkit.registry._load_group.cache_clear()
+    clefkit.loader.registry._load_group.cache_clear()
 
 
 def built(captioner, name=None):

@@ -4,7 +4,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from clefkit.local import classes, importing
+from clefkit.loader import classes, importing
 from support import Recorder, build, rows
 
 TAGGER = """

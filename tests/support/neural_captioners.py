@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import count
 
-from clefkit import registry
 from clefkit.api import FittedModel, TrainingData
+from clefkit.loader import registry
 from clefkit.store.steps import StepCache
 from support import Recorder
 from support.captioning import ToyRun, draw_examples

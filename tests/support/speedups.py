@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from clefkit.api import decoding
+import clefkit.api.images
 from clefkit.data import duplicates, scan
 from clefkit.data import sample as folder
 from clefkit.data.sample import ID_PREFIX, SIZES
@@ -34,7 +34,7 @@ def pytest_runtest_logfinish():
 
 @pytest.fixture(scope="session", autouse=True)
 def _speedups(request):
-    decode, scan_image, write_images = decoding.decode, scan._scan, folder._write_images
+    decode, scan_image, write_images = clefkit.api.images.decode, scan._scan, folder._write_images
     sketch = duplicates.sketch
     decoded, scanned, sketched = {}, {}, {}
 
@@ -65,7 +65,7 @@ def _speedups(request):
             shutil.copytree(request.getfixturevalue("sample") / split, target / split)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "decode", decode_once)
+        patch.setattr(clefkit.api.images, "decode", decode_once)
         patch.setattr(scan, "_scan", scan_once)
         patch.setattr(duplicates, "sketch", sketch_once)
         patch.setattr(folder, "_write_images", copy_into_caches)

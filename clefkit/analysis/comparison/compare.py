@@ -22,7 +22,7 @@ from clefkit.analysis.comparison.significance import Resampling, Values, holm, p
 from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import ClefkitError
-from clefkit.reporters import default_reporter
+from clefkit.output import default_reporter
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold, fitted_on
 from clefkit.scoring.measure import Gold, Scores

@@ -9,7 +9,7 @@ from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.escaping import one_line
+from clefkit.output import one_line
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import source_run, unseen_part
 from clefkit.scoring.measure import Gold, MetricSuite, Scores, measure

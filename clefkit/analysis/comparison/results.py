@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from clefkit.api import Task
 from clefkit.errors import UsageError, did_you_mean
-from clefkit.escaping import for_csv, for_latex, for_markdown
-from clefkit.spec import format_value
+from clefkit.loader.spec import format_value
+from clefkit.output import for_csv, for_latex, for_markdown
 from clefkit.store.sweeps import SeedMean
 
 CONFIDENCE = 0.95

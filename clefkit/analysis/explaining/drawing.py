@@ -20,8 +20,8 @@ from clefkit.analysis.explaining.results import (
 )
 from clefkit.analysis.explaining.run_data import RunData
 from clefkit.analysis.pages import data_uri, render
-from clefkit.api.decoding import decode
-from clefkit.escaping import one_line
+from clefkit.api.images import decode
+from clefkit.output import one_line
 from clefkit.tasks import TASKS
 
 _IMAGE_PIXELS, _MAP_PIXELS, _NEIGHBOUR_PIXELS = 640, 400, 240

@@ -32,13 +32,12 @@ from clefkit.data.scores_file import check_arrays_destination
 from clefkit.data.tables.writer import check_file_name, check_table_name, write_csv
 from clefkit.distributed.group import single_process
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.escaping import for_csv, one_line
-from clefkit.local.running import explaining_full_gpu, running_plugins
+from clefkit.loader.running import explaining_full_gpu, running_plugins
+from clefkit.output import WarningLog, for_csv, one_line
 from clefkit.pipeline.images import images_in
 from clefkit.pipeline.predict import member_files, warn_of_rows_by_name
 from clefkit.pipeline.stages.chain import Predictor
 from clefkit.pipeline.stored_run import restore
-from clefkit.reporters import WarningLog
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.cleaning import Journal
 from clefkit.store.files import explaining_full_disk, replacing, write_bytes

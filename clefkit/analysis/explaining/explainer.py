@@ -31,11 +31,11 @@ from clefkit.analysis.explaining.targets import (
     requested_concepts,
 )
 from clefkit.api import ImageFile, NeighbourSearch, RemoteCaptioner
-from clefkit.api.decisions.calibration import calibrated
+from clefkit.api.cutoffs import calibrated
 from clefkit.errors import UnavailableError
+from clefkit.output import WarningLog
 from clefkit.pipeline.results import Curve, run_scores, scored_concepts
 from clefkit.pipeline.stored_run import predict_within
-from clefkit.reporters import WarningLog
 from clefkit.store.seen_images import short_digest
 
 

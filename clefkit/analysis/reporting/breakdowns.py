@@ -9,7 +9,7 @@ from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Chart, Section, Series, Table
 from clefkit.api import Concepts, Grammar, f1_from_counts
 from clefkit.errors import UnavailableError
-from clefkit.escaping import for_csv
+from clefkit.output import for_csv
 from clefkit.scoring.measure import Labels
 from clefkit.scoring.style import measure_style, style_cells, style_headings, words
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from clefkit.analysis.pages import data_uri
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Card, Gallery, Section, Token
-from clefkit.api.decoding import decode
+from clefkit.api.images import decode
 from clefkit.api.records import Label
 from clefkit.data.ids import first_few
 from clefkit.scoring.style import WORD, words

@@ -32,7 +32,7 @@ from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.merged import MergedFolder
 from clefkit.data.tables.writer import check_table_name, write_csv
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.reporters import WarningLog
+from clefkit.output import WarningLog
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Gold, Scores

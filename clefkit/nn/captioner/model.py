@@ -15,11 +15,8 @@ from clefkit.api import Context, DecodingOptions, FinishedRun, ImageFile
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.captioner.encoder import Encoder, Loader
 from clefkit.nn.device import best_device
-from clefkit.nn.generation.beam_search import Guide
 from clefkit.nn.generation.guidance import ConceptGuide, Lexicon
-from clefkit.nn.generation.hypotheses import Hypothesis
-from clefkit.nn.generation.sampling import sample_seeds
-from clefkit.nn.generation.search import search
+from clefkit.nn.generation.search import Guide, Hypothesis, sample_seeds, search
 from clefkit.nn.generation.step import Step, VocabularyInfo
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.rewards.loss import IGNORED

@@ -14,7 +14,7 @@ from clefkit.api import Context, DecodingOptions, Example, TrainingData
 from clefkit.nn.captioner.model import CaptionModel, padded
 from clefkit.nn.device import best_device
 from clefkit.nn.generation.guidance import store_captions
-from clefkit.nn.generation.hypotheses import Hypothesis
+from clefkit.nn.generation.search import Hypothesis
 from clefkit.nn.rewards.loss import RewardLoss, sampling_log_probs
 from clefkit.nn.rewards.training import CaptionTrainer
 from clefkit.nn.training.batches import Batches

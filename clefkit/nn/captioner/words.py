@@ -16,9 +16,8 @@ from clefkit.api import ClefkitError, Context, UsageError, brief_cause
 from clefkit.nn.captioner.model import Decoder
 from clefkit.nn.generation.step import Step, VocabularyInfo, uncached_step
 from clefkit.nn.generation.word_vocabulary import WordVocabulary
-from clefkit.nn.gradient_check import check_gradients
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
-from clefkit.nn.user_network import UserNetwork, read_description
+from clefkit.nn.user_network import UserNetwork, check_gradients, read_description
 
 if TYPE_CHECKING:
     from clefkit.nn.captioner.plugin import TorchCaptioner

@@ -26,7 +26,7 @@ from clefkit.api import (
     TrainingData,
     UsageError,
 )
-from clefkit.nn.generation.beam_search import Guide
+from clefkit.nn.generation.search import Guide
 
 _CAPTIONS = "captions.json"
 _TABLE = "concepts.npz"

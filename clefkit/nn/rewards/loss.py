@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from clefkit.api import DecodingOptions, Example, RewardOptions
-from clefkit.nn.generation.hypotheses import Hypothesis
+from clefkit.nn.generation.search import Hypothesis
 from clefkit.nn.generation.step import VocabularyInfo
 from clefkit.nn.rewards.scorers import Scorers
 

@@ -19,15 +19,15 @@ from clefkit.api import (
     brief_cause,
     f1_from_counts,
 )
-from clefkit.api.decisions.ranking import gold_sizes
+from clefkit.api.cutoffs import gold_sizes
 from clefkit.distributed.group import map_over_processes
-from clefkit.nn.gradient_check import check_gradients
 from clefkit.nn.images import tta_views
 from clefkit.nn.precision import choose_precision
 from clefkit.nn.tagger.init_model import InitModel, load_init
 from clefkit.nn.tagger.network import TaggerNetwork
 from clefkit.nn.training.batches import Batches
 from clefkit.nn.training.loop import train
+from clefkit.nn.user_network import check_gradients
 
 NetworkLoader = Callable[[Path], TaggerNetwork]
 

@@ -21,8 +21,7 @@ from clefkit.api import (
 )
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.device import best_device
-from clefkit.nn.generation.hypotheses import Hypothesis
-from clefkit.nn.generation.search import search
+from clefkit.nn.generation.search import Hypothesis, search
 from clefkit.nn.generation.step import Step, VocabularyInfo
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.rewards.loss import IGNORED, RewardLoss, sampling_log_probs

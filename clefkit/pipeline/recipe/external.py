@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from clefkit import registry
 from clefkit.api import DecisionRule, FinishedRun, Task
-from clefkit.api.decisions.rule import overridden
+from clefkit.api.decisions import overridden
 from clefkit.api.systems import System
 from clefkit.data.scores_file import decision_rule_in
 from clefkit.data.tables.wide import cui_columns, open_wide
 from clefkit.errors import UsageError
+from clefkit.loader import registry
+from clefkit.loader.spec import parse_spec
 from clefkit.pipeline.recipe.options import Settings
 from clefkit.pipeline.stages.external_members import FileMember, RunMember, ScoresMember
-from clefkit.spec import parse_spec
 from clefkit.tasks import TASKS
 
 OpenRun = Callable[[str], FinishedRun]

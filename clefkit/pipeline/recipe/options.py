@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from clefkit import registry
 from clefkit.api import Edition, FinishedRun, Plugin
 from clefkit.api.idle import idle_options_of, refusal
 from clefkit.api.systems import System
 from clefkit.errors import did_you_mean
-from clefkit.local.classes import from_run
-from clefkit.local.origins import Origin, origins_of, texts_in, winning_origins, with_origins
+from clefkit.loader import registry
+from clefkit.loader.classes import from_run
+from clefkit.loader.origins import Origin, origins_of, texts_in, winning_origins, with_origins
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import Run, intact_run

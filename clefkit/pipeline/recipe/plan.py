@@ -10,17 +10,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from clefkit import registry
 from clefkit.api import DecisionRule, Ensembler, FinishedRun, Plugin, Task
 from clefkit.api.backbones import each_backbone
-from clefkit.api.decisions.rule import overridden
+from clefkit.api.decisions import overridden
 from clefkit.api.idle import used_options
 from clefkit.api.plugin import allowed_types
 from clefkit.api.systems import Member, System, stated_models
 from clefkit.data.config import describe_errors
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.local.classes import source_of, spec_name
+from clefkit.loader import registry
+from clefkit.loader.classes import source_of, spec_name
 from clefkit.pipeline.recipe.external import OpenRun, external_member
 from clefkit.pipeline.recipe.options import (
     Configured,

@@ -8,16 +8,16 @@ from typing import Any, Self, TypeAlias, TypeVar
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator
 
-from clefkit import registry
 from clefkit.api import Edition, Plugin, Reporter
 from clefkit.data.config import load_toml
 from clefkit.data.discovery.candidates import Files, with_absolute_paths
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
-from clefkit.local.classes import source_of
-from clefkit.local.origins import Origin, with_origins
-from clefkit.spec import Spec, parse_spec, split_file_name
+from clefkit.loader import registry
+from clefkit.loader.classes import source_of
+from clefkit.loader.origins import Origin, with_origins
+from clefkit.loader.spec import Spec, parse_spec, split_file_name
 from clefkit.store.manifest import StageRecord
 from clefkit.store.migrations import RECIPE_FORMAT
 from clefkit.store.runs import MANIFEST, RECIPE, PathLike, Run, intact_run

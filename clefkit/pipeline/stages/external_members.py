@@ -24,18 +24,18 @@ from clefkit.api import (
     Task,
     TrainingData,
 )
-from clefkit.api.decisions.rule import rule_options
+from clefkit.api.decisions import rule_options
 from clefkit.api.systems import System
 from clefkit.data.arrays import unique_rows
 from clefkit.data.ids import first_few
 from clefkit.data.scores_file import ImageScores, read_scores
 from clefkit.data.tables.wide import read_candidates
 from clefkit.errors import ClefkitError, MissingRowsError
+from clefkit.loader.spec import format_value
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import images_key
 from clefkit.pipeline.stages.kinds import DecidingStage, Scored, is_fixed
 from clefkit.pipeline.stages.stage import Output, Stage
-from clefkit.spec import format_value
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest
 from clefkit.store.runs import MANIFEST, SUBMISSION_TABLE, SUBMISSION_ZIP, VALID_PREDICTIONS

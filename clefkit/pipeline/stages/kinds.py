@@ -22,7 +22,7 @@ from clefkit.api import (
 )
 from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
-from clefkit.local.origins import UntrustedError, origins_of, require_allowed
+from clefkit.loader.origins import UntrustedError, origins_of, require_allowed
 from clefkit.pipeline.stages import outputs
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import images_key

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, get_args
 
-from clefkit import registry
 from clefkit.api import (
     Affects,
     Concepts,
@@ -29,8 +28,10 @@ from clefkit.api.plugin import first_affected, options_affecting
 from clefkit.api.systems import Member, System, stated_precision
 from clefkit.distributed.group import distribute
 from clefkit.errors import ClefkitError
-from clefkit.local.classes import code_of, refuse_changed_files, source_of
-from clefkit.local.origins import origins_of
+from clefkit.loader import registry
+from clefkit.loader.classes import code_of, refuse_changed_files, source_of
+from clefkit.loader.origins import origins_of
+from clefkit.loader.spec import parse_spec
 from clefkit.pipeline.stages.fit_data import FitData, Fold, UsedRun
 from clefkit.pipeline.stages.keys import (
     CONCEPT_NAMES,
@@ -42,7 +43,6 @@ from clefkit.pipeline.stages.keys import (
 )
 from clefkit.pipeline.stages.outputs import read_concepts
 from clefkit.scoring.measure import NO_NAMES
-from clefkit.spec import parse_spec
 from clefkit.store.code import Code
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest, paths_in

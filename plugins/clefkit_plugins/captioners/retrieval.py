@@ -20,8 +20,8 @@ from clefkit.api import (
     fetch_metrics,
     parse_mix,
 )
-from clefkit_plugins.ensemblers.captions.pool import Pool
-from clefkit_plugins.ensemblers.captions.utility import Utility, first_argmax
+from clefkit_plugins.ensemblers.pool import Pool
+from clefkit_plugins.ensemblers.utility import Utility, first_argmax
 
 _CAPTIONS = "captions.json"
 _NAMES = "names.json"

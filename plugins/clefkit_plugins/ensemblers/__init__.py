@@ -1,11 +1,11 @@
 """The bundled ensemblers."""
 
 from clefkit.api import Plugin, hookimpl
-from clefkit_plugins.ensemblers.captions.consensus import Consensus
-from clefkit_plugins.ensemblers.captions.fuser import Fuser
-from clefkit_plugins.ensemblers.concepts.mean import Mean
-from clefkit_plugins.ensemblers.concepts.selection import Select
-from clefkit_plugins.ensemblers.concepts.votes import AtLeast, Intersection, Majority, Union
+from clefkit_plugins.ensemblers.consensus import Consensus
+from clefkit_plugins.ensemblers.fuser import Fuser
+from clefkit_plugins.ensemblers.mean import Mean
+from clefkit_plugins.ensemblers.selection import Select
+from clefkit_plugins.ensemblers.votes import AtLeast, Intersection, Majority, Union
 
 
 @hookimpl

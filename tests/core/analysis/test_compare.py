@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 import clefkit
 from clefkit.api import ClefkitError
-from clefkit.escaping import for_latex, for_markdown, one_line
+from clefkit.output import for_latex, for_markdown, one_line
 from support import build, write
 
 ODD_NAMES = [

@@ -11,8 +11,8 @@ from markdown_it import MarkdownIt
 from scipy import stats
 
 import clefkit
-from clefkit import registry
 from clefkit.analysis.comparison.significance import p_value_over_seeds
+from clefkit.loader import registry
 from support import write
 from support.small_sample import small_sample
 

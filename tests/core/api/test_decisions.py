@@ -10,12 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import clefkit
-from clefkit import registry
 from clefkit.api import Affects, ConceptScores, DecisionRule, UsageError
-from clefkit.api.decisions.calibration import calibrated, fit_curve
-from clefkit.api.decisions.expected import expected_f1
-from clefkit.api.decisions.ranking import top_columns
+from clefkit.api.cutoffs import calibrated, expected_f1, fit_curve, top_columns
 from clefkit.api.plugin import options_affecting
+from clefkit.loader import registry
 from support import build
 from support.toy_scores import cuis, draw_scores, mean_f1
 

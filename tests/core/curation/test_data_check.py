@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import clefkit
-from clefkit.api import ClefkitError, ImageFile, Reporter, decoding
+import clefkit.api.images
+from clefkit.api import ClefkitError, ImageFile, Reporter
 from clefkit.data import duplicates
 from support import REPOSITORY, build, write
 
@@ -132,8 +133,10 @@ def test_exact_and_near_copies_are_found_across_splits(tiny, cli):
 
 
 def test_each_image_is_decoded_once_for_checks_and_builds(tiny, monkeypatch):
-    decoded, decode = [], decoding.decode
-    monkeypatch.setattr(decoding, "decode", lambda path: decoded.append(path) or decode(path))
+    decoded, decode = [], clefkit.api.images.decode
+    monkeypatch.setattr(
+        clefkit.api.images, "decode", lambda path: decoded.append(path) or decode(path)
+    )
     assert clefkit.check_data(tiny) == clefkit.check_data(tiny)
     build(tiny, "frequent")
     assert len(decoded) == 8
@@ -161,10 +164,10 @@ def test_the_search_in_blocks_finds_what_comparing_all_pairs_does(splits):
 @pytest.mark.skipif(not ROCO.is_dir(), reason="needs roco-mini")
 def test_real_images_match_their_shrunken_copies_and_no_other():
     paths = sorted((ROCO / "train").iterdir())[:200]
-    originals = np.array([duplicates.sketch(decoding.decode(path)) for path in paths])
+    originals = np.array([duplicates.sketch(clefkit.api.images.decode(path)) for path in paths])
     for at, path in enumerate(paths):
-        decoding.decode(path).reduce(2).save("copy.jpg", quality=40)
-        cosines = originals @ duplicates.sketch(decoding.decode(Path("copy.jpg")))
+        clefkit.api.images.decode(path).reduce(2).save("copy.jpg", quality=40)
+        cosines = originals @ duplicates.sketch(clefkit.api.images.decode(Path("copy.jpg")))
         assert np.flatnonzero(cosines >= duplicates.NEAR_COSINE).tolist() == [at]
 
 

@@ -9,10 +9,10 @@ import torch
 from huggingface_hub import constants
 
 import clefkit
-from clefkit import registry
 from clefkit.api import BackboneOptions
 from clefkit.doctor.memory import stage_memory
 from clefkit.doctor.units import gibibytes
+from clefkit.loader import registry
 from clefkit.nn import Backbone, fetch_encoder
 from clefkit.nn.training.trainer import Trainer
 from support import REPOSITORY, build, write

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError, ImageFile, UsageError
 from clefkit.data.arrays import find_rows, require_embeddings
 from clefkit.doctor.memory import stage_memory
+from clefkit.loader import registry
 from clefkit.nn import Backbone, fetch_encoder
 from support import build, rows
 from support.tagging import in_step

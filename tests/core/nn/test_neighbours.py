@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clefkit import registry
 from clefkit.api import ClefkitError, Example, TrainingData
 from clefkit.data.sample import draw_cases
+from clefkit.loader import registry
 from clefkit.nn import neighbours
 from clefkit.nn.neighbours import l2_normalise, nearest
 from support import build, rows

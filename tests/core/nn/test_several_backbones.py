@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import clefkit
-from clefkit import registry
 from clefkit.api import BackboneOptions, ImageFile, UsageError, backbone_names
 from clefkit.api.systems import fetched_names
 from clefkit.doctor.memory import stage_memory
+from clefkit.loader import registry
 from clefkit.nn import (
     Pooling,
     concatenated_widths,

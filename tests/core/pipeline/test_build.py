@@ -188,7 +188,7 @@ def test_a_dry_run_trains_nothing(sample, cli, toys):
 
 def test_a_new_revision_of_a_metric_fits_the_plugins_that_use_it_again(sample, monkeypatch):
     before = build(sample, captioners=["constant:sample=9"])
-    monkeypatch.setattr("clefkit_plugins.metrics.rouge.Rouge1.revision", 99)
+    monkeypatch.setattr("clefkit_plugins.metrics.overlap.Rouge1.revision", 99)
     after = build(sample, captioners=["constant:sample=9"])
     assert after.manifest.stages[0].fit_key != before.manifest.stages[0].fit_key
 

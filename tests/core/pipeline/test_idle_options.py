@@ -7,9 +7,9 @@ import pytest
 from torch import nn, optim
 
 import clefkit
-from clefkit import registry
 from clefkit.api import UsageError
 from clefkit.api.idle import idle_options_of
+from clefkit.loader import registry
 from stored.record import write_data
 from support import build, write
 from support.torch_taggers import Small

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit import registry
 from clefkit.api import Affects, UsageError
 from clefkit.api.plugin import options_affecting
-from clefkit.spec import Spec, parse_spec
+from clefkit.loader import registry
+from clefkit.loader.spec import Spec, parse_spec
 from support import write
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit import registry
+from clefkit.loader import registry
 from support import python, write
 
 NAMES = {

@@ -8,7 +8,7 @@ import pytest
 
 import clefkit
 from clefkit.api import ClefkitError, UnavailableError, UsageError
-from clefkit.registry import find
+from clefkit.loader.registry import find
 from support import TESTS, build, rows, write
 
 CONCEPTS = TESTS / "conformance/concepts"

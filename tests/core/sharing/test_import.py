@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError
+from clefkit.loader import registry
 from stored import weights_data
 from stored.record import RECIPES, write_data
 from support import build, write

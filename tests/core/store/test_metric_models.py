@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError, Reporter, UnavailableError
+from clefkit.loader import registry
 from clefkit.scoring.measure import MetricSuite
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.model_files import fingerprint

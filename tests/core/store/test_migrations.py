@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError, UsageError, parse_mix
-from clefkit.local import classes
-from clefkit.local.importing import import_source
+from clefkit.loader import classes, registry
+from clefkit.loader.importing import import_source
 from clefkit.store import migrations
 from clefkit.store.keys import digest
 from clefkit.store.step_files import read_record

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit import Recipe, registry
+from clefkit import Recipe
 from clefkit.api import ClefkitError
+from clefkit.loader import registry
 from stored.record import write_data
 from support import Recorder, build, write
 from support.cache import fit_ids

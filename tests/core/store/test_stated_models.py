@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit import registry
+from clefkit.loader import registry
 from stored.record import write_data
 from support import TESTS, build, write
 from support.cache import as_the_first_release

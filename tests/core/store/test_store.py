@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from clefkit.api import ClefkitError
-from clefkit.reporters import WarningLog
+from clefkit.output import WarningLog
 from clefkit.store.keys import digest
 from clefkit.store.steps import StepCache
 from support import Recorder, write

@@ -11,8 +11,8 @@ import transformers
 from PIL import Image
 
 import clefkit
-from clefkit import registry
 from clefkit.api import DecodingOptions, UsageError
+from clefkit.loader import registry
 from clefkit.nn import Backbone, kept_encoder
 from clefkit.nn import sample as draw
 from clefkit.nn.captioner.model import padded

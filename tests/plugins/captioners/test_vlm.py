@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError, DecodingOptions, UnavailableError, UsageError
 from clefkit.api.systems import fetched_names
+from clefkit.loader import registry
 from clefkit.nn.training import loop
 from clefkit.pipeline.stored_run import StoredRun
 from clefkit_plugins.captioners.vlm import loading

@@ -14,8 +14,8 @@ from torch.nn.modules.module import register_module_forward_hook
 from transformers import GenerationMixin
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError, UnavailableError, UsageError
+from clefkit.loader import registry
 from clefkit.nn import batching
 from clefkit.nn.rewards import training
 from clefkit.nn.training import loop

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError
 from clefkit.data.tables.reader import read_table
 from clefkit.data.tables.writer import write_table
+from clefkit.loader import registry
 from support import TESTS, build, rows, write
 
 YEARS = [str(year) for year in range(2021, 2028)]

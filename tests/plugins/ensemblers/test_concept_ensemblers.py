@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError, ConceptScores, Example, Predictions, TrainingData, UsageError
+from clefkit.loader import registry
 from clefkit_plugins.ensemblers.weighting import clear_winner
 from support import build, rows
 from support.toy_scores import cuis, draw_scores, mean_f1

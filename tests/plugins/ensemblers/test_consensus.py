@@ -7,9 +7,9 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from clefkit import registry
 from clefkit.api import ClefkitError, Evaluation, Reporter
-from clefkit_plugins.ensemblers.captions.pool import Pool, subsample
+from clefkit.loader import registry
+from clefkit_plugins.ensemblers.pool import Pool, subsample
 from clefkit_plugins.metrics.bertscore_network import TokenEncoder
 from support.consensus import CORPUS, choose, random_members
 from support.tiny_metric_models.bertscore import write_model

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError, UsageError
+from clefkit.loader import registry
 from support import build, rows, write
 from support.consensus import choose
 

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 
 from clefkit.api import Evaluation, Example, Predictions, Reporter, TrainingData, parse_mix
 from clefkit.store.steps import StepCache
-from clefkit_plugins.ensemblers.captions.consensus import (
+from clefkit_plugins.ensemblers.consensus import (
     Consensus,
     by_keywords,
     by_names,
     learn_keywords,
 )
-from clefkit_plugins.ensemblers.captions.pool import splices, subsample
-from clefkit_plugins.metrics.rouge import Rouge1
+from clefkit_plugins.ensemblers.pool import splices, subsample
+from clefkit_plugins.metrics.overlap import Rouge1
 from support import write
 from support.captioning import FakeTaggerRun
 from support.consensus import CORPUS, WORDS, choose, image

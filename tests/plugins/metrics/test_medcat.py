@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from clefkit.api import Evaluation, Reporter, UnavailableError
-from clefkit_plugins.metrics.medcat.metric import PACK_VARIABLE, SEMANTIC_TYPES, MedCat
+from clefkit_plugins.metrics.medcat import PACK_VARIABLE, SEMANTIC_TYPES, MedCat
 from support.tiny_metric_models.medcat import CONCEPTS, install_stand_in, make_pack
 
 # The values are those of the organisers' scorer on MedCAT 1.16.12, with a pack of CONCEPTS. The

@@ -19,7 +19,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from clefkit.api import Evaluation, Reporter, UnavailableError, clean_caption
 from clefkit.data.tables.reader import read_table
-from clefkit_plugins.metrics.rouge import Bleu, Bleu1, Cider, Meteor, Rouge1
+from clefkit_plugins.metrics.overlap import Bleu, Bleu1, Cider, Meteor, Rouge1
 from clefkit_plugins.metrics.text import STOP_WORDS, content_words, without_punctuation
 from support import TESTS
 
@@ -131,8 +131,8 @@ def test_bleu_needs_no_nltk_data_and_the_others_no_nltk():
     script = """
 import sys
 from clefkit.api import Evaluation, Reporter
-from clefkit_plugins.metrics.rouge import Bleu, Bleu1
-from clefkit_plugins.metrics.rouge import Rouge1
+from clefkit_plugins.metrics.overlap import Bleu, Bleu1
+from clefkit_plugins.metrics.overlap import Rouge1
 
 pair = Evaluation(ids=["a"], predicted=["The cysts."], gold=["A cyst."])
 for metric in Rouge1(), Rouge1(cleaning="stopwords"), Bleu1(), Bleu(stem=False):

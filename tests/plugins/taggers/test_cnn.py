@@ -13,8 +13,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError, UsageError
+from clefkit.loader import registry
 from clefkit.nn import Backbone, Pooling
 from clefkit.nn.backbones.encoders import fetch_backbone
 from clefkit.store.steps import StepCache

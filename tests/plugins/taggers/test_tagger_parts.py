@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from torch.nn import functional
 
-from clefkit import registry
+from clefkit.loader import registry
 from clefkit_plugins.taggers.contrastive_head import centre_on_top_k
 from clefkit_plugins.taggers.multitask_head import Losses, adapt_weight, modality_targets
 from clefkit_plugins.taggers.per_modality import route

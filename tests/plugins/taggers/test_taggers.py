@@ -12,9 +12,9 @@ import torch
 import transformers
 
 import clefkit
-from clefkit import registry
 from clefkit.api import Example, TrainingData, UnavailableError, UsageError
 from clefkit.data.sample import CUIS, draw_cases
+from clefkit.loader import registry
 from clefkit.nn import Backbone
 from clefkit_plugins.taggers import contrastive_head, multitask_head
 from support import build, rows

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import clefkit
-from clefkit import registry
 from clefkit.api import UsageError
+from clefkit.loader import registry
 from support import build
 from support.torch_taggers import Fitted, Small, few_images
 

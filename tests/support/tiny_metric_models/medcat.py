@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from clefkit_plugins.metrics.medcat.metric import OFFICIAL_PACK_ID
+from clefkit_plugins.metrics.medcat import OFFICIAL_PACK_ID
 
 CONCEPTS = [
     ("C1", "liver", "T023"),

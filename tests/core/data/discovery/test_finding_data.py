@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import clefkit
-from clefkit.api import ClefkitError, decoding
+import clefkit.api.images
+from clefkit.api import ClefkitError
 from support import REPOSITORY, python, rows, write
 from support.data_sets import (
     ORIGINAL,
@@ -214,8 +215,10 @@ def test_an_image_of_another_split_never_stands_in_for_its_namesake():
 
 
 def test_train_and_valid_in_one_folder_are_decoded_once(monkeypatch):
-    decoded, decode = [], decoding.decode
-    monkeypatch.setattr(decoding, "decode", lambda path: decoded.append(path) or decode(path))
+    decoded, decode = [], clefkit.api.images.decode
+    monkeypatch.setattr(
+        clefkit.api.images, "decode", lambda path: decoded.append(path) or decode(path)
+    )
     baseline(download_2026())
     baseline("d")
     assert len(decoded) == len(ORIGINAL)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from clefkit.api import ClefkitError, DecodingOptions
 from clefkit.nn import VocabularyInfo, WordVocabulary, beam_search, sample, uncached_step
-from clefkit.nn.generation.hypotheses import Hypotheses
+from clefkit.nn.generation.search import Hypotheses
 
 START, END, A, B, STOP = range(5)
 VOCABULARY = VocabularyInfo.of(["", "", "a", "b", "."], start=START, end=END, banned=[START])

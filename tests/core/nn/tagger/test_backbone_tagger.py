@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import clefkit
-from clefkit import registry
 from clefkit.api import ClefkitError, UsageError
+from clefkit.loader import registry
 from clefkit.nn import Backbone, TaggerHead
 from support import build
 from support.tagging import in_step

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from clefkit import registry
 from clefkit.api import Evaluation, UnavailableError, UsageError
 from clefkit.data.tables.reader import read_table
+from clefkit.loader import registry
 from clefkit_plugins.metrics import bertscore_network
-from clefkit_plugins.metrics.bertscore.metric import BertScore
+from clefkit_plugins.metrics.bertscore import BertScore
 from clefkit_plugins.metrics.bertscore_network import TokenEncoder, batches
 from support import TESTS, Recorder
 from support.bertscore import PAIRS, REFERENCES, score, sentences

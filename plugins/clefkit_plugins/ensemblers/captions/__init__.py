@@ -1,1 +1,0 @@
-"""The ensemblers of captioners."""

@@ -1,1 +1,0 @@
-"""The ensemblers for concept detection."""

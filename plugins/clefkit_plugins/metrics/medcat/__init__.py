@@ -1,1 +1,0 @@
-"""The MedCAT concept F1 of captions."""
