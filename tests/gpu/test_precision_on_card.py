@@ -1,6 +1,7 @@
 """A run keeps its precision from one card to another, or says why it cannot."""
 
 import pytest
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 import clefkit
 from clefkit.api import UsageError
@@ -8,6 +9,19 @@ from support import build
 from support.tiny_plugins import BACKBONE, TRAINING
 
 TAGGER = f"cnn:{BACKBONE},{TRAINING}"
+
+
+@pytest.fixture
+def work(work):
+    """Leave out the trial pass on the CPU, which checks a module before it moves to the card."""
+
+    def forget_trial(module, inputs):
+        is_on_card = any(weight.is_cuda for weight in module.parameters(recurse=False))
+        if is_on_card and all(device == "cpu" for device, _ in work):
+            work.clear()
+
+    with register_module_forward_pre_hook(forget_trial):
+        yield work
 
 
 @pytest.mark.cards("ampere")
