@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from clefkit.api.plugin import Affects, Plugin
+from clefkit.api.plugin import Affects, Plugin, inherited_options
 from clefkit.api.reporter import Reporter
 from clefkit.api.runs import FinishedRun
 from clefkit.errors import UsageError
@@ -52,7 +52,7 @@ class DecodingOptions(Plugin):
         return idle | {"temperature": "matters only in sampling: give top_k or top_p as well"}
 
     def check_candidates(self, count: int) -> None:
-        """For a validator: raise `ValueError` unless an image can get `count` captions."""
+        """Raise `ValueError`, as a validator does, unless an image can get `count` captions."""
         if count > self.beams and not self.samples:
             raise ValueError(f"candidates={count} needs as many beams, or top_k or top_p to sample")
 
@@ -70,17 +70,16 @@ class GuidanceOptions(DecodingOptions):
     @model_validator(mode="after")
     def _check_guidance(self) -> Self:
         self.check_candidates(self.candidates)
-        if isinstance(self.concepts, FinishedRun) and self.samples:
+        tagger = inherited_options(self).concepts
+        if tagger is not None and self.samples:
             raise ValueError("concepts guides the search, so it cannot go with top_k or top_p")
-        if isinstance(self.concepts, FinishedRun) and self.concepts.task != "concepts":
-            raise ValueError(
-                f"concepts needs a run of taggers, and {self.concepts} writes captions"
-            )
+        if isinstance(tagger, FinishedRun) and tagger.task != "concepts":
+            raise ValueError(f"concepts needs a run of taggers, and {tagger} writes captions")
         return self
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()
-        if self.concepts is None:
+        if inherited_options(self).concepts is None:
             idle["concept_weight"] = "needs a tagger: name its run with concepts=@RUN"
         else:
             idle.pop("length_penalty", None)  # It weighs the caption against the guidance.

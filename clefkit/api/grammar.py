@@ -49,7 +49,9 @@ class Grammar:
         last = next((token for token in reversed(tokens) if token[0].isalnum()), "")
         if last in _LEADING - _MAY_END:
             return f"it ends in '{last}'"
-        if unseen := next((one for one in _sequences(tokens) if one not in self._known), None):
+        if unseen := next(
+            (words for words in _sequences(tokens) if words not in self._known), None
+        ):
             return f"no training caption has '{' '.join(unseen)}'"
         if caption.rfind("(") > caption.rfind(")"):
             return "it leaves a bracket open"
@@ -60,7 +62,7 @@ class Grammar:
         """The trigram spares `on the left`, although `left` itself is seldom last."""
         word = trigram[-1:]
         return self._anywhere[word] >= _COMMON and all(
-            self._last[one] <= _SELDOM * self._anywhere[one] for one in (word, trigram)
+            self._last[ending] <= _SELDOM * self._anywhere[ending] for ending in (word, trigram)
         )
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from clefkit.api.plugin import Plugin
 
-_OWN_PACKAGES = ("clefkit", "clefkit_plugins")
 _OFF = (None, 0, 1, (), "none", "auto")
 
 
@@ -29,7 +28,7 @@ def idle_options_of(plugin: Plugin) -> dict[str, str]:
 
 def replaces(plugin: Plugin, method: str, *helpers: str) -> bool:
     """Say whether the author overrides a method, and calls neither clefkit's nor its `helpers`."""
-    classes = _authors_classes(plugin)
+    classes = _authors_classes(plugin, bundled=True)
     overrides = any(method in vars(cls) for cls in classes)
     return overrides and _names_in(classes).isdisjoint((method, *helpers))
 
@@ -52,8 +51,9 @@ def refusal(plugin: Plugin, key: str, why: str) -> str | None:
     return None if harmless else f"The {plugin.kind} '{plugin.name}': {key} {why}."
 
 
-def _authors_classes(plugin: Plugin) -> list[type]:
-    shared = (*_OWN_PACKAGES, *(_package(cls) for cls in Plugin.__mro__))
+def _authors_classes(plugin: Plugin, *, bundled: bool = False) -> list[type]:
+    """Return the plugin's classes from outside the core. Bundled ones count only if asked."""
+    shared = {_package(cls) for cls in Plugin.__mro__} | (set() if bundled else {"clefkit_plugins"})
     return [cls for cls in type(plugin).__mro__ if _package(cls) not in shared]
 
 

@@ -52,9 +52,3 @@ class PretrainedModel:
     def __post_init__(self) -> None:
         if self.auto_class and isinstance(self.weights, Path):  # The folder has its own config.
             object.__setattr__(self, "name", None)
-
-    @property
-    def is_fetched(self) -> bool:
-        """Whether the hub is asked for it. With random weights, transformers needs its config."""
-        from_hub = ("required", "optional", "none") if self.auto_class else ("required", "optional")
-        return self.weights in from_hub

@@ -4,9 +4,12 @@ import inspect
 from contextlib import suppress
 from enum import IntEnum
 from types import NoneType, UnionType
-from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
+from pydantic.fields import FieldInfo
+
+P = TypeVar("P", bound="Plugin")
 
 
 class Affects(IntEnum):
@@ -24,7 +27,7 @@ class Affects(IntEnum):
 
 
 class Plugin(BaseModel):
-    """A plugin's fields are its options. Document each with a docstring below it."""
+    """The base of every plugin. Its fields are its options, each with a docstring below it."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -40,6 +43,8 @@ class Plugin(BaseModel):
     """The name that users type in a SPEC."""
     revision: ClassVar[int] = 1
     """Increase it when the same options should give a new result. Cached steps are then redone."""
+    _hidden: ClassVar[dict[str, Any]] = {}
+    """The defaults of the inherited options whose names the class uses for something else."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -53,9 +58,18 @@ class Plugin(BaseModel):
         cls.model_config["use_attribute_docstrings"] = True  # Its subclasses inherit this.
         # A subclass that changes an option's default keeps its description, limits and mark.
         super().__pydantic_init_subclass__(**kwargs)
-        for base in cls.__bases__:
-            for key, inherited in getattr(base, "model_fields", {}).items():
-                if (field := cls.model_fields.get(key)) is None:  # It is now a `ClassVar`.
+        bases = [base for base in cls.__bases__ if issubclass(base, Plugin)]
+        cls._hidden = {key: value for base in bases for key, value in base._hidden.items()}
+        for key in (
+            inspect.get_annotations(cls).keys() & cls.model_fields.keys() - cls._hidden.keys()
+        ):
+            same_name = [base.model_fields[key] for base in bases if key in base.model_fields]
+            if same_name and not any(_restates(cls.model_fields[key], old) for old in same_name):
+                cls._hidden[key] = same_name[0].default
+        for base in bases:
+            for key, inherited in base.model_fields.items():
+                # A `ClassVar` of that name takes the option away.
+                if (field := cls.model_fields.get(key)) is None or key in cls._hidden:
                     continue
                 field.description = field.description or inherited.description
                 # Limits such as `ge` belong to a type, so they are kept only with that type.
@@ -91,6 +105,32 @@ class Plugin(BaseModel):
     def carried_options(self) -> dict[str, Any]:
         """Return the options that come with a run, as with `init=@RUN`. Stated ones win."""
         return {}
+
+
+def inherited_options(plugin: P) -> P:
+    """Return the options as clefkit's own code reads them.
+
+    A plugin's own field wins over an inherited option of the same name, such as `crop: int = 224`
+    over the share of the area. That option then keeps its default.
+    """
+    return plugin.model_copy(update=plugin._hidden) if plugin._hidden else plugin
+
+
+def _restates(field: FieldInfo, inherited: FieldInfo) -> bool:
+    """Say whether a field only gives an inherited option another default."""
+    if any(map(inspect.isabstract, allowed_types(inherited.annotation))):
+        return False  # It takes a `FinishedRun`, which cannot be a default.
+    if field.annotation == inherited.annotation or field.is_required() or inherited.is_required():
+        return True
+    default = field.get_default(call_default_factory=True)
+    if isinstance(default, bool) and bool not in allowed_types(inherited.annotation):
+        return False
+    try:
+        adapter = TypeAdapter(inherited.rebuild_annotation())
+        adapter.validate_python(_from_text(default, inherited.annotation))
+    except ValidationError:
+        return False
+    return True
 
 
 def options_affecting(plugin: Plugin, step: Affects) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from clefkit.api.mixes import parse_mix
+from clefkit.api.plugin import inherited_options
 from clefkit.api.runs import FinishedRun
 from clefkit.api.training import TrainingOptions
 
@@ -72,11 +73,11 @@ class RewardOptions(TrainingOptions):
 
     def training_metrics(self) -> list[str]:
         """Return the SPECs of `stop_on` and the rewards, for `metrics`."""
-        stop_on = [] if self.stop_on == "loss" else [self.stop_on]
+        stop_on = {inherited_options(self).stop_on} - {"loss"}
         return list(dict.fromkeys([*stop_on, *self.rewards()]))
 
     def check_trained_start(self) -> None:
-        """For a validator: raise `ValueError` if rewards would refine an untrained model."""
+        """Raise `ValueError`, as a validator does, if rewards would refine an untrained model."""
         if self.rewards() and self.init is None and not self.sft_epochs:
             raise ValueError(
                 f"loss={self.loss} refines a trained model: name its run with init=@RUN, or train "

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic_core import CoreSchema, core_schema
 
-from clefkit.api.plugin import Plugin
+from clefkit.api.plugin import Affects, Plugin, inherited_options, options_affecting
 from clefkit.api.records import ImageFile, Predictions, Task, TrainingData
 from clefkit.api.reporter import Reporter
 from clefkit.errors import ClefkitError, UsageError
@@ -116,8 +116,15 @@ def fitted_options(plugin: Plugin, keys: Iterable[str]) -> dict[str, Any]:
     return {key: values[key] for key in keys if key in values}
 
 
+def authors_options(plugin: Plugin, base: type[Plugin]) -> dict[str, Any]:
+    """Return the options that a run's member adds to those of `base`, if they shaped its fit."""
+    added = options_affecting(plugin, Affects.FIT).keys() - base.model_fields.keys()
+    fitted = fitted_options(plugin, sorted(added | plugin._hidden.keys()))
+    return {key: value for key, value in fitted.items() if not isinstance(value, FinishedRun)}
+
+
 def _init_run(plugin: Plugin) -> FinishedRun | None:
-    run = dict(plugin).get("init")
+    run = dict(inherited_options(plugin)).get("init")
     return run if isinstance(run, FinishedRun) else None
 
 

@@ -82,7 +82,13 @@ def stated_models(plugin: System) -> list[PretrainedModel]:
 
 def fetched_names(plugin: System) -> list[str]:
     """Return the names of the plugin's models that come from the hub."""
-    fetched = (model for model in stated_models(plugin) if model.is_fetched)
+    fetched = (
+        model
+        for model in stated_models(plugin)
+        # Even with random weights, a transformers model needs its config.
+        if model.weights in ("required", "optional")
+        or (model.auto_class and model.weights == "none")
+    )
     names = [part.name for model in fetched for part in each_backbone(model) if part.name]
     return list(dict.fromkeys(names + [name for name in plugin.models() if isinstance(name, str)]))
 
@@ -175,7 +181,7 @@ class ScoreEnsembler(DecisionRule, Ensembler):
 
 
 class DraftOptions(Plugin):
-    """Inherit this beside `PostProcessor` or `Ensembler` to learn from drafts of `data.train`.
+    """The options of a `PostProcessor` or `Ensembler` that learns from drafts of `data.train`.
 
     Drafts are the earlier stages' predictions. `fit` then gets them for both train and tune, and
     can separate the two with `Predictions.of`.

@@ -56,10 +56,12 @@ def missing_kernels() -> str | None:
     card = torch.cuda.get_device_capability()
     targets = [(kind, (int(major), int(minor))) for kind, major, minor in built]
     # Machine code (sm) serves later cards of its own major version, and PTX (compute) all of them.
-    if any(one <= card and (kind == "compute" or one[0] == card[0]) for kind, one in targets):
+    if any(
+        target <= card and (kind == "compute" or target[0] == card[0]) for kind, target in targets
+    ):
         return None
     remedy = "Install a newer torch"
-    if card < min(one for _, one in targets):
+    if card < min(target for _, target in targets):
         remedy = "Choose a newer GPU, such as a T4, or install torch's build for CUDA 12.6"
     return (
         f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()}, which "

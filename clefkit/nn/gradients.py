@@ -88,7 +88,9 @@ def _class_token_maps(values: Tensor | None, last: _Layer, scores: Tensor) -> Te
     patches = last.side**2
     if values is None or not 0 < values.shape[-2] - patches <= _MOST_PREFIX_TOKENS:
         return 0.0
-    layer = _Layer(values, last.side, lambda one: one[..., -patches:, :].movedim(-2, 1).flatten(2))
+    layer = _Layer(
+        values, last.side, lambda tensor: tensor[..., -patches:, :].movedim(-2, 1).flatten(2)
+    )
     return (layer.gradients(scores) * layer.by_position(values)).sum((1, 3))
 
 
@@ -141,21 +143,21 @@ def _as_layer(output: object, images: int, earlier: Sequence[_Layer]) -> _Layer 
     if isinstance(output, FeatureMap):
         side = math.isqrt(output.grid.shape[2])
         is_square = side**2 == output.grid.shape[2]
-        return _Layer(output.grid, side, lambda one: one.mT) if is_square else None
+        return _Layer(output.grid, side, lambda values: values.mT) if is_square else None
     if not isinstance(output, Tensor) or output.shape[:1] != (images,):
         return None
     match output.shape[1:]:
         case (_, height, width) if height == width > 1:
-            return _Layer(output, width, lambda one: one.flatten(2).mT)
+            return _Layer(output, width, lambda values: values.flatten(2).mT)
         case (height, width, _) if height == width > 1:
-            return _Layer(output, width, lambda one: one.flatten(1, 2))
+            return _Layer(output, width, lambda values: values.flatten(1, 2))
         case (tokens, _):
             # Tokens are patches only if a convolution made that many. Others may be queries.
             side = math.isqrt(tokens)
             if tokens - side**2 <= _MOST_PREFIX_TOKENS and side in [
                 layer.side for layer in earlier
             ]:
-                return _Layer(output, side, lambda one: one[:, -(side**2) :])
+                return _Layer(output, side, lambda values: values[:, -(side**2) :])
     return None
 
 

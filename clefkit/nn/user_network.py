@@ -41,6 +41,10 @@ _earlier_parameters = WeakIdKeyDictionary()
 """The trainable parameters of every network made so far. It is used as a set."""
 
 
+class OtherNetworkError(ClefkitError):
+    """The stored weights are not those of the network that the plugin builds."""
+
+
 class UserNetwork(nn.Module):
     """The author's `network`, on the CPU. `make(pretrained)` calls the plugin's `make_network`.
 
@@ -121,7 +125,7 @@ class UserNetwork(nn.Module):
             for tensors in (weights, distinct_weights(self.network))
         )
         if differing := stored ^ built:
-            raise ClefkitError(
+            raise OtherNetworkError(
                 f"The network of '{self._plugin.name}' is not the one that was trained: they "
                 f"differ in {min(differing)[0]}. Its layers must depend neither on `pretrained` "
                 "nor on an option that affects only prediction. If you have edited it, build "
@@ -146,7 +150,9 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 
 def _unshared(network: nn.Module, plugin: "TorchTagger | TorchCaptioner") -> nn.Module:
     """Copy a network that has parts from global variables, so that no fit continues another."""
-    scopes = (one.__globals__ for cls in type(plugin).__mro__ for one in functions_of(cls))
+    scopes = (
+        function.__globals__ for cls in type(plugin).__mro__ for function in functions_of(cls)
+    )
     outside = {id(value) for scope in scopes for value in scope.values()}
     if any(id(part) in outside for part in (*network.modules(), *network.parameters())):
         network = copy.deepcopy(network)
@@ -246,10 +252,12 @@ def _is_trainable(weight: Tensor) -> bool:
 def _training_undone(model: nn.Module) -> Iterator[None]:
     """Use training mode, and then restore the weights and statistics."""
     buffers = [
-        (part, *one) for part in model.modules() for one in part.named_buffers(recurse=False)
+        (part, *named) for part in model.modules() for named in part.named_buffers(recurse=False)
     ]
     tensors = (*filter(_is_trainable, model.parameters()), *model.buffers())
-    saved = [(one, one.detach().to("cpu", copy=True)) for one in tensors if not is_lazy(one)]
+    saved = [
+        (tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors if not is_lazy(tensor)
+    ]
     model.train()
     try:
         yield

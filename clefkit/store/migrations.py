@@ -1,4 +1,4 @@
-"""Brings what earlier releases stored into today's form. No other module knows of those releases.
+"""Brings what earlier releases stored into today's form. Only this module knows their formats.
 
 A file is migrated in memory as it is read, and stays as it is on disk. To change a format, add a
 function to the end of its `Format`, which raises its number, and test it in `test_migrations.py`.
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pydantic import TypeAdapter
 
+from clefkit.api import BackboneOptions, TrainingOptions
 from clefkit.api.systems import System, fetched_names, stated_models
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader.importing import CODE_MIGRATIONS
@@ -50,6 +51,17 @@ _RENAMED_OPTIONS = {
     "synthesizer": {"concepts": "hints"},
 }
 _GUIDE_WEIGHT = 0.15
+_FAMILIES = {
+    "vlm": {"tiles", "finetune", "max_side"},
+    "served": {"url", "concurrency", "max_side"},
+    "synthesizer": {"source_tokens", "neighbours", "concepts"},
+}
+"""Options that were always stored, by which a user's subclass of these plugins is known."""
+
+
+def _family(options: Iterable[str], default: str) -> str:
+    stored = set(options)
+    return next((name for name, own in _FAMILIES.items() if own <= stored), default)
 
 
 def _renamed(options: Mapping[str, Any], plugin: str) -> Stored:
@@ -168,18 +180,19 @@ def _complete_stages(manifest: Stored, _: Path) -> None:
 def _complete_stage(stage: Stored, task: str) -> None:
     bundled = stage["plugin"] if stage["package"] == "clefkit" else ""
     options, idle = stage["options"], stage.get("idle_options", [])
-    omitted = dict(_OMITTED_BY_PLUGIN.get(bundled, {}))
+    family = _family([*options, *idle], default=bundled)
+    omitted = dict(_OMITTED_BY_PLUGIN.get(family, {}))
     for always_stored, group in _OMITTED_BY_GROUP.items():
         omitted |= group if {*options, *idle}.issuperset(always_stored) else {}
-    if bundled == "synthesizer":  # It had backbone options of its own, and not the group.
+    if family == "synthesizer":  # It had backbone options of its own, and not the group.
         omitted.pop("embeddings", None)
     options |= {key: value for key, value in omitted.items() if key not in (*options, *idle)}
 
     stage["options"] = _escaped_reward(options)
     for field in ("options", "upstream", "models", "other_fits"):
         if stage.get(field):
-            stage[field] = _renamed(stage[field], bundled)
-    stage["idle_options"] = list(_renamed(dict.fromkeys(idle), bundled))
+            stage[field] = _renamed(stage[field], family)
+    stage["idle_options"] = list(_renamed(dict.fromkeys(idle), family))
 
     if task == "concepts" or bundled in _WITHOUT_CAPTIONS:
         stage["stores_captions"] = False
@@ -247,12 +260,23 @@ def former_gru(folder: Path) -> FormerNetwork | None:
     return FormerNetwork({"vocabulary": json.loads(words.read_bytes())}, folder / "gru.safetensors")
 
 
-_RENAMED_CLASSES = {
-    "EmbeddingOptions": "BackboneOptions",
-    "FineTuningOptions": "TrainingOptions",
-    "OptimizerOptions": "TrainingOptions",
-    "LoadedModel": "PretrainedModel",  # It served only `loaded_models`, which is no longer called.
-}
+class EmbeddingOptions(BackboneOptions):
+    """A former public class, for the code of earlier runs. So are the next three."""
+
+
+class OptimizerOptions(TrainingOptions):
+    pass
+
+
+class FineTuningOptions(OptimizerOptions):
+    pass
+
+
+class LoadedModel:
+    """It served only the method `loaded_models`, which is no longer called."""
+
+
+_FORMER = "EmbeddingOptions|OptimizerOptions|FineTuningOptions|LoadedModel"
 _API_IMPORT = re.compile(r"from clefkit\.api import (\([^)]*\)|.*)")
 _BUNDLED_IMPORT = re.compile(r"from (clefkit_plugins\.\w+)[\w.]* import")
 
@@ -267,15 +291,18 @@ def _migrated_code(text: str) -> str:
         return f"from {found[1]} import"  # The package of each kind has all its plugins.
 
     def api_import(found: re.Match[str]) -> str:
-        def renamed(name: re.Match[str]) -> str:
-            new = _RENAMED_CLASSES.get(name[1])
-            return f"{new} as {name[2] or name[1]}" if new else name[0]
-
-        return re.sub(r"(\w+)(?: as (\w+))?", renamed, found[0])
+        if not re.search(_FORMER, found[1]):
+            return found[0]
+        names = (name.strip() for name in re.sub(r"#.*|[()]", "", found[1]).split(","))
+        imports = (
+            f"from {__name__ if re.match(_FORMER, name) else 'clefkit.api'} import {name}"
+            for name in filter(None, names)
+        )
+        return "; ".join(imports) + "\n" * found[0].count("\n")
 
     text = _BUNDLED_IMPORT.sub(bundled_import, _API_IMPORT.sub(api_import, text))
-    for old, new in _RENAMED_CLASSES.items():
-        text = re.sub(rf"\bapi\.{old}\b", f"api.{new}", text)
+    here = f"__import__('importlib').import_module('{__name__}')"
+    text = re.sub(rf"\b(?:clefkit\.)?api(?=\.(?:{_FORMER})\b)", here, text)
     # A plugin that states only names has its backbone stated for it.
     return text.replace("self.backbone_models()", "[]")
 
@@ -341,8 +368,9 @@ def _as_table(entry: object) -> Stored | None:
 def _renamed_entry(entry: object) -> object:
     if not (table := _as_table(entry)):
         return entry
-    renamed = _escaped_reward(_renamed(table, table["plugin"]))
-    if table["plugin"] == "vlm" and table.get("init") and str(table.get("lora_rank")) == "16":
+    family = _family(table, default=table["plugin"])
+    renamed = _escaped_reward(_renamed(table, family))
+    if family == "vlm" and table.get("init") and str(table.get("lora_rank")) == "16":
         del renamed["lora_rank"]  # The default stood for the rank of that run's adapters.
     if isinstance(entry, dict):
         return renamed
@@ -371,7 +399,9 @@ def _rename_in_sweep(sweep: Stored, file: Path) -> None:
     for run in (run for point in sweep["points"] for run in point["runs"]):
         with suppress(OSError, ValueError, KeyError):
             manifest = json.loads((file.parents[1] / run["name"] / "manifest.json").read_bytes())
-            plugins.update(stage["plugin"] for stage in manifest["stages"])
+            plugins.update(
+                _family(stage["options"], stage["plugin"]) for stage in manifest["stages"]
+            )
     plain = {} if plugins.isdisjoint(_RENAMED_OPTIONS) else {"concepts": "hints"}
     for point in sweep["points"]:
         options = point["options"].items()

@@ -21,6 +21,7 @@ from clefkit.api.training import augmentation_of
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
 from clefkit.nn.backbones.encoders import fetch_encoder, keep_encoder, kept_encoder
 from clefkit.nn.backbones.stand_ins import concatenated_widths
+from clefkit.nn.batching import map_in_batches
 from clefkit.nn.device import best_device
 from clefkit.nn.features import Pooling, balancing_scale, frozen_features
 from clefkit.nn.gradients import Scores, gradient_maps
@@ -35,6 +36,7 @@ Loader: TypeAlias = Callable[[Sequence[int]], Mapping[str, Tensor]]
 
 _SCALE = "scale.safetensors"
 _STANDARDISING_IMAGES = 512
+_BATCH_SIZE = 32
 _MOST_ROWS = 128
 _MOST_VECTORS = 16_384
 
@@ -111,9 +113,9 @@ class BackboneEncoder(Encoder):
                 frozen_features(backbone, Pooling(options.pooling), images[:1], context).shape[1],
             )
         encoder = cls(options, backbone, shape)
-        if options.caches_features:
+        if options.freeze:
             encoder._standardise(images, context)
-        elif options.freeze:
+        if options.freeze and encoder.backbone:
             context.note("With augmentation or short_side, a frozen backbone runs in every epoch.")
         return encoder
 
@@ -139,7 +141,15 @@ class BackboneEncoder(Encoder):
     def _standardise(self, images: Sequence[ImageFile], context: Context) -> None:
         """Fit a standardisation, since a frozen backbone gives medical images similar features."""
         subset = range(0, len(images), math.ceil(len(images) / _STANDARDISING_IMAGES))
-        vectors = self.loader(images, context)(subset)["inputs"]
+        load, device = self.loader(images, context, once=True), best_device()
+        self.to(device).eval()
+
+        @torch.no_grad()
+        def encode(batch: Sequence[int]) -> list[Tensor]:
+            return list(self(**{key: value.to(device) for key, value in load(batch).items()}).cpu())
+
+        vectors = torch.stack(list(map_in_batches(encode, subset, _BATCH_SIZE, grow=False)))
+        self.cpu()
         # All patches share one mean and spread, so that a patch keeps its position signal.
         dims = (0,) if self.options.pool_to == 1 else (0, 1)
         spread = vectors.std(dim=dims, correction=0)

@@ -57,7 +57,7 @@ class Decoder(nn.Module, ABC):
         """Write all that the captioner's `load_decoder` needs."""
 
     def adapted_to(self, captions: Sequence[str]) -> "Decoder":
-        """For `init`: return this decoder with the tokens that these captions need."""
+        """Return this decoder with the tokens that these captions need, as `init` asks."""
         return self
 
     def check_length(self, option: str, tokens: int) -> None:

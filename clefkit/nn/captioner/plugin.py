@@ -7,15 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Never, Self, final
 
 from numpy.typing import ArrayLike
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, model_validator
 
 from clefkit.api import (
-    Affects,
     BackboneOptions,
     Captioner,
     Context,
     Example,
-    FinishedRun,
     GuidanceOptions,
     ImageFile,
     PhraseGradients,
@@ -32,7 +30,8 @@ from clefkit.api import (
     init_member,
     require_init,
 )
-from clefkit.api.plugin import options_affecting
+from clefkit.api.plugin import inherited_options
+from clefkit.api.runs import authors_options
 from clefkit.api.training import (
     IMAGENET,
     Brightness,
@@ -54,7 +53,7 @@ _DESIGN = "design.json"
 
 
 class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner):
-    """Define `make_network`, and clefkit trains, stores and decodes that network."""
+    """A captioner that trains, stores and decodes the module of its `make_network`."""
 
     image_size: InputSize = 224
     pixel_mean: PixelMean = "auto"
@@ -96,12 +95,10 @@ class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner)
         """Return the options of `init`'s captioner that shaped its network and its vocabulary."""
         if (start := init_member(self, self._can_start_from)) is None:
             return {}
-        keys = ["image_size", *IMAGENET, "clean_text", "min_count"]
-        if start.plugin.name == self.name:
-            inherited = BackboneCaptioner if isinstance(self, BackboneOptions) else TorchCaptioner
-            keys += options_affecting(start.plugin, Affects.FIT).keys() - inherited.model_fields
-        carried = fitted_options(start.plugin, keys)
-        return {key: value for key, value in carried.items() if not isinstance(value, FinishedRun)}
+        carried = fitted_options(start.plugin, ["image_size", *IMAGENET, "clean_text", "min_count"])
+        base = BackboneCaptioner if isinstance(self, BackboneCaptioner) else TorchCaptioner
+        is_same = start.plugin.name == self.name
+        return carried | (authors_options(start.plugin, base) if is_same else {})
 
     def metrics(self) -> Sequence[str]:
         return self.training_metrics()
@@ -110,8 +107,8 @@ class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner)
         return True  # Guidance by `concepts` needs them, and may be asked for after the fit.
 
     def prepare(self, context: Context) -> None:
-        if isinstance(self.concepts, FinishedRun):
-            concept_names(self.concepts, context)
+        if (tagger := inherited_options(self).concepts) is not None:
+            concept_names(tagger, context)
         fetch_metrics(self.training_metrics(), context)
         require_init(self, self._can_start_from, context)
 
@@ -164,16 +161,18 @@ class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner)
         from clefkit.nn.captioner.model import CaptionModel
         from clefkit.nn.captioner.words import WordDecoder
 
-        decoder = WordDecoder.new(self, self.make_network, captions)
-        return CaptionModel(self, PixelEncoder(self), decoder)
+        options = inherited_options(self)
+        decoder = WordDecoder.new(options, self.make_network, captions)
+        return CaptionModel(options, PixelEncoder(options), decoder)
 
     def _load_model(self, folder: Path) -> "CaptionModel":
         from clefkit.nn.captioner.encoder import PixelEncoder
         from clefkit.nn.captioner.model import CaptionModel
         from clefkit.nn.captioner.words import WordDecoder
 
-        decoder = WordDecoder.load(self, self.make_network, folder)
-        return CaptionModel(self, PixelEncoder(self), decoder)
+        options = inherited_options(self)
+        decoder = WordDecoder.load(options, self.make_network, folder)
+        return CaptionModel(options, PixelEncoder(options), decoder)
 
     def _loaded(self, folder: Path, context: Context) -> "CaptionModel":
         """Return the fitted model on the device. It is loaded once for each split."""
@@ -185,7 +184,7 @@ class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner)
 
 
 class BackboneCaptioner(BackboneOptions, TorchCaptioner):
-    """Define `make_decoder`, and clefkit feeds it the features of any backbone."""
+    """A captioner that feeds the module of its `make_decoder` with any backbone's features."""
 
     design: ClassVar[tuple[str, ...]] = (
         *("backbone", "image_size", "short_side"),
@@ -242,7 +241,9 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
     @property
     def caches_features(self) -> bool:
         """Whether an image gives the same features in every epoch, so that they are cached."""
-        return self.freeze and not augmentation_of(self) and self.short_side is None
+        return (
+            self.freeze and not augmentation_of(inherited_options(self)) and self.short_side is None
+        )
 
     @model_validator(mode="after")
     def _check_features(self) -> Self:
@@ -251,8 +252,8 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
             several = f"backbone={self.backbone} names several backbones, which"
             raise ValueError(
                 f"{'embeddings' if self.embeddings else several} give only pooled, frozen "
-                "features: set freeze=true,pool_to=1,short_side=none and no augmentation, or "
-                "name one backbone"
+                "features: set freeze=true,pool_to=1,rotate=0,short_side=none and no other "
+                "augmentation, or name one backbone"
             )
         return self
 
@@ -271,7 +272,7 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
         if (start := init_member(self, self._can_start_from)) is None:
             return super().carried_options()
         carried = TorchCaptioner.carried_options(self) | fitted_options(start.plugin, ["weights"])
-        return carried | _stored_design(start.folder)
+        return carried | self._stored_design(start.folder)
 
     def models(self) -> Sequence[PretrainedModel]:
         weights, alone = self.init or self.encoder or self.weights, self.caches_features
@@ -288,6 +289,13 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
         design = self.model_dump_json(include=set(self.design))
         (folder / _DESIGN).write_text(design, encoding="utf-8")
 
+    def _stored_design(self, folder: Path) -> dict[str, Any]:
+        fields = type(self).model_fields
+        return {
+            key: TypeAdapter(fields[key].rebuild_annotation()).validate_python(value)
+            for key, value in json.loads((folder / _DESIGN).read_bytes()).items()
+        }
+
     def _can_start_from(self, other: Plugin) -> bool:
         return isinstance(other, BackboneCaptioner) and other.design == self.design
 
@@ -297,18 +305,15 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
         from clefkit.nn.captioner.encoder import BackboneEncoder
         from clefkit.nn.captioner.model import CaptionModel
 
-        encoder = BackboneEncoder.new(self, images, context)
-        return CaptionModel(self, encoder, self.new_decoder(encoder.shape, captions, context))
+        options = inherited_options(self)
+        encoder = BackboneEncoder.new(options, images, context)
+        return CaptionModel(options, encoder, self.new_decoder(encoder.shape, captions, context))
 
     def _load_model(self, folder: Path) -> "CaptionModel":
         from clefkit.nn.captioner.encoder import BackboneEncoder
         from clefkit.nn.captioner.model import CaptionModel
 
-        built = self.model_copy(update=_stored_design(folder))
-        encoder = BackboneEncoder.load(built, folder)
-        return CaptionModel(built, encoder, built.load_decoder(encoder.shape, folder))
-
-
-def _stored_design(folder: Path) -> dict[str, Any]:
-    design: dict[str, Any] = json.loads((folder / _DESIGN).read_bytes())
-    return design
+        built = self.model_copy(update=self._stored_design(folder))
+        options = inherited_options(built)
+        encoder = BackboneEncoder.load(options, folder)
+        return CaptionModel(options, encoder, built.load_decoder(encoder.shape, folder))

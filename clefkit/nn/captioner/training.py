@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Tensor, nn
 
-from clefkit.api import Context, DecodingOptions, Example, TrainingData
+from clefkit.api import Context, DecodingOptions, Example, TrainingData, UsageError
+from clefkit.api.plugin import inherited_options
+from clefkit.loader.spec import format_value
 from clefkit.nn.captioner.model import CaptionModel, padded
 from clefkit.nn.device import best_device
 from clefkit.nn.generation.guidance import store_captions
@@ -18,6 +20,7 @@ from clefkit.nn.generation.search import Hypothesis
 from clefkit.nn.rewards.loss import RewardLoss, sampling_log_probs
 from clefkit.nn.rewards.training import CaptionTrainer
 from clefkit.nn.training.batches import Batches
+from clefkit.nn.user_network import OtherNetworkError
 
 if TYPE_CHECKING:
     from clefkit.nn.captioner.plugin import TorchCaptioner
@@ -26,22 +29,22 @@ _PASSES = 4
 
 
 def fit(
-    options: "TorchCaptioner",
+    plugin: "TorchCaptioner",
     start: Path | None,
     data: TrainingData,
     folder: Path,
     context: Context,
 ) -> None:
     """Train a model, from the fitted one in `start` if there is one, and save it in `folder`."""
-    torch.manual_seed(options.seed)
-    model = options._load_model(start) if start else None
-    options = model.options if model else options  # `init` fixes some.
+    torch.manual_seed(plugin.seed)
+    model = _starting_model(plugin, start) if start else None
+    options = model.options if model else inherited_options(plugin)  # `init` fixes some.
     data = CaptionTrainer.captioned(data, context, options.target_text)
     captions = [options.target_text(example.caption) for example in data.train]
     if model:
         model = CaptionModel(options, model.encoder, model.decoder.adapted_to(captions))
     else:
-        model = options._new_model(data.train, captions, context)
+        model = plugin._new_model(data.train, captions, context)
     model.decoder.check_length("train_tokens", options.train_tokens)
     if options.sample_tokens:
         model.decoder.check_length("sample_tokens", options.sample_tokens)
@@ -52,6 +55,20 @@ def fit(
     model.encoder.save(folder)
     model.decoder.save(folder)
     store_captions(data.train, captions, folder)
+
+
+def _starting_model(plugin: "TorchCaptioner", folder: Path) -> CaptionModel:
+    """Load the model of `init`. If it does not fit, name the options that differ from its run's."""
+    try:
+        return plugin._load_model(folder)
+    except OtherNetworkError as error:
+        carried, stated = plugin.carried_options(), dict(plugin)
+        differing = [key for key, value in carried.items() if stated.get(key, value) != value]
+        wanted = ",".join(f"{key}={format_value(carried[key])}" for key in differing)
+        remedy = f"That run has {wanted}." if wanted else "Name a run of this same captioner."
+        raise UsageError(
+            f"init={plugin.init} has another network than '{plugin.name}' builds. {remedy}"
+        ) from error
 
 
 class CaptionLoss(nn.Module):

@@ -98,7 +98,7 @@ class ConceptGuide:
             cosines = self._tokens @ self._vectors[distinct].T
         # On the device: with large batches, the CPU would be the bottleneck.
         cosines, columns, weights, medians = (
-            one.to(self._device) for one in (cosines, columns, weights, self._medians[rows])
+            tensor.to(self._device) for tensor in (cosines, columns, weights, self._medians[rows])
         )
 
         def guide(images: Tensor, captions: Tensor) -> Tensor:

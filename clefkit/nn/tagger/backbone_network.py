@@ -52,7 +52,7 @@ class Body(nn.Module):
         )
         is_fixed = tagger.freeze and not (tagger.augmentation or pooling.power.requires_grad)
         self.backbone = None if is_fixed else Backbone.load(encoder)
-        self.encoder, self.pooling = encoder, pooling
+        self.encoder, self.pooling, self._is_frozen = encoder, pooling, tagger.freeze
         self.register_buffer("centre", None)
         self.register_buffer("spread", None)
         self._frozen_layers = _frozen_layers(tagger, self.backbone) if self.backbone else []
@@ -68,8 +68,8 @@ class Body(nn.Module):
         return self
 
     def fit_scaling(self, images: Sequence[ImageFile], context: Context) -> None:
-        """Standardise cached features, so that one learning rate suits any frozen backbone."""
-        if self.backbone:
+        """Standardise a frozen backbone's features, so that one learning rate suits any."""
+        if self.backbone and not self._is_frozen:
             width = self.pooling(self.backbone.probe()).shape[1]
             self.centre, self.spread = torch.zeros(width), torch.ones(width)
             return

@@ -12,7 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from clefkit.api import ClefkitError, Concepts, Context, ImageFile, brief_cause
+from clefkit.api import ClefkitError, Concepts, Context, ImageFile, UsageError, brief_cause
+from clefkit.api.tagging import LOSS_OPTIONS
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.device import best_device
 from clefkit.nn.gradients import gradient_maps
@@ -46,7 +47,7 @@ class TaggerNetwork(nn.Module, ABC):
 
     def __init__(self, tagger: "TorchTagger", concepts: Concepts) -> None:
         super().__init__()
-        self.tagger, self.concepts = tagger, concepts
+        self.tagger, self.concepts, self._criterion_is_used = tagger, concepts, False
 
     @property
     @abstractmethod
@@ -91,6 +92,11 @@ class TaggerNetwork(nn.Module, ABC):
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         loss = self.head.loss(self.features(inputs), targets.float(), self._criterion_in_fp32)
+        if not self._criterion_is_used and self.tagger.loss in LOSS_OPTIONS:
+            raise UsageError(
+                f"loss={self.tagger.loss} has no effect, as the head of '{self.tagger.name}' has a "
+                "loss of its own that does not call `criterion`. Leave it out."
+            )
         if not isinstance(loss, Tensor) or loss.dim():
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             raise ClefkitError(
@@ -100,6 +106,7 @@ class TaggerNetwork(nn.Module, ABC):
         return loss
 
     def _criterion_in_fp32(self, logits: Tensor, targets: Tensor) -> Tensor:
+        self._criterion_is_used = True
         return self.criterion(logits.float(), targets)
 
     @torch.no_grad()

@@ -30,6 +30,7 @@ from clefkit.api import (
 )
 from clefkit.api.backbones import CHOOSE_THE_BACKBONE
 from clefkit.api.idle import replaces
+from clefkit.api.runs import authors_options
 from clefkit.api.tagging import LOSS_OPTIONS
 from clefkit.api.training import IMAGENET, InputSize, PixelMean, PixelStd
 
@@ -44,7 +45,7 @@ _NEED_PIXELS = ("rotate", "crop", "brightness", "contrast", "learn_gem_power")
 
 
 class TorchTagger(TaggerOptions, ConceptGradients, Tagger):
-    """Define `make_network`, and clefkit trains, stores and runs that network."""
+    """A tagger that trains, stores and runs the module of its `make_network`."""
 
     image_size: InputSize = 224
     pixel_mean: PixelMean = "auto"
@@ -75,12 +76,16 @@ class TorchTagger(TaggerOptions, ConceptGradients, Tagger):
         return super().idle_options() | dict.fromkeys(keys, why)
 
     def carried_options(self) -> dict[str, Any]:
-        """Carry the image options over, unless this class has defaults of its own for them."""
+        """Return the options of `init`'s tagger that shaped its network.
+
+        The image options stay as they are if this class has defaults of its own for them.
+        """
         if (start := init_member(self, self._can_start_from)) is None:
             return {}
         own = type(self).model_fields
         others = (TorchTagger.model_fields, type(start.plugin).model_fields)
-        return {
+        is_same = start.plugin.name == self.name
+        return (authors_options(start.plugin, TorchTagger) if is_same else {}) | {
             key: getattr(start.plugin, key)
             for key in ("image_size", *IMAGENET)
             if own[key].default in [fields[key].default for fields in others]
@@ -142,12 +147,10 @@ class TorchTagger(TaggerOptions, ConceptGradients, Tagger):
 
 
 class BackboneTagger(BackboneOptions, TorchTagger):
-    """Define `make_head`, and clefkit trains it on a frozen or fine-tuned backbone's features."""
+    """A tagger that trains the module of its `make_head` on a frozen or fine-tuned backbone."""
 
     head_options: ClassVar[tuple[str, ...]] = ("pooling", "gem_power")
     """The options without which a trained head is useless. `init` refuses other values."""
-    init_options: ClassVar[tuple[str, ...]] = ()
-    """Further options that `init` carries over, unless they are stated."""
 
     # A backbone has pixel statistics of its own, so these are no options here.
     pixel_mean: ClassVar[Literal["auto"]] = "auto"  # type: ignore[misc]
@@ -219,10 +222,12 @@ class BackboneTagger(BackboneOptions, TorchTagger):
         return idle
 
     def carried_options(self) -> dict[str, Any]:
-        if self.embeddings or (start := init_member(self, self._can_start_from)) is None:
+        if self.embeddings:
+            return {}
+        if (start := init_member(self, self._can_start_from)) is None:
             return super().carried_options()
-        keys = (*CHOOSE_THE_BACKBONE, *self.head_options, *self.init_options)
-        return fitted_options(start.plugin, keys)
+        carried = fitted_options(start.plugin, (*CHOOSE_THE_BACKBONE, *self.head_options))
+        return authors_options(start.plugin, BackboneTagger) | carried
 
     def models(self) -> list[PretrainedModel]:
         weights = self.init or self.encoder or self.weights

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from clefkit.api import Context, TrainingOptions
+from clefkit.api.plugin import inherited_options
 from clefkit.nn.images import prefetched
 from clefkit.nn.training.batches import Batches, batched
 from clefkit.nn.training.checkpoint import (
@@ -62,6 +63,7 @@ def train(
     An interrupted call resumes from its last checkpoint, and reaches the same weights. A final fit
     on all labelled data ignores `tune`, and stops at the epoch that was best in the first fit.
     """
+    options = inherited_options(options)
     trainer = Trainer(model, options, context)
     context.networks.trained_layers.update(model.modules())
     call = _CALLS[context] = _CALLS.get(context, 0) + 1

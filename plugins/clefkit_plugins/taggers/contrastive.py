@@ -31,7 +31,6 @@ class Contrastive(Cnn):
     """Embeds images and concepts in one space. A concept starts as BERT's embedding of its name."""
 
     name = "contrastive"
-    init_options = ("temperature", "mixed", "text_model", "text_weights")
 
     text_model: str = "google-bert/bert-base-uncased"
     """The transformers encoder that embeds the concept names in cui_mapping.csv."""

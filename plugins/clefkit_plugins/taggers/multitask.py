@@ -30,7 +30,6 @@ class Multitask(Cnn):
     """One backbone with two heads: a softmax over the modalities, and sigmoids for the rest."""
 
     name = "multitask"
-    init_options = ("modalities",)
 
     warmup_steps: int = 50
     modalities: Modalities = USUAL_MODALITIES

@@ -33,7 +33,6 @@ class PerModality(Cnn):
     """A `cnn` for each modality, and a general one that routes images to them and tags the rest."""
 
     name = "per-modality"
-    init_options = ("modalities",)
 
     modalities: Modalities = USUAL_MODALITIES
     """The CUIs of the modalities. The default is X-ray, CT, MRI and ultrasound."""

@@ -13,7 +13,7 @@ import clefkit
 from clefkit.api import ClefkitError
 from clefkit.distributed import launch
 from clefkit.loader import registry
-from clefkit_plugins.metrics.medcat import metric as medcat
+from clefkit_plugins.metrics import medcat as medcat
 from stored.record import write_data
 from support import rows, write
 from support.local_plugins import TAGGER, as_in_a_new_process

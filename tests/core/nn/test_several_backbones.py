@@ -60,7 +60,7 @@ def test_each_backbone_has_the_size_precision_and_cache_that_it_has_alone(images
 
     def compare(_, step):
         def features(backbone):
-            step.precision, step.stated_precision = {}, "auto"
+            step.networks.precision, step.networks.stated_precision = {}, "auto"
             encoder = fetch_encoder(BackboneOptions(backbone=backbone, weights="none"), step)
             rows = frozen_features(encoder, Pooling("mean"), images, step)
             return rows, concatenated_widths(encoder)
@@ -70,7 +70,7 @@ def test_each_backbone_has_the_size_precision_and_cache_that_it_has_alone(images
         together, widths = features("test_resnet+timm/test_vit")
         assert len(before) == 2
         assert cached_features() == before
-        assert sorted(step.precision.values()) == ["bf16", "fp32"]
+        assert sorted(step.networks.precision.values()) == ["bf16", "fp32"]
         assert widths == [rows.shape[1] for rows in alone]
         unit = [rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in alone]
         np.testing.assert_allclose(together, np.hstack(unit), rtol=1e-6)

@@ -216,11 +216,11 @@ from clefkit.api import (
 from clefkit_plugins.taggers.neural.plugins import Cnn
 from clefkit_plugins.taggers.frequent import Frequent
 
-class Old(Backbone, FineTuningOptions, Frequent):
+class Old(Backbone, FineTuningOptions, api.TrainingOptions, Frequent):
     name = "old"
 
     def models(self):
-        assert issubclass(Cnn, api.OptimizerOptions)
+        assert Cnn.name == "cnn" and isinstance(self, api.OptimizerOptions)
         return self.backbone_models()
 
     def loaded_models(self):
@@ -247,3 +247,15 @@ def test_a_runs_code_may_use_the_names_of_its_day_and_a_users_file_may_not(monke
 def test_the_default_rank_of_a_vlm_with_init_was_no_request(rank, kept):
     entry = f"[[captioners]]\nplugin = 'vlm'\ninit = '@a'\nlora_rank = {rank}"
     assert ("lora_rank" in recipe(f"format = 1\n{entry}").captioners[0]) == kept
+
+
+def test_a_users_subclass_of_vlm_gets_the_new_names_too():
+    stored = stored_manifest(FIRST / "vlm-lora")
+    stage = stored["stages"][0]
+    stage |= {"plugin": "mine", "package": "local", "models": {}}
+    stage["options"] |= OLD_VLM
+    options = read(stored).stages[0].options
+    assert (options["hints"], options["concepts"]) == ("@hints", "@guide")
+    table = "plugin = './mine.py:Mine'\ntiles = false\nfinetune = 'none'\nmax_side = 64"
+    [entry] = recipe(f"format = 1\n[[captioners]]\n{table}\nconcepts = '@a'").captioners
+    assert (entry["hints"], "concepts" in entry) == ("@a", False)

@@ -17,6 +17,7 @@ from clefkit.nn import Backbone, kept_encoder
 from clefkit.nn import sample as draw
 from clefkit.nn.captioner.model import padded
 from clefkit.nn.captioner.training import CaptionLoss, DecoderPolicy
+from clefkit_plugins.captioners.cnn_rnn import CnnRnn
 from support import rows
 from support.captioning import FakeTaggerRun
 from support.neural_captioners import CaptionerHarness
@@ -188,6 +189,22 @@ def test_only_an_unfrozen_backbone_changes(harness, freeze):
     encoder = run.model().encoder.train()
     assert encoder.backbone.training != freeze
     assert harness.caption(run, max_tokens=5) == harness.caption(run, max_tokens=5)
+
+
+def test_a_frozen_backbone_is_standardised_with_augmentation_too(harness):
+    cached, running = (harness.fit("gru", brightness=change).model().encoder for change in (0, 0.1))
+    assert running.backbone is not None
+    torch.testing.assert_close(running.centre, cached.centre, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(running.spread, cached.spread, atol=1e-4, rtol=1e-2)
+
+
+def test_the_design_of_a_users_decoder_keeps_its_types(harness, tmp_path):
+    class Sized(CnnRnn):
+        design = (*CnnRnn.design, "sizes")
+        sizes: tuple[int, ...] = (1,)
+
+    Sized(sizes=(2, 3))._store_design(tmp_path)
+    assert Sized()._stored_design(tmp_path)["sizes"] == (2, 3)
 
 
 def test_the_crop_is_random_in_training_and_central_otherwise(harness):

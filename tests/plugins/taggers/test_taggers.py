@@ -225,7 +225,7 @@ def vectors_of(data, weights, reporter=None):
     )
 
 
-def test_concept_vectors_are_the_centred_embeddings_of_the_names(small_data, reporter):
+def test_concept_vectors_are_the_centred_embeddings_of_the_names(sample, small_data, reporter):
     folder = write_text_model("bert", Path("bert").absolute())
     model = transformers.AutoModel.from_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -240,7 +240,7 @@ def test_concept_vectors_are_the_centred_embeddings_of_the_names(small_data, rep
     assert any("1 of 17 concepts have no name" in note for note in reporter.notes)
     with pytest.raises(UsageError, match=r"cui_mapping\.csv.*text_weights=none"):
         vectors_of(replace(small_data, names={}), folder)
-    _, facts = scores_of(f"contrastive:{FROZEN},text_weights=bert", small_data)
+    facts = build(sample, f"contrastive:{FROZEN},text_weights=bert").manifest.stages[0].facts
     assert (facts["weights"], facts["text_weights"]) == ("random", "local")
 
 

@@ -14,7 +14,15 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import clefkit
-from clefkit.api import ClefkitError, FittedModel, TrainingData, UnavailableError
+from clefkit.api import (
+    ClefkitError,
+    FinishedRun,
+    FittedModel,
+    TrainingData,
+    UnavailableError,
+    UsageError,
+)
+from clefkit.api.plugin import Affects, options_affecting
 from clefkit.nn.captioner import training
 from clefkit.nn.images import load_pixels
 from clefkit.store.steps import StepCache
@@ -298,6 +306,31 @@ def test_init_carries_the_authors_options_and_adds_new_words(harness, trained):
     torch.testing.assert_close(after["words.weight"][:-1], before["words.weight"])
     torch.testing.assert_close(after["words.weight"][-1], before["words.weight"][2])
     assert after["head.bias"][-1] == pytest.approx(before["head.bias"].min().item())
+
+
+def test_init_names_the_options_that_give_another_network(harness, trained):
+    with pytest.raises(UsageError, match=r"another network .* That run has network=Split\."):
+        harness.fit(Own(network="Recurrent", init=as_run(Own(), trained)))
+
+
+def test_an_authors_own_field_wins_over_an_option_of_its_name(harness):
+    class Clashing(Own):
+        l2: bool = True
+        crop: int = 28
+        ema: bool = True
+        loss: str = "smooth"
+        concepts: FinishedRun | None = None
+        lr: int = 1  # Only another default.
+
+        def make_network(self, vocabulary, pretrained):
+            assert (self.l2, self.crop) == (True, 28)
+            return super().make_network(vocabulary, pretrained)
+
+    plugins = Clashing(epochs=1, concepts=ToyRun()), Own(epochs=1, lr=1)
+    folders = [harness.fit(plugin).folder for plugin in plugins]
+    assert len({(folder / "network.safetensors").read_bytes() for folder in folders}) == 1
+    assert harness.caption(plugins[0], folders[0]) == harness.caption(plugins[1], folders[1])
+    assert "concepts" in options_affecting(plugins[0], Affects.FIT)
 
 
 def test_concepts_guide_its_search(harness):

@@ -163,6 +163,6 @@ def test_options_that_cannot_work_are_refused(spec, message):
         registry.create("captioner", spec)
 
 
-def test_the_reward_of_scst_is_still_one_whole_spec():
+def test_a_plus_within_a_rewards_spec_can_be_escaped():
     spec = "bertscore:model=/models/a+b,layer=2"
-    assert RewardOptions(loss="scst", reward=spec).rewards() == {spec: 1}
+    assert RewardOptions(loss="scst", reward=spec.replace("+", r"\+")).rewards() == {spec: 1}

@@ -120,6 +120,35 @@ def test_init_matches_the_rows_of_the_concepts(few, reporter, cls):
         Fitted.of(frozen(nn.Linear, init=first), few)
 
 
+def test_init_carries_the_authors_fields_unless_embeddings_replace_it(tmp_path):
+    first = Fitted(Mine(**TINY, hidden=32), tmp_path)
+    assert Mine(init=first).carried_options()["hidden"] == 32
+    assert Mine(init=first, embeddings=[tmp_path]).carried_options() == {}
+
+
+def test_a_loss_that_the_head_ignores_is_refused(few):
+    class Ranking(WithPriors):
+        def loss(self, features, targets, criterion):
+            return (self(features) * (0.5 - targets)).mean()
+
+    def make_head(width, count):
+        return Ranking(width, torch.zeros(count))
+
+    with pytest.raises(UsageError, match="loss=focal has no effect"):
+        Fitted.of(frozen(make_head, loss="focal"), few)
+
+
+def test_a_frozen_backbone_is_standardised_with_augmentation_too(few):
+    plain, augmented = (
+        load_file(
+            Fitted.of(Mine(**TINY, freeze=True, rotate=angle), few).folder / "head.safetensors"
+        )
+        for angle in (0, 10)
+    )
+    assert torch.equal(augmented["spread"], plain["spread"])
+    assert not torch.equal(plain["spread"], torch.ones(96))
+
+
 class Detached(nn.Sequential):
     def forward(self, features):
         return self[1](self[0](features).detach())
