@@ -23,7 +23,8 @@ from clefkit.cli.terminal import (
 from clefkit.distributed.torchrun import is_main_process
 from clefkit.errors import UsageError
 from clefkit.loader.spec import format_value, parse_assignments
-from clefkit.store.sweeps import Sweep, SweepPoint, SweepRun, describe_options
+from clefkit.pipeline.recipe.recipe import to_toml
+from clefkit.store.sweeps import Sweep, SweepPoint, SweepRun, describe_options, rankings_of
 
 Built = TypeVar("Built")
 Previewed = TypeVar("Previewed")
@@ -89,7 +90,7 @@ def _print_preview(preview: "clefkit.Preview", as_json: bool) -> None:
     if as_json:
         print_json(vars(preview) | {"recipe": preview.recipe.model_dump(mode="json")})
         return
-    say(preview.recipe.to_toml())
+    say(to_toml(preview.recipe))
     say("Images: " + ", ".join(f"{size:,} {split}" for split, size in preview.sizes.items()))
     for label, fitted in preview.fitted.items():
         state = "already fitted" if fitted else "would be trained"
@@ -166,7 +167,7 @@ def _print_sweep_preview(sweep: Sweep) -> None:
 
 
 def _print_sweep(sweep: Sweep) -> None:
-    rankings = sweep.rankings
+    rankings = rankings_of(sweep)
     for ranked in rankings:
         if len(rankings) > 1:
             split = {f"split.{key}": value for key, value in ranked[0].tune_split.items()}
@@ -234,7 +235,7 @@ def _state(planned: SweepRun) -> str:
 
 def _sweep_as_json(sweep: Sweep) -> dict[str, Any]:
     ranked = [
-        (rank, point) for points in sweep.rankings for rank, point in enumerate(points, start=1)
+        (rank, point) for points in rankings_of(sweep) for rank, point in enumerate(points, start=1)
     ]
     unranked = [(None, point) for point in sweep.points if not point.tune]
     return {

@@ -22,7 +22,7 @@ from clefkit.loader.spec import format_value, parse_assignments
 from clefkit.output import one_line
 from clefkit.scoring.style import style_cells, style_headings
 from clefkit.store.provenance import data_name, differing_options
-from clefkit.store.runs import SUBMISSION_TABLE, Run, runs_folder
+from clefkit.store.runs import SUBMISSION_TABLE, Run, data_folder_of, runs_folder
 from clefkit.store.sweeps import describe_options, sweep_names
 
 _COLUMN_GAP = 3
@@ -88,7 +88,7 @@ def _print_provenance(provenance: "clefkit.Provenance") -> None:
     say(f"Recipe: {short_path(run.folder / 'recipe.toml')}")
     if manifest.sources:
         say(f"Code in its folder: {', '.join(manifest.sources)}")
-    say(f"Data: {data_name(run) if manifest.data.sample else run.data_folder} ({sizes})")
+    say(f"Data: {data_name(run) if manifest.data.sample else data_folder_of(run)} ({sizes})")
     if manifest.data.track:
         say(f"Track: {manifest.data.track}")
     for extra in manifest.data.extra:

@@ -87,9 +87,9 @@ def recipes() -> dict[str, list[Path]]:
 
 
 def installed(kind: str) -> list[InstalledPlugin]:
-    if any(is_superseded(one.cls) for one in _load_group(GROUP_OF_KIND[kind]).plugins):
+    if any(is_superseded(entry.cls) for entry in _load_group(GROUP_OF_KIND[kind]).plugins):
         _load_group.cache_clear()
-    return [one for one in _load_group(GROUP_OF_KIND[kind]).plugins if one.cls.kind == kind]
+    return [entry for entry in _load_group(GROUP_OF_KIND[kind]).plugins if entry.cls.kind == kind]
 
 
 def find(kind: str, name: str) -> InstalledPlugin:
@@ -122,7 +122,7 @@ def resolve(kind: str, spec: Spec, origins: Sequence[Origin] = ()) -> type[Plugi
     cls = spec.cls or load_class(spec.name, kind, origins)
     if (found := getattr(cls, "kind", kind)) != kind:
         raise UsageError(f"{cls.__name__} cannot be the {kind}: its kind is {found}.")
-    if spec.cls and all(one.cls is not cls for one in installed(kind)):
+    if spec.cls and all(entry.cls is not cls for entry in installed(kind)):
         register(cls)
     if reason := why_unusable(cls, GROUP_OF_KIND[kind]):
         raise UsageError(f"{cls.__name__} cannot be the {kind}: {reason}.")

@@ -26,7 +26,7 @@ from clefkit.pipeline.loading import load_data
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.fit_data import unlabelled
 from clefkit.scoring.editions import open_data, open_data_of
-from clefkit.store.runs import Run
+from clefkit.store.runs import Run, data_folder_of
 from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.store.steps import StepCache
 
@@ -68,7 +68,7 @@ def images_of_splits(
     skip_bad_images: bool,
 ) -> dict[str, Sequence[ImageFile]]:
     """Return each split's images as the run's build had them. `folder` has the data if it moved."""
-    recipe, record, root = Recipe.load(run.folder), run.manifest.data, folder or run.data_folder
+    recipe, record, root = Recipe.load(run.folder), run.manifest.data, folder or data_folder_of(run)
     if not root.is_dir():
         raise ClefkitError(
             f"The data of the run '{run.name}' is not at {root}. Give its folder with the split."
@@ -104,7 +104,7 @@ def reopen_data(run: Run, root: Path, cache: StepCache, edition: Edition) -> Dat
     """Open the run's data, which may have moved to `root`. Its build gave the warnings."""
     record, task = run.manifest.data, run.manifest.task
     quiet = StepCache(cache.root, SilentReporter())
-    if root == run.data_folder:
+    if root == data_folder_of(run):
         return open_data_of(run, task, quiet, edition)
     return open_data(root, task, quiet, edition, track=record.track, encoding=record.encoding)
 

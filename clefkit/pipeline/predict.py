@@ -37,7 +37,7 @@ from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.cleaning import Journal
 from clefkit.store.files import explaining_full_disk
 from clefkit.store.read_only import writable
-from clefkit.store.runs import PathLike, Run, open_run
+from clefkit.store.runs import PathLike, Run, cache_of, open_run
 from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.store.steps import StepCache
 
@@ -145,7 +145,7 @@ def _request(
 def _predict(
     finished: Run, request: _Request, with_scores: bool, reporter: Reporter | None
 ) -> tuple[Labels, ImageScores | None]:
-    root = finished.cache
+    root = cache_of(finished)
     with (
         join_group(reporter) as (group, log),
         explaining_full_disk(root.parent),

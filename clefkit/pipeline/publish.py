@@ -17,7 +17,7 @@ from clefkit.errors import ClefkitError
 from clefkit.loader.classes import code_of, source_of, spec_name, trust
 from clefkit.output import WarningLog
 from clefkit.pipeline.job import Job, has_other_fits, refuse_if_used
-from clefkit.pipeline.recipe.recipe import Recipe, map_entries, renamed
+from clefkit.pipeline.recipe.recipe import Recipe, map_entries, renamed, to_toml
 from clefkit.pipeline.stages.chain import Chain, Labels, Predictor
 from clefkit.pipeline.stages.stage import Stage
 from clefkit.pipeline.stored_run import run_of
@@ -60,7 +60,7 @@ def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, fo
             _write_gold(job, folder)
         _seen_images(job, predictor.chain).write(folder)
         _copy_code([*job.predictor.stages, *predictor.stages], folder)
-        write_bytes(folder / store.RECIPE, _with_copied_sources(job, folder).to_toml().encode())
+        write_bytes(folder / store.RECIPE, to_toml(_with_copied_sources(job, folder)).encode())
         write_json(folder / store.SCORES, built.scores.model_dump(mode="json"))
         write_bytes(folder / METRICS, as_lines(built.metrics))
         manifest = _manifest(job, predictor, folder, steps, log.warnings)

@@ -34,7 +34,7 @@ from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.manifest import StageRecord, fingerprint_of
-from clefkit.store.runs import MANIFEST, Run, open_run
+from clefkit.store.runs import MANIFEST, Run, cache_of, data_folder_of, open_run, upstream_folder
 from clefkit.store.seen_images import SeenImages, short_digests
 from clefkit.store.steps import StepCache
 
@@ -61,7 +61,7 @@ def _restore_stage(run: Run, record: StageRecord, caches: Sequence[StepCache]) -
     cls = EXTERNAL_MEMBERS.get((record.kind, record.plugin)) or recorded_class(run, record)
     upstream = {}
     for key, fingerprint in record.upstream.items():
-        upstream[key] = used = StoredRun(run.upstream_folder(record, key), caches[0], fingerprint)
+        upstream[key] = used = StoredRun(upstream_folder(run, record, key), caches[0], fingerprint)
         used.caches = caches
         if key in record.other_fits:
             upstream[key] = _OtherFit(used, record.other_fits[key])
@@ -103,7 +103,7 @@ def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:
             found.add(folder)
             run = open_run(folder)
             pending += [
-                run.upstream_folder(stage, key)
+                upstream_folder(run, stage, key)
                 for stage in run.manifest.stages
                 for key in stage.upstream
             ]
@@ -271,7 +271,7 @@ class StoredRun(UsedRun):
         return None
 
     def has_data(self, data: FitData) -> bool:
-        return self._is_of(data) or self.run.data_folder.is_dir()
+        return self._is_of(data) or data_folder_of(self.run).is_dir()
 
     def everything(self, data: FitData) -> FitData:
         """Return all of the run's labelled images. `data` has those of the run that uses it."""
@@ -292,7 +292,7 @@ class StoredRun(UsedRun):
 
     @cached_property
     def _with_own_cache(self) -> list[StepCache]:
-        root, cache = self.run.cache, self._cache
+        root, cache = cache_of(self.run), self._cache
         if any(other.root == root for other in self.caches):
             return list(self.caches)
         return [*self.caches, StepCache(root, cache.reporter, splits=cache.splits)]
@@ -300,8 +300,10 @@ class StoredRun(UsedRun):
     @cached_property
     def _loaded(self) -> LoadedData:
         run = self.run
-        if not run.data_folder.is_dir():
-            raise ClefkitError(f"The data of {self} is needed, and is not at {run.data_folder}.")
+        if not data_folder_of(run).is_dir():
+            raise ClefkitError(
+                f"The data of {self} is needed, and is not at {data_folder_of(run)}."
+            )
         cache = StepCache(self._cache.root, SilentReporter())  # Its build gave the warnings.
         edition = edition_of(run)
         with single_process():  # Other processes may have read it already.

@@ -31,6 +31,7 @@ from clefkit.store.runs import (
     SWEEP,
     PathLike,
     Run,
+    cache_of,
     check_name,
     open_run,
     restore_runs,
@@ -257,7 +258,7 @@ def prepare_sweep(
 
 def _is_settled(run: Run) -> bool:
     """Say whether the run has no failed download, and no step that a build would do again."""
-    homes = (run.cache / name for name in run.manifest.steps)
+    homes = (cache_of(run) / name for name in run.manifest.steps)
     steps = (read_record(home) for home in homes if home.is_dir())
     return all(step.reusable and not step.fallbacks for step in steps)
 

@@ -14,7 +14,7 @@ from clefkit.data.discovery.names import TrackChoice, checked_track
 from clefkit.data.ids import year_in
 from clefkit.errors import ClefkitError
 from clefkit.loader import registry
-from clefkit.store.runs import Run
+from clefkit.store.runs import Run, data_folder_of
 from clefkit.store.steps import StepCache
 
 EditionChoice: TypeAlias = str | int | Edition | None
@@ -75,7 +75,7 @@ def open_data_of(
     """Open a run's data as its build did."""
     record = run.manifest.data
     return open_data(
-        run.data_folder,
+        data_folder_of(run),
         task,
         cache,
         edition,

@@ -23,7 +23,14 @@ from clefkit.data.tables.reader import usable_as_gold
 from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.scoring.measure import Gold
 from clefkit.scoring.prediction_file import PredictionFile, select_rows
-from clefkit.store.runs import SUBMISSION_TABLE, SUBMISSION_ZIP, VALID_PREDICTIONS, PathLike, Run
+from clefkit.store.runs import (
+    SUBMISSION_TABLE,
+    SUBMISSION_ZIP,
+    VALID_PREDICTIONS,
+    PathLike,
+    Run,
+    data_folder_of,
+)
 from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.tasks import TASKS
 
@@ -74,7 +81,7 @@ def _from_table(file: PredictionFile, gold: TableFile, data: PathLike | None) ->
 def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: bool) -> Gold:
     path, task = file.table.path, file.table.task
     if folder is None:
-        moved = f" Its data is no longer at {file.run.data_folder}." if file.run else ""
+        moved = f" Its data is no longer at {data_folder_of(file.run)}." if file.run else ""
         raise ClefkitError(f"No gold labels were found for {path}.{moved} {_REMEDY}")
     split = file.split_in(folder)
     if file.track and not split and replace(file, track=None).split_in(folder):

@@ -17,6 +17,7 @@ from clefkit.data.discovery.sources import sources_of
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.scoring.editions import open_data
 from clefkit.store import runs
+from clefkit.store.runs import data_folder_of
 from clefkit.store.seen_images import SEEN_IMAGES
 from clefkit.store.steps import StepCache
 from clefkit.store.submissions import SUBMISSIONS
@@ -49,8 +50,8 @@ def refuse_overwrite(
 def data_paths_of(run: runs.Run) -> list[Path]:
     """Return the folders and tables that a run was built from."""
     record = run.manifest.data
-    tables = [run.data_folder / source.path for source in record.sources]
-    return [run.data_folder, *tables, *(Path(source.path) for source in record.extra)]
+    tables = [data_folder_of(run) / source.path for source in record.sources]
+    return [data_folder_of(run), *tables, *(Path(source.path) for source in record.extra)]
 
 
 def is_run(folder: Path) -> bool:

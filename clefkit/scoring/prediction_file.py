@@ -27,6 +27,7 @@ from clefkit.store.runs import (
     VALID_PREDICTIONS,
     PathLike,
     Run,
+    data_folder_of,
     open_run,
     restore_runs,
     run_folders,
@@ -67,13 +68,13 @@ class PredictionFile:
     def data(self, data: PathLike | None) -> DataFolder | None:
         """Return the stated data, else the run's, else the configured data, else the sample."""
         run, task = self.run, self.table.task
-        root = run.data_folder if run and not data and run.data_folder.is_dir() else None
+        root = data_folder_of(run) if run and not data and data_folder_of(run).is_dir() else None
         root = root or configured_data(data)
         if root is None and next(iter(self.table.labels), "").startswith(ID_PREFIX):
             root = cached_sample(self.cache)
         if root is None:
             return None
-        if run and root == run.data_folder:
+        if run and root == data_folder_of(run):
             folder = open_data_of(run, task, self.cache, self.edition, self.encoding)
             folder = replace(folder, track=self.track or folder.track)
         else:

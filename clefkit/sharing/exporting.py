@@ -31,7 +31,7 @@ from clefkit.sharing.reading import RECORDS, copy_hashing
 from clefkit.store import runs as store
 from clefkit.store.files import replacing
 from clefkit.store.manifest import StageRecord
-from clefkit.store.runs import PathLike, Run
+from clefkit.store.runs import PathLike, Run, cache_of, upstream_folder
 from clefkit.store.step_files import STEP_RECORD, Step, read_record, read_step
 from clefkit.store.steps import StepCache
 
@@ -67,14 +67,14 @@ class Gathering:
             for option in record.upstream
         }
         # A fit of a run that it uses may be in that run's cache, or in this one's.
-        caches = [user.cache for user in (run, *(each.run for each in self.runs))]
+        caches = [cache_of(user) for user in (run, *(each.run for each in self.runs))]
         fits = [_fit_of(run, record, caches) for record in run.manifest.records_for_prediction]
         steps = {step.name: step for step in (*fits, *self._shared_steps(run, fits))}
         self.runs.append(GatheredRun(name=name, run=run, upstream=upstream, steps=steps))
         return name
 
     def _add_upstream(self, run: Run, record: StageRecord, option: str) -> str:
-        folder = run.upstream_folder(record, option)
+        folder = upstream_folder(run, record, option)
         try:
             used = StoredRun(folder, self.cache, record.upstream[option]).run
         except ClefkitError as error:
@@ -102,7 +102,7 @@ class Gathering:
 
     def _shared_steps(self, run: Run, fits: list[Step]) -> list[Step]:
         """Return what prediction passes to `context.shared`, unless it is of certain images."""
-        cache = run.cache
+        cache = cache_of(run)
         listed = [name for name in run.manifest.steps if re.fullmatch(STEP_NAME, name)]
         read = {
             used
@@ -169,7 +169,7 @@ def export_run(
     reporter, file = reporter or default_reporter(), Path(out).expanduser()
     finished = run if isinstance(run, Run) else store.open_run(run, runs=runs)
     _check_destination(file)
-    gathering = Gathering(StepCache(finished.cache, SilentReporter()))
+    gathering = Gathering(StepCache(cache_of(finished), SilentReporter()))
     gathering.add(finished)
     files, folders = _paths(gathering.runs)
     contents = _contents(gathering, files)

@@ -12,7 +12,7 @@ from clefkit.errors import ClefkitError
 from clefkit.loader.spec import format_value
 from clefkit.store.keys import file_digest
 from clefkit.store.manifest import StageRecord
-from clefkit.store.runs import PathLike, Run, open_run
+from clefkit.store.runs import PathLike, Run, data_folder_of, open_run, read_recipe
 from clefkit.store.submissions import Submission, read_submissions
 
 _Option: TypeAlias = tuple[str, str]
@@ -46,7 +46,7 @@ def describe_run(run: PathLike, *, runs: PathLike | None = None) -> Provenance:
     submissions = read_submissions(found)
     return Provenance(
         run=found,
-        recipe=found.read_recipe(),
+        recipe=read_recipe(found),
         outside_models=dict(_outside_models(found)),
         upload_sha256=upload,
         upload_edited=upload != built,
@@ -84,7 +84,7 @@ def differing_options(runs: Sequence[Run]) -> list[dict[str, str]]:
 
 def data_name(run: Run) -> str:
     data = run.manifest.data
-    name = "synthetic sample" if data.sample else run.data_folder.name
+    name = "synthetic sample" if data.sample else data_folder_of(run).name
     if data.track:
         name += f" ({data.track})"
     return " + ".join([name, *(Path(extra.path).name for extra in data.extra)])
@@ -108,7 +108,7 @@ def _outline(run: Run) -> dict[str, str]:
 
 def _recipe(run: Run) -> dict[str, Any]:
     with suppress(ClefkitError):  # `run show` explains a damaged recipe.
-        return run.read_recipe()
+        return read_recipe(run)
     return {}
 
 

@@ -96,10 +96,6 @@ class Run:
     """The runs folder whose cache has its models. The run may have been moved since its build."""
 
     @property
-    def cache(self) -> Path:
-        return self.root / CACHE
-
-    @property
     def name(self) -> str:
         return self.folder.name
 
@@ -114,39 +110,46 @@ class Run:
         """The run's result on the tune split, by which to choose between runs."""
         return self.scores.stages[-1].tune
 
-    @property
-    def fitted_on(self) -> frozenset[str]:
-        """The IDs of the images whose predictions come from models trained or tuned on them."""
-        return SeenImages.read(self.folder).ids
 
-    @property
-    def data_folder(self) -> Path:
-        # The built-in sample is in the cache, and its path starts where the run was built.
-        data = self.manifest.data
-        if data.sample and Path(data.path).parts[:1] == (os.pardir,):
-            return self.root.joinpath(*Path(data.path).parts[1:]).resolve()
-        return (self.folder / data.path).resolve()
+def cache_of(run: Run) -> Path:
+    return run.root / CACHE
 
-    def read_recipe(self) -> dict[str, Any]:
-        """Return the content of its `recipe.toml`."""
-        try:
-            return read_toml(self.folder / RECIPE, RECIPE_FORMAT)
-        except ClefkitError as error:
-            raise ClefkitError(f"{error} Build the run again with --force.") from error
 
-    def upstream_folder(self, record: StageRecord, option: str) -> Path:
-        """Return the folder of the run that an option names, wherever either has been moved to.
+def ids_fitted_on(run: Run) -> frozenset[str]:
+    """Return the IDs of the images whose predictions come from models trained or tuned on them."""
+    return SeenImages.read(run.folder).ids
 
-        If no run has the recorded fingerprint, return the place that its name stands for.
-        """
-        name, wanted = self.manifest.upstream_name(record, option), record.upstream[option]
-        places = [self.root / name, self.folder.parent / name]
-        for folder in chain(places, all_run_folders(self.root)):
-            with suppress(ClefkitError):
-                other = _open(folder, self.root) if (folder / MANIFEST).is_file() else None
-                if other and other.manifest.fingerprint == wanted:
-                    return folder
-        return places[0]
+
+def data_folder_of(run: Run) -> Path:
+    """Return where the run's data was at its build, relative to where the run is now."""
+    # The built-in sample is in the cache, and its path starts where the run was built.
+    data = run.manifest.data
+    if data.sample and Path(data.path).parts[:1] == (os.pardir,):
+        return run.root.joinpath(*Path(data.path).parts[1:]).resolve()
+    return (run.folder / data.path).resolve()
+
+
+def read_recipe(run: Run) -> dict[str, Any]:
+    """Return the content of the run's `recipe.toml`."""
+    try:
+        return read_toml(run.folder / RECIPE, RECIPE_FORMAT)
+    except ClefkitError as error:
+        raise ClefkitError(f"{error} Build the run again with --force.") from error
+
+
+def upstream_folder(run: Run, record: StageRecord, option: str) -> Path:
+    """Return the folder of the run that an option names, wherever either has been moved to.
+
+    If no run has the recorded fingerprint, return the place that its name stands for.
+    """
+    name, wanted = run.manifest.upstream_name(record, option), record.upstream[option]
+    places = [run.root / name, run.folder.parent / name]
+    for folder in chain(places, all_run_folders(run.root)):
+        with suppress(ClefkitError):
+            other = _open(folder, run.root) if (folder / MANIFEST).is_file() else None
+            if other and other.manifest.fingerprint == wanted:
+                return folder
+    return places[0]
 
 
 def runs_folder(runs: PathLike | None = None) -> Path:

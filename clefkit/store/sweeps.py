@@ -104,23 +104,23 @@ class Sweep:
         return {entry.name: entry.error for entry in self.runs if entry.error}
 
     @property
-    def rankings(self) -> list[list[SweepPoint]]:
-        """For each tune split, the points that have a tune score, with the best first."""
-        by_split: dict[str, list[tuple[float, SweepPoint]]] = {}
-        for point in self.points:
-            if tune := point.tune:
-                split = describe_options(point.tune_split)
-                by_split.setdefault(split, []).append((tune.mean, point))
-        return [
-            [point for _, point in sorted(scored, key=lambda pair: -pair[0])]
-            for scored in by_split.values()
-        ]
-
-    @property
     def best(self) -> SweepPoint | None:
         """The best point on tune. None if none has a tune score, or if the tune splits differ."""
-        rankings = self.rankings
+        rankings = rankings_of(self)
         return rankings[0][0] if len(rankings) == 1 else None
+
+
+def rankings_of(sweep: Sweep) -> list[list[SweepPoint]]:
+    """Return, for each tune split, the points that have a tune score, with the best first."""
+    by_split: dict[str, list[tuple[float, SweepPoint]]] = {}
+    for point in sweep.points:
+        if tune := point.tune:
+            split = describe_options(point.tune_split)
+            by_split.setdefault(split, []).append((tune.mean, point))
+    return [
+        [point for _, point in sorted(scored, key=lambda pair: -pair[0])]
+        for scored in by_split.values()
+    ]
 
 
 class _RunRecord(Record):

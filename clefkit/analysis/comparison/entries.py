@@ -15,7 +15,7 @@ from clefkit.scoring.gold import source_run, unseen_part
 from clefkit.scoring.measure import Gold, MetricSuite, Scores, measure
 from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
 from clefkit.scoring.score import check_predictions, refuse_fatal
-from clefkit.store.runs import PathLike, Run
+from clefkit.store.runs import PathLike, Run, data_folder_of
 from clefkit.store.sweeps import Sweep, find_sweep, open_sweep
 
 
@@ -154,7 +154,7 @@ def choose_main_file(entries: Sequence[Entry], *, stated: bool) -> PredictionFil
                 "labels. If they are about the same images, pass --gold FILE to score both on "
                 "that, or --track to score a track that both have."
             )
-    with_data = [entry for entry, run in runs if run.data_folder.is_dir()]
+    with_data = [entry for entry, run in runs if data_folder_of(run).is_dir()]
     return [*with_data, *(entry for entry, _ in runs), *entries][0].file
 
 

@@ -97,10 +97,6 @@ class Comparison:
     resamples: int
     seed: int
 
-    @property
-    def has_sweep(self) -> bool:
-        return any(system.point for system in self.systems)
-
     def render(self, form: Literal["markdown", "latex", "csv"]) -> str:
         """Return the comparison as a table."""
         headings, rows, notes = table_headings(self), table_rows(self), table_notes(self, bold=True)
@@ -134,12 +130,16 @@ class Row(NamedTuple):
 
 
 def table_headings(comparison: Comparison) -> tuple[str, ...]:
-    return SWEEP_HEADINGS if comparison.has_sweep else HEADINGS
+    return SWEEP_HEADINGS if _has_sweep(comparison) else HEADINGS
+
+
+def _has_sweep(comparison: Comparison) -> bool:
+    return any(system.point for system in comparison.systems)
 
 
 def table_rows(comparison: Comparison) -> dict[str, list[Row]]:
     """Return each metric's rows, as the terminal, Markdown, LaTeX and the report show them."""
-    row = _row_over_seeds if comparison.has_sweep else _row
+    row = _row_over_seeds if _has_sweep(comparison) else _row
     return {
         metric: [row(system, system.estimates[metric]) for system in comparison.systems]
         for metric in comparison.signatures
@@ -158,7 +158,7 @@ def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
     if best := [system.name for system in comparison.systems if system.best_on_tune]:
         notes.append(f"{'In bold, the best' if bold else 'Best'} on tune: {'; '.join(best)}.")
     # With a sweep, the table has intervals only for the differences.
-    sweep = comparison.has_sweep
+    sweep = _has_sweep(comparison)
     if any(estimate.difference_interval if sweep else estimate.interval for estimate in estimates):
         notes.append(
             "CI: percentile bootstrap over images "
@@ -222,7 +222,7 @@ def _as_csv(comparison: Comparison) -> str:
 
 
 def _csv_records(comparison: Comparison) -> Iterator[list[object]]:
-    yield [*_CSV_HEADER.split(","), *(_CSV_SWEEP_HEADER if comparison.has_sweep else ())]
+    yield [*_CSV_HEADER.split(","), *(_CSV_SWEEP_HEADER if _has_sweep(comparison) else ())]
     for metric, signature in comparison.signatures.items():
         for system in comparison.systems:
             estimate = system.estimates[metric]
@@ -232,7 +232,7 @@ def _csv_records(comparison: Comparison) -> Iterator[list[object]]:
                 *(estimate.difference, *(estimate.difference_interval or (None, None))),
                 *(estimate.p_value, estimate.p_holm),
                 *(comparison.images, len(system.fitted_on), signature),
-                *(over_seeds if comparison.has_sweep else ()),
+                *(over_seeds if _has_sweep(comparison) else ()),
             ]
 
 

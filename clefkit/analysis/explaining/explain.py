@@ -43,7 +43,7 @@ from clefkit.store.cleaning import Journal
 from clefkit.store.files import explaining_full_disk, replacing, write_bytes
 from clefkit.store.keys import digest
 from clefkit.store.read_only import writable
-from clefkit.store.runs import PathLike, Run, open_run
+from clefkit.store.runs import PathLike, Run, cache_of, data_folder_of, open_run
 from clefkit.store.steps import StepCache
 from clefkit.tasks import TASKS
 
@@ -107,7 +107,7 @@ def explain(
     log = WarningLog(reporter)
     with _opened(finished, log) as (usable, predictor):
         found = _find_images(given, usable, predictor, checked_track(track), skip_bad_images)
-        root = moved.resolve() if moved else usable.data_folder
+        root = moved.resolve() if moved else data_folder_of(usable)
         drawn = _figure_files(figure_folder, found, [root, *given]) if figure_folder else []
         inputs = [*(image.path for image in found), *member_files(predictor.chain)]
         for path in filter(None, [page, boxes_file, *(file for files in drawn for file in files)]):
@@ -144,7 +144,7 @@ def explain(
 @contextmanager
 def _opened(run: Run, log: Reporter) -> Iterator[tuple[Run, Predictor]]:
     with writable(run, log) as usable, single_process(), explaining_full_gpu():
-        root = usable.cache
+        root = cache_of(usable)
         with explaining_full_disk(), Journal(root) as journal:
             yield usable, restore(usable, StepCache(root, log, journal=journal))
 

@@ -38,7 +38,7 @@ from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Gold, Scores
 from clefkit.scoring.prediction_file import PredictionFile
 from clefkit.store.files import replacing, write_bytes
-from clefkit.store.runs import PathLike
+from clefkit.store.runs import PathLike, data_folder_of, ids_fitted_on
 from clefkit.tasks import TASKS
 
 _TITLES: dict[Task, str] = {"concepts": "Concept detection", "captions": "Caption prediction"}
@@ -110,7 +110,7 @@ def report(
     )
     suite = choose_suite(entries, metrics)
     main_file = choose_main_file(entries, stated=bool(gold or data or track))
-    place = data or (main_file.run.data_folder if main_file.run else None)
+    place = data or (data_folder_of(main_file.run) if main_file.run else None)
     why_no_data = f"The data was not found{f' at {place}' if place else ''}. Pass --data DIR."
     left_out = {}
     inputs: list[Path] = []
@@ -124,7 +124,8 @@ def report(
         if stated or not all(entry.run for entry in entries):
             raise
         if any(
-            entry.run and entry.run.fitted_on & entry.file.table.labels.keys() for entry in entries
+            entry.run and ids_fitted_on(entry.run) & entry.file.table.labels.keys()
+            for entry in entries
         ):
             raise
         if place and Path(place).is_dir():

@@ -20,7 +20,7 @@ from clefkit.loader.origins import Origin, with_origins
 from clefkit.loader.spec import Spec, parse_spec, split_file_name
 from clefkit.store.manifest import StageRecord
 from clefkit.store.migrations import RECIPE_FORMAT
-from clefkit.store.runs import MANIFEST, RECIPE, PathLike, Run, intact_run
+from clefkit.store.runs import MANIFEST, RECIPE, PathLike, Run, intact_run, upstream_folder
 
 Entry: TypeAlias = str | dict[str, Any] | InstanceOf[Plugin]
 """A SPEC, an instance, `@RUN`, `@FILE`, or a table of options with the name under `plugin`."""
@@ -96,10 +96,12 @@ class Recipe(BaseModel):
             return _as_recipe_of_run(recipe, file.parent)
         return recipe
 
-    def to_toml(self) -> str:
-        stated = without_instances(self).model_dump(mode="json")
-        kept = {key: value for key, value in stated.items() if value not in (None, [], {})}
-        return tomli_w.dumps({"format": RECIPE_FORMAT.number, **_without_nulls(kept)})
+
+def to_toml(recipe: Recipe) -> str:
+    """Return the text of a recipe's file."""
+    stated = without_instances(recipe).model_dump(mode="json")
+    kept = {key: value for key, value in stated.items() if value not in (None, [], {})}
+    return tomli_w.dumps({"format": RECIPE_FORMAT.number, **_without_nulls(kept)})
 
 
 R = TypeVar("R", bound=Recipe)
@@ -176,7 +178,7 @@ def _with_its_runs(recipe: R, run: Run) -> R:
     places = {}
     for record in run.manifest.stages:
         for option in record.upstream:
-            if (place := run.upstream_folder(record, option)).is_dir():
+            if (place := upstream_folder(run, record, option)).is_dir():
                 places[record.options[option]] = f"@{place.absolute()}"
 
     def placed(value: Any) -> Any:

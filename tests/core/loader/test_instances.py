@@ -10,7 +10,7 @@ import pytest
 import clefkit
 from clefkit.api import ClefkitError, Tagger, UsageError
 from clefkit.loader.extraction import extract_source
-from clefkit.pipeline.recipe.recipe import without_instances
+from clefkit.pipeline.recipe.recipe import to_toml, without_instances
 from clefkit.testing import check_plugin
 from clefkit_plugins.ensemblers.votes import Union
 from clefkit_plugins.metrics.f1 import F1
@@ -229,7 +229,7 @@ def test_an_instance_names_a_run_and_keeps_a_stated_default(sample):
     write("clefkit.toml", "[settings]\nema = 0.9")
     recipe = clefkit.Recipe(data=sample, taggers=[Small(init="@base", ema=0)], ensemble="mean")
     resolved = clefkit.preview_run(recipe).recipe
-    stored = clefkit.Recipe.load(write("recipe.toml", resolved.to_toml()))
+    stored = clefkit.Recipe.load(write("recipe.toml", to_toml(resolved)))
     for one in (stored, without_instances(recipe)):
         (entry,) = clefkit.preview_run(one).recipe.taggers
         assert (entry["init"], entry["ema"]) == ("@base", 0)
@@ -273,7 +273,7 @@ def test_the_recipe_for_other_processes_builds_the_same_run(sample, cell, tmp_pa
     received = clefkit.Recipe.model_validate(sent)
     assert clefkit.preview_run(received).folder == clefkit.preview_run(recipe).folder
     with pytest.raises(UsageError, match="has no file of its own"):
-        recipe.to_toml()
+        to_toml(recipe)
 
 
 def test_a_class_in_place_of_an_instance_is_refused():

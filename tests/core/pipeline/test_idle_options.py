@@ -10,6 +10,7 @@ import clefkit
 from clefkit.api import UsageError
 from clefkit.api.idle import idle_options_of
 from clefkit.loader import registry
+from clefkit.store.runs import read_recipe
 from stored.record import write_data
 from support import build, write
 from support.torch_taggers import Small
@@ -256,4 +257,4 @@ def test_a_manifest_and_a_recipe_hold_every_option_that_has_an_effect(tiny, tiny
     [stage], cls = run.manifest.stages, registry.find("tagger", "effnet").cls
     assert sorted([*stage.options, *stage.idle_options]) == sorted(cls.model_fields)
     assert {"ema", "schedule", "precision", "brightness", "init"} <= stage.options.keys()
-    assert run.read_recipe()["taggers"][0].keys() == {"plugin", *stage.options}
+    assert read_recipe(run)["taggers"][0].keys() == {"plugin", *stage.options}

@@ -19,6 +19,7 @@ from clefkit.api import (
     UsageError,
     require_init,
 )
+from clefkit.store.runs import ids_fitted_on
 from support import build, rows, write
 from support.small_sample import small_sample
 
@@ -80,7 +81,7 @@ def seen(run, images=None, **where):
 
 def is_honest(run):
     scored = rows(run.folder / "run.csv")
-    assert not run.fitted_on & scored.keys()
+    assert not ids_fitted_on(run) & scored.keys()
     assert {caption.split()[0] for caption in scored.values()} == {"new"}
     return seen(run, split=["tune", "valid"]) == 0
 

@@ -10,6 +10,7 @@ import pytest
 
 import clefkit
 from clefkit.api import ClefkitError, UsageError
+from clefkit.store.runs import ids_fitted_on
 from support import build, rows, write
 
 pytestmark = pytest.mark.usefixtures("toys")
@@ -229,7 +230,7 @@ def test_data_split_writes_the_ids_of_a_build(small, cli, flags):
     assert made.json["task"] == run.manifest.task
     assert made.json["sizes"].items() <= run.manifest.data.sizes.items()
     listed = {name: Path(file).read_text().split()[1:] for name, file in made.json["files"].items()}
-    assert {*listed["train"], *listed["tune"]} == set(run.fitted_on)
+    assert {*listed["train"], *listed["tune"]} == set(ids_fitted_on(run))
     assert listed == {name: list(clefkit.predict(run, split=name)) for name in listed}
     if "--recipe" in flags:
         assert listed["tune"] == run.manifest.stages[0].facts["tune"]

@@ -7,6 +7,7 @@ import clefkit
 from clefkit.api import ClefkitError, UsageError
 from clefkit.nn import Backbone, kept_encoder
 from clefkit.pipeline.stored_run import StoredRun
+from clefkit.store.runs import ids_fitted_on
 from clefkit.store.steps import StepCache
 from support import Recorder, build, rows
 
@@ -62,7 +63,7 @@ def test_the_merged_split_is_75_10_15_and_is_scored_and_validated(sample, cli):
     assert run.manifest.data.sizes == {"train": 450, "tune": 60, "valid": 90, "test": 80}
     ids = set(rows(run.folder / "run.csv"))
     assert {image_id.split("_")[1] for image_id in ids} == {"train", "valid"}
-    assert not ids & run.fitted_on
+    assert not ids & ids_fitted_on(run)
     scored = cli("score", run.folder / "run.csv", "--json")
     assert (scored.json["scores"], scored.err) == (run.scores.scores, "")
     assert set(run.scores.scores) == {"f1", "f1_manual"}

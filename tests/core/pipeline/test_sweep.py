@@ -11,7 +11,7 @@ from typer.main import get_command
 import clefkit
 from clefkit.api import ClefkitError
 from clefkit.cli.app import app
-from clefkit.store.runs import check_name
+from clefkit.store.runs import check_name, ids_fitted_on
 from support import build, toy_plugins, write
 from support.local_plugins import TAGGER
 from support.small_sample import small_sample
@@ -57,7 +57,7 @@ def test_a_grid_is_ranked_shares_work_and_can_be_widened(sweep, toys, cli):
     assert [run.manifest.stages[0].options["k"] for run in runs] == [5, 5]
     scores = [run.scores.stages[-1].tune["f1"] for run in runs]
     assert best["tune"] == {"mean": fmean(scores), "sd": stdev(scores)}
-    assert len({frozenset(clefkit.open_run(one.folder).fitted_on) for one in runs}) == 1
+    assert len({ids_fitted_on(clefkit.open_run(run.folder)) for run in runs}) == 1
 
     wider = sweep("--grid k=5,200 --seeds 3", "nearest:k=1")
     assert fits(toys) == ["fit 0", "fit 1", "fit 2"]

@@ -11,8 +11,10 @@ import clefkit
 from clefkit.api import ClefkitError, UsageError, parse_mix
 from clefkit.loader import classes, registry
 from clefkit.loader.importing import import_source
+from clefkit.pipeline.recipe.recipe import to_toml
 from clefkit.store import migrations
 from clefkit.store.keys import digest
+from clefkit.store.runs import cache_of
 from clefkit.store.step_files import read_record
 from stored.record import write_data
 from support import TESTS, build, write
@@ -114,7 +116,7 @@ def test_a_stored_stage_says_whether_it_holds_captions(run, expected):
 
 def test_a_step_keeps_the_dependencies_that_it_recorded():
     run = clefkit.open_run(SECOND / "cnn")
-    step = read_record(run.cache / "fit" / run.manifest.stages[0].fit_key)
+    step = read_record(cache_of(run) / "fit" / run.manifest.stages[0].fit_key)
     assert (step.device, step.precision["model"], step.reads) == ("the CPU", "fp32", {})
 
 
@@ -144,7 +146,7 @@ def test_a_recipe_is_renamed_only_if_it_states_format_1():
     ]
     assert old.post == [{"plugin": "synthesizer", "hints": "@a"}]
     assert recipe(entries).captioners[0] == "vlm:concepts=@a,guide=@b"
-    assert recipe(old.to_toml()).captioners == old.captioners
+    assert recipe(to_toml(old)).captioners == old.captioners
 
 
 @pytest.mark.parametrize(

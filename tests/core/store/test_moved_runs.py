@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import clefkit
+from clefkit.store.runs import data_folder_of
 from stored.record import write_data
 from support import build, rows, write
 
@@ -86,4 +87,4 @@ def test_a_moved_run_of_the_built_in_sample_finds_its_data(monkeypatch):
     monkeypatch.setattr("clefkit.pipeline.job.cached_sample", lambda cache: in_cache)
     run = build(None, "frequent", name="a")
     move(run, "runs/final/best")
-    assert clefkit.open_run("final/best").data_folder == in_cache
+    assert data_folder_of(clefkit.open_run("final/best")) == in_cache

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import clefkit
+from clefkit.store.runs import ids_fitted_on
 from stored.record import RECIPES, write_data
 from support import TESTS, build, write
 
@@ -19,7 +20,7 @@ def stored(request):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_stored_run_opens_scores_and_predicts(stored, name):
     run = clefkit.open_run(name)
-    assert run.fitted_on
+    assert ids_fitted_on(run)
     assert clefkit.score(name, metrics=list(run.scores.scores)).scores == run.scores.scores
     clefkit.predict(name, "data/test", out="again.csv")
     assert Path("again.csv").read_bytes() == (run.folder / "submission.csv").read_bytes()

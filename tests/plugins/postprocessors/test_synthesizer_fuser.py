@@ -11,6 +11,7 @@ import clefkit
 from clefkit.api import ClefkitError, UsageError
 from clefkit.nn import TextToText
 from clefkit.pipeline.stored_run import StoredRun
+from clefkit.store.runs import cache_of
 from clefkit.store.steps import StepCache
 from support import Recorder, build, rows
 from support.captioning import holds_captions
@@ -145,7 +146,7 @@ def test_each_plugin_says_whether_its_folder_holds_captions(small, tiny):
     post = [spec.format(f"{tiny},drafts=in-sample") for spec in post] + ["dedupe"]
     ensemble = f"fuser:{tiny},drafts=in-sample"
     run = captions(small, "memory", "constant", ensemble=ensemble, post=post)
-    stages = StoredRun(run.folder, StepCache(run.cache, Recorder())).stages[2:]
+    stages = StoredRun(run.folder, StepCache(cache_of(run), Recorder())).stages[2:]
     held = [holds_captions(stage.folder, [f"of {i}" for i in ids]) for stage in stages]
     assert [stage.plugin.stores_captions() for stage in stages] == held
     assert held == [False, False, False, True, False]

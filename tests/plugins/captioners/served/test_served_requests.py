@@ -13,6 +13,7 @@ from PIL import Image
 import clefkit
 from clefkit.api import ClefkitError, ImageFile, UsageError
 from clefkit.pipeline.stored_run import StoredRun
+from clefkit.store.runs import cache_of
 from clefkit.store.steps import StepCache
 from clefkit_plugins.captioners.served.plugin import Served
 from clefkit_plugins.captioners.served.replies import stored_or_new
@@ -48,7 +49,7 @@ def test_the_prompt_has_the_hints_of_vlm(server):
 @pytest.mark.parametrize("options", ["", "neighbours=1,backbone=test_resnet,backbone_weights=none"])
 def test_it_stores_captions_only_for_neighbours(server, options):
     run = build(server, options)
-    [fitted] = StoredRun(run.folder, StepCache(run.cache, Recorder())).members
+    [fitted] = StoredRun(run.folder, StepCache(cache_of(run), Recorder())).members
     held = holds_captions(fitted.folder, ["A grey square."])
     assert fitted.plugin.stores_captions() is held is bool(options)
 
