@@ -3,6 +3,7 @@
 import signal
 import sys
 import traceback
+from _sitebuiltins import Quitter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -52,15 +53,15 @@ def pinned(key: Hashable, read: Callable[[], T]) -> T:
 
 def describe_exit(error: SystemExit) -> str:
     """Say where the exit was asked for, as in "called sys.exit(2) in fit (mine.py, line 9)"."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if Path(frame.filename).name != "argparse.py"]
-    last = next(
-        frame for frame in reversed(own) if frame.name != "__call__" or frame.filename[0] != "<"
-    )
+    # `exit()` is written in Python, and so is `sys.exit` once a library such as wandb wraps it.
+    exits = {getattr(sys.exit, "__code__", None), Quitter.__call__.__code__}
+    calls = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    own = [(code, line) for code, line in calls if Path(code.co_filename).name != "argparse.py"]
+    code, line = next(call for call in reversed(own) if call[0] not in exits)
     what = f"called sys.exit({'' if error.code is None else repr(error.code)})"
-    if len(own) < len(frames):
+    if len(own) < len(calls):
         what = "let argparse read clefkit's command line and exit"
-    return f"{what} in {last.name} ({Path(last.filename).name}, line {last.lineno})"
+    return f"{what} in {code.co_name} ({Path(code.co_filename).name}, line {line})"
 
 
 def _is_from_signal(error: SystemExit) -> bool:

@@ -300,10 +300,8 @@ class StoredRun(UsedRun):
     @cached_property
     def _loaded(self) -> LoadedData:
         run = self.run
-        if not data_folder_of(run).is_dir():
-            raise ClefkitError(
-                f"The data of {self} is needed, and is not at {data_folder_of(run)}."
-            )
+        if not (folder := data_folder_of(run)).is_dir():
+            raise ClefkitError(f"The data of {self} is needed, and is not at {folder}.")
         cache = StepCache(self._cache.root, SilentReporter())  # Its build gave the warnings.
         edition = edition_of(run)
         with single_process():  # Other processes may have read it already.

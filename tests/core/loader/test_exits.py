@@ -1,5 +1,6 @@
 """A plugin that calls `sys.exit()` fails its run."""
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -84,6 +85,22 @@ def test_the_build_fails_and_says_where(cli, flags, message):
     result = cli("run", "build", "--data", "data", *flags.split())
     assert (result.code, message in result.err) == (1, True)
     assert not clefkit.list_runs()
+
+
+def test_the_place_is_the_plugins_when_a_library_wraps_the_exit(monkeypatch):
+    def noting_the_code(code=None):
+        raise SystemExit(code)
+
+    monkeypatch.setattr(sys, "exit", noting_the_code)
+    with pytest.raises(ClefkitError, match=r"in leave \(mine.py, line 8\)"):
+        build("data", "./mine.py:Tags:at=fit")
+
+
+def test_the_place_is_the_plugins_when_it_calls_the_builtin_exit(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO())  # `exit()` closes it.
+    write("script.py", "exit(3)")
+    with pytest.raises(ClefkitError, match=r"sys.exit\(3\) in <module> \(script.py, line 1\)"):
+        build("data", "./script.py")
 
 
 def test_a_metric_fails_the_scoring():
