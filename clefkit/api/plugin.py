@@ -4,7 +4,7 @@ import inspect
 from contextlib import suppress
 from enum import IntEnum
 from types import NoneType, UnionType
-from typing import Annotated, Any, ClassVar, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 from pydantic.fields import FieldInfo
@@ -117,10 +117,14 @@ def inherited_options(plugin: P) -> P:
 
 
 def _restates(field: FieldInfo, inherited: FieldInfo) -> bool:
-    """Say whether a field only gives an inherited option another default."""
+    """Say whether a field only gives an inherited option another default, or more choices."""
     if any(map(inspect.isabstract, allowed_types(inherited.annotation))):
         return False  # It takes a `FinishedRun`, which cannot be a default.
     if field.annotation == inherited.annotation or field.is_required() or inherited.is_required():
+        return True
+    if get_origin(inherited.annotation) is Literal and all(
+        choice in get_args(field.annotation) for choice in get_args(inherited.annotation)
+    ):
         return True
     default = field.get_default(call_default_factory=True)
     if isinstance(default, bool) and bool not in allowed_types(inherited.annotation):
