@@ -42,9 +42,14 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def sample(tmp_path_factory):
-    """The built-in sample. Tests that change it use `data`."""
+def whole_sample(tmp_path_factory):
     return clefkit.write_sample(tmp_path_factory.mktemp("sample"))
+
+
+@pytest.fixture(scope="session")
+def sample(whole_sample):
+    """The built-in sample. Tests that change it use `data`, and some modules cut it down."""
+    return whole_sample
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def _speedups(request):
             write_images(target)
             return
         for split in SIZES:
-            shutil.copytree(request.getfixturevalue("sample") / split, target / split)
+            shutil.copytree(request.getfixturevalue("whole_sample") / split, target / split)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(clefkit.api.images, "decode", decode_once)
