@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # FAISS has a build for each, and the two overwrite each other.
 FAISS ?= $(if $(and $(filter Linux,$(shell uname)),$(shell nvidia-smi -L 2>/dev/null | grep ^GPU)),gpu,cpu)
 
-.PHONY: install demo test gpu lint
+.PHONY: install demo test quick gpu lint
 
 install: $(INSTALLED)
 
@@ -17,8 +17,20 @@ $(INSTALLED): pyproject.toml
 demo: install
 	$(BIN)/clefkit run build --tagger effnet --ensemble union
 
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+# Every layer, without the tests that start many processes or train every plugin.
+QUICK := $(addprefix tests/core/,api cli curation data/tables data/discovery/test_finding_data.py \
+	nn scoring sharing loader/test_registry.py pipeline/test_build.py analysis/test_compare.py \
+	store/test_migrations.py store/test_stored.py) \
+	$(addprefix tests/plugins/,test_bundled.py ensemblers metrics/test_overlap.py \
+	taggers/test_warm_start.py captioners/test_captioners.py postprocessors/test_dedupe.py)
+
+quick: install
+	$(PYTEST) $(QUICK)
 
 # A compute node may have no network, so an environment that exists is used as it is.
 gpu: $(if $(wildcard $(INSTALLED)),,install)
