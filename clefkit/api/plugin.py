@@ -1,8 +1,11 @@
 """The base of every plugin: a frozen set of typed, documented options."""
 
+import ast
 import inspect
-from contextlib import suppress
+import textwrap
 from enum import IntEnum
+from functools import cache
+from itertools import pairwise
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
@@ -33,7 +36,6 @@ class Plugin(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
-        use_attribute_docstrings=True,
         protected_namespaces=(),
         defer_build=True,
     )
@@ -46,17 +48,9 @@ class Plugin(BaseModel):
     _hidden: ClassVar[dict[str, Any]] = {}
     """The defaults of the inherited options whose names the class uses for something else."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # pydantic parses a class's source for docstrings, which is slow. Many add no option.
-        with suppress(NameError):  # From Python 3.14, an annotation may name a later class.
-            origins: set[Any] = set(map(get_origin, inspect.get_annotations(cls).values()))
-            cls.model_config["use_attribute_docstrings"] = not origins <= {ClassVar}
-
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        cls.model_config["use_attribute_docstrings"] = True  # Its subclasses inherit this.
-        # A subclass that changes an option's default keeps its description, limits and mark.
+        # A subclass that changes an option's default keeps its limits and mark.
         super().__pydantic_init_subclass__(**kwargs)
         bases = [base for base in cls.__bases__ if issubclass(base, Plugin)]
         cls._hidden = {key: value for base in bases for key, value in base._hidden.items()}
@@ -71,7 +65,6 @@ class Plugin(BaseModel):
                 # A `ClassVar` of that name takes the option away.
                 if (field := cls.model_fields.get(key)) is None or key in cls._hidden:
                     continue
-                field.description = field.description or inherited.description
                 # Limits such as `ge` belong to a type, so they are kept only with that type.
                 same_type = field.annotation == inherited.annotation
                 stated = {type(mark) for mark in field.metadata}
@@ -135,6 +128,35 @@ def _restates(field: FieldInfo, inherited: FieldInfo) -> bool:
     except ValidationError:
         return False
     return True
+
+
+def option_description(cls: type[Plugin], key: str) -> str:
+    """Return an option's description on one line, from the nearest class that gives one."""
+    for owner in cls.__mro__:
+        fields = getattr(owner, "model_fields", {})
+        if key in fields and key in inspect.get_annotations(owner):
+            text = fields[key].description or _field_docstrings(owner).get(key)
+            if text or key in getattr(owner, "_hidden", ()):
+                return " ".join((text or "").split())
+    return ""
+
+
+@cache
+def _field_docstrings(cls: type) -> dict[str, str]:
+    """Read the docstring below each field.
+
+    pydantic can do so as each class is made, but that would slow the start of every command.
+    """
+    try:
+        [definition] = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
+    except (OSError, TypeError, SyntaxError):  # As for a class in a notebook.
+        return {}
+    found = {}
+    for pair in pairwise(ast.iter_child_nodes(definition)):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(key)), ast.Expr(ast.Constant(str(text))):
+                found[key] = text
+    return found
 
 
 def options_affecting(plugin: Plugin, step: Affects) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pydantic_core import to_jsonable_python
 from typer import Argument, Option
 
 import clefkit
-from clefkit.api.plugin import first_affected
+from clefkit.api.plugin import first_affected, option_description
 from clefkit.cli import options
 from clefkit.cli.terminal import handling_errors, print_json, print_table, say, short_path
 from clefkit.errors import UsageError, did_you_mean
@@ -130,7 +130,7 @@ def _options(plugin: registry.InstalledPlugin) -> dict[str, dict[str, Any]]:
     described = {}
     for key, field in plugin.cls.model_fields.items():
         option: dict[str, Any] = {
-            "description": " ".join((field.description or "").split()),
+            "description": option_description(plugin.cls, key),
             "affects": first_affected(field.metadata).name.lower(),
         }
         if not field.is_required():

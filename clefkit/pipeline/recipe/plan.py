@@ -14,7 +14,7 @@ from clefkit.api import DecisionRule, Ensembler, FinishedRun, Plugin, Task
 from clefkit.api.backbones import each_backbone
 from clefkit.api.decisions import overridden
 from clefkit.api.idle import used_options
-from clefkit.api.plugin import allowed_types
+from clefkit.api.plugin import allowed_types, option_description
 from clefkit.api.systems import Member, System, stated_models
 from clefkit.data.config import describe_errors
 from clefkit.data.splits import SplitOptions
@@ -254,7 +254,7 @@ def _check_files(system: System, options: Mapping[str, Any]) -> None:
         if isinstance(value, Path) and not value.exists():
             raise UsageError(
                 f"The {cls.kind} '{cls.name}' cannot take {key}={options.get(key, value)}: "
-                f"{value} does not exist. {cls.model_fields[key].description or ''}"
+                f"{value} does not exist. {option_description(cls, key)}"
             )
     for model in stated_models(system):
         each_backbone(model)  # A faulty A+B is refused before any stage downloads.

@@ -6,7 +6,7 @@ import pytest
 
 import clefkit
 from clefkit.api import Affects, UsageError
-from clefkit.api.plugin import options_affecting
+from clefkit.api.plugin import option_description, options_affecting
 from clefkit.loader import registry
 from clefkit.loader.spec import Spec, parse_spec
 from support import write
@@ -39,7 +39,7 @@ def test_a_preset_keeps_an_options_description_limits_and_mark(install):
         "@hookimpl\ndef clefkit_plugins():\n    return [Short]\n",
     )
     short = registry.create("tagger", "short")
-    assert type(short).model_fields["epochs"].description == "The most epochs to train."
+    assert option_description(type(short), "epochs") == "The most epochs to train."
     assert "threshold" not in options_affecting(short, Affects.FIT)
     with pytest.raises(UsageError, match="epochs=0"):
         registry.create("tagger", "short:epochs=0")
