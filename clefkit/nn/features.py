@@ -11,7 +11,12 @@ from torch import Tensor, nn
 
 from clefkit.api import Context, ImageFile
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
-from clefkit.nn.backbones.stand_ins import backbones_in, embeddings_of, holds_embeddings
+from clefkit.nn.backbones.stand_ins import (
+    backbones_in,
+    concatenated_widths,
+    embeddings_of,
+    holds_embeddings,
+)
 from clefkit.nn.image_cache import image_rows
 from clefkit.nn.precision import backbone_precision, choose_precision
 
@@ -67,6 +72,15 @@ def frozen_features(
         block /= np.linalg.norm(block, axis=1, keepdims=True).clip(min=1e-12)
         blocks.append(block)
     return np.concatenate(blocks, axis=1)
+
+
+def standardising_spread(spread: Tensor, backbone: Path) -> Tensor:
+    """Return what to divide a frozen backbone's features by, given their standard deviations."""
+    # The floor keeps a nearly constant feature from being amplified.
+    floored = spread.clamp(min=max(0.1 * spread.mean().item(), 1e-12))
+    if widths := concatenated_widths(backbone):  # Else the widest would dominate.
+        floored /= torch.from_numpy(balancing_scale((spread / floored).numpy().ravel(), widths))
+    return floored
 
 
 def balancing_scale(spread: NDArray[np.float32], widths: Sequence[int]) -> NDArray[np.float32]:

@@ -20,10 +20,9 @@ from clefkit.api import ClefkitError, Context, ImageFile, UsageError
 from clefkit.api.training import augmentation_of
 from clefkit.nn.backbones.backbone import Backbone, FeatureMap
 from clefkit.nn.backbones.encoders import fetch_encoder, keep_encoder, kept_encoder
-from clefkit.nn.backbones.stand_ins import concatenated_widths
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.device import best_device
-from clefkit.nn.features import Pooling, balancing_scale, frozen_features
+from clefkit.nn.features import Pooling, frozen_features, standardising_spread
 from clefkit.nn.gradients import Scores, gradient_maps
 from clefkit.nn.image_cache import ImageRows, image_rows, pixel_loader
 from clefkit.nn.images import augment, load_pixels
@@ -154,10 +153,7 @@ class BackboneEncoder(Encoder):
         dims = (0,) if self.options.pool_to == 1 else (0, 1)
         spread = vectors.std(dim=dims, correction=0)
         self.centre.copy_(vectors.mean(dim=dims))
-        self.spread.copy_(spread.clamp(min=max(0.1 * spread.mean().item(), 1e-12)))
-        if widths := concatenated_widths(self._folder):
-            scale = balancing_scale((spread / self.spread)[0].numpy(), widths)
-            self.spread /= torch.from_numpy(scale)
+        self.spread.copy_(standardising_spread(spread, self._folder))
 
     def loader(self, images: Sequence[ImageFile], context: Context, once: bool = False) -> Loader:
         if self.backbone is None:

@@ -19,7 +19,7 @@ from clefkit.nn.generation.guidance import ConceptGuide, Lexicon
 from clefkit.nn.generation.search import Guide, Hypothesis, sample_seeds, search
 from clefkit.nn.generation.step import Step, VocabularyInfo
 from clefkit.nn.precision import autocast, choose_precision
-from clefkit.nn.rewards.loss import IGNORED
+from clefkit.nn.rewards.loss import IGNORED, target_log_probs
 
 if TYPE_CHECKING:
     from clefkit.nn.captioner.plugin import TorchCaptioner
@@ -104,11 +104,7 @@ class CaptionModel(nn.Module):
 
     def token_log_probs(self, features: Tensor, targets: Tensor) -> Tensor:
         """Return each token's log-probability, or 0 for padding."""
-        logits = self.logits(features, targets).float().flatten(0, 1)
-        losses = functional.cross_entropy(
-            logits, targets.flatten(), ignore_index=IGNORED, reduction="none"
-        )
-        return -losses.view_as(targets)
+        return target_log_probs(self.logits(features, targets), targets)
 
     def search(
         self,

@@ -47,6 +47,14 @@ class Policy(Protocol):
         """Return the mean over the images of their gold captions' negative log-likelihood."""
 
 
+def target_log_probs(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return each target's log-probability, captions x length, or 0 where it is `IGNORED`."""
+    losses = functional.cross_entropy(
+        logits.float().flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none"
+    )
+    return -losses.view_as(targets)
+
+
 def sampling_log_probs(logits: Tensor, targets: Tensor, vocabulary: VocabularyInfo) -> Tensor:
     """Return the log-probability of each target that is not `IGNORED`, under `sample`'s bans."""
     kept = targets != IGNORED

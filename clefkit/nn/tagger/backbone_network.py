@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from clefkit.api import ClefkitError, Concepts, Context, ImageFile, UsageError, brief_cause
 from clefkit.nn.backbones.backbone import Backbone
 from clefkit.nn.backbones.encoders import keep_encoder, kept_encoder
-from clefkit.nn.backbones.stand_ins import concatenated_widths
 from clefkit.nn.device import best_device
-from clefkit.nn.features import Pooling, balancing_scale, frozen_features
+from clefkit.nn.features import Pooling, frozen_features, standardising_spread
 from clefkit.nn.gradients import gradient_maps
 from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import augment, image_batches
@@ -76,10 +75,7 @@ class Body(nn.Module):
         features = self.cached_features(images, context)
         spread = torch.from_numpy(features.std(axis=0))
         self.centre = torch.from_numpy(features.mean(axis=0))
-        # The floor keeps a nearly constant feature from being amplified.
-        self.spread = spread.clamp(min=max(0.1 * spread.mean().item(), 1e-12))
-        if widths := concatenated_widths(self.encoder):  # Else the widest would dominate.
-            self.spread /= torch.from_numpy(balancing_scale((spread / self.spread).numpy(), widths))
+        self.spread = standardising_spread(spread, self.encoder)
 
     def restore(self, weights: dict[str, Tensor]) -> None:
         """Take the scaling and GeM's power out of a fitted model's weights."""

@@ -33,6 +33,7 @@ from clefkit.api.idle import replaces
 from clefkit.api.runs import authors_options
 from clefkit.api.tagging import LOSS_OPTIONS
 from clefkit.api.training import IMAGENET, InputSize, PixelMean, PixelStd
+from clefkit.loader.spec import format_value
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -241,7 +242,7 @@ class BackboneTagger(BackboneOptions, TorchTagger):
         stored = fitted_options(start.plugin, ("backbone", *self.head_options))
         used = [key for key in self.head_options if key in stored.keys() - self.idle_options()]
         if keys := [key for key in used if getattr(self, key) != stored[key]]:
-            wanted = ",".join(f"{key}={_as_typed(stored[key])}" for key in keys)
+            wanted = ",".join(f"{key}={format_value(stored[key])}" for key in keys)
             raise UsageError(
                 f"init={self.init} needs the head that it was trained with: give {wanted}. "
                 f"To take only its backbone, use encoder={self.init}."
@@ -301,7 +302,3 @@ class BackboneTagger(BackboneOptions, TorchTagger):
 
 def _head_class(tagger: Plugin) -> str:
     return next(cls.__name__ for cls in type(tagger).__mro__ if "make_head" in vars(cls))
-
-
-def _as_typed(value: object) -> str:
-    return ",".join(map(str, value)) or "none" if isinstance(value, tuple) else str(value)

@@ -9,7 +9,6 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from clefkit.api import (
     ClefkitError,
@@ -24,7 +23,7 @@ from clefkit.nn.device import best_device
 from clefkit.nn.generation.search import Hypothesis, search
 from clefkit.nn.generation.step import Step, VocabularyInfo
 from clefkit.nn.precision import autocast, choose_precision
-from clefkit.nn.rewards.loss import IGNORED, RewardLoss, sampling_log_probs
+from clefkit.nn.rewards.loss import IGNORED, RewardLoss, sampling_log_probs, target_log_probs
 from clefkit.nn.rewards.training import CaptionTrainer
 from clefkit.nn.text.models import TextModel
 from clefkit.nn.text.noise import corrupt
@@ -86,11 +85,7 @@ class Seq2Seq(nn.Module):
 
     def log_likelihood(self, sources: TokenRows, targets: TokenRows) -> Tensor:
         """Return the log-probability of each target, given its source."""
-        logits, labels = self.logits(*self.encode(sources), targets)
-        losses = functional.cross_entropy(
-            logits.float().flatten(0, 1), labels.flatten(), ignore_index=IGNORED, reduction="none"
-        )
-        return -losses.view_as(labels).sum(dim=1)
+        return target_log_probs(*self.logits(*self.encode(sources), targets)).sum(dim=1)
 
     def decoder_step(self, sources: TokenRows) -> Step:
         """Encode the sources, and return a function that gives the next token's logits."""
