@@ -28,7 +28,7 @@ class BackboneOptions(Plugin):
     """A timm or transformers model, such as resnet18 or facebook/dinov2-small; or A+B, frozen."""
     weights: Weights = "required"
     """`required`, `optional` (random if unavailable), `none`, or a path: for A+B, one folder."""
-    image_size: Annotated[int, Field(ge=16)] | Literal["auto"] = "auto"
+    image_size: Annotated[int, Field(ge=16, le=8_192)] | Literal["auto"] = "auto"
     """Images are resized to a square of this many pixels a side; `auto` is the backbone's size."""
     encoder: FinishedRun | None = None
     """@RUN: take that run's trained backbone, in place of backbone, weights and image_size."""

@@ -13,11 +13,11 @@ from clefkit.errors import UsageError
 class DecodingOptions(Plugin):
     """The options of `clefkit.nn.beam_search` and `sample`. Inherit them beside a plugin kind."""
 
-    beams: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
+    beams: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1, le=1_000)
     """The beam width; 1 is greedy."""
-    length_penalty: Annotated[float, Affects.PREDICTION] = 1.0
+    length_penalty: Annotated[float, Affects.PREDICTION] = Field(default=1.0, ge=-20, le=20)
     """Rank captions by log-probability / length ** this; 0 favours short ones."""
-    top_k: Annotated[int | None, Affects.PREDICTION] = Field(default=None, ge=1)
+    top_k: Annotated[int | None, Affects.PREDICTION] = Field(default=None, ge=1, le=1_000_000)
     """Sample from this many of the likeliest tokens, instead of searching."""
     top_p: Annotated[float | None, Affects.PREDICTION] = Field(default=None, gt=0, le=1)
     """Sample from the likeliest tokens that add up to this probability, instead of searching."""
@@ -25,11 +25,11 @@ class DecodingOptions(Plugin):
     """Below 1, sampling keeps closer to the likeliest tokens."""
     repetition_penalty: Annotated[float, Affects.PREDICTION] = Field(default=1.0, ge=1)
     """Multiply the log-probability of each token that is already in the caption by this."""
-    no_repeat_ngram: Annotated[int, Affects.PREDICTION] = Field(default=0, ge=0)
+    no_repeat_ngram: Annotated[int, Affects.PREDICTION] = Field(default=0, ge=0, le=100_000)
     """Block repeated n-grams of this many tokens; 0 blocks none."""
-    min_tokens: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
+    min_tokens: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1, le=100_000)
     """The fewest tokens in a caption."""
-    max_tokens: Annotated[int, Affects.PREDICTION] = Field(default=80, ge=1)
+    max_tokens: Annotated[int, Affects.PREDICTION] = Field(default=80, ge=1, le=100_000)
     """The most tokens in a caption."""
 
     @property
@@ -60,7 +60,7 @@ class DecodingOptions(Plugin):
 class GuidanceOptions(DecodingOptions):
     """`DecodingOptions` for a captioner that offers candidates and takes a `ConceptGuide`."""
 
-    candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
+    candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1, le=1_000)
     """Offer this many beams or samples to an ensembler, best first."""
     concepts: Annotated[FinishedRun | None, Affects.PREDICTION] = None
     """@RUN: guide the search towards the concepts that this tagger finds (DMMCS)."""

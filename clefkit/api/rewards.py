@@ -22,7 +22,7 @@ _WITH_A_REWARD = (
 class RewardOptions(TrainingOptions):
     """The options of `clefkit.nn.CaptionTrainer`. Inherit them beside a plugin kind."""
 
-    train_tokens: int = Field(default=80, ge=1)
+    train_tokens: int = Field(default=80, ge=1, le=100_000)
     """Cut captions to this many tokens in training."""
     stop_on: str = "loss"
     """What picks the best epoch: `loss`, or the SPEC of a metric, computed on greedy captions."""
@@ -34,15 +34,15 @@ class RewardOptions(TrainingOptions):
     """The SPEC of a metric. `loss=grpo` also takes a sum, as in rouge1+concept_f1:weight=0.5."""
     reward_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The format in which a reward's network scores the samples. Tune is scored in fp32."""
-    sample_tokens: int | None = Field(default=None, ge=1)
+    sample_tokens: int | None = Field(default=None, ge=1, le=100_000)
     """With a reward, cut the samples at this many tokens, in place of `train_tokens`."""
-    group_size: int = Field(default=8, ge=2)
+    group_size: int = Field(default=8, ge=2, le=1_000)
     """With `loss=grpo`, how many captions are sampled for each image."""
     kl_weight: float = Field(default=0.1, ge=0)
     """With `loss=grpo`, the weight of the KL divergence from the starting model, for each token."""
     cross_entropy_share: float = Field(default=0.0, ge=0, lt=1)
     """With a reward, the share of the loss that is still cross-entropy."""
-    sft_epochs: int = Field(default=0, ge=0)
+    sft_epochs: int = Field(default=0, ge=0, le=1_000_000)
     """With a reward, first train for up to this many epochs on cross-entropy alone."""
     sft_lr: PositiveFloat | Literal["auto"] = "auto"
     """The peak learning rate of `sft_epochs`; `auto` is the default of `lr`."""

@@ -110,7 +110,7 @@ class Tagger(DecisionRule, Member):
     kind = "tagger"
     tasks = ("concepts",)
 
-    min_count: int = Field(default=1, ge=1)
+    min_count: int = Field(default=1, ge=1, le=1_000_000)
     """Learn only the concepts that occur in at least this many training images."""
 
     @abstractmethod
@@ -189,7 +189,7 @@ class DraftOptions(Plugin):
 
     drafts: Literal["cross-fitted", "in-sample"] = "cross-fitted"
     """`cross-fitted` drafts come from models that never saw the image; `in-sample` is cheaper."""
-    draft_folds: int = Field(default=2, ge=2)
+    draft_folds: int = Field(default=2, ge=2, le=100)
     """The number of folds for cross-fitted drafts. Each fold fits the earlier stages once more."""
 
     def idle_options(self) -> dict[str, str]:

@@ -19,7 +19,8 @@ PrecisionOption: TypeAlias = Annotated[
     ),
 ]
 InputSize: TypeAlias = Annotated[
-    int, Field(ge=1, description="Images are resized to a square of this many pixels a side.")
+    int,
+    Field(ge=1, le=8_192, description="Images are resized to a square of this many pixels a side."),
 ]
 _BY_COMMAS = BeforeValidator(
     lambda value: value.split(",") if isinstance(value, str) and value != "auto" else value
@@ -84,15 +85,15 @@ class TrainingOptions(Plugin):
     """The options of `clefkit.nn.train`. Inherit them beside a plugin kind."""
 
     precision: PrecisionOption = "auto"
-    epochs: int = Field(default=10, ge=1)
+    epochs: int = Field(default=10, ge=1, le=1_000_000)
     """The most epochs to train."""
-    min_epochs: int = Field(default=0, ge=0)
+    min_epochs: int = Field(default=0, ge=0, le=1_000_000)
     """Epochs that must pass before `patience` can stop the training."""
-    patience: int = Field(default=3, ge=1)
+    patience: int = Field(default=3, ge=1, le=1_000_000)
     """Stop after this many epochs without a better result on tune. The best weights are kept."""
-    batch_size: int = Field(default=32, ge=1)
+    batch_size: int = Field(default=32, ge=1, le=1_000_000)
     """Images in each optimiser step, over all devices."""
-    accumulate: int = Field(default=1, ge=1)
+    accumulate: int = Field(default=1, ge=1, le=1_000_000)
     """Split each batch into this many micro-batches and add up their gradients, to save memory."""
     lr: float = Field(default=1e-3, gt=0)
     """The peak learning rate."""
@@ -100,7 +101,7 @@ class TrainingOptions(Plugin):
     """The backbone's own peak learning rate, in place of `lr`."""
     lr_decay: float = Field(default=0.05, ge=0, le=1)
     """The learning rate falls to this fraction of `lr` over `epochs`."""
-    warmup_steps: int = Field(default=0, ge=0)
+    warmup_steps: int = Field(default=0, ge=0, le=100_000_000)
     """Optimiser steps over which the learning rate first rises to `lr`."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Decoupled weight decay, as in AdamW."""
@@ -110,7 +111,7 @@ class TrainingOptions(Plugin):
     """Use torch.compile, which takes minutes to start and pays off only in long training."""
     schedule: Literal["linear", "cosine", "plateau"] = Field(default="linear")
     """How the learning rate falls to `lr_decay`. `plateau` lowers it when tune stops improving."""
-    plateau_patience: int = Field(default=1, ge=1)
+    plateau_patience: int = Field(default=1, ge=1, le=1_000_000)
     """For schedule=plateau: lower the rate after this many epochs without a better result."""
     plateau_factor: float = Field(default=0.5, gt=0, lt=1)
     """For schedule=plateau: multiply the rate by this each time."""

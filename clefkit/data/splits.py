@@ -25,10 +25,10 @@ class SplitOptions(BaseModel):
     """`merged` pools the official train and valid, and draws 15% of them as a new valid."""
     tune: float = Field(default=0.1, gt=0, lt=1)
     """The share held out for tuning: of the official train, or with `merged` of all labelled."""
-    seed: int = 0
+    seed: int = Field(default=0, ge=-(2**63), lt=2**64)
     groups: Literal["cases", "pixels"] = "cases"
     """What a draw keeps together: the images of one case, or only those with the same pixels."""
-    folds: int = Field(default=1, ge=1)
+    folds: int = Field(default=1, ge=1, le=100)
     """Fit each member once per fold: it stops early on that fold and trains on the others."""
     final: bool = False
     """Fit the members once more, on all labelled images, for the submission."""

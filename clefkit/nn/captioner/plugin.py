@@ -58,7 +58,7 @@ class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner)
     image_size: InputSize = 224
     pixel_mean: PixelMean = "auto"
     pixel_std: PixelStd = "auto"
-    min_count: int = Field(default=4, ge=1)
+    min_count: int = Field(default=4, ge=1, le=1_000_000)
     """A word must occur this many times in the training captions to enter the vocabulary."""
     clean_text: bool = False
     """Train on captions in lower case, with no punctuation and with `number` for digits."""
@@ -198,11 +198,11 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
 
     freeze: bool = False
     """Do not train the backbone. Its output is then cached, if there is no augmentation."""
-    pool_to: int | None = Field(default=None, ge=1)
+    pool_to: int | None = Field(default=None, ge=1, le=1_000)
     """Pool the patch grid to this many patches on each side; 1 is the cheapest."""
     pooling: Literal["max", "mean", "gem"] = "mean"
     """With pool_to=1, how the feature map is pooled into one vector."""
-    short_side: int | None = Field(default=None, ge=16)
+    short_side: int | None = Field(default=None, ge=16, le=8_192)
     """Scale the shorter side to this many px, and crop: at random in training, else centrally."""
 
     def make_decoder(self, shape: Sequence[int], vocabulary: Sequence[str]) -> "nn.Module":

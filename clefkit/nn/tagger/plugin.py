@@ -159,7 +159,7 @@ class BackboneTagger(BackboneOptions, TorchTagger):
 
     freeze: bool = False
     """Train only the head. Features are then computed once, for all members on this backbone."""
-    freeze_layers: int = Field(default=0, ge=0)
+    freeze_layers: int = Field(default=0, ge=0, le=1_000)
     """Freeze the backbone's first N layers. Only layers with weights count."""
     pooling: Literal["max", "mean", "gem"] = "gem"
     """The global pooling of the feature map. `gem` is the generalised mean."""

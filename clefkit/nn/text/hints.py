@@ -41,7 +41,7 @@ class Hints(NamedTuple):
 class HintOptions(Plugin):
     """Chooses, stores and finds each image's hints. Inherit it beside a plugin kind."""
 
-    neighbours: int = Field(default=0, ge=0)
+    neighbours: int = Field(default=0, ge=0, le=1_000)
     """Give the model the captions of this many of the most similar training images."""
     backbone: str = "facebook/dinov2-small"
     """The image encoder that finds the `neighbours`: a timm or transformers model."""
@@ -124,7 +124,7 @@ class PromptOptions(HintOptions):
 
     prompt: str = "auto"
     """The instruction; `auto` asks a chat model for a caption, and gives other models none."""
-    max_side: int = Field(default=896, ge=32)
+    max_side: int = Field(default=896, ge=32, le=8_192)
     """Scale an image's longer side down to this many px, before the model's own processing."""
 
     def as_hint(self, caption: str) -> str:

@@ -53,9 +53,9 @@ class TextToText(DecodingOptions, RewardOptions, DraftOptions, System):
     """A transformers encoder-decoder for text, such as BART or T5."""
     weights: Weights = "required"
     """The weights of `model`: `required`, `optional` (else random), `none`, or a local folder."""
-    source_tokens: int = Field(default=128, ge=3)
+    source_tokens: int = Field(default=128, ge=3, le=100_000)
     """Truncate the model's input to this many tokens."""
-    pretrain_epochs: int = Field(default=0, ge=0)
+    pretrain_epochs: int = Field(default=0, ge=0, le=1_000_000)
     """First train for at most this many epochs to restore the references from BART's noises."""
     seed: int = Field(default=0, ge=0, lt=2**31)
     """The random seed of training and sampling."""

@@ -44,7 +44,7 @@ class Recipe(BaseModel):
     """The encoding of tables and members' files that are not Unicode. Default: Windows-1252."""
     edition: str | InstanceOf[Edition] | None = None
     skip_bad_images: bool = False
-    members: int | None = Field(default=None, ge=1)
+    members: int | None = Field(default=None, ge=1, le=1_000)
     """Seeds to train of each tagger or captioner: 3 if one is ensembled by itself, else 1."""
     split: SplitOptions = Field(default_factory=SplitOptions)
     settings: dict[str, Any] = {}

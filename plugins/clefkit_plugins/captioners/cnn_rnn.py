@@ -23,9 +23,9 @@ class CnnRnn(BackboneCaptioner):
     name = "cnn-rnn"
     design = (*BackboneCaptioner.design, "embedding", "hidden")
 
-    embedding: int = Field(default=256, ge=1)
+    embedding: int = Field(default=256, ge=1, le=32_768)
     """The size of the word and image embeddings."""
-    hidden: int = Field(default=256, ge=1)
+    hidden: int = Field(default=256, ge=1, le=32_768)
     """The size of the GRU's hidden state."""
     dropout: float = Field(default=0.3, ge=0, lt=1)
     """Dropout on the image features, the word embeddings and the GRU's output."""

@@ -21,7 +21,7 @@ class Constant(Captioner):
 
     metric: str = "rouge1"
     """The SPEC of the metric by which the caption is chosen."""
-    sample: int = Field(default=500, ge=2)
+    sample: int = Field(default=500, ge=2, le=1_000_000)
     """How many training captions to sample as candidates. Each is scored against the others."""
 
     def metrics(self) -> list[str]:

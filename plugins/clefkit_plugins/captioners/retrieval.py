@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field
 
 from clefkit.api import (
     Affects,
@@ -26,6 +26,7 @@ from clefkit_plugins.ensemblers.utility import Utility, first_argmax
 _CAPTIONS = "captions.json"
 _NAMES = "names.json"
 _FEWEST_VOTERS = 3
+_Neighbours = Annotated[int, Field(ge=1, le=100_000)]
 
 
 class Retrieval(BackboneOptions, NeighbourSearch, Captioner):
@@ -36,7 +37,7 @@ class Retrieval(BackboneOptions, NeighbourSearch, Captioner):
     backbone: str = "facebook/dinov2-small"
     pooling: Literal["max", "mean", "gem"] = "mean"
     """How the feature map is pooled into one vector."""
-    neighbours: Annotated[PositiveInt | Literal["auto"], Affects.PREDICTION] = "auto"
+    neighbours: Annotated[_Neighbours | Literal["auto"], Affects.PREDICTION] = "auto"
     """Choose among this many neighbours' captions, and offer them all to an ensembler. `auto` is
     a fifth of the training images, and at most 100."""
     consensus: Mix | None = "rouge1"

@@ -76,9 +76,9 @@ class Consensus(Ensembler):
     """@RUN: prefer captions that name the concepts which this tagger run predicts."""
     concept_weight: NonNegativeFloat | Literal["auto"] = "auto"
     """The weight of the match between a candidate's words and those concepts; `auto` is tuned."""
-    splices: int = Field(default=0, ge=0)
+    splices: int = Field(default=0, ge=0, le=1_000)
     """Rounds of adding candidates that begin as one caption and end as another."""
-    shortlist: int | None = Field(default=SHORTLIST, ge=2)
+    shortlist: int | None = Field(default=SHORTLIST, ge=2, le=100_000)
     """Metrics other than rouge1 score this many candidates against as many pseudo-references."""
 
     @model_validator(mode="after")

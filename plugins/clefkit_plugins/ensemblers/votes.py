@@ -59,7 +59,7 @@ class AtLeast(Vote):
 
     name = "at-least"
 
-    votes: int = Field(default=2, ge=1)
+    votes: int = Field(default=2, ge=1, le=1_000)
     """How many members must predict a concept."""
 
     def check_members(self, count: int) -> None:

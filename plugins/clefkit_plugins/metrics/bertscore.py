@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -44,7 +44,7 @@ class BertScore(PreparedMetric):
 
     model: str = Field(default=_OFFICIAL, min_length=1)
     """The text encoder: a name on the Hugging Face hub, or a folder."""
-    layer: int | Literal["auto"] = "auto"
+    layer: Annotated[int, Field(ge=1, le=1_000)] | Literal["auto"] = "auto"
     """The layer whose output is compared, from 1. `auto` is bert-score's choice for the model."""
     idf: bool = True
     """Weigh tokens by their rarity among the references, as the organisers do from 2025."""

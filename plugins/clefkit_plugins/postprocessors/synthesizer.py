@@ -24,7 +24,7 @@ class Synthesizer(HintOptions, TextToText, PostProcessor):
 
     name = "synthesizer"
 
-    image_size: Annotated[int, Field(ge=16)] | Literal["auto"] = "auto"
+    image_size: Annotated[int, Field(ge=16, le=8_192)] | Literal["auto"] = "auto"
     """Scale images to a square of this many pixels a side; `auto` is the backbone's own size."""
     encoder: FinishedRun | None = None
     """@RUN: take that run's trained backbone, in place of backbone, its weights and image_size."""

@@ -5,9 +5,9 @@ Kaliosis et al., AUEB NLP Group at ImageCLEFmedical Caption 2023, section 3.1.1 
 
 from collections import OrderedDict
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from clefkit.api import Concepts
 from clefkit.nn import BackboneTagger
@@ -22,7 +22,7 @@ class Cnn(BackboneTagger):
     name = "cnn"
     head_options = (*BackboneTagger.head_options, "hidden")
 
-    hidden: tuple[PositiveInt, ...] = (512,)
+    hidden: tuple[Annotated[int, Field(ge=1, le=32_768)], ...] = Field((512,), max_length=100)
     """The widths of the head's hidden layers, such as 1024,512; `none` for a linear head."""
     dropout: float = Field(default=0.5, ge=0, lt=1)
     """Dropout before each layer of the head."""

@@ -31,7 +31,7 @@ class Knn(BackboneOptions, NeighbourSearch, Tagger):
     """The global pooling of the feature map. `gem` is the generalised mean."""
     centre: bool = True
     """Subtract the training mean from all features, which spreads out the cosine similarities."""
-    neighbours: Annotated[int, Affects.PREDICTION] = Field(default=33, ge=1)
+    neighbours: Annotated[int, Affects.PREDICTION] = Field(default=33, ge=1, le=100_000)
     """How many training images vote."""
     vote: Annotated[Literal["plain", "rank", "similarity"], Affects.PREDICTION] = "similarity"
     """A vote's weight: 1 (`plain`), k for the nearest down to 1 (`rank`), or by `similarity`."""

@@ -68,18 +68,18 @@ class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
     """0 is greedy, and more samples. `none` leaves it to the server, as some models demand."""
     top_p: Annotated[float | None, Affects.PREDICTION] = Field(default=None, gt=0, le=1)
     """Sample from the likeliest tokens that add up to this probability."""
-    max_tokens: Annotated[int, Affects.PREDICTION] = Field(default=256, ge=1)
+    max_tokens: Annotated[int, Affects.PREDICTION] = Field(default=256, ge=1, le=1_000_000)
     """The most tokens in a reply. A reasoning model needs thousands, as its thinking counts."""
-    candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1)
+    candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1, le=1_000)
     """Offer this many samples to an ensembler. Each takes a request."""
 
     concurrency: Annotated[int, Affects.NOTHING] = Field(default=8, ge=1, le=1000)
     """The most requests that each process has open at once."""
-    timeout: Annotated[float, Affects.NOTHING] = Field(default=300.0, gt=0)
+    timeout: Annotated[float, Affects.NOTHING] = Field(default=300.0, gt=0, le=1_000_000)
     """Seconds to wait for a reply."""
-    retries: Annotated[int, Affects.NOTHING] = Field(default=5, ge=0)
+    retries: Annotated[int, Affects.NOTHING] = Field(default=5, ge=0, le=1_000)
     """How often a request is repeated after a time-out, a lost connection or a server's fault."""
-    max_wait: Annotated[float, Affects.NOTHING] = Field(default=3600.0, ge=0)
+    max_wait: Annotated[float, Affects.NOTHING] = Field(default=3600.0, ge=0, le=1_000_000_000)
     """Stop if a rate limit lets no request through for this many seconds."""
 
     @model_validator(mode="after")

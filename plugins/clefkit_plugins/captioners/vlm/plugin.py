@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
 from clefkit.api import (
     IN_THE_FOLDER,
@@ -33,6 +33,7 @@ from clefkit.nn import PromptOptions
 # The parts of a fitted folder.
 _MODEL, _ADAPTER, _SPELLING, _ORIGIN = "model", "adapter", "spelling", "origin.json"
 _TRAINING = {*RewardOptions.model_fields, "recompute"} - {"precision", "init"}
+_BatchSize = Annotated[int, Field(ge=1, le=1_000_000)]
 
 
 class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
@@ -48,13 +49,13 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
     """`none` only prompts; `lora` trains adapters outside the image encoder; `whole` trains all."""
     quantize: Literal["none", "4bit", "8bit"] = "none"
     """Hold the frozen linear layers in this many bits, but not the image encoder or the LM head."""
-    lora_rank: int = Field(default=16, ge=1)
+    lora_rank: int = Field(default=16, ge=1, le=32_768)
     """The rank of each LoRA adapter."""
     recompute: Annotated[bool, Affects.NOTHING] = False
     """Gradient checkpointing: recompute activations in the backward pass, to save memory."""
     tiles: bool = False
     """Let SmolVLM and Idefics also see enlarged tiles, at up to 17 times the cost."""
-    predict_batch: Annotated[Literal["auto"] | PositiveInt, Affects.NOTHING] = "auto"
+    predict_batch: Annotated[Literal["auto"] | _BatchSize, Affects.NOTHING] = "auto"
     """The most images in a batch in prediction; `auto` starts at 8, and grows to fill a GPU."""
 
     epochs: int = 3
