@@ -1,6 +1,7 @@
 """The processes of one build. All run the same code, and only the main one stores results."""
 
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from math import ceil
@@ -52,6 +53,7 @@ class ProcessGroup:
 
 
 _groups = [ProcessGroup()]
+_finishing = threading.RLock()
 
 
 def current_group() -> ProcessGroup:
@@ -70,6 +72,13 @@ def use_group(group: ProcessGroup) -> Iterator[None]:
 def single_process() -> AbstractContextManager[None]:
     """Run a block without the other processes: no call in it waits for them."""
     return use_group(ProcessGroup())
+
+
+@contextmanager
+def finishing_first() -> Iterator[None]:
+    """Let a block end before this process does, if another one fails meanwhile."""
+    with _finishing:
+        yield
 
 
 @contextmanager

@@ -9,12 +9,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import IO, Any
 
 from clefkit import errors
 from clefkit.api import Reporter
@@ -23,6 +25,7 @@ from clefkit.distributed.torchrun import check_devices, is_main_process, started
 from clefkit.errors import ClefkitError, UsageError
 
 _EVENT = "clefkit-event "
+_END = "clefkit-end\n"
 _LINES_OF_TORCHRUN, _LINES_OF_A_PROCESS = 20, 10
 # After SIGTERM, torchrun gives its processes 30 seconds, in which no large checkpoint is written.
 _SECONDS_TO_SAVE = 600
@@ -69,27 +72,46 @@ def launch(
             "--local-addr=127.0.0.1",
         ]
         own_error_logs = [f"--log-dir={folder}", "--redirects=2"]
-        with subprocess.Popen(
-            [*torchrun, *rendezvous, *own_error_logs, "-m", __name__, str(request)],
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env={**defaults, **os.environ},
-            encoding="utf-8",
-            errors="replace",
-            start_new_session=True,  # So that Ctrl-C reaches it once, through this process.
-        ) as workers:
-            try:
-                faults = _relay(workers.stdout or (), reporter)
-            except BaseException:
-                workers.terminate()
-                workers.communicate()
-                raise
-        if not workers.returncode:
+        command = [*torchrun, *rendezvous, *own_error_logs, "-m", __name__, str(request)]
+        code, faults = _run(command, {**defaults, **os.environ}, log, reporter)
+        if not code:
             return json.loads(request.with_suffix(".result").read_bytes())
         if faults:
             kind, message = faults[0]
             raise getattr(errors, kind, ClefkitError)(message)
         raise ClefkitError(f"One of the {devices} processes failed. {_log_endings(Path(log.name))}")
+
+
+def _run(
+    command: list[str], environment: dict[str, str], log: IO[bytes], reporter: Reporter
+) -> tuple[int, list[list[str]]]:
+    """Run torchrun, and return its exit code and its processes' errors."""
+    readable, writable = os.pipe()
+    with (
+        os.fdopen(readable, encoding="utf-8", errors="replace") as output,
+        os.fdopen(writable, "wb", buffering=0) as pipe,
+        # In a session of its own, so that Ctrl-C reaches it once, through this process.
+        subprocess.Popen(
+            command, stdout=pipe, stderr=log, env=environment, start_new_session=True
+        ) as torchrun,
+    ):
+
+        def mark_end() -> None:
+            # A program that a failed process had started may hold the pipe open for good.
+            torchrun.wait()
+            with suppress(OSError, ValueError):  # A second Ctrl-C has closed it.
+                pipe.write(f"\n{_END}".encode())
+
+        threading.Thread(target=mark_end, daemon=True).start()
+        lines = takewhile(_END.__ne__, output)
+        try:
+            faults = _relay(lines, reporter)
+        except BaseException:
+            torchrun.terminate()
+            for _ in lines:  # Processes that block on a full pipe could not save.
+                pass
+            raise
+    return torchrun.returncode, faults
 
 
 def _log_endings(log: Path) -> str:

@@ -1,15 +1,18 @@
 """Joins the other processes when torchrun has started several."""
 
 import atexit
+import itertools
 import os
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
 
 from clefkit.api import Reporter
+from clefkit.distributed.failures import Watch, exit_now
 from clefkit.distributed.group import ProcessGroup, collective_call, use_group
 from clefkit.errors import UsageError
 from clefkit.output import SilentReporter, WarningLog
@@ -18,6 +21,7 @@ T = TypeVar("T")
 
 # The others wait while the main process checks images, or waits for another build's step.
 _LONG_WAIT = timedelta(days=7)
+_WHOLE_JOB = timedelta(days=3650)
 _STEP_TIMEOUT_VARIABLE, _STEP_TIMEOUT_MINUTES = "CLEFKIT_STEP_TIMEOUT_MINUTES", 10
 
 
@@ -39,7 +43,15 @@ class _TorchGroup(ProcessGroup):
         # The default group carries tensors on the device, and these two carry Python's values.
         self._group: Any = distributed.new_group(backend="gloo", timeout=_LONG_WAIT)
         self._step_group: Any = distributed.new_group(backend="gloo", timeout=_step_timeout())
+        self._watch_group: Any = distributed.new_group(backend="gloo", timeout=_WHOLE_JOB)
+        self._commands = itertools.count()
+        self._watch: Watch | None = None
         atexit.register(self._destroy, owns_default_group)
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Run a command in a block that ends in all processes if it fails in one."""
+        self._watch = Watch(self._watch_group, next(self._commands))
+        return self._watch.command()
 
     def broadcast(self, value: T) -> T:
         from torch import distributed
@@ -75,12 +87,17 @@ class _TorchGroup(ProcessGroup):
         """End gloo's threads: one that frees a tensor while Python exits aborts the process."""
         from torch import distributed
 
-        for group in [None] if owns_default_group else [self._group, self._step_group]:
-            if distributed.is_initialized():
-                with suppress(ValueError):  # The caller's script has already destroyed it.
-                    distributed.destroy_process_group(group)
-        # The threads end with the last reference, not with the call above.
-        del self._group, self._step_group
+        # Python has shown the error by now. It keeps an uncaught one as `last_value`.
+        if (self._watch and self._watch.failure) or hasattr(sys, "last_value"):
+            exit_now()
+        self._watch = None
+        for name in ("_group", "_step_group", "_watch_group"):
+            with suppress(ValueError):  # The caller's script has already destroyed it.
+                distributed.destroy_process_group(getattr(self, name))
+            delattr(self, name)  # Its threads and connections end with the last reference.
+        # Last, as NCCL waits for the others. One that needs this process now learns that it left.
+        if owns_default_group and distributed.is_initialized():
+            distributed.destroy_process_group()
 
 
 def _backend() -> str:
@@ -125,7 +142,7 @@ def check_devices(count: int) -> None:
 def join_group(reporter: Reporter | None) -> Iterator[tuple[ProcessGroup, WarningLog]]:
     """Join torchrun's processes, if it started this one. Only the main process reports."""
     group = _torch_group() if started_by_torchrun() else ProcessGroup()
-    with use_group(group):
+    with use_group(group), group.watching() if isinstance(group, _TorchGroup) else nullcontext():
         yield group, WarningLog(reporter if group.is_main else SilentReporter())
 
 

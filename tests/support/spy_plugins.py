@@ -3,6 +3,8 @@
 import hashlib
 import os
 import signal
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from clefkit_plugins.taggers.frequent import Frequent
 TINY = "backbone=test_resnet,weights=none,image_size=32,epochs=2,batch_size=50"
 TAGGER = f"spy-tagger:{TINY}"
 CAPTIONER = f"spy-captioner:{TINY},embedding=16,hidden=16,max_tokens=12,beams=1"
+_SLEEP = "import time; time.sleep(120)"
 
 
 def use_small_parts():
@@ -67,6 +70,8 @@ class Buggy(Frequent):
 
     def fit(self, data, folder, context):
         if os.environ["RANK"] == "1":
+            # A program that outlives this process, with its standard output.
+            trace("orphan", [subprocess.Popen([sys.executable, "-c", _SLEEP]).pid])
             raise RuntimeError("a bug in process 1")
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from clefkit.api import ClefkitError, Reporter
+from clefkit.distributed.group import finishing_first
 from clefkit.nn.training.schedule import epoch_score
 from clefkit.nn.training.trainer import Trainer
 from clefkit.store.files import replacing
@@ -83,6 +84,7 @@ def restore_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     model.load_state_dict({**weights, **repeats})
 
 
+@finishing_first()
 def save_checkpoint(path: Path, trainer: Trainer, state: TrainingState) -> None:
     """Write a checkpoint, if the disk has room. Best weights equal to the current are left out."""
     weights = distinct_weights(trainer.model) | trainer.average.set_aside

@@ -8,6 +8,7 @@ from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -118,6 +119,9 @@ def test_the_cause_of_a_failure_in_one_process_is_shown(tmp_path, sample):
         clefkit.build_run(clefkit.Recipe(data=tmp_path, taggers=["frequent"]), devices=2)
     with pytest.raises(ClefkitError, match=r"RuntimeError: a bug in process 1"):
         clefkit.build_run(clefkit.Recipe(data=sample, taggers=["buggy"]), devices=2)
+    orphan = psutil.Process(int(Path("orphan-1.trace").read_text()))
+    assert orphan.status() != psutil.STATUS_ZOMBIE  # The error did not wait for its end.
+    orphan.kill()
 
 
 def test_torchrun_gives_the_processes_minutes_to_save(monkeypatch):
