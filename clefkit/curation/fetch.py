@@ -3,9 +3,11 @@
 import hashlib
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
@@ -80,7 +82,11 @@ def fetch_data(name: str, folder: PathLike, *, reporter: Reporter | None = None)
     if target.exists() and not target.is_dir():
         raise UsageError(f"{target} is a file. Name a folder.")
     reporter = reporter or default_reporter()
-    with explaining_full_disk(target), _connect() as client:
+    with (
+        explaining_full_disk(target),
+        _advising_manual_download(_RECORDS[name], target),
+        _connect() as client,
+    ):
         record = _read_record(client, _RECORDS[name], reporter)
         reporter.note(_licence_note(record))
         kept = [file for file in record.files if _already_downloaded(file, target, reporter)]
@@ -102,6 +108,21 @@ def fetch_data(name: str, folder: PathLike, *, reporter: Reporter | None = None)
         downloaded=[file.name for file in wanted],
         kept=[file.name for file in kept],
     )
+
+
+class _RefusedError(ClefkitError):
+    """An answer that would be the same if the command were repeated."""
+
+
+@contextmanager
+def _advising_manual_download(number: int, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except _RefusedError as error:
+        raise ClefkitError(
+            f"{error} Download the files by hand from {SERVER}/records/{number} into {folder}, "
+            "and give that folder as --data."
+        ) from None
 
 
 def _licence_note(record: Record) -> str:
@@ -139,8 +160,9 @@ def _require_room(files: list[RecordFile], folder: Path) -> None:
 
 
 def _connect() -> httpx2.Client:
+    agent = f"clefkit/{version('clefkit')} (ImageCLEFmedical Caption toolkit)"
     # With compression, a byte range of the response would not be that range of the file.
-    headers = {"Accept-Encoding": "identity", "User-Agent": "clefkit"}
+    headers = {"Accept-Encoding": "identity", "User-Agent": agent}
     try:
         return httpx2.Client(headers=headers, follow_redirects=True, timeout=60)
     except (ImportError, ValueError, httpx2.InvalidURL) as error:
@@ -160,9 +182,8 @@ def _read_record(client: httpx2.Client, number: int, reporter: Reporter) -> Reco
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"])) or "the answer"
-        raise ClefkitError(
-            f"{url} did not give a record that clefkit can use ({where}: {fault['msg']}). "
-            f"Download the files by hand from {SERVER}/records/{number}."
+        raise _RefusedError(
+            f"{url} did not give a record that clefkit can use ({where}: {fault['msg']})."
         ) from None
 
 
@@ -219,7 +240,9 @@ def _retry(call: Callable[[], T], url: str, received: Callable[[], int], reporte
             cause, transient = str(error).rstrip(".") or type(error).__name__, True
         if received() > furthest:
             failures, furthest = 0, received()
-        if not transient or failures == len(_PAUSES):
+        if not transient:
+            raise _RefusedError(f"{url} could not be fetched: {cause}.")
+        if failures == len(_PAUSES):
             raise ClefkitError(
                 f"{url} could not be fetched: {cause}. What has arrived is kept: "
                 "repeat the command to go on."

@@ -7,6 +7,7 @@ import shutil
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -34,6 +35,7 @@ class Handler(BaseHTTPRequestHandler):
         server, wanted = self.server, self.headers["Range"]
         name = self.path.removeprefix(RECORD).removeprefix("/files/").removesuffix("/content")
         server.requests.append((name, wanted))
+        server.agent = self.headers["User-Agent"]
         failure = server.failures[name].pop(0) if server.failures.get(name) else None
         if isinstance(failure, int):
             self.send_error(failure)
@@ -94,11 +96,14 @@ def test_a_fetched_folder_builds_and_shows_its_licence(server, sample, cli):
     result = cli("data", "fetch", "rocov2", "roco", "--json")
     assert (result.code, result.json["licence"]) == (0, "cc-by-nc-4.0")
     assert result.err.index("cc-by-nc-4.0") < result.err.index("Downloading")
+    for name, content in server.files.items():
+        write(f"by-hand/{name}", content)
     for path in Path("roco").glob("*.zip"):
         path.unlink()
     assert (
         build("roco", "frequent").upload.read_bytes()
         == build(sample, "frequent", name="original").upload.read_bytes()
+        == build("by-hand", "frequent", name="by-hand").upload.read_bytes()
     )
 
 
@@ -158,6 +163,17 @@ def test_an_unusable_record_is_named_and_not_asked_again(server, answer, message
     with pytest.raises(ClefkitError, match=message):
         fetch()
     assert (len(server.requests), Path("roco").exists()) == (1, False)
+
+
+@pytest.mark.parametrize("refused", ["", ZIP], ids=["record", "file"])
+def test_a_refusal_names_the_manual_download_and_not_a_repeat(server, refused):
+    server.failures = {refused: [403]}
+    with pytest.raises(ClefkitError, match="answered 403") as error:
+        fetch()
+    page, folder = f"{fetching.SERVER}/records/10821435", Path("roco").resolve()
+    assert f"by hand from {page} into {folder}" in str(error.value)
+    assert "repeat" not in str(error.value)
+    assert server.agent.startswith(f"clefkit/{version('clefkit')} ")
 
 
 def test_a_file_of_the_user_is_not_overwritten(server):
