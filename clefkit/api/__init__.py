@@ -37,7 +37,7 @@ from clefkit.api.systems import (
 )
 from clefkit.api.tagging import TaggerOptions
 from clefkit.api.training import PrecisionOptions, TrainingOptions
-from clefkit.errors import ClefkitError, UnavailableError, UsageError, brief_cause
+from clefkit.errors import ClefkitError, UnavailableError, UsageError, access_advice, brief_cause
 
 __all__ = [
     "IN_THE_FOLDER",
@@ -86,6 +86,7 @@ __all__ = [
     "UnavailableError",
     "UsageError",
     "Weights",
+    "access_advice",
     "backbone_names",
     "brief_cause",
     "caption_metric",

@@ -14,7 +14,7 @@ from clefkit.api.systems import System, stated_models
 from clefkit.doctor.machine import DeviceCheck
 from clefkit.doctor.meta_models import HubConfigs, meta_model
 from clefkit.doctor.units import GIB, gibibytes
-from clefkit.errors import ClefkitError, UnavailableError, brief_cause
+from clefkit.errors import ClefkitError, UnavailableError, access_advice, brief_cause
 from clefkit.nn.precision import precision_for_fitting
 
 _TRAINED = 16  # The weight, its gradient and AdamW's two moments, all in fp32.
@@ -100,7 +100,8 @@ class _Counter:
                 self._built[key] = meta_model(stated, self._configs)
             except Exception as error:  # The hub and the model libraries raise many types.
                 name = stated.name if isinstance(stated.weights, str) else stated.weights
-                self._built[key] = f"{name} could not be counted ({brief_cause(error)})."
+                problem = f"{name} could not be counted ({brief_cause(error)})."
+                self._built[key] = f"{problem} {access_advice(error) or ''}".rstrip()
         if isinstance(model := self._built[key], str):
             raise UnavailableError(model)
         precision: str = stated.precision

@@ -5,6 +5,7 @@ from .backbones.encoders import keep_encoder as keep_encoder
 from .backbones.encoders import kept_encoder as kept_encoder
 from .backbones.encoders import link_folder as link_folder
 from .backbones.stand_ins import concatenated_widths as concatenated_widths
+from .backbones.state_dicts import load_weights as load_weights
 from .batching import map_in_batches as map_in_batches
 from .batching import map_over_processes as map_over_processes
 from .captioner.model import Decoder as Decoder

@@ -20,6 +20,7 @@ from clefkit.api import (
     Context,
     UnavailableError,
     UsageError,
+    access_advice,
     brief_cause,
 )
 from clefkit.api.training import IMAGENET
@@ -180,9 +181,10 @@ def _build(name: str, make: Callable[[bool], nn.Module], pretrained: bool) -> nn
             )
         return network
     make(False)  # A fault that is not the download's shows itself here.
+    advice = access_advice(failure) or "Check the network, or build once where they can be fetched."
     raise UnavailableError(
         f"make_network of '{name}' could not load its pretrained weights "
-        f"({brief_cause(failure)}). Check the network, or build once where they can be fetched."
+        f"({brief_cause(failure)}). {advice}"
     ) from failure
 
 

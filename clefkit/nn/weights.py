@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from clefkit.api import ClefkitError, Context, UnavailableError, Weights, brief_cause
+from clefkit.api import ClefkitError, Context, UnavailableError, Weights, access_advice, brief_cause
 
 Model = TypeVar("Model")
 
@@ -35,17 +35,22 @@ def pretrained_or_none(
         model = load()
     except Exception as error:  # The hub, its HTTP client and the model libraries raise many types.
         if isinstance(weights, Path):
+            if isinstance(error, ClefkitError):
+                raise
             raise ClefkitError(
                 f"{weights} holds no weights for '{name}': {brief_cause(error)}"
             ) from error
         problem = f"The pretrained weights of '{name}' could not be fetched ({brief_cause(error)})."
+        advice = access_advice(error)
         if weights == "required":
+            advice = advice or "Check the network, or build once where the hub can be reached."
             raise UnavailableError(
-                f"{problem}\nCheck the network, or build once where the hub can be reached; or "
-                "pass weights=PATH for a local copy, or weights=none to start from random weights."
+                f"{problem}\n{advice} Or pass weights=PATH for a local copy, or weights=none to "
+                "start from random weights."
             ) from error
         context.record_model(name, "fallback")
-        context.warn(f"{problem} As weights=optional, it starts from RANDOM weights.")
+        fallback = f"{problem} As weights=optional, it starts from RANDOM weights."
+        context.warn(f"{fallback} {advice}" if advice else fallback)
         return None
     is_local = isinstance(weights, Path)
     context.record_model(name, "local" if is_local else "pretrained", repository=repository)
@@ -87,9 +92,15 @@ def fetching_description(source: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if os.path.isfile(f"{source}/adapter_config.json"):  # noqa: PTH113  (It never raises.)
+            raise UnavailableError(
+                f"{source} holds a peft adapter, and a whole model is needed here.\nSave what "
+                "peft's merge_and_unload() returns, with its tokenizer or processor, and give that."
+            ) from error
+        advice = access_advice(error) or "Check its name and the network."
         raise UnavailableError(
-            f"The model '{source}' could not be fetched ({brief_cause(error)}). "
-            "Check its name and the network, or pass weights=FOLDER for a local copy."
+            f"The model '{source}' could not be fetched ({brief_cause(error)}).\n"
+            f"{advice} Or pass weights=FOLDER for a local copy."
         ) from error
 
 

@@ -121,7 +121,7 @@ def _load_timm_file(architecture: Architecture, path: Path, context: Context) ->
     except Exception:
         if path.suffix == ".npz":  # JAX's format, which only timm reads.
             raise
-        found = find_state_dict(path, architecture.build().state_dict())
+        found = find_state_dict(path, architecture.build().state_dict(), architecture.name)
         model, missing, unexpected = _create_timm(architecture, state_dict=found)
     # Some ViTs have their last norm after the pooling instead. A norm starts with no gain or bias.
     refuse_missing([name for name in missing if not name.startswith("norm.")])
@@ -213,7 +213,7 @@ def _load_transformers_file(architecture: Architecture, path: Path) -> tuple[Any
         type(empty),
         None,
         config=empty.config,
-        state_dict=find_state_dict(path, empty.state_dict()),
+        state_dict=find_state_dict(path, empty.state_dict(), architecture.name),
         dtype=torch.float32,
         ignore_mismatched_sizes=True,  # Its own error points to a report that is hidden.
     )

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from clefkit.data.ids import first_few
+from clefkit.errors import ClefkitError, brief_cause
+from clefkit.nn.backbones.torchvision_names import torchvision_advice
+from clefkit.nn.weights import refuse_missing
 
 # Often saved beside the weights, as the best score or a setting. None is ever imported or called.
 _SKIPPED = [
@@ -30,10 +34,27 @@ class _Skipped:
     def __setstate__(self, state: Any) -> None: ...
 
 
-def find_state_dict(path: Path, names: Collection[str]) -> dict[str, Tensor]:
+def load_weights(module: nn.Module, path: str | Path) -> None:
+    """Load a module's tensors from a checkpoint, whatever wraps them. Other tensors are ignored."""
+    names = module.state_dict().keys()
+    try:
+        found = find_state_dict(Path(path), names)
+        refuse_unused(module, found.keys() - names)
+        report = module.load_state_dict(found, strict=False)
+        refuse_missing(report.missing_keys)
+    except (ValueError, RuntimeError, OSError, SafetensorError) as error:
+        raise ClefkitError(
+            f"{path} holds no weights for this {type(module).__name__}: {brief_cause(error)}."
+        ) from error
+
+
+def find_state_dict(
+    path: Path, names: Collection[str], backbone: str | None = None
+) -> dict[str, Tensor]:
     """Return the file's tensors under the prefix that has the most of these names, without it.
 
-    The keys of nested dicts count as prefixes, so any wrapper is removed. Raises `ValueError`.
+    The keys of nested dicts count as prefixes, so any wrapper is removed. Raises `ValueError`,
+    or `ClefkitError` if the file is of torchvision's counterpart of `backbone`.
     """
     tensors, known = dict(_flattened(_read(path))), set(names)
     if not tensors:
@@ -46,6 +67,8 @@ def find_state_dict(path: Path, names: Collection[str]) -> dict[str, Tensor]:
     )
     most = max(matches.values(), default=0)
     if most < _LEAST_SHARE_OF_NAMES * len(known):
+        if backbone and (advice := torchvision_advice(path, tensors, backbone)):
+            raise ClefkitError(advice)
         raise ValueError(
             f"its tensors have names like {next(iter(tensors))}, and the model's are like "
             f"{next(iter(names))}. Set backbone to the architecture that was saved"
@@ -81,6 +104,7 @@ def refuse_unused(model: nn.Module, unexpected: Collection[str]) -> None:
 
 
 def _read(path: Path) -> Any:
+    path.stat()  # A missing file is not a damaged one.
     if path.suffix.lower() == ".safetensors":
         return load_file(path)
     with torch.serialization.safe_globals([Namespace, *((_Skipped, name) for name in _SKIPPED)]):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from clefkit.api import Reporter, UnavailableError, brief_cause
+from clefkit.api import Reporter, UnavailableError, access_advice, brief_cause
 
 _CONFIG_FILES = ("*.json", "*.txt", "*.model")
 """The configuration and tokenizer of a transformers model."""
@@ -31,9 +31,10 @@ def fetch_model(
     except Exception as error:  # The hub's client and its HTTP library raise many kinds.
         if cached := _already_downloaded(source, weights):
             return cached
+        advice = access_advice(error) or "Score once where huggingface.co can be reached."
         raise UnavailableError(
-            f"The model '{source}' could not be fetched ({brief_cause(error)}). Score once where "
-            "huggingface.co can be reached, or give the metric a local copy as model=FOLDER."
+            f"The model '{source}' could not be fetched ({brief_cause(error)}). {advice} Or give "
+            "the metric a local copy as model=FOLDER."
         ) from error
 
 

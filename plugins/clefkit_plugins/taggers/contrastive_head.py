@@ -18,6 +18,7 @@ from clefkit.api import (
     UnavailableError,
     UsageError,
     Weights,
+    access_advice,
 )
 from clefkit.nn import (
     Batches,
@@ -181,14 +182,17 @@ def fetch_name_encoder(name: str, weights: Weights, context: Context) -> Path | 
             AutoModel, name, "required" if weights == "optional" else weights, context
         )
     except UnavailableError as error:
-        problem = str(error).splitlines()[0].partition(" Check ")[0]
+        problem = str(error).splitlines()[0]
+        advice = access_advice(error)
         if weights != "optional":
             raise UnavailableError(
-                f"{problem}\nCheck text_model and the network; or pass text_weights=FOLDER for a "
-                "local copy, or text_weights=none to start from random concept vectors."
+                f"{problem}\n{advice or 'Check text_model and the network.'} Or pass "
+                "text_weights=FOLDER for a local copy, or text_weights=none to start from random "
+                "concept vectors."
             ) from error
         context.record_model(name, "fallback")
-        context.warn(f"{problem} As text_weights=optional, the concept vectors start RANDOM.")
+        fallback = f"{problem} As text_weights=optional, the concept vectors start RANDOM."
+        context.warn(f"{fallback} {advice}" if advice else fallback)
         return None
 
 

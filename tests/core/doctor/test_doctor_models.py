@@ -114,7 +114,9 @@ def test_only_the_config_is_fetched_and_the_hubs_cache_is_left_alone(hub, tmp_pa
 def test_a_gated_model_is_unknown_and_the_others_are_counted(hub):
     requests = hub(lambda _: httpx2.Response(401))
     *gated, counted = memory_of(*UNCACHED, "knn:backbone=resnet18")
-    assert gated[1].why_unknown == "some/second could not be counted (the hub answered 401)."
+    assert gated[1].why_unknown.startswith(
+        "some/second could not be counted (the hub answered 401)"
+    )
     assert ([one.bytes for one in gated], len(requests)) == ([None, None], 2)
     assert counted.bytes == 4 * 11_176_512
 
