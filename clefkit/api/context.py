@@ -33,6 +33,9 @@ class Networks:
 class Context(Reporter, ABC):
     """Passed to a plugin's methods. Warnings are cached with the step, and repeated on reuse."""
 
+    is_trial: bool = False
+    """Whether this is the trial before a build, on a few images. One step of training suffices."""
+
     @property
     @abstractmethod
     def scratch(self) -> Path:

@@ -79,7 +79,8 @@ def _call(
     recipe, overrides = flags.load(skip_bad_images=job.skip_bad_images)
     shared = {"runs": job.runs, "overrides": overrides, "reporter": TerminalReporter()}
     if not dry_run:
-        return partial(build, recipe, devices=job.devices, log_to=job.log_to or (), **shared)
+        own = {"trial": not job.no_trial, "devices": job.devices, "log_to": job.log_to or ()}
+        return partial(build, recipe, **own, **shared)
     from clefkit.pipeline.tracking import checked_trackers  # Too slow for --help.
 
     checked_trackers(job.log_to or ())  # A preview takes none. A build checks them itself.

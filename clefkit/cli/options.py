@@ -178,6 +178,9 @@ class JobFlags:
 
     runs: Runs = None
     skip_bad_images: SkipBadImages = False
+    no_trial: Annotated[
+        bool, Option("--no-trial", help="Do not first try each stage on a few images.")
+    ] = False
     devices: Devices = 1
     log_to: Annotated[
         list[str] | None,

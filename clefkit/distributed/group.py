@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from math import ceil
 from typing import TypeVar, cast
 
@@ -69,9 +69,11 @@ def use_group(group: ProcessGroup) -> Iterator[None]:
         _groups.pop()
 
 
-def single_process() -> AbstractContextManager[None]:
+@contextmanager
+def single_process() -> Iterator[None]:
     """Run a block without the other processes: no call in it waits for them."""
-    return use_group(ProcessGroup())
+    with use_group(ProcessGroup()):
+        yield
 
 
 @contextmanager

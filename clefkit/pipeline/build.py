@@ -26,6 +26,7 @@ from clefkit.pipeline.results import score_stages
 from clefkit.pipeline.stages.chain import Labels, count_requests
 from clefkit.pipeline.stages.kinds import RemoteStage
 from clefkit.pipeline.tracking import MetricsLog, checked_trackers, logging_metrics
+from clefkit.pipeline.trial import try_stages
 from clefkit.store import runs as store
 from clefkit.store.cleaning import Journal
 from clefkit.store.files import explaining_full_disk
@@ -59,6 +60,7 @@ def build_run(
     overrides: Mapping[str, Any] | None = None,
     force: bool = False,
     refit: bool = False,
+    trial: bool = True,
     devices: int = 1,
     log_to: Sequence[str] = (),
     reporter: Reporter | None = None,
@@ -67,8 +69,9 @@ def build_run(
 
     `overrides` are settings that win over all that the recipe states. `force` lets the run
     replace another of the same name. `refit` trains every stage again, and other runs keep their
-    models. With several `devices`, torchrun starts a process for each. `log_to` names trackers
-    that get the curves and scores: `tensorboard`, `wandb` or `mlflow`.
+    models. With `trial`, each stage first runs on a few images. With several `devices`, torchrun
+    starts a process for each. `log_to` names trackers that get the curves and scores:
+    `tensorboard`, `wandb` or `mlflow`.
     """
     log_to, reporter = checked_trackers(log_to), reporter or default_reporter()
     request: dict[str, Any] = {"name": name, "overrides": dict(overrides or {}), "force": force}
@@ -78,6 +81,7 @@ def build_run(
             as_tables = without_instances(recipe, Path(sources), reporter)
             stated = as_tables.model_dump(mode="json", exclude_unset=True)
             request |= {"recipe": stated, "runs": root, "refit": refit, "log_to": log_to}
+            request["trial"] = trial
             request["loaded_from"] = [origin.path for origin in origins_of(recipe)]
             folder = launch(devices, _build_in_worker, request, reporter)
         return store.open_run(folder)
@@ -92,7 +96,7 @@ def build_run(
             cache = StepCache(cache_root, log, reuse=ReusePolicy(refit=refit_id), journal=journal)
             job = main_process_first(partial(prepare_job, recipe, cache, fetch=True, **request))
             with logging_metrics(job, log_to) if group.is_main else nullcontext() as metrics:
-                results = _fit_and_predict(job, log, metrics)
+                results = _fit_and_predict(job, log, metrics, trial)
                 if journal:  # Only the main process has one.
                     publish(job, results, list(journal.used), log, force)
         # A network disk may still tell the other processes that the folder is missing.
@@ -137,11 +141,13 @@ def preview_run(
     )
 
 
-def _fit_and_predict(job: Job, reporter: Reporter, metrics: MetricsLog | None) -> BuildResults:
+def _fit_and_predict(job: Job, reporter: Reporter, metrics: MetricsLog | None, trial: bool) -> BuildResults:
     predictor, fit_data = job.predictor, job.fit_data
     sizes = ", ".join(f"{size:,} {split}" for split, size in job.sizes.items())
     reporter.note(f"Edition {predictor.edition.name}; images: {sizes}.")
     refuse_gold_files(job)
+    if trial:
+        try_stages(job)
     predictor.chain.fit(fit_data)
     if predictor.baseline:
         predictor.baseline.fit(fit_data, [])

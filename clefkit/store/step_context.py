@@ -53,6 +53,7 @@ class _Cache(Protocol):
     reporter: Reporter
     splits: KnownSplits
     reuse: ReusePolicy
+    is_trial: bool
 
     def run(self, kind: str, key: Mapping[str, Any], work: Work, depends: Dependencies) -> Step: ...
 
@@ -70,6 +71,7 @@ class StepContext(Context):
     ):
         """`retry` are the models for which a cached step with this key got random weights."""
         self._cache = cache
+        self.is_trial = cache.is_trial
         self._scratch = scratch
         self._depends = depends
         self._retry = retry

@@ -47,6 +47,8 @@ class OpenStep:
 class StepCache:
     """Finds, locks and commits steps. It lends `reporter` and `splits` to their contexts."""
 
+    is_trial = False
+
     def __init__(
         self,
         root: Path,
@@ -84,7 +86,7 @@ class StepCache:
         files = [path for path in paths_in(key) if not path.is_relative_to(self.root)]
         for path in files:
             self._file_digests.setdefault(path, digest(path))
-        home, opened = self.root / kind / digest(key), OpenStep()
+        home, opened = self._home(kind, key, depends), OpenStep()
         with explaining_full_disk(self.root):
             if self._journal:
                 self._journal.protect([])  # From here on, `run clean` sees this command.
@@ -114,6 +116,10 @@ class StepCache:
     def find(self, kind: str, key: str) -> Step | None:
         home = self.root / kind / key
         return read_step(home) if home.is_dir() else None
+
+    def _home(self, kind: str, key: Mapping[str, Any], depends: Dependencies) -> Path:
+        """Return the folder in which the step with this key is looked for, or made."""
+        return self.root / kind / digest(key)
 
     def _look_up(self, home: Path, depends: Dependencies) -> tuple[str | None, set[str]]:
         """Return a cached step's name, and the models whose download should be tried again."""

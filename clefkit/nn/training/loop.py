@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -61,9 +61,14 @@ def train(
     autocast and in every process, so it can use `map_over_processes`.
 
     An interrupted call resumes from its last checkpoint, and reaches the same weights. A final fit
-    on all labelled data ignores `tune`, and stops at the epoch that was best in the first fit.
+    on all labelled data ignores `tune`, and stops at the epoch that was best in the first fit. In
+    the trial before a build, it takes one step.
     """
     options = inherited_options(options)
+    if context.is_trial:
+        train = replace(train, size=min(train.size, options.batch_size), lengths=None)
+        one_step = {"epochs": 1, "min_epochs": 0, "compile": False}
+        options, judge_start = options.model_copy(update=one_step), False
     trainer = Trainer(model, options, context)
     context.networks.trained_layers.update(model.modules())
     call = _CALLS[context] = _CALLS.get(context, 0) + 1
@@ -96,7 +101,7 @@ def train(
                 trainer.release()
                 restore_weights(model, state.best_weights)
             wanted = finished or signals.received or checkpoints.quick or checkpoints.overdue
-            if trainer.group.broadcast(bool(wanted)):
+            if trainer.group.broadcast(bool(wanted)) and not context.is_trial:
                 checkpoints.save()
         figures = (f"{name.replace('_', ' ')} {value:.4f}" for name, value in results.items())
         context.note(f"  epoch {epoch}/{options.epochs}: {', '.join(figures)}")

@@ -116,11 +116,13 @@ class Chain:
             )
 
     def fit(self, data: FitData) -> None:
+        """Fit the stages that are not fitted yet."""
+        unfitted = {at: stage for at, stage in enumerate(self.stages) if not stage.is_fitted}
         # First for all stages, so that a run which cannot be used stops the build early.
-        for stage in self.stages:
+        for stage in unfitted.values():
             stage.use_unseen_runs(data)
-        for at, stage in enumerate(self.stages):
-            earlier = Chain(self.stages[:at])
+        for at, stage in unfitted.items():
+            earlier = replace(self, stages=self.stages[:at])
             if not stage.fits_on_predictions:
                 stage.fit(data, [])
             elif isinstance(stage.plugin, DraftOptions):
@@ -153,8 +155,13 @@ class Chain:
         """Return each stage's output. `first` takes the place of the first stages' outputs."""
         done = list(first)
         for stage in self.stages[len(first) :]:
-            done.append(stage.predict(images, _inputs(stage, done)))
+            done.append(self._output(stage, images, _inputs(stage, done)))
         return done
+
+    def _output(
+        self, stage: Stage[Any], images: Sequence[ImageFile], inputs: Sequence[Output]
+    ) -> Output:
+        return stage.predict(images, inputs)
 
     def _drafts(self, data: FitData, options: DraftOptions, learner: Stage[Any]) -> list[Output]:
         """Return each stage's predictions for train and tune."""

@@ -144,7 +144,7 @@ class StageOfFiles(_ExternalStage[F]):
     def unfitted(self, cache: StepCache) -> Self:
         """Return a copy with the same rows, which do not depend on the split."""
         other = copy.copy(self)
-        other.cache = cache
+        other.cache, other.is_fitted = cache, False
         return other
 
     def _fit_or_reuse(self, data: FitData, inputs: Sequence[Output]) -> None:

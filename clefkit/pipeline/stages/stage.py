@@ -79,6 +79,7 @@ class Stage(ABC, Generic[S]):
 
     def __post_init__(self) -> None:
         self.fitted: Step
+        self.is_fitted = False
         self.tuned: dict[str, Any] = {}
         self.training_images: int | None = None
         self._rehearsal: Step | None = None
@@ -199,6 +200,7 @@ class Stage(ABC, Generic[S]):
         data = self._own_data(data)
         self._fit_or_reuse(data, inputs)
         self._tune(data, inputs)
+        self.is_fitted = True
 
     def refit_on_all(self, everything: FitData, cache: StepCache) -> Self:
         """Return a copy with a new model. Its concepts and its tuned decision rule are kept."""
@@ -222,7 +224,7 @@ class Stage(ABC, Generic[S]):
                 "the cache in which it was built, or build it again from its recipe.toml."
             )
         self.fitted, self.tuned, self.training_images = step, record.tuned, record.training_images
-        self.reads = dict(record.reads)
+        self.reads, self.is_fitted = dict(record.reads), True
 
     def record(self) -> StageRecord:
         package, version = self._package()
