@@ -1,6 +1,7 @@
 """The training loop: epochs, early stopping and resuming."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -36,6 +37,7 @@ _BATCHES_SORTED_TOGETHER = 32
 _SECONDS_BETWEEN_CHECKPOINTS = 120
 _SECONDS_OF_A_QUICK_SAVE = 6  # Slower saves are spaced further apart, to take 5% of the time.
 _STEPS_BETWEEN_LOSS_CHECKS = 50  # Reading the loss makes the CPU wait for the device.
+_RECENT_STEPS = 50  # Overflow has come to stay once it takes more than half of so many.
 
 
 def train(
@@ -173,6 +175,21 @@ class _Checkpoints:
                 raise
 
 
+class _Overflows:
+    """Counts the examples of an epoch that fp16 leaves out, and raises if that lasts."""
+
+    def __init__(self, trainer: Trainer, steps: int) -> None:
+        self._trainer, self.examples = trainer, 0
+        self._recent = deque([False] * min(steps, _RECENT_STEPS))
+
+    def count(self, examples: int) -> None:
+        self.examples += examples
+        self._recent.popleft()
+        self._recent.append(examples > 0)
+        if 2 * sum(self._recent) > len(self._recent):
+            raise self._trainer.divergence("the loss overflows in most batches")
+
+
 @dataclass
 class _EpochRunner:
     trainer: Trainer
@@ -194,6 +211,7 @@ class _EpochRunner:
         remaining = batches[state.steps :]
         load = partial(trainer.load, self.data)
         loss = torch.tensor(state.loss if group.is_main else 0.0, device=trainer.device)
+        overflows = _Overflows(trainer, len(batches))
         trainer.model.train()
         bar = trainer.context.progress(f"  epoch {epoch}/{options.epochs}", self.data.size)
         with bar as advance, DeferredSignals() as signals:
@@ -204,7 +222,9 @@ class _EpochRunner:
                 seed = seeds[state.steps] + group.rank
                 take_step = trainer.step if step else trainer.first_step
                 batch_loss = take_step(self.data, batch, micro_batches, lr, seed)
-                loss += batch_loss
+                overflows.count(len(batch) if batch_loss is None else 0)
+                if batch_loss is not None:
+                    loss += batch_loss
                 trainer.average.update(step)
                 state.steps += 1
                 advance(len(batch))
@@ -214,10 +234,11 @@ class _EpochRunner:
                 if shrunk:
                     trainer.splitter.agree()
                 is_last = state.steps == len(batches)
-                if is_last or state.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0:
+                is_checked = is_last or state.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0
+                if is_checked and batch_loss is not None:
                     mean = group.all_reduce_sum([batch_loss.item()])[0] / len(batch)
                     log({"batch_loss": mean, "lr": lr}, step + 1, "step")
-                if stop or due or is_last or state.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0:
+                if stop or due or is_checked:
                     state.loss = trainer.require_finite(group.all_reduce_sum([loss.item()])[0])
                 if stop or due:
                     self.checkpoints.save()
@@ -225,7 +246,12 @@ class _EpochRunner:
                     break
         if state.steps < len(batches):
             raise KeyboardInterrupt  # Another process got the signal, or its handler did not raise.
-        return state.loss / self.data.size
+        if overflows.examples:
+            trainer.context.warn(
+                f"Epoch {epoch} left out the batches that overflow in fp16, which hold "
+                f"{overflows.examples:,} of its {self.data.size:,} examples."
+            )
+        return state.loss / (self.data.size - overflows.examples)
 
     def _shuffled(self, rng: np.random.Generator) -> list[list[int]]:
         splitter, lengths = self.trainer.splitter, self.data.lengths

@@ -1,8 +1,8 @@
 """Takes optimiser steps, in mixed precision and across processes, and evaluates on tune."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from clefkit.api import ClefkitError, Context, TrainingOptions, UsageError
 from clefkit.distributed.group import collective_call, current_group, including_collective_calls
 from clefkit.nn.device import best_device, device_name, is_out_of_memory
+from clefkit.nn.generation.search import NonFiniteLogitsError
 from clefkit.nn.images import prefetched
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.training.batches import Batches, BatchSplitter, Inputs
@@ -49,7 +50,8 @@ class Trainer:
         self.optimizer = make_optimizer(model, options)
         self._lr_ratios = [float(group["lr"]) / options.lr for group in self.optimizer.param_groups]
         self.average = WeightAverage(model, options.ema)
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._dtype == torch.float16)
+        self._is_fp16 = self._dtype == torch.float16
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=self._is_fp16)
         self._ddp: Any = None
         self._averages_after_backward = False
 
@@ -84,8 +86,13 @@ class Trainer:
 
     def step(
         self, data: Batches, batch: list[int], loaded: list[MicroBatch], lr: float, seed: int
-    ) -> Tensor:
-        """Take one optimiser step, and return the loss summed over this process's examples."""
+    ) -> Tensor | None:
+        """Take one optimiser step, and return the loss summed over this process's examples.
+
+        In fp16, a batch whose loss overflows changes nothing, and gives None. The loss scale stays
+        too: it is not the cause, and would halve faster than it grows back.
+        """
+        restore_buffers = _saved_buffers(self.model) if self._is_fp16 else None
         while True:
             sizes = [len(part) for part in self.splitter.micro_batches(batch)] or [0]
             if sizes != [size for size, _ in loaded]:  # The size shrank after they were loaded.
@@ -95,6 +102,10 @@ class Trainer:
                 break
             self.optimizer.zero_grad()
             self.splitter.shrink(max(sizes))
+        if restore_buffers and not math.isfinite(self.group.all_reduce_sum([total.item()])[0]):
+            restore_buffers()  # BatchNorm's statistics have overflowed as well.
+            self.optimizer.zero_grad()
+            return None
         try:
             self._update(lr)
         except RuntimeError as error:
@@ -105,7 +116,7 @@ class Trainer:
 
     def first_step(
         self, data: Batches, batch: list[int], loaded: list[MicroBatch], lr: float, seed: int
-    ) -> Tensor:
+    ) -> Tensor | None:
         """Repeat `step` until the loss scale suits the gradients.
 
         In fp16 a step that overflows is skipped, so a short training could skip them all.
@@ -128,20 +139,28 @@ class Trainer:
             return self.group.broadcast({f"tune_{key}": float(values[key]) for key in values})
         batches = self.splitter.micro_batches(tune.shortest_first())
         loaded = zip(batches, prefetched(tune.load, batches), strict=True)
-        total = sum(self._loss(self._forward, inputs).item() * len(at) for at, inputs in loaded)
-        return {"tune_loss": self.require_finite(sum(self.group.all_gather(total)) / tune.size)}
+        own = [(self._loss(self._forward, inputs).item(), len(at)) for at, inputs in loaded]
+        losses = [loss for share in self.group.all_gather(own) for loss in share]
+        finite = [(loss, size) for loss, size in losses if math.isfinite(loss)]
+        counted = finite if self._is_fp16 and 2 * len(finite) > len(losses) else losses
+        mean = sum(loss * size for loss, size in counted) / sum(size for _, size in counted)
+        return {"tune_loss": self.require_finite(mean)}
 
     def require_finite(self, loss: float) -> float:
         """Return the loss, or raise if training has diverged."""
         if math.isfinite(loss) and self.scaler.get_scale() >= _LOWEST_LOSS_SCALE:
             return loss
-        problem = "the gradients overflow" if math.isfinite(loss) else f"the loss is {loss}"
+        raise self.divergence(
+            "the gradients overflow" if math.isfinite(loss) else f"the loss is {loss}"
+        )
+
+    def divergence(self, problem: str) -> ClefkitError:
         remedy = {
             torch.float32: "Try a lower lr.",
             torch.bfloat16: "Try a lower lr, or precision=fp32.",
             torch.float16: f"Try a lower lr. {_FP16_REMEDY}",
         }[self._dtype]
-        raise ClefkitError(f"Training diverged: {problem}. {remedy}")
+        return ClefkitError(f"Training diverged: {problem}. {remedy}")
 
     def broadcast_buffers(self) -> None:
         """Give every process the main one's buffers, as each has its own BatchNorm statistics."""
@@ -159,21 +178,25 @@ class Trainer:
     def _loss(self, forward: Callable[..., Tensor], inputs: Inputs) -> Tensor:
         is_cuda = self.device.type == "cuda"
         moved = {key: value.to(self.device, non_blocking=is_cuda) for key, value in inputs.items()}
-        with autocast(self._dtype):
-            return forward(**moved).float()
+        try:
+            with autocast(self._dtype):
+                return forward(**moved).float()
+        except NonFiniteLogitsError:  # In sampling captions for a reward.
+            if not self._is_fp16:
+                raise
+            return torch.stack([weight.sum() for weight in self._trainable]).sum() * math.nan
 
     def _fits_in_memory(self, inputs: Inputs) -> bool:
         """Try a backward pass beside all that a step holds, and leave no trace in the model."""
         copies = 2 if self.optimizer.state else 4  # DDP's buckets, gradients, and AdamW's moments.
-        reserved = None
+        reserved, restore_buffers = None, _saved_buffers(self.model)
         try:
             reserved = [torch.empty_like(weight) for weight in self._trainable * (copies - 1)]
             for weight in self._trainable:
                 weight.grad = torch.zeros_like(weight)
-            with _keeping_buffers(self.model.train()):
-                loss = self._loss(self.model, inputs)
-                self._averages_after_backward = _has_reentrant_checkpoints(loss)
-                loss.backward()
+            loss = self._loss(self.model.train(), inputs)
+            self._averages_after_backward = _has_reentrant_checkpoints(loss)
+            loss.backward()
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
@@ -181,6 +204,7 @@ class Trainer:
                 raise _no_memory_for_optimiser() from error
             return False
         finally:
+            restore_buffers()
             self.optimizer.zero_grad()
         return True
 
@@ -307,16 +331,16 @@ def _zero_loss(weights: Sequence[nn.Parameter]) -> Tensor:
     return torch.stack([weight.sum() for weight in weights if weight.grad is not None]).sum() * 0
 
 
-@contextmanager
-def _keeping_buffers(model: nn.Module) -> Iterator[None]:
-    """Undo what the block does to a model's buffers, such as BatchNorm's statistics."""
+def _saved_buffers(model: nn.Module) -> Callable[[], None]:
+    """Return a function that restores a model's buffers, such as BatchNorm's statistics."""
     before = [
         (layer, name, buffer, buffer.clone())
         for layer in model.modules()
         for name, buffer in layer.named_buffers(recurse=False)
     ]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for layer, name, buffer, value in before:
             setattr(layer, name, buffer.copy_(value))
+
+    return restore

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from clefkit.api import ClefkitError, TrainingOptions, UsageError
 from clefkit.distributed.group import ProcessGroup, use_group
-from clefkit.nn import Batches, FeatureMap, Pooling, augment, train
+from clefkit.nn import Batches, FeatureMap, NonFiniteLogitsError, Pooling, augment, train
 from clefkit.nn.training.batches import BatchSplitter
 from clefkit.nn.training.loop import learning_rate
 from clefkit.store.steps import StepCache
@@ -244,10 +244,51 @@ def test_a_short_training_in_fp16_learns_although_its_first_gradients_overflow(f
     assert not model.layers[0].weight.cpu().equal(Regression().layers[0].weight)
 
 
+def with_outliers(positions, size=320):
+    """Return batches in which these examples overflow in fp16, and in no wider format."""
+    x = torch.randn(size, 3, 4, 4, generator=torch.Generator().manual_seed(1))
+    y = x.mean((1, 2, 3)) * 9
+    x[positions] *= 1e6
+    return Batches(size, lambda at: {"x": x[at], "y": y[at]})
+
+
+def test_fp16_leaves_out_the_batches_that_overflow_now_and_then(fit, reporter):
+    # There are over 32 of them, each of which would halve the loss scale.
+    model, data = Regression(), with_outliers(range(0, 320, 32))
+    facts = fit(model, data=data, tune=with_outliers([0], 33), precision="fp16", epochs=5)
+    first, *_, last = facts["history"]
+    assert last["tune_loss"] < first["tune_loss"]
+    assert last["train_loss"] < first["train_loss"]
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+    assert "Epoch 1 left out the batches that overflow in fp16" in reporter.warnings[0]
+
+
+def test_fp16_leaves_out_a_batch_that_overflows_in_sampling(fit, reporter):
+    def overflow_once(_):
+        if model.steps == 3 and not failed:
+            failed.append(True)
+            raise NonFiniteLogitsError
+
+    failed = []
+    model = before_forward(Regression(), overflow_once)
+    fit(model, precision="fp16", epochs=2)
+    assert failed
+    assert len(set(reporter.warnings)) == 1
+
+
+def test_overflow_that_lasts_ends_an_epoch_early(fit):
+    model = Regression()
+    with pytest.raises(ClefkitError, match="overflows in most batches"):
+        fit(model, data=with_outliers(range(1000), 1000), precision="fp16")
+    assert model.steps == 26
+    with pytest.raises(ClefkitError, match="the loss is nan"):
+        fit(Regression(), "tune", tune=with_outliers(range(33), 33), precision="fp16")
+
+
 def test_overflow_in_fp16_is_never_silent(fit):
     with pytest.raises(ClefkitError, match=r"gradients overflow.*precision=fp32"):
         fit(scaled_loss(1e20), precision="fp16", epochs=10, patience=10)
-    with pytest.raises(ClefkitError, match=r"the loss is inf.*precision=fp32"):
+    with pytest.raises(ClefkitError, match=r"overflows in most batches.*precision=fp32"):
         fit(scaled_loss(torch.inf), "infinite", precision="fp16")
 
 
