@@ -5,6 +5,9 @@ import torch
 
 from clefkit.api import Evaluation, ImageFile, Reporter, UnavailableError
 from clefkit.loader import registry
+from clefkit.nn import autocast
+from clefkit.nn.precision import DTYPES
+from clefkit.nn.rewards.scorers import reward_precision
 from support import rows
 from support.tiny_plugins import BUNDLED
 
@@ -60,6 +63,14 @@ def test_a_metric_stays_in_fp32_whatever_its_caller_set(card, measure, work, mon
     assert card.allocated() == before
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize("name", WITH_NETWORK)
+def test_a_metric_serves_as_a_reward_in_half_precision(card, measure, work, name):
+    expected = measure(name)
+    with autocast(DTYPES[card.precision]), reward_precision(DTYPES[card.precision]):
+        assert measure(name) == pytest.approx(expected, abs=0.05)
+    assert ("cuda", card.precision) in work
 
 
 @pytest.mark.cards("t4")

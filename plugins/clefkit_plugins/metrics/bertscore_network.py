@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from clefkit.api import Evaluation, Reporter, UnavailableError, UsageError, clean_caption
-from clefkit.nn import best_device, from_pretrained, quiet_transformers
+from clefkit.nn import best_device, from_pretrained, metric_dtype, quiet_transformers
 from clefkit_plugins.metrics.cache import VectorCache
 from clefkit_plugins.metrics.device import inference, move_to_device
 from clefkit_plugins.metrics.model_files import fingerprint, loading
@@ -49,6 +50,7 @@ class TokenEncoder:
             self.model = _load_model(folder, layer)
             self._tokenizer = _load_tokenizer(folder, self.model.config.vocab_size)
         move_to_device(self.model)
+        _let_deberta_autocast(self.model)
         self.max_tokens: int = min(self._tokenizer.model_max_length, _max_positions(self.model))
         self.special_tokens = {self._tokenizer.cls_token_id, self._tokenizer.sep_token_id} - {None}
         self.empty: Tokens = tuple(self._tokenizer("")["input_ids"])
@@ -124,6 +126,21 @@ def _load_model(folder: Path, layer: int) -> Any:
     if wrong := missing + [key for key, *_ in report["mismatched_keys"]]:
         raise ValueError(f"{len(wrong)} tensors are missing or misshapen, such as {min(wrong)}")
     return model
+
+
+def _let_deberta_autocast(model: Any) -> None:
+    """Give the bias of DeBERTa's queries the dtype of each pass.
+
+    In fp32 it makes the queries fp32. The model then masks its half-precision scores with fp32's
+    lowest number, and fails (transformers issue 35332).
+    """
+
+    def cast(bias: Tensor, attention: Any, _: object) -> None:
+        attention.q_bias.data = bias.to(metric_dtype())
+
+    for attention in model.modules() if model.config.model_type == "deberta" else ():
+        if hasattr(attention, "q_bias"):
+            attention.register_forward_pre_hook(partial(cast, attention.q_bias.data))
 
 
 def _load_tokenizer(folder: Path, vocabulary_size: int) -> Any:
