@@ -1,7 +1,8 @@
 """Saves the tests work that hundreds of them would repeat, and that changes no result.
 
 The sample's images are drawn, decoded, hashed and sketched once in each pytest process. Any other
-image takes the usual path, and so does every image in a process that a test starts.
+image takes the usual path, and so does every image in a process that a test starts. Builds
+leave out their trial, except in those processes and in tests with the mark `trial`.
 """
 
 import gc
@@ -16,11 +17,17 @@ import clefkit.api.images
 from clefkit.data import duplicates, scan
 from clefkit.data import sample as folder
 from clefkit.data.sample import ID_PREFIX, SIZES
+from clefkit.pipeline import build, trial
 
 _STARTUP = Path(__file__).with_name("startup")
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--trials", action="store_true", help="start every build with its trial")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "trial: its builds start with the trial, as users' do")
     runpy.run_path(str(_STARTUP / "sitecustomize.py"))
     paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
@@ -30,6 +37,12 @@ def pytest_runtest_logfinish():
     """Hide what outlives a test from later collections, such as the one after each fit."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _trial_only_where_marked(request, monkeypatch):
+    if request.node.get_closest_marker("trial"):
+        monkeypatch.setattr(build, "try_stages", trial.try_stages)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -70,6 +83,8 @@ def _speedups(request):
         patch.setattr(duplicates, "sketch", sketch_once)
         patch.setattr(folder, "_write_images", copy_into_caches)
         patch.setattr(os, "fsync", lambda _: None)  # It matters only if the machine loses power.
+        if not request.config.getoption("trials"):
+            patch.setattr(build, "try_stages", lambda job: None)
         yield
 
 
