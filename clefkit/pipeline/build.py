@@ -141,7 +141,9 @@ def preview_run(
     )
 
 
-def _fit_and_predict(job: Job, reporter: Reporter, metrics: MetricsLog | None, trial: bool) -> BuildResults:
+def _fit_and_predict(
+    job: Job, reporter: Reporter, metrics: MetricsLog | None, trial: bool
+) -> BuildResults:
     predictor, fit_data = job.predictor, job.fit_data
     sizes = ", ".join(f"{size:,} {split}" for split, size in job.sizes.items())
     reporter.note(f"Edition {predictor.edition.name}; images: {sizes}.")

@@ -182,7 +182,9 @@ def test_a_server_is_asked_first_and_gets_no_more_requests(sample, calls):
             counts.append(len(server.calls))
     assert counts[0] == counts[1]
     calls.clear()
-    with MockServer() as server, pytest.raises(ClefkitError, match="401"):
+    with MockServer() as server:
         server.answer = lambda _: error(401, "No key.")
-        build(sample, captioners=["spy", f"served:url={server.url},model=m"], ensemble="consensus")
+        members = ["spy", f"served:url={server.url},model=m"]
+        with pytest.raises(ClefkitError, match="401"):
+            build(sample, captioners=members, ensemble="consensus")
     assert not calls
