@@ -59,13 +59,15 @@ class Scorers:
         )
         rows = []
         for spec in specs:
-            with autocast(dtype), reward_precision(dtype):
-                values = list(self._judges[spec](evaluation))
-            if len(values) != len(ids) or not all(v is None or math.isfinite(v) for v in values):
-                cause = "It may overflow in fp16: set reward_precision=fp32."
+            for tried in dict.fromkeys([dtype, torch.float32]):  # Half precision may overflow.
+                with autocast(tried), reward_precision(tried):
+                    values = list(self._judges[spec](evaluation))
+                if len(values) == len(ids) and all(v is None or math.isfinite(v) for v in values):
+                    break
+            else:
                 raise ClefkitError(
                     f"The metric '{self._metrics[spec].name}' did not give a number for every "
-                    f"caption. {cause if dtype == torch.float16 else 'This is a fault in it.'}"
+                    "caption. This is a fault in it."
                 )
             rows.append([math.nan if value is None else float(value) for value in values])
         return torch.tensor(rows, dtype=torch.float64)

@@ -140,9 +140,11 @@ def test_a_rewards_network_runs_in_half_precision_only_when_asked():
     assert toy.on_tune({"toy": 1}, gold, ["a"]) == {"score": 0}
 
 
-def test_a_reward_that_overflows_is_an_error():
+def test_a_reward_that_overflows_is_computed_again_in_fp32():
+    toy = scorers(["toy"], lambda _: [(torch.full((1, 1), 1e5) @ torch.ones(1, 1)).item()])
+    assert toy.score(["toy"], examples("a"), ["a"], torch.float16).item() == 1e5
     toy = scorers(["toy"], lambda _: [math.inf])
-    with pytest.raises(ClefkitError, match="reward_precision=fp32"):
+    with pytest.raises(ClefkitError, match="toy"):
         toy.score(["toy"], examples("a"), ["a"], torch.float16)
 
 
