@@ -63,7 +63,8 @@ def _spelling(parameter):
 def _meaning(parameter):
     default = parameter.default
     shown = default is not None and not isinstance(default, bool | list | tuple)
-    return (parameter.help or "") + (f" Default: `{default}`." if shown else "")
+    limit = f" From {parameter.min:,} to {parameter.max:,}." if parameter.max else ""
+    return (parameter.help or "") + (f" Default: `{default}`." if shown else "") + limit
 
 
 def _table(headings, rows):

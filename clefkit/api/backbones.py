@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field
 
+from clefkit.api.limits import TERMS
 from clefkit.api.models import AbsolutePath, PretrainedModel, Weights
 from clefkit.api.plugin import Plugin
 from clefkit.api.runs import FinishedRun, fitted_options
@@ -32,7 +33,7 @@ class BackboneOptions(Plugin):
     """Images are resized to a square of this many pixels a side; `auto` is the backbone's size."""
     encoder: FinishedRun | None = None
     """@RUN: take that run's trained backbone, in place of backbone, weights and image_size."""
-    embeddings: tuple[AbsolutePath, ...] = ()
+    embeddings: tuple[AbsolutePath, ...] = Field(default=(), max_length=1_000)
     """.npz files with `ids` and `embeddings`, used in place of the backbone and its pooling."""
 
     def idle_options(self) -> dict[str, str]:
@@ -70,6 +71,7 @@ def backbone_names(backbone: str, weights: str | Path | FinishedRun) -> list[str
     A `+` is part of the name in a folder's path, in a hub `@REVISION`, and if `weights` is a run
     or one model's file or folder.
     """
+    TERMS.check(backbone.count("+") + 1)
     if isinstance(weights, FinishedRun) or "+" not in backbone or _is_folder(backbone):
         return [backbone]
     if isinstance(weights, Path) and not _holds_several(weights):

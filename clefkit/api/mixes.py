@@ -9,6 +9,7 @@ from typing import Annotated, TypeAlias
 from pydantic import AfterValidator
 
 from clefkit.api.context import Context
+from clefkit.api.limits import TERMS
 from clefkit.api.metric import Metric
 from clefkit.errors import UsageError
 
@@ -23,7 +24,9 @@ _BEFORE_OPTION = re.compile(r"[:,](?=\s*[A-Za-z_][\w-]*=)")
 def parse_mix(text: str) -> dict[str, float]:
     """Return each metric's SPEC with its weight."""
     mix: dict[str, float] = {}
-    for term in _BEFORE_METRIC.split(text):
+    terms = _BEFORE_METRIC.split(text)
+    TERMS.check(len(terms))
+    for term in terms:
         name, *options = (part.strip() for part in _BEFORE_OPTION.split(term))
         if not name:
             raise ValueError("should be metrics joined by +, such as rouge1+bleu:weight=2")

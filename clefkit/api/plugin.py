@@ -12,6 +12,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
+from clefkit.api.limits import OPTIONS, check_value
+
 P = TypeVar("P", bound="Plugin")
 
 
@@ -80,6 +82,9 @@ class Plugin(BaseModel):
         """Accept options as the command line gives them: `1024,512` and `none`."""
         if not isinstance(options, dict):
             return options
+        OPTIONS.check(len(options))
+        for key, value in options.items():
+            check_value(key, value)
         fields = cls.model_fields
         return {
             key: _from_text(value, fields[key].annotation) if key in fields else value

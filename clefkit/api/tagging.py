@@ -42,7 +42,9 @@ class TaggerOptions(TrainingOptions):
     """Focal loss: the weight of the positives. The negatives get 1 minus this."""
     stop_on: Literal["loss", "f1", "micro-f1"] = "loss"
     """The early-stopping metric on tune. `f1` is the task's. Both F1s take their best threshold."""
-    tta: Annotated[tuple[Literal["zoom", "rotate", "mirror"], ...], Affects.PREDICTION] = ()
+    tta: Annotated[tuple[Literal["zoom", "rotate", "mirror"], ...], Affects.PREDICTION] = Field(
+        default=(), max_length=100
+    )
     """Test-time augmentation: also score these views and average. `mirror` swaps left and right."""
     init: FinishedRun | None = None
     """@RUN: start from the weights of that run's tagger."""

@@ -10,6 +10,7 @@ from typer import Argument, Option, echo
 import clefkit
 from clefkit.analysis.comparison.results import Comparison, table_headings, table_notes, table_rows
 from clefkit.analysis.explaining.results import NEIGHBOURS
+from clefkit.api.limits import SHOWN_NEIGHBOURS
 from clefkit.cli import options
 from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, print_table, say
 from clefkit.data.discovery.names import TrackChoice
@@ -118,7 +119,7 @@ def explain(
         Path | None, Option(metavar="DIR", help="Also save a PDF and a PNG of each image here.")
     ] = None,
     neighbours: Annotated[
-        int, Option(metavar="N", min=0, help="How many similar training images to show.")
+        int, options.number(SHOWN_NEIGHBOURS, "How many similar training images to show.")
     ] = NEIGHBOURS,
     with_maps: Annotated[
         bool | None,

@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Exit, Option
 
 import clefkit
+from clefkit.api.limits import SEEDS
 from clefkit.cli import options
 from clefkit.cli.runs import print_caveats, print_results, run_as_json
 from clefkit.cli.terminal import (
@@ -29,7 +30,7 @@ from clefkit.store.sweeps import Sweep, SweepPoint, SweepRun, describe_options, 
 Built = TypeVar("Built")
 Previewed = TypeVar("Previewed")
 
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+_VALUE_AFTER_COMMA = re.compile(r",((?:\[[^\[\]]*\]|[^,])*)")
 
 
 def build(
@@ -112,7 +113,7 @@ def sweep(
         list[str] | None,
         options.repeatable("--grid", "KEY=V1,V2,...", "The values to try for a key of --set."),
     ] = None,
-    seeds: Annotated[int, Option(metavar="N", min=1, help="Runs of each point of the grid.")] = 1,
+    seeds: Annotated[int, options.number(SEEDS, "Runs of each point of the grid.")] = 1,
     *,
     recipe: options.BuildRecipeFlags,
     job: options.JobFlags,
@@ -145,7 +146,7 @@ def sweep(
 
 
 def _grid_values(key: str, text: str) -> list[str]:
-    values = [value.strip() for value in _COMMA_OUTSIDE_BRACKETS.split(text)]
+    values = [value.strip() for value in _VALUE_AFTER_COMMA.findall(f",{text}")]
     if not all(values) or any(value.count("[") != value.count("]") for value in values):
         raise UsageError(
             f"--grid {key}={text} has an empty value or an unmatched bracket. Write it as "

@@ -11,6 +11,7 @@ from typer import Argument, Context, Option
 
 import clefkit
 from clefkit.analysis.comparison.results import RESAMPLES
+from clefkit.api import limits
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import UsageError
 from clefkit.loader.spec import parse_assignments
@@ -47,6 +48,10 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 def repeatable(flag: str, metavar: str, help_text: str) -> Any:
     return Option(flag, metavar=metavar, help=f"{help_text} Repeat for more.")
+
+
+def number(limit: limits.Limit, help_text: str) -> Any:
+    return Option(metavar="N", min=limit.least, max=limit.most, help=help_text)
 
 
 def _complete_run_name(context: Context, incomplete: str) -> list[str]:
@@ -114,7 +119,7 @@ SkipBadImages = Annotated[
     ),
 ]
 Devices = Annotated[
-    int, Option(metavar="N", min=1, help="Share the work among this many GPUs, or CPU processes.")
+    int, number(limits.DEVICES, "Share the work among this many GPUs, or CPU processes.")
 ]
 
 
@@ -134,9 +139,7 @@ class RecipeFlags:
     )
     members: Annotated[
         int | None,
-        Option(
-            metavar="N", min=1, help="Seeds per model. Default: 3 to ensemble one model, else 1."
-        ),
+        number(limits.MEMBERS, "Seeds per model. Default: 3 to ensemble one model, else 1."),
     ] = None
     post: Annotated[list[str] | None, repeatable("--post", "SPEC", "A post-processor.")] = None
     settings: Annotated[
@@ -201,10 +204,10 @@ class ComparisonFlags:
         list[str] | None,
         repeatable("--metric", "SPEC", "A metric, in place of the edition's model-free ones."),
     ] = None
-    resamples: Annotated[int, Option(metavar="N", help="Resamples for each interval and test.")] = (
-        RESAMPLES
-    )
-    seed: Annotated[int, Option(metavar="N", help="The seed of the resampling.")] = 0
+    resamples: Annotated[
+        int, number(limits.RESAMPLINGS, "Resamples for each interval and test.")
+    ] = RESAMPLES
+    seed: Annotated[int, number(limits.RESAMPLING_SEED, "The seed of the resampling.")] = 0
     encoding: Encoding = None
     column: Column = None
     runs: Runs = None

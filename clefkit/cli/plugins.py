@@ -2,7 +2,6 @@
 
 import inspect
 import shlex
-import tomllib
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +10,10 @@ from pydantic_core import to_jsonable_python
 from typer import Argument, Option
 
 import clefkit
+from clefkit.api.limits import read_toml_file
 from clefkit.api.plugin import first_affected, option_description
 from clefkit.cli import options
+from clefkit.cli.bounds import describe_bounds
 from clefkit.cli.terminal import handling_errors, print_json, print_table, say, short_path
 from clefkit.errors import UsageError, did_you_mean
 from clefkit.loader import registry
@@ -48,7 +49,7 @@ def show(
     name: Annotated[str, Argument(metavar="NAME", help="A plugin's name.")],
     as_json: options.AsJson = False,
 ) -> None:
-    """Show a plugin's options, with their defaults."""
+    """Show a plugin's options, with their defaults and limits."""
     with handling_errors(as_json):
         installed = clefkit.list_plugins().plugins
         if file := split_file_name(name)[0]:
@@ -64,11 +65,16 @@ def show(
         say("{name}: {kind} from {package} {version}".format(**plugin), "bold")
         say(f"{plugin['summary']}\n")
         rows = [
-            [key, format_value(option.get("default", "(required)")), option["description"]]
+            [
+                key,
+                format_value(option.get("default", "(required)")),
+                option["limits"],
+                option["description"],
+            ]
             for key, option in plugin["options"].items()
         ]
         if rows:
-            print_table(["option", "default", "meaning"], rows)
+            print_table(["option", "default", "limits", "meaning"], rows)
 
 
 def new(
@@ -109,8 +115,8 @@ def new(
 
 def _recipe(file: Path) -> dict[str, Any]:
     text, memory = file.read_text(encoding="utf-8-sig", errors="replace"), None
-    with suppress(tomllib.TOMLDecodeError):  # A broken recipe is explained when it is used.
-        memory = tomllib.loads(text).get("memory_gib")
+    with suppress(ValueError):  # A broken recipe is explained when it is used.
+        memory = read_toml_file(file).get("memory_gib")
     first = text.partition("\n")[0]
     summary = first.strip("# ") if first.startswith("#") else ""
     return {"name": file.stem, "file": file, "summary": summary, "memory_gib": memory}
@@ -131,6 +137,7 @@ def _options(plugin: registry.InstalledPlugin) -> dict[str, dict[str, Any]]:
     for key, field in plugin.cls.model_fields.items():
         option: dict[str, Any] = {
             "description": option_description(plugin.cls, key),
+            "limits": describe_bounds(field),
             "affects": first_affected(field.metadata).name.lower(),
         }
         if not field.is_required():

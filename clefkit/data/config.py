@@ -17,6 +17,7 @@ from clefkit.store.runs import PathLike
 M = TypeVar("M", bound=BaseModel)
 
 CONFIG_FILE = "clefkit.toml"
+_MOST_FAULTS = 100
 
 
 class Config(BaseModel):
@@ -104,7 +105,7 @@ def load_toml(path: Path, model: type[M], form: Format) -> M:
 
 def describe_errors(error: ValidationError, model: type[BaseModel]) -> str:
     faults: dict[str, str] = {}
-    for detail in error.errors():
+    for detail in error.errors()[:_MOST_FAULTS]:
         key = str(detail["loc"][0]) if detail["loc"] else ""
         if key and key not in model.model_fields:
             faults[key] = f"There is no key '{key}'. {did_you_mean(key, model.model_fields)}"

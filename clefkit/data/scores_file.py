@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from clefkit.api import Concepts, Reporter
+from clefkit.api.limits import parse_json
 from clefkit.data.arrays import open_arrays, unique_rows
 from clefkit.data.ids import first_few, id_of_file
 from clefkit.data.tables.text import ZIP_ERRORS
@@ -111,7 +112,7 @@ def decision_rule_in(path: Path) -> dict[str, Any]:
         return {}
     check_format(path, int(comment["format"]), SCORES_FORMAT)
     try:
-        return migrated_decision_rule(dict(json.loads(comment["rule"])), int(comment["format"]))
+        return migrated_decision_rule(dict(parse_json(comment["rule"])), int(comment["format"]))
     except (TypeError, ValueError):
         raise ClefkitError(f"The decision rule in {path} is damaged. Write it again.") from None
 

@@ -20,6 +20,7 @@ from typing import IO, Any
 
 from clefkit import errors
 from clefkit.api import Reporter
+from clefkit.api.limits import DEVICES
 from clefkit.distributed.group import ProcessLostError
 from clefkit.distributed.torchrun import check_devices, is_main_process, started_by_torchrun
 from clefkit.errors import ClefkitError, UsageError
@@ -40,8 +41,7 @@ def usable_cores() -> int:
 
 def needs_launch(devices: int) -> bool:
     """Check the number of devices, and say whether this process must start others for them."""
-    if devices < 1:
-        raise UsageError("Give at least one device.")
+    DEVICES.check(devices)
     if devices > 1 and started_by_torchrun():
         raise UsageError("Under torchrun, leave --devices out: torchrun sets the processes.")
     return devices > 1

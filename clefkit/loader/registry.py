@@ -29,6 +29,7 @@ _GROUPS: Mapping[str, tuple[type[Plugin], ...]] = {
 }
 GROUP_OF_KIND = {base.kind: group for group, bases in _GROUPS.items() for base in bases}
 _NAME = re.compile(r"[A-Za-z0-9][\w-]*")
+_LONGEST_SHOWN = 300
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,9 @@ def _explain(cls: type[Plugin], given: Mapping[str, Any], error: ValidationError
         elif key not in given:
             yield f"{who} needs the option '{key}', as in {cls.name}:{key}=VALUE."
         else:
-            yield f"{who} cannot take {key}={format_value(given[key])}: {reason}."
+            value = format_value(given[key])
+            shown = value if len(value) <= _LONGEST_SHOWN else f"{value[:_LONGEST_SHOWN]}..."
+            yield f"{who} cannot take {key}={shown}: {reason}."
 
 
 @cache

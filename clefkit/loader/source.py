@@ -14,6 +14,7 @@ from importlib.util import resolve_name
 from pathlib import Path, PurePosixPath
 from typing import Self, TypeAlias
 
+from clefkit.api.limits import read_json
 from clefkit.loader.libraries import (
     clefkit_and_stdlib,
     has_libraries,
@@ -141,7 +142,7 @@ class Source:
         assert self.root
         if not (self.root / DATA_LIST).is_file():
             return self
-        match json.loads((self.root / DATA_LIST).read_bytes()):
+        match read_json(self.root / DATA_LIST):
             case {"format": 1, "files": dict(data), "copied": list(copied)} if all(
                 isinstance(hashed, str | None) for hashed in data.values()
             ):
@@ -179,7 +180,7 @@ class Source:
             return self
         if not self._lacking(read_later, lambda place: (root / place).is_file()):
             return self
-        listed = json.loads((root / DATA_LIST).read_bytes()).get("originals", {})
+        listed = read_json(root / DATA_LIST).get("originals", {})
         paths = {file: Path(listed.get(file, path)) for file, path in self.paths.items()}
         there = replace(self, paths=paths)
         found = (

@@ -15,6 +15,7 @@ from clefkit.api import (
     Task,
     TrainingData,
 )
+from clefkit.api.limits import RUN_DEPTH
 from clefkit.api.systems import Member
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.distributed.group import single_process
@@ -34,7 +35,15 @@ from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.manifest import StageRecord, fingerprint_of
-from clefkit.store.runs import MANIFEST, Run, cache_of, data_folder_of, open_run, upstream_folder
+from clefkit.store.runs import (
+    MANIFEST,
+    Run,
+    cache_of,
+    data_folder_of,
+    intact_run,
+    open_run,
+    upstream_folder,
+)
 from clefkit.store.seen_images import SeenImages, short_digests
 from clefkit.store.steps import StepCache
 
@@ -101,13 +110,25 @@ def with_upstream_runs(folders: Iterable[Path]) -> set[Path]:
     while pending:
         if (folder := pending.pop()) not in found and (folder / MANIFEST).is_file():
             found.add(folder)
-            run = open_run(folder)
-            pending += [
-                upstream_folder(run, stage, key)
-                for stage in run.manifest.stages
-                for key in stage.upstream
-            ]
+            pending += _used_by(open_run(folder))
     return found
+
+
+def _used_by(run: Run) -> list[Path]:
+    stages = run.manifest.stages
+    return [upstream_folder(run, stage, key) for stage in stages for key in stage.upstream]
+
+
+def _refuse_long_chain(folder: Path) -> None:
+    """Refuse a run whose chain of `@RUN`s would be too long with one more run on top."""
+    level = {folder}
+    for _ in range(RUN_DEPTH):
+        level = {used for run in filter(None, map(intact_run, level)) for used in _used_by(run)}
+    if level:
+        raise UsageError(
+            f"With @{folder.name}, the runs that use each other would be deeper than the limit "
+            f"of {RUN_DEPTH}. Use the earlier runs directly."
+        )
 
 
 class StoredRun(UsedRun):
@@ -123,7 +144,9 @@ class StoredRun(UsedRun):
     @classmethod
     def named(cls, text: str, cache: StepCache) -> "StoredRun":
         try:
-            return cls(open_run(Path(text[1:]).expanduser(), runs=cache.root.parent).folder, cache)
+            folder = open_run(Path(text[1:]).expanduser(), runs=cache.root.parent).folder
+            _refuse_long_chain(folder)
+            return cls(folder, cache)
         except ClefkitError as error:
             raise UsageError(str(error)) from None
 

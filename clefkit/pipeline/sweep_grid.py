@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
+from math import prod
 from typing import Any, TypeAlias
 
 from pydantic_core import to_jsonable_python
 
+from clefkit.api.limits import SEEDS, SWEEP_RUNS
 from clefkit.errors import UsageError
 from clefkit.loader.spec import format_value
 from clefkit.pipeline.recipe.options import errors_in
@@ -33,7 +35,9 @@ def expand_grid(
     name: str, grid: Grid, seeds: int, resolve: Callable[[dict[str, Any]], Plan]
 ) -> ExpandedGrid:
     """Return the grid's points and their runs. `resolve` gives the plan of a point's options."""
+    SEEDS.check(seeds)
     axes = {key: _values(key, values, seeds) for key, values in grid.items()}
+    SWEEP_RUNS.check(prod(map(len, axes.values())) * int(seeds))
     combinations = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     plans = [_plan_or_fault(options, resolve) for options in combinations]
     _refuse_typos(combinations, plans)
@@ -58,7 +62,8 @@ def expand_grid(
 
 
 def _values(key: str, values: Iterable[Any], seeds: int) -> list[Any]:
-    if isinstance(values, str) or not isinstance(values, Iterable) or not (listed := list(values)):
+    is_list = isinstance(values, Iterable) and not isinstance(values, str)
+    if not (listed := list(islice(values, SWEEP_RUNS.most + 1)) if is_list else []):
         raise UsageError(f"The grid needs a list of one or more values for '{key}'.")
     if seeds > 1 and key.rpartition(".")[2] == "seed" and key != "split.seed":
         raise UsageError(
@@ -131,8 +136,6 @@ def _refuse_repeats(points: list[_Point]) -> None:
 
 def _run_seeds(plan: Plan, count: int) -> range:
     """Return each run's lowest seed. They are far enough apart that no two runs share a member."""
-    if count < 1:
-        raise UsageError("Give at least one seed.")
     if not (used := seed_range(plan)) and count > 1:
         raise UsageError("--seeds needs a member to train: nothing in this run has a seed.")
     step = len(used) or 1

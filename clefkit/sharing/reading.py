@@ -16,6 +16,7 @@ from typing import IO, Any
 from pydantic import TypeAdapter, ValidationError
 
 from clefkit.api import Reporter
+from clefkit.api.limits import parse_json
 from clefkit.data.discovery.directory import damaged
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.errors import ClefkitError, brief_cause
@@ -133,7 +134,7 @@ class ExportReader:
             raise self.refusal(f"{name} is too large to be a record")
         with _explaining_damage(self.file), self._archive.open(self._entries[name]) as source:
             content = source.read(_MAX_RECORD_BYTES)
-        value = json.loads(content)
+        value = parse_json(content)
         json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair cannot be written.
         return value
 

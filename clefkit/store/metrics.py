@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from clefkit.api import Reporter
+from clefkit.api.limits import parse_json
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.store.files import check_format, write_bytes
 from clefkit.store.step_files import Step
@@ -134,6 +135,6 @@ class StepMetrics:
 def _read(path: Path) -> Iterator[Point]:
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         if line.strip():
-            stored = json.loads(line)
+            stored = parse_json(line)
             check_format(path, stored["format"], METRICS_FORMAT)
             yield Point(**{field: stored[field] for field in ("name", "value", "step", "unit")})

@@ -7,16 +7,17 @@ function to the end of its `Format`, which raises its number, and test it in `te
 import copy
 import json
 import re
-import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from tomllib import TOMLDecodeError
 from typing import Any, NamedTuple, TypeAlias
 
 from pydantic import TypeAdapter
 
 from clefkit.api import BackboneOptions, TrainingOptions
+from clefkit.api.limits import read_json, read_toml_file
 from clefkit.api.systems import System, fetched_names, stated_models
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader.importing import CODE_MIGRATIONS
@@ -398,7 +399,7 @@ def _rename_in_sweep(sweep: Stored, file: Path) -> None:
     plugins: set[str] = set()
     for run in (run for point in sweep["points"] for run in point["runs"]):
         with suppress(OSError, ValueError, KeyError):
-            manifest = json.loads((file.parents[1] / run["name"] / "manifest.json").read_bytes())
+            manifest = read_json(file.parents[1] / run["name"] / "manifest.json")
             plugins.update(
                 _family(stage["options"], stage["plugin"]) for stage in manifest["stages"]
             )
@@ -434,11 +435,13 @@ EXPORT_FORMAT = Format(_drop_caption_counts)
 def read_toml(file: Path, form: Format) -> Stored:
     """Read a recipe or a `clefkit.toml`. One that states no `format` is taken for today's."""
     try:
-        content = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        content = read_toml_file(file)
     except OSError as error:
         raise ClefkitError(f"{file} cannot be read: {error.strerror}.") from error
-    except ValueError as error:
+    except (TOMLDecodeError, UnicodeError) as error:
         raise ClefkitError(f"{file} is not valid TOML in UTF-8: {error}.") from error
+    except ValueError as error:
+        raise ClefkitError(f"{file} cannot be read: {error}.") from error
     content = {"format": form.number} | content
     try:
         return form.migrated(content, file)

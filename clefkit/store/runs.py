@@ -1,6 +1,5 @@
 """Run folders: finding, opening and publishing them."""
 
-import json
 import os
 import re
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from clefkit.api import Reporter
+from clefkit.api.limits import read_json
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.store.files import check_format, commit_folder
 from clefkit.store.keys import file_digest
@@ -346,7 +346,7 @@ def read_run_scores(stored: Stored, file: Path) -> RunScores:
 
 def _read(path: Path, parse: Callable[[Stored, Path], M]) -> M:
     try:
-        return parse(json.loads(path.read_bytes()), path)
+        return parse(read_json(path), path)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         reason = str(error).splitlines()[0]
         raise ClefkitError(

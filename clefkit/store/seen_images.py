@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from clefkit.api import ImageFile
+from clefkit.api.limits import read_json
 from clefkit.errors import ClefkitError
 from clefkit.store.files import write_bytes
 from clefkit.store.migrations import IMAGES_FORMAT
@@ -43,7 +44,7 @@ class SeenImages:
     def read(cls, run: Path) -> Self:
         path = run / SEEN_IMAGES
         try:
-            stored = IMAGES_FORMAT.migrated(json.loads(path.read_bytes()), path)
+            stored = IMAGES_FORMAT.migrated(read_json(path), path)
             return cls(**{field.name: frozenset(stored[field.name]) for field in fields(cls)})
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ClefkitError(

@@ -1,6 +1,5 @@
 """A finished step's folder: its files, and `step.json` with their sizes and checksums."""
 
-import json
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -10,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from clefkit.api.limits import read_json
 from clefkit.errors import ClefkitError
 from clefkit.store.files import write_json
 from clefkit.store.migrations import STEP_FORMAT
@@ -98,7 +98,7 @@ def _step(home: Path, stored: dict[str, Any]) -> Step:
 @contextmanager
 def _reading(home: Path) -> Iterator[dict[str, Any]]:
     try:
-        yield STEP_FORMAT.migrated(json.loads((home / STEP_RECORD).read_bytes()), home)
+        yield STEP_FORMAT.migrated(read_json(home / STEP_RECORD), home)
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ClefkitError(
             f"The cached step {home} is damaged ({error}). Delete that folder and build again. "

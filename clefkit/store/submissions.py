@@ -1,6 +1,5 @@
 """`submissions.json`: what the platform said about a run's uploads."""
 
-import json
 import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -8,6 +7,7 @@ from datetime import UTC, datetime
 from pydantic import BaseModel, ConfigDict
 
 from clefkit.api import Reporter
+from clefkit.api.limits import read_json
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.store.files import check_format, write_json
 from clefkit.store.keys import file_digest
@@ -69,7 +69,7 @@ def read_submissions(run: Run) -> list[Submission]:
     if not path.exists():
         return []
     try:
-        stored = json.loads(path.read_bytes())
+        stored = read_json(path)
         check_format(path, stored.get("format"), _FORMAT)
         return [Submission.model_validate(entry) for entry in stored["submissions"]]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

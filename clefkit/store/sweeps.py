@@ -1,6 +1,5 @@
 """A sweep's results, and `sweep.json`, which says which runs belong to which point of its grid."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
+from clefkit.api.limits import read_json
 from clefkit.errors import ClefkitError, did_you_mean
 from clefkit.loader.spec import format_value
 from clefkit.output import for_terminal
@@ -197,7 +197,7 @@ def write_sweep(sweep: Sweep) -> None:
 
 def _read(path: Path) -> _SweepRecord:
     try:
-        stored = SWEEP_FORMAT.migrated(json.loads(path.read_bytes()), path)
+        stored = SWEEP_FORMAT.migrated(read_json(path), path)
         return _SweepRecord.model_validate(stored)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ClefkitError(

@@ -8,11 +8,10 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from clefkit.analysis.comparison.results import CONFIDENCE, Interval
-from clefkit.errors import UsageError
+from clefkit.api.limits import RESAMPLING_SEED, RESAMPLINGS
 
 Values = NDArray[np.float64]
 
-_MIN_RESAMPLES = 99
 _VALUES_PER_BATCH = 250_000
 
 
@@ -22,10 +21,8 @@ class Resampling:
     seed: int
 
     def __post_init__(self) -> None:
-        if self.resamples < _MIN_RESAMPLES:
-            raise UsageError(f"A 95% interval needs {_MIN_RESAMPLES} resamples or more.")
-        if self.seed < 0:
-            raise UsageError("The seed cannot be negative.")
+        RESAMPLINGS.check(self.resamples)
+        RESAMPLING_SEED.check(self.seed)
 
     def interval(self, values: Values) -> Interval:
         """Return the percentile bootstrap interval of the mean."""

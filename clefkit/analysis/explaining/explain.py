@@ -25,6 +25,7 @@ from clefkit.analysis.explaining.results import (
 from clefkit.analysis.explaining.run_data import RunData
 from clefkit.analysis.pages import destinations, draw, file_stems
 from clefkit.api import ImageFile, Reporter
+from clefkit.api.limits import SHOWN_NEIGHBOURS
 from clefkit.data.discovery.candidates import resolve_keeping_name
 from clefkit.data.discovery.names import TrackChoice, checked_track
 from clefkit.data.ids import first_few, is_image_name
@@ -91,8 +92,7 @@ def explain(
     is_text = TASKS[finished.manifest.task].label_is_text
     if requested and is_text:
         raise UsageError(f"The run '{finished.name}' writes captions, so leave --concept out.")
-    if neighbours < 0:
-        raise UsageError("The number of neighbours cannot be below 0.")
+    SHOWN_NEIGHBOURS.check(neighbours)
     if heat_maps is None and (maps_file or boxes_file):
         heat_maps = True
     if maps_file and not heat_maps:

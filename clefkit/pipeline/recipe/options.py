@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from clefkit.api import Edition, FinishedRun, Plugin
 from clefkit.api.idle import idle_options_of, refusal
+from clefkit.api.limits import OPTIONS
 from clefkit.api.systems import System
 from clefkit.errors import did_you_mean
 from clefkit.loader import registry
@@ -34,6 +35,7 @@ class Settings:
                 self._values |= {f"{key}.{inner}": item for inner, item in value.items()}
             else:
                 self._values[key] = value
+        OPTIONS.check(len(self._values))
 
     def each(self) -> dict[str, "Settings"]:
         """Return each setting by itself, under its key."""

@@ -14,6 +14,7 @@ from clefkit.api import DecisionRule, Ensembler, FinishedRun, Plugin, Task
 from clefkit.api.backbones import each_backbone
 from clefkit.api.decisions import overridden
 from clefkit.api.idle import used_options
+from clefkit.api.limits import MEMBERS, POST_PROCESSORS
 from clefkit.api.plugin import allowed_types, option_description
 from clefkit.api.systems import Member, System, stated_models
 from clefkit.data.config import describe_errors
@@ -151,6 +152,8 @@ def _resolve(
     """Return the plugins, the split, and what the recipe states in vain."""
     task = task_of(recipe)
     members = recipe.taggers or recipe.captioners
+    MEMBERS.check(len(members))
+    POST_PROCESSORS.check(len(recipe.post))
     entries = [
         *((TASKS[task].member_kind, entry) for entry in members),
         *([("ensembler", recipe.ensemble)] if recipe.ensemble else []),
@@ -209,6 +212,7 @@ def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> i
         raise UsageError("--members and split.folds need a member to train.")
     alone = recipe.ensemble and trains and len(members) == 1
     copies = split.folds if split.folds > 1 else recipe.members or (DEFAULT_SEEDS if alone else 1)
+    MEMBERS.check(sum(copies if isinstance(member, Member) else 1 for member in members))
     if len(members) * copies > 1 and not recipe.ensemble:
         example = TASKS[task_of(recipe)].usual_ensembler
         raise UsageError(f"Several members need an ensembler, such as --ensemble {example}.")
@@ -218,18 +222,16 @@ def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> i
 def _with_distinct_seeds(systems: Sequence[System], copies: int) -> list[System]:
     """Give a member that is listed again the next free seeds, unless its seed is stated."""
     distinct: list[System] = []
-    taken: set[tuple[type, str]] = set()
-
-    def models(member: Member) -> set[tuple[type, str]]:
-        seeds = range(member.seed, member.seed + copies)
-        return {(type(member), repr(member.model_copy(update={"seed": seed}))) for seed in seeds}
-
+    taken: dict[tuple[type, str], set[int]] = {}
     for system in systems:
         if isinstance(system, Member):
+            alike = (type(system), repr(system.model_copy(update={"seed": 0})))
+            seeds, first = taken.setdefault(alike, set()), system.seed
             is_free = "seed" not in system.model_fields_set
-            while is_free and models(system) & taken:
-                system = system.model_copy(update={"seed": system.seed + 1})
-            taken |= models(system)
+            while is_free and not seeds.isdisjoint(range(first, first + copies)):
+                first += 1
+            seeds.update(range(first, first + copies))
+            system = system.model_copy(update={"seed": first}) if first != system.seed else system
         distinct.append(system)
     return distinct
 

@@ -9,6 +9,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator
 
 from clefkit.api import Edition, Plugin, Reporter
+from clefkit.api.limits import MEMBERS
 from clefkit.data.config import load_toml
 from clefkit.data.discovery.candidates import Files, with_absolute_paths
 from clefkit.data.discovery.names import TrackChoice
@@ -44,7 +45,7 @@ class Recipe(BaseModel):
     """The encoding of tables and members' files that are not Unicode. Default: Windows-1252."""
     edition: str | InstanceOf[Edition] | None = None
     skip_bad_images: bool = False
-    members: int | None = Field(default=None, ge=1, le=1_000)
+    members: int | None = Field(default=None, ge=MEMBERS.least, le=MEMBERS.most)
     """Seeds to train of each tagger or captioner: 3 if one is ensembled by itself, else 1."""
     split: SplitOptions = Field(default_factory=SplitOptions)
     settings: dict[str, Any] = {}
@@ -55,7 +56,7 @@ class Recipe(BaseModel):
     post: Sequence[Entry] = ()
     skip_idle_options: bool | None = None
     """Pass over the options in its tables that have no effect, instead of refusing them."""
-    memory_gib: float | None = Field(default=None, gt=0)
+    memory_gib: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """What `doctor` computes for the largest stage on a GPU. It has no effect on a build."""
 
     @field_validator("edition", mode="before")

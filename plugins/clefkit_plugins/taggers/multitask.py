@@ -22,7 +22,9 @@ def _each_once(modalities: tuple[str, ...]) -> tuple[str, ...]:
     return modalities
 
 
-Modalities = Annotated[tuple[str, ...], Field(min_length=1), AfterValidator(_each_once)]
+Modalities = Annotated[
+    tuple[str, ...], Field(min_length=1, max_length=1_000), AfterValidator(_each_once)
+]
 USUAL_MODALITIES = ("C1306645", "C0040405", "C0024485", "C0041618")
 
 
