@@ -1,6 +1,8 @@
 """Fetches and loads a vision-language model: in 4 or 8 bits if asked, and with LoRA adapters."""
 
+import json
 import logging
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -20,7 +23,15 @@ from transformers import (
 )
 from transformers.models.auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
-from clefkit.api import ClefkitError, Context, UsageError, Weights, brief_cause
+from clefkit.api import (
+    ClefkitError,
+    Context,
+    UnavailableError,
+    UsageError,
+    Weights,
+    access_advice,
+    brief_cause,
+)
 from clefkit.nn import (
     best_device,
     fetching_description,
@@ -29,9 +40,11 @@ from clefkit.nn import (
     quiet_transformers,
     refuse_missing,
 )
+from clefkit_plugins.captioners.vlm.adapter_config import CONFIG, WEIGHTS, AdapterConfig
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 _LORA_DROPOUT = 0.05
+_BASE = "../model"
 
 
 def fetch(name: str, weights: Weights, context: Context) -> Path:
@@ -40,6 +53,53 @@ def fetch(name: str, weights: Weights, context: Context) -> Path:
         raise UsageError(f"Give the local model {name} as weights={name}, not by name.")
     key = {"name": name, "weights": weights}
     return context.shared("vlm", key, lambda folder, step: download(name, weights, folder, step))
+
+
+def fetch_base(model: str | Path, context: Context) -> Path:
+    """Return the cached folder of the model to which an adapter is applied."""
+    if isinstance(model, Path):
+        return fetch("local", model, context)
+    try:
+        return fetch(model, "required", context)
+    except UnavailableError as error:
+        advice = access_advice(error) or "Check its name and the network."
+        raise UnavailableError(
+            f"{str(error).splitlines()[0]}\n{advice} Or give a local copy of the adapter's base as "
+            "model=FOLDER."
+        ) from error
+
+
+def fetch_adapter(source: Path, model: str | Path, context: Context) -> Path:
+    """Return the cached copy of a user's LoRA adapter, once it is known to fit `model`."""
+
+    def copy(folder: Path, step: Context) -> None:
+        config = AdapterConfig.read(source)
+        files = [source / name for name in (WEIGHTS, "adapter_model.bin")]
+        if not (file := next(filter(Path.is_file, files), None)):
+            raise ClefkitError(f"{source} has no {WEIGHTS}. Copy all that peft saved.")
+        base = fetch_base(model, step)
+        # A task's wrapper is not used here, and some models lack what it needs.
+        own = {"base_model_name_or_path": _BASE, "task_type": None}
+        (folder / CONFIG).write_text(json.dumps(config.values | own, indent=2))
+        with _reading(source):
+            if file.name == WEIGHTS:
+                shutil.copyfile(file, folder / WEIGHTS)
+            else:
+                tensors = torch.load(file, map_location="cpu", weights_only=True)
+                save_file({key: tensors[key].clone() for key in tensors}, folder / WEIGHTS)
+        try:
+            with quiet_transformers():
+                _with_adapters(_read_model(str(base), "auto"), folder)
+        except Exception as error:  # peft, torch and safetensors each have their own errors.
+            trained_on = f"It was trained on {config.base}. " if config.base else ""
+            raise ClefkitError(
+                f"The adapter in {source} cannot be applied to {model} ({brief_cause(error)}).\n"
+                f"{trained_on}Give its base as model=NAME or model=FOLDER."
+            ) from error
+        if isinstance(model, str) and config.base not in ("", model):
+            step.warn(f"The adapter was trained on {config.base}, and is applied to {model}.")
+
+    return context.shared("vlm-adapter", {"adapter": source, "model": model}, copy)
 
 
 def download(name: str, weights: Weights, folder: Path, context: Context) -> None:
@@ -112,15 +172,25 @@ def add_adapters(model: Any, rank: int) -> Any:
 
 def load_adapters(model: Any, folder: Path, *, to_train: bool = False) -> Any:
     """Add stored adapters to a model, as `add_adapters` adds new ones."""
+    with _reading(folder):
+        adapted = _with_adapters(model, folder, to_train=to_train)
+    for weight in adapted.parameters():
+        if to_train and weight.requires_grad:  # peft leaves `modules_to_save` in 16 bits.
+            weight.data = weight.data.float()
+    return adapted
+
+
+def _with_adapters(model: Any, folder: Path, *, to_train: bool = False) -> Any:
     import_bitsandbytes()
     from peft import PeftModel
 
-    with _reading(folder):
-        # If a file is missing, peft treats the path as the name of a model on the hub.
-        for name in ("adapter_config.json", "adapter_model.safetensors"):
-            (folder / name).stat()
-        _name_base(model)
-        return PeftModel.from_pretrained(model, folder, is_trainable=to_train, torch_device="cpu")
+    # If a file is missing, peft treats the path as the name of a model on the hub.
+    for name in (CONFIG, WEIGHTS):
+        (folder / name).stat()
+    _name_base(model)
+    return PeftModel.from_pretrained(
+        model, folder, is_trainable=to_train, torch_device="cpu", strict_adapter_check="error"
+    )
 
 
 def apply_adapters(model: Any, folder: Path) -> Any:
@@ -244,4 +314,4 @@ def _break_reference_cycles(model: Any) -> None:
 
 def _name_base(model: Any) -> None:
     """Name the model by its place beside the adapters: peft would store a path of this machine."""
-    model.name_or_path = model.config.name_or_path = "../model"
+    model.name_or_path = model.config.name_or_path = _BASE

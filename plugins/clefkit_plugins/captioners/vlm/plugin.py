@@ -1,12 +1,14 @@
 """The `vlm` captioner: its options, and the outline of its work. Torch loads only when it runs."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from clefkit.api import (
     IN_THE_FOLDER,
@@ -29,6 +31,7 @@ from clefkit.api import (
     require_init,
 )
 from clefkit.nn import PromptOptions
+from clefkit_plugins.captioners.vlm.adapter_config import AdapterConfig, is_adapter
 
 # The parts of a fitted folder.
 _MODEL, _ADAPTER, _SPELLING, _ORIGIN = "model", "adapter", "spelling", "origin.json"
@@ -41,10 +44,10 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
 
     name = "vlm"
 
-    model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    """A model that transformers loads as AutoModelForImageTextToText."""
+    model: str | Path = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    """A model for AutoModelForImageTextToText; under an adapter, a folder too."""
     weights: Weights = "required"
-    """Pretrained weights: `required`, `optional` (else random), `none`, or a local folder."""
+    """`required`, `optional` (else random), `none`, or the folder of a model or a LoRA adapter."""
     finetune: Literal["none", "lora", "whole"] = "none"
     """`none` only prompts; `lora` trains adapters outside the image encoder; `whole` trains all."""
     quantize: Literal["none", "4bit", "8bit"] = "none"
@@ -65,6 +68,13 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
     clip_norm: float | None = 1.0
     no_repeat_ngram: int = 4
 
+    @field_validator("model")
+    @classmethod
+    def _folder_as_path(cls, model: str | Path) -> str | Path:
+        """A path counts by its content in the keys of steps."""
+        folder = os.path.expanduser(model)  # noqa: PTH111  (pathlib raises for some names.)
+        return Path(folder).absolute() if os.path.isdir(folder) else str(model)  # noqa: PTH112
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.quantize != "none" and self.finetune == "whole":
@@ -80,7 +90,7 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
             idle["lora_rank"] = "matters only with finetune=lora"
         if self.finetune == "none":
             idle |= dict.fromkeys(sorted(_TRAINING), "matters only with finetune=lora or whole")
-        if isinstance(self.weights, Path):
+        if isinstance(self.weights, Path) and not is_adapter(self.weights):
             idle["model"] = IN_THE_FOLDER
         if self.init:
             idle["model"] = why = f"has no effect with init={self.init}, which brings its own model"
@@ -90,7 +100,10 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
 
     def carried_options(self) -> dict[str, Any]:
         if (start := init_member(self, _is_vlm)) is None:
-            return {}
+            if not (source := self._given_adapter()):
+                return {}
+            config = AdapterConfig.read(source)
+            return {"lora_rank": config.rank, "model": config.hub_base or self.model}
         earlier = _as_fitted(start)
         keys = ["finetune", "prompt", "max_side", "tiles"]
         keys += [] if self.finetune == "whole" else ["quantize"]
@@ -99,7 +112,7 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
 
     def models(self) -> list[PretrainedModel]:
         own = PretrainedModel(
-            name=self.carried_options().get("model", self.model),
+            name=str(self.carried_options().get("model", self.model) if self.init else self.model),
             weights=self.init or self.weights,
             auto_class="AutoModelForImageTextToText",
             trained=self.finetune == "whole",
@@ -107,6 +120,10 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
             quantize=self.quantize,
             lora_rank=self.lora_rank if self.finetune == "lora" else 0,
         )
+        if self._given_adapter():
+            is_local = isinstance(self.model, Path)
+            weights: Weights = self.model if isinstance(self.model, Path) else "required"
+            own = replace(own, weights=weights, weights_option="model" if is_local else "base")
         return [own, *self.hint_models()]
 
     def metrics(self) -> list[str]:
@@ -123,7 +140,7 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
         fetch_metrics(self.metrics(), context)
         from clefkit_plugins.captioners.vlm import loading
 
-        base = self._base(self._start(context), context)
+        base, _ = self._base_and_adapter(require_init(self, _is_vlm, context), context)
         processor = loading.load_processor(base, tiles=self.tiles)
         has_hints = self.neighbours or self.hints is not None
         if has_hints and self.finetune == "none" and processor.chat_template is None:
@@ -137,9 +154,9 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
         from clefkit_plugins.captioners.vlm import loading, training
 
         self.store_hints(data.train, folder, context)
-        if start := self._start(context):
+        if start := require_init(self, _is_vlm, context):
             (folder / _ORIGIN).write_text(json.dumps(_as_fitted(start)._origin(), default=str))
-        base = self._base(start, context)
+        base, adapter = self._base_and_adapter(start, context)
         processor = loading.load_processor(base, tiles=self.tiles)
         captioned = [example for example in data.train if example.caption.strip()]
         captions = [example.caption for example in captioned]
@@ -151,10 +168,12 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
         is_whole = self.finetune == "whole"
         if not is_whole and training.is_main_process():
             link_folder(base, folder / _MODEL)
+            if adapter and self.finetune == "none":
+                link_folder(adapter, folder / _ADAPTER)
         generator = training.load_checked(self, base, processor, context)
         if self.finetune != "none":
             trainer = training.VlmTrainer(self, generator, tokenizer, data, folder, context)
-            trainer.finetune(start.folder / _ADAPTER if start else None)
+            trainer.finetune(adapter)
             trainer.save(folder / (_MODEL if is_whole else _ADAPTER))
 
     def caption(
@@ -174,7 +193,8 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
 
         def load() -> decoding.VlmGenerator:
             model = loading.load_model(folder / _MODEL, dtype, self.quantize)
-            if self.finetune == "lora":
+            if self.finetune == "lora" or (folder / _ADAPTER).is_dir():
+                _require_peft()
                 model = loading.apply_adapters(model, folder / _ADAPTER)
             return decoding.VlmGenerator(model, processor, self.predict_batch)
 
@@ -187,24 +207,32 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
             best = found[: self.candidates]
             yield [generator.text(hypothesis.tokens, tokenizer) for hypothesis in best]
 
-    def _start(self, context: Context) -> FittedModel | None:
-        """Return the model that `init` names, if these options can go on from it."""
-        if (start := require_init(self, _is_vlm, context)) is None:
-            return None
-        earlier, is_stated = _as_fitted(start), "lora_rank" in self.model_fields_set
-        both_lora = self.finetune == earlier.finetune == "lora"
-        if both_lora and is_stated and self.lora_rank != earlier.lora_rank:
-            raise UsageError(
-                f"lora_rank={self.lora_rank} cannot be used with init={self.init}, whose model has "
-                f"lora_rank={earlier.lora_rank}."
-            )
-        return start
+    def _given_adapter(self) -> Path | None:
+        """Return `weights`, if it is an adapter's folder that is used."""
+        return Path(self.weights) if is_adapter(self.weights) and not self.init else None
 
-    def _base(self, start: FittedModel | None, context: Context) -> Path:
-        """Return the folder of the model to start from, without any adapters."""
+    def _base_and_adapter(
+        self, start: FittedModel | None, context: Context
+    ) -> tuple[Path, Path | None]:
+        """Return the folders to start from: the model, and its adapters if it has any."""
         from clefkit_plugins.captioners.vlm import loading
 
-        return start.folder / _MODEL if start else loading.fetch(self.model, self.weights, context)
+        source = start.folder / _ADAPTER if start else self._given_adapter()
+        if source and source.is_dir():
+            _require_peft()
+            rank, is_stated = AdapterConfig.read(source).rank, "lora_rank" in self.model_fields_set
+            if self.finetune == "lora" and is_stated and self.lora_rank != rank:
+                option = f"init={self.init}" if start else f"weights={source}"
+                raise UsageError(
+                    f"lora_rank={self.lora_rank} cannot be used with {option}, whose model has "
+                    f"lora_rank={rank}."
+                )
+        if start:
+            return start.folder / _MODEL, source if source and source.is_dir() else None
+        if source:
+            adapter = loading.fetch_adapter(source, self.model, context)
+            return loading.fetch_base(self.model, context), adapter
+        return loading.fetch(str(self.model), self.weights, context), None
 
     def _origin(self) -> dict[str, Any]:
         """Return the options that a model keeps through any number of `init`s."""
@@ -212,15 +240,18 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
         return {"model": self.model, "weights": self.weights, **rank}
 
     def _require_extras(self) -> None:
-        if self.finetune == "lora" and find_spec("peft") is None:
-            raise UnavailableError(
-                "finetune=lora needs peft, clefkit's extra `lora`: pip install peft"
-            )
+        if self.finetune == "lora":
+            _require_peft("finetune=lora")
         if self.quantize != "none" and find_spec("bitsandbytes") is None:
             raise UnavailableError(
                 f"quantize={self.quantize} needs bitsandbytes, clefkit's extra `quantize`: "
                 "pip install bitsandbytes"
             )
+
+
+def _require_peft(user: str = "An adapter") -> None:
+    if find_spec("peft") is None:
+        raise UnavailableError(f"{user} needs peft, clefkit's extra `lora`: pip install peft")
 
 
 def _is_vlm(plugin: Plugin) -> bool:

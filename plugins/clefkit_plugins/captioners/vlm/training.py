@@ -70,10 +70,10 @@ class VlmTrainer(CaptionTrainer):
         """peft's wrapper of the model, unless all its weights are trained."""
 
     def finetune(self, adapters: Path | None) -> None:
-        """Train new adapters or all weights, or go on from the `adapters` of `init`, if any."""
+        """Train new adapters or all weights, or go on from `adapters`, if there are any."""
         model, is_lora = self._model, self.options.finetune == "lora"
         torch.manual_seed(self.seed)
-        if not (adapters and adapters.is_dir()):
+        if adapters is None:
             self._adapted = loading.add_adapters(model, self.options.lora_rank) if is_lora else None
         elif is_lora:
             self._adapted = loading.load_adapters(model, adapters, to_train=True)
