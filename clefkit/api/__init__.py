@@ -36,6 +36,7 @@ from clefkit.api.systems import (
     Tagger,
 )
 from clefkit.api.tagging import TaggerOptions
+from clefkit.api.temporary import TemporaryFolder
 from clefkit.api.training import PrecisionOptions, TrainingOptions
 from clefkit.errors import ClefkitError, UnavailableError, UsageError, access_advice, brief_cause
 
@@ -81,6 +82,7 @@ __all__ = [
     "Tagger",
     "TaggerOptions",
     "Task",
+    "TemporaryFolder",
     "TrainingData",
     "TrainingOptions",
     "UnavailableError",

@@ -162,13 +162,19 @@ def import_run(
         done = clefkit.import_run(file, name=name, runs=runs, reporter=TerminalReporter())
     run = done.run
     if as_json:
-        facts = {"added": done.added, "contents": done.contents.model_dump()}
+        facts = {
+            "added": done.added,
+            "restored": done.restored,
+            "contents": done.contents.model_dump(),
+        }
         print_json({"name": run.name, "folder": run.folder} | facts)
     elif run.name in done.added:
         say(f"Imported {_listed(str(short_path(run.folder)), done.added)}")
     else:
-        restored = f" Added what it uses: {', '.join(done.added)}" if done.added else ""
-        say(f"{short_path(run.folder)} is already this run.{restored}")
+        added = f" Added what it uses: {', '.join(done.added)}" if done.added else ""
+        say(f"{short_path(run.folder)} is already this run.{added}")
+    if done.restored and not as_json:
+        say(f"Restored the models of {', '.join(done.restored)}.")
 
 
 def _listed(main: str, runs: list[str]) -> str:

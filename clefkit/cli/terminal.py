@@ -20,7 +20,7 @@ from clefkit.api import Reporter
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader.running import failing_on_exit
 from clefkit.output import Meter, for_terminal
-from clefkit.store.files import explaining_full_disk, is_full_disk
+from clefkit.store.files import explaining_failed_writes, is_full_disk
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -62,7 +62,7 @@ def short_path(path: Path) -> Path:
 def handling_errors(as_json: bool) -> Iterator[None]:
     """Turn a user error into a message and an exit code. Stray prints go to standard error."""
     try:
-        with redirect_stdout(sys.stderr), explaining_full_disk(), failing_on_exit():
+        with redirect_stdout(sys.stderr), explaining_failed_writes(), failing_on_exit():
             yield
     except (ClefkitError, OSError) as error:
         _print_error(error)

@@ -18,7 +18,7 @@ from clefkit.api import Reporter
 from clefkit.data.discovery.directory import Archive
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.output import default_reporter
-from clefkit.store.files import explaining_full_disk
+from clefkit.store.files import explaining_failed_writes
 from clefkit.store.runs import PathLike
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ def fetch_data(name: str, folder: PathLike, *, reporter: Reporter | None = None)
         raise UsageError(f"{target} is a file. Name a folder.")
     reporter = reporter or default_reporter()
     with (
-        explaining_full_disk(target),
+        explaining_failed_writes(target),
         _advising_manual_download(_RECORDS[name], target),
         _connect() as client,
     ):
@@ -98,7 +98,7 @@ def fetch_data(name: str, folder: PathLike, *, reporter: Reporter | None = None)
             _download(client, file, target, reporter)
     for file in record.files:
         if file.name.endswith(".zip"):
-            with explaining_full_disk(target):
+            with explaining_failed_writes(target):
                 Archive(target / file.name).unpack_in_place(reporter)
     return FetchedData(
         folder=target,

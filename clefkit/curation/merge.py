@@ -7,14 +7,13 @@ section 3.2.1.
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from clefkit.api import Reporter, SubmissionFormat
+from clefkit.api import Reporter, SubmissionFormat, TemporaryFolder
 from clefkit.curation.sheet import (
     CUI,
     file_column,
@@ -33,7 +32,7 @@ from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.loader.spec import parse_spec
 from clefkit.output import WarningLog
 from clefkit.scoring.editions import open_data
-from clefkit.store.files import empty_folder, explaining_full_disk
+from clefkit.store.files import empty_folder, explaining_failed_writes
 from clefkit.store.runs import PathLike
 from clefkit.store.steps import StepCache
 
@@ -133,8 +132,8 @@ def merge_data(
     target = empty_folder(out)
     target.parent.mkdir(parents=True, exist_ok=True)
     with (
-        explaining_full_disk(target),
-        tempfile.TemporaryDirectory(dir=target.parent, prefix=".merging-") as staging,
+        explaining_failed_writes(target),
+        TemporaryFolder(target.parent) as staging,
     ):
         cache = StepCache(Path(staging, "unpacked"), WarningLog(reporter))
         read = [_read_set(spec, track, encoding, cache) for spec in sets]

@@ -2,15 +2,14 @@
 
 import random
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clefkit.api import Concepts, Context, SubmissionFormat
+from clefkit.api import Concepts, Context, SubmissionFormat, TemporaryFolder
 from clefkit.data.config import CONFIG_FILE
 from clefkit.data.tables.writer import write_csv, write_table
-from clefkit.store.files import empty_folder, explaining_full_disk
+from clefkit.store.files import empty_folder, explaining_failed_writes
 from clefkit.store.migrations import CONFIG_FORMAT
 from clefkit.store.runs import PathLike
 from clefkit.store.steps import StepCache
@@ -112,12 +111,12 @@ _SIZE = 128
 def write_sample(folder: PathLike) -> Path:
     """Write the synthetic sample into a new or empty folder, and return that folder."""
     target = empty_folder(folder)
-    with explaining_full_disk(target):
+    with explaining_failed_writes(target):
         target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target, prefix=".drawing-") as staging:
-            _write_images(Path(staging))
-            _write_tables(Path(staging))
-            for entry in list(Path(staging).iterdir()):
+        with TemporaryFolder(target) as staging:
+            _write_images(staging)
+            _write_tables(staging)
+            for entry in list(staging.iterdir()):
                 shutil.move(entry, target)
     return target
 

@@ -8,7 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,7 +18,7 @@ from pkgutil import resolve_name
 from typing import IO, Any
 
 from clefkit import errors
-from clefkit.api import Reporter
+from clefkit.api import Reporter, TemporaryFolder
 from clefkit.api.limits import DEVICES
 from clefkit.distributed.group import ProcessLostError
 from clefkit.distributed.torchrun import check_devices, is_main_process, started_by_torchrun
@@ -61,7 +60,7 @@ def launch(
     if not any(Path(entry).resolve() == Path.cwd().resolve() for entry in sys.path):
         # `python -m` would import from the working directory, which may be a data folder.
         defaults["PYTHONSAFEPATH"] = "1"
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("wb") as log:
+    with TemporaryFolder() as folder, Path(folder, "log").open("wb") as log:
         request = Path(folder, "request.json")
         request.write_text(json.dumps({"call": call, "arguments": arguments}, default=str))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(devices)]

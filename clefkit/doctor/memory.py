@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import nn
 
-from clefkit.api import PretrainedModel, TrainingOptions
+from clefkit.api import PretrainedModel, TemporaryFolder, TrainingOptions
 from clefkit.api.backbones import each_backbone
 from clefkit.api.systems import System, stated_models
 from clefkit.doctor.machine import DeviceCheck
@@ -35,8 +33,8 @@ class StageMemory:
 
 def stage_memory(plugins: Mapping[str, System]) -> list[StageMemory]:
     """Compute the need of each stage, by its label, that has pretrained models."""
-    with TemporaryDirectory() as scratch:
-        counter = _Counter(HubConfigs(Path(scratch)))
+    with TemporaryFolder() as scratch:
+        counter = _Counter(HubConfigs(scratch))
         return [
             counter.of_stage(label, plugin) for label, plugin in plugins.items() if plugin.models()
         ]

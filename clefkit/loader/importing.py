@@ -15,9 +15,9 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import ModuleType
 
+from clefkit.api import TemporaryFolder
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.loader.running import describe_exit
 from clefkit.loader.source import Source, module_name
@@ -45,7 +45,7 @@ def import_source(source: Source, *, stored: bool = False) -> ModuleType:
         sys.meta_path.insert(0, _importers[key])
     importer = _importers[key]
     try:
-        with chdir(importer.stand_in.name) if importer.stand_in else nullcontext():
+        with chdir(importer.stand_in.path) if importer.stand_in else nullcontext():
             return importlib.import_module(f"{importer.package}.{module_name(source.file)}")
     except (Exception, SystemExit) as error:
         files = set(map(str, source.paths.values()))
@@ -134,13 +134,13 @@ class _Loader(SourceFileLoader):
         self._importer.run(module)
 
 
-def _working_folder_for(source: Source) -> TemporaryDirectory[str] | None:
+def _working_folder_for(source: Source) -> TemporaryFolder | None:
     """If the working folder lacks files that a run's copy reads by relative names, make one."""
     names = [name for name in source.data if name in source.copies]
     if all(content_hash(Path(name)) == source.data[name] for name in names):
         return None
-    folder = TemporaryDirectory(prefix="clefkit-")
+    folder = TemporaryFolder()
     for name in names:
-        Path(folder.name, name).parent.mkdir(parents=True, exist_ok=True)
-        Path(folder.name, name).write_bytes(source.copies[name])
+        (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder.path / name).write_bytes(source.copies[name])
     return folder

@@ -6,10 +6,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from clefkit.api import Reporter
+from clefkit.api import Reporter, TemporaryFolder
 from clefkit.api.systems import Member
 from clefkit.distributed.group import main_process_first
 from clefkit.distributed.launch import launch, needs_launch
@@ -29,7 +28,7 @@ from clefkit.pipeline.tracking import MetricsLog, checked_trackers, logging_metr
 from clefkit.pipeline.trial import try_stages
 from clefkit.store import runs as store
 from clefkit.store.cleaning import Journal
-from clefkit.store.files import explaining_full_disk
+from clefkit.store.files import explaining_failed_writes
 from clefkit.store.reuse import ReusePolicy, refitting
 from clefkit.store.runs import PathLike, Run
 from clefkit.store.steps import StepCache
@@ -77,8 +76,8 @@ def build_run(
     request: dict[str, Any] = {"name": name, "overrides": dict(overrides or {}), "force": force}
     root = store.runs_folder(runs)
     if needs_launch(devices):
-        with TemporaryDirectory(prefix="clefkit-") as sources:
-            as_tables = without_instances(recipe, Path(sources), reporter)
+        with TemporaryFolder() as sources:
+            as_tables = without_instances(recipe, sources, reporter)
             stated = as_tables.model_dump(mode="json", exclude_unset=True)
             request |= {"recipe": stated, "runs": root, "refit": refit, "log_to": log_to}
             request["trial"] = trial
@@ -88,7 +87,7 @@ def build_run(
     cache_root, command = root / store.CACHE, repr([recipe, name, overrides])
     with join_group(reporter) as (group, log):
         with (
-            explaining_full_disk(root),
+            explaining_failed_writes(root),
             explaining_full_gpu(),
             Journal(cache_root) if group.is_main else nullcontext() as journal,
             refitting(cache_root, command) if refit else nullcontext() as refit_id,

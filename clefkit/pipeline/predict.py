@@ -1,6 +1,5 @@
 """`clefkit run predict`: a finished run's predictions and scores, for any images."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
@@ -9,7 +8,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from clefkit.api import BackboneOptions, DecisionRule, ImageFile, Plugin, Reporter
+from clefkit.api import BackboneOptions, DecisionRule, ImageFile, Plugin, Reporter, TemporaryFolder
 from clefkit.api.decisions import rule_options
 from clefkit.api.records import Label
 from clefkit.data.discovery.candidates import resolve_keeping_name
@@ -35,7 +34,7 @@ from clefkit.pipeline.stages.kinds import DecidingStage
 from clefkit.pipeline.stored_run import StoredRun, restore, run_of
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.cleaning import Journal
-from clefkit.store.files import explaining_full_disk
+from clefkit.store.files import explaining_failed_writes
 from clefkit.store.read_only import writable
 from clefkit.store.runs import PathLike, Run, cache_of, open_run
 from clefkit.store.seen_images import SeenImages, short_digest
@@ -105,7 +104,7 @@ def predict_scores(
     request = _request(images, split, track, skip_bad_images)
     finished = run if isinstance(run, Run) else open_run(run, runs=runs)
     if needs_launch(devices):
-        with tempfile.TemporaryDirectory() as folder:
+        with TemporaryFolder() as folder:
             file = Path(folder, "scores.npz")
             arguments = asdict(replace(request, scores=file))
             predict(finished, **arguments, devices=devices, reporter=reporter)
@@ -148,7 +147,7 @@ def _predict(
     root = cache_of(finished)
     with (
         join_group(reporter) as (group, log),
-        explaining_full_disk(root.parent),
+        explaining_failed_writes(root.parent),
         explaining_full_gpu(),
     ):
         with Journal(root) if group.is_main else nullcontext() as journal:

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from clefkit.errors import UsageError, did_you_mean
 from clefkit.loader import registry
-from clefkit.store.files import empty_folder, explaining_full_disk
+from clefkit.store.files import empty_folder, explaining_failed_writes
 from clefkit.store.runs import PathLike
 
 _EXAMPLES = {
@@ -64,7 +64,7 @@ def new_plugin(name: str, kind: str, *, out: PathLike | None = None, torch: bool
         undefined=StrictUndefined,
         keep_trailing_newline=True,
     )
-    with explaining_full_disk(target):
+    with explaining_failed_writes(target):
         (target / "tests").mkdir(parents=True)
         for path, template in files.items():
             text = templates.get_template(f"{template}.jinja").render(values)

@@ -18,16 +18,14 @@ from clefkit.sharing.index import (
     Contents,
     FileEntry,
     files_in,
-    folded,
     not_installed,
     report_contents,
     run_path,
 )
+from clefkit.sharing.matching import choose_names, point_to_restored, runs_without_models
 from clefkit.sharing.reading import ExportReader, PackedRun, open_export, read_runs
 from clefkit.store.cleaning import BUILDS, Journal
-from clefkit.store.files import commit_folder, explaining_full_disk, link_or_copy, write_json
-from clefkit.store.keys import digest
-from clefkit.store.manifest import Manifest, StageRecord
+from clefkit.store.files import commit_folder, explaining_failed_writes, link_or_copy, write_json
 from clefkit.store.runs import (
     CACHE,
     MANIFEST,
@@ -35,7 +33,6 @@ from clefkit.store.runs import (
     Run,
     check_name,
     open_run,
-    run_folders,
     runs_folder,
 )
 from clefkit.store.step_files import STEP_RECORD, read_record, read_step
@@ -49,6 +46,8 @@ class ImportedRun:
     run: Run
     added: list[str]
     """The names of the new runs, with those that it uses. Empty if all were there already."""
+    restored: list[str]
+    """The names of the runs that were there, and got back models which had been deleted."""
     contents: Contents
 
 
@@ -61,22 +60,27 @@ def import_run(
 ) -> ImportedRun:
     """Add the run in a zip from `export_run`, and the runs that it uses, to the runs folder.
 
-    Nothing that is there is changed, and nothing in the zip is executed.
+    Nothing that is there is replaced, and nothing in the zip is executed. A run that is there
+    without its models gets them back.
     """
     reporter, root = reporter or default_reporter(), runs_folder(runs)
     if name is not None:
         check_name(name)
-    with open_export(Path(file).expanduser()) as export, explaining_full_disk(root):
+    with open_export(Path(file).expanduser()) as export, explaining_failed_writes(root):
         _require_room(export, root)
         export.verify(reporter)
         packed = read_runs(export)
         refuse_false_ids(export, packed, root / CACHE)
         names, new = choose_names(packed, root, name)
-        if new:
+        bare = runs_without_models(packed, names, root)
+        if new or bare:
             with _staging(root) as staging:
                 names, new = choose_names(packed, root, name)  # Another import may have ended.
+                bare = runs_without_models(packed, names, root)
                 _unpack(export, staging, reporter)
-                _publish(export, new, names, staging, root)
+                _publish(export, new, list(bare.values()), names, staging, root)
+                for folder, own in bare.items():
+                    point_to_restored(folder, own, root)
     for own in (used.entry.name for used in packed[:-1]):
         if names.get(own, own) != own:
             reporter.note(f"The name '{own}' is taken, so that run of the zip is '{names[own]}'.")
@@ -90,6 +94,7 @@ def import_run(
     return ImportedRun(
         run=run,
         added=[names[added.entry.name] for added in new],
+        restored=[folder.name for folder in bare],
         contents=contents,
     )
 
@@ -158,13 +163,17 @@ def _unpack(export: ExportReader, staging: Path, reporter: Reporter) -> None:
 def _publish(
     export: ExportReader,
     runs: Sequence[PackedRun],
+    restored: Sequence[PackedRun],
     names: dict[str, str],
     staging: Path,
     root: Path,
 ) -> None:
-    """Move the steps into place, then each run after those it uses, so that a kill breaks none."""
+    """Move the steps into place, then each run after those it uses, so that a kill breaks none.
+
+    Of the `restored` runs, only the steps are moved.
+    """
     steps, folders = {}, {}
-    for run in runs:
+    for run in (*runs, *restored):
         for step in run.steps.values():
             write_json(staging / step.path / STEP_RECORD, step.record)
             try:
@@ -172,6 +181,7 @@ def _publish(
             except ClefkitError as error:
                 raise export.refusal(f"{step.path} is not as it was fitted") from error
             steps[root / CACHE / step.name] = staging / step.path
+    for run in runs:
         home = staging / run_path(run.entry.name)
         write_json(home / MANIFEST, run.manifest_for(names, export.file))
         folders[root / names[run.entry.name]] = home
@@ -184,41 +194,6 @@ def _publish(
             commit_folder(staged, final)
             undo.callback(final.rename, staged)
         undo.pop_all()
-
-
-def choose_names(
-    runs: Sequence[PackedRun], root: Path, name: str | None
-) -> tuple[dict[str, str], list[PackedRun]]:
-    """Return the folder's name for each of the zip's runs, and the runs that are not there yet."""
-    main = runs[-1]
-    wanted = name or main.entry.name
-    by_name = {run.entry.name: run for run in runs}
-    if _is_same_run(root / wanted, main, by_name, {}):
-        return {main.entry.name: wanted}, []
-    taken = {folded(path.name) for path in (*root.glob("*"), *run_folders(root))}
-    names: dict[str, str] = {}
-    new = []
-    for run in runs:
-        own = run.entry.name
-        choices = [own, f"{own[:90]}-{digest(_models_of(run.manifest))[:6]}"]
-        reserved = {folded(chosen) for chosen in (wanted, *names.values())}
-        choices = (
-            [wanted]
-            if run is main
-            else [choice for choice in choices if folded(choice) not in reserved]
-        )
-        same = [choice for choice in choices if _is_same_run(root / choice, run, by_name, names)]
-        free = [choice for choice in choices if folded(choice) not in taken]
-        if not same and not free:
-            option = "--name" if run is main else "folder with --runs"
-            raise ClefkitError(
-                f"{root} already has something else called '{wanted if run is main else own}', "
-                f"and an import replaces nothing. Choose another {option}."
-            )
-        names[own] = [*same, *free][0]
-        if not same:
-            new.append(run)
-    return names, new
 
 
 def refuse_false_ids(export: ExportReader, runs: Sequence[PackedRun], cache: Path) -> None:
@@ -236,40 +211,3 @@ def refuse_false_ids(export: ExportReader, runs: Sequence[PackedRun], cache: Pat
                     f"one of its models has the ID of {record.parent}, and other files. One of "
                     "the two has been edited. Import it into another folder, with --runs"
                 )
-
-
-def _is_same_run(
-    folder: Path, packed: PackedRun, by_name: dict[str, PackedRun], names: dict[str, str]
-) -> bool:
-    """Say whether the folder has this run, with its models and the runs that it uses.
-
-    `names` are the folders that the zip's runs will have after the import.
-    """
-
-    def has_upstream(manifest: Manifest, record: StageRecord, option: str) -> bool:
-        own = packed.entry.upstream[str(record.options[option])]
-        there = manifest.upstream_name(record, option)
-        if own not in by_name or names.get(own) == there:
-            return True
-        others = {name: run for name, run in by_name.items() if name != own}  # Ends any circle.
-        return _is_same_run(folder.parent / there, by_name[own], others, names)
-
-    try:
-        manifest = open_run(folder).manifest if (folder / MANIFEST).is_file() else None
-        if manifest is None or _models_of(manifest) != _models_of(packed.manifest):
-            return False
-        return all(
-            read_record(folder.parent / CACHE / "fit" / record.fit_key).id == record.fit_id
-            and all(has_upstream(manifest, record, option) for option in record.upstream)
-            for record in manifest.records
-        )
-    except ClefkitError:
-        return False
-
-
-def _models_of(manifest: Manifest) -> object:
-    stages = [
-        [record.plugin, record.fit_id, record.options, record.upstream, record.tuned]
-        for record in manifest.records_for_prediction
-    ]
-    return [manifest.identity, stages]

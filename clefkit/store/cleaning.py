@@ -12,7 +12,9 @@ from typing import Self
 
 from filelock import FileLock, Timeout
 
+from clefkit.api.temporary import remove_leftovers
 from clefkit.errors import ClefkitError
+from clefkit.store.files import explaining_failed_writes
 from clefkit.store.runs import CACHE, MANIFEST, PathLike, all_run_folders, open_run, runs_folder
 
 BUILDS = "builds"
@@ -81,6 +83,7 @@ class Journal:
         return needed <= self.used.keys() and (needed == steps or _has_fit(needed))
 
     def __enter__(self) -> Self:
+        remove_leftovers()
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -124,7 +127,7 @@ def clean_runs(
     cache = root / CACHE
     if not cache.is_dir():
         raise ClefkitError(f"{root} has no cache to clean.")
-    with cleaning_lock(cache):
+    with explaining_failed_writes(root), cleaning_lock(cache):
         interrupted = journals(cache)
         if any(map(is_running, interrupted)):
             raise ClefkitError(f"A build or prediction is using {cache}. Clean when it has ended.")
@@ -146,6 +149,7 @@ def clean_runs(
             _remove(path)
         for journal in interrupted if unfinished else ():
             delete_journal(journal)
+    remove_leftovers()
     return replace(planned, done=True)
 
 

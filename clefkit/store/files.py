@@ -5,14 +5,15 @@ import json
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from clefkit.api.temporary import TemporaryFolder, remove_leftovers
 from clefkit.errors import ClefkitError, UsageError
 
+_REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS)
 _FULL_DISK = re.compile(r"No space left|not enough space|quota exceeded|requested and \d+ written")
 
 
@@ -22,20 +23,25 @@ def replacing(path: Path) -> Iterator[Path]:
 
     Through a symbolic link, its target is replaced.
     """
-    refuse_special_file(path)
+    _refuse_special_file(path)
     path = Path(os.path.realpath(path)) if path.is_symlink() else path
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    with explaining_full_disk(path):
+    with explaining_failed_writes(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield temporary
+        with TemporaryFolder(path.parent) as folder:
+            yield (temporary := folder / path.name)
             _flush(temporary)
             temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
 
 
-def refuse_special_file(path: Path) -> None:
+def require_writable(path: Path) -> None:
+    """Raise now, before any work, if `replacing` could not write this file."""
+    _refuse_special_file(path)
+    real = Path(os.path.realpath(path))
+    with explaining_failed_writes(real), TemporaryFolder(_nearest_existing(real.parent)):
+        pass
+
+
+def _refuse_special_file(path: Path) -> None:
     """Refuse a pipe or a device, which a rename would replace by a plain file."""
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise UsageError(f"{path} is a pipe or a device. Name a file to write.")
@@ -69,6 +75,7 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
 def empty_folder(name: str | os.PathLike[str]) -> Path:
     """Return the absolute path of a folder to write, which must be new or empty."""
     folder = Path(name).expanduser().resolve()
+    remove_leftovers(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ClefkitError(f"{folder} exists and is not an empty folder. Name a new one.")
     return folder
@@ -81,11 +88,16 @@ def is_full_disk(error: Exception) -> bool:
 
 
 @contextmanager
-def explaining_full_disk(path: Path | None = None) -> Iterator[None]:
-    """Turn a full disk into a plain error that names `path`, which the OS error seldom does."""
+def explaining_failed_writes(path: Path | None = None) -> Iterator[None]:
+    """Turn a full disk or a read-only folder into a plain error. The block writes to `path`."""
     try:
         yield
     except Exception as error:
+        if isinstance(error, OSError) and (place := _unwritable(error, path)):
+            raise ClefkitError(
+                f"{place} cannot be written to ({error.strerror}). Make it writable, or write "
+                "elsewhere and repeat the command. For runs and their cache, that is --runs DIR."
+            ) from error
         if isinstance(error, ClefkitError) or not is_full_disk(error):
             raise
         # A failed copy or move names its source first.
@@ -96,6 +108,30 @@ def explaining_full_disk(path: Path | None = None) -> Iterator[None]:
             "command. Finished runs and steps are unharmed, and `clefkit run clean` frees what "
             "no run uses."
         ) from error
+
+
+def _unwritable(error: OSError, destination: Path | None) -> Path | None:
+    """Return the folder or file that refused a write. None for other errors, as in reading."""
+    named = error.filename2 or error.filename  # A failed move names its source first.
+    if error.errno not in _REFUSED or not isinstance(named, str | os.PathLike):
+        return None
+    path = Path(named).absolute()
+    place = _nearest_existing(path)
+    folder = place.parent if place.is_file() and not os.access(place.parent, os.W_OK) else place
+    if error.errno != errno.EROFS:
+        is_readable = os.access(place, os.R_OK | (os.X_OK if place.is_dir() else 0))
+        beside = destination and _nearest_existing(destination.absolute())
+        is_destination = beside and place.is_relative_to(beside) and place != path
+        if not (is_destination or (is_readable and not os.access(folder, os.W_OK))):
+            return None
+    # A cache's inner folders mean nothing to the user.
+    runs = next((up.parent for up in (folder, *folder.parents) if up.name == ".cache"), None)
+    return runs if runs and not os.access(runs, os.W_OK) else folder
+
+
+def _nearest_existing(path: Path) -> Path:
+    # Unlike `Path.exists`, this does not fail in a folder that only its owner may enter.
+    return next(filter(os.path.exists, (path, *path.parents)), path)
 
 
 def check_format(source: Path, found: object, supported: int) -> None:

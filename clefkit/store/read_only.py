@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from clefkit.api import Reporter
+from clefkit.api import Reporter, TemporaryFolder
 from clefkit.store.runs import CACHE, Run, all_run_folders
 
 _STEPS = "*/" + "[0-9a-f]" * 64 + "*"
@@ -23,8 +22,8 @@ def writable(run: Run, reporter: Reporter) -> Iterator[Run]:
         yield run
         return
     reporter.note(f"{root} is read-only, so this prediction's steps are not kept.")
-    with tempfile.TemporaryDirectory(prefix="clefkit-") as temporary:
-        mirror = Path(temporary).resolve()
+    with TemporaryFolder() as temporary:
+        mirror = temporary.resolve()
         # All runs are linked, as this one may use the others.
         files = [file for folder in all_run_folders(root) for file in folder.iterdir()]
         steps = [path for path in (root / CACHE).glob(_STEPS) if not path.suffix]

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tempfile
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -10,13 +9,13 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from clefkit.api import ImageFile, Reporter
+from clefkit.api import ImageFile, Reporter, TemporaryFolder
 from clefkit.api.records import ImageChangedError, require_unchanged
 from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
 from clefkit.loader.source import Hashes
 from clefkit.store.code import Reading
-from clefkit.store.files import commit_folder, explaining_full_disk
+from clefkit.store.files import commit_folder, explaining_failed_writes
 from clefkit.store.keys import digest, paths_in
 from clefkit.store.metrics import FitListener
 from clefkit.store.reuse import Dependencies, ReusePolicy, next_name
@@ -87,7 +86,7 @@ class StepCache:
         for path in files:
             self._file_digests.setdefault(path, digest(path))
         home, opened = self._home(kind, key, depends), OpenStep()
-        with explaining_full_disk(self.root):
+        with explaining_failed_writes(self.root):
             if self._journal:
                 self._journal.protect([])  # From here on, `run clean` sees this command.
             # Only the main process looks: a network disk would cache that the folder was missing.
@@ -150,7 +149,7 @@ class StepCache:
                 shutil.rmtree(partial, ignore_errors=True)
                 stack.callback(shutil.rmtree, partial, ignore_errors=True)
             else:
-                partial = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                partial = stack.enter_context(TemporaryFolder())
                 scratch = partial / "scratch"
             opened.folder = partial / "files"
             opened.folder.mkdir(parents=True)

@@ -7,7 +7,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -29,6 +28,7 @@ from clefkit.api import (
     Plugin,
     Reporter,
     Task,
+    TemporaryFolder,
     TrainingData,
 )
 from clefkit.api.systems import Member, System, stated_precision
@@ -103,14 +103,14 @@ def check_plugin(plugin: Plugin) -> None:
             known, "can be registered", f"{tasks!r} is not a tuple of 'concepts' or 'captions'"
         )
     _check_import(type(plugin).__module__)
-    with tempfile.TemporaryDirectory(prefix="clefkit-") as work:
+    with TemporaryFolder() as work:
         if isinstance(plugin, System):
             for task in plugin.tasks:
                 _check_system(plugin, task, Path(work, task))
         elif isinstance(plugin, Metric):
-            _check_metric(plugin, Path(work))
+            _check_metric(plugin, work)
         else:
-            _check_edition(plugin, Path(work))
+            _check_edition(plugin, work)
 
 
 def _check_import(module: str) -> None:
@@ -182,9 +182,9 @@ def _fit(plugin: System, task: Task, data: TrainingData, cache: Path) -> Stage[A
 def _predict(fitted: Stage[Any], images: Sequence[ImageFile]) -> list[Any]:
     """Predict with an empty cache, so that no call can repeat an earlier one's answer."""
     stage = copy.copy(fitted)
-    with tempfile.TemporaryDirectory(prefix="clefkit-") as cache, _as_conformance_errors():
+    with TemporaryFolder() as cache, _as_conformance_errors():
         stage.plugin = fitted.plugin.model_copy()
-        stage.cache = StepCache(Path(cache), WarningLog(None))
+        stage.cache = StepCache(cache, WarningLog(None))
         found = stage.predict(images, _inputs(stage, images)).predictions
         if found.scores is None:
             return list(found.candidates or found.labels)

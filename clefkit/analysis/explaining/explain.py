@@ -41,7 +41,7 @@ from clefkit.pipeline.stages.chain import Predictor
 from clefkit.pipeline.stored_run import restore
 from clefkit.scoring.overwriting import data_paths_of, refuse_overwrite
 from clefkit.store.cleaning import Journal
-from clefkit.store.files import explaining_full_disk, replacing, write_bytes
+from clefkit.store.files import explaining_failed_writes, replacing, write_bytes
 from clefkit.store.keys import digest
 from clefkit.store.read_only import writable
 from clefkit.store.runs import PathLike, Run, cache_of, data_folder_of, open_run
@@ -145,7 +145,7 @@ def explain(
 def _opened(run: Run, log: Reporter) -> Iterator[tuple[Run, Predictor]]:
     with writable(run, log) as usable, single_process(), explaining_full_gpu():
         root = cache_of(usable)
-        with explaining_full_disk(), Journal(root) as journal:
+        with explaining_failed_writes(), Journal(root) as journal:
             yield usable, restore(usable, StepCache(root, log, journal=journal))
 
 

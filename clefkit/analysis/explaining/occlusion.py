@@ -3,7 +3,6 @@
 Zeiler and Fergus, 2014. The copies are files, so they suit a plugin that reads images by path.
 """
 
-import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageStat
 
 from clefkit.analysis.explaining.results import Box
-from clefkit.api import ImageFile
+from clefkit.api import ImageFile, TemporaryFolder
 from clefkit.api.records import COPY_MARK
 from clefkit.errors import MissingRowsError
 
@@ -101,7 +100,7 @@ def _copies(
     image: ImageFile, makers: Mapping[str, Callable[[], Image.Image]]
 ) -> Iterator[list[ImageFile]]:
     """Yield a temporary image file from each maker, whose name stands for it in cache keys."""
-    with tempfile.TemporaryDirectory(prefix="clefkit-") as folder, ThreadPoolExecutor() as pool:
+    with TemporaryFolder() as folder, ThreadPoolExecutor() as pool:
 
         def write(name: str) -> ImageFile:
             makers[name]().save(path := Path(folder, f"{name}.png"), compress_level=1)

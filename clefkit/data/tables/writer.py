@@ -10,7 +10,7 @@ from clefkit.api import Label, SubmissionFormat, Task
 from clefkit.data.ids import IMAGE_ENDINGS
 from clefkit.data.tables.shape import HEADERS
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.store.files import refuse_special_file, write_bytes
+from clefkit.store.files import require_writable, write_bytes
 
 _ARRAYS = (".npy", ".npz", ".pt", ".pth", ".safetensors", ".h5", ".pkl")
 _OTHER_FORMATS = (
@@ -83,9 +83,9 @@ def check_table_name(path: Path, *, zipped: bool) -> None:
 def check_file_name(path: Path) -> None:
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file to write.")
-    refuse_special_file(path)
     if file := next((parent for parent in path.parents if parent.is_file()), None):
         raise UsageError(f"{path} cannot be written, as {file} is a file.")
+    require_writable(path)
 
 
 def _zipped(name: str, content: bytes) -> bytes:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from clefkit.api import ClefkitError, Reporter
+from clefkit.api.temporary import remove_leftovers
 from clefkit.distributed.group import finishing_first
 from clefkit.nn.training.schedule import epoch_score
 from clefkit.nn.training.trainer import Trainer
@@ -145,10 +146,7 @@ def load_checkpoint(path: Path, trainer: Trainer) -> TrainingState:
 
 def _make_room(path: Path, size: int, reporter: Reporter) -> bool:
     """Free the disk for a checkpoint of `size` bytes. If it cannot fit, warn and return False."""
-    # A save that was killed leaves a file behind: `replacing`'s, or that of safetensors itself.
-    for pattern in (f".{path.name}.*.partial", ".tmp??????"):
-        for leftover in filter(Path.is_file, path.parent.glob(pattern)):
-            leftover.unlink()
+    remove_leftovers(path.parent)  # That of a killed save may take the room.
     disk = shutil.disk_usage(path.parent)
     if size < disk.free or not disk.total:  # Some network disks report no size.
         return True

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ from clefkit.api import (
     Metric,
     Predictions,
     Task,
+    TemporaryFolder,
     TrainingData,
 )
 from clefkit.api.idle import idle_options_of, used_options
@@ -221,7 +221,8 @@ class Stage(ABC, Generic[S]):
         if step is None or step.id != record.fit_id:
             raise ClefkitError(
                 f"The fitted model of {self.label} is not in {self.cache.root}. Keep a run beside "
-                "the cache in which it was built, or build it again from its recipe.toml."
+                "the cache in which it was built, import its zip again, or build it again from its "
+                "recipe.toml."
             )
         self.fitted, self.tuned, self.training_images = step, record.tuned, record.training_images
         self.reads, self.is_fitted = dict(record.reads), True
@@ -266,7 +267,7 @@ class Stage(ABC, Generic[S]):
     @contextmanager
     def context(self) -> Iterator[Context]:
         """Yield a context in which to use the fitted model for a result that is not cached."""
-        with tempfile.TemporaryDirectory(prefix="clefkit-") as folder:
+        with TemporaryFolder() as folder:
             yield StepContext(self.cache, Path(folder, "scratch"), self._using_fit((), {}), set())
 
     @abstractmethod

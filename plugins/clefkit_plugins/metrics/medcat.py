@@ -13,10 +13,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import lru_cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from clefkit.api import Evaluation, Reporter, UnavailableError, brief_cause, f1_from_sets
+from clefkit.api import (
+    Evaluation,
+    Reporter,
+    TemporaryFolder,
+    UnavailableError,
+    brief_cause,
+    f1_from_sets,
+)
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 PACK_VARIABLE = "CLEFKIT_MEDCAT_PACK"
@@ -151,7 +157,7 @@ def _without_add_ons(pack: Path) -> Iterator[Path]:
     if pack.is_dir() and not any(part.name.startswith(_ADD_ONS) for part in pack.iterdir()):
         yield pack
         return
-    with TemporaryDirectory(prefix="clefkit-medcat-") as temporary:
+    with TemporaryFolder() as temporary:
         if pack.is_dir():
             for part in pack.resolve().iterdir():
                 if not part.name.startswith(_ADD_ONS):
@@ -164,4 +170,4 @@ def _without_add_ons(pack: Path) -> Iterator[Path]:
             with zipfile.ZipFile(pack) as archive:
                 names = [name for name in archive.namelist() if not name.startswith(_ADD_ONS)]
                 archive.extractall(temporary, names)
-        yield Path(temporary)
+        yield temporary

@@ -114,7 +114,8 @@ def test_a_signal_during_evaluation_loses_no_step(fit, number):
 
 def test_the_files_of_a_killed_save_are_removed(fit):
     scratch, found = interrupted(fit).parent, []
-    for name in (".checkpoint-1.safetensors.0123abcd.partial", ".tmpAb12Cd", "notes"):
+    for name in (".clefkit-0123abcd.tmp/lock", ".clefkit-0123abcd.tmp/files/.tmpAb12Cd", "notes"):
+        (scratch / name).parent.mkdir(exist_ok=True)
         (scratch / name).touch()
     fit(Regression(), after_epoch=lambda _: found.append(sorted(scratch.iterdir())))
     assert [path.name for path in found[-1]] == ["checkpoint-1.safetensors", "notes"]

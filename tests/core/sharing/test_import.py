@@ -130,6 +130,28 @@ def test_importing_again_restores_a_run_that_it_uses(data):
     assert_predicts_its_submission(clefkit.open_run("top"))
 
 
+@pytest.mark.parametrize("is_own", [False, True], ids=["imported", "built-here"])
+@pytest.mark.parametrize("lost", [".cache", ".cache/fit"])
+def test_importing_again_restores_models_that_were_deleted(data, toys, cli, is_own, lost):
+    build(data, "nearest", name="used")
+    clefkit.export_run(build(data, "@used", "frequent", ensemble="mean", name="top"), "run.zip")
+    shutil.copytree("data/test", "images")
+    if not is_own:
+        shutil.rmtree("runs")
+        clefkit.import_run("run.zip")
+    notes, before = write("runs/top/notes.txt", "mine"), snapshot("runs/top")
+    shutil.rmtree(Path("runs", lost))
+    assert "Restored the models of used, top" in cli("run", "import", "run.zip").out
+    assert clefkit.clean_runs().done
+    for name in ("top", "used"):
+        assert_predicts_its_submission(clefkit.open_run(name))
+    assert notes.read_text() == "mine"
+    assert is_own or snapshot("runs/top") == before
+    assert (clefkit.open_run("top").manifest.imported is None) == is_own
+    again = clefkit.import_run("run.zip")
+    assert again.added == again.restored == []
+
+
 def test_a_build_never_takes_an_imported_model_for_its_own(data, toys):
     theirs = build(data, "nearest", name="theirs")
     clefkit.export_run(theirs, "run.zip")

@@ -63,7 +63,7 @@ def test_the_path_and_the_remedy_are_named(command, path, sample, cli, fill):
     disk, remedy = result.json["error"].split(". ", 1)
     assert (disk.startswith("No space is left on the disk of "), path in disk) == (True, True)
     assert remedy.startswith("Free some")
-    assert not list(Path().rglob("*.partial"))
+    assert not list(Path().rglob("*.partial")) + list(Path().rglob(".clefkit-*"))
     assert clefkit.open_run("a") == run
 
 
