@@ -11,10 +11,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from clefkit.api import Affects, DraftOptions, Example, ImageFile, Predictions
+from clefkit.api import Affects, DraftOptions, Example, ImageFile, Predictions, TemporaryFolder
 from clefkit.distributed.group import current_group, single_process
 from clefkit.errors import ClefkitError
 from clefkit.output import SilentReporter
@@ -80,10 +79,10 @@ def _try_all(job: Job, images: Sequence[ImageFile], outputs: Mapping[str, Output
     chain, real_cache = job.predictor.chain, job.predictor.cache
     with (
         # Beside the cache, so that a large model is linked and not copied.
-        TemporaryDirectory(prefix="trial-", dir=real_cache.root) as folder,
+        TemporaryFolder(real_cache.root) as folder,
         real_cache.reporter.progress("Trial", len(chain.stages) - len(outputs)) as advance,
     ):
-        cache = _TrialCache(real_cache, Path(folder))
+        cache = _TrialCache(real_cache, folder)
         done: list[Stage[Any]] = []
         for stage in _miniatures(chain, cache):
             if stage.label not in outputs:

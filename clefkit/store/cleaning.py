@@ -149,6 +149,7 @@ def clean_runs(
             _remove(path)
         for journal in interrupted if unfinished else ():
             delete_journal(journal)
+    remove_leftovers(cache)
     remove_leftovers()
     return replace(planned, done=True)
 
