@@ -15,6 +15,10 @@ class UsageError(ClefkitError):
     """A request that makes no sense as typed: an unknown name, option or combination."""
 
 
+class PluginError(ClefkitError):
+    """A method of a plugin gave something other than its contract asks for."""
+
+
 class MissingRowsError(ClefkitError):
     """A file of predictions or embeddings has no row for some of the images."""
 

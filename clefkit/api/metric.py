@@ -1,14 +1,16 @@
 """The interface of metrics."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, final
 
 from clefkit.api.plugin import Affects, Plugin, options_affecting
 from clefkit.api.records import ImageFile, L, Task
 from clefkit.api.reporter import Reporter
+from clefkit.api.returns import described, in_order, returned, wrong_return
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,3 +87,35 @@ class Metric(Plugin):
         once, or to take statistics such as idf from `corpus` instead of each call's few labels.
         """
         return lambda evaluation: self.measure(evaluation, reporter)
+
+    @final
+    def checked_judge(
+        self, corpus: Sequence[Any], reporter: Reporter
+    ) -> Callable[[Evaluation[Any]], list[float | None]]:
+        """Return `judge`'s function, which then refuses all but a value for each image."""
+        needed = "a function from an Evaluation to its values"
+        judge = returned(self, "judge", self.judge(corpus, reporter), Callable, needed)
+        method = "measure" if type(self).judge is Metric.judge else "judge"
+        return lambda evaluation: checked_values(self, method, judge(evaluation), evaluation)
+
+
+def checked_values(
+    metric: Metric, method: str, given: Any, evaluation: Evaluation[Any]
+) -> list[float | None]:
+    """Return what a metric's method gave, if that is a finite number or None for each image."""
+    count = len(evaluation.ids)
+    needed = f"a finite number or None for each of the {count:,} images, in order"
+    values: list[float | None] = []
+    for value in in_order(metric, method, given, needed):
+        try:
+            number = None if value is None else float(value)
+        except (TypeError, ValueError, RuntimeError):  # torch raises the last.
+            number = math.nan
+        if number is not None and not math.isfinite(number):
+            raise wrong_return(metric, method, f"{described(value)} as a value", needed)
+        if len(values) == count:
+            raise wrong_return(metric, method, "more values than there are images", needed)
+        values.append(number)
+    if len(values) < count:
+        raise wrong_return(metric, method, f"{len(values):,} values", needed)
+    return values

@@ -55,7 +55,7 @@ def caption_metric(spec: str, context: Context) -> Metric:
 def fetch_metrics(specs: Iterable[str], context: Context) -> None:
     """Check the metrics, and download their models."""
     for spec in dict.fromkeys(specs):
-        caption_metric(spec, context).judge(["One caption.", "Another."], context)
+        caption_metric(spec, context).checked_judge(["One caption.", "Another."], context)
 
 
 def _weight(text: str) -> float:

@@ -17,6 +17,7 @@ from clefkit.api import Captioner, Edition, Ensembler, Metric, Plugin, PostProce
 from clefkit.api.idle import idle_options_of, refusal
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.loader.classes import is_superseded, register
+from clefkit.loader.declarations import check_declarations
 from clefkit.loader.origins import Origin, load_class, require_pickles
 from clefkit.loader.spec import Spec, format_value, parse_spec, split_file_name
 
@@ -133,6 +134,7 @@ def resolve(kind: str, spec: Spec, origins: Sequence[Origin] = ()) -> type[Plugi
 def create(kind: str, spec: str | Spec | Plugin, origins: Sequence[Origin] = ()) -> Any:
     parsed = spec if isinstance(spec, Spec) else parse_spec(spec)
     plugin = configure(resolve(kind, parsed, origins), parsed.options)
+    check_declarations(plugin)
     for option in plugin.pickle_options if isinstance(plugin, Metric) else ():
         if path := getattr(plugin, option):
             require_pickles(parsed.options.get(option), Path(path), origins)

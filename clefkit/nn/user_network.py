@@ -23,6 +23,7 @@ from clefkit.api import (
     access_advice,
     brief_cause,
 )
+from clefkit.api.returns import located, returned
 from clefkit.api.training import IMAGENET
 from clefkit.data.ids import first_few
 from clefkit.loader.history import functions_of
@@ -65,7 +66,7 @@ class UserNetwork(nn.Module):
         self._plugin = plugin
         # With the same seed, prediction gets the same random tensors that no state dict holds.
         torch.manual_seed(plugin.seed)
-        self.network: Any = _unshared(_build(plugin.name, make, fitted is None), plugin).cpu()
+        self.network: Any = _unshared(_build(plugin, make, fitted is None), plugin).cpu()
         stored = read_description(fitted) if fitted else {}
         self.statistics = {key: self._statistic(key, stored) for key in IMAGENET}
         for key, values in self.statistics.items():
@@ -167,7 +168,21 @@ def _unshared(network: nn.Module, plugin: "TorchTagger | TorchCaptioner") -> nn.
     return network
 
 
-def _build(name: str, make: Callable[[bool], nn.Module], pretrained: bool) -> nn.Module:
+def _maker_of(plugin: "TorchTagger | TorchCaptioner") -> str:
+    """Return the name of the method that makes the author's module."""
+    if not hasattr(plugin.make_network, "__final__"):
+        return "make_network"
+    return "make_head" if plugin.kind == "tagger" else "make_decoder"
+
+
+def network_of(plugin: "TorchTagger | TorchCaptioner") -> str:
+    """Begin a message about the author's module, with the place where it is made."""
+    return f"The network of '{plugin.name}', from {located(plugin, _maker_of(plugin))},"
+
+
+def _build(
+    plugin: "TorchTagger | TorchCaptioner", make: Callable[[bool], nn.Module], pretrained: bool
+) -> nn.Module:
     try:
         network = make(pretrained)
     except Exception as error:  # The hub, its HTTP client and the model libraries raise many types.
@@ -175,15 +190,11 @@ def _build(name: str, make: Callable[[bool], nn.Module], pretrained: bool) -> nn
             raise
         failure = error
     else:
-        if not isinstance(network, nn.Module):
-            raise ClefkitError(
-                f"make_network of '{name}' must return a torch.nn.Module, and returns {network!r}."
-            )
-        return network
+        return returned(plugin, _maker_of(plugin), network, nn.Module, "a torch.nn.Module")
     make(False)  # A fault that is not the download's shows itself here.
     advice = access_advice(failure) or "Check the network, or build once where they can be fetched."
     raise UnavailableError(
-        f"make_network of '{name}' could not load its pretrained weights "
+        f"make_network of '{plugin.name}' could not load its pretrained weights "
         f"({brief_cause(failure)}). {advice}"
     ) from failure
 

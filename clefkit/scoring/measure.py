@@ -1,6 +1,5 @@
 """Chooses the metrics and applies them. Files and freshly built runs are both scored here."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -9,8 +8,9 @@ from statistics import fmean
 from typing import Self
 
 from clefkit.api import Edition, Evaluation, ImageFile, Metric, Scoring, Task
+from clefkit.api.metric import checked_values
 from clefkit.api.records import Label
-from clefkit.errors import ClefkitError, UnavailableError, UsageError
+from clefkit.errors import UnavailableError, UsageError
 from clefkit.loader import registry
 from clefkit.loader.classes import code_of, source_of
 from clefkit.loader.running import running_plugins
@@ -240,16 +240,9 @@ def _per_image(
         names=gold.names() if metric.needs_names else {},
         cache=cache.root / "metrics" / _cache_name(metric),
     )
-    values = [
-        None if value is None else float(value)
-        for value in metric.measure(evaluation, cache.reporter)
-    ]
-    are_finite = all(value is None or math.isfinite(value) for value in values)
-    if len(values) != len(ids) or not are_finite:
-        raise ClefkitError(
-            f"The metric '{metric.name}' must give a finite number or None for each of the "
-            f"{len(ids):,} images; it gave {len(values):,} values."
-        )
+    values = checked_values(
+        metric, "measure", metric.measure(evaluation, cache.reporter), evaluation
+    )
     if all(value is None for value in values):
         raise UnavailableError("No image has a gold label that this metric counts.")
     return values

@@ -2,12 +2,11 @@
 
 import copy
 import json
-import math
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -31,12 +30,14 @@ from clefkit.api import (
     TemporaryFolder,
     TrainingData,
 )
+from clefkit.api.metric import checked_values
 from clefkit.api.systems import Member, System, stated_precision
 from clefkit.data.tables.reader import read_table
 from clefkit.data.tables.writer import as_written, write_table
-from clefkit.errors import ClefkitError
+from clefkit.errors import PluginError
 from clefkit.loader import registry
 from clefkit.loader.classes import register
+from clefkit.loader.declarations import check_declarations
 from clefkit.loader.running import running_plugins
 from clefkit.output import WarningLog
 from clefkit.pipeline.stages.chain import make_stage
@@ -62,8 +63,6 @@ _known_light = {"__main__"}
 
 _MEMBERS = 3
 _RELOAD_RULE = "reloads from a moved folder"
-
-Measure = Callable[[Evaluation[Any]], Iterable[float | None]]
 
 _AWKWARD_LABELS: Mapping[Task, Mapping[str, Label]] = {
     "concepts": {"image_1": ("C0040405", "C0000726"), "image_2": (), "image_10": ("C0041618",)},
@@ -102,6 +101,10 @@ def check_plugin(plugin: Plugin) -> None:
         _require(
             known, "can be registered", f"{tasks!r} is not a tuple of 'concepts' or 'captions'"
         )
+    try:
+        check_declarations(plugin)
+    except PluginError as error:
+        raise ConformanceError("describes itself", str(error)) from None
     _check_import(type(plugin).__module__)
     with TemporaryFolder() as work:
         if isinstance(plugin, System):
@@ -213,9 +216,7 @@ def _as_conformance_errors() -> Iterator[None]:
         if ".partial" not in str(error):
             raise
         raise ConformanceError(_RELOAD_RULE, f"it kept the folder's path: {error}") from error
-    except ClefkitError as error:
-        if not str(error).endswith("This is a fault in the plugin."):
-            raise
+    except PluginError as error:
         raise ConformanceError("one result per image", str(error)) from None
 
 
@@ -229,7 +230,9 @@ def _check_metric(metric: Metric, work: Path) -> None:
     whole = _evaluation(metric, images)
 
     def measure(evaluation: Evaluation[Any]) -> list[float | None]:
-        return _values(partial(metric.measure, reporter=Reporter()), evaluation)
+        with _as_conformance_errors():
+            given = metric.measure(evaluation, Reporter())
+            return checked_values(metric, "measure", given, evaluation)
 
     expected = measure(whole)
     rule = "same input, same result"
@@ -245,10 +248,12 @@ def _check_metric(metric: Metric, work: Path) -> None:
 
     # `measure` may use statistics of the whole split, but a reward must not depend on its batch.
     corpus = [sample_data.label(image_id, metric.task) for image_id in sample_data.cases()]
-    judge = metric.judge(corpus, Reporter())
+    with _as_conformance_errors():
+        judge = metric.checked_judge(corpus, Reporter())
 
     def judged(batch: Sequence[ImageFile]) -> list[float | None]:
-        return _values(judge, _evaluation(metric, batch))
+        with _as_conformance_errors():
+            return judge(_evaluation(metric, batch))
 
     _check_batches(judged, images, judged(images))
 
@@ -261,16 +266,6 @@ def _evaluation(metric: Metric, images: Sequence[ImageFile]) -> Evaluation[Any]:
         images=images if metric.needs_images else None,
         names=sample_data.NAMES if metric.needs_names else {},
     )
-
-
-def _values(measure: Measure, evaluation: Evaluation[Any]) -> list[float | None]:
-    rule = "one result per image"
-    values = [None if value is None else float(value) for value in measure(evaluation)]
-    count = len(evaluation.ids)
-    _require(len(values) == count, rule, f"it gave {len(values)} values for {count} images")
-    finite = all(value is None or math.isfinite(value) for value in values)
-    _require(finite, rule, f"each value must be finite or None, and it gave {values}")
-    return values
 
 
 def _check_edition(edition: Edition, work: Path) -> None:

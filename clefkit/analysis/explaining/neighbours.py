@@ -9,6 +9,7 @@ from clefkit.analysis.explaining.occlusion import Floats
 from clefkit.analysis.explaining.results import Neighbour
 from clefkit.analysis.explaining.run_data import RunData
 from clefkit.api import ImageFile, NeighbourSearch
+from clefkit.api.returns import described, in_order, wrong_return
 from clefkit.data.duplicates import sketches
 from clefkit.pipeline.stages.fit_data import unlabelled
 
@@ -45,7 +46,8 @@ def _search(
     stages = [model.stage for model in run.models]
     for stage in (stage for stage in stages if isinstance(stage.plugin, NeighbourSearch)):
         with stage.context() as context:
-            nearest = list(stage.plugin.nearest_images(images, count, stage.model, context))
+            found = stage.plugin.nearest_images(images, count, stage.model, context)
+            nearest = _checked(stage.plugin, found, len(images))
         # A member that is another run may have been fitted on other data.
         if all(digest in examples for pairs in nearest for digest, _ in pairs):
             return nearest, f"as {stage.label} finds them"
@@ -65,6 +67,22 @@ def _search(
         queries, known = (sketches(some, {}, data.predictor.cache) for some in (images, train))
         measure = "by the contrast in their thumbnails, as the run keeps no backbone"
     return _by_cosine(images, queries, train, known, count), measure
+
+
+def _checked(plugin: NeighbourSearch, found: Nearest, images: int) -> list[list[tuple[str, float]]]:
+    method, needed = "nearest_images", "for each image a list of (digest, similarity) pairs"
+    rows, nearest = list(in_order(plugin, method, found, needed)), []
+    if len(rows) != images:
+        raise wrong_return(plugin, method, f"{len(rows):,} results for {images:,} images", needed)
+    for row in rows:
+        try:
+            pairs = [(digest, float(similarity)) for digest, similarity in row]
+        except (TypeError, ValueError):
+            pairs = None
+        if pairs is None or not all(isinstance(digest, str) for digest, _ in pairs):
+            raise wrong_return(plugin, method, f"{described(row)} for an image", needed)
+        nearest.append(pairs)
+    return nearest
 
 
 def _by_cosine(

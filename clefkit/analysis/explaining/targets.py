@@ -20,7 +20,8 @@ from clefkit.api import (
     PhraseGradients,
     Predictions,
 )
-from clefkit.errors import ClefkitError, UsageError
+from clefkit.api.returns import described, wrong_return
+from clefkit.errors import UsageError
 from clefkit.pipeline import results
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.kinds import ScoreEnsemblerStage
@@ -75,18 +76,18 @@ def _overrides_only_prediction(stage: Stage[Any], optional: str, predicting: str
 
 
 def _checked_array(
-    given: ArrayLike, rows: int, axes: int, method: str, stage: Stage[Any]
+    given: ArrayLike, rows: int, axes: int, method: str, stage: Stage[Any], columns: int = 0
 ) -> Floats:
     try:
         values = np.asarray(given, dtype=np.float32)
     except (TypeError, ValueError, RuntimeError):  # torch raises the last.
         values = np.empty(0, dtype=np.float32)
     has_shape = values.ndim == axes and len(values) == rows and values.size
+    has_shape = has_shape and columns in (0, values.shape[1])
     if not (has_shape and np.isfinite(values).all()):
-        raise ClefkitError(
-            f"`{method}` of {stage.label} did not give a {axes}-D array of finite numbers, of "
-            f"length {rows}. This is a fault in the plugin."
-        )
+        needed = f"a {axes}-D array of finite numbers, of length {rows}"
+        needed += f" and with {columns} columns" if columns else ""
+        raise wrong_return(stage.plugin, method, described(given), needed)
     return values
 
 
@@ -217,7 +218,7 @@ class PhraseTargets(Targets):
             found = plugin.phrase_probabilities(
                 images, self.caption, self._spans, stage.model, step
             )
-        return _checked_array(found, len(images), 2, "phrase_probabilities", stage)
+        return _checked_array(found, len(images), 2, "phrase_probabilities", stage, len(self))
 
     @property
     def _spans(self) -> list[tuple[int, int]]:

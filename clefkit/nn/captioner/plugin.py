@@ -31,6 +31,7 @@ from clefkit.api import (
     require_init,
 )
 from clefkit.api.plugin import inherited_options
+from clefkit.api.returns import returned
 from clefkit.api.runs import authors_options
 from clefkit.api.training import (
     IMAGENET,
@@ -307,7 +308,8 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
 
         options = inherited_options(self)
         encoder = BackboneEncoder.new(options, images, context)
-        return CaptionModel(options, encoder, self.new_decoder(encoder.shape, captions, context))
+        decoder = self.new_decoder(encoder.shape, captions, context)
+        return CaptionModel(options, encoder, self._require_decoder("new_decoder", decoder))
 
     def _load_model(self, folder: Path) -> "CaptionModel":
         from clefkit.nn.captioner.encoder import BackboneEncoder
@@ -316,4 +318,10 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
         built = self.model_copy(update=self._stored_design(folder))
         options = inherited_options(built)
         encoder = BackboneEncoder.load(options, folder)
-        return CaptionModel(options, encoder, built.load_decoder(encoder.shape, folder))
+        decoder = built.load_decoder(encoder.shape, folder)
+        return CaptionModel(options, encoder, self._require_decoder("load_decoder", decoder))
+
+    def _require_decoder(self, method: str, decoder: "Decoder") -> "Decoder":
+        from clefkit.nn.captioner.model import Decoder
+
+        return returned(self, method, decoder, Decoder, "a clefkit.nn.Decoder")

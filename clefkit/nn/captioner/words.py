@@ -17,7 +17,7 @@ from clefkit.nn.captioner.model import Decoder
 from clefkit.nn.generation.step import Step, VocabularyInfo, uncached_step
 from clefkit.nn.generation.word_vocabulary import WordVocabulary
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
-from clefkit.nn.user_network import UserNetwork, check_gradients, read_description
+from clefkit.nn.user_network import UserNetwork, check_gradients, network_of, read_description
 
 if TYPE_CHECKING:
     from clefkit.nn.captioner.plugin import TorchCaptioner
@@ -165,7 +165,7 @@ class WordDecoder(UserNetwork, Decoder):
         return hasattr(self.network, "encode") and hasattr(self.network, "decode")
 
     def fault(self, problem: str) -> ClefkitError:
-        return ClefkitError(f"The network of '{self.options.name}' {problem}")
+        return ClefkitError(f"{network_of(self.options)} {problem}")
 
     def trial_inputs(self) -> Tensor:
         """Return the pixels or features of two random images, always the same ones."""
@@ -257,6 +257,8 @@ def _check_steps(model: WordDecoder, images: Tensor, tokens: Tensor, logits: Ten
         for at in range(tokens.shape[1]):
             tokens, logits = tokens[swap], logits[swap]
             found, expected = step(swap, tokens[:, at].contiguous()), logits[:, at]
+            if not isinstance(found, Tensor):
+                raise model.fault(f"must return logits in each step, not {_describe(found)}.")
             if found.shape != expected.shape or _differ(found, expected, _OTHER_SHAPES):
                 remedy = "A position's logits must not depend on the number of tokens."
                 if hasattr(model.network, "stepper"):

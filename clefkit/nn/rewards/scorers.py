@@ -9,7 +9,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from clefkit.api import ClefkitError, Context, Evaluation, Example, TrainingData, caption_metric
+from clefkit.api import Context, Evaluation, Example, TrainingData, caption_metric
+from clefkit.errors import PluginError
 from clefkit.nn.precision import autocast
 
 _DTYPE = ContextVar("dtype", default=torch.float32)
@@ -38,7 +39,7 @@ class Scorers:
         corpus = [example.caption for example in data.train]
         self._metrics = {spec: caption_metric(spec, context) for spec in dict.fromkeys(specs)}
         self._judges = {
-            spec: metric.judge(corpus, context) for spec, metric in self._metrics.items()
+            spec: metric.checked_judge(corpus, context) for spec, metric in self._metrics.items()
         }
 
     def score(
@@ -59,18 +60,20 @@ class Scorers:
         )
         rows = []
         for spec in specs:
-            for tried in dict.fromkeys([dtype, torch.float32]):  # Half precision may overflow.
-                with autocast(tried), reward_precision(tried):
-                    values = list(self._judges[spec](evaluation))
-                if len(values) == len(ids) and all(v is None or math.isfinite(v) for v in values):
-                    break
-            else:
-                raise ClefkitError(
-                    f"The metric '{self._metrics[spec].name}' did not give a number for every "
-                    "caption. This is a fault in it."
-                )
-            rows.append([math.nan if value is None else float(value) for value in values])
+            values = self._values(spec, evaluation, dtype)
+            rows.append([math.nan if value is None else value for value in values])
         return torch.tensor(rows, dtype=torch.float64)
+
+    def _values(
+        self, spec: str, evaluation: Evaluation[str], dtype: torch.dtype
+    ) -> list[float | None]:
+        try:
+            with autocast(dtype), reward_precision(dtype):
+                return self._judges[spec](evaluation)
+        except PluginError:
+            if dtype == torch.float32:
+                raise
+        return self._values(spec, evaluation, torch.float32)  # Half precision may overflow.
 
     def on_tune(
         self, weights: Mapping[str, float], examples: Sequence[Example], captions: Sequence[str]

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from clefkit.api import ClefkitError, Concepts, Context, ImageFile, UsageError, brief_cause
+from clefkit.api.returns import returned
 from clefkit.nn.backbones.backbone import Backbone
 from clefkit.nn.backbones.encoders import keep_encoder, kept_encoder
 from clefkit.nn.device import best_device
@@ -143,10 +144,7 @@ class BackboneNetwork(TaggerNetwork):
     def _new_head(self) -> TaggerHead:
         name = self.tagger.name
         head = self.tagger.make_head(self._width, self.concepts, **self._tensors)
-        if not isinstance(head, nn.Module):
-            raise ClefkitError(
-                f"make_head of '{name}' must return a torch.nn.Module, and returns {head!r}."
-            )
+        returned(self.tagger, "make_head", head, nn.Module, "a torch.nn.Module")
         if taken := head.state_dict().keys() & _BODY_TENSORS:
             raise ClefkitError(
                 f"The head of '{name}' has a tensor called {min(taken)}, and clefkit stores one "

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from clefkit.api import Concepts, Context, ImageFile, TrainingData
+from clefkit.api.returns import described, wrong_return
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 """A function from logits and targets to the batch's mean loss."""
@@ -41,7 +42,8 @@ class TaggerHead(nn.Module):
 
     def scores(self, views: Sequence[Tensor]) -> Tensor:
         """Return the tagger's scores, given one batch's features under each view of `tta`."""
-        return torch.stack([self.probabilities(features) for features in views]).mean(0)
+        each = [checked_scores(self, "probabilities", self.probabilities(view)) for view in views]
+        return torch.stack(each).mean(0)
 
     def after_epoch(self, epoch: int) -> None:
         """Update the head between epochs. Keep state in buffers, which a checkpoint restores."""
@@ -59,6 +61,12 @@ class TaggerHead(nn.Module):
         The default, None, has clefkit find the tensors with a row for every concept, in order.
         """
         return None
+
+
+def checked_scores(head: TaggerHead, method: str, scores: Tensor) -> Tensor:
+    if not isinstance(scores, Tensor) or scores.dim() != 2:
+        raise wrong_return(head, method, described(scores), "a tensor of images x concepts")
+    return scores
 
 
 class PlainHead(TaggerHead):

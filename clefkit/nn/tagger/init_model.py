@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from clefkit.api import Concepts, Context, FinishedRun, Plugin, Tagger, UsageError, require_init
+from clefkit.api.returns import returned
 from clefkit.data.ids import first_few
 from clefkit.nn.tagger.network import TaggerNetwork
 from clefkit.nn.training.checkpoint import distinct_weights, restore_weights
@@ -93,6 +94,7 @@ def load_init(network: TaggerNetwork, start: InitModel, context: Context) -> Non
     head, own, stored = network.head, network.module.state_dict(), network.take_over(start.folder)
     axes: dict[str, ConceptAxis] = {}
     if (rows := head.concept_rows(own, network.concepts)) is not None:
+        returned(head, "concept_rows", rows, Mapping, "a dict of CUIs by tensor, or None")
         stored_rows = head.concept_rows(stored, start.concepts) or {}
         axes = {name: (0, rows[name], stored_rows[name]) for name in rows.keys() & stored_rows}
     elif start.concepts != network.concepts:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from clefkit.api import ClefkitError, Concepts, Context, ImageFile, UsageError, brief_cause
+from clefkit.api.returns import described, wrong_return
 from clefkit.api.tagging import LOSS_OPTIONS
 from clefkit.nn.batching import map_in_batches
 from clefkit.nn.device import best_device
@@ -21,7 +22,7 @@ from clefkit.nn.image_cache import pixel_loader
 from clefkit.nn.images import augment, image_batches
 from clefkit.nn.precision import autocast, choose_precision
 from clefkit.nn.tagger.head import Criterion, PlainHead, TaggerHead
-from clefkit.nn.user_network import UserNetwork, read_description, read_weights
+from clefkit.nn.user_network import UserNetwork, network_of, read_description, read_weights
 
 if TYPE_CHECKING:
     from clefkit.nn.tagger.plugin import TorchTagger
@@ -98,11 +99,10 @@ class TaggerNetwork(nn.Module, ABC):
                 "loss of its own that does not call `criterion`. Leave it out."
             )
         if not isinstance(loss, Tensor) or loss.dim():
-            found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-            raise ClefkitError(
-                f"The loss of '{self.tagger.name}' must be a tensor with one number, the batch's "
-                f"mean, and gives {found}."
-            )
+            has_own = type(self.head).loss is not TaggerHead.loss
+            owner, method = (self.head, "loss") if has_own else (self.tagger, "make_loss")
+            gave, needed = described(loss), "a tensor with one number, the batch's mean"
+            raise wrong_return(owner, method, f"{gave} as the loss", needed)
         return loss
 
     def _criterion_in_fp32(self, logits: Tensor, targets: Tensor) -> Tensor:
@@ -121,15 +121,15 @@ class TaggerNetwork(nn.Module, ABC):
 
     def require_logits(self, outputs: object, images: int) -> Tensor:
         """Return the module's outputs in fp32, if they are a logit for each image and concept."""
-        name, expected = self.tagger.name, (images, len(self.concepts))
+        expected = (images, len(self.concepts))
         if not isinstance(outputs, Tensor):
             raise ClefkitError(
-                f"The network of '{name}' must return one tensor of logits, and returns a "
+                f"{network_of(self.tagger)} must return one tensor of logits, and returns a "
                 f"{type(outputs).__name__}. Wrap it in a module that picks out the logits."
             )
         if outputs.shape != expected:
             raise ClefkitError(
-                f"The network of '{name}' must return a logit for each image and concept, "
+                f"{network_of(self.tagger)} must return a logit for each image and concept, "
                 f"here of shape {expected}, and returns {tuple(outputs.shape)}. End it with a "
                 "layer that has len(concepts) outputs."
             )
@@ -147,7 +147,7 @@ class TaggerNetwork(nn.Module, ABC):
             ) from error
         if _are_probabilities(logits):
             raise ClefkitError(
-                f"The network of '{name}' must return logits, and returns probabilities or their "
+                f"{network_of(self.tagger)} must return logits, and returns probabilities or their "
                 "logarithms. Remove its last sigmoid or softmax: clefkit applies the sigmoid."
             )
         if not logits.requires_grad:

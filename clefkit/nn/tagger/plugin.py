@@ -4,7 +4,7 @@ Only their methods import torch, so that listing plugins stays quick.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -30,6 +30,7 @@ from clefkit.api import (
 )
 from clefkit.api.backbones import CHOOSE_THE_BACKBONE
 from clefkit.api.idle import replaces
+from clefkit.api.returns import returned
 from clefkit.api.runs import authors_options
 from clefkit.api.tagging import LOSS_OPTIONS
 from clefkit.api.training import IMAGENET, InputSize, PixelMean, PixelStd
@@ -276,6 +277,7 @@ class BackboneTagger(BackboneOptions, TorchTagger):
         from clefkit.nn.tagger.backbone_network import BackboneNetwork, Body
 
         tensors = self.starting_tensors(data, context)
+        returned(self, "starting_tensors", tensors, Mapping, "a dict of tensors by name")
         body = Body(self, self._starting_encoder(start, context))
         if self.freeze and body.backbone:
             context.note("With augmentation or learn_gem_power, a frozen backbone runs each epoch.")

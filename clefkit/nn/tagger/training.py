@@ -20,9 +20,11 @@ from clefkit.api import (
     f1_from_counts,
 )
 from clefkit.api.cutoffs import gold_sizes
+from clefkit.api.returns import returned
 from clefkit.distributed.group import map_over_processes
 from clefkit.nn.images import tta_views
 from clefkit.nn.precision import choose_precision
+from clefkit.nn.tagger.head import checked_scores
 from clefkit.nn.tagger.init_model import InitModel, load_init
 from clefkit.nn.tagger.network import TaggerNetwork
 from clefkit.nn.training.batches import Batches
@@ -51,7 +53,8 @@ def fit(
         head.start_at(torch.from_numpy(rates).logit())
     if start:
         load_init(network, start, context)
-    network.criterion = tagger.make_loss(data)
+    needed = "a function from logits and targets to the loss"
+    network.criterion = returned(tagger, "make_loss", tagger.make_loss(data), Callable, needed)
 
     def batches(examples: Sequence[Example]) -> Batches:
         inputs = network.input_loader(examples, context)
@@ -59,7 +62,8 @@ def fit(
         return Batches(len(examples), lambda at: {"inputs": inputs(at), "targets": targets[at]})
 
     def probabilities(inputs: Tensor) -> Tensor:
-        return head.probabilities(network.evaluated_features(inputs, dtype))
+        features = network.evaluated_features(inputs, dtype)
+        return checked_scores(head, "probabilities", head.probabilities(features))
 
     dtype = choose_precision("model", network, context)
     train(
@@ -87,7 +91,9 @@ def score(
     network = context.load_once(str(folder), partial(_load, load, folder))
     views = tta_views(images, tta, context)
     for batches in zip(*(network.feature_batches(view, context) for view in views), strict=True):
-        yield from network.head.scores(batches).cpu().numpy()
+        yield from (
+            checked_scores(network.head, "scores", network.head.scores(batches)).cpu().numpy()
+        )
 
 
 def concept_maps(

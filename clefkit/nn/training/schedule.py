@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from clefkit.api import ClefkitError, TrainingOptions, UsageError
+from clefkit.api.returns import returned
 
 History = Sequence[Mapping[str, float]]
 
@@ -31,10 +32,7 @@ def make_optimizer(model: nn.Module, options: TrainingOptions) -> Optimizer:
         if weights
     ]
     optimizer = options.make_optimizer(groups)
-    if not isinstance(optimizer, Optimizer):
-        raise ClefkitError(
-            f"make_optimizer must return one torch optimiser, not a {type(optimizer).__name__}."
-        )
+    returned(options, "make_optimizer", optimizer, Optimizer, "one torch optimiser")
     if left_out := set(trained).difference(*(group["params"] for group in optimizer.param_groups)):
         name = next(name for name, weight in model.named_parameters() if weight in left_out)
         raise ClefkitError(

@@ -22,6 +22,7 @@ from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader import registry
 from clefkit.loader.classes import source_of, spec_name
+from clefkit.loader.declarations import check_declarations
 from clefkit.pipeline.recipe.external import OpenRun, external_member
 from clefkit.pipeline.recipe.options import (
     Configured,
@@ -247,6 +248,7 @@ def _configure(cls: type[Plugin], task: Task, open_run: OpenRun, options: dict[s
     system = registry.configure(cls, options | runs)
     if not isinstance(system, System) or task not in system.tasks:
         raise UsageError(f"The {cls.kind} '{cls.name}' does not work on {task}.")
+    check_declarations(system)
     return system
 
 

@@ -26,6 +26,7 @@ from clefkit.loader.origins import UntrustedError, origins_of, require_allowed
 from clefkit.pipeline.stages import outputs
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import images_key
+from clefkit.pipeline.stages.outputs import Results
 from clefkit.pipeline.stages.stage import Output, S, Stage
 from clefkit.store.files import write_json
 
@@ -52,8 +53,8 @@ class DecidingStage(Stage[S]):
 
         def work(folder: Path, step: Context) -> None:
             decided = self.rule.assign(scores, self.tuned)
-            checked = outputs.one_per_image(decided, images, self.plugin, "Deciding", step)
-            outputs.write_labels(folder, checked, self.task, self.plugin)
+            results = Results(self.plugin, "assign", decided, images, "Deciding", step)
+            results.write_labels(folder, self.task)
 
         done = self._run_step("predict", Affects.DECISION, [scores_id, self.tuned], work)
         labels = outputs.read_labels([done.folder])
@@ -68,7 +69,7 @@ class DecidingStage(Stage[S]):
         gold = [example.concepts for example in data.training.tune[:count]]
 
         def work(folder: Path, step: Context) -> None:
-            step.record(tuned=dict(self.rule.tune(scores, gold)))
+            step.record(tuned=outputs.checked_tuning(self.rule, self.rule.tune(scores, gold)))
 
         self.tuned = self._run_step("tune", Affects.DECISION, scores_id, work).facts["tuned"]
 
@@ -96,8 +97,7 @@ class TaggerStage(DecidingStage[Tagger]):
 
         def work(part: Sequence[ImageFile], title: str, folder: Path, step: Context) -> None:
             rows = self.plugin.score(part, self.model, step)
-            rows = outputs.one_per_image(rows, part, self.plugin, title, step)
-            outputs.write_scores(folder, rows, len(part), concepts, self.plugin)
+            Results(self.plugin, "score", rows, part, title, step).write_scores(folder, concepts)
 
         done, folders = self._run_in_parts("score", Affects.PREDICTION, images, [], work)
         return done, outputs.read_scores(folders, concepts)
@@ -120,9 +120,11 @@ class ScoreEnsemblerStage(DecidingStage[ScoreEnsembler]):
     def _scores(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Scored:
         def work(folder: Path, step: Context) -> None:
             members = [output.predictions.of(images) for output in inputs]
-            merged = self.plugin.merge(members, self.model, step)
-            rows = outputs.one_per_image(merged.values, images, self.plugin, self.label, step)
-            outputs.write_scores(folder, rows, len(images), merged.concepts, self.plugin)
+            merged = outputs.checked_merge(
+                self.plugin, self.plugin.merge(members, self.model, step)
+            )
+            results = Results(self.plugin, "merge", merged.values, images, self.label, step)
+            results.write_scores(folder, merged.concepts)
             write_json(folder / "concepts.json", merged.concepts)
 
         upstream = [[output.id for output in inputs], images_key(images)]
@@ -134,8 +136,7 @@ class CaptionerStage(Stage[Captioner]):
     def predict(self, images: Sequence[ImageFile], inputs: Sequence[Output]) -> Output:
         def work(part: Sequence[ImageFile], title: str, folder: Path, step: Context) -> None:
             per_image = self.plugin.caption(part, self.model, step)
-            per_image = outputs.one_per_image(per_image, part, self.plugin, title, step)
-            outputs.write_candidates(folder, per_image, self.plugin)
+            Results(self.plugin, "caption", per_image, part, title, step).write_candidates(folder)
 
         done, folders = self._run_in_parts("predict", Affects.DECISION, images, [], work)
         per_image = outputs.read_labels(folders)
@@ -165,11 +166,10 @@ class LabelStage(Stage[Ensembler | PostProcessor]):
         def work(part: Sequence[ImageFile], title: str, folder: Path, step: Context) -> None:
             earlier = [output.predictions.of(part) for output in inputs]
             if isinstance(self.plugin, Ensembler):
-                labels = self.plugin.combine(earlier, self.model, step)
+                method, labels = "combine", self.plugin.combine(earlier, self.model, step)
             else:
-                labels = self.plugin.revise(earlier[-1], self.model, step)
-            labels = outputs.one_per_image(labels, part, self.plugin, title, step)
-            outputs.write_labels(folder, labels, self.task, self.plugin)
+                method, labels = "revise", self.plugin.revise(earlier[-1], self.model, step)
+            Results(self.plugin, method, labels, part, title, step).write_labels(folder, self.task)
 
         done, folders = self._run_in_parts("predict", Affects.DECISION, images, inputs, work)
         labels = outputs.read_labels(folders)

@@ -40,7 +40,7 @@ class Constant(Captioner):
         if len(captions) < 2:
             raise ClefkitError("Fewer than two training images have a caption.")
         pool = random.Random(self.seed).sample(captions, min(self.sample, len(captions)))
-        score = context.metric(self.metric).judge(captions, context)
+        score = context.metric(self.metric).checked_judge(captions, context)
         ids = [str(number) for number in range(len(pool) - 1)]
 
         def mean_score(at: int) -> float:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clefkit.api import ClefkitError, Context, Evaluation, ImageFile, caption_metric
+from clefkit.api import Context, Evaluation, ImageFile, caption_metric
 from clefkit_plugins.ensemblers.pool import Floats, References, best_by_rouge, subsample
 from clefkit_plugins.metrics.overlap import Rouge1
 
@@ -19,7 +19,7 @@ class PairScorer:
         self, spec: str, corpus: Sequence[str], names: Mapping[str, str], context: Context
     ) -> None:
         self._metric, self._names = caption_metric(spec, context), names
-        self._score = self._metric.judge(corpus, context)
+        self._score = self._metric.checked_judge(corpus, context)
         # Only ROUGE-1 itself has the fast matrix form: a subclass may score in another way.
         self.rouge = self._metric if type(self._metric) is Rouge1 else None
 
@@ -50,11 +50,6 @@ class PairScorer:
             names=self._names,
         )
         values = np.array([value or 0.0 for value in self._score(evaluation)], dtype=np.float64)
-        if len(values) != len(pairs) or not np.isfinite(values).all():
-            raise ClefkitError(
-                f"The metric '{self._metric.name}' did not give a number for every pair of "
-                f"captions of {image.id}. This is a fault in the plugin."
-            )
         return values.reshape(len(candidates), -1)
 
 

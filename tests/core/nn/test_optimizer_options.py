@@ -153,7 +153,7 @@ def test_the_schedule_scales_the_rates_of_a_plugins_own_groups(fit, after_step):
     ("make", "message"),
     [
         (lambda groups: torch.optim.SGD(groups[:1]), "leaves out 2 .* such as layers.0.weight"),
-        (lambda groups: (torch.optim.SGD(groups), None), "one torch optimiser, not a tuple"),
+        (lambda groups: (torch.optim.SGD(groups), None), "the tuple .* one torch optimiser"),
     ],
 )
 def test_an_unusable_optimiser_is_refused(fit, make, message):

@@ -182,5 +182,5 @@ def test_a_metric_of_the_image_reranks_and_its_weight_is_tuned(install):
     options = "utility=rouge1+sees:weight=0.01,length=0"
     assert choose(options, offers)[0] == ["ct chest"] * 10
     assert choose(f"{options},tune_for=rouge1", offers, gold=gold)[0] == gold
-    with pytest.raises(ClefkitError, match="'broken' did not give a number"):
+    with pytest.raises(ClefkitError, match=r"'broken' gave .* a finite number"):
         choose("utility=broken", offers)

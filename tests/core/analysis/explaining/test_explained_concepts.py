@@ -75,7 +75,7 @@ def test_a_subclass_with_its_own_scores_does_not_get_its_bases_maps(squares):
 
 
 def test_maps_of_the_wrong_shape_are_the_plugins_fault(squares):
-    with pytest.raises(ClefkitError, match=r"3-D array .* fault in the plugin"):
+    with pytest.raises(ClefkitError, match=r"`concept_maps` \(\S+.py, line .* 3-D array"):
         explain(build(squares, Misleading(shape=(8, 2, 8))))
 
 

@@ -207,7 +207,7 @@ def ignoring_parents(self, images):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda size: None, "must return a torch.nn.Module"),
+        (lambda size: None, "must give a torch.nn.Module"),
         (then(lambda logits: logits[:, -1]), r"here \(2, 9, 18\), and returns \(2, 18\)"),
         (lambda size: Recurrent(size + 1), r"returns \(2, 9, 19\)"),
         (then(lambda logits: (logits, None)), "returns a tuple"),

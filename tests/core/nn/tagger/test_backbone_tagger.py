@@ -163,7 +163,7 @@ def with_a_centre(width, count):
 @pytest.mark.parametrize(
     ("make_head", "message"),
     [
-        (lambda *_: None, "make_head of .* must return a torch.nn.Module"),
+        (lambda *_: None, "None from `make_head` .* must give a torch.nn.Module"),
         (lambda _, count: nn.Linear(7, count), r"fails on float32 features of shape \(2, 96\)"),
         (lambda width, _: nn.Linear(width, 3), r"and returns \(2, 3\)"),
         (lambda *sizes: nn.Sequential(nn.Linear(*sizes), nn.Sigmoid()), "returns probabilities"),

@@ -119,7 +119,7 @@ def test_a_loss_for_each_image_is_refused(few):
         def make_loss(self, data):
             return nn.BCEWithLogitsLoss(reduction="none")
 
-    with pytest.raises(ClefkitError, match=r"one number, the batch's mean, and gives shape \(24, "):
+    with pytest.raises(ClefkitError, match=r"shape \(24, .* from `make_loss` .* the batch's mean"):
         Fitted.of(Unreduced(), few)
 
 
@@ -226,7 +226,7 @@ def test_timm_models_that_differ_in_their_statistics_need_stated_ones(few):
         (linear(lambda x: (x, x)), "one tensor of logits, and returns a tuple"),
         (linear(torch.Tensor.detach), "depend on no trainable weight"),
         (linear(image_size=20), r"fails on float32 images of shape \(2, 3, 20, 20\): mat1"),
-        (tagger_of(lambda *_: None), "must return a torch.nn.Module, and returns None"),
+        (tagger_of(lambda *_: None), "None from `make_network` .* a torch.nn.Module"),
     ],
 )
 def test_a_wrong_network_is_refused_before_any_image_is_read(few, tagger, message, reporter):
