@@ -1,14 +1,35 @@
 """The errors that a user can fix. The command line prints them without a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
 
 _REFUSED = (401, 403)
 
+_FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
+_SAME_IN_PYTHON = """
+    column concept-table data devices edition encoding ensemble extra-train fix force gold heat-maps
+    ids manual-gold maps members name post recipe refit runs seeds skip-bad-images split
+    submission-id torch track
+"""
+ARGUMENT_OF_FLAG = {
+    **{f"--{flag}": f"{flag.replace('-', '_')}=" for flag in _SAME_IN_PYTHON.split()},
+    **{f"--{flag}": f"{flag}s=" for flag in ("captioner", "concept", "metric", "score", "tagger")},
+    "--no-heat-maps": "heat_maps=False",
+    "--no-trial": "trial=False",
+    "--set": "overrides=",
+}
+
 
 class ClefkitError(Exception):
     """A fault in the user's files, models or plugins. The message names the cause and remedy."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        # Only a traceback shows a note, so the command line's users never see it.
+        if args and (note := flags_in_python(str(args[0]))):
+            self.add_note(note)
 
 
 class UsageError(ClefkitError):
@@ -25,6 +46,13 @@ class MissingRowsError(ClefkitError):
 
 class UnavailableError(ClefkitError):
     """A model, licence or file that is needed is not available on this machine."""
+
+
+def flags_in_python(message: str) -> str:
+    """Return a sentence with the Python argument for each flag of a message, if it has any."""
+    flags = dict.fromkeys(flag for flag in _FLAG.findall(message) if flag in ARGUMENT_OF_FLAG)
+    pairs = ", ".join(f"{flag} is `{ARGUMENT_OF_FLAG[flag]}`" for flag in flags)
+    return f"In Python, in the call or its Recipe, {pairs}." if flags else ""
 
 
 def brief_cause(error: BaseException) -> str:

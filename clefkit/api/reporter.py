@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+from clefkit.errors import flags_in_python
+
 _log = logging.getLogger("clefkit")
 
 
@@ -16,7 +18,7 @@ class Reporter:
 
     def warn(self, message: str) -> None:
         """Say that the result may not be what the user expects."""
-        _log.warning(message)
+        _log.warning(f"{message} {note}" if (note := flags_in_python(message)) else message)
 
     def progress(
         self, description: str, total: int

@@ -82,5 +82,5 @@ def explaining_full_gpu() -> Iterator[None]:
             raise
         raise ClefkitError(
             "The GPU ran out of memory. Free it of other programs, or choose a smaller model or "
-            "image_size, and repeat the command. Finished steps are kept."
+            "smaller images, and repeat the command. Finished steps are kept."
         ) from error

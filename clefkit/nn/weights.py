@@ -3,12 +3,25 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 from clefkit.api import ClefkitError, Context, UnavailableError, Weights, access_advice, brief_cause
 
 Model = TypeVar("Model")
+
+_option = ContextVar("option", default="weights")
+
+
+@contextmanager
+def chosen_by(option: str) -> Iterator[None]:
+    """Advise on this option in place of `weights`, while a plugin's second model is fetched."""
+    token = _option.set(option)
+    try:
+        yield
+    finally:
+        _option.reset(token)
 
 
 def pretrained_or_none(
@@ -45,8 +58,8 @@ def pretrained_or_none(
         if weights == "required":
             advice = advice or "Check the network, or build once where the hub can be reached."
             raise UnavailableError(
-                f"{problem}\n{advice} Or pass weights=PATH for a local copy, or weights=none to "
-                "start from random weights."
+                f"{problem}\n{advice} Or pass {_option.get()}=PATH for a local copy, or "
+                f"{_option.get()}=none to start from random weights."
             ) from error
         context.record_model(name, "fallback")
         fallback = f"{problem} As weights=optional, it starts from RANDOM weights."
@@ -100,7 +113,7 @@ def fetching_description(source: str) -> Iterator[None]:
         advice = access_advice(error) or "Check its name and the network."
         raise UnavailableError(
             f"The model '{source}' could not be fetched ({brief_cause(error)}).\n"
-            f"{advice} Or pass weights=FOLDER for a local copy."
+            f"{advice} Or pass {_option.get()}=FOLDER for a local copy."
         ) from error
 
 

@@ -14,6 +14,7 @@ from clefkit.api.records import Label
 from clefkit.api.systems import Member
 from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError
+from clefkit.pipeline.advice import Advice
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.external_members import TUNE_ADVICE, StageOfFiles
@@ -32,10 +33,6 @@ _NEARLY_ALL = 0.98
 _MAX_EXTRA_ILL_FORMED = 0.05
 # As a share of the distinct gold captions. A GRU has 0.8, and under 0.3 once it games ROUGE-1.
 _FEWEST_DISTINCT = 0.3
-_REWARD_ADVICE = (
-    "If the model was trained on a reward, hold it nearer to its start, with a larger KL term or "
-    "share of cross-entropy."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +71,7 @@ def plausibility_warnings(
         return
     stages, baseline = job.predictor.chain.stages, job.predictor.baseline
     members = job.predictor.chain.members
+    on_run = Advice.of(job.predictor.chain.stages)
     yield from _judge_leaks(job, members, tune, valid, metric)
     for member in members:
         if baseline and isinstance(member.plugin, Member):
@@ -82,17 +80,18 @@ def plausibility_warnings(
         if isinstance(stage.plugin, Ensembler) and len(members) > 1:
             yield from _equals_a_member(stage.label, [member.label for member in members], outcomes)
     if baseline:
-        yield from _under_baseline(job.predictor.last, baseline.label, outcomes[-1], metric)
-    yield from _repetitions(job.predictor.last, outcomes[-1])
+        yield from _under_baseline(job.predictor.last, baseline.label, outcomes[-1], metric, on_run)
+    yield from _repetitions(job.predictor.last, outcomes[-1], on_run)
     if TASKS[job.task].label_is_text:
         # An ensemble's captions can hide a member whose own have decayed.
-        trained = [member.label for member in members if isinstance(member.plugin, Member)]
+        trained = [member for member in members if isinstance(member.plugin, Member)]
+        advice = {member.label: Advice.of([member]) for member in trained}
         # Real captions are ill-formed too, and the more often the smaller the training set is.
         in_gold = sum(grammar.fault(str(gold)) is not None for gold in outcomes[-1].gold.values())
         real = {_normalised(example.caption) for example in job.fit_data.training.train}
-        for label in dict.fromkeys([*trained, job.predictor.last]):
-            yield from _ill_formed(label, outcomes[-1], grammar, in_gold)
-            yield from _nearly_all_alike(label, outcomes[-1], real)
+        for label, on_it in (advice | {job.predictor.last: on_run}).items():
+            yield from _ill_formed(label, outcomes[-1], grammar, in_gold, on_it)
+            yield from _nearly_all_alike(label, outcomes[-1], real, on_it)
 
 
 def _judge_leaks(
@@ -176,7 +175,7 @@ def _ignores_images(
     if len(labels) >= _MIN_IMAGES and len(set(labels)) == 1 and not by_design:
         yield (
             f"{member.label} predicts the same for all {len(labels):,} images that were scored. "
-            "If it is meant to learn from them, check its options, such as the learning rate."
+            f"If it is meant to learn from them, check its {Advice.of([member]).options}."
         )
 
 
@@ -198,7 +197,9 @@ def _equals_a_member(
         )
 
 
-def _under_baseline(label: str, baseline: str, outcome: SplitResults, metric: str) -> Iterator[str]:
+def _under_baseline(
+    label: str, baseline: str, outcome: SplitResults, metric: str, advice: Advice
+) -> Iterator[str]:
     # Rounded as printed, so that the warning never calls two equal numbers different.
     own, floor = (
         round(outcome.scores[name].scores.get(metric, 0), 4) for name in (label, baseline)
@@ -206,33 +207,35 @@ def _under_baseline(label: str, baseline: str, outcome: SplitResults, metric: st
     if own < floor:
         yield (
             f"The run is under the baseline: its {metric} on {outcome.split} is {own:.4f}, and "
-            f"{baseline} has {floor:.4f}. Check its members and their options, such as the "
-            "learning rate."
+            f"{baseline} has {floor:.4f}. Check its members and their {advice.options}."
         )
 
 
-def _repetitions(label: str, outcome: SplitResults) -> Iterator[str]:
+def _repetitions(label: str, outcome: SplitResults, advice: Advice) -> Iterator[str]:
     rows = outcome.rows[label]
     if ids := [key for key, row in rows.items() if isinstance(row, str) and is_repetition(row)]:
         yield (
             f"{len(ids):,} of the {len(rows):,} captions for {outcome.split} repeat one token or "
-            f"phrase over and over: {first_few(ids)}. Check the captioner's training and its "
-            "decoding options."
+            f"phrase over and over: {first_few(ids)}.{advice.on_repetition}"
         )
 
 
-def _ill_formed(label: str, outcome: SplitResults, grammar: Grammar, in_gold: int) -> Iterator[str]:
+def _ill_formed(
+    label: str, outcome: SplitResults, grammar: Grammar, in_gold: int, advice: Advice
+) -> Iterator[str]:
     rows = outcome.rows[label]
     faults = [(row, fault) for row in map(str, rows.values()) if (fault := grammar.fault(row))]
     if len(faults) - in_gold >= max(_MIN_IMAGES, _MAX_EXTRA_ILL_FORMED * len(rows)):
         yield (
             f"{label}: {len(faults):,} of the {len(rows):,} captions for {outcome.split} are "
             f"ill-formed, and only {in_gold:,} of the gold ones. In '{faults[0][0]}', "
-            f"{faults[0][1]}. A limit on tokens may cut them short. {_REWARD_ADVICE}"
+            f"{faults[0][1]}.{advice.on_length}{advice.on_rewards}"
         )
 
 
-def _nearly_all_alike(label: str, outcome: SplitResults, real: set[object]) -> Iterator[str]:
+def _nearly_all_alike(
+    label: str, outcome: SplitResults, real: set[object], advice: Advice
+) -> Iterator[str]:
     """Warn if few captions differ, unless they were chosen among the `real` ones of train."""
     captions = set(_labels(label, [outcome]))
     distinct = len(captions)
@@ -241,7 +244,8 @@ def _nearly_all_alike(label: str, outcome: SplitResults, real: set[object]) -> I
     if 1 < distinct < _FEWEST_DISTINCT * in_gold and not captions <= real:
         yield (
             f"{label}: the captions for {outcome.split} are nearly all alike. Its "
-            f"{len(outcome.gold):,} images get only {distinct:,} different ones. {_REWARD_ADVICE}"
+            f"{len(outcome.gold):,} images get only {distinct:,} different ones."
+            + advice.on_rewards
         )
 
 

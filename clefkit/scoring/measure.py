@@ -23,6 +23,10 @@ _HASH_DIGITS = 12
 Labels = Mapping[str, Label]
 PerImage = list[float | None]
 
+_MANUAL_ADVICE = (
+    "If you have a full one, put it in the data folder with `manual` in its name, or give it "
+    "to `clefkit score` as --manual-gold FILE."
+)
 NO_NAMES = "It needs a data folder with a table of the concepts' names, such as cui_mapping.csv."
 
 
@@ -224,11 +228,11 @@ def _per_image(
 ) -> PerImage:
     labels = gold.manual if metric.manual_gold else gold.labels
     if labels is None:
-        raise UnavailableError("No table of manual concepts was found. Pass --manual-gold FILE.")
+        raise UnavailableError(f"No table of manual concepts was found. {_MANUAL_ADVICE}")
     if missing := [image_id for image_id in ids if image_id not in labels]:
         raise UnavailableError(
             f"The table of manual concepts lacks {len(missing):,} of the images, such as "
-            f"{missing[0]}. Pass the right one with --manual-gold FILE."
+            f"{missing[0]}. {_MANUAL_ADVICE}"
         )
     if metric.needs_names and not gold.names():
         raise UnavailableError(NO_NAMES)

@@ -151,7 +151,9 @@ class Archive:
         entries = {name: self.folders[folder][name] for name in names}
 
         def work(target: Path, step: Context) -> None:
-            size = self._require_room(entries.values(), target, "put --runs on another disk")
+            size = self._require_room(
+                entries.values(), target, "put the runs folder on another disk"
+            )
             if len(entries) > 1:
                 step.note(f"Unpacking {size / 1e6:,.0f} MB of {self.path.name} into the cache.")
             paths = {target / self.path.stem / name: entry for name, entry in entries.items()}

@@ -78,8 +78,10 @@ class HintOptions(Plugin):
         self._concept_names(context)
         if self.neighbours:
             from clefkit.nn.backbones.encoders import fetch_encoder
+            from clefkit.nn.weights import chosen_by
 
-            fetch_encoder(self.retriever(), context)
+            with chosen_by("backbone_weights"):
+                fetch_encoder(self.retriever(), context)
 
     def store_hints(self, examples: Sequence[Example], folder: Path, context: Context) -> None:
         """In `fit`, store the concepts' names, and index the captioned examples as neighbours."""

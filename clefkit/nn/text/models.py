@@ -15,6 +15,7 @@ from clefkit.api import ClefkitError, Context, UsageError, Weights, brief_cause
 from clefkit.nn.generation.step import VocabularyInfo
 from clefkit.nn.text.tokenization import CaptionTokenizer
 from clefkit.nn.weights import (
+    chosen_by,
     fetching_description,
     from_pretrained,
     pretrained_or_none,
@@ -69,15 +70,21 @@ class TextModel:
 
 
 def fetch_text_model(
-    auto_class: Any, name: str, weights: Weights, context: Context, **overrides: Any
+    auto_class: Any,
+    name: str,
+    weights: Weights,
+    context: Context,
+    *,
+    weights_option: str = "weights",
+    **overrides: Any,
 ) -> Path:
     """Cache the model as an `auto_class`, and return the folder for `TextModel.load`.
 
     `overrides` change the configuration. Only the tensors that they add may be missing from the
-    checkpoint. Those tensors are initialised at random.
+    checkpoint. Those tensors are initialised at random. Messages name `weights_option`.
     """
     if not isinstance(weights, Path) and Path(name).is_dir():
-        raise UsageError(f"Give the local model {name} as weights={name}, not by name.")
+        raise UsageError(f"Give the local model {name} as {weights_option}={name}, not by name.")
     source = str(weights) if isinstance(weights, Path) else name
 
     def fetch(folder: Path, step: Context) -> None:
@@ -95,7 +102,8 @@ def fetch_text_model(
         TextModel(model, tokenizer).save(folder)
 
     key = {"class": auto_class.__name__, "name": name, "weights": weights, "overrides": overrides}
-    return context.shared("text-model", key, fetch)
+    with chosen_by(weights_option):
+        return context.shared("text-model", key, fetch)
 
 
 def guard_against_overflow(model: Any) -> None:

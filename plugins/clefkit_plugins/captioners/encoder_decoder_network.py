@@ -37,7 +37,14 @@ class TransformerDecoder(Decoder):
         seed: int = 0,
     ) -> Self:
         """Return the pretrained decoder. Refuse a model that would ignore the image."""
-        folder = fetch_text_model(AutoModelForCausalLM, name, weights, context, **overrides)
+        folder = fetch_text_model(
+            AutoModelForCausalLM,
+            name,
+            weights,
+            context,
+            weights_option="decoder_weights",
+            **overrides,
+        )
         text = TextModel.load(folder)
         # transformers accepts `add_cross_attention` for any model, and most have no such layer.
         if not any("crossattention" in layer for layer, _ in text.model.named_modules()):

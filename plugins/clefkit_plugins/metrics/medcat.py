@@ -75,7 +75,7 @@ class MedCat(PreparedMetric):
             raise UnavailableError(
                 "It needs MedCAT's full UMLS model pack, which takes a UMLS licence "
                 f"(https://uts.nlm.nih.gov). Set {PACK_VARIABLE} to the pack's zip or folder, "
-                "or pass --metric medcat:pack=PATH."
+                "or give the metric as medcat:pack=PATH."
             )
         concepts_in = lru_cache(maxsize=_CACHED_TEXTS)(_load_concept_finder(path, reporter))
         if self.is_substitute():

@@ -178,9 +178,8 @@ def fetch_name_encoder(name: str, weights: Weights, context: Context) -> Path | 
     if weights == "none":
         return None
     try:
-        return fetch_text_model(
-            AutoModel, name, "required" if weights == "optional" else weights, context
-        )
+        stated = "required" if weights == "optional" else weights
+        return fetch_text_model(AutoModel, name, stated, context, weights_option="text_weights")
     except UnavailableError as error:
         problem = str(error).splitlines()[0]
         advice = access_advice(error)

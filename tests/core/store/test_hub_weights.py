@@ -127,3 +127,27 @@ def test_a_new_revision_of_a_backbone_is_another_fit(hub, hub_cache):
     assert fit_ids(runs[0]) == fit_ids(runs[1]) != fit_ids(runs[2])
     assert runs[2].manifest.stages[0].versions == {"timm/test_resnet.r160_in1k": "b" * 40}
     assert hub.calls == 2
+
+
+def test_a_sweep_knows_a_fallback_by_its_record_and_not_by_its_warning(hub):
+    recipe = clefkit.Recipe(data="data", taggers=[OPTIONAL])
+    manifest = clefkit.build_sweep(recipe, name="s").runs[0].run.folder / "manifest.json"
+    write(manifest, manifest.read_text().replace("RANDOM", "other"))
+    hub.online = True
+    assert weights(clefkit.build_sweep(recipe, name="s").runs[0].run) == "pretrained"
+
+
+@pytest.mark.parametrize(
+    ("spec", "option"),
+    [
+        ("encoder-decoder:backbone=test_resnet,weights=none", "decoder_weights"),
+        ("vlm:neighbours=1,backbone=test_resnet", "backbone_weights"),
+    ],
+)
+def test_the_advice_for_a_second_model_names_its_own_option(hub, monkeypatch, spec, option):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", offline)
+    with pytest.raises(ClefkitError, match=f"pass {option}="):
+        build("data", captioners=[spec])
