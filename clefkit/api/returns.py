@@ -3,9 +3,9 @@
 import inspect
 import reprlib
 import sys
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from clefkit.errors import PluginError
 
@@ -42,7 +42,7 @@ def in_order(owner: object, method: str, results: Any, needed: str) -> Iterator[
     is_unordered = isinstance(results, Mapping | set | frozenset)
     if not is_iterable or is_scalar or is_unordered or isinstance(results, str | bytes):
         raise wrong_return(owner, method, described(results), needed)
-    return iter(results)
+    return iter(cast(Iterable[Any], results))
 
 
 def described(value: object) -> str:
@@ -53,7 +53,7 @@ def described(value: object) -> str:
     if value is None or isinstance(value, str | int | float | PurePath):
         return _BRIEF.repr(value)
     if isinstance(value, list | tuple | Set | Mapping):
-        return f"the {kind} {_BRIEF.repr(value)}"
+        return " ".join(["the", kind, *_BRIEF.repr(value).split()])
     return f"the class {value.__name__}" if isinstance(value, type) else f"an object of type {kind}"
 
 

@@ -35,6 +35,7 @@ from clefkit.pipeline.stages.outputs import concatenate
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.scoring.editions import open_data_of
 from clefkit.store.manifest import StageRecord, fingerprint_of
+from clefkit.store.migrations import configure_as_fitted
 from clefkit.store.runs import (
     MANIFEST,
     Run,
@@ -74,7 +75,8 @@ def _restore_stage(run: Run, record: StageRecord, caches: Sequence[StepCache]) -
         used.caches = caches
         if key in record.other_fits:
             upstream[key] = _OtherFit(used, record.other_fits[key])
-    system: Any = registry.configure(cls, record.options | upstream)
+    configure = registry.configure if run.manifest.imported else configure_as_fitted
+    system: Any = configure(cls, record.options | upstream)
     with_origins(system, [origin_of_run(run, record.options, [record])])
     cache = _cache_with(record, caches) or caches[-1]
     stage = make_stage(record.label, system, run.manifest.task, cache, record.fold)

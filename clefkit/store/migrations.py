@@ -14,9 +14,9 @@ from pathlib import Path
 from tomllib import TOMLDecodeError
 from typing import Any, NamedTuple, TypeAlias
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
-from clefkit.api import BackboneOptions, TrainingOptions
+from clefkit.api import BackboneOptions, Plugin, TrainingOptions
 from clefkit.api.limits import read_json, read_toml_file
 from clefkit.api.systems import System, fetched_names, stated_models
 from clefkit.errors import ClefkitError, UsageError
@@ -227,6 +227,20 @@ def _with_models(record: StageRecord, fallbacks: Mapping[str, str]) -> StageReco
         models["models"] = f"unknown without {record.package} {record.version}"
         random = [record.label] if record.facts.get("weights") == "random" else []
         return record.model_copy(update={"models": models, "random_weights": random})
+
+
+def configure_as_fitted(cls: type[Plugin], options: Stored) -> Plugin:
+    """Make a stored stage's plugin. Earlier releases had no limit on `patience` and the like."""
+    from clefkit.loader import registry  # Slow for --help.
+
+    try:
+        return cls.model_validate(options)
+    except ValidationError as error:
+        above = (fault for fault in error.errors() if fault["type"] == "less_than_equal")
+        limits = {str(fault["loc"][0]): fault["ctx"]["le"] for fault in above}
+    stored = {key: options[key] for key in limits if isinstance(options.get(key), int | float)}
+    within = {key: limits[key] for key in stored}
+    return registry.configure(cls, options | within).model_copy(update=stored)
 
 
 def _installed_plugin(record: StageRecord) -> System:

@@ -26,6 +26,7 @@ SHOWN_BY = {
     "analysis/explaining": ("explain",),
     "analysis/reporting": ("report",),
     "api/remote": (*BUILDS, "doctor"),
+    "curation/fetch": BUILDS,  # Its advice is for the next command.
     "curation/merge": ("data merge",),
     "data/dataset": (*BUILDS, "run predict", "explain", "data split"),
     "data/discovery": (*READERS, "doctor"),
@@ -52,7 +53,8 @@ SHOWN_BY = {
 }
 # These words name the command that a message's flags belong to.
 NAMED_BY = {"run build": r"[Bb]uild (it |the run )?(again|with)", "run sweep": "Repeat the sweep"}
-OTHER_PROGRAMS = re.compile(r"^--[a-z-]+(=\S*)?$|Docker|tensorboard")
+# Another program's flags, and one that the user has just given.
+NO_ADVICE = re.compile(r"^--[a-z-]+(=\S*)?$|Docker|tensorboard|given with --")
 
 
 def flags_by_command(group, words=()):
@@ -81,7 +83,7 @@ def messages_with_flags():
                         str(p.value) if isinstance(p, ast.Constant) else "X" for p in parts
                     )
                     flags = set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text))
-                    if flags and not OTHER_PROGRAMS.search(text):
+                    if flags and not NO_ADVICE.search(text):
                         yield module, text, flags
                 elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
                     pending += ast.iter_child_nodes(node)

@@ -194,3 +194,15 @@ def test_a_chain_of_runs_has_a_limit(sample, monkeypatch):
     build(sample, "@b", name="c")
     with pytest.raises(ClefkitError, match="deeper than the limit of 2"):
         build(sample, "@c")
+
+
+def test_a_stored_run_beyond_a_limit_predicts_unless_it_was_imported(sample):
+    run = build(sample, "frequent", name="a")
+    expected = clefkit.predict("a", sample / "valid")
+    manifest = json.loads((run.folder / "manifest.json").read_text())
+    manifest["stages"][0]["options"]["min_count"] = TOO_MANY
+    write(run.folder / "manifest.json", json.dumps(manifest))
+    assert clefkit.predict("a", sample / "valid") == expected
+    clefkit.import_run(clefkit.export_run("a", "a.zip").file, runs="other")
+    with pytest.raises(UsageError, match="less than or equal to 1000000"):
+        clefkit.predict("other/a", sample / "valid")

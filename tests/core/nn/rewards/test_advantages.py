@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from clefkit.api import ClefkitError, Example, RewardOptions, TrainingData, UsageError
+from clefkit.api import ClefkitError, Example, Metric, RewardOptions, TrainingData, UsageError
 from clefkit.loader import registry
 from clefkit.nn import Hypothesis
 from clefkit.nn.rewards.loss import RewardLoss, group_relative, self_critical
@@ -25,7 +25,13 @@ def advantages(rewards, *weights):
 
 
 def scorers(specs, judge=None):
-    metric = SimpleNamespace(name="toy", task="captions", judge=lambda *_: judge)
+    class Toy(Metric):
+        name, task = "toy", "captions"
+
+        def measure(self, evaluation, reporter):
+            return judge(evaluation)
+
+    metric = Toy()
     create = (lambda spec: metric) if judge else lambda spec: registry.create("metric", spec)
     data = TrainingData(train=[], tune=[], names={"C1": "Lung"})
     return Scorers(specs, data, SimpleNamespace(metric=create))
