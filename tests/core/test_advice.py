@@ -47,7 +47,8 @@ SHOWN_BY = {
     "scoring/gold": SCORING,
     "scoring/prediction_file": (*SCORING, "validate"),
     "scoring/validation": ("validate",),
-    "sharing/importing": ("run import",),
+    "sharing": ("run import",),
+    "store/files": BUILDS,  # It says that its flag is for runs.
     "store/runs": BUILDS,
     "store/submissions": ("run record",),
 }

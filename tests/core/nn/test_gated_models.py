@@ -2,6 +2,7 @@
 
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -93,7 +94,11 @@ def test_a_metrics_model_and_a_users_network_get_it_too(hub):
     with pytest.raises(UnavailableError, match=f"licence at {hub.url}/some/bert, {LOG_IN}"):
         fetch_model("some/bert", Recorder())
     with pytest.raises(UnavailableError, match=LOG_IN):
-        _build("mine", lambda pretrained: timm.create_model("test_resnet", pretrained), True)
+        _build(
+            SimpleNamespace(name="mine"),
+            lambda pretrained: timm.create_model("test_resnet", pretrained),
+            True,
+        )
 
 
 def test_the_hub_also_answers_401_for_a_mistyped_name(hub, tmp_path):
