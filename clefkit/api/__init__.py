@@ -24,6 +24,8 @@ from clefkit.api.records import (
     TrainingData,
 )
 from clefkit.api.remote import RemoteCaptioner
+from clefkit.api.replies import Reading, read_reply
+from clefkit.api.replies.marks import closing_marks
 from clefkit.api.reporter import Reporter
 from clefkit.api.rewards import RewardOptions
 from clefkit.api.runs import FinishedRun, FittedModel, fitted_options, init_member, require_init
@@ -73,6 +75,7 @@ __all__ = [
     "PrecisionOptions",
     "Predictions",
     "PretrainedModel",
+    "Reading",
     "RemoteCaptioner",
     "Reporter",
     "RewardOptions",
@@ -93,6 +96,7 @@ __all__ = [
     "brief_cause",
     "caption_metric",
     "clean_caption",
+    "closing_marks",
     "concept_names",
     "f1_from_counts",
     "f1_from_sets",
@@ -101,5 +105,6 @@ __all__ = [
     "hookimpl",
     "init_member",
     "parse_mix",
+    "read_reply",
     "require_init",
 ]

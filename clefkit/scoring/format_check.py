@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from clefkit.api import SubmissionFormat
+from clefkit.api.replies import leftover
 from clefkit.data.ids import implausible_ids, in_official_order, year_in
 from clefkit.data.tables.findings import Cause, Finding, Findings, Severity, doubt, fatal
 from clefkit.data.tables.reader import LINE_BREAK, LOWER_CASE, NO_DELIMITER, SPACES, Table
@@ -19,6 +20,7 @@ MISSING_IDS = fatal("missing IDs: every image needs a row")
 UNKNOWN_IDS = fatal("unknown IDs, which the split does not have")
 FOREIGN_IDS = fatal("these are not IDs of the challenge: a stray header, title or line break?")
 ODD_IDS = doubt("these do not look like IDs, or not like the others; pass --ids to be sure")
+RAW_REPLY = doubt("tokenizer symbols, thinking, JSON or a chat model's remarks in a caption")
 WRONG_ORDER = Cause("the row order is not the official one")
 UNUSUAL_ORDER = Cause("the row order is not by number, as the official one is", Severity.DOUBT)
 
@@ -30,6 +32,7 @@ def check_table(table: Table, form: SubmissionFormat, ids: Sequence[str] | None)
         _check_columns(table, form, findings)
         _check_zip(table, form, findings)
         _check_concept_counts(table, form, findings)
+        _check_replies(table, findings)
         if ids is not None:
             _check_ids(table, ids, findings)
         else:
@@ -99,6 +102,12 @@ def _check_concept_counts(table: Table, form: SubmissionFormat, findings: Findin
     for image_id, label in table.labels.items():
         if not isinstance(label, str) and len(label) > form.max_concepts:
             findings.add(too_many, table.lines[image_id], f"{image_id} has {len(label)}")
+
+
+def _check_replies(table: Table, findings: Findings) -> None:
+    for image_id, label in table.labels.items():
+        if isinstance(label, str) and (sign := leftover(label)):
+            findings.add(RAW_REPLY, table.lines[image_id], f"{image_id} has {sign}")
 
 
 def _check_ids(table: Table, ids: Sequence[str], findings: Findings) -> None:

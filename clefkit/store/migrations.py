@@ -145,8 +145,8 @@ _OMITTED_BY_GROUP: dict[tuple[str, ...], Stored] = {
 """The options that were left out at these values. Anyone's plugin may have inherited a group, so
 each is known by those of its options that were always stored."""
 _OMITTED_BY_PLUGIN: dict[str, Stored] = {
-    "vlm": {"quantize": "none", "guide": None, "guide_weight": _GUIDE_WEIGHT},
-    "served": {"precision": "auto"},
+    "vlm": {"quantize": "none", "guide": None, "guide_weight": _GUIDE_WEIGHT, "verbatim": True},
+    "served": {"precision": "auto", "max_cut_off": 1.0},
     "file": {"encoding": None},
     "scores": {"encoding": None},
 }

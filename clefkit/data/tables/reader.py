@@ -61,14 +61,12 @@ LINE_BREAK = Cause("line break in a caption")
 EMPTY_CAPTION = Cause("empty caption", Severity.CRASH, repairable=False)
 PADDED_CAPTION = Cause("spaces around a caption", Severity.DOUBT)
 PLACEHOLDER = doubt("placeholder text instead of a caption")
-MODEL_TOKENS = doubt("tokenizer symbols in a caption")
 
 _LABEL_FAULTS = (NOT_CUIS, NO_LABELS, AMBIGUOUS_COLUMNS, SCORE_COLUMN, UNNAMED_COLUMN)
 _CLEAN_CONCEPTS = re.compile(r"C[0-9]{7}(;C[0-9]{7})*")
 _CUI = re.compile(r"C[0-9]+")
 _LIKE_CONCEPTS = re.compile(r"\W*[Cc][0-9]{3,}\b|[0-9]+(;[0-9]+)+$")
 _COLLECTION = re.compile(r"\[.*\]|\(.*\)|\{.*\}|set\(\)", re.DOTALL)
-_SYMBOL = re.compile(r"</?(s|pad|unk|eos|bos|sos)>|<\|\w+\|>|\[(CLS|SEP|PAD|UNK|MASK)\]", re.I)
 _PLACEHOLDERS = {"nan", "none", "null", "na", "n/a", "#n/a", "#name?", "<na>"}
 
 
@@ -301,6 +299,4 @@ def parse_caption(cell: str, line: int, findings: Findings) -> str:
         findings.add(EMPTY_CAPTION, line)
     elif caption.lower() in _PLACEHOLDERS:
         findings.add(PLACEHOLDER, line, caption)
-    elif symbol := _SYMBOL.search(caption):
-        findings.add(MODEL_TOKENS, line, symbol[0])
     return caption

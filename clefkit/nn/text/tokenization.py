@@ -124,9 +124,10 @@ class CaptionTokenizer:
         room = max_tokens - len(self.opening_ids) - 1
         return [*self.opening_ids, *ids[:room], self.end_id]
 
-    def decode(self, ids: Iterable[int]) -> str:
+    def decode(self, ids: Iterable[int], *, keep_lines: bool = False) -> str:
         """Return the text of these tokens, skipping special tokens."""
-        text = _clean(self._backend.decode([at for at in ids if at not in self._special]))
+        text = self._backend.decode([at for at in ids if at not in self._special])
+        text = "\n".join(map(_clean, text.split("\n"))) if keep_lines else _clean(text)
         if self._splits_punctuation:
             text = _restore_spacing(text.removeprefix("##"))
         return _restore_case(text, self._settings.spellings) if self._is_uncased else text

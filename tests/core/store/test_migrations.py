@@ -74,7 +74,8 @@ def test_a_fingerprint_is_of_the_options_as_they_were_stored():
         (FIRST / "effnet", {"focal_gamma": 2, "ema": 0, "embeddings": [], "precision": "auto"}),
         (FIRST / "vlm-lora", {"concept_weight": 0.15, "quantize": "none", "group_size": 8}),
         (SECOND / "own-tagger", {"brightness": 0, "schedule": "linear", "init": None}),
-        (SECOND / "served", {"precision": "auto", "hints": None}),
+        (SECOND / "served", {"precision": "auto", "hints": None, "max_cut_off": 1}),
+        (SECOND / "vlm", {"verbatim": True}),
     ],
 )
 def test_omitted_options_get_the_defaults_of_their_day(run, expected):

@@ -1,15 +1,17 @@
 """The `served` captioner. The openai client is loaded only when it runs."""
 
+import json
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import product
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Annotated, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
-from pydantic import Field, model_validator
+from pydantic import Field, JsonValue, TypeAdapter, field_validator, model_validator
 
 from clefkit.api import (
     Affects,
@@ -18,13 +20,13 @@ from clefkit.api import (
     ImageFile,
     PrecisionOptions,
     PretrainedModel,
+    Reading,
     RemoteCaptioner,
     TrainingData,
     UnavailableError,
     Weights,
 )
 from clefkit.nn import PromptOptions
-from clefkit_plugins.captioners.served.cleaning import Cleaned, Fault, clean
 from clefkit_plugins.captioners.served.replies import (
     RejectedError,
     Reply,
@@ -47,9 +49,16 @@ _MOST_WITHOUT_CAPTION = 0.5
 _FEW = 2
 """This many failures are allowed, whatever their share."""
 _LONGEST_ID_LIST = 900
-_FAULTS: dict[Fault, str] = {
+_OWN_FIELDS = {"messages", "model", "max_tokens", "temperature", "top_p", "seed", "n", "stream"}
+_NO_THINKING = """{"reasoning_effort":"none"}"""
+_IF_IT_THINKS = (
+    "A reasoning model needs a far higher max_tokens, or its thinking turned off, as with "
+    f"extra_body={_NO_THINKING} on Ollama"
+)
+_FAULTS = {
     "refused": "were refusals, and are left out",
     "empty": "were empty, and are left out",
+    "unclear": "had no part that is clearly the caption, and are left out",
     "cut_off": "were cut off at max_tokens, and are kept up to any last whole sentence",
 }
 
@@ -72,6 +81,10 @@ class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
     """The most tokens in a reply. A reasoning model needs thousands, as its thinking counts."""
     candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1, le=1_000)
     """Offer this many samples to an ensembler. Each takes a request."""
+    extra_body: Annotated[str | None, Affects.PREDICTION] = None
+    """More fields for each request, as a JSON object such as `{"reasoning_effort":"none"}`."""
+    max_cut_off: Annotated[float, Affects.PREDICTION] = Field(default=0.75, ge=0, le=1)
+    """Stop if a larger share of the replies is cut off at `max_tokens`, as thinking would be."""
 
     concurrency: Annotated[int, Affects.NOTHING] = Field(default=8, ge=1, le=1000)
     """The most requests that each process has open at once."""
@@ -81,6 +94,25 @@ class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
     """How often a request is repeated after a time-out, a lost connection or a server's fault."""
     max_wait: Annotated[float, Affects.NOTHING] = Field(default=3600.0, ge=0, le=1_000_000_000)
     """Stop if a rate limit lets no request through for this many seconds."""
+
+    @field_validator("extra_body", mode="before")
+    @classmethod
+    def _as_json(cls, stated: Any) -> str | None:
+        """Accept JSON text, a recipe's table or a dict, and spell each the same way."""
+        if stated is None:
+            return None
+        adapter = TypeAdapter(dict[str, JsonValue])
+        read = adapter.validate_json if isinstance(stated, str) else adapter.validate_python
+        try:
+            fields = read(stated)
+            text = json.dumps(fields, sort_keys=True, separators=(",", ":"), allow_nan=False)
+        except ValueError:
+            raise ValueError(
+                f"it must be a JSON object. In a shell, quote it: extra_body='{_NO_THINKING}'"
+            ) from None
+        if own := sorted(_OWN_FIELDS & fields.keys()):
+            raise ValueError(f"it cannot hold {', '.join(own)}, which served's own options decide")
+        return text
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -165,6 +197,7 @@ class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
             "seed": None if self.temperature == 0 else seed,
         }
         parameters = {name: value for name, value in stated.items() if value is not None}
+        parameters |= json.loads(self.extra_body or "{}")
         return Request(self.base_url, image, self.picture(image), prompt, parameters)
 
 
@@ -175,10 +208,9 @@ class _Tally:
         self._options, self._images, self._context = options, images, context
         self._service = f"{options.model} at {options.base_url}"
         self._requests = len(images) * options.candidates
-        self._cleaned: dict[Slot, Cleaned] = {}
+        self._readings: dict[Slot, Reading] = {}
         self._rejected: dict[Slot, RejectedError] = {}
         self._unanswered = 0
-        self._has_caption = False
 
     def add(self, slot: Slot, key: str, reply: Reply | RejectedError) -> None:
         if isinstance(reply, RejectedError):
@@ -187,28 +219,45 @@ class _Tally:
             return
         if reply.is_blank:
             self._count_unanswered()
-        caption, fault = self._cleaned[slot] = clean(reply)
+        self._readings[slot] = reply.read()
+        fault = self._readings[slot].fault
         counts = reply.tokens or {"without_token_counts": 1}
         self._context.record_usage(self._service, key, counts | ({fault: 1} if fault else {}))
-        self._has_caption |= bool(caption)
-        if not self._has_caption and len(self._cleaned) == _TRIAL_IMAGES * self._options.candidates:
-            summary = f"None of {len(self._cleaned)} replies from {self._service} holds a caption"
-            raise _no_captions(summary, self._cleaned.values())
+        readings = self._readings.values()
+        if len(readings) == _TRIAL_IMAGES * self._options.candidates:
+            if not any(reading.caption for reading in readings):
+                summary = f"None of {len(readings)} replies from {self._service} holds a caption"
+                raise _no_captions(summary, readings)
+            self._refuse_mostly_cut_off()
 
     def captions(self) -> list[list[str]]:
         """Return each image's captions, and warn of the requests that brought none."""
-        per_image: list[list[Cleaned]] = [[] for _ in self._images]
-        for (at, _), reply in sorted(self._cleaned.items()):
-            per_image[at].append(reply)
+        per_image: list[list[Reading]] = [[] for _ in self._images]
+        thinks = any(reply.thinks for reply in self._readings.values())
+        for (at, _), reply in sorted(self._readings.items()):
+            # If the chat template opens the thinking, one that is cut off has no mark at all.
+            may_be_thinking = thinks and reply.fault == "cut_off" and not reply.thinks
+            per_image[at].append(replace(reply, caption="") if may_be_thinking else reply)
         failed = [replies for replies in per_image if not any(reply.caption for reply in replies)]
         if len(failed) > max(_FEW, _MOST_WITHOUT_CAPTION * len(per_image)):
             summary = f"{len(failed):,} of {len(per_image):,} images got no caption from"
             faulty = (reply for replies in failed for reply in replies)
             raise _no_captions(f"{summary} {self._service}", faulty)
+        self._refuse_mostly_cut_off()
         self._warn()
         # The sort is stable, and puts whole replies before those that were cut off.
         ranked = (sorted(replies, key=lambda reply: bool(reply.fault)) for replies in per_image)
         return [[reply.caption for reply in replies if reply.caption] for replies in ranked]
+
+    def _refuse_mostly_cut_off(self) -> None:
+        total = len(self._readings)
+        count = sum(reading.fault == "cut_off" for reading in self._readings.values())
+        if count > max(_FEW, self._options.max_cut_off * total):
+            raise ClefkitError(
+                f"{count:,} of {total:,} replies from {self._service} were cut off, so they may be "
+                f"thinking, and no more are requested. {_IF_IT_THINKS}. If they are only long "
+                "captions, give max_cut_off=1."
+            )
 
     def _count_unanswered(self) -> None:
         self._unanswered += 1
@@ -220,11 +269,12 @@ class _Tally:
         raise ClefkitError(
             f"{self._unanswered - len(rejected):,} replies from {self._service} were empty, of "
             f"{total:,} requests, so no more are sent. Check the server, or try another prompt or "
-            "model. Repeating the command asks only for the replies that are not stored."
+            f"model. {_IF_IT_THINKS}. Repeating the command asks only for the replies that are not "
+            "stored."
         )
 
     def _warn(self) -> None:
-        context, cleaned = self._context, self._cleaned
+        context, readings = self._context, self._readings
         if count := self._unanswered:
             context.mark_provisional()
             context.note(f"Repeat the command to send the {count:,} unanswered requests again.")
@@ -234,9 +284,9 @@ class _Tally:
                 f"{self._ids(rejected)}. For the first, {rejected[min(rejected)].answer}."
             )
         for fault, what in _FAULTS.items():
-            if faulty := [slot for slot, reply in cleaned.items() if reply.fault == fault]:
+            if faulty := [slot for slot, reply in readings.items() if reply.fault == fault]:
                 context.warn(
-                    f"{len(faulty):,} of {len(cleaned):,} replies from {self._options.model} "
+                    f"{len(faulty):,} of {len(readings):,} replies from {self._options.model} "
                     f"{what}: {self._ids(faulty)}."
                 )
 
@@ -263,12 +313,13 @@ def _threads(count: int, stop: Callable[[], None], context: Context) -> Iterator
         pool.join()
 
 
-def _no_captions(summary: str, replies: Iterable[Cleaned]) -> ClefkitError:
+def _no_captions(summary: str, replies: Iterable[Reading]) -> ClefkitError:
     faults = [reply.fault for reply in replies]
     remedies = {
-        "cut_off": "were cut off. A reasoning model needs a far higher max_tokens",
+        "cut_off": f"were cut off. {_IF_IT_THINKS}",
         "refused": "were refusals. Try another prompt or model",
-        "empty": "were empty. Try another prompt or model",
+        "empty": f"were empty. Try another prompt or model. {_IF_IT_THINKS}",
+        "unclear": "had no clear caption. Try a prompt that asks for the caption alone",
     }
     commonest = max(_FAULTS, key=faults.count)
     return ClefkitError(

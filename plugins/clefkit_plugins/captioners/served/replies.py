@@ -5,9 +5,10 @@ import hashlib
 import io
 import json
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ from filelock import FileLock
 from PIL import Image
 from pydantic import BaseModel
 
-from clefkit.api import ClefkitError, ImageFile
+from clefkit.api import ClefkitError, ImageFile, Reading, read_reply
 
 _FORMAT = 1
 _JPEG_QUALITY = 95
+_UP_TO_LAST_SENTENCE = re.compile(r".*(?:[a-z]{2}|[A-Z\d)])[.!?](?= [A-Z(]|$)")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Request:
 
 
 class Reply(BaseModel):
-    """What the server wrote, before any cleaning, so that better cleaning needs no new request."""
+    """What the server wrote, unchanged, so that a better reading of it needs no new request."""
 
     format: int = _FORMAT
     image: str
@@ -64,6 +66,14 @@ class Reply(BaseModel):
     def is_blank(self) -> bool:
         """Whether it has neither text nor a stated cause, as from a server in trouble."""
         return not (self.text.strip() or self.refused or self.cut_off)
+
+    def read(self) -> Reading:
+        """Return its caption or its fault. If it was cut off, an unfinished sentence is dropped."""
+        if self.refused:
+            return Reading("", "refused")
+        reading = read_reply(self.text, cut_off=self.cut_off)
+        whole = _UP_TO_LAST_SENTENCE.match(reading.caption) if self.cut_off else None
+        return replace(reading, caption=whole[0]) if whole else reading
 
 
 class StoppedError(Exception):

@@ -41,6 +41,9 @@ _TOO_LONG = re.compile(r"context.(length|size|window)|too (long|large)", re.I)
 _NO_VISION = re.compile(r"image|vision|multi-?modal|must be a string", re.I)
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 """How vLLM and DeepSeek end a reply that the server could not finish."""
+_WHOLE = re.compile(r"stop|eos|end|complete|finish|normal|null|none", re.I)
+"""The start of the finish reason of a whole reply, in any server's words."""
+_WITHHELD = re.compile(r"filter|safety|prohibit|block|recitation|refus|sensitive|spii", re.I)
 _TOKENS = ("prompt_tokens", "completion_tokens")
 
 
@@ -56,9 +59,7 @@ class Failure:
     @property
     def message(self) -> str:
         """The server's own words, without the JSON around them."""
-        with suppress(ValueError, LookupError, TypeError):
-            return str(json.loads(self.body)["error"]["message"])
-        return self.body
+        return str(_error_in(self.body).get("message") or self.body)
 
     @property
     def is_out_of_credit(self) -> bool:
@@ -137,7 +138,8 @@ class Server:
                 return result.model_copy(update={"text": self._key.hidden_in_reply(result.text)})
             if self._adapt(result, parameters):
                 continue
-            if result.is_rejection:
+            # One garbled reply from a server that has replied before shows no wrong url.
+            if result.is_rejection or (result.status == 200 and self._replied_at is not None):
                 message = self._message(result, request)
                 raise RejectedError(message, self._describe(result))
             faults += result.status != 429
@@ -213,6 +215,8 @@ class Server:
 
     def _message(self, failure: Failure, request: Request) -> str:
         cause = remedy(failure, self._options.model, self._key)
+        if self._options.extra_body and failure.is_rejection:
+            cause += f" The request had extra_body={self._options.extra_body}."
         return (
             f"For {request.image.id}, {self._describe(failure)}. {cause} The replies so far are "
             "stored, and are not requested again."
@@ -273,7 +277,7 @@ def read_response(response: httpx2.Response, image_id: str) -> Reply | Failure:
     if response.is_success:
         try:
             completion = _Completion.model_validate(json.loads(body))
-        except ValueError:
+        except (ValueError, RecursionError):
             status = _status_inside(body) or status
         else:
             if completion.choices[0].finish_reason not in _BROKEN_OFF:
@@ -330,11 +334,13 @@ def _reply(completion: _Completion, image_id: str) -> Reply:
     text = message.content or message.refusal or ""
     if isinstance(text, list):
         text = "".join(str(part.get("text", "")) for part in text if part.get("type") == "text")
+    reason = choice.finish_reason or "stop"
+    refused = bool(message.refusal or _WITHHELD.search(reason))
     return Reply(
         image=image_id,
         text=text.encode(errors="ignore").decode(),  # A cut can leave half of a surrogate pair.
-        refused=bool(message.refusal) or choice.finish_reason == "content_filter",
-        cut_off=choice.finish_reason == "length",
+        refused=refused,
+        cut_off=not (refused or _WHOLE.match(reason)),
         tokens={name: usage[name] for name in _TOKENS if isinstance(usage.get(name), int)},
     )
 
@@ -342,8 +348,20 @@ def _reply(completion: _Completion, image_id: str) -> Reply:
 def _status_inside(body: str) -> int | None:
     """Return the provider's status, which a gateway that has answered 200 puts in the body."""
     with suppress(ValueError, LookupError, TypeError):
-        return int(json.loads(body)["error"]["code"])
+        return int(_error_in(body)["code"])
     return None
+
+
+def _error_in(body: str) -> dict[str, Any]:
+    """Return the error that a body states. Gemini puts it in a list, and some give only text."""
+    with suppress(ValueError, RecursionError):
+        stated = json.loads(body)
+        match stated[0] if isinstance(stated, list) and stated else stated:
+            case {"error": dict(error)}:
+                return error
+            case {"error": str(text)} | {"detail": str(text)} | {"message": str(text)}:
+                return {"message": text}
+    return {}
 
 
 def _retry_after(headers: httpx2.Headers) -> float | None:

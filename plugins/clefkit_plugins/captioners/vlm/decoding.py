@@ -4,8 +4,9 @@ Each model family's own `generate` prepares the inputs, and then hands over to c
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 from transformers import BatchFeature
 
-from clefkit.api import Context, DecodingOptions, ImageFile
+from clefkit.api import Context, DecodingOptions, ImageFile, Reading, read_reply
 from clefkit.nn import (
     CaptionTokenizer,
     ConceptGuide,
@@ -23,6 +24,7 @@ from clefkit.nn import (
     Lexicon,
     NonFiniteLogitsError,
     PromptOptions,
+    Step,
     VocabularyInfo,
     map_in_batches,
     quiet_transformers,
@@ -32,6 +34,18 @@ from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
 
 _FIRST_BATCH = 8
 _LARGEST_BATCH = 128  # SmolVLM's processor takes over 20 MB of the host's memory for each image.
+
+_SURE = 0.5
+"""The probability above which a model means to write a token."""
+
+
+class _Marked(list[int]):
+    """A reply's tokens. `marks` are the special tokens that the search kept the model from writing,
+    each by the position of the token that came instead."""
+
+    def __init__(self, tokens: Sequence[int], marks: dict[int, int]) -> None:
+        super().__init__(tokens)
+        self.marks = marks
 
 
 class PromptedImages:
@@ -60,10 +74,16 @@ class VlmGenerator:
     """Writes captions with a model. `batch_size` is the option `predict_batch`."""
 
     def __init__(
-        self, model: Any, processor: Any, batch_size: int | Literal["auto"] = "auto"
+        self,
+        model: Any,
+        processor: Any,
+        batch_size: int | Literal["auto"] = "auto",
+        *,
+        verbatim: bool = False,
     ) -> None:
         self.model, self.processor, self._batch_size = model.eval(), processor, batch_size
-        self.format = PromptFormat(processor, model)
+        self.format = PromptFormat(processor, model, verbatim=verbatim)
+        self._verbatim = verbatim
 
     @cached_property
     def vocabulary(self) -> VocabularyInfo:
@@ -76,8 +96,25 @@ class VlmGenerator:
             is_word=self.vocabulary.is_word & ~self.vocabulary.banned,
         )
 
-    def text(self, tokens: Sequence[int], tokenizer: CaptionTokenizer) -> str:
-        return tokenizer.decode(token for token in tokens if token != self.format.end)
+    def read(self, tokens: Sequence[int], tokenizer: CaptionTokenizer) -> Reading:
+        """Return the caption in a reply that `decode` found, or why there is none."""
+        words = [token for token in tokens if token != self.format.end]
+        if self._verbatim:
+            return Reading(tokenizer.decode(words))
+        cut_off = len(words) == len(tokens)
+        reading = read_reply(tokenizer.decode(words, keep_lines=True), cut_off=cut_off)
+        if isinstance(tokens, _Marked):
+            # The model never saw those marks, so what follows one may still be thinking.
+            pieces = [
+                (self.format.symbol(tokens.marks[start]) if start in tokens.marks else "")
+                + tokenizer.decode(words[start:end], keep_lines=True)
+                for start, end in pairwise(sorted({0, *tokens.marks, len(tokens)}))
+            ]
+            meant = read_reply("".join(pieces), cut_off=cut_off)
+            if "".join(meant.caption.split()) != "".join(reading.caption.split()):
+                return Reading("", "unclear", thinks=True)
+            return replace(reading, thinks=meant.thinks)
+        return reading
 
     def in_batches(
         self,
@@ -131,13 +168,14 @@ class VlmGenerator:
             generation_config: Any,
             **state: Any,
         ) -> list[list[Hypothesis]]:
-            step = _Stepper(model, input_ids, state, self.format)
+            step = _MarkWatcher(_Stepper(model, input_ids, state, self.format), self.vocabulary)
             try:
-                return search(step, len(input_ids), self.vocabulary, options, seeds, guide)
+                found = search(step, len(input_ids), self.vocabulary, options, seeds, guide)
             except NonFiniteLogitsError as error:
                 raise NonFiniteLogitsError(
                     f"{error} Gemma overflows in fp16. To fit a model in fp32, add quantize=4bit."
                 ) from error
+            return step.marked(found) if self.format.is_chat else found
 
         copied = {**inputs, "input_ids": inputs["input_ids"].clone()}  # BLIP edits them in place.
         with quiet_transformers():
@@ -148,6 +186,46 @@ class VlmGenerator:
                 use_cache=True,
             )
         return found
+
+
+class _MarkWatcher:
+    """A `Step` that notes where the model means to write a special token, which the search bans.
+
+    Thinking is often set apart by such tokens alone. Without them it would pass for the caption.
+    """
+
+    def __init__(self, step: Step, vocabulary: VocabularyInfo) -> None:
+        self._step, self._vocabulary = step, vocabulary
+        self._steps: list[Tensor] = []
+        """For each step: its rows' parents, their last tokens, and their marks or else -1."""
+
+    def __call__(self, parents: Tensor, tokens: Tensor) -> Tensor:
+        logits = self._step(parents, tokens)
+        highest, likeliest = logits.max(dim=1)
+        is_mark = self._vocabulary.banned[likeliest] & (likeliest != self._vocabulary.end)
+        is_sure = (highest - logits.logsumexp(dim=1)).exp() > _SURE
+        self._steps.append(torch.stack([parents, tokens, likeliest.where(is_mark & is_sure, -1)]))
+        return logits
+
+    def marked(self, found: list[list[Hypothesis]]) -> list[list[Hypothesis]]:
+        """Return each image's captions, with the marks that the model meant on their tokens."""
+        record = torch.cat(self._steps, dim=1).cpu()  # One transfer, so no step waits for it.
+        if (record[2] < 0).all():
+            return found
+        meant: dict[tuple[int, ...], int] = {}
+        rows: list[tuple[int, ...]] = []  # Each is an image, and then its tokens so far.
+        for step in record.split([step.shape[1] for step in self._steps], dim=1):
+            parents, tokens, marks = step.tolist()
+            pairs = zip(parents, tokens, strict=True)
+            rows = [(*rows[parent], token) if rows else (parent,) for parent, token in pairs]
+            meant |= {row: mark for row, mark in zip(rows, marks, strict=True) if mark >= 0}
+
+        def with_marks(image: int, caption: Hypothesis) -> Hypothesis:
+            starts = ((image, *caption.tokens[:at]) for at in range(len(caption.tokens)))
+            marks = {at: meant[row] for at, row in enumerate(starts) if row in meant}
+            return caption._replace(tokens=_Marked(caption.tokens, marks)) if marks else caption
+
+        return [[with_marks(image, one) for one in own] for image, own in enumerate(found)]
 
 
 class _Stepper:

@@ -58,6 +58,8 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
     """Gradient checkpointing: recompute activations in the backward pass, to save memory."""
     tiles: bool = False
     """Let SmolVLM and Idefics also see enlarged tiles, at up to 17 times the cost."""
+    verbatim: bool = False
+    """Leave the chat template's thinking as it is, and take the whole reply as the caption."""
     predict_batch: Annotated[Literal["auto"] | _BatchSize, Affects.NOTHING] = "auto"
     """The most images in a batch in prediction; `auto` starts at 8, and grows to fill a GPU."""
 
@@ -181,7 +183,7 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
     ) -> Iterator[list[str]]:
         self._require_extras()
         from clefkit.nn import CaptionTokenizer, ConceptGuide, choose_precision, sample_seeds
-        from clefkit_plugins.captioners.vlm import decoding, loading
+        from clefkit_plugins.captioners.vlm import decoding, loading, reading
 
         dtype = choose_precision("model", folder / _MODEL, context)
         processor = context.load_once(
@@ -196,16 +198,18 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
             if self.finetune == "lora" or (folder / _ADAPTER).is_dir():
                 _require_peft()
                 model = loading.apply_adapters(model, folder / _ADAPTER)
-            return decoding.VlmGenerator(model, processor, self.predict_batch)
+            return decoding.VlmGenerator(
+                model, processor, self.predict_batch, verbatim=self.verbatim
+            )
 
         generator, guide = context.load_once("vlm", load), None
         if self.concepts is not None:
             lexicon, tagger, weight = generator.lexicon(), self.concepts, self.concept_weight
             guide = ConceptGuide(images, lexicon, folder, tagger, weight, self.revision, context)
         seeds = [sample_seeds(image, self.seed, self.candidates) for image in images]
-        for found in generator.in_batches(inputs, self, seeds, guide):
-            best = found[: self.candidates]
-            yield [generator.text(hypothesis.tokens, tokenizer) for hypothesis in best]
+        found = generator.in_batches(inputs, self, seeds, guide)
+        reader = reading.ReplyReader(generator, tokenizer, context)
+        yield from reader.candidates(found, self.candidates)
 
     def _given_adapter(self) -> Path | None:
         """Return `weights`, if it is an adapter's folder that is used."""

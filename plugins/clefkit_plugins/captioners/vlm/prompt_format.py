@@ -11,17 +11,22 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from clefkit.api import UsageError
+from clefkit.api import UsageError, closing_marks
 from clefkit.nn import IGNORED, VocabularyInfo
 
 _SPECIAL = re.compile(r"<[^<>\s]{2,}>|\[unused\d+\]")
 _PLACEHOLDER = "Xyzzy"
+_SWITCH = re.compile(r"\benable_thinking\b|(?<=[ (])thinking(?= is )")
+"""The variables by which chat templates turn thinking off."""
 
 
 class PromptFormat:
-    """How one model family formats a prompt, and begins and ends its reply."""
+    """How one model family formats a prompt, and begins and ends its reply.
 
-    def __init__(self, processor: Any, model: Any) -> None:
+    The model's thinking is turned off, unless `verbatim` leaves the chat template as it is.
+    """
+
+    def __init__(self, processor: Any, model: Any, *, verbatim: bool = False) -> None:
         self._processor = processor
         self._tokenizer = tokenizer = processor.tokenizer
         self._config = config = model.config
@@ -38,6 +43,10 @@ class PromptFormat:
             for at, token in added
             if token.special or _SPECIAL.fullmatch(token.content)
         }
+        self._switches = {} if verbatim else _switches_in(processor.chat_template)
+        self._closing = ""
+        if self.is_chat and not verbatim:
+            self._closing = self._end_of_thinking()
         self._reply_prefix, self.end = self._reply_delimiters()
         self._text_config = config.get_text_config(decoder=True)
         self.vocab_size: int = min(len(tokenizer), self._text_config.vocab_size)
@@ -47,6 +56,14 @@ class PromptFormat:
         eos = generation.eos_token_id
         ends = {self.end, tokenizer.eos_token_id, *(eos if isinstance(eos, list) else [eos])}
         self.ends: list[int] = sorted(at for at in ends - {None} if at < self.vocab_size)
+
+    @property
+    def always_thinks(self) -> bool:
+        """Whether the chat template opens a block of thinking, and has no switch for that."""
+        return bool(self._closing)
+
+    def symbol(self, token: int) -> str:
+        return str(self._tokenizer.convert_ids_to_tokens(token))
 
     def vocabulary_info(self) -> VocabularyInfo:
         texts = self._tokenizer.backend_tokenizer.decode_batch(
@@ -170,7 +187,18 @@ class PromptFormat:
         turns = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
         if reply:
             turns.append({"role": "assistant", "content": [{"type": "text", "text": reply}]})
-        return str(self._processor.apply_chat_template(turns, add_generation_prompt=not reply))
+        render = self._processor.apply_chat_template
+        text = str(render(turns, add_generation_prompt=not reply, **self._switches))
+        return text if reply else text + self._closing
+
+    def _end_of_thinking(self) -> str:
+        """Return the text that closes the block of thinking in which a prompt ends, if it does."""
+        opening = self._chat(_PLACEHOLDER).rpartition(_PLACEHOLDER)[2]
+        if not (marks := closing_marks(opening)):
+            return ""
+        known = {*self._special.values()}
+        mark = next((mark for mark in marks if mark in known), marks[0])
+        return f"\n{mark}\n\n" if opening.endswith("\n") and "/" in mark else mark
 
     def _reply_delimiters(self) -> tuple[str, int]:
         """Return the space before a reply, if any, and the token that ends it."""
@@ -189,6 +217,11 @@ class PromptFormat:
         for token in self._special.values():
             text = text.replace(token, f"{token[0]} {token[1:]}")
         return text
+
+
+def _switches_in(templates: str | Mapping[str, str] | None) -> dict[str, bool]:
+    """Return the switches of thinking that a template has. transformers warns of any other."""
+    return dict.fromkeys(_SWITCH.findall(str(templates)), False)
 
 
 def _filled(tokens: Tensor, fill: int | None) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
@@ -35,6 +34,7 @@ from clefkit_plugins.captioners.vlm import loading
 from clefkit_plugins.captioners.vlm.decoding import PromptedImages, VlmGenerator
 from clefkit_plugins.captioners.vlm.losses import ReplyLoss, VlmRewardLoss
 from clefkit_plugins.captioners.vlm.prompt_format import PromptFormat
+from clefkit_plugins.captioners.vlm.reading import WITHOUT_THINKING, ReplyReader
 
 if TYPE_CHECKING:
     from clefkit_plugins.captioners.vlm.plugin import Vlm
@@ -58,7 +58,7 @@ class VlmTrainer(CaptionTrainer):
     ) -> None:
         super().__init__(options, options.seed, self.captioned(data, context), context)
         self._generator, self._model = generator, generator.model
-        self._text = partial(generator.text, tokenizer=tokenizer)
+        self._reader = ReplyReader(generator, tokenizer, context)
         self._splits: dict[str, _Split] = {}
         for name, examples in {"train": self.data.train, "tune": self.data.tune}.items():
             inputs = PromptedImages(
@@ -86,6 +86,7 @@ class VlmTrainer(CaptionTrainer):
                 split.check_longest()
             check_causal(self.loss(None), self._generator.format)
             self.run()
+        self._reader.report("in training", "and were scored as empty captions")
 
     def save(self, folder: Path) -> None:
         """Write the adapters, or else the whole model."""
@@ -103,7 +104,7 @@ class VlmTrainer(CaptionTrainer):
         mean_tokens = fmean(map(len, replies))
         if reward is None:
             return ReplyLoss(self._model, mean_tokens)
-        return VlmRewardLoss(self._generator, self._text, replies, mean_tokens, reward)
+        return VlmRewardLoss(self._generator, self._reader.text, replies, mean_tokens, reward)
 
     def batches(self, split: Literal["train", "tune"], *, for_rewards: bool = False) -> Batches:
         if not for_rewards:
@@ -115,7 +116,7 @@ class VlmTrainer(CaptionTrainer):
         inputs = self._splits["tune"].inputs
         with autocast(self._dtype):
             found = self._generator.in_batches(inputs, options, positions=positions)
-            return [self._text(best.tokens) for best, *_ in found]
+            return [self._reader.text(best.tokens) for best, *_ in found]
 
     def held_weights(self) -> Iterable[nn.Parameter]:
         encoders = loading.image_encoders(self._model)
@@ -182,7 +183,13 @@ def load_checked(options: "Vlm", folder: Path, processor: Any, context: Context)
         # Small steps would be rounded away in 16 bits: `train` autocasts float32 weights instead.
         del model
         model = loading.load_model(folder, torch.float32)
-    return VlmGenerator(model, processor, options.predict_batch)
+    generator = VlmGenerator(model, processor, options.predict_batch, verbatim=options.verbatim)
+    if generator.format.always_thinks and options.finetune == "none":
+        raise UsageError(
+            "This model always thinks before it answers, and may go on when that block is closed. "
+            f"{WITHOUT_THINKING}"
+        )
+    return generator
 
 
 def _check_generates(model: Any, processor: Any) -> None:
