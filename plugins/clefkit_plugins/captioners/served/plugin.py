@@ -314,7 +314,7 @@ def _threads(count: int, stop: Callable[[], None], context: Context) -> Iterator
 
 
 def _no_captions(summary: str, replies: Iterable[Reading]) -> ClefkitError:
-    faults = [reply.fault for reply in replies]
+    faults = [str(reply.fault) for reply in replies]
     remedies = {
         "cut_off": f"were cut off. {_IF_IT_THINKS}",
         "refused": "were refusals. Try another prompt or model",

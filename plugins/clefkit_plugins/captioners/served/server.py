@@ -71,6 +71,16 @@ class Failure:
         return self.status in (400, 413, 415, 422) and not self.is_out_of_credit
 
     @property
+    def is_garbled(self) -> bool:
+        """Whether it is a success with broken JSON. A wrong url gives a page, or other JSON."""
+        if self.status != 200 or not self.body.lstrip().startswith(("{", "[")):
+            return False
+        with suppress(ValueError, RecursionError):
+            json.loads(self.body)
+            return False
+        return True
+
+    @property
     def may_pass(self) -> bool:
         """Whether the same request may succeed later."""
         if self.is_out_of_credit or _lacks_vision(self):
@@ -138,8 +148,7 @@ class Server:
                 return result.model_copy(update={"text": self._key.hidden_in_reply(result.text)})
             if self._adapt(result, parameters):
                 continue
-            # One garbled reply from a server that has replied before shows no wrong url.
-            if result.is_rejection or (result.status == 200 and self._replied_at is not None):
+            if result.is_rejection or result.is_garbled:
                 message = self._message(result, request)
                 raise RejectedError(message, self._describe(result))
             faults += result.status != 429
