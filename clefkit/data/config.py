@@ -33,16 +33,23 @@ def read_config(folder: Path) -> Config:
     return load_toml(path, Config, CONFIG_FORMAT) if path.is_file() else Config()
 
 
+def chosen_data() -> PathLike | None:
+    """Return the data folder that `CLEFKIT_DATA` or `./clefkit.toml` names. It may not exist."""
+    if variable := os.environ.get("CLEFKIT_DATA"):
+        return variable
+    config = read_config(Path.cwd())
+    return config.data or (Path.cwd() if config.files else None)
+
+
 def configured_data(data: PathLike | None) -> Path | None:
     """Return the data folder from the argument, `CLEFKIT_DATA` or `./clefkit.toml`."""
-    chosen = data or os.environ.get("CLEFKIT_DATA")
-    if not chosen:
-        config = read_config(Path.cwd())
-        if not (chosen := config.data):
-            return Path.cwd().resolve() if config.files else None
+    if not (chosen := data or chosen_data()):
+        return None
     folder = Path(chosen).expanduser().resolve()
     if not folder.is_dir():
-        raise ClefkitError(f"The data folder {folder} does not exist, or is not a folder.")
+        raise ClefkitError(
+            f"The data folder {folder} does not exist, or is not a folder. Pass --data DIR."
+        )
     return folder
 
 

@@ -4,7 +4,7 @@ import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from clefkit.api.limits import parse_json
 from clefkit.data.arrays import open_arrays, unique_rows
 from clefkit.data.ids import first_few, id_of_file
 from clefkit.data.tables.text import ZIP_ERRORS
-from clefkit.data.tables.wide import WideTable, cui_columns, cui_in, open_wide
+from clefkit.data.tables.wide import WideTable, cui_in, open_scores
 from clefkit.data.tables.writer import check_file_name
 from clefkit.errors import ClefkitError, UsageError, brief_cause
 from clefkit.store.files import check_format, replacing
@@ -46,13 +46,20 @@ class ImageScores:
 
 
 def read_scores(
-    path: PathLike, *, encoding: str | None = None, reporter: Reporter | None = None
+    path: PathLike,
+    *,
+    encoding: str | None = None,
+    ids: Collection[str] = (),
+    reporter: Reporter | None = None,
 ) -> ImageScores:
-    """Read an `.npz` with `ids`, `concepts` and `scores`, or a table with a column for each CUI."""
+    """Read an `.npz` with `ids`, `concepts` and `scores`, or a table with a column for each CUI.
+
+    Where several columns could hold the IDs, the data's `ids` tell which does.
+    """
     file = Path(path).expanduser()
     if file.suffix.lower() == ".npz":
         return _read_arrays(file)
-    if table := open_wide(file, encoding, cui_columns):
+    if table := open_scores(file, encoding, lambda: ids):
         return _read_table(table, reporter or Reporter())
     raise ClefkitError(f"{file} is neither an .npz file nor a table with a column for each CUI.")
 
@@ -136,10 +143,10 @@ def _read_arrays(path: Path) -> ImageScores:
 
 
 def _read_table(table: WideTable, reporter: Reporter) -> ImageScores:
-    concepts = [table.header[at] for at in table.columns]
+    concepts = [table.shape.headings[at] for at in table.columns]
     ids, rows = [], []
     for line, key, cells in table.rows(reporter):
-        if table.delimiter != ",":  # A spreadsheet then may write decimal commas.
+        if table.shape.delimiter != ",":  # A spreadsheet then may write decimal commas.
             cells = [cell.replace(",", ".") for cell in cells]
         try:
             with np.errstate(over="ignore"):

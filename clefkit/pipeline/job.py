@@ -31,6 +31,7 @@ from clefkit.pipeline.recipe.options import Settings, stated_edition
 from clefkit.pipeline.recipe.plan import SEED_OFFSET, Plan, make_plan, task_of, with_seed_offset
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import Chain, Predictor, make_stage
+from clefkit.pipeline.stages.external_members import StageOfFiles
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.keys import identity_of, metric_models, sources_key
 from clefkit.pipeline.stored_run import StoredRun, runs_within, with_upstream_runs
@@ -136,6 +137,9 @@ def prepare_job(
         "valid": hash_of(dataset.valid),
         "test": hash_of(dataset.test),
     }
+    for stage in predictor.stages:
+        if isinstance(stage, StageOfFiles):
+            stage.image_ids = {image.id for split in loaded.splits for image in split}
     predictor.chain.check(fit_data)
     everything = fit_data.with_examples(loaded.all_labelled)
     if plan.split.final:

@@ -130,7 +130,7 @@ def _write_gold(job: Job, folder: Path) -> None:
 def _write_checked(job: Job, path: Path, labels: Labels) -> None:
     form = job.predictor.edition.submission
     write_table(path, job.task, labels, form)
-    findings = check_table(read_table(path, job.task), form, list(labels))
+    findings = check_table(read_table(path, job.task, known=lambda: labels), form, list(labels))
     if faults := [finding for finding in findings if finding.cause.severity is not Severity.DOUBT]:
         raise ClefkitError(f"The run's {path.name} would not be accepted:{bullets(faults)}")
     for finding in findings if path.suffix != ".zip" else ():

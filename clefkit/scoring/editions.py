@@ -59,11 +59,15 @@ def open_data(
 
     `excluded` folders hold other data sets. Without `search`, only the layouts' paths are tried.
     """
+    files = configured_files(root) if files is None else files
+    images = [path for key, paths in files.items() if key.endswith("images") for path in paths]
     return DataFolder(
-        listing=Listing(root, cache, excluded=excluded, search=search, encoding=encoding),
+        listing=Listing(
+            root, cache, excluded=excluded, stated_images=images, search=search, encoding=encoding
+        ),
         task=task,
         layouts=_layouts(edition),
-        files=configured_files(root) if files is None else files,
+        files=files,
         track=checked_track(track),
         tests_on_both=bool(edition and edition.submission.both_tracks),
     )

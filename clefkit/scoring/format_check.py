@@ -98,7 +98,8 @@ def _check_zip(table: Table, form: SubmissionFormat, findings: Findings) -> None
 
 
 def _check_concept_counts(table: Table, form: SubmissionFormat, findings: Findings) -> None:
-    too_many = fatal(f"more than {form.max_concepts} concepts for one image")
+    message = f"more than {form.max_concepts} concepts for one image"
+    too_many = Cause(message, repairable=False, upload_only=True)
     for image_id, label in table.labels.items():
         if not isinstance(label, str) and len(label) > form.max_concepts:
             findings.add(too_many, table.lines[image_id], f"{image_id} has {len(label)}")

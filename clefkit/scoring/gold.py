@@ -80,9 +80,11 @@ def _from_table(file: PredictionFile, gold: TableFile, data: PathLike | None) ->
 
 def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: bool) -> Gold:
     path, task = file.table.path, file.table.task
+    remedy = _REMEDY
+    if file.run and not data_folder_of(file.run).is_dir():
+        remedy = f"The run's data is no longer at {data_folder_of(file.run)}. {_REMEDY}"
     if folder is None:
-        moved = f" Its data is no longer at {data_folder_of(file.run)}." if file.run else ""
-        raise ClefkitError(f"No gold labels were found for {path}.{moved} {_REMEDY}")
+        raise ClefkitError(f"No gold labels were found for {path}. {remedy}")
     split = file.split_in(folder)
     if file.track and not split and replace(file, track=None).split_in(folder):
         raise ClefkitError(f"{path} has no row of the {file.track} track.")
@@ -91,7 +93,7 @@ def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: b
     for doubt in (split.folder if split else folder).doubts:
         file.reporter.warn(doubt)
     if not split or not (tables := split.folder.rows(split.name)):
-        raise missing_data_error(folder, f"gold {task} for the IDs of {path}", _REMEDY)
+        raise missing_data_error(folder, f"gold {task} for the IDs of {path}", remedy)
     found = split.folder
     for rows in tables:
         if rows.file.local.samefile(path) and not (found.files or found.in_layout(path.resolve())):

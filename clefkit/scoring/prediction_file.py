@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from clefkit.api import Edition, Reporter
 from clefkit.data.config import configured_data
+from clefkit.data.discovery.candidates import resolve_keeping_name
 from clefkit.data.discovery.folder import DataFolder
-from clefkit.data.discovery.listing import open_table
+from clefkit.data.discovery.listing import holds_images, open_table
 from clefkit.data.discovery.names import TRACKS, Track, TrackChoice, checked_track, tracks_chosen
 from clefkit.data.discovery.rows import Subsets, divide_ids, divide_rows
 from clefkit.data.discovery.table_file import TableFile
 from clefkit.data.merged import MergedFolder
 from clefkit.data.sample import ID_PREFIX, cached_sample
+from clefkit.data.tables.id_column import KnownIds
 from clefkit.data.tables.reader import Table, read_table
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader import registry
@@ -70,7 +73,12 @@ class PredictionFile:
         run, task = self.run, self.table.task
         root = data_folder_of(run) if run and not data and data_folder_of(run).is_dir() else None
         root = root or configured_data(data)
-        if root is None and next(iter(self.table.labels), "").startswith(ID_PREFIX):
+        is_of_sample = not run or run.manifest.data.sample
+        if (
+            root is None
+            and is_of_sample
+            and next(iter(self.table.labels), "").startswith(ID_PREFIX)
+        ):
             root = cached_sample(self.cache)
         if root is None:
             return None
@@ -96,7 +104,20 @@ class PredictionFile:
         )
 
     def open_table(self, path: Path) -> TableFile:
-        return open_table(path, self.cache, self.encoding)
+        return open_table(path, self.cache, self.encoding, lambda: self.table.labels)
+
+    def ids_in(self, source: PathLike | None) -> Collection[str]:
+        """Return the IDs of all splits in a table or a data folder, by default this file's data."""
+        ids: set[str] = set()
+        path = Path(source).expanduser() if source else None
+        with suppress(ClefkitError):  # The search for the file's own split reports it.
+            if path and not holds_images(path, self.cache):
+                return self.open_table(path).read("ids").labels
+            if folder := self.open_data(resolve_keeping_name(path)) if path else self.data(None):
+                ids |= folder.listing.image_ids
+                for split in ("valid", "train"):
+                    ids.update(*(rows.tracks for rows in folder.rows(split)))
+        return ids
 
     def check_output(
         self, path: Path, inputs: Iterable[Path], data: Iterable[PathLike | None]
@@ -147,9 +168,13 @@ def open_prediction_file(
     track: TrackChoice | None,
     encoding: str | None,
     column: str | None,
+    ids_from: PathLike | None,
     in_run: tuple[str, ...] = (VALID_PREDICTIONS,),
 ) -> PredictionFile:
-    """Open a file. If `file` names a run, open the first of `in_run` that the run has."""
+    """Open a file. If `file` names a run, open the first of `in_run` that the run has.
+
+    `ids_from` is a table or a data folder, whose IDs tell the file's header and its column of IDs.
+    """
     path = Path(file).expanduser()
     if not path.exists():
         restore_runs(path.parent.parent)  # A killed build may have moved the file's run aside.
@@ -157,13 +182,17 @@ def open_prediction_file(
         path = _file_of_run(path, in_run, runs)
     reporter = reporter or default_reporter()
     run = _run_beside(path, reporter)
-    table = read_table(path, encoding=encoding, column=column)
     stated = edition or (_edition_of(run) if run else None)
     root = run.root if run else runs_folder(runs)
     cache = StepCache(root / CACHE, WarningLog(reporter))
-    return PredictionFile(
-        table, choose_edition(stated, table.labels), run, cache, checked_track(track), encoding
-    )
+
+    def read(known: KnownIds) -> PredictionFile:
+        table = read_table(path, encoding=encoding, column=column, known=known)
+        chosen = choose_edition(stated, table.labels)
+        return PredictionFile(table, chosen, run, cache, checked_track(track), encoding)
+
+    # Finding the data needs the file's task, so a first reading does without the data's IDs.
+    return read(lambda: read(tuple).ids_in(ids_from))
 
 
 def _edition_of(run: Run) -> str:

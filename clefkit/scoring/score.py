@@ -19,6 +19,7 @@ from clefkit.store.files import replacing
 from clefkit.store.keys import digest
 from clefkit.store.runs import PathLike
 
+_NO_UPLOAD = "It is scored as it is, but cannot be uploaded"
 _CONSEQUENCES = {
     Severity.REJECTED: "As it is, the upload would be rejected or misread",
     Severity.CRASH: "The official scorer would crash",
@@ -49,7 +50,14 @@ def score(
     several columns could hold them. `encoding` applies to tables that are not Unicode.
     """
     file = open_prediction_file(
-        file_or_run, edition, runs, reporter, track=track, encoding=encoding, column=column
+        file_or_run,
+        edition,
+        runs,
+        reporter,
+        track=track,
+        encoding=encoding,
+        column=column,
+        ids_from=gold or data,
     )
     table = file.table
     refuse_fatal(table.path, table.findings)
@@ -82,7 +90,9 @@ def check_predictions(file: PredictionFile, gold: Gold, prefix: str = "") -> Non
     findings = check_table(table, file.edition.submission, list(gold.labels))
     refuse_fatal(table.path, findings)
     for finding in findings:
-        file.reporter.warn(f"{prefix}{_CONSEQUENCES[finding.cause.severity]}: {finding}")
+        cause = finding.cause
+        consequence = _NO_UPLOAD if cause.upload_only else _CONSEQUENCES[cause.severity]
+        file.reporter.warn(f"{prefix}{consequence}: {finding}")
     is_whole = len(table.labels) == len(file.table.labels)
     if run and is_whole and run.manifest.data.valid_labels != digest(gold.labels):
         source = gold.files[0]
@@ -92,7 +102,9 @@ def check_predictions(file: PredictionFile, gold: Gold, prefix: str = "") -> Non
 
 
 def refuse_fatal(path: Path, findings: Iterable[Finding]) -> None:
-    if fatal := [finding for finding in findings if finding.fatal]:
+    if fatal := [
+        finding for finding in findings if finding.fatal and not finding.cause.upload_only
+    ]:
         raise ClefkitError(f"{path} cannot be scored:{bullets(fatal)}")
 
 

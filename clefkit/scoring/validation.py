@@ -79,7 +79,15 @@ def validate(
     """
     in_run = (SUBMISSION_ZIP, SUBMISSION_TABLE)
     opened = open_prediction_file(
-        file, edition, runs, reporter, track=track, encoding=encoding, column=column, in_run=in_run
+        file,
+        edition,
+        runs,
+        reporter,
+        track=track,
+        encoding=encoding,
+        column=column,
+        ids_from=ids,
+        in_run=in_run,
     )
     table, form = opened.table, opened.edition.submission
     source = Path(ids).expanduser() if ids else None
@@ -125,7 +133,7 @@ def _repair(
     return replace(
         before,
         file=output,
-        findings=check_table(read_table(output, table.task), form, expected),
+        findings=check_table(read_table(output, table.task, known=lambda: order), form, expected),
         written=True,
         repaired=[*repairable, *rewritten],
     )
@@ -135,7 +143,9 @@ def _stated_ids(file: PredictionFile, source: Path) -> _Ids:
     predicted, track = file.table.labels, file.track
     if not holds_images(source, file.cache):
         listed = file.open_table(source)
-        chosen = select_rows(listed, usable_as_ids(listed.read("ids")), predicted, track)
+        chosen = select_rows(
+            listed, usable_as_ids(listed.read("ids"), file.reporter), predicted, track
+        )
         return chosen.split, chosen.ids
     source = resolve_keeping_name(source)
     # The data folder above a split's images may have a list in the official order.

@@ -55,7 +55,14 @@ def compare(
     resampling = Resampling(resamples=resamples, seed=seed)
     sources, groups = expand_sweeps(runs_or_files, runs, reporter or default_reporter())
     entries = open_entries(
-        sources, edition, runs, reporter, track=track, encoding=encoding, column=column
+        sources,
+        edition,
+        runs,
+        reporter,
+        track=track,
+        encoding=encoding,
+        column=column,
+        ids_from=gold or data,
     )
     suite = choose_suite(entries, metrics)
     main_file = choose_main_file(entries, stated=bool(gold or data or track))

@@ -85,14 +85,24 @@ def open_entries(
     track: TrackChoice | None,
     encoding: str | None,
     column: str | None,
+    ids_from: PathLike | None,
 ) -> list[Entry]:
     """Open the runs and files, which must be readable, distinct and of one task."""
-    files = [
-        open_prediction_file(
-            source, edition, runs, reporter, track=track, encoding=encoding, column=column
+    files: list[PredictionFile] = []
+    for source in _listed(sources):
+        first_run = next((file.table.path for file in files if file.run), None)
+        files.append(
+            open_prediction_file(
+                source,
+                edition,
+                runs,
+                reporter,
+                track=track,
+                encoding=encoding,
+                column=column,
+                ids_from=ids_from or first_run,
+            )
         )
-        for source in _listed(sources)
-    ]
     if not files:
         raise UsageError("Name at least one run or file.")
     first = files[0].table

@@ -106,7 +106,14 @@ def report(
     resampling = Resampling(resamples=resamples, seed=seed)
     log = WarningLog(reporter)
     entries = open_entries(
-        runs_or_files, edition, runs, log, track=track, encoding=encoding, column=column
+        runs_or_files,
+        edition,
+        runs,
+        log,
+        track=track,
+        encoding=encoding,
+        column=column,
+        ids_from=gold or data,
     )
     suite = choose_suite(entries, metrics)
     main_file = choose_main_file(entries, stated=bool(gold or data or track))

@@ -19,14 +19,16 @@ from typing import Any
 from clefkit.api import Context, Reporter, Task
 from clefkit.data.discovery.names import Track, by_prefix, split_in, tracks_of
 from clefkit.data.ids import is_image_name, without_ending
-from clefkit.data.tables.shape import HEADERS, ID_NAMES, TASK_OF_NAME, plain_heading
+from clefkit.data.tables.headings import ID_NAMES, TASK_OF_NAME, plain_heading
+from clefkit.data.tables.json_lines import JSON_LINES_ENDINGS
+from clefkit.data.tables.shape import HEADERS
 from clefkit.data.tables.text import ZIP_ERRORS
 from clefkit.data.tables.writer import write_csv
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.store.steps import StepCache
 from clefkit.tasks import TASKS
 
-TABLE_ENDINGS = (".csv", ".tsv", ".txt")
+TABLE_ENDINGS = (".csv", ".tsv", ".txt", *JSON_LINES_ENDINGS)
 
 _UNSUPPORTED_IMAGE_ENDINGS = (
     *(".avif", ".dcm", ".dicom", ".heic", ".j2k", ".jfif", ".jp2", ".jpe", ".jxl"),

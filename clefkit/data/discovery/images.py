@@ -104,7 +104,7 @@ class ImageFinder:
         """Locate the images that `lists` name, and note the unlisted ones in the same folders."""
         ids = {image_id: track for rows in lists for image_id, track in rows.tracks.items()}
         others = ids_of(*(tables for other, tables in self.labelled.items() if other != split))
-        file_names = self._file_names(split, lists[0].file)
+        file_names = self._file_names(split, lists[0])
         stems = {image_id: without_ending(name) for image_id, name in file_names.items()}
         folders: dict[str, Directory] = {}
         for rows in lists:
@@ -173,9 +173,13 @@ class ImageFinder:
                 )
         return offers[:1]
 
-    def _file_names(self, split: str, table: TableFile) -> dict[str, str]:
-        """Return each image's file name, from the layout's table or one beside `table`."""
+    def _file_names(self, split: str, rows: Rows) -> dict[str, str]:
+        """Return each image's file name, from the layout's table, `rows` or a table beside it."""
+        table = rows.file
         files = list(self.candidates.layout_tables("file_names", split))
+        has_room = rows.kind != "file_names" and rows.table.shape.width > 2
+        if not files and has_room and table.renames_images:
+            return table.file_names
         if not files and not self.candidates.follows_layout:
             found = self.tables_of_split("file_names", split)
             files = [file for file in found if file.directory.path == table.directory.path]

@@ -22,6 +22,7 @@ from clefkit.data.discovery.directory import (
     open_parquet,
 )
 from clefkit.data.discovery.table_file import TableFile
+from clefkit.data.tables.id_column import KnownIds
 from clefkit.data.tables.text import checked_encoding
 from clefkit.errors import ClefkitError
 from clefkit.store.runs import MANIFEST, RECIPE
@@ -29,7 +30,7 @@ from clefkit.store.steps import StepCache
 
 _SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir", "lost+found"}
 _OTHER_ARCHIVES = (".7z", ".rar", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".csv.gz", ".tsv.gz")
-_OTHER_TABLES = (".arrow", ".json", ".jsonl", ".ods", ".xls", ".xlsx")
+_OTHER_TABLES = (".arrow", ".json", ".ods", ".xls", ".xlsx")
 # A folder with more has one text file for each image, and reading them all would take minutes.
 _MOST_TABLES_IN_A_FOLDER = 200
 _LINES_SHOWN = 12
@@ -44,6 +45,7 @@ class Listing:
         cache: StepCache,
         *,
         excluded: Collection[Path] = (),
+        stated_images: Collection[Path] = (),
         search: bool = True,
         encoding: str | None = None,
     ) -> None:
@@ -53,6 +55,7 @@ class Listing:
         self.unreadable: dict[Path, str] = {}
         """The archives and folders that could not be opened, each with a message."""
         self._excluded = set(excluded)
+        self._stated_images = stated_images
         self._search = search
         self._scanned: dict[Path, tuple[Directory, list[str]]] = {}
         self._zips: dict[Path, list[ZipDirectory]] = {}
@@ -62,7 +65,9 @@ class Listing:
     @cached_property
     def all_directories(self) -> list[Directory]:
         found = self.directories_under(self.root) if self._search else []
-        return _ignore_wrapper_names([folder for folder in found if folder.names])
+        return _with_dev_as_valid(
+            _ignore_wrapper_names([folder for folder in found if folder.names])
+        )
 
     @cached_property
     def directories(self) -> list[Directory]:
@@ -82,8 +87,14 @@ class Listing:
         ]
         return sorted(files, key=lambda file: (file.directory.packed, len(file.parts), file.path))
 
+    @cached_property
+    def image_ids(self) -> set[str]:
+        """The IDs of the images below the data folder, and in the stated folders."""
+        stated = (folder for path in self._stated_images for folder in self.image_folders(path))
+        return {image_id for folder in (*self.directories, *stated) for image_id in folder.images}
+
     def table(self, directory: Directory, name: str) -> TableFile:
-        file = TableFile(directory, name, self.encoding)
+        file = TableFile(directory, name, self.encoding, lambda: self.image_ids, in_data=True)
         return self._tables.setdefault((directory.path, name), file)
 
     def file(self, path: Path) -> TableFile | None:
@@ -226,11 +237,13 @@ def holds_images(path: Path, cache: StepCache) -> bool:
     return is_zip and any(folder.images for folder in Listing(path, cache).directories_under(path))
 
 
-def open_table(path: Path, cache: StepCache, encoding: str | None) -> TableFile:
+def open_table(
+    path: Path, cache: StepCache, encoding: str | None, known: KnownIds = tuple
+) -> TableFile:
     """Open a table on the disk, or by a path that leads through a zip."""
     in_zip = None if path.exists() else Listing(path.parent, cache, encoding=encoding).file(path)
     folder = Directory(path=path.parent, parts=path.absolute().parent.parts[-1:], names=[])
-    return in_zip or TableFile(folder, path.name, encoding)
+    return TableFile(in_zip.directory if in_zip else folder, path.name, encoding, known)
 
 
 def is_hidden(name: str) -> bool:
@@ -260,6 +273,21 @@ def _is_run_or_environment(directory: Directory, folders: Sequence[str]) -> bool
 def _without_repeats(parts: Sequence[str]) -> tuple[str, ...]:
     """Give `a.zip/a/images` and `a/a/images` the parts of `a/images`."""
     return tuple(name for name, _ in groupby(parts))
+
+
+def _with_dev_as_valid(directories: list[Directory]) -> list[Directory]:
+    """Write `valid` in `parts` for a folder `dev` that lies beside a folder `train`."""
+    inside: dict[tuple[str, ...], set[str]] = {}
+    for directory in directories:
+        for at, name in enumerate(directory.parts):
+            inside.setdefault(directory.parts[:at], set()).add(name)
+
+    def renamed(directory: Directory) -> Directory:
+        parts = directory.parts
+        new = tuple(names.dev_as_valid(name, inside[parts[:at]]) for at, name in enumerate(parts))
+        return directory if new == parts else replace(directory, parts=new)
+
+    return list(map(renamed, directories))
 
 
 def _ignore_wrapper_names(directories: list[Directory]) -> list[Directory]:

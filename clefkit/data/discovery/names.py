@@ -64,6 +64,7 @@ _CHALLENGE = re.compile(
     r"((?<=caption)|(?<=caption[\W_]))prediction(?!s)",
     re.IGNORECASE,
 )
+_DEV = re.compile(r"((?<![A-Za-z])(dev|DEV)|Dev)(el|elopment)?(set|data|images)?(?![a-z])")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
@@ -80,6 +81,21 @@ def split_in(*names: str) -> str | None:
 def mentions_training(name: str) -> bool:
     """Say whether a folder of this name holds training data, as `train` and `dev_concept` do."""
     return split_in(name) == "train" or "dev" in words(name)
+
+
+def dev_as_valid(name: str, beside: Iterable[str]) -> str:
+    """Return the name with `valid` for `dev`, if its like is `beside` it for train but not valid.
+
+    On its own, as in `dev_concept`, dev is train and valid together.
+    """
+    if not _DEV.search(name) or split_in(name):
+        return name
+    renamed = _DEV.sub("_valid_", name)
+    rest = words(renamed).difference(_SPLIT_OF_WORD)
+    splits = {
+        split_in(other) for other in beside if words(other).difference(_SPLIT_OF_WORD) == rest
+    }
+    return renamed if "train" in splits and "valid" not in splits else name
 
 
 def track_in(*names: str) -> Track | None:

@@ -24,8 +24,8 @@ from clefkit.data.discovery.candidates import (
 from clefkit.data.discovery.names import Track
 from clefkit.data.discovery.table_file import Kind, TableFile
 from clefkit.data.tables.findings import fatal
+from clefkit.data.tables.headings import plain_heading
 from clefkit.data.tables.reader import Table, gold_faults
-from clefkit.data.tables.shape import plain_heading
 
 T = TypeVar("T")
 
@@ -129,14 +129,22 @@ class LabelFinder:
         # predictions, so it must compete with what the search finds.
         if named and (kind == "manual_concepts" or candidates.layout_tables(kind, "train")):
             yield named
-        found = [file for file in candidates.listing.tables if kind in file.kinds]
-        labels = [file for file in found if file.is_named_as_labels and file not in named]
-        # A synthetic table is large, so it is read for the original track only as a last resort.
-        yield named | searched(
-            file for file in labels if track == "synthetic" or not file.is_synthetic
-        )
-        yield searched(labels)
-        yield searched(file for file in found if not file.is_named_as_labels)
+        tables = candidates.listing.tables
+        found = [file for file in tables if kind in file.kinds]
+        if not found and kind == "captions":
+            found = [file for file in tables if file.could_hold_captions]
+        # JSON Lines beside a CSV table is most often a team's export of it.
+        for files in (
+            [file for file in found if not file.is_json_lines],
+            [file for file in found if file.is_json_lines],
+        ):
+            labels = [file for file in files if file.is_named_as_labels and file not in named]
+            # A synthetic table is large, so for the original track it is only a last resort.
+            yield named | searched(
+                file for file in labels if track == "synthetic" or not file.is_synthetic
+            )
+            yield searched(labels)
+            yield searched(file for file in files if not file.is_named_as_labels)
 
     def _sole_table(self, offers: list[Rows], kind: Kind, split: str, track: Track) -> Rows:
         """Return the first offer, or raise an `AmbiguityError` if it may be the wrong one."""
@@ -259,7 +267,7 @@ def divide_ids(ids: Iterable[str], folders: tuple[str, ...] = ()) -> Subsets:
     tracks, folder_split = names.tracks_of(groups, folders), names.split_in(*folders)
     subsets: Subsets = {}
     for prefix, group in groups.items():
-        split = names.split_in(prefix) or folder_split
+        split = names.split_in(names.dev_as_valid(prefix, groups)) or folder_split
         subsets.setdefault((split, tracks[prefix]), []).extend(group)
     return subsets
 
@@ -291,14 +299,14 @@ def divide_rows(file: TableFile, table: Table, split: str | None) -> Subsets:
 
 
 def _parse_split(cell: str) -> str | None:
-    return "valid" if cell.lower() == "dev" else names.split_in(cell)
+    return names.split_in(names.dev_as_valid(cell, ["train"]))
 
 
 def _read_column(
     file: TableFile, table: Table, headings: Collection[str], parse: Callable[[str], T | None]
 ) -> tuple[dict[str, T], dict[str, str]]:
     """Parse the column with one of `headings`. Return by ID the values, and the unparsed cells."""
-    header = [plain_heading(cell) for cell in table.shape.header or ()]
+    header = [plain_heading(cell) for cell in table.shape.headings]
     column = next((at for at, heading in enumerate(header) if heading in headings), None)
     if column is None or table.findings.fatal:
         return {}, {}

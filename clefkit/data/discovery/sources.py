@@ -13,6 +13,7 @@ from clefkit.data.discovery.images import ids_of
 from clefkit.data.discovery.names import SPLITS, TRACKS
 from clefkit.data.ids import first_few
 from clefkit.data.tables.findings import bullets
+from clefkit.data.tables.reader import list_doubts
 from clefkit.errors import ClefkitError
 from clefkit.store.manifest import DataSource
 from clefkit.tasks import TASKS
@@ -124,8 +125,10 @@ def _first_few(paths: Sequence[str], shown: int = 3) -> str:
 def doubts_of(folder: DataFolder) -> list[str]:
     """Return the warnings about skipped files, unused tables, tracks and lost test IDs."""
     labelled = ids_of(folder.rows("train"), folder.rows("valid"))
+    lists = folder.images("test").lists
     found = [
         *_passed_over(folder),
+        *(doubt for rows in lists if rows.kind == "ids" for doubt in list_doubts(rows.table)),
         *_unused_tables(folder, labelled),
         *_missing_tracks(folder),
         *_missing_test_ids(folder, labelled),

@@ -10,9 +10,19 @@ from clefkit.api import Reporter, Task
 from clefkit.data.discovery import names
 from clefkit.data.discovery.directory import Directory
 from clefkit.data.ids import is_image_name
+from clefkit.data.tables.headings import (
+    PREDICTION_WORD,
+    could_hold,
+    has_word,
+    mostly,
+    plain_heading,
+    task_named,
+)
+from clefkit.data.tables.id_column import KnownIds
+from clefkit.data.tables.json_lines import JSON_LINES_ENDINGS
 from clefkit.data.tables.lookups import Cells, attribution_column, name_columns, read_cells
 from clefkit.data.tables.reader import Table, guess_task, read_table
-from clefkit.data.tables.shape import TASK_OF_NAME, mostly, plain_heading
+from clefkit.data.tables.shape import label_columns
 from clefkit.errors import ClefkitError
 
 Kind: TypeAlias = Literal[
@@ -32,6 +42,10 @@ class TableFile:
     directory: Directory
     name: str
     encoding: str | None
+    known: KnownIds = tuple
+    """The IDs by which its header and its column of IDs are known."""
+    in_data: bool = False
+    """Whether `known` are the names of a data folder's image files."""
     _tables: dict[Task | None, Table] = field(default_factory=dict)
 
     @property
@@ -44,9 +58,15 @@ class TableFile:
         """The file on the disk. A packed file is unpacked now."""
         return self.directory.unpack([self.name]) / self.name
 
-    @property
+    @cached_property
     def stem(self) -> str:
-        return PurePath(self.name).stem
+        """The name without its ending, and with `valid` for a `dev` that means it."""
+        beside = (PurePath(name).stem for name in self.directory.table_names)
+        return names.dev_as_valid(PurePath(self.name).stem, beside)
+
+    @property
+    def is_json_lines(self) -> bool:
+        return self.name.lower().endswith(JSON_LINES_ENDINGS)
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -89,18 +109,37 @@ class TableFile:
         """Each ID's file name, if it is a table of those."""
         return {image_id: name for image_id, name in self.cells().pairs().items() if image_id}
 
+    @cached_property
+    def renames_images(self) -> bool:
+        """Whether it gives each of a split's IDs a file of another name, as ROCO's tables do."""
+        is_of_split = self.in_data and names.split_in(*self.parts)
+        if not is_of_split or not (cells := self._read_first_rows(tuple)):
+            return False
+        ids, files = cells.column(0), cells.column(1)
+        if (
+            cells.shape.id_column
+            or len(set(ids)) < len(ids)
+            or not mostly(map(is_image_name, files))
+        ):
+            return False
+        known = self.known()
+        return not mostly(image_id in known for image_id in cells.ids)
+
     def ids(self, kind: Kind) -> Collection[str]:
         return self.file_names if kind == "file_names" else self.read(kind).labels
 
     def read(self, kind: Kind) -> Table:
         task = task_of(kind)
         if task not in self._tables:
-            table = read_table(self.local, task, encoding=self.encoding)
+            table = read_table(self.local, task, encoding=self.encoding, known=self._known_ids)
             self._tables[task] = replace(table, path=self.path)
         return self._tables[task]
 
     def cells(self, reporter: Reporter | None = None) -> Cells:
-        return read_cells(self.local, self.encoding, reporter=reporter)
+        return read_cells(self.local, self.encoding, reporter=reporter, known=self._known_ids)
+
+    def _known_ids(self) -> Collection[str]:
+        return () if self.renames_images else self.known()
 
     @cached_property
     def kinds(self) -> frozenset[Kind]:
@@ -114,6 +153,19 @@ class TableFile:
         if "concepts" in kinds and is_manual:
             kinds = kinds - {"concepts"} | {"manual_concepts"}
         return frozenset(kinds)
+
+    @cached_property
+    def could_hold_captions(self) -> bool:
+        """Whether it has sentences about the images, though nothing calls them captions."""
+        is_closed = names.is_output(self.stem) or names.split_in(*self.parts) == "test"
+        if is_closed or self.kinds - {"file_names"} or not (cells := self._first_rows):
+            return False
+        return any(
+            could_hold("captions", heading, cells.column(at))
+            and mostly(" " in text for text in cells.column(at))
+            and not has_word(heading, PREDICTION_WORD)
+            for at, heading in enumerate(cells.header)
+        )
 
     def describe(self) -> str:
         if self.kinds:
@@ -145,10 +197,13 @@ class TableFile:
 
     @cached_property
     def _first_rows(self) -> Cells | None:
+        return self._read_first_rows(self._known_ids)
+
+    def _read_first_rows(self, known: KnownIds) -> Cells | None:
         # A test file may hold labels, so read just enough to tell it from a list of IDs.
         lines = 2 if names.split_in(*self.parts) == "test" else _LINES_SAMPLED
         try:
-            cells = read_cells(self.local, self.encoding, lines=lines)
+            cells = read_cells(self.local, self.encoding, lines=lines, known=known)
         except ClefkitError:
             return None
         return cells if cells.rows else None
@@ -183,15 +238,22 @@ class TableFile:
     def _tasks(self, cells: Cells) -> list[Task]:
         """Return the tasks that the table has labels for, by its headings or else its cells."""
         headings = list(enumerate(cells.headings))
-        headed = {TASK_OF_NAME[name]: at for at, name in headings if name in TASK_OF_NAME}
+        headed = {task: at for at, name in headings if (task := task_named(name))}
         if "concepts" in headed and not _are_cuis(cells.column(headed["concepts"])):
             del headed["concepts"]
         if headed:
             return list(headed)
-        column = next((at for at, name in headings if name and at != cells.shape.id_column), 1)
+        header = cells.header or [""] * max(map(len, cells.rows))
+        others = [at for at in range(len(header)) if at != cells.shape.id_column]
+        columns = label_columns(header, cells.rows, others, None)
+        column = next(iter(columns or others), 1)
         values = cells.column(column)
         # ROCO leaves a cell empty before its CUIs.
-        if _are_cuis(values if cells.headings else [" ".join(row[1:]) for row in cells.rows]):
+        if cells.header or cells.shape.id_column:
+            labels = values
+        else:
+            values, labels = cells.column(1), [" ".join(row[1:]) for row in cells.rows]
+        if _are_cuis(labels):
             return ["concepts"]
         heading = cells.headings[column : column + 1]
         may_be_captions = self._name_has(names.CAPTION_WORDS) or (

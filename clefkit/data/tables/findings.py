@@ -30,6 +30,8 @@ class Cause:
     """Whether the file's meaning is still certain, so that `--fix` can repair it."""
     inferred: bool = False
     """Whether the reader had to guess, which deserves a warning even in gold labels."""
+    upload_only: bool = False
+    """Whether it breaks only a rule for uploads, so that the file can still be scored."""
 
 
 class Place(NamedTuple):

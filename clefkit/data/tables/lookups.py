@@ -7,8 +7,10 @@ from pathlib import Path
 from clefkit.api import Reporter
 from clefkit.data.ids import id_of_file, is_image_name
 from clefkit.data.tables.findings import Findings
-from clefkit.data.tables.shape import Shape, find_shape, mostly, plain_heading
-from clefkit.data.tables.text import read_records, read_text, split_lines
+from clefkit.data.tables.headings import mostly, plain_heading
+from clefkit.data.tables.id_column import KnownIds
+from clefkit.data.tables.shape import Shape, find_shape
+from clefkit.data.tables.text import read_lines, read_records
 from clefkit.errors import ClefkitError
 
 _CUI = re.compile(r"[Cc][0-9]+")
@@ -33,7 +35,7 @@ class Cells:
     path: Path
     shape: Shape
     header: list[str]
-    """Empty unless it names a column of IDs. Any other header is the first of `rows`."""
+    """Empty unless the table has a column of IDs. Any other header is the first of `rows`."""
     rows: list[list[str]]
     lines: list[int]
     """The line on which each row starts."""
@@ -61,15 +63,15 @@ def read_cells(
     *,
     reporter: Reporter | None = None,
     lines: int | None = None,
+    known: KnownIds = tuple,
 ) -> Cells:
     """Read a file's rows. With `lines`, read only that many lines and ignore their faults.
 
     `reporter` is warned of every guess, such as that of the encoding.
     """
     findings = Findings()
-    content, _ = read_text(path, findings, encoding)
-    text = split_lines(content, findings)[:lines]
-    shape = find_shape(text, findings)
+    source = read_lines(path, findings, encoding, limit=lines)
+    text, shape = source.lines, find_shape(source, findings, known)
     # Only the submissions of 2021 to 2023 have no quoting at all.
     quoting = "csv" if shape.quoting == "none" else shape.quoting
     records = {
@@ -79,7 +81,7 @@ def read_cells(
     }
     if not lines:
         findings.require_usable(path, reporter)
-    header = records.get(shape.header_line or 0, [])
+    header = source.keys or records.get(shape.header_line or 0, [])
     rows = {line: cells for line, cells in records.items() if cells != header}
     return Cells(path, shape, header, list(rows.values()), list(rows))
 

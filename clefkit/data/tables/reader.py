@@ -12,20 +12,22 @@ from pathlib import Path
 from clefkit.api import Concepts, Label, Reporter, Task
 from clefkit.data.ids import without_ending
 from clefkit.data.tables.findings import Cause, Findings, Severity, bullets, doubt, fatal
+from clefkit.data.tables.headings import is_header
+from clefkit.data.tables.id_column import KnownIds
 from clefkit.data.tables.shape import (
     AMBIGUOUS_COLUMNS,
     DELIMITERS,
     EXTRA_COLUMNS,
-    LINES_SEARCHED,
+    GUESSED_HEADER,
     NO_SUCH_COLUMN,
     ONLY_COLUMN,
     RIVAL_COLUMNS,
     Shape,
     choose_column,
     find_shape,
-    is_header,
+    first_records,
 )
-from clefkit.data.tables.text import INNER_QUOTES, read_records, read_text, split_cells, split_lines
+from clefkit.data.tables.text import INNER_QUOTES, read_lines, read_records
 from clefkit.errors import ClefkitError
 from clefkit.tasks import TASKS
 
@@ -85,19 +87,21 @@ class Table:
 
 
 def read_table(
-    path: Path, task: Task | None = None, *, encoding: str | None = None, column: str | None = None
+    path: Path,
+    task: Task | None = None,
+    *,
+    encoding: str | None = None,
+    column: str | None = None,
+    known: KnownIds = tuple,
 ) -> Table:
     """Read a table of IDs and labels. Without `task`, the header or else the cells tell it."""
     findings = Findings()
-    text, zip_member = read_text(path, findings, encoding)
-    lines = split_lines(text, findings)
-    shape = find_shape(lines, findings)
-    head = lines[:LINES_SEARCHED]
-    sample = dict(read_records(head, shape.first_row, shape.delimiter, shape.quoting, Findings()))
-    if shape.header_line:
-        sample.pop(shape.header_line, None)
-        header = split_cells(lines[shape.header_line - 1], shape.delimiter)
-        shape = choose_column(shape, header, list(sample.values()), task, column, findings)
+    source = read_lines(path, findings, encoding)
+    lines, zip_member = source.lines, source.zip_member
+    shape = find_shape(source, findings, known)
+    sample = first_records(lines, shape)
+    if shape.header or (shape.id_column and sample):
+        shape = choose_column(shape, list(sample.values()), task, column, findings)
     elif column and any(len(cells) > 2 for cells in sample.values()):
         findings.add(NO_SUCH_COLUMN, 1, "it has no header")
     elif column:
@@ -160,9 +164,16 @@ def usable_as_gold(table: Table, reporter: Reporter) -> Table:
     return table
 
 
-def usable_as_ids(table: Table) -> Table:
+def list_doubts(table: Table) -> list[str]:
+    """Return a warning if a line that could be an ID was read as the header of a list."""
+    return [f"{table.path}: {found}" for found in table.findings if found.cause == GUESSED_HEADER]
+
+
+def usable_as_ids(table: Table, reporter: Reporter) -> Table:
     if faults := gold_faults(table, ids_only=True):
         raise ClefkitError(f"The list of IDs cannot be used:{bullets(faults)}")
+    for warning in list_doubts(table):
+        reporter.warn(warning)
     return table
 
 
@@ -197,7 +208,9 @@ def _rows(lines: Sequence[str], shape: Shape, findings: Findings) -> Iterator[tu
                 findings.add(REPEATED_HEADER, line)
         elif not "".join(cells).strip():
             findings.add(EMPTY_ROWS if len(cells) > 1 else BLANK_LINES, line)
-        elif "id" in "".join(cells[:3])[:12].lower() and is_header(cells):
+        elif tuple(cells) == shape.headings or (
+            "id" in "".join(cells[:3])[:12].lower() and is_header(cells)
+        ):
             findings.add(REPEATED_HEADER, line)
         elif image_id := image_id_in(cells, shape, line, findings):
             yield line, image_id, _label_cell(cells, shape, line, findings)

@@ -2,29 +2,45 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from clefkit.api import Task
-from clefkit.data.ids import IMAGE_ENDINGS
+from clefkit.data.ids import IMAGE_ENDINGS, id_of_file
 from clefkit.data.tables.findings import Cause, Findings, doubt, fatal
-from clefkit.data.tables.text import Quoting, split_cells
+from clefkit.data.tables.headings import (
+    GOLD_WORD,
+    INDEX_NAMES,
+    LABEL_WORD,
+    could_hold,
+    filled_cells,
+    has_cui,
+    has_word,
+    is_header,
+    mostly,
+    plain_heading,
+    task_named,
+)
+from clefkit.data.tables.id_column import (
+    KnownIds,
+    Records,
+    find_id_column,
+    id_column_without_header,
+    is_header_of,
+    is_plainly_header,
+)
+from clefkit.data.tables.text import Lines, Quoting, read_records, split_cells
 
 DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "pipes"}
 HEADERS: dict[Task, tuple[str, str]] = {"concepts": ("ID", "CUIs"), "captions": ("ID", "Caption")}
 
 ABOVE_HEADER = Cause("lines above the header or the first row", inferred=True)
+GUESSED_HEADER = Cause("a line is read as the header, as it is unlike the rows", inferred=True)
 
 LINES_SEARCHED = 50
-ID_NAMES = {"id", "ids", "imageid", "image", "imagename", "filename", "file"}
-INDEX_NAMES = ("", "index", "unnamed:0")
-"""The headings that pandas gives its index."""
-TASK_OF_NAME: dict[str, Task] = {
-    **dict.fromkeys(("cuis", "cui", "concepts", "concept", "tags"), "concepts"),
-    **dict.fromkeys(("caption", "captions"), "captions"),
-}
+_LATER_LINES_SAMPLED = 200
 _FILE_NAME = re.compile(rf"[^\s,;|]+({'|'.join(map(re.escape, IMAGE_ENDINGS))})", re.IGNORECASE)
-_DATA_ROW = re.compile(r'\s*"?(?=[^\s,;|"]*\d)[^\s,;|"]+"? *([,;|\t])')
+_DATA_ROW = re.compile(r'(?!\W*C\d{7};C\d{7})\s*"?(?=[^\s,;|"]*\d)[^\s,;|"]+"? *([,;|\t])')
 
 _CHOOSE = "choose one with --column, as in `clefkit validate FILE --column NAME --fix OUT`"
 
@@ -37,18 +53,6 @@ RIVAL_COLUMNS = fatal(f"several columns could hold the predictions; {_CHOOSE}")
 NO_SUCH_COLUMN = fatal("it has no column of the name given with --column")
 ONLY_COLUMN = doubt("it has no column of the name given with --column, so its only one is read")
 
-_LABEL_WORD = re.compile(
-    r"pred\w*|generat\w+|hyp\w*|outputs?|candidates?|answer|gold|true|truth|refs?|references?"
-    r"|target|gt|labels?|captions?|text"
-)
-_METADATA_WORD = re.compile(
-    r"(attribution|author|comment|concept|cui|date|file|image|licen[cs]e|link|modality|model|name"
-    r"|note|path|prompt|question|remark|source|strategy|time|title|type|url)s?"
-)
-_SCORE_WORD = re.compile(r"(score|prob|probabilitie|confidence|logit)s?")
-# Shorter cells that mostly repeat are settings or categories.
-_MIN_CAPTION_WORDS = 4
-
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
@@ -58,6 +62,9 @@ class Shape:
     first_row: int = 0
     """The index of the line where the rows start."""
     header: tuple[str, ...] | None = None
+    """The header as it is spelled, with its spaces, which the official check rejects."""
+    headings: tuple[str, ...] = ()
+    """The header's cells."""
     header_line: int | None = None
     width: int = 2
     """The column count up to the last named column. Spreadsheets pad headers with empty cells."""
@@ -67,20 +74,81 @@ class Shape:
     """The task that the header names."""
 
 
-def find_shape(lines: Sequence[str], findings: Findings) -> Shape:
+def find_shape(source: Lines, findings: Findings, known: KnownIds = tuple) -> Shape:
     """Find the delimiter, the header and the IDs. `choose_column` then finds the labels."""
+    lines, keys = source.lines, tuple(source.keys)
+    if keys:
+        shape = Shape(delimiter=",", header=keys, headings=keys)
+    elif (shape_by_names := _shape_from_names(lines[:LINES_SEARCHED], findings)) is None:
+        return _shape_from_rows(lines, findings, known())
+    else:
+        shape = shape_by_names
+    is_usual = len(shape.headings) < 3 and any(map(task_named, shape.headings))
+    rows = sample_rows(lines, shape)
+    return replace(
+        shape, id_column=find_id_column(shape.headings, rows, () if is_usual else known())
+    )
+
+
+def first_records(lines: Sequence[str], shape: Shape) -> dict[int, list[str]]:
+    """Return by line the first records that are not blank, less the header."""
     head = lines[:LINES_SEARCHED]
+    records = read_records(head, shape.first_row, shape.delimiter, shape.quoting, Findings())
+    return {
+        line: cells
+        for line, cells in records
+        if line != shape.header_line and "".join(cells).strip() and tuple(cells) != shape.headings
+    }
+
+
+def sample_rows(lines: Sequence[str], shape: Shape) -> list[list[str]]:
+    """Return the first rows and some later ones: the IDs at hand may be those of a later split."""
+    later = [split_cells(line, shape.delimiter) for line in _later_lines(lines)]
+    return [*first_records(lines, shape).values(), *later]
+
+
+def _later_lines(lines: Sequence[str]) -> Sequence[str]:
+    return lines[LINES_SEARCHED :: len(lines) // _LATER_LINES_SAMPLED + 1]
+
+
+def _shape_from_names(head: Sequence[str], findings: Findings) -> Shape | None:
+    """Return the shape of a table whose header has the usual names."""
     for index, line in enumerate(head):
-        for delimiter in DELIMITERS:
+        is_in_quotes = sum(above.count('"') for above in head[:index]) % 2
+        for delimiter in () if is_in_quotes else DELIMITERS:
             # A lone word heads a list of IDs only at the top; lower down it may end a caption.
             cells = split_cells(line, delimiter)
             if is_header(cells) and (len(cells) > 1 or index == 0) and not _DATA_ROW.match(line):
-                return _shape_from_header(head, index, delimiter, findings)
-    votes = Counter(match[1] for line in head if (match := _DATA_ROW.match(line)))
-    delimiter = max(DELIMITERS, key=lambda mark: _evidence(head, mark, votes[mark]))
-    first_row = _after_title(head, delimiter) if votes[delimiter] else 0
-    for at in range(first_row):
+                first_row = next((at for at in range(index) if _is_row(head[at], delimiter)), index)
+                return _with_header(head, index, first_row, delimiter, findings)
+    return None
+
+
+def _shape_from_rows(lines: Sequence[str], findings: Findings, known: Collection[str]) -> Shape:
+    """Return the shape of a table that has no header, or one of any other spelling."""
+    head = lines[:LINES_SEARCHED]
+    shape = _without_header(head, known)
+    records, rows = first_records(lines, shape), sample_rows(lines, shape)
+    for at, (line, cells) in enumerate(records.items()):
+        if (at or len(cells) > 1 or len(rows[-1]) > 1) and _is_title(cells, known):
+            continue
+        below = [row for row in rows[at + 1 :] if row != cells]
+        column = find_id_column(cells, below, known)
+        if below and is_header_of(cells, below[:LINES_SEARCHED], column, known):
+            if not is_plainly_header(cells):
+                findings.add(GUESSED_HEADER, line, head[line - 1])
+            shape = _with_header(head, line - 1, line - 1, shape.delimiter, findings)
+            return replace(shape, id_column=column)
+        break
+    for at in range(shape.first_row):
         findings.add(ABOVE_HEADER, at + 1)
+    return replace(shape, id_column=id_column_without_header(rows, known))
+
+
+def _without_header(head: Sequence[str], known: Collection[str]) -> Shape:
+    votes = Counter(match[1] for line in head if (match := _DATA_ROW.match(line)))
+    delimiter = max(DELIMITERS, key=lambda mark: _evidence(head, mark, votes[mark], known))
+    first_row = _after_title(head, delimiter) if votes[delimiter] else 0
     quoted_ids = any(line.startswith('"') for line in head[first_row : first_row + 1])
     # With no header, pipes mean a submission of 2021 to 2023, and tabs a table of 2021 or ROCO.
     by_delimiter: dict[str, Quoting] = {} if quoted_ids else {"|": "none", "\t": "within-line"}
@@ -88,11 +156,25 @@ def find_shape(lines: Sequence[str], findings: Findings) -> Shape:
     return Shape(delimiter=delimiter, quoting=quoting, quoted_ids=quoted_ids, first_row=first_row)
 
 
-def _evidence(head: Sequence[str], delimiter: str, after_ids: int) -> tuple[int, int, int]:
-    """Rank a delimiter by three counts of lines: with a file name, after an ID, of equal width."""
+def _evidence(
+    head: Sequence[str], delimiter: str, after_ids: int, known: Collection[str]
+) -> tuple[int, int, int]:
+    """Rank a delimiter by three counts of lines: naming an image, after an ID, of equal width."""
+
+    def names_image(cell: str) -> bool:
+        is_known = not cell.isdigit() and id_of_file(cell) in known
+        return is_known or _FILE_NAME.fullmatch(cell) is not None
+
     rows = [cells for line in head if len(cells := split_cells(line, delimiter)) > 1]
-    with_file = sum(any(map(_FILE_NAME.fullmatch, cells)) for cells in rows)
-    return with_file, after_ids, max(Counter(map(len, rows)).values(), default=0)
+    with_image = sum(any(map(names_image, cells)) for cells in rows)
+    return with_image, after_ids, max(Counter(map(len, rows)).values(), default=0)
+
+
+def _is_title(cells: Sequence[str], known: Collection[str]) -> bool:
+    """Say whether a record is one cell of several words, or Excel's line `sep=`."""
+    first = cells[0].strip()
+    is_text = (" " in first or first.startswith("sep=")) and id_of_file(first) not in known
+    return is_text and not "".join(cells[1:]).strip()
 
 
 def _after_title(head: Sequence[str], delimiter: str) -> int:
@@ -106,40 +188,18 @@ def _after_title(head: Sequence[str], delimiter: str) -> int:
     return first_row
 
 
-def is_header(cells: Sequence[str]) -> bool:
-    names = [plain_heading(cell) for cell in cells if cell.strip()]
-    if any(name in TASK_OF_NAME or name == "attribution" for name in names):
-        return any(name in ID_NAMES for name in names)
-    return bool(names) and names[0] in ID_NAMES and not any(map(str.isdigit, "".join(names)))
-
-
-def mostly(answers: Iterable[object]) -> bool:
-    """Say whether at least half are true. Half suffices, for one row under an unknown header."""
-    listed = list(map(bool, answers))
-    return bool(listed) and 2 * sum(listed) >= len(listed)
-
-
-def plain_heading(name: str) -> str:
-    return re.sub(r"[\s_\-\"'#\ufeff]", "", name).lower()
-
-
-def _shape_from_header(
-    head: Sequence[str], index: int, delimiter: str, findings: Findings
+def _with_header(
+    head: Sequence[str], index: int, first_row: int, delimiter: str, findings: Findings
 ) -> Shape:
-    names = [plain_heading(cell) for cell in split_cells(head[index], delimiter)]
-    id_column = names.index("id" if "id" in names else next(n for n in names if n in ID_NAMES))
-    first_row = next((at for at in range(index) if _is_row(head[at], delimiter)), index)
     for at in range(first_row):
         findings.add(ABOVE_HEADER, at + 1)
-    # Split again to keep the spaces, which the official check rejects.
-    header = tuple(cell.strip('"') for cell in head[index].split(delimiter))
     return Shape(
         delimiter=delimiter,
         quoted_ids=any(line.startswith('"') for line in head[index + 1 : index + 2]),
         first_row=first_row,
-        header=header,
+        header=tuple(cell.strip('"') for cell in head[index].split(delimiter)),
+        headings=tuple(split_cells(head[index], delimiter)),
         header_line=index + 1,
-        id_column=id_column,
     )
 
 
@@ -150,18 +210,17 @@ def _is_row(line: str, delimiter: str) -> bool:
 
 
 def choose_column(
-    shape: Shape,
-    header: Sequence[str],
-    rows: Sequence[Sequence[str]],
-    wanted: Task | None,
-    stated: str | None,
-    findings: Findings,
+    shape: Shape, rows: Records, wanted: Task | None, stated: str | None, findings: Findings
 ) -> Shape:
     """Return `shape` with its label column set, by the first `rows`. Two that fit are a fault."""
+    header = shape.headings or [f"column {at + 1}" for at in range(len(rows[0]))]
     names, line = list(map(plain_heading, header)), shape.header_line
     others = [at for at, name in enumerate(names) if name and at != shape.id_column]
-    known = [at for at in others if names[at] in TASK_OF_NAME]
-    choices = [at for at in known if TASK_OF_NAME[names[at]] == wanted] or known or others
+    known = [at for at in others if task_named(header[at])]
+    fitting = label_columns(header, rows, others, wanted)
+    # Beside a column of gold labels, any other may hold the predictions, however they look.
+    fitting = [] if any(has_word(header[at], GOLD_WORD) for at in fitting) else fitting
+    choices = [at for at in known if task_named(header[at]) == wanted] or known or fitting or others
     if chosen := [at for at in others if stated and names[at] == plain_heading(stated)]:
         choices = chosen
     elif stated and len(others) > 1:
@@ -169,11 +228,11 @@ def choose_column(
     elif stated:
         findings.add(ONLY_COLUMN, line, _quoted_names(header, others))
     column = choices[0] if choices else shape.id_column + 1
-    task = TASK_OF_NAME.get(names[column]) if choices else None
+    task = task_named(header[column]) if choices else None
 
     has_index = min(shape.id_column, column) > 0 and names[0] in INDEX_NAMES
     extra = [at for at in others if at != column and not (at == 0 and has_index)]
-    rivals = [at for at in extra if task and _could_hold(task, header[at], _cells(rows, at))]
+    rivals = [at for at in extra if task and could_hold(task, header[at], filled_cells(rows, at))]
     if len(choices) > 1:
         findings.add(AMBIGUOUS_COLUMNS, line, _quoted_names(header, choices))
     elif rivals and not chosen:
@@ -188,24 +247,23 @@ def choose_column(
     return replace(shape, width=width, value_column=column, task=task)
 
 
-def _could_hold(task: Task, heading: str, cells: Sequence[str]) -> bool:
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", heading)]
-    have_cuis = mostly(re.search(r"[Cc]\d{7}", cell) for cell in cells if len(cell) > 2)
-    if task == "concepts":
-        return have_cuis and not any(map(_SCORE_WORD.fullmatch, words))
-    if have_cuis or not mostly(re.search(r"[^\W\d]{2}", cell) for cell in cells):
-        return False
-    if any(map(_LABEL_WORD.fullmatch, words)):
-        return True
-    if words and all(map(_METADATA_WORD.fullmatch, words)):
-        return False
-    lengths = [len(re.findall(r"[^\W\d]{2,}", cell)) for cell in cells]
-    vary = 2 * len(set(cells)) > len(cells)
-    return mostly(length >= (2 if vary else _MIN_CAPTION_WORDS) for length in lengths)
-
-
-def _cells(rows: Sequence[Sequence[str]], column: int) -> list[str]:
-    return [cell for row in rows if column < len(row) and (cell := row[column].strip())]
+def label_columns(
+    header: Sequence[str], rows: Records, columns: Sequence[int], task: Task | None
+) -> list[int]:
+    """Return those of `columns` whose cells are CUIs or phrases, or words under a label heading."""
+    cells = {at: filled_cells(rows, at) for at in columns}
+    cuis = [at for at in columns if could_hold("concepts", header[at], cells[at])]
+    texts = [
+        at
+        for at in columns
+        if not mostly(map(has_cui, cells[at]))
+        and (
+            mostly(" " in cell for cell in cells[at])
+            or could_hold("captions", header[at], cells[at])
+            or (not cells[at] and has_word(header[at], LABEL_WORD))
+        )
+    ]
+    return cuis if task == "concepts" else texts if task else sorted(cuis + texts)
 
 
 def _quoted_names(header: Sequence[str], columns: Sequence[int]) -> str:

@@ -10,13 +10,14 @@ import zlib
 from collections.abc import Iterator, Sequence
 from math import inf
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from charset_normalizer import CharsetMatch, from_bytes
 from charset_normalizer.utils import iana_name
 
 from clefkit.data.ids import id_pattern
 from clefkit.data.tables.findings import Cause, Findings, fatal
+from clefkit.data.tables.json_lines import JSON_LINES_ENDINGS, as_csv
 from clefkit.errors import ClefkitError, UsageError
 
 MAX_BYTES = 128 * 2**20
@@ -33,6 +34,7 @@ EXTRA_IN_ZIP = Cause("extra file in the zip")
 UNKNOWN_ENCODING = fatal(
     "the encoding is mixed or unknown; save the file as UTF-8, or name it with --encoding"
 )
+IS_JSON = fatal("this is JSON; save it as CSV with a column of IDs, or as JSON Lines named .jsonl")
 GUESSED_ENCODING = Cause(
     "not UTF-8, so read as Windows-1252; if these words are wrong, pass --encoding", inferred=True
 )
@@ -62,8 +64,35 @@ Quoting = Literal["csv", "within-line", "none"]
 """`within-line` is for tables that may have no quoting: a quote left open is just a character."""
 
 
-def read_text(
-    path: Path, findings: Findings, encoding: str | None, *, any_size: bool = False
+class Lines(NamedTuple):
+    lines: list[str]
+    zip_member: str | None
+    keys: list[str]
+    """The column names of JSON Lines, which has no line for them. Empty for any other file."""
+
+
+def read_lines(
+    path: Path,
+    findings: Findings,
+    encoding: str | None,
+    *,
+    any_size: bool = False,
+    limit: int | None = None,
+) -> Lines:
+    """Return a table's lines, or only the first `limit`. JSON Lines is returned as CSV."""
+    text, member = _read_text(path, findings, encoding, any_size)
+    keys: list[str] = []
+    lines = _split_lines(text, findings)[:limit]
+    if _JSON.match(text) and (member or path.name).lower().endswith(JSON_LINES_ENDINGS):
+        keys, lines = as_csv(lines, findings)
+    elif _JSON.match(text):
+        findings.add(IS_JSON)
+        lines = []
+    return Lines(lines, member, keys)
+
+
+def _read_text(
+    path: Path, findings: Findings, encoding: str | None, any_size: bool
 ) -> tuple[str, str | None]:
     """Return the text and, for a zip, its member's name. UTF-8, 16 and 32 override `encoding`.
 
@@ -136,9 +165,6 @@ def _decode(raw: bytes, findings: Findings, stated: str | None) -> str:
     if "\0" in text:
         findings.add(fatal("this is not a text file: it holds zero bytes"))
         return ""
-    if _JSON.match(text):
-        findings.add(fatal("this is JSON or JSON Lines; save it as CSV, with a column of IDs"))
-        return ""
     if match.encoding == _GUESSED and not stated:
         _show_guessed_words(text, findings)
     elif match.encoding != "utf_8":
@@ -174,7 +200,7 @@ def _show_guessed_words(text: str, findings: Findings) -> None:
                 findings.add(UNKNOWN_ENCODING if is_utf8 else GUESSED_ENCODING, line, word)
 
 
-def split_lines(text: str, findings: Findings) -> list[str]:
+def _split_lines(text: str, findings: Findings) -> list[str]:
     """Split at the line ends that CSV knows. `str.splitlines` would also cut at U+2028."""
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n", MAX_LINES + 1)
     if not lines[-1]:

@@ -1,18 +1,32 @@
 """Reads tables with several values for an image: a score for each CUI, or candidate captions."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from clefkit.api import Label, Reporter, Task
 from clefkit.data.ids import first_few
 from clefkit.data.tables.findings import Findings, bullets, fatal
+from clefkit.data.tables.headings import (
+    GOLD_WORD,
+    ID_NAMES,
+    INDEX_NAMES,
+    LABEL_WORD,
+    SCORE_WORD,
+    TASK_OF_NAME,
+    filled_cells,
+    has_word,
+    mostly,
+    plain_heading,
+)
+from clefkit.data.tables.id_column import KnownIds, Records, columns_naming
 from clefkit.data.tables.reader import (
     CONFLICTING_ROWS,
     MISALIGNED,
     QUOTES_AMONG_COLUMNS,
+    Table,
     gold_doubts,
     image_id_in,
     parse_caption,
@@ -23,50 +37,48 @@ from clefkit.data.tables.shape import (
     AMBIGUOUS_COLUMNS,
     DELIMITERS,
     EXTRA_COLUMNS,
-    ID_NAMES,
-    INDEX_NAMES,
     LINES_SEARCHED,
     RIVAL_COLUMNS,
-    TASK_OF_NAME,
     Shape,
-    plain_heading,
+    find_shape,
+    first_records,
+    label_columns,
+    sample_rows,
 )
-from clefkit.data.tables.text import INNER_QUOTES, read_records, read_text, split_cells, split_lines
+from clefkit.data.tables.text import INNER_QUOTES, read_lines, read_records, split_cells
 from clefkit.errors import ClefkitError
 from clefkit.tasks import TASKS
 
 NO_ID_COLUMN = fatal("the column of image IDs cannot be told; give it the heading ID")
 
 _NUMBER = re.compile(r"\s*[-+]?[0-9.,]*[0-9]([eE][-+]?[0-9]+)?\s*")
-# Never a word for the gold caption, which would then be a candidate.
-_CANDIDATE = re.compile(
-    r"((?:generated|predicted|pred)?(?:caption|candidate|beam|sample)|pred|prediction|hyp"
-    r"|hypothesis|generated|output)\.?([0-9]{0,9})"
-)
-
-ValueColumns = Callable[[Sequence[str], Sequence[str]], list[int]]
-"""Given a line's cells and the next line's, returns the value columns if the first is a header."""
 
 
 @dataclass(frozen=True)
 class WideTable:
     path: Path
     lines: Sequence[str]
-    delimiter: str
-    header_at: int
-    header: Sequence[str]
+    shape: Shape
     columns: Sequence[int]
+    """The columns of the values."""
     findings: Findings
 
     def rows(self, reporter: Reporter) -> Iterator[tuple[int, str, list[str]]]:
         """Yield each row's line, ID and values. Faults are raised after the last row."""
-        findings, width = self.findings, len(self.header)
-        shape = Shape(delimiter=self.delimiter, id_column=self._id_column(reporter))
-        for line in range(1, self.header_at + 1):
-            findings.add(ABOVE_HEADER, line)
-        records = read_records(self.lines, self.header_at + 1, self.delimiter, "csv", findings)
+        if self.findings.count(NO_ID_COLUMN):
+            raise ClefkitError(f"{self.path} cannot be used: {NO_ID_COLUMN.message}.")
+        findings, shape, width = self.findings, self.shape, len(self.shape.headings)
+        used = {shape.id_column, *self.columns}
+        if unused := [
+            f"'{heading.strip()}'"
+            for at, heading in enumerate(shape.headings)
+            if at not in used and plain_heading(heading) not in INDEX_NAMES
+        ]:
+            reporter.warn(f"{self.path}: these columns are not used: {first_few(unused)}.")
+        header = self.lines[shape.header_line - 1] if shape.header_line else None
+        records = read_records(self.lines, shape.first_row, shape.delimiter, "csv", findings)
         for line, cells in records:
-            if not "".join(cells).strip() or self.lines[line - 1] == self.lines[self.header_at]:
+            if not "".join(cells).strip() or self.lines[line - 1] == header:
                 continue
             if findings.count(INNER_QUOTES):
                 findings.add(QUOTES_AMONG_COLUMNS, line)
@@ -78,37 +90,47 @@ class WideTable:
                 yield line, image_id, [cells[at] for at in self.columns]
         findings.require_usable(self.path, reporter)
 
-    def _id_column(self, reporter: Reporter) -> int:
-        values = set(self.columns)
-        names = {at: plain_heading(cell) for at, cell in enumerate(self.header) if at not in values}
-        named = [at for at, name in names.items() if name not in INDEX_NAMES]
-        choices = (
-            [at for at in named if names[at] == "id"]
-            or [at for at in named if names[at] in ID_NAMES][:1]
-            or named
-            # pandas leaves the heading of its index empty, and that index may be the IDs.
-            or [at for at in names if at < min(values)][-1:]
-        )
-        if len(choices) != 1:
-            raise ClefkitError(f"{self.path} cannot be used: {NO_ID_COLUMN.message}.")
-        if unused := [f"'{self.header[at].strip()}'" for at in named if at != choices[0]]:
-            reporter.warn(f"{self.path}: these columns are not used: {first_few(unused)}.")
-        return choices[0]
 
-
-def open_wide(path: Path, encoding: str | None, columns_of: ValueColumns) -> WideTable | None:
-    """Return the table, or None if it has no header with such columns."""
+def open_scores(path: Path, encoding: str | None, known: KnownIds = tuple) -> WideTable | None:
+    """Return the table, or None if it has no header with a column for each CUI."""
     findings = Findings()
-    lines = split_lines(read_text(path, findings, encoding, any_size=True)[0], findings)
+    lines = read_lines(path, findings, encoding, any_size=True).lines
     filled = [
         (at, line) for at, line in enumerate(lines[:LINES_SEARCHED]) if re.search(r"\w", line)
     ]
     for (at, line), (_, below) in pairwise([*filled, (0, "")]):
         for delimiter in DELIMITERS:
-            header = split_cells(line, delimiter)
-            if len(header) > 1 and (columns := columns_of(header, split_cells(below, delimiter))):
-                return WideTable(path, lines, delimiter, at, header, columns, findings)
+            header = tuple(split_cells(line, delimiter))
+            if len(header) > 1 and (columns := _cui_columns(header, split_cells(below, delimiter))):
+                for above in range(at):
+                    findings.add(ABOVE_HEADER, above + 1)
+                shape = Shape(
+                    delimiter=delimiter, headings=header, first_row=at, header_line=at + 1
+                )
+                choices = _id_columns(lines, shape, columns, known)
+                if len(choices) != 1:
+                    findings.add(NO_ID_COLUMN)
+                shape = replace(shape, id_column=min(choices, default=0))
+                return WideTable(path, lines, shape, columns, findings)
     return None
+
+
+def _id_columns(
+    lines: Sequence[str], shape: Shape, values: Sequence[int], known: KnownIds
+) -> list[int]:
+    """Return the columns beside the scores that could hold the IDs."""
+    others = sorted(set(range(len(shape.headings))).difference(values))
+    if len(others) > 1 and (ids := known()):
+        others = columns_naming(ids, sample_rows(lines, shape), others) or others
+    names = {at: plain_heading(shape.headings[at]) for at in others}
+    named = [at for at, name in names.items() if name not in INDEX_NAMES]
+    return (
+        [at for at in named if names[at] == "id"]
+        or [at for at in named if names[at] in ID_NAMES][:1]
+        or named
+        # pandas leaves the heading of its index empty, and that index may be the IDs.
+        or [at for at in names if at < min(values)][-1:]
+    )
 
 
 def cui_in(heading: str) -> str | None:
@@ -118,7 +140,7 @@ def cui_in(heading: str) -> str | None:
     return found[0] if len(found) == 1 else None
 
 
-def cui_columns(header: Sequence[str], below: Sequence[str]) -> list[int]:
+def _cui_columns(header: Sequence[str], below: Sequence[str]) -> list[int]:
     """Return the columns that are headed by a CUI, if this is a table of scores."""
     names = set(map(plain_heading, header))
     if not names.isdisjoint(TASK_OF_NAME):
@@ -130,37 +152,61 @@ def cui_columns(header: Sequence[str], below: Sequence[str]) -> list[int]:
     return columns if numbers or not names.isdisjoint(ID_NAMES) else []
 
 
-def candidate_columns(header: Sequence[str], below: Sequence[str]) -> list[int]:
+def _candidate_columns(shape: Shape, rows: Records) -> list[int]:
     """Return the columns whose headings differ only in a number, in the order of that number."""
-    groups: dict[str, list[tuple[int, int]]] = {}
-    for at, heading in enumerate(header):
-        if match := _CANDIDATE.fullmatch(plain_heading(heading)):
-            groups.setdefault(match[1], []).append((int(match[2] or 0), at))
+    header = shape.headings
+    others = [
+        at
+        for at, heading in enumerate(header)
+        if at != shape.id_column
+        and plain_heading(heading) not in INDEX_NAMES
+        and not mostly(map(_NUMBER.fullmatch, filled_cells(rows, at)))
+    ]
+    groups: dict[str, list[int]] = {}
+    for at in others:
+        # The gold caption must never become a candidate.
+        if not has_word(header[at], GOLD_WORD) and not has_word(header[at], SCORE_WORD):
+            groups.setdefault(re.sub(r"[0-9.]", "", plain_heading(header[at])), []).append(at)
     numbered = [group for group in groups.values() if len(group) > 1]
-    return [at for _, at in sorted(numbered[0])] if len(numbered) == 1 else []
+    texts = label_columns(header, rows, others, "captions")
+    found = [group for group in numbered if has_word(header[group[0]], LABEL_WORD)] or [
+        group for group in numbered if set(group) >= set(texts)
+    ]
+
+    def number(at: int) -> list[int]:
+        return [int(digits) for digits in re.findall(r"[0-9]{1,9}", header[at])]
+
+    return sorted(found[0], key=number) if len(found) == 1 else []
+
+
+def _open_candidates(path: Path, encoding: str | None, known: KnownIds) -> WideTable | None:
+    findings = Findings()
+    source = read_lines(path, findings, encoding, any_size=True)
+    shape = find_shape(source, findings, known)
+    columns = _candidate_columns(shape, list(first_records(source.lines, shape).values()))
+    return WideTable(path, source.lines, shape, columns, findings) if columns else None
 
 
 def read_candidates(
-    path: Path, task: Task, encoding: str | None, reporter: Reporter
+    path: Path, task: Task, encoding: str | None, reporter: Reporter, known: KnownIds = tuple
 ) -> dict[str, list[Label]]:
     """Return each image's labels, best first: its rows from the top, and its numbered columns."""
-    if not TASKS[task].label_is_text:
-        return {key: row[:1] for key, row in _one_column(path, task, encoding, reporter).items()}
+    is_text = TASKS[task].label_is_text
     found: dict[str, list[Label]] = {}
-    if table := open_wide(path, encoding, candidate_columns):
+    if is_text and (table := _open_candidates(path, encoding, known)):
         for line, key, cells in table.rows(reporter):
             found.setdefault(key, []).extend(parse_caption(c, line, table.findings) for c in cells)
     else:
-        found = _one_column(path, task, encoding, reporter)
+        found = _one_column(read_table(path, task, encoding=encoding, known=known), task, reporter)
+    if not is_text:
+        return {key: row[:1] for key, row in found.items()}
     return {
         key: [label for label in row if str(label).strip()] or row[:1] for key, row in found.items()
     }
 
 
-def _one_column(
-    path: Path, task: Task, encoding: str | None, reporter: Reporter
-) -> dict[str, list[Label]]:
-    table, is_text = read_table(path, task, encoding=encoding), TASKS[task].label_is_text
+def _one_column(table: Table, task: Task, reporter: Reporter) -> dict[str, list[Label]]:
+    path, is_text = table.path, TASKS[task].label_is_text
     allowed = [CONFLICTING_ROWS] if is_text else []
     if faults := [finding for finding in table.findings.fatal if finding.cause not in allowed]:
         advice = ""

@@ -9,7 +9,7 @@ from clefkit.api import DecisionRule, FinishedRun, Task
 from clefkit.api.decisions import overridden
 from clefkit.api.systems import System
 from clefkit.data.scores_file import decision_rule_in
-from clefkit.data.tables.wide import cui_columns, open_wide
+from clefkit.data.tables.wide import open_scores
 from clefkit.errors import UsageError
 from clefkit.loader import registry
 from clefkit.loader.spec import parse_spec
@@ -19,9 +19,10 @@ from clefkit.tasks import TASKS
 
 OpenRun = Callable[[str], FinishedRun]
 
-_ENDING = r"\.(?:csv|tsv|txt|zip|npz)"
+_ENDINGS = ("csv", "tsv", "txt", "jsonl", "zip", "npz")
+_ENDING = rf"\.(?:{'|'.join(_ENDINGS)})"
 _FILES = re.compile(rf"@(.*{_ENDING})|@(.*?{_ENDING}):(.*)", re.IGNORECASE | re.DOTALL)
-_BETWEEN_FILES = re.compile(rf"(?<={_ENDING}),", re.IGNORECASE)
+_BETWEEN_FILES = re.compile("|".join(rf"(?<=\.{ending})," for ending in _ENDINGS), re.IGNORECASE)
 
 
 def external_member(
@@ -109,4 +110,4 @@ def _files(names: str) -> tuple[Path, ...]:
 def _holds_scores(file: Path, task: Task, encoding: str | None) -> bool:
     if file.suffix.lower() == ".npz":
         return True
-    return not TASKS[task].label_is_text and open_wide(file, encoding, cui_columns) is not None
+    return not TASKS[task].label_is_text and open_scores(file, encoding) is not None

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf, field_validator
 
 from clefkit.api import Edition, Plugin, Reporter
 from clefkit.api.limits import MEMBERS
-from clefkit.data.config import load_toml
+from clefkit.data.config import chosen_data, load_toml
 from clefkit.data.discovery.candidates import Files, with_absolute_paths
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.data.splits import SplitOptions
@@ -21,7 +21,15 @@ from clefkit.loader.origins import Origin, with_origins
 from clefkit.loader.spec import Spec, parse_spec, split_file_name
 from clefkit.store.manifest import StageRecord
 from clefkit.store.migrations import RECIPE_FORMAT
-from clefkit.store.runs import MANIFEST, RECIPE, PathLike, Run, intact_run, upstream_folder
+from clefkit.store.runs import (
+    MANIFEST,
+    RECIPE,
+    PathLike,
+    Run,
+    intact_run,
+    runs_folder,
+    upstream_folder,
+)
 
 Entry: TypeAlias = str | dict[str, Any] | InstanceOf[Plugin]
 """A SPEC, an instance, `@RUN`, `@FILE`, or a table of options with the name under `plugin`."""
@@ -167,11 +175,26 @@ def _with_file_in(folder: Path, entry: Entry) -> Entry:
 def _as_recipe_of_run(recipe: R, folder: Path) -> R:
     """Mark a recipe as stated by the run in this folder, and not by the user."""
     if run := intact_run(folder.absolute()):
-        recipe = _with_its_runs(recipe, run)
+        recipe = _with_own_data(_with_its_runs(recipe, run), run)
         origin = origin_of_run(run, dict(recipe), run.manifest.stages)
     else:
         origin = Origin(path=folder.resolve(), options=dict(recipe), is_run=True)
     return with_origins(recipe, [origin])
+
+
+def _with_own_data(recipe: R, run: Run) -> R:
+    """Leave out the run's data folder if the user has chosen one, unless the run is their own."""
+    if not (theirs := recipe.data):
+        return recipe
+    is_own = not run.manifest.imported and run.folder.resolve().is_relative_to(runs_folder())
+    if (is_own and theirs.is_dir()) or not chosen_data():
+        return recipe
+    # A relative path is looked up in the user's data folder.
+    files = {
+        key: [path.relative_to(theirs) if path.is_relative_to(theirs) else path for path in paths]
+        for key, paths in recipe.files.items()
+    }
+    return recipe.model_copy(update={"data": None, "files": files})
 
 
 def _with_its_runs(recipe: R, run: Run) -> R:

@@ -3,7 +3,7 @@
 import copy
 import json
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
@@ -122,6 +122,9 @@ class RunStage(_ExternalStage[RunMember]):
 class StageOfFiles(_ExternalStage[F]):
     """Its fit stores a copy of the rows, so that the run works after the files are deleted."""
 
+    image_ids: Collection[str] = ()
+    """The data's IDs, by which a file's header and its column of IDs are known."""
+
     @property
     @abstractmethod
     def _rows(self) -> Mapping[str, object]: ...
@@ -200,7 +203,13 @@ class FileStage(StageOfFiles[FileMember]):
         rows: dict[str, list[Label]] = {}
         if not hasattr(self, "fitted"):
             for file in self.plugin.files:
-                found = read_candidates(file, self.task, self.plugin.encoding, self.cache.reporter)
+                found = read_candidates(
+                    file,
+                    self.task,
+                    self.plugin.encoding,
+                    self.cache.reporter,
+                    lambda: self.image_ids,
+                )
                 if clashes := [k for k, row in found.items() if {*rows.get(k, row)} != {*row}]:
                     raise ClefkitError(f"The files of {self.label} differ on {first_few(clashes)}.")
                 rows |= {key: row for key, row in found.items() if key not in rows}
@@ -286,7 +295,8 @@ class ScoresStage(StageOfFiles[ScoresMember], DecidingStage[ScoresMember]):
         """Join the files' rows. Columns are sorted as a tagger's are, since they break ties."""
         plugin, reporter = self.plugin, self.cache.reporter
         parts = [
-            read_scores(file, encoding=plugin.encoding, reporter=reporter) for file in plugin.files
+            read_scores(file, encoding=plugin.encoding, ids=self.image_ids, reporter=reporter)
+            for file in plugin.files
         ]
         concepts = tuple(sorted({cui for part in parts for cui in part.concepts}))
         column_of = {cui: column for column, cui in enumerate(concepts)}

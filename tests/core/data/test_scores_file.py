@@ -11,7 +11,7 @@ from numpy.lib import format as npy
 import clefkit
 from clefkit.api import ClefkitError, UsageError
 from clefkit.data.tables import text
-from clefkit.data.tables.wide import cui_columns, open_wide
+from clefkit.data.tables.wide import open_scores
 from support import write
 
 IDS, CUIS = ["a_1", "a_2", "007"], ["C0000002", "C0000001"]
@@ -144,7 +144,7 @@ def test_faulty_tables_are_named(content, message):
     ["a_1,C01,C02\na_2,C02,\n", "C12,C0000001\n13,C0000002\n", "ID,CUIs,C01\na_1,C01,0.5\n"],
 )
 def test_a_table_of_labels_is_not_taken_for_scores(content):
-    assert open_wide(write("s.csv", content), None, cui_columns) is None
+    assert open_scores(write("s.csv", content), None) is None
 
 
 def test_a_written_file_is_plain_numpy_and_replaces_only_its_like():

@@ -53,6 +53,9 @@ def test_case(cli, name, expected, cause):
         assert out.read_bytes() == (clean if expected in ("valid", "repair") else file).read_bytes()
 
     scored = cli("score", file, "--gold", gold, *metric, "--json", "--per-image", "each.csv")
+    if name == "concepts/over_100.csv":  # It breaks only a rule for uploads.
+        assert (scored.code, "cannot be uploaded" in scored.err) == (0, True)
+        return
     assert scored.code == (1 if expected == "error" else 0)
     assert ("Warning" in scored.err) == (expected not in ("valid", "error"))
     if expected == "error":
@@ -163,7 +166,7 @@ def test_text_from_a_file_is_not_markup_and_cannot_steer_the_terminal(cli):
 @pytest.mark.parametrize(
     "content",
     [
-        "img,pred\na_1,Chest\na_2,Knee",
+        "Bild,Befund\na_1,Chest\na_2,Knee",
         "ID,Caption\na_1,Chest CT\nArrow shows a mass, left\na_2,Knee",
         "0,a_1,Chest\n1,a_2,Knee",
     ],
