@@ -47,8 +47,10 @@ def configured_data(data: PathLike | None) -> Path | None:
         return None
     folder = Path(chosen).expanduser().resolve()
     if not folder.is_dir():
+        source = "the command or its recipe" if data else "CLEFKIT_DATA or ./clefkit.toml"
         raise ClefkitError(
-            f"The data folder {folder} does not exist, or is not a folder. Pass --data DIR."
+            f"The data folder {folder} does not exist, or is not a folder. Correct it in {source}. "
+            "Where a command has --data DIR, that wins."
         )
     return folder
 

@@ -54,8 +54,8 @@ SHOWN_BY = {
 }
 # These words name the command that a message's flags belong to.
 NAMED_BY = {"run build": r"[Bb]uild (it |the run )?(again|with)", "run sweep": "Repeat the sweep"}
-# Another program's flags, and one that the user has just given.
-NO_ADVICE = re.compile(r"^--[a-z-]+(=\S*)?$|Docker|tensorboard|given with --")
+# Another program's flags, one that the user has just given, and one named on a condition.
+NO_ADVICE = re.compile(r"^--[a-z-]+(=\S*)?$|Docker|tensorboard|given with --|command has --")
 
 
 def flags_by_command(group, words=()):

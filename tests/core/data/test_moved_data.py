@@ -35,7 +35,7 @@ def test_the_users_data_wins_over_the_path_in_a_team_mates_recipe(monkeypatch):
     assert (data_of(copy), data_of(run.folder)) == (mine, theirs)
     Path("clefkit.toml").unlink()
     shutil.rmtree(theirs)
-    with pytest.raises(ClefkitError, match="Pass --data DIR"):
+    with pytest.raises(ClefkitError, match="--data DIR"):
         data_of(copy)
     monkeypatch.setenv("CLEFKIT_DATA", str(mine))
     assert (data_of(copy), data_of(run.folder)) == (mine, mine)
