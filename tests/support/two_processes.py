@@ -31,6 +31,7 @@ from clefkit.distributed.torchrun import join_group
 from clefkit.nn import map_over_processes
 from clefkit.nn.training.trainer import Trainer
 from support import Recorder
+from support.rewards import one_grpo_step
 from support.training import Regression, batches, before_forward, fit_in, run_out_of_memory
 
 REPORTER = Recorder()
@@ -235,6 +236,15 @@ def self_critical():
     clefkit.build_run(recipe(captioners=[spec]))
     Trainer.step = step
     return seen
+
+
+def group_relative():
+    """Return the advantages of a step, and of one where a process's preview runs out of memory."""
+
+    def largest(with_gradients):
+        return 2 if with_gradients else 1 + rank()
+
+    return [one_grpo_step("grpo")[0], one_grpo_step("grpo-shrinking", largest)[0]]
 
 
 def out_of_memory_in_the_exchange():

@@ -5,20 +5,22 @@ always 1, and there is nothing to clip.
 """
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from clefkit.api import DecodingOptions, Example, RewardOptions
+from clefkit.distributed.group import current_group
 from clefkit.nn.generation.search import Hypothesis
 from clefkit.nn.generation.step import VocabularyInfo
 from clefkit.nn.rewards.scorers import Scorers
 
-_EPSILON = 1e-6
+_EPSILON = 1e-4  # As in TRL.
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -66,6 +68,13 @@ def sampling_log_probs(logits: Tensor, targets: Tensor, vocabulary: VocabularyIn
     return -functional.cross_entropy(scores, targets[kept], reduction="none")
 
 
+class _Group(NamedTuple):
+    """One image's samples, and their advantages before any normalisation over the batch."""
+
+    samples: list[list[int]]
+    advantages: Tensor
+
+
 class RewardLoss:
     """The loss of a batch under `scst` or `grpo`.
 
@@ -88,20 +97,40 @@ class RewardLoss:
         self._sampling = DecodingOptions(max_tokens=max_tokens, top_p=1)
         has_kl = options.loss == "grpo" and options.kl_weight > 0
         self._start = StartingWeights(held) if has_kl else None
+        self._is_previewing = False
+        self._previewed: dict[int, _Group] = {}
+        self._deviation = 0.0
 
     def __call__(self, policy: Policy, positions: Tensor) -> Tensor:
         """Return the mean loss of a caption. `positions` are the images' places in `examples`."""
+        places = positions.tolist()
+        if self._is_previewing:
+            self._previewed.update(zip(places, self._draw(policy, places), strict=True))
+            return torch.zeros((), device=positions.device)
         share = self._options.cross_entropy_share
         supervised = share * policy.cross_entropy() if share else 0.0
-        examples = [self._examples[at] for at in positions.tolist()]
-        return supervised + (1 - share) * self._policy_gradient(policy, examples)
+        return supervised + (1 - share) * self._policy_gradient(policy, places)
 
-    def _policy_gradient(self, policy: Policy, examples: list[Example]) -> Tensor:
-        with torch.no_grad():
-            samples, advantage = self._draw(policy, examples)
-            if self._start:
-                with self._start.applied():
-                    at_start = policy.log_probs(samples)
+    @contextmanager
+    def preview(self) -> Iterator[None]:
+        """Only draw and score samples in this block, and keep them for the calls that follow it.
+
+        This is the `preview` of GRPO's `Batches`, since a micro-batch's advantages depend on the
+        rewards of the whole batch, in all processes.
+        """
+        self._previewed, self._is_previewing = {}, True
+        try:
+            yield
+        finally:
+            self._is_previewing = False
+        moments = _moments(self._previewed.values())
+        self._deviation = _deviation(*current_group().all_reduce_sum(moments))
+
+    def _policy_gradient(self, policy: Policy, places: list[int]) -> Tensor:
+        samples, advantage = self._samples_and_advantages(policy, places)
+        if self._start:
+            with torch.no_grad(), self._start.applied():
+                at_start = policy.log_probs(samples)
         # Autocast would reuse the weights that it cast under no_grad, which carry no gradient.
         torch.clear_autocast_cache()
         log_probs = policy.log_probs(samples)
@@ -114,37 +143,67 @@ class RewardLoss:
             losses = losses + self._options.kl_weight * (log_probs - at_start).square() / 2
         return losses.sum() / len(lengths)
 
-    def _draw(
-        self, policy: Policy, examples: list[Example]
+    def _samples_and_advantages(
+        self, policy: Policy, places: list[int]
     ) -> tuple[list[list[list[int]]], Tensor]:
         """Return the samples' tokens and advantages, each indexed by sample and then by image."""
+        if all(at in self._previewed for at in places):
+            groups, deviation = [self._previewed[at] for at in places], self._deviation
+        else:  # These images are the whole batch, or a pass that counts for nothing.
+            groups = self._draw(policy, places)
+            deviation = _deviation(*_moments(groups))
+        samples = [list(row) for row in zip(*(group.samples for group in groups), strict=True)]
+        advantages = torch.stack([group.advantages for group in groups], dim=1).nan_to_num(0)
+        if self._options.loss == "scst":
+            return samples, advantages
+        # GDPO also subtracts the batch's mean, which is 0, as that of each group is.
+        return samples, advantages / (deviation + _EPSILON)
+
+    @torch.no_grad()
+    def _draw(self, policy: Policy, places: list[int]) -> list[_Group]:
         options, weights = self._options, self._options.rewards()
         count = options.group_size if options.loss == "grpo" else 1
-        drawn = policy.decode(self._sampling, torch.randint(2**62, (len(examples), count)).tolist())
-        samples = [[caption.tokens for caption in row] for row in zip(*drawn, strict=True)]
-        scored = samples
+        drawn = policy.decode(self._sampling, torch.randint(2**62, (len(places), count)).tolist())
+        samples = [[caption.tokens for caption in captions] for captions in drawn]
+        scored = list(zip(*samples, strict=True))
         if options.loss == "scst":
-            scored = [*samples, [best.tokens for best, *_ in policy.decode(self._greedy)]]
+            scored.append(tuple(best.tokens for best, *_ in policy.decode(self._greedy)))
         texts = [policy.text(tokens) for row in scored for tokens in row]
-        dtype = _DTYPES[options.reward_precision]
-        rewards = self._scorers.score(weights, examples * len(scored), texts, dtype)
-        rewards = rewards.view(len(weights), len(scored), len(examples))
+        examples = [self._examples[at] for at in places] * len(scored)
+        rewards = self._scorers.score(weights, examples, texts, _DTYPES[options.reward_precision])
+        rewards = rewards.view(len(weights), len(scored), len(places))
         if options.loss == "scst":
-            return samples, self_critical(rewards)
-        return samples, group_relative(rewards, rewards.new_tensor([*weights.values()]))
+            advantages = self_critical(rewards)
+        else:
+            advantages = group_relative(rewards, rewards.new_tensor([*weights.values()]))
+        return list(map(_Group, samples, advantages.T))
 
 
 def group_relative(rewards: Tensor, weights: Tensor) -> Tensor:
-    """Standardise each reward among an image's samples, and then take their weighted mean.
+    """Standardise each reward among an image's samples, and then take their weighted sum.
 
     That is GRPO (Shao et al., 2024) as GDPO decouples it (Liu et al., 2026). If the rewards were
     added first, the one that varies most would drown the others. `rewards` is rewards x samples x
-    images, with NaN for a value that a metric left out.
+    images, with NaN for a value that a metric left out. A sample that all left out gets NaN.
     """
+    is_scored = ~rewards.isnan()
     centred = rewards - rewards.nanmean(dim=1, keepdim=True)
-    deviation = centred.square().nanmean(dim=1, keepdim=True).sqrt()
-    standardised = (centred / (deviation + _EPSILON)).nan_to_num(0)
-    return (standardised * weights[:, None, None]).sum(dim=0) / weights.sum()
+    squares, count = centred.square().nansum(dim=1, keepdim=True), is_scored.sum(1, keepdim=True)
+    standardised = centred / ((squares / (count - 1)).sqrt() + _EPSILON)
+    summed = (standardised * weights[:, None, None]).nansum(dim=0)
+    return summed.where(is_scored.any(dim=0), torch.nan)
+
+
+def _moments(groups: Iterable[_Group]) -> tuple[int, float]:
+    """Return the number of advantages that are not NaN, and the sum of their squares."""
+    values = [value for group in groups for value in group.advantages.tolist()]
+    squares = [value**2 for value in values if not math.isnan(value)]
+    return len(squares), sum(squares)
+
+
+def _deviation(count: float, squares: float) -> float:
+    """Return the standard deviation of values whose mean is 0, with Bessel's correction."""
+    return math.sqrt(squares / max(count - 1, 1))
 
 
 def self_critical(rewards: Tensor) -> Tensor:

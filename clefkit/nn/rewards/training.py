@@ -103,10 +103,11 @@ class CaptionTrainer(ABC):
             scores[:] = [epoch["tune_score"] for epoch in history if "tune_score" in epoch]
             self.after_epoch(history)
 
+        batches = self.batches("train", for_rewards=True)
         self.context.note(f"  {method} on {options.reward}")
         train(
             self.loss(reward),
-            train=self.batches("train", for_rewards=True),
+            train=replace(batches, preview=reward.preview) if options.loss == "grpo" else batches,
             tune=self._tune_scores,
             options=options,
             seed=self.seed,

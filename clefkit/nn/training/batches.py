@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -27,6 +28,9 @@ class Batches:
     load: Callable[[Sequence[int]], Inputs]
     lengths: Sequence[int] | None = None
     """If given, examples of similar length share a batch, which saves padding."""
+    preview: Callable[[], AbstractContextManager[None]] | None = None
+    """For a loss that needs statistics of its whole batch. All processes enter this block before
+    each step. If the batch is divided, `forward` runs in it on each part, without gradients."""
 
     def shortest_first(self) -> list[int]:
         indices = list(range(self.size))

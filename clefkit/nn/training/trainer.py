@@ -93,12 +93,14 @@ class Trainer:
         too: it is not the cause, and would halve faster than it grows back.
         """
         restore_buffers = _saved_buffers(self.model) if self._is_fp16 else None
+        previewed = False
         while True:
             sizes = [len(part) for part in self.splitter.micro_batches(batch)] or [0]
             if sizes != [size for size, _ in loaded]:  # The size shrank after they were loaded.
                 loaded = self.load(data, batch)
-            _reseed(seed, self.device)
-            if (total := self._accumulate(loaded, len(batch))) is not None:
+            if not previewed or self.group.world_size == 1:  # Other processes would not repeat it.
+                previewed = self._preview(data, loaded, seed)
+            if previewed and (total := self._accumulate(loaded, len(batch), seed)) is not None:
                 break
             self.optimizer.zero_grad()
             self.splitter.shrink(max(sizes))
@@ -208,7 +210,37 @@ class Trainer:
             self.optimizer.zero_grad()
         return True
 
-    def _accumulate(self, micro_batches: list[MicroBatch], batch_size: int) -> Tensor | None:
+    def _reseed(self, seed: int, part: int) -> None:
+        """Seed a micro-batch, so that its preview and its real pass have the same augmentation."""
+        seed += part * self.group.world_size  # The processes' seeds are consecutive.
+        # `torch.manual_seed` would queue a call, with a stack trace, for each absent device type.
+        is_cpu = self.device.type == "cpu"
+        (torch.default_generator.manual_seed if is_cpu else torch.manual_seed)(seed)
+
+    @torch.no_grad()
+    def _preview(self, data: Batches, micro_batches: list[MicroBatch], seed: int) -> bool:
+        """Run the batches' `preview`, if they have one. Return False if memory ran out."""
+        if data.preview is None:
+            return True
+        is_divided = self.group.world_size > 1 or len(micro_batches) > 1
+        restore_buffers = _saved_buffers(self.model)
+        try:
+            with data.preview():
+                for part, (size, inputs) in enumerate(micro_batches):
+                    if size and is_divided:
+                        self._reseed(seed, part)
+                        self._loss(self.model, inputs)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        finally:
+            restore_buffers()
+        return True
+
+    def _accumulate(
+        self, micro_batches: list[MicroBatch], batch_size: int, seed: int
+    ) -> Tensor | None:
         """Accumulate gradients. Return the summed loss, or None if the device ran out of memory."""
         total = torch.zeros((), device=self.device)
         # DDP averages over the processes, whose shares of the batch may differ in size.
@@ -221,6 +253,7 @@ class Trainer:
         for number, (size, compute_loss) in enumerate(passes, start=1):
             averages = self._ddp is not None and number == len(passes)
             loss = None
+            self._reseed(seed, number - 1)
             try:
                 with self._ddp.no_sync() if self._ddp and not averages else nullcontext():
                     loss = self._ddp(compute_loss) if self._ddp else compute_loss()
@@ -255,11 +288,6 @@ def _no_memory_for_optimiser() -> ClefkitError:
         f"There is no memory left for the optimiser on {device_name()}. Choose a smaller model, "
         "or train less of it."
     )
-
-
-def _reseed(seed: int, device: torch.device) -> None:
-    # `torch.manual_seed` would queue a call, with a stack trace, for each absent type of device.
-    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
 
 
 class _TrainedWeights(nn.Module):

@@ -13,7 +13,7 @@ from clefkit.store.stated_models import metrics_of
 CONCEPT_NAMES = "names.json"
 # Raise this when the same options would train a better model, as after a fix to early stopping.
 # Builds then train again. Stored runs still predict, unlike after a change of `revision`.
-_TRAINING = 3
+_TRAINING = 4
 
 
 def identity_of(plugin: System, step: Affects) -> dict[str, Any]:

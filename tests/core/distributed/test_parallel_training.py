@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from support import TESTS, python
+from support.rewards import ADVANTAGES
 from support.training import assert_same
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It forks after importing torch.")
@@ -39,7 +40,7 @@ def results(tmp_path_factory, sample):
             *("own_accelerator", *LIKE_ONE_PROCESS, "exchanges", "longest_do_not_fit"),
             *("later_out_of_memory", "resumed", "shared_tune", "frozen_weights", "freed"),
             "averaged",
-            *("self_critical", "out_of_memory_in_the_exchange"),
+            *("self_critical", "group_relative", "out_of_memory_in_the_exchange"),
             SAMPLE=sample,
         )
 
@@ -63,6 +64,11 @@ def test_self_critical_training_keeps_in_step(results):
     first, second = results["self_critical"]
     assert_same(first, second)
     assert not first[0].equal(first[-1])
+
+
+def test_grpo_standardises_advantages_over_the_batch_of_all_processes(results):
+    expected = [[ADVANTAGES] * 2] * 2
+    torch.testing.assert_close(results["group_relative"], expected, atol=2e-3, rtol=0)
 
 
 def test_gradients_are_exchanged_only_in_a_batchs_last_micro_batch(results):

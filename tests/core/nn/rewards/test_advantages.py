@@ -12,6 +12,7 @@ from clefkit.nn import Hypothesis
 from clefkit.nn.rewards.loss import RewardLoss, group_relative, self_critical
 from clefkit.nn.rewards.scorers import Scorers
 from clefkit_plugins.metrics.device import inference
+from support.rewards import ADVANTAGES, one_grpo_step
 
 NAN = math.nan
 
@@ -42,23 +43,41 @@ def examples(*captions):
 
 
 def test_each_reward_is_standardised_in_its_group_and_then_weighted():
-    # Means 0.4 and 0.85, deviations 0.2 and 0.01: so (-1, -1, 1, 1) and (1, -1, 1, -1).
-    rewards = of_one_image([0.2, 0.2, 0.6, 0.6], [0.86, 0.84, 0.86, 0.84])
-    assert advantages(rewards, 3, 1) == pytest.approx([-0.5, -1, 1, 0.5], abs=1e-4)
-    # Added first, the second reward would hardly count.
-    assert advantages(rewards, 1, 1) == pytest.approx([0, -1, 1, 0], abs=1e-4)
+    # With Bessel's correction the deviations are 0.2 and 0.01, and TRL adds 0.0001 to each.
+    rewards = of_one_image([0.2, 0.4, 0.6], [0.86, 0.84, 0.85])
+    first, second = 0.2 / 0.2001, 0.01 / 0.0101
+    expected = [-3 * first + second, -second, 3 * first]
+    assert advantages(rewards, 3, 1) == pytest.approx(expected)
 
 
 def test_a_tie_or_a_value_that_was_left_out_teaches_nothing():
-    rewards = of_one_image([0.1, 0.1, 0.1], [NAN, NAN, NAN], [1, NAN, 0])
-    assert advantages(rewards, 1, 1, 2) == pytest.approx([0.5, 0, -0.5], abs=1e-4)
+    rewards = of_one_image([0.1, 0.1, 0.1], [NAN, NAN, NAN], [NAN, 1, NAN], [1, NAN, 0])
+    assert advantages(rewards, 1, 1, 1, 2) == pytest.approx([2**0.5, 0, -(2**0.5)], abs=1e-3)
 
 
-def test_an_images_advantages_do_not_depend_on_the_batch():
-    rewards = torch.rand(2, 4, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    weights = torch.tensor([1, 2])
-    alone = group_relative(rewards[..., :1], weights)
-    torch.testing.assert_close(group_relative(rewards, weights)[:, :1], alone)
+@pytest.mark.parametrize(
+    "division",
+    [
+        {},
+        {"accumulate": 2},
+        {"largest": lambda with_gradients: 1, "accumulate": 2},
+        {"largest": lambda with_gradients: 2 if with_gradients else 4},
+        {"largest": lambda with_gradients: 1 if with_gradients else 2, "accumulate": 2},
+    ],
+    ids=["whole", "parts", "preview too large", "whole too large", "parts too large"],
+)
+def test_advantages_are_standardised_over_the_whole_batch_however_it_is_divided(division):
+    found, _ = one_grpo_step("step", **division)
+    torch.testing.assert_close(found, ADVANTAGES, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("accumulate", "passes"), [(1, 1), (2, 2)])
+def test_a_sample_is_scored_once_and_rescored_under_the_same_augmentation(accumulate, passes):
+    _, trainer = one_grpo_step("step", accumulate=accumulate)
+    assert sorted(map(int, trainer.scored)) == list(range(12))
+    noise = trainer.table.noise.values()
+    assert [len(own) for own in noise] == [passes] * 4
+    assert len({value for own in noise for value in own}) == 4
 
 
 def test_the_self_critical_baseline_is_the_greedy_caption():
@@ -91,8 +110,9 @@ def test_the_loss_adds_the_policy_gradient_the_kl_term_and_cross_entropy():
     loss = RewardLoss(options, 5, [policy.weights], scorers(["rouge1"]), examples("lung"))
     policy.weights.data = torch.tensor([-1.0, -2.0, -1.0])  # Training has moved `scan` by 2.
     loss(policy, torch.tensor([0])).backward()
-    # The advantages are 1 and -1, and the mean is over two samples.
-    expected = [0.8 * -1 / 2 - 0.2, 0.8 * 1 / 2, 0.8 * (1 + 0.5 * 2) / 2]
+    # Two values are each 0.707 deviations from their mean, and the loss is the mean of the two.
+    advantage = 0.5**0.5
+    expected = [0.8 * -advantage / 2 - 0.2, 0.8 * advantage / 2, 0.8 * (advantage + 0.5 * 2) / 2]
     assert policy.weights.grad.tolist() == pytest.approx(expected, abs=1e-4)
     assert policy.weights.tolist() == [-1, -2, -1]
 
@@ -125,8 +145,8 @@ def test_each_sample_is_scored_against_its_own_images_reference_by_every_reward(
     # For the first image ROUGE-1 is (2/5, 2/3, 0) and concept F1 (1, 0, 0), so they disagree.
     rouge, concepts = torch.tensor([[0.1622, 1.1355, -1.2978], [1.4142, -0.7071, -0.7071]])
     # The second's reference names no concept, and its ROUGE-1 is (0, 0, 1).
-    expected = torch.stack([rouge + 3 * concepts, concepts.flip(0)]) / 4
-    torch.testing.assert_close(-6 * policy.weights.grad, expected, atol=1e-3, rtol=0)
+    summed = torch.stack([rouge + 3 * concepts, concepts.flip(0)])
+    torch.testing.assert_close(-6 * policy.weights.grad, summed / summed.std(), atol=1e-3, rtol=0)
 
 
 def test_tune_has_the_weighted_mean_of_the_rewards_and_each_of_them():
