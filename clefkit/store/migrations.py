@@ -129,6 +129,7 @@ _OMITTED_BY_GROUP: dict[tuple[str, ...], Stored] = {
         "init": None,
     },
     ("backbone", "weights", "image_size", "encoder"): {"precision": "auto", "embeddings": []},
+    ("train_tokens", "max_tokens", "min_count"): {"max_vocabulary": None},
     ("train_tokens", "max_tokens", "candidates", "concepts"): {
         "init": None,
         "loss": "cross-entropy",

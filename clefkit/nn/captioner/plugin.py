@@ -61,6 +61,8 @@ class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner)
     pixel_std: PixelStd = "auto"
     min_count: int = Field(default=4, ge=1, le=1_000_000)
     """A word must occur this many times in the training captions to enter the vocabulary."""
+    max_vocabulary: int | None = Field(default=10_000, ge=10, le=1_000_000)
+    """Keep only this many of those words, the commonest: each adds to the cost of every token."""
     clean_text: bool = False
     """Train on captions in lower case, with no punctuation and with `number` for digits."""
     l2: float = Field(default=0.0, ge=0)
@@ -96,7 +98,8 @@ class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner)
         """Return the options of `init`'s captioner that shaped its network and its vocabulary."""
         if (start := init_member(self, self._can_start_from)) is None:
             return {}
-        carried = fitted_options(start.plugin, ["image_size", *IMAGENET, "clean_text", "min_count"])
+        words = ["clean_text", "min_count", "max_vocabulary"]
+        carried = fitted_options(start.plugin, ["image_size", *IMAGENET, *words])
         base = BackboneCaptioner if isinstance(self, BackboneCaptioner) else TorchCaptioner
         is_same = start.plugin.name == self.name
         return carried | (authors_options(start.plugin, base) if is_same else {})

@@ -57,7 +57,7 @@ class WordDecoder(UserNetwork, Decoder):
         captions: Sequence[str],
         shape: Sequence[int] | None = None,
     ) -> Self:
-        vocabulary = WordVocabulary().extended(captions, options.min_count)
+        vocabulary = WordVocabulary().extended(captions, options.min_count, options.max_vocabulary)
         if not vocabulary.info().is_word.any():
             raise ClefkitError(
                 f"No word occurs {options.min_count} times in the training captions. "
@@ -79,7 +79,8 @@ class WordDecoder(UserNetwork, Decoder):
 
     def adapted_to(self, captions: Sequence[str]) -> Self:
         """Add the new words. Each starts as the unknown word, but with the lowest bias."""
-        vocabulary = self.vocabulary.extended(captions, self.options.min_count)
+        options = self.options
+        vocabulary = self.vocabulary.extended(captions, options.min_count, options.max_vocabulary)
         if not (added := len(vocabulary) - len(self.vocabulary)):
             return self
         grown = type(self)(self.options, self._make, vocabulary, self._fitted, self._shape)

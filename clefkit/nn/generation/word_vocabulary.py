@@ -29,20 +29,24 @@ class WordVocabulary:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def extended(self, captions: Iterable[str], min_count: int) -> "WordVocabulary":
-        """Add tokens seen `min_count` times. Rare casings count towards a word's commonest."""
+    def extended(
+        self, captions: Iterable[str], min_count: int, limit: int | None = None
+    ) -> "WordVocabulary":
+        """Add the captions' `limit` commonest tokens, of those seen `min_count` times.
+
+        A casing that is left out counts towards the word's commonest. No token is ever removed.
+        """
         spellings: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
         counts = Counter(token for caption in captions for token in _split(caption))
         for token, count in counts.most_common():
             spellings[token.lower()].append((token, count))
-        frequent = [
-            token
-            for forms in spellings.values()
-            if sum(count for _, count in forms) >= min_count
-            for rank, (token, count) in enumerate(forms)
-            if rank == 0 or count >= min_count
-        ]
-        return WordVocabulary(list(dict.fromkeys([*self.tokens, *frequent])))
+        totals: Counter[str] = Counter()
+        for (commonest, count), *others in spellings.values():
+            totals[commonest] = count + sum(times for _, times in others)
+            totals.update(dict(others))
+        kept = {token for token, count in totals.most_common(limit) if count >= min_count}
+        added = (token for token in totals if token in kept)
+        return WordVocabulary(list(dict.fromkeys([*self.tokens, *added])))
 
     def encode(self, text: str) -> list[int]:
         """Return a text's token IDs, with no start or end token."""

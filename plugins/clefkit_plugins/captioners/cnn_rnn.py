@@ -32,6 +32,7 @@ class CnnRnn(BackboneCaptioner):
 
     freeze: bool = True
     pool_to: int | None = 1
+    max_vocabulary: int | None = 2500  # The output layer then costs as much as the rest.
     epochs: int = 12
     lr: float = 2e-3
     clip_norm: float | None = 1.0

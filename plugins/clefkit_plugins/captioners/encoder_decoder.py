@@ -47,7 +47,8 @@ class EncoderDecoder(BackboneCaptioner):
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()
-        idle["min_count"] = "has no effect, as the decoder brings its own tokenizer"
+        why = "has no effect, as the decoder brings its own tokenizer"
+        idle |= dict.fromkeys(("min_count", "max_vocabulary"), why)
         if self.init:
             idle["decoder_weights"] = idle["decoder"]
         elif self.decoder_weights == "auto":  # `weights` then serves the decoder too.

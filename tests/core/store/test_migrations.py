@@ -76,6 +76,8 @@ def test_a_fingerprint_is_of_the_options_as_they_were_stored():
         (SECOND / "own-tagger", {"brightness": 0, "schedule": "linear", "init": None}),
         (SECOND / "served", {"precision": "auto", "hints": None, "max_cut_off": 1}),
         (SECOND / "vlm", {"verbatim": True}),
+        (FIRST / "cnn-rnn", {"max_vocabulary": None}),
+        (SECOND / "own-captioner", {"max_vocabulary": None}),
     ],
 )
 def test_omitted_options_get_the_defaults_of_their_day(run, expected):

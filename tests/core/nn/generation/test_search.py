@@ -214,3 +214,12 @@ def test_a_rare_spelling_takes_the_common_one_and_a_rare_word_is_never_written()
     vocabulary = WordVocabulary().extended(["CT Axial axial", "CT ct Axial axial rare"], 2)
     tokens = vocabulary.encode("ct rare Axial axial")
     assert (tokens[1], vocabulary.decode(tokens)) == (vocabulary.unknown, "CT Axial axial")
+
+
+def test_a_limit_keeps_the_commonest_words_counting_all_their_spellings():
+    captions = ["rare mass mass mass Left left LEFT lEFT", "CT CT CT CT CT ct ct"]
+    vocabulary = WordVocabulary().extended(captions, 1, limit=2)
+    assert vocabulary.tokens[3:] == ["CT", "Left"]
+    assert vocabulary.decode(vocabulary.encode("left mass ct")) == "Left CT"
+    assert vocabulary.extended(captions, 1, limit=1).tokens == vocabulary.tokens
+    assert vocabulary.extended(["new new CT other"], 1, limit=2).tokens[3:] == ["CT", "Left", "new"]
