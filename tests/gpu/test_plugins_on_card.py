@@ -10,7 +10,7 @@ from support.tiny_vlms import FAMILIES, write_vlm
 from support.torch_taggers import Pooled
 
 # Whatever is not listed here is run, so a new plugin cannot be left out.
-GRPO = "loss=grpo,reward=rouge1+concept_f1,group_size=2,cross_entropy_share=0.1"
+GRPO = "loss=grpo,reward=rouge1+concept_f1,group_size=2,cross_entropy_share=0.1,accumulate=2"
 WITHOUT_NETWORK = {
     "tagger": {"frequent"},
     "captioner": {"constant"},

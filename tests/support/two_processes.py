@@ -233,7 +233,7 @@ def self_critical():
 
     Trainer.step = spy
     spec += ",init=@first,loss=scst,reward=rouge1,cross_entropy_share=0,precision=bf16"
-    clefkit.build_run(recipe(captioners=[spec]))
+    clefkit.build_run(recipe(captioners=[spec]), trial=False)  # Only one process would take it.
     Trainer.step = step
     return seen
 

@@ -66,7 +66,7 @@ def fit(request, neural, vlm):
     own = {"finetune": family, "weights": vlm.peaked}
     first = vlm.plugin("smolvlm", epochs=10, batch_size=12, lr_decay=0.5, **own)
     start = as_run(first, vlm.fit(first, misleading(vlm)))
-    plugin = vlm.plugin("smolvlm", init=start, epochs=4, recompute=True, **own | GRPO)
+    plugin = vlm.plugin("smolvlm", init=start, epochs=4, recompute=True, accumulate=2, **own | GRPO)
     return lambda key=None: vlm.fit(plugin, labelled(vlm, lambda _: "l"), key)
 
 
