@@ -64,6 +64,24 @@ def test_fine_tuning_goes_on_from_it(vlm):
         assert not all(trained[name].equal(first[name]) for name in first)
 
 
+@pytest.mark.parametrize(
+    ("family", "before"), [("qwen2.5", "model."), ("gemma", "language_model.model.")]
+)
+def test_the_layer_names_of_older_transformers_and_whole_modules_are_taken(vlm, family, before):
+    model, _ = vlm.model_and_processor(family)
+    config = LoraConfig(r=2, target_modules=r".*language.*q_proj", modules_to_save=["norm"])
+    get_peft_model(model, config).save_pretrained("adapter", save_embedding_layers=False)
+    today = load_file(f"adapter/{WEIGHTS}")
+    old = {key.replace("model.language_model.", before): today[key] for key in today}
+    assert old.keys() != today.keys()
+    Path("adapter", WEIGHTS).unlink()
+    save_file(old, f"adapter/{WEIGHTS}")
+    base = vlm.checkpoint(family)
+    plugin = vlm.plugin(family, model=base, weights="adapter", finetune="lora", lr=1e-5)
+    folder = vlm.fit(plugin.model_copy(update={"precision": "fp16"})).folder
+    torch.testing.assert_close(load_file(folder / "adapter" / WEIGHTS), today, rtol=0, atol=1e-3)
+
+
 def test_a_run_follows_both_folders_and_then_needs_neither(vlm):
     def build(name):
         spec = "vlm:model=base,weights=adapter,max_tokens=4,beams=1"

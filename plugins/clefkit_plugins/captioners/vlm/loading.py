@@ -2,17 +2,18 @@
 
 import json
 import logging
-import shutil
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -21,6 +22,8 @@ from transformers import (
     BitsAndBytesConfig,
     GenerationConfig,
 )
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.models.auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from clefkit.api import (
@@ -45,6 +48,7 @@ from clefkit_plugins.captioners.vlm.adapter_config import CONFIG, WEIGHTS, Adapt
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 _LORA_DROPOUT = 0.05
 _BASE = "../model"
+_WRAPPER = "base_model.model."  # What peft puts before the names of an adapter's tensors.
 
 
 def fetch(name: str, weights: Weights, context: Context) -> Path:
@@ -78,18 +82,18 @@ def fetch_adapter(source: Path, model: str | Path, context: Context) -> Path:
         if not (file := next(filter(Path.is_file, files), None)):
             raise ClefkitError(f"{source} has no {WEIGHTS}. Copy all that peft saved.")
         base = fetch_base(model, step)
+        with _reading(source):
+            read = load_file if file.name == WEIGHTS else partial(torch.load, weights_only=True)
+            tensors = read(file, "cpu")
+            loaded = _read_model(str(base), "auto")
+            values, tensors = _in_todays_names(loaded, config.values, tensors)
         # A task's wrapper is not used here, and some models lack what it needs.
         own = {"base_model_name_or_path": _BASE, "task_type": None}
-        (folder / CONFIG).write_text(json.dumps(config.values | own, indent=2))
-        with _reading(source):
-            if file.name == WEIGHTS:
-                shutil.copyfile(file, folder / WEIGHTS)
-            else:
-                tensors = torch.load(file, map_location="cpu", weights_only=True)
-                save_file({key: tensors[key].clone() for key in tensors}, folder / WEIGHTS)
+        (folder / CONFIG).write_text(json.dumps(values | own, indent=2))
+        save_file(tensors, folder / WEIGHTS)
         try:
             with quiet_transformers():
-                _with_adapters(_read_model(str(base), "auto"), folder)
+                _with_adapters(loaded, folder)
         except Exception as error:  # peft, torch and safetensors each have their own errors.
             trained_on = f"It was trained on {config.base}. " if config.base else ""
             raise ClefkitError(
@@ -100,6 +104,36 @@ def fetch_adapter(source: Path, model: str | Path, context: Context) -> Path:
             step.warn(f"The adapter was trained on {config.base}, and is applied to {model}.")
 
     return context.shared("vlm-adapter", {"adapter": source, "model": model}, copy)
+
+
+def _in_todays_names(
+    model: Any, config: dict[str, Any], tensors: dict[str, torch.Tensor]
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Rename the layers of an adapter that was saved before transformers moved them in the model.
+
+    transformers does that for a whole model's checkpoint, and peft does not for an adapter.
+    """
+    rules = [
+        rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)
+    ]
+    layers = dict(model.named_modules())
+    moved, targets, renamed = {}, set(), {}
+    for key, tensor in tensors.items():
+        layer, *rest = re.split(r"(\.lora_|\.base_layer|\.\w+$)", key.removeprefix(_WRAPPER))
+        if layer not in layers:
+            today = rename_source_key(f"{layer}.weight", rules, [])[0].removesuffix(".weight")
+            moved[layer], layer = today, today
+        if ".lora_" in rest:
+            targets.add(layer)
+        renamed[_WRAPPER + layer + "".join(rest)] = tensor.clone()  # A .bin may share storage.
+    if moved:
+        patterns = {
+            option: {moved.get(name, name): value for name, value in config[option].items()}
+            for option in ("rank_pattern", "alpha_pattern")
+            if config.get(option)
+        }
+        config = config | patterns | {"target_modules": sorted(targets)}
+    return config, renamed
 
 
 def download(name: str, weights: Weights, folder: Path, context: Context) -> None:

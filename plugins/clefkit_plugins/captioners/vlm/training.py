@@ -1,7 +1,7 @@
 """Fine-tunes a vision-language model, after trials that refuse an unsuitable one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
@@ -84,7 +84,9 @@ class VlmTrainer(CaptionTrainer):
         with quiet_transformers():
             for split in self._splits.values():
                 split.check_longest()
-            check_causal(self.loss(None), self._generator.format)
+            # An adapter may bring whole modules, which are in fp32 beside weights in 16 bits.
+            with autocast(self._dtype) if is_lora else nullcontext():
+                check_causal(self.loss(None), self._generator.format)
             self.run()
         self._reader.report("in training", "and were scored as empty captions")
 
