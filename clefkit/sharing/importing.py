@@ -79,8 +79,8 @@ def import_run(
                 bare = runs_without_models(packed, names, root)
                 _unpack(export, staging, reporter)
                 _publish(export, new, list(bare.values()), names, staging, root)
-                for folder, own in bare.items():
-                    point_to_restored(folder, own, root)
+                for folder, source in bare.items():
+                    point_to_restored(folder, source, root)
     for own in (used.entry.name for used in packed[:-1]):
         if names.get(own, own) != own:
             reporter.note(f"The name '{own}' is taken, so that run of the zip is '{names[own]}'.")
