@@ -90,6 +90,8 @@ def is_header_of(cells: Sequence[str], rows: Records, column: int, known: Collec
     below = {at: filled_cells(rows, at) for at in others}
     phrases = [others[at] for at in others if mostly(map(_is_phrase, below[at]))]
     are_known = mostly(image_id in known for image_id in ids)
+    if not rows:
+        return plain_heading(name) in ID_NAMES
     if name in known and name not in ids:
         return False
     if _numbers_columns(cells) and (phrases or not _resembles(name, ids)):

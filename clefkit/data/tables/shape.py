@@ -130,11 +130,12 @@ def _shape_from_rows(lines: Sequence[str], findings: Findings, known: Collection
     shape = _without_header(head, known)
     records, rows = first_records(lines, shape), sample_rows(lines, shape)
     for at, (line, cells) in enumerate(records.items()):
-        if (at or len(cells) > 1 or len(rows[-1]) > 1) and _is_title(cells, known):
-            continue
+        is_lone = not "".join(cells[1:]).strip() and id_of_file(cells[0]) not in known
+        if is_lone and any(len(row) > 1 for row in rows):
+            continue  # A title, if a header follows.
         below = [row for row in rows[at + 1 :] if row != cells]
         column = find_id_column(cells, below, known)
-        if below and is_header_of(cells, below[:LINES_SEARCHED], column, known):
+        if is_header_of(cells, below[:LINES_SEARCHED], column, known):
             if not is_plainly_header(cells):
                 findings.add(GUESSED_HEADER, line, head[line - 1])
             shape = _with_header(head, line - 1, line - 1, shape.delimiter, findings)
@@ -168,13 +169,6 @@ def _evidence(
     rows = [cells for line in head if len(cells := split_cells(line, delimiter)) > 1]
     with_image = sum(any(map(names_image, cells)) for cells in rows)
     return with_image, after_ids, max(Counter(map(len, rows)).values(), default=0)
-
-
-def _is_title(cells: Sequence[str], known: Collection[str]) -> bool:
-    """Say whether a record is one cell of several words, or Excel's line `sep=`."""
-    first = cells[0].strip()
-    is_text = (" " in first or first.startswith("sep=")) and id_of_file(first) not in known
-    return is_text and not "".join(cells[1:]).strip()
 
 
 def _after_title(head: Sequence[str], delimiter: str) -> int:

@@ -75,10 +75,11 @@ def test_any_numbered_headings_are_candidates_but_gold_and_scores(header, candid
         ("Bild,Beschreibung", "{id},{caption}"),
         ("图像,描述", "{id},{caption}"),
         ("0,1", "{id},{caption}"),
+        ("Results\nID,qwen3", "{id},{caption}"),
         (",0,1", "{n},{id},{caption}"),
         (",0", "{id},{caption}"),
         ("Column1;Column2", "{id};{caption}"),
-        ("Run 3 of May,\nimg\tblip2".replace(",", "\t"), "{id}\t{caption}"),
+        ("Run 3 of May\t\nimg\tblip2", "{id}\t{caption}"),
         ("image_1,Generated caption of model 3", "{id},{caption}"),
         ("nombre de la imagen,descripción generada por el modelo", "{id},{caption}"),
         ("qwen3,path", "{caption},my images/{id}.png"),
@@ -158,6 +159,10 @@ def test_a_line_of_a_caption_is_no_header():
 @pytest.mark.parametrize("row", ["{id},{caption},Knee", "{id},C0000001,[]"])
 def test_gold_labels_are_not_taken_for_the_predictions_beside_them(row):
     assert "several columns" in str(read_table(table("ID,gt,qwen3", row)).findings.fatal[0])
+
+
+def test_a_header_alone_is_an_empty_file():
+    assert "no rows" in str(read_table(write("run.csv", "ID,qwen3\n")).findings.fatal[0])
 
 
 def test_joined_shards_may_repeat_any_header(gold):
