@@ -11,8 +11,22 @@ from torchvision import models
 
 import clefkit
 from clefkit.api import ClefkitError
+from clefkit.nn import pretrained_or_none
+from clefkit.nn.backbones.libraries import describe_backbone
 from stored.record import write_data
 from support import build, write
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    """Drawing the weights of full-sized models takes seconds."""
+
+    def draw_one_row(tensor, *_, **__):
+        if not tensor.is_meta:
+            tensor.data.zero_()[0].uniform_(0, 0.01)
+
+    for name in ("kaiming_normal_", "kaiming_uniform_"):
+        monkeypatch.setattr(nn.init, name, draw_one_row)
 
 
 def without_head(resnet):
@@ -20,9 +34,11 @@ def without_head(resnet):
 
 
 def refusal(backbone, file):
-    write_data(Path("data"))
+    """As the build does, but without first trying the backbone at its full size."""
+    file = Path(file).absolute()
+    _, load = describe_backbone(backbone, file, None, None)
     with pytest.raises(ClefkitError) as refused:
-        build("data", f"cnn:backbone={backbone},weights={file}")
+        pretrained_or_none(backbone, file, load, None)
     return str(refused.value)
 
 
@@ -51,6 +67,7 @@ def test_the_message_has_a_tagger_that_loads_the_checkpoint(backbone, name, part
     assert all(map(torch.equal, loaded, saved.values()))
     if name == "resnet18":
         write("mine.py", code)
+        write_data(Path("data"))
         spec = re.search(r"--tagger (\S+)", message)[1]
         run = build("data", f"{spec}:image_size=32,epochs=1,lr=1e-12")
         stored = load_file(next(Path("runs/.cache/fit").rglob("*.safetensors")))
@@ -65,5 +82,4 @@ def test_the_saved_depth_is_named_and_other_names_are_not_put_down_to_torchvisio
     with pytest.raises(ClefkitError, match="layers that the model lacks"):
         clefkit.nn.load_weights(without_head(models.resnet18()), "deeper.safetensors")
     torch.save(nn.Sequential(nn.Conv2d(3, 64, 7)).state_dict(), "own.pt")
-    with pytest.raises(ClefkitError, match="Set backbone to the architecture that was saved"):
-        build("data", "cnn:backbone=resnet18,weights=own.pt")
+    assert "Set backbone to the architecture that was saved" in refusal("resnet18", "own.pt")
