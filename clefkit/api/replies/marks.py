@@ -169,5 +169,6 @@ def _blocks(text: str) -> list[tuple[_Kind, str]] | None:
 def _ends_thinking(mark: _Mark, before: str) -> bool:
     """Say whether a mark that closes no block shows the text before it to be thinking."""
     if mark.kind == "other":
-        return mark.is_tag or mark.name == "channel" or voice.opens_with_thinking(before)
+        thinks = voice.is_headed_as_thinking(before) or voice.muses(before)
+        return mark.is_tag or mark.name == "channel" or thinks
     return mark.kind == "thinking" and mark.closes
