@@ -28,6 +28,8 @@ def use_small_parts():
 
 
 def trace(name, lines):
+    if any(Path("runs/.cache").glob(".clefkit-*")):
+        return  # This is the trial, which the main process takes alone.
     with Path(f"{name}-{os.environ.get('RANK', '0')}.trace").open("a") as file:
         file.writelines(f"{line}\n" for line in lines)
 
@@ -73,6 +75,7 @@ class Buggy(Frequent):
             # A program that outlives this process, with its standard output.
             trace("orphan", [subprocess.Popen([sys.executable, "-c", _SLEEP]).pid])
             raise RuntimeError("a bug in process 1")
+        super().fit(data, folder, context)
 
 
 class Dying(Cnn):
