@@ -28,6 +28,8 @@ class Networks:
     device: str | None = None
     trained_layers: WeakSet[object] = field(default_factory=WeakSet)
     """The modules that were trained. Any that outlive the step are collected."""
+    splits_of_build: Callable[[Sequence[ImageFile]], Sequence[Sequence[ImageFile]]] | None = None
+    """In the trial, `whole_splits` as the build has it. Their features may be cached already."""
 
 
 class Context(Reporter, ABC):

@@ -28,7 +28,7 @@ class SplitOptions(BaseModel):
     seed: int = Field(default=0, ge=-(2**63), lt=2**64)
     groups: Literal["cases", "pixels"] = "cases"
     """What a draw keeps together: the images of one case, or only those with the same pixels."""
-    folds: int = Field(default=1, ge=1, le=100)
+    folds: int = Field(default=1, ge=1, le=1000)
     """Fit each member once per fold: it stops early on that fold and trains on the others."""
     final: bool = False
     """Fit the members once more, on all labelled images, for the submission."""

@@ -58,7 +58,7 @@ def image_rows(
     """
     steps: list[Callable[[], Path]] = []
     places: dict[str, tuple[int, int]] = {}
-    blocks = _blocks(images, context)
+    blocks = _blocks(kind, key, images, context)
     for number, block in enumerate(blocks):
         title = f"Computing {kind}, part {number + 1} of {len(blocks)}"
         work = partial(_write, block, compute, title)
@@ -113,18 +113,27 @@ def _count_missing(
     kind: str, key: Mapping[str, Any], images: Sequence[ImageFile], context: Context
 ) -> int:
     """Return how many rows `image_rows` would have to compute."""
-    blocks = _blocks(images, context)
+    blocks = _blocks(kind, key, images, context)
     return sum(len(block) for block in blocks if not context.has_shared(kind, _key(key, block)))
 
 
-def _blocks(images: Sequence[ImageFile], context: Context) -> list[Sequence[ImageFile]]:
+def _blocks(
+    kind: str, key: Mapping[str, Any], images: Sequence[ImageFile], context: Context
+) -> list[Sequence[ImageFile]]:
+    """Return the blocks that hold these images. The trial takes the build's, if they are cached."""
     wanted = {image.digest for image in images}
-    blocks = (
-        split[start : start + _BLOCK]
-        for split in context.whole_splits(images)
-        for start in range(0, len(split), _BLOCK)
-    )
-    return [block for block in blocks if any(image.digest in wanted for image in block)]
+
+    def of(splits: Sequence[Sequence[ImageFile]]) -> list[Sequence[ImageFile]]:
+        blocks = (
+            split[at : at + _BLOCK] for split in splits for at in range(0, len(split), _BLOCK)
+        )
+        return [block for block in blocks if any(image.digest in wanted for image in block)]
+
+    if splits_of_build := context.networks.splits_of_build:
+        whole = of(splits_of_build(images))
+        if all(context.has_shared(kind, _key(key, block)) for block in whole):
+            return whole
+    return of(context.whole_splits(images))
 
 
 def _key(key: Mapping[str, Any], block: Sequence[ImageFile]) -> dict[str, Any]:

@@ -165,7 +165,7 @@ class _TrialCache(StepCache):
 
     def __init__(self, real: StepCache, folder: Path | None) -> None:
         super().__init__(real.root, SilentReporter(), reuse=real.reuse)
-        self._folder = folder
+        self._folder, self.splits_of_build = folder, real.splits
 
     def find(self, kind: str, key: str) -> Step | None:
         if self._folder and (own := self._folder / kind / key).is_dir():

@@ -26,7 +26,7 @@ from clefkit.store.keys import paths_in
 
 class _Earlier(NamedTuple):
     read: Read
-    step: Path
+    step: Path | None
     key: Mapping[str, Any]
 
 
@@ -84,8 +84,8 @@ class Reading:
     """Gathers the files that one running step reads."""
 
     code: Code
-    step: Path
-    """The folder of the step's key."""
+    step: Path | None
+    """The folder of the step's key. None in the trial, which reads on behalf of a later step."""
     log: Path
     """Lists them as they are read, for whichever build resumes from this one's checkpoints."""
     predicts: bool = True
@@ -185,13 +185,14 @@ class Reading:
             changed = content_hash(path) != earlier.read.digest
             if changed and not (earlier.read.digest and path.exists() and earlier.read.has_changed):
                 del self._earlier[path]
-            elif changed and (earlier.step == self.step or path.suffix == ".py"):
+            elif changed and ((self.step and earlier.step == self.step) or path.suffix == ".py"):
                 raise ClefkitError(
                     f"{path} has changed, but the plugin has not read it again, so it still uses "
                     "the earlier content. Restart Python."
                 )
             elif not changed or earlier.key == self.code.key:
                 self.reads[path] = earlier.read
+                self._earlier[path] = _Earlier(earlier.read, earlier.step or self.step, earlier.key)
 
     def _write_down(self, read: Read) -> None:
         with self.log.open("a", encoding="ascii") as log:

@@ -54,6 +54,7 @@ class _Cache(Protocol):
     splits: KnownSplits
     reuse: ReusePolicy
     is_trial: bool
+    splits_of_build: KnownSplits
 
     def run(self, kind: str, key: Mapping[str, Any], work: Work, depends: Dependencies) -> Step: ...
 
@@ -87,6 +88,7 @@ class StepContext(Context):
         self.networks = Networks(
             stated_precision=depends.precision,
             fitted_precision=depends.fitted.precision if depends.fitted else None,
+            splits_of_build=cache.splits_of_build.containing if cache.is_trial else None,
         )
         self._models: dict[str, str] = {}
         self._versions: dict[str, str | None] = {}

@@ -59,7 +59,7 @@ class StepCache:
     ) -> None:
         self.root = root
         self.reporter = reporter
-        self.splits = KnownSplits() if splits is None else splits
+        self.splits = self.splits_of_build = KnownSplits() if splits is None else splits
         self.reuse = reuse or ReusePolicy()
         self.listener: FitListener | None = None
         """Gets the metrics of the fits. Only a build's main process has one."""
@@ -153,7 +153,8 @@ class StepCache:
                 scratch = partial / "scratch"
             opened.folder = partial / "files"
             opened.folder.mkdir(parents=True)
-            reading = Reading(depends.code, first, reads_log(scratch), depends.fitted is not None)
+            reader = None if self.is_trial else first
+            reading = Reading(depends.code, reader, reads_log(scratch), depends.fitted is not None)
             if not (scratch.is_dir() and reading.resume()):
                 remove_scratch(scratch)
             opened.context = context = StepContext(self, scratch, depends, retry, reading)

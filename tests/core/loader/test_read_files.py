@@ -112,7 +112,8 @@ def test_weights_that_a_library_reads_in_c_train_again():
         assert said("./mine.py") == str(number)
 
 
-def test_a_file_that_the_plugin_keeps_in_memory_is_refused_once_it_has_changed():
+@pytest.mark.parametrize("trial", [False, pytest.param(True, marks=pytest.mark.trial)])
+def test_a_file_that_the_plugin_keeps_in_memory_is_refused_once_it_has_changed(trial):
     write("mine.py", mine(f"@functools.cache\ndef word(): return {HERE}", "word()"))
     write("word.json", '"old"')
     assert said(live()) == "old"

@@ -42,6 +42,7 @@ def frozen(make_head, **options):
     return Other(**TINY, freeze=True, **options)
 
 
+@pytest.mark.trial
 def test_a_head_after_cnn_computes_no_features(sample, monkeypatch):
     build(sample, "cnn:backbone=test_resnet,weights=none,image_size=32,freeze=true,epochs=1")
     monkeypatch.setattr(Backbone, "forward", lambda *_: pytest.fail("The backbone ran."))
