@@ -27,7 +27,7 @@ _KIND = (
 _LABEL = re.compile(
     # A clause that only names the caption,
     rf"(?:^(?:{_ITEM})?|(?<=[.!?] ))(?P<name>{_KIND}{{0,4}}caption(?: for [\w ]{{1,30}})?"
-    r"|(?:final )?answer|option(?= 1\b(?s:.{0,2000})\boption 2))"
+    r"|(?:final )?answer|final response|option(?= 1\b(?s:.{0,2000})\boption 2))"
     r"(?: \d)?(?: \([^()\n]{0,60}\))?(?::|$| [-\u2013\u2014] )"
     # or that introduces it.
     rf"|\b(?:here|below)(?:['\u2019]s| is| are) (?:{_KIND}|(?:couple|number) of ){{0,8}}"
@@ -37,7 +37,8 @@ _LABEL = re.compile(
 )
 _OPENING = re.compile(
     r"(?:(?:sure(?: thing)?|certainly|of course|absolutely)[!.,]\s*)?"
-    r"(?:(?:(?:\w+ ){0,2}description|assistant|response|output|here you go):|here\b.*:\n)?\s*",
+    r"(?:(?:(?:\w+ ){0,2}description|assistant|response|output|here you go):"
+    r"|[^.\n]{0,60}\bhere\b.*:\n)?\s*",
     re.I,
 )
 _QUOTES = {'"': '"', "“": "”", "'": "'", "\u2018": "\u2019", "«": "»", "`": "`", "_": "_", "*": "*"}
@@ -51,8 +52,7 @@ def caption_in(text: str, *, cut_off: bool) -> str | None:
     label = _label_of_caption(text, is_thinking, cut_off)
     if is_thinking and not label:
         return None
-    text = text[label.end() if label else 0 :].strip()
-    text = _without(_OPENING, text)
+    text = _without(_OPENING, text[label.end() if label else 0 :].strip())
     is_list = bool(label and re.search(r"captions|options?\b", label[0], re.I))
     if is_list:
         has_names = len(re.findall(rf"^{_ITEM}[\w ]{{1,30}}: ", text, re.M)) > 1
@@ -61,10 +61,10 @@ def caption_in(text: str, *, cut_off: bool) -> str | None:
     caption = _unquoted(voice.without_farewell(" ".join(own)), cut_off)
     if voice.refuses(caption):
         return caption
-    is_outline = sum(bool(re.match(rf"(?:{_ITEM})?[\w ]{{3,30}}:", line)) for line in own) > 1
+    is_outline = any(re.match(rf"(?:{_ITEM})?[\w ]{{3,30}}:", line) for line in own[1:])
     if is_outline or caption.endswith(":") or any(map(voice.muses, rest)):
         return None
-    is_closed = is_list or (own and _inside(own[0]))
+    is_closed = is_list or (label and own and _inside(own[0]))
     return caption if is_closed or _are_remarks(rest, bool(label)) else None
 
 
@@ -88,18 +88,15 @@ def _label_of_caption(text: str, is_thinking: bool, cut_off: bool) -> re.Match[s
     labels = [label for label in _LABEL.finditer(text) if not voice.muses(label[0])]
     if finals := [label for label in labels if "final" in label[0].lower()]:
         labels = labels[labels.index(finals[-1]) :]
-    elif is_thinking:
-        labels = [] if cut_off else labels[-1:]
+    elif is_thinking:  # A label within one of its steps is a draft's.
+        last = [] if cut_off else labels[-1:]
+        labels = [one for one in last if text.endswith("\n", 0, one.start(one.lastgroup or 0))]
     # After an introduction, a model may describe the image before it comes to the caption.
     named = [label for label in labels if "caption" in (label["name"] or "").lower()]
     introductions = [label for label in labels if not label["name"]]
     chosen = next(iter(named or introductions or labels), None)
     for label in labels:  # As in `Here are two options: Option 1:`.
-        if (
-            chosen
-            and label.start() >= chosen.end()
-            and text[chosen.end() : label.start()].isspace()
-        ):
+        if chosen and text[chosen.end() : label.start()].isspace():
             chosen = label
     return chosen
 

@@ -22,30 +22,30 @@ _OBSERVES = (
 )
 _OFFER = r"let me know|(?:i )?hope (?:this|that|it)|would you like|feel free|this caption"
 _OWN = re.compile(
-    rf"(?:{_I}|^Unable(?= to ))(?!{_OBSERVES})"
+    rf"(?:{_I}|^Unable(?= to ))(?!{_OBSERVES})|\ba (?:[\w-]+ ){{0,3}}caption\b"
     rf"|^\W*+(?i:sorry|as an AI|apologies|please (?:provide|upload|share)|{_OFFER})\b(?!-)"
 )
 _MUSES = re.compile(
-    rf"{_I}(?=['\u2019]ll| (?:will|should|must|need|have to|want|think|am asked))(?!{_OBSERVES})"
+    rf"{_I}(?=['\u2019]ll| (?:will|should|must|need|have to|want|think|am asked))"
     r"|\b(?i:let me(?! know)|let['\u2019]s|we need to|the user|caption (?:should|must|needs))\b"
     r"|(?:^|[.!?] )(?:Hm+|Wait|Okay|Alright)[,.]"
 )
 _REMARK = re.compile(
     rf"\b(?:you|please)\b(?!{_OBSERVES})|\bcaptions?\b"
-    r"|^\W*(?:explanation|reasoning|disclaimer|alternative\w*|shorter|longer)\b[\w ]{0,30}[:,]",
+    r"|^\W*(?:explanation|reasoning|disclaimer|alternative\w*|shorter|longer)\b[\w ,]{0,40}:",
     re.I,
 )
 
 
 def is_headed_as_thinking(text: str) -> bool:
     """Say whether a text opens with a label, or a line of its own, that names thinking."""
-    heading = re.match(r"\W*+(?:(?:\S++ ){0,4}?\w++(?: \d)?)(?=[*_]*(?:[:\r\n…%)]|\.\.\.))", text)
-    name = heading[0].lower().removesuffix(" process").split()[-1] if heading else ""
-    # `Texture analysis: ...` may open a caption, and `thought` alone opens MedGemma's thinking.
-    is_alone = heading and (len(heading[0].split()) == 1 or "analysis" not in name)
-    return bool(
-        (is_alone and THINKING.search(name)) or re.match(r"\s*(?:thought\s*[A-Z]|<!--)", text)
-    )
+    found = re.match(r"\W*+((?:\S++ ){0,4}?\w++)(?: \d)?[*_]*(?:[:\r\n…%)]|\.\.\.)", text)
+    heading = found[1].lower() if found else ""
+    # Of several words, few name it: `Texture analysis: ...` may open a caption.
+    names = r"think|reasoning|rationale|thoughts?\b(?! to)" if " " in heading else THINKING.pattern
+    # A name runs into the thinking if the marks between them were dropped.
+    runs_on = re.match(rf"\s*(?:(?:{THINKING.pattern})\s*[A-Z]|<!--)", text)
+    return bool(re.search(names, heading) or runs_on)
 
 
 def muses(text: str) -> bool:

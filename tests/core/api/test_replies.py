@@ -39,6 +39,8 @@ PLAIN = [
     "Wall <3 mm and lumen >5\u2009mm, with LV<RV>LA and a clot <arrow> in it.",
     "Thought to be a cyst. If you look closely, you can see its wall.",
     "Texture analysis: a region of interest. Treatment response: partial.",
+    "Peritoneal reflection: the mass lies below it.",
+    "Thought to be benign: a cyst.",
     "Option 1: a short stem.",
     "Final: the prompt diagnosis was made on CT. If you want to see it, use contrast.",
     "Fig. A. Doppler [FINAL] image of the <LV> and <RV>.",
@@ -132,6 +134,9 @@ def test_a_plain_caption_is_unchanged_and_raises_no_doubt(caption):
         '**Caption:** "Figure X: {}"\n\nLet me know if you need a longer one!',
         "Okay, here are a few caption options:\n\n**Option 1 (Short):**\n> {}\n\n**Option 2:** CT.",
         "Caption - {}",
+        "Okay, here is a description of the image:\n\n{}",
+        "## Thinking\n\nIt is round.\n\n## Final Response\n\n{}",
+        "Reasoning: It is round.\nAnswer: {}",
         'The caption is "{}"',
         "{}\n\nNote: This is not a diagnosis.",
         "Caption: {} Reasoning: it is round.",
@@ -155,6 +160,11 @@ def test_a_wrapper_is_removed(wrapper):
 @pytest.mark.parametrize("block", THINKING)
 def test_thinking_is_removed(block):
     assert read_reply(wrapped(block, THOUGHTS[1]) + CAPTION).caption == CAPTION
+
+
+def test_a_caption_on_several_lines_keeps_them_all():
+    lines = [CAPTION, "Longer arrows, the wall; short arrows, a cyst."]
+    assert read_reply("\n".join(lines)) == Reading(" ".join(lines))
 
 
 def test_a_random_plain_caption_is_unchanged():
@@ -200,6 +210,14 @@ def test_thinking_that_is_cut_off_anywhere_gives_no_caption():
         ("Okay, so this is a CT. It has a mass.", "unclear"),
         ("It is a CT. I should name the mass.", "unclear"),
         ("Thinking Process:\nIt is a CT.", "unclear"),
+        ("First, I need to identify the modality. It is a CT.", "unclear"),
+        ("The task is to write a short caption. It is a CT.", "unclear"),
+        ("Here are my reasoning steps:\nIt is a CT.", "unclear"),
+        ("Thinking Process:\n1. It is a CT.\n2. Draft caption: A scan. Too short.", "unclear"),
+        ("Reasoning: It is a CT. Draft caption: A scan. Too short.", "unclear"),
+        (f"analysisIt is round.assistantfinal{CAPTION}", "unclear"),
+        (f"Caption: {CAPTION}\nRationale: it is round.", "unclear"),
+        ('"Bird beak sign"\nThe oesophagus tapers.', "unclear"),
         (f"It looks round.\n\n{CAPTION}", "unclear"),
         (f"It looks round.\n\n---\n\n{CAPTION}", "unclear"),
         (f"Caption: {CAPTION}\n\nIt measures 2 cm.", "unclear"),
