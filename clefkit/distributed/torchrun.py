@@ -87,9 +87,8 @@ class _TorchGroup(ProcessGroup):
         """End gloo's threads: one that frees a tensor while Python exits aborts the process."""
         from torch import distributed
 
-        # Python has shown the error by now. It keeps an uncaught one as `last_value`.
-        if (self._watch and self._watch.failure) or hasattr(sys, "last_value"):
-            exit_now()
+        if (self._watch and self._watch.failure) or _has_uncaught_error():
+            exit_now()  # Python has shown the error by now.
         self._watch = None
         for name in ("_group", "_step_group", "_watch_group"):
             with suppress(ValueError):  # The caller's script has already destroyed it.
@@ -98,6 +97,12 @@ class _TorchGroup(ProcessGroup):
         # Last, as NCCL waits for the others. One that needs this process now learns that it left.
         if owns_default_group and distributed.is_initialized():
             distributed.destroy_process_group()
+
+
+def _has_uncaught_error() -> bool:
+    # Python also keeps an error that a C library only printed, but that one has a caller.
+    traceback = getattr(sys, "last_traceback", None)
+    return traceback is not None and traceback.tb_frame.f_back is None
 
 
 def _backend() -> str:

@@ -6,6 +6,7 @@ writes its output to CASE.RANK, and the exit codes are printed as JSON.
 """
 
 import atexit
+import ctypes
 import json
 import os
 import signal
@@ -64,11 +65,17 @@ def script(failing, fault, other):
         with join_group(None) as (group, _):
             sys.stderr.write(f"{group.all_gather(rank)}\n")
         return
+    if fault == "printed":  # As numpy does, when an optional package was built for another version.
+        with join_group(None):
+            ctypes.pythonapi.PyRun_SimpleString(b"raise ImportError")
+        return
     distributed.destroy_process_group = destroy_as_nccl_does
     with join_group(None):
         pass
     if fault == "between" and rank == failing:
         return
+    if fault == "outside" and rank == failing:
+        fail("bug")
     try:
         with join_group(None) as (group, _):
             fail(fault) if rank == failing else go_on(other, group)

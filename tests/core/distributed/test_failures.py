@@ -21,6 +21,7 @@ SHOWN_BY_THE_OTHER = {
     "1-caught-waits": "Process 1 failed: the cause.",
     "1-finally-waits": "Process 1 failed: the cause.",
     "1-error-ends": "Process 1 failed: the cause.",
+    "1-outside-waits": "has stopped",
 }
 
 
@@ -28,6 +29,7 @@ SHOWN_BY_THE_OTHER = {
 def ended(tmp_path_factory):
     """Return the folder with the processes' output, and each case's exit codes."""
     cases = [*SHOWN_BY_THE_OTHER, "1-killed-saves", "1-between-works", "0-all-fail"]
+    cases += ["0-printed-works"]
     path = os.pathsep.join([str(TESTS), os.environ.get("PYTHONPATH", "")])
     environment = {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     with chdir(tmp_path_factory.mktemp("failing")):
@@ -60,3 +62,7 @@ def test_a_script_goes_on_after_an_error_that_all_processes_had(ended):
     folder, codes = ended
     assert codes["0-all-fail"] == [0, 0]
     assert "[0, 1]" in (folder / "0-all-fail.1").read_text()
+
+
+def test_an_error_that_a_library_only_printed_is_no_failure(ended):
+    assert ended[1]["0-printed-works"] == [0, 0]
