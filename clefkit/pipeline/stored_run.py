@@ -317,10 +317,10 @@ class StoredRun(UsedRun):
 
     @cached_property
     def _with_own_cache(self) -> list[StepCache]:
-        root, cache = cache_of(self.run), self._cache
+        root = cache_of(self.run)
         if any(other.root == root for other in self.caches):
             return list(self.caches)
-        return [*self.caches, StepCache(root, cache.reporter, splits=cache.splits)]
+        return [*self.caches, self._cache.at(root)]
 
     @cached_property
     def _loaded(self) -> LoadedData:

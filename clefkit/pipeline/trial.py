@@ -5,6 +5,7 @@ single step. What it makes is thrown away.
 """
 
 import copy
+import gc
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,7 +22,6 @@ from clefkit.pipeline.job import Job
 from clefkit.pipeline.stages.chain import Chain, count_requests
 from clefkit.pipeline.stages.fit_data import FitData, Fold, unlabelled
 from clefkit.pipeline.stages.keys import identity_of, images_key
-from clefkit.pipeline.stages.kinds import RemoteStage
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.pipeline.stored_run import StoredRun
 from clefkit.store.keys import digest
@@ -65,7 +65,7 @@ def _uncached(chain: Chain, data: FitData, cache: StepCache) -> list[str]:
 
 
 def _has_to_train(member: Stage[Any], data: FitData) -> bool:
-    if isinstance(member, RemoteStage):
+    if count_requests([member], 1, 0, 0):
         return False  # The prompts of a miniature would differ, and be paid for in vain.
     try:
         member.use_unseen_runs(data)
@@ -125,6 +125,7 @@ def _try(
     train = data.training.train
     with suppress(Exception):  # A plugin can raise anything.
         return attempt(_spread(train, _FEW[0]), _FEW[1])
+    gc.collect()  # A failed fit leaves its model in reference cycles, on the device.
     of_each_concept = {cui: example for example in train for cui in example.concepts}
     chosen = {example.id for example in (*_spread(train, _MORE[0]), *of_each_concept.values())}
     try:
@@ -166,6 +167,11 @@ class _TrialCache(StepCache):
     def __init__(self, real: StepCache, folder: Path | None) -> None:
         super().__init__(real.root, SilentReporter(), reuse=real.reuse)
         self._folder, self.splits_of_build = folder, real.splits
+
+    def at(self, root: Path) -> StepCache:
+        other = _TrialCache(super().at(root), self._folder)
+        other.splits = self.splits
+        return other
 
     def find(self, kind: str, key: str) -> Step | None:
         if self._folder and (own := self._folder / kind / key).is_dir():

@@ -116,6 +116,10 @@ class StepCache:
         home = self.root / kind / key
         return read_step(home) if home.is_dir() else None
 
+    def at(self, root: Path) -> "StepCache":
+        """Return the cache of another runs folder, for use in the same command."""
+        return StepCache(root, self.reporter, splits=self.splits)
+
     def _home(self, kind: str, key: Mapping[str, Any], depends: Dependencies) -> Path:
         """Return the folder in which the step with this key is looked for, or made."""
         return self.root / kind / digest(key)

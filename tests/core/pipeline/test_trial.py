@@ -1,5 +1,6 @@
 """Before any training, each stage that is not cached runs on a few images."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.trial
 
 GRU = f"cnn-rnn:{BACKBONE},hidden=8,embedding=8,batch_size=8,train_tokens=6,max_tokens=4"
 SOURCE = """
+import weakref
 import numpy as np
 from clefkit.api import *
 
@@ -54,9 +56,18 @@ class Greedy(Tagger):
     def score(self, images, folder, context):
         return [np.load(folder / "rates.npy")] * len(images)
 
+class Large(Spy):
+    name = "large"
+    def fit(self, data, folder, context):
+        assert not any(earlier() for earlier in CALLS), "Out of memory."
+        def model():
+            return model
+        CALLS.append(weakref.ref(model))
+        raise ClefkitError("The true cause.")
+
 @hookimpl
 def clefkit_plugins():
-    return [Spy, Mute, Spoiler, Greedy]
+    return [Spy, Mute, Spoiler, Greedy, Large]
 """
 
 
@@ -170,6 +181,35 @@ def test_a_plugin_that_needs_more_images_gets_them(sample, calls, cli, monkeypat
     with pytest.raises(AssertionError, match="pass --no-trial"):
         cli(*command)
     assert cli(*command, "--no-trial").code == 0
+
+
+def test_the_second_attempt_has_the_memory_of_the_first(sample, calls, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with pytest.raises(ClefkitError, match="The true cause"):
+        build(sample, captioners=["large"])
+
+
+def test_nothing_is_left_in_the_cache_of_a_run_from_another_folder(sample, toys, calls):
+    clefkit.build_run(clefkit.Recipe(data=sample, captioners=["memory"]), name="a", runs="other")
+    before = set(Path("other/.cache").glob("*/*/files"))
+    with pytest.raises(ClefkitError, match="spoiler failed in its trial"):
+        build(sample, captioners=["@other/a"], post=["reader", "spoiler"])
+    assert set(Path("other/.cache").glob("*/*/files")) == before
+
+
+def test_a_served_run_that_is_fitted_again_gets_no_more_requests(sample):
+    counts = []
+    hints = "neighbours=2,backbone=test_resnet,backbone_weights=none"
+    for trial in (False, True):
+        with MockServer() as server:
+            served = f"served:url={server.url},model=m,{hints}"
+            first = clefkit.Recipe(data=sample, captioners=[served], split={"seed": 1})
+            clefkit.build_run(first, name="first", runs=str(trial))
+            second = clefkit.Recipe(data=sample, captioners=["@first"])
+            clefkit.build_run(second, runs=str(trial), trial=trial)
+            counts.append(len(server.calls))
+    assert counts[0] == counts[1]
 
 
 def test_a_server_is_asked_first_and_gets_no_more_requests(sample, calls):
