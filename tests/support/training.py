@@ -33,6 +33,14 @@ def batches(size=33, sign=1):
     return Batches(size, lambda at: {"x": x[at], "y": sign * x[at].mean((1, 2, 3)) * 9})
 
 
+def with_outliers(positions, size=320):
+    """Return batches in which these examples overflow in fp16, and in no wider format."""
+    x = torch.randn(size, 3, 4, 4, generator=torch.Generator().manual_seed(1))
+    y = x.mean((1, 2, 3)) * 9
+    x[positions] *= 1e6
+    return Batches(size, lambda at: {"x": x[at], "y": y[at]})
+
+
 def fit_in(root, reporter, model, key="only", data=None, tune=None, after_epoch=None, **options):
     """Train as a plugin's `fit` would, and return the recorded facts."""
     settings = TrainingOptions(**{"batch_size": 8, "epochs": 4, "lr": 0.02} | options)

@@ -32,7 +32,14 @@ from clefkit.nn import map_over_processes
 from clefkit.nn.training.trainer import Trainer
 from support import Recorder
 from support.rewards import one_grpo_step
-from support.training import Regression, batches, before_forward, fit_in, run_out_of_memory
+from support.training import (
+    Regression,
+    batches,
+    before_forward,
+    fit_in,
+    run_out_of_memory,
+    with_outliers,
+)
 
 REPORTER = Recorder()
 fit = partial(fit_in, Path("cache"), REPORTER)
@@ -110,6 +117,16 @@ def reentrant_checkpointing():
 def compiled():
     torch.compile = partial(torch.compile, backend="eager")  # Generating code takes a minute.
     return beside_one_process("compiled", compile=True, epochs=1)
+
+
+def overflow():
+    """In each epoch, one process's share of one batch overflows."""
+    options = {"data": with_outliers([5], 32), "precision": "fp16", "epochs": 2, "accumulate": 2}
+    alone, together = Regression(noisy=False), Regression(noisy=False)
+    with single_process():
+        fit(alone, f"overflow-{rank()}", **options)
+    fit(together, "overflow", **options)
+    return alone.state_dict(), together.state_dict()
 
 
 def exchanges():

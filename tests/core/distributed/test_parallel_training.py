@@ -39,7 +39,7 @@ def results(tmp_path_factory, sample):
         return run(
             *("own_accelerator", *LIKE_ONE_PROCESS, "exchanges", "longest_do_not_fit"),
             *("later_out_of_memory", "resumed", "shared_tune", "frozen_weights", "freed"),
-            "averaged",
+            *("averaged", "overflow"),
             *("self_critical", "group_relative", "out_of_memory_in_the_exchange"),
             SAMPLE=sample,
         )
@@ -58,6 +58,12 @@ def test_two_processes_take_the_steps_of_one(results, scenario):
 def test_each_model_has_its_own_precision_beside_a_users_accelerator(results):
     dtypes = {"fp32": {"torch.float32"}, "bf16": {"torch.bfloat16"}, "fp16": {"torch.float16"}}
     assert results["own_accelerator"] == [dtypes, dtypes]
+
+
+def test_both_processes_leave_out_a_batch_that_overflows_in_one(results):
+    (alone, first), (_, second) = results["overflow"]
+    assert_same(first, second)
+    torch.testing.assert_close(first, alone, rtol=0, atol=2e-3)
 
 
 def test_self_critical_training_keeps_in_step(results):

@@ -26,6 +26,7 @@ from support.training import (
     fit_in,
     interrupting,
     run_out_of_memory,
+    with_outliers,
 )
 
 
@@ -242,14 +243,6 @@ def test_a_short_training_in_fp16_learns_although_its_first_gradients_overflow(f
     model = scaled_loss(1e4, noisy=False)
     fit(model, precision="fp16", epochs=1)
     assert not model.layers[0].weight.cpu().equal(Regression().layers[0].weight)
-
-
-def with_outliers(positions, size=320):
-    """Return batches in which these examples overflow in fp16, and in no wider format."""
-    x = torch.randn(size, 3, 4, 4, generator=torch.Generator().manual_seed(1))
-    y = x.mean((1, 2, 3)) * 9
-    x[positions] *= 1e6
-    return Batches(size, lambda at: {"x": x[at], "y": y[at]})
 
 
 def test_fp16_leaves_out_the_batches_that_overflow_now_and_then(fit, reporter):
