@@ -35,7 +35,7 @@ from clefkit.store.runs import (
     open_run,
     runs_folder,
 )
-from clefkit.store.step_files import STEP_RECORD, read_record, read_step
+from clefkit.store.step_files import STEP_RECORD, intact_step, read_record, read_step
 
 _STAGING = f"import/{'0' * 64}.partial"
 """Named as an unfinished step is, so that `run clean` frees what a killed import left."""
@@ -60,8 +60,8 @@ def import_run(
 ) -> ImportedRun:
     """Add the run in a zip from `export_run`, and the runs that it uses, to the runs folder.
 
-    Nothing that is there is replaced, and nothing in the zip is executed. A run that is there
-    without its models gets them back.
+    Nothing intact is replaced, and nothing in the zip is executed. A run whose models are deleted
+    or damaged gets them back.
     """
     reporter, root = reporter or default_reporter(), runs_folder(runs)
     if name is not None:
@@ -188,8 +188,9 @@ def _publish(
     with ExitStack() as undo:
         for final, staged in (steps | folders).items():
             if final in steps and final.is_dir():
-                read_step(final)  # From an earlier import: its name is a hash of its content.
-                continue
+                if intact_step(final):  # From an earlier import: its name hashes its content.
+                    continue
+                shutil.rmtree(final)
             final.parent.mkdir(exist_ok=True)
             commit_folder(staged, final)
             undo.callback(final.rename, staged)
@@ -204,7 +205,8 @@ def refuse_false_ids(export: ExportReader, runs: Sequence[PackedRun], cache: Pat
             local = read_record(record.parent)
         except ClefkitError:
             continue  # No run predicts with a damaged step.
-        if rivals := [step.files for step in claimed if step.id == local.id]:
+        rivals = [step.files for step in claimed if step.id == local.id]
+        if rivals and intact_step(record.parent):
             files = {name: FileEntry.of(local.folder / name) for name in files_in(local.folder)}
             if any(rival != files for rival in rivals):
                 raise export.refusal(

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from clefkit.store.files import write_json
 from clefkit.store.keys import digest
 from clefkit.store.manifest import Manifest, StageRecord
 from clefkit.store.runs import CACHE, MANIFEST, open_run, run_folders
-from clefkit.store.step_files import read_record
+from clefkit.store.step_files import intact_step
 
 
 def choose_names(
@@ -72,7 +71,7 @@ def runs_without_models(
                     there = manifest.upstream_name(record, option)
                     pending.append((folder.parent / there, by_name[own]))
         imported = {step.name for step in packed.steps.values()} & {*manifest.steps}
-        is_whole = all((cache / name).is_dir() for name in imported) and all(
+        is_whole = all(intact_step(cache / name) for name in imported) and all(
             _has_fit(cache, record.fit_key, record.fit_id)
             for record in manifest.records_for_prediction
         )
@@ -109,9 +108,8 @@ def point_to_restored(folder: Path, packed: PackedRun, root: Path) -> None:
 
 
 def _has_fit(cache: Path, key: str, fit_id: str) -> bool:
-    with suppress(ClefkitError):
-        return read_record(cache / "fit" / key).id == fit_id
-    return False
+    step = intact_step(cache / "fit" / key)
+    return step is not None and step.id == fit_id
 
 
 def _is_same_run(

@@ -85,6 +85,14 @@ def read_step(home: Path) -> Step:
         return _step(home, stored)
 
 
+def intact_step(home: Path) -> Step | None:
+    """Read a step, or return None if it is missing or damaged."""
+    try:
+        return read_step(home)
+    except ClefkitError:
+        return None
+
+
 def read_record(home: Path) -> Step:
     """Read a step without the cost of checking its files."""
     with _reading(home) as stored:
@@ -101,8 +109,8 @@ def _reading(home: Path) -> Iterator[dict[str, Any]]:
         yield STEP_FORMAT.migrated(read_json(home / STEP_RECORD), home)
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ClefkitError(
-            f"The cached step {home} is damaged ({error}). Delete that folder and build again. "
-            "The files of finished runs are not affected."
+            f"The cached step {home} is damaged ({error}). Delete that folder and build again, "
+            "or import the run's zip again. The files of finished runs are not affected."
         ) from error
 
 

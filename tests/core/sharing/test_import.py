@@ -131,7 +131,7 @@ def test_importing_again_restores_a_run_that_it_uses(data):
 
 
 @pytest.mark.parametrize("is_own", [False, True], ids=["imported", "built-here"])
-@pytest.mark.parametrize("lost", [".cache", ".cache/fit"])
+@pytest.mark.parametrize("lost", [".cache", ".cache/fit/*/files"])
 def test_importing_again_restores_models_that_were_deleted(data, toys, cli, is_own, lost):
     build(data, "nearest", name="used")
     clefkit.export_run(build(data, "@used", "frequent", ensemble="mean", name="top"), "run.zip")
@@ -140,7 +140,8 @@ def test_importing_again_restores_models_that_were_deleted(data, toys, cli, is_o
         shutil.rmtree("runs")
         clefkit.import_run("run.zip")
     notes, before = write("runs/top/notes.txt", "mine"), snapshot("runs/top")
-    shutil.rmtree(Path("runs", lost))
+    for folder in list(Path("runs").glob(lost)):
+        shutil.rmtree(folder)
     assert "Restored the models of used, top" in cli("run", "import", "run.zip").out
     assert clefkit.clean_runs().done
     for name in ("top", "used"):
