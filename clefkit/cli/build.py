@@ -77,7 +77,7 @@ def _call(
     dry_run: bool,
 ) -> Callable[..., Built | Previewed]:
     """Return `build`, or for a dry run `preview`, with the shared flags as its arguments."""
-    recipe, overrides = flags.load(skip_bad_images=job.skip_bad_images)
+    recipe, overrides = flags.load(job.runs, skip_bad_images=job.skip_bad_images)
     shared = {"runs": job.runs, "overrides": overrides, "reporter": TerminalReporter()}
     if not dry_run:
         own = {"trial": not job.no_trial, "devices": job.devices, "log_to": job.log_to or ()}

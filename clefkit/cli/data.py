@@ -132,7 +132,7 @@ def split(
             folder,
             out,
             task=task,
-            recipe=clefkit.Recipe.load(recipe) if recipe else None,
+            recipe=clefkit.Recipe.load(recipe, runs=runs) if recipe else None,
             settings=parse_assignments(settings or []),
             track=track,
             encoding=encoding,

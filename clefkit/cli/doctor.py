@@ -28,7 +28,7 @@ def doctor(
     installed extras. Describe the build with the options of `run build`.
     """
     with handling_errors(as_json):
-        planned, overrides = recipe.load()
+        planned, overrides = recipe.load(runs)
         found = clefkit.diagnose(
             planned if recipe.name_a_system else None,
             download=download,

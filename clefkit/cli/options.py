@@ -156,13 +156,17 @@ class RecipeFlags:
     def name_a_system(self) -> bool:
         return any([self.recipe, self.taggers, self.captioners, self.ensemble, self.post])
 
-    def load(self, **other_fields: Any) -> tuple["clefkit.Recipe", dict[str, Any]]:
+    def load(
+        self, runs: Path | None, **other_fields: Any
+    ) -> tuple["clefkit.Recipe", dict[str, Any]]:
         """Return the recipe with the flags applied, and the `--set` values that override a file."""
         if self.recipe and (self.taggers or self.captioners):
             raise UsageError("Give --recipe, or --tagger or --captioner, but not both.")
         fields = vars(self) | other_fields
         source, assigned = fields.pop("recipe"), parse_assignments(fields.pop("settings") or [])
-        base = clefkit.Recipe.load(source) if source else clefkit.Recipe(settings=assigned)
+        base = (
+            clefkit.Recipe.load(source, runs=runs) if source else clefkit.Recipe(settings=assigned)
+        )
         stated = {key: value for key, value in fields.items() if value}
         return base.model_copy(update=stated), assigned if source else {}
 

@@ -86,8 +86,11 @@ class Recipe(BaseModel):
         return value
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
-        """Read a recipe file, the recipe in a run's folder, or an installed recipe by its name."""
+    def load(cls, path: PathLike, *, runs: PathLike | None = None) -> Self:
+        """Read a recipe file, the recipe in a run's folder, or an installed recipe by its name.
+
+        `runs` is your runs folder. A run from elsewhere gives way to your own data setting.
+        """
         file = Path(path).expanduser()
         file = file / RECIPE if file.is_dir() else file
         if not file.exists():
@@ -102,7 +105,7 @@ class Recipe(BaseModel):
         recipe = recipe.model_copy(update={key: value for key, value in paths.items() if value})
         recipe = map_entries(recipe, partial(_with_file_in, file.parent.absolute()))
         if file.name == RECIPE and (file.parent / MANIFEST).exists():
-            return _as_recipe_of_run(recipe, file.parent)
+            return _as_recipe_of_run(recipe, file.parent, runs_folder(runs))
         return recipe
 
 
@@ -172,21 +175,21 @@ def _with_file_in(folder: Path, entry: Entry) -> Entry:
     return renamed(entry, absolute)
 
 
-def _as_recipe_of_run(recipe: R, folder: Path) -> R:
+def _as_recipe_of_run(recipe: R, folder: Path, runs: Path) -> R:
     """Mark a recipe as stated by the run in this folder, and not by the user."""
     if run := intact_run(folder.absolute()):
-        recipe = _with_own_data(_with_its_runs(recipe, run), run)
+        recipe = _with_own_data(_with_its_runs(recipe, run), run, runs)
         origin = origin_of_run(run, dict(recipe), run.manifest.stages)
     else:
         origin = Origin(path=folder.resolve(), options=dict(recipe), is_run=True)
     return with_origins(recipe, [origin])
 
 
-def _with_own_data(recipe: R, run: Run) -> R:
+def _with_own_data(recipe: R, run: Run, runs: Path) -> R:
     """Leave out the run's data folder if the user has chosen one, unless the run is their own."""
     if not (theirs := recipe.data):
         return recipe
-    is_own = not run.manifest.imported and run.folder.resolve().is_relative_to(runs_folder())
+    is_own = not run.manifest.imported and run.folder.resolve().is_relative_to(runs)
     if (is_own and theirs.is_dir()) or not chosen_data():
         return recipe
     # A relative path is looked up in the user's data folder.

@@ -39,3 +39,12 @@ def test_the_users_data_wins_over_the_path_in_a_team_mates_recipe(monkeypatch):
         data_of(copy)
     monkeypatch.setenv("CLEFKIT_DATA", str(mine))
     assert (data_of(copy), data_of(run.folder)) == (mine, mine)
+
+
+def test_a_run_in_the_stated_runs_folder_keeps_its_data(monkeypatch, cli):
+    data = by_split("d").resolve()
+    baseline(data).root.rename("elsewhere")
+    (run,) = Path("elsewhere").glob("[!.]*")
+    monkeypatch.setenv("CLEFKIT_DATA", str(by_split("other").resolve()))
+    assert not cli("run", "build", "--recipe", str(run), "--runs", "elsewhere", "--name", "b").code
+    assert clefkit.Recipe.load("elsewhere/b", runs="elsewhere").data == data
