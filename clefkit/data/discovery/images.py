@@ -112,7 +112,8 @@ class ImageFinder:
                 own = {key: stems.get(key, key) for key, its in rows.tracks.items() if its == track}
                 found = self._locate(split, track, set(own.values()), rows.file, others)
                 folders |= {key: found[stem] for key, stem in own.items() if stem in found}
-        taken = others | {stems.get(image_id, image_id) for image_id in ids}
+        taken = others | self._renamed_in_other_splits(split)
+        taken |= {stems.get(image_id, image_id) for image_id in ids}
         if split == "train":
             with suppress(AmbiguityError):  # The test split reports it.
                 taken |= ids_of(self.id_lists("test", TRACKS, taken))
@@ -172,6 +173,12 @@ class ImageFinder:
                     ["search"],
                 )
         return offers[:1]
+
+    def _renamed_in_other_splits(self, split: str) -> set[str]:
+        """Return the images that other splits' tables of labels list under IDs of their own."""
+        lists = (tables for other, tables in self.labelled.items() if other != split)
+        files = (rows.file for tables in lists for rows in tables if rows.file.renames_images)
+        return {without_ending(name) for file in files for name in file.file_names.values()}
 
     def _file_names(self, split: str, rows: Rows) -> dict[str, str]:
         """Return each image's file name, from the layout's table, `rows` or a table beside it."""

@@ -11,14 +11,16 @@ from clefkit.data.discovery import names
 from clefkit.data.discovery.directory import Directory
 from clefkit.data.ids import is_image_name
 from clefkit.data.tables.headings import (
+    METADATA_WORD,
     PREDICTION_WORD,
     could_hold,
     has_word,
+    heading_words,
     mostly,
     plain_heading,
     task_named,
 )
-from clefkit.data.tables.id_column import KnownIds
+from clefkit.data.tables.id_column import KnownIds, counts_rows
 from clefkit.data.tables.json_lines import JSON_LINES_ENDINGS
 from clefkit.data.tables.lookups import Cells, attribution_column, name_columns, read_cells
 from clefkit.data.tables.reader import Table, guess_task, read_table
@@ -119,6 +121,7 @@ class TableFile:
         if (
             cells.shape.id_column
             or len(set(ids)) < len(ids)
+            or counts_rows(ids)  # Every split would have the same IDs.
             or not mostly(map(is_image_name, files))
         ):
             return False
@@ -160,10 +163,12 @@ class TableFile:
         is_closed = names.is_output(self.stem) or names.split_in(*self.parts) == "test"
         if is_closed or self.kinds - {"file_names"} or not (cells := self._first_rows):
             return False
+        is_named = self.is_named_as_labels
         return any(
             could_hold("captions", heading, cells.column(at))
-            and mostly(" " in text for text in cells.column(at))
+            and mostly(" " in text and (is_named or text[-1] == ".") for text in cells.column(at))
             and not has_word(heading, PREDICTION_WORD)
+            and not any(map(METADATA_WORD.fullmatch, heading_words(heading)[-1:]))
             for at, heading in enumerate(cells.header)
         )
 

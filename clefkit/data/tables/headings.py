@@ -17,7 +17,7 @@ PREDICTION_WORD = re.compile(r"pred\w*|generat\w+|hyp\w*|outputs?|candidates?|an
 GOLD_WORD = re.compile(r"gold|true|truth|refs?|references?|target|gt")
 LABEL_WORD = re.compile(rf"{PREDICTION_WORD.pattern}|{GOLD_WORD.pattern}|labels?|captions?|text")
 SCORE_WORD = re.compile(r"(score|prob|probabilitie|confidence|logit)s?")
-_METADATA_WORD = re.compile(
+METADATA_WORD = re.compile(
     r"(attribution|author|comment|concept|cui|date|file|image|licen[cs]e|link|modality|model|name"
     r"|note|path|prompt|question|remark|source|strategy|time|title|type|url)s?"
 )
@@ -69,7 +69,7 @@ def could_hold(task: Task, heading: str, cells: Sequence[str]) -> bool:
         return False
     if has_word(heading, LABEL_WORD):
         return True
-    if (words := heading_words(heading)) and all(map(_METADATA_WORD.fullmatch, words)):
+    if (words := heading_words(heading)) and all(map(METADATA_WORD.fullmatch, words)):
         return False
     lengths = [len(re.findall(r"[^\W\d]{2,}", cell)) for cell in cells]
     vary = 2 * len(set(cells)) > len(cells)

@@ -6,11 +6,13 @@ The data's own IDs decide where they are at hand. Otherwise the table's other ro
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from difflib import SequenceMatcher
+from operator import eq
 from typing import TypeAlias
 
 from clefkit.data.ids import id_of_file, id_pattern, is_image_name
 from clefkit.data.tables.headings import (
     ID_NAMES,
+    INDEX_NAMES,
     LABEL_WORD,
     MIN_CAPTION_WORDS,
     filled_cells,
@@ -38,11 +40,11 @@ def columns_naming(known: Collection[str], rows: Records, columns: Iterable[int]
     """Return the columns that name the most of the `known` images, or over half as many."""
     cells = {at: filled_cells(rows, at) for at in columns}
     # Row numbers match numeric IDs by chance, so they count only where no column rivals them.
-    rivalled = any(_could_be_ids(own) and not _counts_rows(own) for own in cells.values())
+    rivalled = any(_could_be_ids(own) and not counts_rows(own) for own in cells.values())
     found = {
         at: sum(image_id in known for image_id in set(map(id_of_file, own)))
         for at, own in cells.items()
-        if not (rivalled and _counts_rows(own))
+        if not (rivalled and counts_rows(own))
     }
     most = max(found.values(), default=0)
     return [at for at, count in found.items() if 2 * count > most]
@@ -63,7 +65,7 @@ def find_id_column(header: Sequence[str], rows: Records, known: Collection[str])
     def rank(at: int) -> tuple[bool, ...]:
         cells = filled_cells(rows, at)
         is_unique, is_file = len(set(cells)) == len(cells), mostly(map(is_image_name, cells))
-        return not _counts_rows(cells), is_unique, _is_id_heading(header[at]), is_file
+        return not counts_rows(cells), is_unique, _is_id_heading(header[at]), is_file
 
     likely = [
         at
@@ -72,6 +74,25 @@ def find_id_column(header: Sequence[str], rows: Records, known: Collection[str])
         and (at == 0 or not all(map(str.isdigit, cells)) or _is_id_heading(heading))
     ]
     return max(naming or likely or [0], key=rank)
+
+
+def rival_id_columns(
+    header: Sequence[str], rows: Records, column: int, known: Collection[str]
+) -> list[int]:
+    """Return the columns before `column` that give each row another of the `known` images."""
+
+    def ids_in(at: int) -> list[str]:
+        return list(map(id_of_file, filled_cells(rows, at)))
+
+    def is_rival(at: int) -> bool:
+        ids = ids_in(at)
+        if plain_heading(header[at]) in INDEX_NAMES or len(set(ids)) < len(ids):
+            return False
+        if counts_rows(ids) and _is_id_heading(header[column]):
+            return False
+        return mostly(key in known for key in ids) and not mostly(map(eq, ids, ids_in(column)))
+
+    return [] if plain_heading(header[column]) == "id" else list(filter(is_rival, range(column)))
 
 
 def id_column_without_header(rows: Records, known: Collection[str]) -> int:
@@ -164,7 +185,7 @@ def _could_be_ids(cells: Sequence[str]) -> bool:
     return mostly(map(could_be_id, cells))
 
 
-def _counts_rows(cells: Sequence[str]) -> bool:
+def counts_rows(cells: Sequence[str]) -> bool:
     """Say whether a column starts by counting, from 0 or 1. A sample's later rows have gaps."""
     return any(list(cells[:3]) == list(map(str, range(at, at + len(cells[:3])))) for at in (0, 1))
 

@@ -28,6 +28,7 @@ from clefkit.data.tables.id_column import (
     id_column_without_header,
     is_header_of,
     is_plainly_header,
+    rival_id_columns,
 )
 from clefkit.data.tables.text import Lines, Quoting, read_records, split_cells
 
@@ -50,6 +51,7 @@ SWAPPED_COLUMNS = Cause("the ID is not the first column")
 AMBIGUOUS_COLUMNS = fatal(f"several columns could hold the labels; {_CHOOSE}")
 RIVAL_COLUMNS = fatal(f"several columns could hold the predictions; {_CHOOSE}")
 """Unlike `AMBIGUOUS_COLUMNS`, one column has the usual heading. Gold tables use that column."""
+NO_ID_COLUMN = fatal("the column of image IDs cannot be told; give it the heading ID")
 NO_SUCH_COLUMN = fatal("it has no column of the name given with --column")
 ONLY_COLUMN = doubt("it has no column of the name given with --column, so its only one is read")
 
@@ -138,6 +140,8 @@ def _shape_from_rows(lines: Sequence[str], findings: Findings, known: Collection
         if is_header_of(cells, below[:LINES_SEARCHED], column, known):
             if not is_plainly_header(cells):
                 findings.add(GUESSED_HEADER, line, head[line - 1])
+            if rivals := rival_id_columns(cells, below, column, known):
+                findings.add(NO_ID_COLUMN, line, _quoted_names(cells, [*rivals, column]))
             shape = _with_header(head, line - 1, line - 1, shape.delimiter, findings)
             return replace(shape, id_column=column)
         break

@@ -83,7 +83,7 @@ def read_lines(
     text, member = _read_text(path, findings, encoding, any_size)
     keys: list[str] = []
     lines = _split_lines(text, findings)[:limit]
-    if _JSON.match(text) and (member or path.name).lower().endswith(JSON_LINES_ENDINGS):
+    if (member or path.name).lower().endswith(JSON_LINES_ENDINGS):
         keys, lines = as_csv(lines, findings)
     elif _JSON.match(text):
         findings.add(IS_JSON)

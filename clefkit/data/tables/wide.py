@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clefkit.api import Label, Reporter, Task
 from clefkit.data.ids import first_few
-from clefkit.data.tables.findings import Findings, bullets, fatal
+from clefkit.data.tables.findings import Findings, bullets
 from clefkit.data.tables.headings import (
     GOLD_WORD,
     ID_NAMES,
@@ -38,6 +38,7 @@ from clefkit.data.tables.shape import (
     DELIMITERS,
     EXTRA_COLUMNS,
     LINES_SEARCHED,
+    NO_ID_COLUMN,
     RIVAL_COLUMNS,
     Shape,
     find_shape,
@@ -48,8 +49,6 @@ from clefkit.data.tables.shape import (
 from clefkit.data.tables.text import INNER_QUOTES, read_lines, read_records, split_cells
 from clefkit.errors import ClefkitError
 from clefkit.tasks import TASKS
-
-NO_ID_COLUMN = fatal("the column of image IDs cannot be told; give it the heading ID")
 
 _NUMBER = re.compile(r"\s*[-+]?[0-9.,]*[0-9]([eE][-+]?[0-9]+)?\s*")
 

@@ -19,7 +19,7 @@ from clefkit.tasks import TASKS
 
 OpenRun = Callable[[str], FinishedRun]
 
-_ENDINGS = ("csv", "tsv", "txt", "jsonl", "zip", "npz")
+_ENDINGS = ("csv", "tsv", "txt", "jsonl", "ndjson", "zip", "npz")
 _ENDING = rf"\.(?:{'|'.join(_ENDINGS)})"
 _FILES = re.compile(rf"@(.*{_ENDING})|@(.*?{_ENDING}):(.*)", re.IGNORECASE | re.DOTALL)
 _BETWEEN_FILES = re.compile("|".join(rf"(?<=\.{ending})," for ending in _ENDINGS), re.IGNORECASE)

@@ -112,3 +112,28 @@ def test_extra_data_and_a_list_of_test_ids_may_have_any_header():
     run = baseline(data, extra_train=["x"])
     assert list(rows(run.folder / "submission.csv")) == test
     assert run.manifest.data.extra[0].added == len(extra)
+
+
+@pytest.mark.parametrize("key", ["{number}", "R_{split}_{number}"], ids=["counted", "own"])
+def test_ids_beside_the_files_names_are_kept_unless_they_count_rows(key):
+    images("d/images", of(PLAIN, "train", "valid"))
+    for split in ("train", "valid"):
+        files = {
+            key.format(split=split, number=n): one.id for n, one in enumerate(of(PLAIN, split))
+        }
+        records = ({"id": at, "image": f"{files[at]}.png", "caption": "A knee."} for at in files)
+        write(f"d/{split}.jsonl", "\n".join(map(json.dumps, records)))
+    assert clefkit.check_data("d").images == {"train": 12, "valid": 4, "test": 0}
+    expected = files.values() if key == "{number}" else files
+    assert list(rows(baseline("d", "captions").folder / "run.csv")) == list(expected)
+
+
+@pytest.mark.parametrize(
+    ("heading", "text"), [("Journal", "Annals of Radiology"), ("article_title", "A rare case.")]
+)
+def test_notes_on_the_images_do_not_stand_in_for_captions(heading, text):
+    images("d/images", ORIGINAL)
+    notes = [(one.id, f"{n} {text}") for n, one in enumerate(of(ORIGINAL, "train", "valid"))]
+    csv_file("d/info.csv", [("ID", heading), *notes])
+    with pytest.raises(ClefkitError, match="captions"):
+        baseline("d", "captions")

@@ -197,3 +197,20 @@ def test_a_rule_for_uploads_does_not_stop_scoring(reporter):
     assert clefkit.compare([gold, file], gold=gold).images == 2
     checked = clefkit.validate(file, ids=gold, fix="out.csv")
     assert (checked.valid, checked.written) == (False, False)
+
+
+@pytest.mark.parametrize("heading", ["nearest_image", "file"])
+def test_a_second_column_of_images_does_not_take_the_rows(gold, heading):
+    nearest = ("img_2", "img_3", "img_1")
+    records = [(*row, other) for row, other in zip(CAPTIONS.items(), nearest, strict=True)]
+    csv_file("run.csv", [("query", "pred", heading), *records])
+    with pytest.raises(ClefkitError, match=rf"heading ID \(line 1: 'query', '{heading}'\)"):
+        rouge("run.csv", gold)
+    csv_file("run.csv", [("ID", "pred", heading), *records])
+    assert rouge("run.csv", gold) == 1
+    assert rouge(table(f"query,pred,{heading}", "{id},{caption},{id}.png"), gold) == 1
+
+
+def test_json_lines_names_a_first_line_that_is_no_json():
+    file = write("run.jsonl", '# by Ann\n{"image": "img_1", "caption": "A knee."}')
+    assert "not one JSON object (line 1)" in str(read_table(file).findings.fatal[0])
