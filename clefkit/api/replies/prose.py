@@ -50,7 +50,7 @@ def caption_in(text: str, *, cut_off: bool) -> str | None:
     is_thinking = voice.is_headed_as_thinking(text)
     text = _plain(text)
     label = _label_of_caption(text, is_thinking, cut_off)
-    if is_thinking and not label:
+    if (is_thinking and not label) or (label and _may_be_within_a_caption(label)):
         return None
     text = _without(_OPENING, text[label.end() if label else 0 :].strip())
     is_list = bool(label and re.search(r"captions|options?\b", label[0], re.I))
@@ -61,7 +61,12 @@ def caption_in(text: str, *, cut_off: bool) -> str | None:
     caption = _unquoted(voice.without_farewell(" ".join(own)), cut_off)
     if voice.refuses(caption):
         return caption
-    is_outline = any(re.match(rf"(?:{_ITEM})?[\w ]{{3,30}}:", line) for line in own[1:])
+    headed = [line for line in own[1:] if re.match(rf"(?:{_ITEM})?[\w ]{{3,30}}:", line)]
+    # A caption's own lines may have headings too, such as `Left:` and `Right:`.
+    is_outline = any(
+        label or re.match(rf"{_ITEM}|Step \d", line) or voice.is_headed_as_thinking(line)
+        for line in headed
+    )
     if is_outline or caption.endswith(":") or any(map(voice.muses, rest)):
         return None
     is_closed = is_list or (label and own and _inside(own[0]))
@@ -99,6 +104,12 @@ def _label_of_caption(text: str, is_thinking: bool, cut_off: bool) -> re.Match[s
         if chosen and text[chosen.end() : label.start()].isspace():
             chosen = label
     return chosen
+
+
+def _may_be_within_a_caption(label: re.Match[str]) -> bool:
+    """Say whether a label follows a description on its line, as in `Axial CT. Answer: a cyst`."""
+    before = _without(_OPENING, label.string[: label.start()].rpartition("\n")[2])
+    return bool(label["name"] and before) and not (voice.is_remark(before) or voice.muses(before))
 
 
 def _first_paragraph(lines: list[str], is_list: bool) -> tuple[list[str], list[str]]:

@@ -167,6 +167,12 @@ def test_a_caption_on_several_lines_keeps_them_all():
     assert read_reply("\n".join(lines)) == Reading(" ".join(lines))
 
 
+def test_a_captions_own_headings_are_kept():
+    assert read_reply("Findings: a mass.\nImpression: a cyst.") == Reading(
+        "Findings: a mass. Impression: a cyst."
+    )
+
+
 def test_a_random_plain_caption_is_unchanged():
     rng = random.Random(0)
     for caption in (random_caption(rng) for _ in range(2000)):
@@ -221,6 +227,7 @@ def test_thinking_that_is_cut_off_anywhere_gives_no_caption():
         (f"It looks round.\n\n{CAPTION}", "unclear"),
         (f"It looks round.\n\n---\n\n{CAPTION}", "unclear"),
         (f"Caption: {CAPTION}\n\nIt measures 2 cm.", "unclear"),
+        ("Axial CT of a quiz case. Answer: a cyst.", "unclear"),
         ("1. **Modality:** CT.\n2. **Finding:** a nodule.", "unclear"),
         (f"{CAPTION}<|novel|>It looks round.", "unclear"),
         (f"{CAPTION}</s>It looks round.", "unclear"),
