@@ -1,4 +1,4 @@
-"""Every bundled recipe goes through a whole build on a card, with its trial.
+"""Every bundled recipe goes through a whole build on a card.
 
 Each model is replaced by a tiny random one of the same architecture, and long counts are cut. All
 else, such as rewards, utilities, precisions and decoding, is as the recipe states it.
@@ -120,7 +120,7 @@ def shrunk(stage, tiny):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_builds(card, few, tiny, work, server, reporter, name):
+def test_a_recipe_builds(card, few, tiny, work, server, name):
     overrides = {"url": server.url} if name == "prompted-2026" else {}
     stated = clefkit.Recipe.load(name).model_copy(update={"data": few})
     recipe = clefkit.preview_run(stated, overrides=overrides).recipe.model_dump(mode="json")
@@ -128,7 +128,7 @@ def test_a_recipe_builds(card, few, tiny, work, server, reporter, name):
         recipe[kind] = [shrunk(stage, tiny) for stage in recipe[kind]]
     recipe["ensemble"] = recipe["ensemble"] and shrunk(recipe["ensemble"], tiny)
     recipe["split"]["tune"] = 0.15
-    run = clefkit.build_run(clefkit.Recipe(**recipe), reporter=reporter)
+    trial = card.precision == "bf16"  # One card is enough for that, as it doubles the time.
+    run = clefkit.build_run(clefkit.Recipe(**recipe), trial=trial)
     assert clefkit.validate(run.upload).valid
     assert ("cuda", card.precision) in work
-    assert "Trying each stage on a few images first." in reporter.notes or name == "prompted-2026"

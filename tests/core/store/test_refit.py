@@ -259,4 +259,4 @@ def test_two_processes_refit_once(edit, monkeypatch):
     if sys.platform == "linux":
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     assert said("b", refit=True, devices=2) == ("old", [])
-    assert Path("fits").read_text() == "0" + "00"
+    assert Path("fits").read_text() == "0" + "0" + "00"  # The first build, the trial, the refit.

@@ -161,6 +161,7 @@ def test_a_fine_tuned_model_reloads_from_a_moved_folder_with_no_network(tmp_path
 @pytest.mark.parametrize("family", ["qwen", "blip"])
 def test_samples_depend_on_neither_order_nor_batch(harness, family):
     tuning = {"finetune": "lora", "epochs": 1} if family == "blip" else {}  # It has no chat.
+    tuning["verbatim"] = True  # A random model's reply may hold no word.
     plugin = harness.plugin(
         family, neighbours=1, **NEIGHBOURS, top_p=0.95, candidates=2, max_tokens=6, **tuning
     )

@@ -84,7 +84,7 @@ def test_the_layer_names_of_older_transformers_and_whole_modules_are_taken(vlm, 
 
 def test_a_run_follows_both_folders_and_then_needs_neither(vlm):
     def build(name):
-        spec = "vlm:model=base,weights=adapter,max_tokens=4,beams=1"
+        spec = "vlm:model=base,weights=adapter,max_tokens=4,beams=1,verbatim=true"
         return clefkit.build_run(clefkit.Recipe(data="data", captioners=[spec]), name=name)
 
     write_data(Path("data"))
