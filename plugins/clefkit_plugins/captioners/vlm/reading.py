@@ -29,7 +29,9 @@ class ReplyReader:
         reading = self._generator.read(tokens, self._tokenizer)
         self._replies += 1
         if not reading.caption:
-            self._failures["thinking" if reading.thinks else str(reading.fault)] += 1
+            # Being cut off is never the cause, as such a reply still gives its start.
+            fault = "unclear" if reading.fault == "cut_off" else str(reading.fault)
+            self._failures["thinking" if reading.thinks else fault] += 1
         return reading.caption
 
     def candidates(self, found: Iterable[list[Hypothesis]], count: int) -> Iterator[list[str]]:
@@ -48,9 +50,7 @@ class ReplyReader:
             self._reporter.warn(f"{self._summary(source)}, {result}. {self._remedy()}")
 
     def _summary(self, source: str) -> str:
-        faults = ", ".join(
-            f"{count:,} {fault.replace('_', ' ')}" for fault, count in self._failures.most_common()
-        )
+        faults = ", ".join(f"{count:,} {fault}" for fault, count in self._failures.most_common())
         counts = f"{self._failures.total():,} of {self._replies:,}"
         return f"{counts} replies {source} had no clear caption ({faults})"
 
