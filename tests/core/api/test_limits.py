@@ -75,7 +75,7 @@ def test_every_numeric_flag_has_a_limit():
         ("run sweep --name s --tagger frequent --seeds 1001", "1000"),
         ("run build --tagger frequent --ensemble mean --members 1001", "1000"),
         ("run build --tagger frequent --tagger knn --ensemble mean --members 501", "1 to 1,000"),
-        ("run build --tagger frequent --ensemble mean --set split.folds=101", "equal to 100"),
+        ("run build --tagger frequent --ensemble mean --set split.folds=1001", "equal to 1000"),
         ("run build --tagger cnn:image_size=9000", "equal to 8192"),
         ("run build --tagger cnn:hidden=" + "8," * 400 + "8", "at most 100 items"),
         ("run build --tagger cnn:lr=nan", "finite"),
