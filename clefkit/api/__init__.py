@@ -12,6 +12,7 @@ from clefkit.api.hooks import hookimpl
 from clefkit.api.metric import Evaluation, Metric
 from clefkit.api.mixes import Mix, caption_metric, clean_caption, fetch_metrics, parse_mix
 from clefkit.api.models import IN_THE_FOLDER, PretrainedModel, Weights, require_peft
+from clefkit.api.phrases import caption_terms, clinical_phrases
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.records import (
     Concepts,
@@ -96,7 +97,9 @@ __all__ = [
     "backbone_names",
     "brief_cause",
     "caption_metric",
+    "caption_terms",
     "clean_caption",
+    "clinical_phrases",
     "closing_marks",
     "concept_names",
     "f1_from_counts",

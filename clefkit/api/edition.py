@@ -1,6 +1,7 @@
 """The interface of editions. An edition only states rules: clefkit does the reading and writing."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -57,6 +58,9 @@ class Scoring:
     """The metrics as SPECs, with the organisers' settings. The primary one comes first."""
     aggregates: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Each aggregate's name, and the metrics or earlier aggregates whose mean it is."""
+    stand_ins: Mapping[str, str | None] = field(default_factory=dict)
+    """For each ranking metric that is large or licensed: the SPEC of a small, open one that takes
+    its place in an estimate of the ranking, or None to leave it out."""
     unconfirmed: tuple[str, ...] = ()
     """The names of the metrics whose settings no source confirms. They are marked unofficial."""
     also_shown: tuple[str, ...] = ()
@@ -66,6 +70,23 @@ class Scoring:
     baseline: str | None = None
     """The SPEC of a system that reads no pixels. Runs are compared with this baseline, and an
     unreadable image or an empty caption gets the baseline's prediction."""
+
+    def ranking(self, without: Collection[str] = ()) -> dict[str, float]:
+        """Return each metric's weight in the last aggregate, or else the primary metric's, by name.
+
+        The metrics in `without` are left out of each mean, so the weights still add up to 1.
+        """
+
+        def weights(name: str) -> dict[str, float]:
+            if name not in self.aggregates:
+                return {} if name in without else {name: 1.0}
+            parts = list(filter(None, map(weights, self.aggregates[name])))
+            total: defaultdict[str, float] = defaultdict(float)
+            for metric, weight in (item for part in parts for item in part.items()):
+                total[metric] += weight / len(parts)
+            return dict(total)
+
+        return weights(next(reversed(list(self.aggregates)), self.metrics[0].partition(":")[0]))
 
 
 class Edition(Plugin):

@@ -11,7 +11,6 @@ import numpy as np
 from clefkit.analysis.explaining.heat_maps import ExplainedRun, Maps
 from clefkit.analysis.explaining.neighbours import find_neighbours
 from clefkit.analysis.explaining.occlusion import WINDOWS
-from clefkit.analysis.explaining.phrases import clinical_phrases
 from clefkit.analysis.explaining.regions import RANDOM_BOXES, box_of, measure_faithfulness
 from clefkit.analysis.explaining.results import (
     ConceptExplanation,
@@ -32,6 +31,7 @@ from clefkit.analysis.explaining.targets import (
 )
 from clefkit.api import ImageFile, NeighbourSearch, RemoteCaptioner
 from clefkit.api.cutoffs import calibrated
+from clefkit.api.phrases import clinical_phrases
 from clefkit.errors import UnavailableError
 from clefkit.output import WarningLog
 from clefkit.pipeline.results import Curve, run_scores, scored_concepts

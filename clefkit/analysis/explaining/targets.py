@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from clefkit.analysis.explaining.occlusion import Floats
-from clefkit.analysis.explaining.phrases import Phrase
 from clefkit.analysis.explaining.results import Status
 from clefkit.api import (
     ConceptGradients,
@@ -20,6 +19,7 @@ from clefkit.api import (
     PhraseGradients,
     Predictions,
 )
+from clefkit.api.phrases import Phrase
 from clefkit.api.returns import described, wrong_return
 from clefkit.errors import UsageError
 from clefkit.pipeline import results

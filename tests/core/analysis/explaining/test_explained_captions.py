@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import clefkit
-from clefkit.analysis.explaining.phrases import clinical_phrases
 from clefkit.api import FinishedRun
+from clefkit.api.phrases import clinical_phrases
 from support import build, write
 from support.squares import CYST, NODULE, PLACES, Describer, brightness, holds
 

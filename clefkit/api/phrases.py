@@ -10,8 +10,6 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from nltk.stem import PorterStemmer
-
 from clefkit.api.grammar import FUNCTION_WORDS
 
 _STOP_TEXT = """
@@ -47,7 +45,6 @@ _TOKEN = re.compile(
     re.IGNORECASE,
 )
 _PART = re.compile(r"\d+(?:\.\d+)?|[^\W\d_]+\d*")
-_stem = lru_cache(maxsize=65_536)(PorterStemmer().stem)
 
 Terms = frozenset[tuple[str, bool]]
 """Word stems, each with whether it is negated."""
@@ -60,10 +57,10 @@ class Phrase(NamedTuple):
 
     def share_in(self, caption: str) -> float:
         """Return the share of the phrase's words that the caption has, in any order."""
-        return len(self.terms & _terms_of(caption)) / len(self.terms)
+        return len(self.terms & caption_terms(caption)) / len(self.terms)
 
     def is_in(self, caption: str) -> bool:
-        return self.terms <= _terms_of(caption)
+        return self.terms <= caption_terms(caption)
 
 
 def clinical_phrases(caption: str) -> list[Phrase]:
@@ -80,7 +77,8 @@ def clinical_phrases(caption: str) -> list[Phrase]:
 
 
 @lru_cache(maxsize=8192)
-def _terms_of(caption: str) -> Terms:
+def caption_terms(caption: str) -> Terms:
+    """Return the terms of all the caption's phrases."""
     return frozenset().union(*(phrase.terms for phrase in _phrases(caption)))
 
 
@@ -118,3 +116,11 @@ def _stems(text: str, kind: str) -> Iterator[str]:
     text = text.lower().replace("x", " ") if kind == "size" else text.lower()
     parts = _PART.findall(re.sub(r"\bnon[- ]", "non", text))
     return (_stem(part) for part in parts if part not in _GENERIC)
+
+
+@lru_cache(maxsize=65_536)
+def _stem(word: str) -> str:
+    from nltk.stem import PorterStemmer  # Too slow for --help.
+
+    stem: str = PorterStemmer().stem(word)
+    return stem
