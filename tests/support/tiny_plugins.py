@@ -11,7 +11,12 @@ from support.mock_server import MockServer
 from support.tiny_metric_models.bertscore import write_model as write_deberta
 from support.tiny_metric_models.image_text import write_clip, write_insight
 from support.tiny_metric_models.medcat import install_stand_in, make_pack
-from support.tiny_metric_models.text_pairs import write_alignscore, write_bleurt, write_punkt
+from support.tiny_metric_models.text_pairs import (
+    write_alignscore,
+    write_bleurt,
+    write_nli,
+    write_punkt,
+)
 from support.tiny_text_models import write_text_model
 from support.tiny_vlms import write_vlm
 
@@ -66,6 +71,7 @@ OPTIONS = {
         "bertscore": "model={deberta},layer=2",
         "bleurt": "model={bleurt}",
         "clipscore": "model={clip}",
+        "entailment": "model={nli}",
         "medcat": "pack={medcat}",
         "refclipscore": "model={clip}",
         "similarity": "model={insight}",
@@ -80,6 +86,7 @@ MODELS = {
     "deberta": write_deberta,
     "insight": write_insight,
     "medcat": partial(make_pack, concepts=[("C1", "chest", "T023"), ("C2", "showing", "T047")]),
+    "nli": write_nli,
     "qwen": partial(write_vlm, "qwen"),
     "server": lambda _: MockServer().url,
 }

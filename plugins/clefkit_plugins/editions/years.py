@@ -6,6 +6,7 @@ from clefkit.api import Edition, Layout, Scoring, SubmissionFormat
 
 _UNZIPPED = SubmissionFormat(header="allowed", zip_member=None, ordered=False, strict=False)
 _ALSO_REPORTED = ("bleurt", "bleu1", "meteor", "cider", "clipscore")
+_SMALL_BERTSCORE = "bertscore:model=distilbert/distilbert-base-uncased"
 
 # The usual file names of each year. Any other layout is found by searching the data folder.
 _CONCEPT_NAMES = ("cui_mapping.csv", "*/cui_mapping.csv", "*_cui_mapping.csv")
@@ -61,7 +62,10 @@ def _captions(*metrics: str, unconfirmed: tuple[str, ...] = ()) -> Scoring:
 
 
 def _bertscore_first(*unconfirmed: str) -> Scoring:
-    return _captions("bertscore:idf=false", "rouge1", *unconfirmed, unconfirmed=unconfirmed)
+    return replace(
+        _captions("bertscore:idf=false", "rouge1", *unconfirmed, unconfirmed=unconfirmed),
+        stand_ins={"bertscore": f"{_SMALL_BERTSCORE},idf=false"},
+    )
 
 
 def _relevance_and_factuality(similarity: str) -> Scoring:
@@ -71,6 +75,13 @@ def _relevance_and_factuality(similarity: str) -> Scoring:
             "relevance": ("bertscore", "rouge1", "bleurt", "similarity"),
             "factuality": ("alignscore", "medcat"),
             "overall": ("relevance", "factuality"),
+        },
+        stand_ins={
+            "bertscore": _SMALL_BERTSCORE,
+            "bleurt": None,
+            "similarity": "clipscore:model=google/siglip2-base-patch16-224,prefix=",
+            "alignscore": "entailment",
+            "medcat": "concept_f1:optional=true",
         },
     )
 

@@ -5,6 +5,7 @@ from clefkit_plugins.metrics.alignscore import AlignScore
 from clefkit_plugins.metrics.bertscore import BertScore
 from clefkit_plugins.metrics.bleurt import Bleurt
 from clefkit_plugins.metrics.concept_f1 import ConceptF1
+from clefkit_plugins.metrics.entailment import Entailment
 from clefkit_plugins.metrics.f1 import F1, ManualF1, Precision, Recall
 from clefkit_plugins.metrics.image_text import ClipScore, RefClipScore, Similarity
 from clefkit_plugins.metrics.medcat import MedCat
@@ -24,6 +25,7 @@ def clefkit_plugins() -> list[type[Plugin]]:
         ClipScore,
         RefClipScore,
         ConceptF1,
+        Entailment,
         F1,
         ManualF1,
         Precision,

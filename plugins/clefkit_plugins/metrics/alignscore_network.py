@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, product
 from pathlib import Path
-from statistics import fmean
 
 from tokenizers import Tokenizer
 from torch import nn
@@ -15,6 +14,7 @@ from clefkit_plugins.metrics.text_pairs import (
     CrossEncoder,
     Pair,
     load_weights,
+    mean_support,
     read_weights,
     reading,
     score_pairs,
@@ -53,16 +53,9 @@ class AlignScorer:
         """Return each image's mean, over claims, of the best chunk's support; 0 with no claim."""
         rows = list(zip(chunks, claims, strict=True))
         pairs = chain.from_iterable(self._pairs(*row) for row in rows)
-        total = sum(len(contexts) * len(sentences) for contexts, sentences in rows)
-        values = []
-        with reporter.progress("AlignScore", total) as advance:
-            probabilities = score_pairs(self._network, pairs, self._pad, advance)
-            for contexts, sentences in rows:
-                best = [0.0] * len(sentences)
-                for _ in contexts:
-                    best = [max(next(probabilities), before) for before in best]
-                values.append(fmean(best) if best else 0.0)
-        return values
+        shapes = [(len(contexts), len(sentences)) for contexts, sentences in rows]
+        with reporter.progress("AlignScore", sum(a * b for a, b in shapes)) as advance:
+            return mean_support(score_pairs(self._network, pairs, self._pad, advance), shapes)
 
     def _pairs(self, chunks: list[str], claims: list[str]) -> Iterator[Pair]:
         remaining = product(map(self._encode, chunks), map(self._encode, claims))

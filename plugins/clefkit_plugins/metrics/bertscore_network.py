@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,17 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel
 
 from clefkit.api import Evaluation, Reporter, UnavailableError, UsageError, clean_caption
-from clefkit.nn import best_device, from_pretrained, metric_dtype, quiet_transformers
+from clefkit.nn import best_device, from_pretrained, quiet_transformers
 from clefkit_plugins.metrics.cache import VectorCache
 from clefkit_plugins.metrics.device import inference, move_to_device
 from clefkit_plugins.metrics.model_files import fingerprint, loading
+from clefkit_plugins.metrics.text_models import let_deberta_autocast, load_tokenizer, max_positions
 
 Tokens = tuple[int, ...]
 
-# The organisers do not truncate for DeBERTa, but attention's memory is quadratic in the length.
-_MAX_TOKENS = 4096
 _TOKENIZER_BATCH = 1024
 # The most tokens in a batch, and the most padding: about as much as another batch would cost.
 _CPU_BUDGET = (1024, 48)
@@ -48,10 +46,10 @@ class TokenEncoder:
         """Changes whenever the same tokens could get other embeddings."""
         with loading(f"The model in {folder} could not be loaded"), quiet_transformers():
             self.model = _load_model(folder, layer)
-            self._tokenizer = _load_tokenizer(folder, self.model.config.vocab_size)
+            self._tokenizer = load_tokenizer(folder, self.model.config.vocab_size)
         move_to_device(self.model)
-        _let_deberta_autocast(self.model)
-        self.max_tokens: int = min(self._tokenizer.model_max_length, _max_positions(self.model))
+        let_deberta_autocast(self.model)
+        self.max_tokens: int = min(self._tokenizer.model_max_length, max_positions(self.model))
         self.special_tokens = {self._tokenizer.cls_token_id, self._tokenizer.sep_token_id} - {None}
         self.empty: Tokens = tuple(self._tokenizer("")["input_ids"])
         """The tokens of an empty text."""
@@ -126,41 +124,6 @@ def _load_model(folder: Path, layer: int) -> Any:
     if wrong := missing + [key for key, *_ in report["mismatched_keys"]]:
         raise ValueError(f"{len(wrong)} tensors are missing or misshapen, such as {min(wrong)}")
     return model
-
-
-def _let_deberta_autocast(model: Any) -> None:
-    """Give the bias of DeBERTa's queries the dtype of each pass.
-
-    In fp32 it makes the queries fp32. The model then masks its half-precision scores with fp32's
-    lowest number, and fails (transformers issue 35332).
-    """
-
-    def cast(bias: Tensor, attention: Any, _: object) -> None:
-        attention.q_bias.data = bias.to(metric_dtype())
-
-    for attention in model.modules() if model.config.model_type == "deberta" else ():
-        if hasattr(attention, "q_bias"):
-            attention.register_forward_pre_hook(partial(cast, attention.q_bias.data))
-
-
-def _load_tokenizer(folder: Path, vocabulary_size: int) -> Any:
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    # Without its files, transformers makes a tokenizer that knows only the special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError("it has no tokenizer files")
-    if tokenizer.vocab_size > vocabulary_size:
-        raise ValueError("its tokenizer has more tokens than the model")
-    return tokenizer
-
-
-def _max_positions(model: Any) -> int:
-    """Return how many tokens the model takes. Relative positions, as in DeBERTa, set no limit."""
-    stated: int = getattr(model.config, "max_position_embeddings", 0)
-    if stated <= 0 or not getattr(model.config, "position_biased_input", True):
-        return _MAX_TOKENS
-    # RoBERTa counts positions from after its padding token.
-    padding: int | None = getattr(getattr(model, "embeddings", None), "padding_idx", None)
-    return min(_MAX_TOKENS, stated if padding is None else stated - padding - 1)
 
 
 @dataclass

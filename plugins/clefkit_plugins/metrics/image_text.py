@@ -82,7 +82,7 @@ class ImageTextMetric(PreparedMetric):
     def _embed_images(
         self, encoder: DualEncoder, evaluation: Evaluation[str], reporter: Reporter
     ) -> Floats:
-        """Embed each distinct image once. Only images are cached: they cost far more than texts."""
+        """Embed each distinct image once. Only images are kept on disk: texts seldom return."""
         from clefkit_plugins.metrics.cache import VectorCache
 
         images = self._images(evaluation)
@@ -90,7 +90,7 @@ class ImageTextMetric(PreparedMetric):
         file = evaluation.cache / "images.sqlite" if evaluation.cache else None
         model = repr([self.revision, encoder.fingerprint])
         with closing(VectorCache(file, _CACHE_BYTES, model, digests, reporter)) as cache:
-            vectors = cache.read(digests)
+            vectors = encoder.recent_images.read(digests) | cache.read(digests)
             pending = {image.digest: image for image in images if image.digest not in vectors}
             with reporter.progress(f"{self.name}: images", len(pending)) as advance:
                 for batch in _batches(list(pending), encoder.image_batch):
@@ -99,16 +99,18 @@ class ImageTextMetric(PreparedMetric):
                     cache.write(embedded)
                     vectors |= embedded
                     advance(len(batch))
+        encoder.recent_images.keep(vectors)
         return _stack([vectors[digest] for digest in digests])
 
     def _embed_texts(self, encoder: DualEncoder, texts: list[str], reporter: Reporter) -> Floats:
         """Embed each distinct text once, in batches of similar length to save padding."""
-        distinct = sorted(dict.fromkeys(texts), key=len)
-        vectors: dict[str, Floats] = {}
+        vectors = encoder.recent_texts.read(texts)
+        distinct = sorted((text for text in dict.fromkeys(texts) if text not in vectors), key=len)
         with reporter.progress(f"{self.name}: captions", len(distinct)) as advance:
             for batch in _batches(distinct, _TEXT_BATCH):
                 vectors.update(zip(batch, encoder.embed_texts(batch), strict=True))
                 advance(len(batch))
+        encoder.recent_texts.keep(vectors)
         return _stack([vectors[text] for text in texts])
 
 
@@ -141,15 +143,15 @@ class ClipScore(ImageTextMetric):
     name = "clipscore"
 
     model: str = "openai/clip-vit-base-patch32"
-    """A CLIP model in the format of transformers: a name on the hub, or a folder."""
+    """CLIP, SigLIP or SigLIP2 in the format of transformers: a name on the hub, or a folder."""
     prefix: str = "A photo depicts"
-    """Words put before every caption, as the metric's authors do."""
+    """Words put before every caption, as the metric's authors do. `prefix=` gives none."""
 
     def load_encoder(self, reporter: Reporter) -> DualEncoder:
         folder = fetch_model(self.model, reporter)
-        from clefkit_plugins.metrics.clip_network import Clip
+        from clefkit_plugins.metrics.clip_network import load_dual_encoder
 
-        return Clip(folder)
+        return load_dual_encoder(folder)
 
     def _prompt(self, text: str) -> str:
         return f"{self.prefix} {text}"

@@ -1,10 +1,11 @@
-"""What BLEURT and AlignScore share: a cross-encoder, which gives a pair of texts one number."""
+"""What BLEURT, AlignScore and `entailment` share: a network that gives two texts one number."""
 
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +65,20 @@ def score_pairs(
             values.update(zip(batch, output.tolist(), strict=True))
             advance(len(batch))
         yield from (values[pair] for pair in window)
+
+
+def mean_support(probabilities: Iterator[float], shapes: Iterable[tuple[int, int]]) -> list[float]:
+    """Return each image's mean, over claims, of the best chunk's support; 0 with no claim.
+
+    `shapes` has each image's numbers of chunks and claims. The values come chunk by chunk.
+    """
+    values = []
+    for chunks, claims in shapes:
+        best = [0.0] * claims
+        for _ in range(chunks):
+            best = [max(next(probabilities), before) for before in best]
+        values.append(fmean(best) if best else 0.0)
+    return values
 
 
 def _batches(longest_first: Sequence[Pair]) -> Iterator[Sequence[Pair]]:

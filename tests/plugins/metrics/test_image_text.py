@@ -11,16 +11,20 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from transformers import CLIPTokenizer, SiglipConfig, SiglipImageProcessorPil, SiglipModel
 
 from clefkit.api import Evaluation, ImageFile, Reporter, UnavailableError
+from clefkit_plugins.metrics import clip_network
 from clefkit_plugins.metrics.image_text import ClipScore, RefClipScore, Similarity
 from support.tiny_metric_models.image_text import (
     RELEASE,
+    VOCABULARY,
     WEIGHTS,
     draw,
     insight_shapes,
     write_clip,
     write_insight,
+    write_tokenizer,
 )
 
 PAIRS = [
@@ -294,3 +298,43 @@ def test_a_judge_needs_its_files_only_once(metric, split):
     expected, judge = metric.measure(split, Reporter()), metric.judge(split.gold, Reporter())
     shutil.rmtree(metric.model)
     assert judge(split) == close(expected)
+
+
+@pytest.fixture(scope="module")
+def siglip(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("siglip")
+    layers = {"num_hidden_layers": 1, "num_attention_heads": 2}
+    layers |= {"hidden_size": 8, "intermediate_size": 8}
+    text, vision = layers | {"vocab_size": VOCABULARY}, layers | {"image_size": 32}
+    model = SiglipModel(SiglipConfig(text_config=text, vision_config=vision))
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    model.load_state_dict(draw(shapes, seed=1))
+    model.save_pretrained(folder)
+    SiglipImageProcessorPil(size={"height": 32, "width": 32}, resample=2).save_pretrained(folder)
+    write_tokenizer(folder)
+    CLIPTokenizer.from_pretrained(folder).save_pretrained(folder)
+    return folder
+
+
+def test_siglip_embeds_as_transformers_does(siglip, split):
+    texts = ["ct", "chest x-ray", "ct of the chest " * 40]
+    images = split.images[1:4]
+    tokens = CLIPTokenizer.from_pretrained(siglip)(
+        texts, padding="max_length", max_length=64, truncation=True, return_tensors="pt"
+    )
+    processor = SiglipImageProcessorPil.from_pretrained(siglip)
+    pixels = processor([image.open() for image in images], return_tensors="pt")
+    with torch.no_grad():
+        output = SiglipModel.from_pretrained(siglip)(input_ids=tokens.input_ids, **pixels)
+    encoder = ClipScore(model=str(siglip)).load_encoder(Reporter())
+    assert encoder.embed_images(images) == pytest.approx(output.image_embeds.numpy(), abs=1e-5)
+    assert encoder.embed_texts(texts) == pytest.approx(output.text_embeds.numpy(), abs=1e-5)
+
+
+def test_a_judge_embeds_again_only_what_its_memory_cannot_hold(siglip, split, monkeypatch):
+    monkeypatch.setattr(clip_network, "_IMAGES_IN_MEMORY", 5)
+    compare, recorder = ClipScore(model=str(siglip)).prepare([], Reporter()), ProgressRecorder()
+    first = list(compare(split, recorder))
+    assert recorder.totals == {"images": 8, "captions": 6}
+    assert list(compare(split, recorder)) == pytest.approx(first, abs=1e-6)
+    assert recorder.totals == {"images": 3, "captions": 0}

@@ -1,4 +1,4 @@
-"""Random BLEURT and AlignScore models, in the published file layouts."""
+"""Random BLEURT, AlignScore and NLI models, in the published file layouts."""
 
 import io
 import json
@@ -120,6 +120,25 @@ def write_alignscore(folder):
         "state_dict": weights,
     }
     torch.save(checkpoint, folder / CHECKPOINT)
+    return folder
+
+
+def write_nli(folder, classes=("contradiction", "entailment", "neutral")):
+    """Write a BERT classifier with 40 positions, whose tokens are single letters."""
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    pieces = [*special, ".", *letters, *(f"##{letter}" for letter in letters)]
+    (folder / "vocab.txt").write_text("\n".join(pieces))
+    config = SIZES | {
+        "model_type": "bert",
+        "vocab_size": len(pieces),
+        "max_position_embeddings": 40,
+        "type_vocab_size": 2,
+        "id2label": dict(enumerate(classes)),
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = encoder_shapes("bert", config, WIDTH) | layer("classifier", len(classes), WIDTH)
+    torch.save(random_weights(shapes), folder / "pytorch_model.bin")
     return folder
 
 

@@ -1,0 +1,30 @@
+"""An open stand-in for AlignScore, on any cross-encoder for natural language inference (NLI)."""
+
+from collections.abc import Sequence
+
+from pydantic import Field
+
+from clefkit.api import Reporter
+from clefkit_plugins.metrics.hub import fetch_model
+from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
+
+
+class Entailment(PreparedMetric):
+    """The mean probability that the reference entails each sentence of the caption."""
+
+    name = "entailment"
+    cheap = False
+
+    model: str = Field(default="cross-encoder/nli-MiniLM2-L6-H768", min_length=1)
+    """An NLI classifier in the format of transformers: a name on the hub, or a folder."""
+    label: str = "auto"
+    """The class that means entailment, such as LABEL_1. `auto` takes the one that is named so."""
+
+    def model_sources(self) -> dict[str, str]:
+        return {"model": self.model}
+
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+        folder = fetch_model(self.model, reporter)
+        from clefkit_plugins.metrics.entailment_network import EntailmentScorer
+
+        return EntailmentScorer(folder, self.label).compare
