@@ -6,6 +6,7 @@ et al., 2001), triggers such as `no` and `is not seen` negate the phrases beside
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
@@ -21,21 +22,37 @@ _STOP_TEXT = """
     illustrates illustrating suggesting suggests suggestive consistent compatible representing
     confirming confirms confirmed measuring measures measured approximately marked denotes
     note evidence presence absence absent sign signs figure fig panel patient patients case
+    only longer
 """
 _STOP_WORDS = FUNCTION_WORDS | set(_STOP_TEXT.split())
 # These belong to a phrase, as in `CT scan`, but another caption need not repeat them.
 _GENERIC_TEXT = "image images imaging scan scans view views section picture study examination"
 _GENERIC = frozenset(_GENERIC_TEXT.split())
-_TRIGGERS = frozenset(["no", "not", "without", "absence", "neither", "nor"])
-# All that may stand between a trigger and its phrase, or between the phrases of a negated list.
-_FILLER = r"(?:\s|\b(?:any|other|evidence|signs?|of|for)\b)*"
-_AFTER_TRIGGER = re.compile(rf"{_FILLER}(?:an?\s+)?", re.IGNORECASE)
-_IN_LIST = re.compile(r"\s*(?:,|,?\s*n?or)\s*", re.IGNORECASE)
-_NEGATED_AFTERWARDS = re.compile(
-    r"\s+(?:is|are|was|were)\s+(?:absent|not\s+(?:seen|visible|visuali[sz]ed|identified|observed"
-    r"|present|noted|found))\b",
+_TRIGGER = re.compile(
+    # `with and without contrast`, `not only a mass` and `cannot exclude a mass` deny nothing.
+    r"\b(?:no|(?:can)?not(?! only| exclude| rule)|(?<!with and )(?<!with or )without|neither|nor"
+    r"|absence|absent|(?:lack|free)(?= of\b)|negative(?= for\b))\b(?![-/])",
     re.IGNORECASE,
 )
+# All that may stand between a trigger and its phrase, as in `did not show any sign of a`.
+_FILLER = (
+    r"(?:\s|\b(?:an?|the|any|other|evidence|signs?|of|for|visible|marked"
+    r"|show|reveal|demonstrate)\b)*"
+)
+_AFTER_TRIGGER = re.compile(_FILLER, re.IGNORECASE)
+# What hands a negation on to the next phrase: a list, or `no clear sign of`.
+_HANDS_ON = re.compile(
+    rf"\s*,\s*|(?:\s*,?\s*n?or|\s+(?:evidence|signs?)|(?:(?<=findings)|(?<=features)) of){_FILLER}",
+    re.IGNORECASE,
+)
+_LIST_TO_OR = re.compile(r"(?:, *[\w-]+(?: [\w-]+){0,2}){0,8},? n?or\b", re.IGNORECASE)
+_NEGATED_AFTERWARDS = re.compile(
+    r"\s+(?:(?:is|are|was|were)\s+absent"
+    r"|(?:(?:is|are|was|were|can|could)\s*)?(?:not|no\s+longer)\s+(?:be\s+)?"
+    r"(?:seen|visible|visuali[sz]ed|identified|observed|detected|evident|present|noted|found))\b",
+    re.IGNORECASE,
+)
+_IN_PLACE = re.compile(r"\s+(?:of|in|on|at|to|within)\s+(?:(?:the|an?)\s+)?", re.IGNORECASE)
 _TOKEN = re.compile(
     r"(?P<pointer>\b(?:(?:white|black|red|yellow|blue|green|orange|open|solid|long|short|thin|thick"
     r"|small|large|curved|dashed|dotted) )*(?:arrow ?heads?|arrows?|asterisks?|stars?)\b)"
@@ -82,31 +99,69 @@ def caption_terms(caption: str) -> Terms:
     return frozenset().union(*(phrase.terms for phrase in _phrases(caption)))
 
 
+def negated_spans(caption: str) -> list[tuple[int, int]]:
+    """Return where the caption's negated phrases start and end, in order."""
+    if not _TRIGGER.search(caption):  # As in nine captions of ten.
+        return []
+    return [(run.start, run.end) for run in _runs(caption) if run.before or run.after]
+
+
+@dataclass
+class _Run:
+    """The words between two stop words, with the triggers that negate them."""
+
+    kind: str
+    start: int
+    end: int
+    before: str
+    after: str = ""
+
+
 def _phrases(caption: str) -> Iterator[Phrase]:
+    for run in _runs(caption):
+        text = caption[run.start : run.end]
+        terms = frozenset((stem, bool(run.before or run.after)) for stem in _stems(text, run.kind))
+        if run.before:
+            text = f"{run.before if run.before in ('not', 'without') else 'no'} {text}"
+        yield Phrase(text + run.after, [(run.start, run.end)], terms)
+
+
+def _runs(caption: str) -> list[_Run]:
+    runs: list[_Run] = []
     trigger, reach, done = "", _AFTER_TRIGGER, 0
     for kind, group in groupby(_TOKEN.finditer(caption), lambda token: _kind(token, caption)):
         tokens = list(group)
-        if kind == "stop":
-            for token in tokens:
-                if token[0].lower() in _TRIGGERS:
-                    trigger, reach, done = token[0].lower(), _AFTER_TRIGGER, token.end()
-            continue
-        start, end = tokens[0].start(), tokens[-1].end()
-        text, between = caption[start:end], caption[done:start]
-        # `without contrast, fluid is seen` is no list.
-        if not reach.fullmatch(between) or (trigger == "without" and between.strip() == ","):
-            trigger = ""
-        afterwards = _NEGATED_AFTERWARDS.match(caption, end)
-        terms = frozenset((stem, bool(trigger or afterwards)) for stem in _stems(text, kind))
-        if trigger:
-            text = f"{trigger if trigger in ('not', 'without') else 'no'} {text}"
-        yield Phrase(text + (afterwards[0] if afterwards else ""), [(start, end)], terms)
-        reach, done = _IN_LIST, end
+        if kind == "trigger":
+            trigger, reach, done = tokens[-1][0].lower(), _AFTER_TRIGGER, tokens[-1].end()
+        elif kind != "stop":
+            start, end = tokens[0].start(), tokens[-1].end()
+            # `without contrast, fluid is seen` is no list.
+            is_aside = caption.startswith(",", done) and not _LIST_TO_OR.match(caption, done)
+            if not reach.fullmatch(caption, done, start) or (trigger == "without" and is_aside):
+                trigger = ""
+            runs.append(_Run(kind, start, end, trigger))
+            if afterwards := _NEGATED_AFTERWARDS.match(caption, end):
+                _negate_subject(runs, afterwards[0], caption)
+            reach, done = _HANDS_ON, end
+    return runs
+
+
+def _negate_subject(runs: list[_Run], denial: str, caption: str) -> None:
+    """In `air or fluid in the chest is not seen`, negate the air and the fluid, not the chest."""
+    joiners = ("or", "and") if denial.split()[0].lower() in ("are", "were") else ("or",)
+    for at in reversed(range(len(runs))):
+        joint = caption[runs[at - 1].end : runs[at].start] if at else ""
+        if not _IN_PLACE.fullmatch(joint):
+            runs[at].after = denial
+            if joint.strip().lower() not in joiners:
+                return
 
 
 def _kind(token: re.Match[str], caption: str) -> str:
     # In capitals, `AS` and `OR` are abbreviations.
     is_abbreviation = len(token[0]) > 1 and token[0].isupper() and not caption.isupper()
+    if not is_abbreviation and _TRIGGER.match(caption, token.start()):
+        return "trigger"
     if token["word"] and (is_abbreviation or token[0].lower() not in _STOP_WORDS):
         return "words"
     return "size" if token["size"] else "stop"

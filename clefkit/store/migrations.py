@@ -151,6 +151,8 @@ _OMITTED_BY_PLUGIN: dict[str, Stored] = {
     "file": {"encoding": None},
     "scores": {"encoding": None},
 }
+_FORMER_METRIC_OPTIONS: dict[str, Stored] = {"concept_f1": {"negation": False}}
+"""The options under which a metric scores as it did. A stage may score again when it predicts."""
 _WITHOUT_CAPTIONS = {"run", "file", "scores", "dedupe", "fuser"}
 _WITHOUT_CAPTIONS |= {"denoiser", "bart", "clinical-bart", "t5", "clinical-t5"}
 _FALLBACK_WARNING = re.compile(r"'([^']+)' could not be fetched.* As \w*weights=optional, ")
@@ -191,6 +193,7 @@ def _complete_stage(stage: Stored, task: str) -> None:
     options |= {key: value for key, value in omitted.items() if key not in (*options, *idle)}
 
     stage["options"] = _escaped_reward(options)
+    _pin_metrics(stage)
     for field in ("options", "upstream", "models", "other_fits"):
         if stage.get(field):
             stage[field] = _renamed(stage[field], family)
@@ -204,6 +207,23 @@ def _complete_stage(stage: Stored, task: str) -> None:
     for option, stages in stage.get("other_fits", {}).items():
         for other in stages:
             _complete_stage(other, "concepts" if option in ("concepts", "hints") else task)
+
+
+def _pin_metrics(stage: Stored) -> None:
+    """Give a stage's metrics their former options, in each SPEC or sum that names them."""
+    used, options = stage.get("metrics", ()), stage["options"]
+    for name, settings in used:
+        settings |= _FORMER_METRIC_OPTIONS.get(name, {})
+    for name in _FORMER_METRIC_OPTIONS.keys() & dict(used):
+        texts = {key: value for key, value in options.items() if isinstance(value, str)}
+        options |= {key: _pinned(text, name) for key, text in texts.items()}
+
+
+def _pinned(mix: str, metric: str) -> str:
+    former = _FORMER_METRIC_OPTIONS[metric].items()
+    pins = ",".join(f"{key}={format_value(value)}" for key, value in former)
+    term = rf"((?:^|(?<!\\)\+)\s*{metric})\s*(?:([:,])(?=\s*\w)|:?\s*(?=\+|$))"
+    return re.sub(term, lambda found: f"{found[1]}:{pins}{',' if found[2] else ''}", mix)
 
 
 def _fallbacks_in(warnings: Iterable[str]) -> dict[str, str]:

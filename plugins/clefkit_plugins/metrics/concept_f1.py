@@ -5,9 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from clefkit.api import Evaluation, Metric, Reporter, UnavailableError, f1_from_counts
+from clefkit.api import (
+    Evaluation,
+    Metric,
+    Reporter,
+    UnavailableError,
+    f1_from_counts,
+    negated_spans,
+)
 
 Words = tuple[str, ...]
+Mention = tuple[Words, bool]
+"""A name, and whether the caption negates it."""
 
 _WORD = re.compile(r"[^\W_]+")
 # What UMLS adds to a name and no caption says: `Entire femur (body structure)`, `Stent, device`.
@@ -25,13 +34,16 @@ class ConceptF1(Metric):
     name = "concept_f1"
     task = "captions"
     needs_names = True
+    revision = 2
 
     optional: bool = False
     """As a reward or a utility: if the data has no concept names, count for nothing."""
+    negation: bool = True
+    """Tell `no effusion` from `effusion`. The organisers' `medcat` does not."""
 
     def settings(self) -> Mapping[str, Any]:
-        """Return the options of the score's signature. `optional` is named only if it is on."""
-        return self.model_dump(mode="json", exclude=None if self.optional else {"optional"})
+        """Return the options of the score's signature: those that are not at their defaults."""
+        return self.model_dump(mode="json", exclude_defaults=True)
 
     def can_lack_names(self) -> bool:
         return self.optional
@@ -39,7 +51,7 @@ class ConceptF1(Metric):
     def measure(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float | None]:
         if not (evaluation.names or self.optional):
             raise UnavailableError(f"'{self.name}' needs the concepts' names, as Evaluation.names.")
-        finder = _finder(tuple(evaluation.names.values()))
+        finder = _finder(tuple(evaluation.names.values()), self.negation)
         for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
             found, true = finder.names_in(predicted), finder.names_in(gold)
             # Counting such an image as 1 for a caption that names nothing would reward silence.
@@ -47,25 +59,38 @@ class ConceptF1(Metric):
 
 
 class NameFinder:
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], negation: bool = True) -> None:
+        self._negation = negation
         self._by_first_word: dict[str, list[Words]] = {}
         for words in sorted(filter(None, map(_as_in_a_caption, names)), key=len, reverse=True):
             self._by_first_word.setdefault(words[0], []).append(words)
         # Rewards and consensus compare each text many times in a row.
-        self.names_in = lru_cache(maxsize=1024)(self._find)
+        self.names_in = lru_cache(maxsize=16_384)(self._find)
 
-    def _find(self, caption: str) -> frozenset[Words]:
-        """Take the longest name at each word: `pleural effusion` is not also `effusion`."""
+    def _find(self, caption: str) -> frozenset[Mention]:
+        """Take the longest name at each word: `pleural effusion` is not also `effusion`.
+
+        Its first word says whether it is negated, so `migraine without aura` is not.
+        """
         words, found, at = _words(caption), set(), 0
+        negated = _negated_words(caption, words) if self._negation else ()
         while at < len(words):
             names = self._by_first_word.get(words[at], ())
             if longest := next((name for name in names if words[at : at + len(name)] == name), ()):
-                found.add(longest)
+                found.add((longest, at in negated))
             at += len(longest) or 1
         return frozenset(found)
 
 
 _finder = lru_cache(maxsize=2)(NameFinder)
+
+
+def _negated_words(caption: str, words: Words) -> set[int]:
+    """Return the indices of the `words` that are in a negated phrase, or follow `non`."""
+    negated = {at + 1 for at, word in enumerate(words) if word == "non"}
+    for start, end in negated_spans(caption):
+        negated.update(range(len(_words(caption[:start])), len(_words(caption[:end]))))
+    return negated
 
 
 def _as_in_a_caption(name: str) -> Words:

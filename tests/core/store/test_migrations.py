@@ -1,6 +1,7 @@
 """Each file of an earlier release is read in today's form, and means what it meant."""
 
 import json
+import shutil
 import tomllib
 from functools import partial
 from pathlib import Path
@@ -273,3 +274,47 @@ def test_a_users_subclass_of_vlm_gets_the_new_names_too():
     table = "plugin = './mine.py:Mine'\ntiles = false\nfinetune = 'none'\nmax_side = 64"
     [entry] = recipe(f"format = 1\n[[captioners]]\n{table}\nconcepts = '@a'").captioners
     assert (entry["hints"], "concepts" in entry) == ("@a", False)
+
+
+@pytest.mark.parametrize(
+    ("stored", "today"),
+    [
+        ("concept_f1", "concept_f1:negation=false"),
+        ("concept_f1 + rouge1", "concept_f1:negation=false+ rouge1"),
+        ("bleu+concept_f1:weight=2", "bleu+concept_f1:negation=false,weight=2"),
+        ("./concept_f1.py+concept_f1_mine", "./concept_f1.py+concept_f1_mine"),
+    ],
+)
+def test_a_stored_sum_keeps_its_metrics_as_they_scored(stored, today):
+    manifest = stored_manifest(SECOND / "consensus")
+    manifest["stages"][-1]["options"]["tune_for"] = stored
+    manifest["stages"][-1]["metrics"].append(["concept_f1", {}])
+    stage = read(manifest).stages[-1]
+    assert (stage.options["utility"], stage.options["tune_for"]) == ("rouge1", today)
+    assert stage.metrics[-1] == ("concept_f1", {"negation": False})
+
+
+VOTER = """
+from clefkit.api import Captioner
+
+class Voter(Captioner):
+    name = "voter"
+
+    def fit(self, data, folder, context):
+        pass
+
+    def caption(self, images, folder, context):
+        return [["No mass.", "A mass.", "The mass."] for _ in images]
+"""
+
+
+def test_a_stored_consensus_chooses_as_it_did_before_negation(sample):
+    data = shutil.copytree(sample, Path("data"))
+    write("data/cui_mapping.csv", "CUI,Name\nC0000001,Mass\n")
+    write("voter.py", VOTER)
+    ensemble = "consensus:utility=concept_f1,tune_for=none"
+    run = build(data, captioners=["./voter.py:Voter"], ensemble=ensemble)
+    first, second, *_ = sorted((data / "train").iterdir())
+    assert list(clefkit.predict(run.folder, first).values()) == ["A mass."]
+    write(run.folder / "manifest.json", json.dumps(stored_manifest(run.folder) | {"format": 2}))
+    assert list(clefkit.predict(run.folder, second).values()) == ["No mass."]

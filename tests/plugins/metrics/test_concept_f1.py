@@ -6,7 +6,7 @@ import pytest
 
 import clefkit
 from clefkit.api import ClefkitError, Evaluation, Reporter
-from clefkit_plugins.metrics.concept_f1 import ConceptF1
+from clefkit_plugins.metrics.concept_f1 import ConceptF1, NameFinder
 from support import build
 
 NAMES = ["Pleural effusion", "Effusion (substance)", "Liver", "Arteries", "Mass", "Abscess"]
@@ -53,6 +53,50 @@ def test_it_is_the_f1_of_the_names_in_the_two_captions(predicted, gold, expected
 )
 def test_a_name_is_found_as_a_caption_says_it(name, caption):
     assert value(caption, f"Image of the {caption}.", [name]) == 1
+
+
+@pytest.mark.parametrize(
+    ("caption", "present", "absent"),
+    [
+        ("No pleural effusion", "", "pleural effusion"),
+        ("No effusion or pneumothorax. A mass.", "mass", "effusion, pneumothorax"),
+        ("Liver without mass, effusion, or any cyst", "liver", "mass, effusion, cyst"),
+        ("Effusion is not seen", "", "effusion"),
+        ("The mass in the liver is no longer visible", "liver", "mass"),
+        ("Effusion and pneumothorax were not detected", "", "effusion, pneumothorax"),
+        ("A mass is seen and effusion cannot be seen", "mass", "effusion"),
+        ("CT without contrast shows a mass", "mass", "contrast"),
+        ("Non-contrast CT of a mass", "mass", "contrast"),
+        ("CT with and without contrast", "contrast", ""),
+        ("No change in the effusion", "effusion", ""),
+        ("Not only effusion but also a mass", "effusion, mass", ""),
+        ("A mass (not shown), and a cyst cannot be excluded", "mass, cyst", ""),
+        ("CT cannot exclude pneumothorax", "pneumothorax", ""),
+        ("Case no. 9, mass", "mass", ""),
+        ("CT did not reveal any mass in the liver", "liver", "mass"),
+        ("No radiographic evidence of a cyst", "", "cyst"),
+        ("Absence of the liver, with lack of contrast", "", "liver, contrast"),
+        ("Free air, negative for pneumothorax", "free air", "pneumothorax"),
+        ("A fracture of the femur", "fracture of femur", ""),
+        ("No fracture of the femur", "", "fracture of femur"),
+        ("Fracture of the femur is not seen", "", "fracture of femur"),
+        ("Migraine without aura and no-reflow", "migraine without aura, no reflow", ""),
+        ("İİİİ: no mass but a cyst", "cyst", "mass"),
+    ],
+)
+def test_a_name_is_found_with_its_negation(caption, present, absent):
+    names = "pneumothorax, cyst, contrast, free air, fracture of femur, migraine without aura"
+    found = NameFinder([*NAMES, *names.split(", "), "No reflow"]).names_in(caption)
+    assert {(" ".join(name), negated) for name, negated in found} == {
+        (name, negated)
+        for negated, listed in ((False, present), (True, absent))
+        for name in filter(None, listed.split(", "))
+    }
+
+
+def test_a_negated_name_matches_only_a_negated_one():
+    assert value("no pleural effusion", "pleural effusion") == 0
+    assert value("no pleural effusion", "without pleural effusion") == 1
 
 
 def test_a_build_shows_it_as_unofficial_and_score_agrees(sample, cli):
