@@ -1,78 +1,141 @@
-"""Finds ill-formed captions, such as `image of the showing a mass in the`, with no model."""
+"""Finds ill-formed captions, such as `image of the showing a mass in the`, with no model.
+
+Each word gets a letter for its class, and most rules are patterns of those letters. English only.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from itertools import pairwise
+from typing import ClassVar
 
-# English words that need another after them. The verbs are those that join the halves of a caption.
-_LEADING_TEXT = """
-    a an the its their and or but of in on at to from with without by for into onto within between
-    during through as than that which is are was were has have had be been
-    show shows showed showing demonstrate demonstrates demonstrated demonstrating reveal reveals
-    revealed revealing depicts depicting indicates indicating involving
-"""
-_LEADING = frozenset(_LEADING_TEXT.split())
-# These end a passive sentence, as in `A mass is demonstrated`.
-_MAY_END = frozenset(["demonstrated", "revealed"])
-FUNCTION_WORDS = _LEADING | {"this", "these", "there", "it", "no", "not", "after", "also", "both"}
-_LONGEST_SEQUENCE = 3
-# Any other word dangles if the training captions have it this often, and it seldom ends a sentence.
-_COMMON, _SELDOM = 50, 0.025
-_IN_BRACKETS = re.compile(r"\([^()]*\)")
+_WORDS_BY_CLASS = {
+    "D": "a an the its their",
+    "C": "and or but",
+    "O": "of",
+    "T": "to",
+    "P": "in on at from with without by for into onto within between during through",
+    "B": "is are was were has have had be been",
+    "W": "as than that which no not",
+    # The verbs that join the halves of a caption. Those of E also end a passive sentence.
+    "V": "show shows showed showing demonstrate demonstrates demonstrating reveal reveals "
+    "revealing depicts depicting indicates indicating involving",
+    "E": "demonstrated revealed",
+    "X": "this these there it after also both",
+    "L": "measuring containing causing suggesting representing consistent compatible suggestive "
+    "due such approximately",
+    # Modifiers, and then nouns, that their endings do not give away.
+    "J": "left right upper lower mid large small huge big giant long short thick thin high low "
+    "deep soft mild moderate severe acute multiple single diffuse solid round plain transverse "
+    "same main common free dense cardiac iliac ascending descending",
+    "N": "canal signal interval material removal reversal withdrawal retrieval arrival hospital "
+    "animal individual metal crystal clinic molar premolar collar ovary capillary boundary "
+    "thyroid sigmoid mastoid scaphoid glenoid coracoid hyoid fibroid profile year need seed bleed",
+}
+_CLASSES = {word: tag for tag, text in _WORDS_BY_CLASS.items() for word in text.split()}
+FUNCTION_WORDS = frozenset(word for word, tag in _CLASSES.items() if tag not in "LJN")
+_MODIFIER = re.compile(r"..(?:al|ic|.ar|ous|ary|ive|ior|ed|oid|ile|dense|intense|lucent|opaque)$")
+_SIZE = re.compile(r"(?:[\d.x\u00d7-]*\d-?)?[cm]m")
+_SIDES = frozenset(["left", "right", "bilateral"])
 # A hyphen or a slash joins words, so `T2-in-phase` and `and/or` hold no function word.
-_TOKEN = re.compile(r"\w+(?:[-/'\u2019]\w+)*|[^\w\s]")
-# Labels and abbreviations that look like function words: `panel A`, `(a)`, `severe AS`.
-_LABEL = re.compile(r"(?<=[\w,(] )A\b|\b[aA](?=\))|\b[A-Z]{2,}\b")
+_TOKEN = re.compile(r"\w+(?:(?:[-/'\u2010\u2011\u2019]|(?<=\d)\.(?=\d))\w+)*|[^\w\s]")
+_LOST_HYPHEN = re.compile(r" (?=weighted\b)|(?<=contrast) (?=enhanced\b)|(?<=\bwell) (?=\w+ed\b)")
+_IN_BRACKETS = re.compile(r"\([^()]*\)")
+# What only looks like a fault: labels (`panel A`, `severe AS`), and a side that needs no noun.
+# Each becomes the noun `_`.
+_NOUN = re.compile(
+    r"(?<=[\w,] )A\b|\bA(?= (?:and|or|is|shows) )|\b(?:AS|OR|AT|IS|IT|AN|ON|TO|NO)\b(?! [A-Z]{2})"
+    r"|(?i:(?:(?<=\bon )|(?<=\bto )|(?<=\bfrom )|(?<=\bthan ))(?:the )?(?:left|right)"
+    r"(?= *(?:[^\w\s-]|$)| (?:of|in|on|to|at|with|by|is|show\w*)\b))"
+)
+_WRONG_ARTICLE = re.compile(
+    r"(?:\ba|^A) (?!eu|on[ce]|and\b)[aeio][a-z]{3,}|\b[Aa]n [b-df-gj-np-tv-wyz][a-z]{3,}"
+)
+_LOOP = re.compile(r"(?<!\S)([a-z]\S+(?: \S+){0,11}) \1(?!\S)")
+
+# Besides the classes above, S is a unit of length and # a number. Every text ends in a full stop.
+_RULES = {
+    "it ends in '{}'": re.compile(r"[DCOTPBWVL](?=[.,-]*$)"),
+    "'{}' cannot be said": re.compile(r"D[DCOTPBVE]|[OP][OBVE]|O[TPC]|TO|CC|V[OVB]|^[OC]"),
+    "'{}' lacks a noun": re.compile(
+        r"[DOV](?:[J#S]|J[,C]){0,9}J(?=[OPEBD.]|,?V|T[^J])"  # a well-defined in
+        r"|[TP]J{1,9}J(?=[OPV.])"  # in left lower.
+        r"|DJ{0,9}#{0,9}SJ{0,9}(?=[OTPVE.])"  # a 4 cm in
+        r"|(?<![^.])J{1,9}(?=[OV.])"  # Axial contrast-enhanced.
+    ),
+}
+_PHRASE = re.compile(r"[NJS#]+")
+_JOINT = re.compile(r"[OPC]D?")
+# A word is a modifier if the training captions have it this often, and it seldom ends a phrase.
+_COMMON, _SELDOM = 30, 0.03
 
 
 class Grammar:
-    """Judges captions by the training captions' sequences of function words, and their endings."""
+    """Judges captions by fixed rules. The training captions only add to the known modifiers."""
+
+    former: ClassVar[Callable[[Iterable[str]], Callable[[str], bool]]]
+    """Makes the check by which earlier stored runs choose captions. The migrations supply it."""
 
     def __init__(self, training: Iterable[str]) -> None:
-        self._known: set[tuple[str, ...]] = set()
-        # Words and trigrams: how often each occurs, and how often before a full stop.
-        self._anywhere: Counter[tuple[str, ...]] = Counter()
-        self._last: Counter[tuple[str, ...]] = Counter()
-        for caption in training:
-            self._known.update(_sequences(_tokens(caption)))
-            tokens = (*_tokens(_IN_BRACKETS.sub(" ", caption)), ".")
-            for at in range(3, len(tokens)):
-                endings = (tokens[at - 1 : at], tokens[at - 3 : at])
-                self._anywhere.update(endings)
-                if tokens[at] == ".":
-                    self._last.update(endings)
+        seen: Counter[str] = Counter()
+        last: Counter[str] = Counter()
+        for words in map(_tokens, training):
+            for phrase in _PHRASE.finditer("".join(map(_tag, words))):
+                seen.update(words[phrase.start() : phrase.end()])
+                last[words[phrase.end() - 1]] += 1
+        common = (word for word, count in seen.items() if count >= _COMMON and _tag(word) == "N")
+        self._modifiers = {word for word in common if last[word] < _SELDOM * seen[word]}
 
     def fault(self, caption: str) -> str | None:
         """Say what makes a caption ill-formed, or return None."""
-        tokens = _tokens(caption)
-        last = next((token for token in reversed(tokens) if token[0].isalnum()), "")
-        if last in _LEADING - _MAY_END:
-            return f"it ends in '{last}'"
-        if unseen := next(
-            (words for words in _sequences(tokens) if words not in self._known), None
-        ):
-            return f"no training caption has '{' '.join(unseen)}'"
         if caption.rfind("(") > caption.rfind(")"):
             return "it leaves a bracket open"
-        ending = tuple(_tokens(_IN_BRACKETS.sub(" ", caption).rstrip(". ")))[-3:]
-        return f"it ends in '{ending[-1]}'" if self._dangles(ending) else None
-
-    def _dangles(self, trigram: tuple[str, ...]) -> bool:
-        """The trigram spares `on the left`, although `left` itself is seldom last."""
-        word = trigram[-1:]
-        return self._anywhere[word] >= _COMMON and all(
-            self._last[ending] <= _SELDOM * self._anywhere[ending] for ending in (word, trigram)
-        )
+        words = _tokens(caption)
+        tags = "".join("J" if word in self._modifiers else _tag(word) for word in words)
+        for message, rule in _RULES.items():
+            if found := rule.search(tags):
+                return message.format(" ".join(words[found.start() : found.end()]))
+        if found := _WRONG_ARTICLE.search(caption):
+            return f"'{found[0]}' has the wrong article"
+        if found := _LOOP.search(" ".join(words)):
+            return f"'{found[0]}' repeats itself"
+        return next(_faults_of_phrases(words, tags), None)
 
 
 def _tokens(caption: str) -> list[str]:
-    return _TOKEN.findall(_LABEL.sub("label", caption).lower())
+    text = " ".join(_IN_BRACKETS.sub(" ", caption).split())
+    return [*_TOKEN.findall(_LOST_HYPHEN.sub("-", _NOUN.sub("_", text).lower())), "."]
 
 
-def _sequences(tokens: list[str]) -> Iterator[tuple[str, ...]]:
-    """Yield every two or three function words in a row. Punctuation ends a sequence."""
-    for is_function_word, group in groupby(tokens, FUNCTION_WORDS.__contains__):
-        run = tuple(group) if is_function_word else ()
-        for length in range(2, _LONGEST_SEQUENCE + 1):
-            yield from (run[at : at + length] for at in range(len(run) - length + 1))
+@lru_cache(maxsize=65_536)
+def _tag(word: str) -> str:
+    if word in _CLASSES:
+        return _CLASSES[word]
+    if _SIZE.fullmatch(word):
+        return "S"
+    if word in ("x", "\u00d7") or word.replace(".", "").isdigit():
+        return "#"
+    if not (head := re.split(r"\W", word)[-1]):
+        return "." if word in ".!?" else "," if word == "," else "-"
+    is_modifier = _CLASSES[head] == "J" if head in _CLASSES else _MODIFIER.search(head)
+    return "J" if is_modifier else "N"
+
+
+def _faults_of_phrases(words: list[str], tags: str) -> Iterator[str]:
+    """Yield what is wrong with each two noun phrases that a word such as `of` or `and` joins."""
+    for one, two in pairwise(_PHRASE.finditer(tags)):
+        if not _JOINT.fullmatch(tags, one.end(), two.start()):
+            continue
+        first, second = words[one.start() : one.end()], words[two.start() : two.end()]
+        joint, said = words[one.end()], " ".join(words[one.start() : two.end()])
+        # Initials too, for `CT scan of the computed tomography`.
+        initials = "".join(word[0] for word in second) if second[1:] else None
+        # `the left atrium and left and right ventricles` says no noun twice.
+        is_named = tags[two.end() - 1] == "N" and "_" not in second
+        if is_named and ({*second} <= {*first} or initials in first):
+            yield f"'{said}' repeats itself"
+        own, other = _SIDES.intersection(first), {"left", "right"}.intersection(second)
+        # After `in the right`, `and` may bring the left.
+        if joint in ("of", "in") and own and other - own and tags[two.end()] != "C":
+            yield f"'{said}' contradicts itself"

@@ -11,8 +11,13 @@ class WellFormed(PreparedMetric):
     """0 for an ill-formed caption, such as one that ends in `the`, and otherwise 1."""
 
     name = "well_formed"
+    revision = 2
+
+    former: bool = False
+    """Use the less exact check of earlier releases, as the runs that they stored do."""
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+        check = Grammar.former(references) if self.former else Grammar(references).fault
         # Consensus scores a candidate once for each pseudo-reference.
-        fault = lru_cache(maxsize=1024)(Grammar(references).fault)
-        return lambda evaluation, _: [float(fault(text) is None) for text in evaluation.predicted]
+        fault = lru_cache(maxsize=1024)(check)
+        return lambda evaluation, _: [float(not fault(text)) for text in evaluation.predicted]

@@ -6,47 +6,71 @@ from clefkit.api import Grammar
 from clefkit.scoring.style import measure_style, style_cells, style_headings
 from support import build, rows, write
 
-GRAMMAR = Grammar(["CT of the chest showing a mass in the lung.", "It is of note. The end"])
+GRAMMAR = Grammar([])
 
 
 @pytest.mark.parametrize(
     ("caption", "fault"),
     [
-        ("Ultrasound showing a mass in the left and", "it ends in 'and'"),
+        ("Ultrasound showing a mass in the left lobe and", "it ends in 'and'"),
         ("CT of the.", "it ends in 'the'"),
         ("A mass (arrow) with a", "it ends in 'a'"),
-        ("Ultrasound image of the showing a mass", "no training caption has 'the showing'"),
-        ("A mass of in the lung", "no training caption has 'of in'"),
-        ("It is of the lung", "no training caption has 'is of the'"),
+        ("A mass measuring.", "it ends in 'measuring'"),
         ("A mass (arrow", "it leaves a bracket open"),
-        ("MRI OF THE LIVER. A mass in the liver (arrow).", None),
-        ("A mass is seen, as. In the lung", None),
-        ("The same lung as seen in panel A", None),
-        ("A mass (a)", None),
-        ("Severe AS.", None),
-        ("Image of in-phase MRI", None),
-        ("", None),
+        ("Ultrasound image of the showing a mass", "'the showing' cannot be said"),
+        ("A mass of in the lung", "'of in' cannot be said"),
+        ("Axial CT scan of the left.", "'the left' lacks a noun"),
+        ("A mass in the left (arrow).", "'the left' lacks a noun"),
+        ("A mass in left lower", "'in left lower' lacks a noun"),
+        ("CT showing a 4 cm in the left lower lobe", "'a 4 cm' lacks a noun"),
+        ("CT showing a 4.5 x 3cm in the liver", "'a 4.5 x 3cm' lacks a noun"),
+        ("CT showing a well-defined in the liver", "'a well-defined' lacks a noun"),
+        ("CT showing a large, hypodense.", "'a large , hypodense' lacks a noun"),
+        ("Axial contrast-enhanced.", "'axial contrast-enhanced' lacks a noun"),
+        ("Coronal T2 weighted", "'coronal t2-weighted' lacks a noun"),
+        ("CT showing an well-defined mass", "'an well' has the wrong article"),
+        ("A mass in the liver in the liver", "'in the liver in the liver' repeats itself"),
+        ("Chest X-ray of the chest", "'chest x-ray of the chest' repeats itself"),
+        ("CT of the abdomen and abdomen", "'abdomen and abdomen' repeats itself"),
+        ("CT of the computed tomography", "'ct of the computed tomography' repeats itself"),
+        ("The right side of the left side", "'right side of the left side' contradicts itself"),
+        ("Right lobe of the left lung", "'right lobe of the left lung' contradicts itself"),
+        ("Bilateral fluid in left lung", "'bilateral fluid in left lung' contradicts itself"),
     ],
 )
-def test_a_fault_is_named(caption, fault):
+def test_a_fault_is_named_with_no_training_captions(caption, fault):
     assert GRAMMAR.fault(caption) == fault
 
 
 @pytest.mark.parametrize(
-    ("caption", "fault"),
+    "caption",
     [
-        ("A mass in the left", "it ends in 'left'"),
-        ("A mass in the left (arrow).", "it ends in 'left'"),
-        ("A mass in the large.", "it ends in 'large'"),
-        ("A mass in the left lung (left)", None),
-        ("A mass on the left.", None),
-        ("A mass in the hilar", None),  # Too rare to judge.
+        "Axial CT scan of the abdomen.",
+        "Chest X-ray.",
+        "MRI OF THE LIVER. A mass in the liver (arrow).",
+        "The same lung as seen in panel A",
+        "A and B show a mass (a)",
+        "Severe AS.",
+        "An MRI of a one-year-old boy, with an hourglass stomach",
+        "Image of in-phase MRI",
+        "A mass on the left, and a shift to the right.",
+        "A mass located in the spinal canal is demonstrated.",
+        "It appears to be mild to moderate in size, measuring 4 cm.",
+        "A 4 cm mass in the right and left lobes",
+        "Bilateral nodules in the right upper and left lower lobes",
+        "The left atrium and the right atrium",
+        "The right lobe of the right lung",
+        "",
     ],
 )
-def test_a_common_word_that_seldom_ends_a_sentence_dangles(caption, fault):
-    usual = ["Chest film: a large mass in the left lung (arrow)."] * 60
-    rare = ["A mass on the left.", "A mass in the hilar region."]
-    assert Grammar(usual + rare).fault(caption) == fault
+def test_a_sound_caption_passes(caption):
+    assert GRAMMAR.fault(caption) is None
+
+
+def test_a_common_word_that_never_ends_a_phrase_in_training_is_no_noun():
+    grammar = Grammar(["CT showing a lymph node."] * 30 + ["CT of the bile duct."])
+    assert grammar.fault("CT showing a lymph.") == "'a lymph' lacks a noun"
+    assert grammar.fault("CT showing a node.") is grammar.fault("CT of the bile.") is None
 
 
 def test_as_a_utility_it_keeps_consensus_from_an_ill_formed_caption(sample):
