@@ -72,6 +72,7 @@ OPTIONS = {
         "bleurt": "model={bleurt}",
         "clipscore": "model={clip}",
         "entailment": "model={nli}",
+        "medbertscore": "model={deberta},layer=2,pack={medcat}",
         "medcat": "pack={medcat}",
         "refclipscore": "model={clip}",
         "similarity": "model={insight}",

@@ -157,8 +157,11 @@ class Edition2027(Edition2026):
     )
     captions = replace(
         Edition2026.captions,
-        unconfirmed=Edition2026.captions.metrics,
-        caveat="The caption metrics of 2027 are not settled, so these are 2026's.",
+        metrics=(*Edition2026.captions.metrics, "medbertscore", "bleu1"),
+        unconfirmed=(*Edition2026.captions.metrics, "medbertscore", "bleu1"),
+        caveat="The caption metrics of 2027 are not settled. Its organisers name BERTScore, ROUGE, "
+        "MedBERTScore, MedBLEURT and BLEU, but install 2026's, so both sets are offered, and "
+        "`overall` is 2026's. For MedBLEURT, give your checkpoint as bleurt:model=FOLDER.",
     )
 
 

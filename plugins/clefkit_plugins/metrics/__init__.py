@@ -8,6 +8,7 @@ from clefkit_plugins.metrics.concept_f1 import ConceptF1
 from clefkit_plugins.metrics.entailment import Entailment
 from clefkit_plugins.metrics.f1 import F1, ManualF1, Precision, Recall
 from clefkit_plugins.metrics.image_text import ClipScore, RefClipScore, Similarity
+from clefkit_plugins.metrics.medbertscore import MedBertScore
 from clefkit_plugins.metrics.medcat import MedCat
 from clefkit_plugins.metrics.overlap import Bleu, Bleu1, Cider, Meteor, Rouge1
 from clefkit_plugins.metrics.well_formed import WellFormed
@@ -30,6 +31,7 @@ def clefkit_plugins() -> list[type[Plugin]]:
         ManualF1,
         Precision,
         Recall,
+        MedBertScore,
         MedCat,
         Meteor,
         Rouge1,

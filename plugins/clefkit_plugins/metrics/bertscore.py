@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from clefkit.api import Reporter
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
+
+if TYPE_CHECKING:
+    from clefkit_plugins.metrics.bertscore_network import TokenEncoder
 
 _OFFICIAL = "microsoft/deberta-xlarge-mnli"
 # The layers that bert-score 0.3.13 uses.
@@ -36,18 +39,15 @@ _LAYERS = {
 _FULL_NAMES = {name.partition("/")[2]: name for name in _LAYERS}
 
 
-class BertScore(PreparedMetric):
-    """BERTScore F1 of the cleaned captions, without rescaling."""
+class TokenMatching(PreparedMetric):
+    """A metric that matches the tokens of two texts by their embeddings."""
 
-    name = "bertscore"
     cheap = False
 
     model: str = Field(default=_OFFICIAL, min_length=1)
     """The text encoder: a name on the Hugging Face hub, or a folder."""
     layer: Annotated[int, Field(ge=1, le=1_000)] | Literal["auto"] = "auto"
     """The layer whose output is compared, from 1. `auto` is bert-score's choice for the model."""
-    idf: bool = True
-    """Weigh tokens by their rarity among the references, as the organisers do from 2025."""
     cache_gb: float = Field(default=4, ge=0, le=1e6)
     """The disk space for cached embeddings of references, in GB. 0 turns the cache off."""
 
@@ -64,17 +64,16 @@ class BertScore(PreparedMetric):
         return self
 
     def settings(self) -> Mapping[str, Any]:
-        return {"model": self._source(), "layer": self._layer(), "idf": self.idf}
+        return {"model": self._source(), "layer": self._layer()}
 
     def model_sources(self) -> dict[str, str]:
         return {"model": self._source()}
 
-    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+    def encoder(self, reporter: Reporter) -> "TokenEncoder":
         folder = fetch_model(self._source(), reporter)
-        from clefkit_plugins.metrics.bertscore_network import BertScorer, TokenEncoder
+        from clefkit_plugins.metrics.bertscore_network import TokenEncoder
 
-        encoder, corpus = TokenEncoder(folder, self._layer()), references if self.idf else None
-        return BertScorer(encoder, corpus, self.cache_gb, self.revision).compare
+        return TokenEncoder(folder, self._layer())
 
     def _source(self) -> str:
         """Expand a short name such as `roberta-base`, unless a folder has that name."""
@@ -91,3 +90,21 @@ class BertScore(PreparedMetric):
                 f"of {_OFFICIAL}, that is layer={_LAYERS[_OFFICIAL]}"
             )
         return layer
+
+
+class BertScore(TokenMatching):
+    """BERTScore F1 of the cleaned captions, without rescaling."""
+
+    name = "bertscore"
+
+    idf: bool = True
+    """Weigh tokens by their rarity among the references, as the organisers do from 2025."""
+
+    def settings(self) -> Mapping[str, Any]:
+        return {**super().settings(), "idf": self.idf}
+
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+        encoder, corpus = self.encoder(reporter), references if self.idf else None
+        from clefkit_plugins.metrics.bertscore_network import BertScorer
+
+        return BertScorer(encoder, corpus, self.cache_gb, self.revision).compare

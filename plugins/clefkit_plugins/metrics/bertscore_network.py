@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -22,6 +23,7 @@ from clefkit_plugins.metrics.device import inference, move_to_device
 from clefkit_plugins.metrics.model_files import fingerprint, loading
 from clefkit_plugins.metrics.text_models import let_deberta_autocast, load_tokenizer, max_positions
 
+T = TypeVar("T")
 Tokens = tuple[int, ...]
 
 _TOKENIZER_BATCH = 1024
@@ -31,6 +33,8 @@ _GPU_BUDGET = (4096, 1024)
 
 Pair = tuple[Tokens, Tokens]
 """A candidate and its reference."""
+Matches = tuple[list[float], list[float]]
+"""For each token of the two texts, its cosine with the closest token of the other."""
 
 # Tokens in one group of pairs: 270 MB at width 1,024. As many again are kept for later groups.
 _TOKENS_IN_MEMORY = 65_536
@@ -55,15 +59,32 @@ class TokenEncoder:
         """The tokens of an empty text."""
 
     def tokenize(self, texts: Iterable[str]) -> list[Tokens]:
-        # bert-score asks these tokenizers for a leading space, but transformers 5 ignores that.
-        spaced = type(self._tokenizer).__name__ in ("RobertaTokenizer", "GPT2Tokenizer")
-        prepared = [f" {text}" if spaced and text else text for text in map(str.strip, texts)]
+        prepared = list(map(self._prepared, texts))
         tokens: list[Tokens] = []
         for start in range(0, len(prepared), _TOKENIZER_BATCH):
             batch = prepared[start : start + _TOKENIZER_BATCH]
             encoded = self._tokenizer(batch, truncation=True, max_length=self.max_tokens)
             tokens.extend(map(tuple, encoded["input_ids"]))
         return tokens
+
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """Return where each token of a stripped text starts and ends, less the special ones."""
+        prepared = self._prepared(text)
+        encoded = self._tokenizer(
+            prepared,
+            truncation=True,
+            max_length=self.max_tokens - len(self.empty),
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+        )
+        added = len(prepared) - len(text)
+        return [(start - added, end - added) for start, end in encoded["offset_mapping"]]
+
+    def _prepared(self, text: str) -> str:
+        # bert-score asks these tokenizers for a leading space, but transformers 5 ignores that.
+        spaced = type(self._tokenizer).__name__ in ("RobertaTokenizer", "GPT2Tokenizer")
+        text = text.strip()
+        return f" {text}" if spaced and text else text
 
     def encode(self, texts: list[Tokens], advance: Callable[[int], None]) -> dict[Tokens, Tensor]:
         """Return each text's embeddings (tokens x width), on the CPU. `advance` counts texts."""
@@ -146,11 +167,17 @@ def idf_weights(references: Sequence[Tokens]) -> TokenWeights:
 
 def greedy_f1(pair: Pair, vectors: dict[Tokens, Tensor], weights: TokenWeights) -> float:
     """Match each token with the other text's closest. A text with no weight at all scores 0."""
-    candidate, reference = pair
+    return weighted_f1(closest(*(vectors[text] for text in pair)), map(weights.of, pair))
+
+
+def closest(candidate: Tensor, reference: Tensor) -> Matches:
     with torch.autocast("cpu", enabled=False):
-        cosines = vectors[candidate] @ vectors[reference].T
-    precision = _mean(cosines.amax(dim=1).tolist(), weights.of(candidate))
-    recall = _mean(cosines.amax(dim=0).tolist(), weights.of(reference))
+        cosines = candidate @ reference.T
+    return cosines.amax(dim=1).tolist(), cosines.amax(dim=0).tolist()
+
+
+def weighted_f1(matches: Matches, weights: Iterable[Sequence[float]]) -> float:
+    precision, recall = map(_mean, matches, weights)
     return 2 * precision * recall / (precision + recall) if precision + recall else 0.0
 
 
@@ -174,9 +201,20 @@ class BertScorer:
             self._weights = idf_weights(references)
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> list[float]:
+        f1 = partial(greedy_f1, weights=self._weights)
+        return [value or 0.0 for value in self.apply(f1, clean_caption, evaluation, reporter)]
+
+    def apply(
+        self,
+        match: Callable[[Pair, dict[Tokens, Tensor]], T],
+        clean: Callable[[str], str],
+        evaluation: Evaluation[str],
+        reporter: Reporter,
+    ) -> list[T | None]:
+        """Call `match` on the embeddings of each pair. A pair with an empty text gets None."""
         encoder = self._encoder
-        candidates = encoder.tokenize(map(clean_caption, evaluation.predicted))
-        references = encoder.tokenize(map(clean_caption, evaluation.gold))
+        candidates = encoder.tokenize(map(clean, evaluation.predicted))
+        references = encoder.tokenize(map(clean, evaluation.gold))
         pairs = list(zip(candidates, references, strict=True))
         nonempty = [pair for pair in pairs if encoder.empty not in pair]
 
@@ -205,23 +243,27 @@ class BertScorer:
         max_bytes = int(self._cache_gb * 1e9)
         cache = VectorCache(file, max_bytes, self._fingerprint, references, reporter)
         with closing(cache):
-            scores = self._score(nonempty, cache, reporter)
+            scores = self._score(match, nonempty, cache, reporter)
         if cache.is_full:
             reporter.note(
                 f"The cache in {evaluation.cache} is full at {self._cache_gb:g} GB, so some "
                 "references will be encoded again next time. Raise cache_gb to keep them all."
             )
-        return [scores.get(pair, 0.0) for pair in pairs]
+        return [scores.get(pair) for pair in pairs]
 
     def _score(
-        self, pairs: Iterable[Pair], cache: VectorCache[Tokens], reporter: Reporter
-    ) -> dict[Pair, float]:
+        self,
+        match: Callable[[Pair, dict[Tokens, Tensor]], T],
+        pairs: Iterable[Pair],
+        cache: VectorCache[Tokens],
+        reporter: Reporter,
+    ) -> dict[Pair, T]:
         # This order puts the uses of a candidate together, and candidates of one length in a batch.
         groups = list(_groups(sorted(set(pairs), key=lambda pair: (len(pair[0]), pair))))
         references = {reference for group in groups for _, reference in group}
         texts = [dict.fromkeys(text for pair in group for text in pair) for group in groups]
         last_use = {text: index for index, needed in enumerate(texts) for text in needed}
-        scores: dict[Pair, float] = {}
+        scores: dict[Pair, T] = {}
         vectors: dict[Tokens, Tensor] = {}
         with reporter.progress("BERTScore", sum(map(len, texts))) as advance:
             for index, (group, needed) in enumerate(zip(groups, texts, strict=True)):
@@ -232,7 +274,7 @@ class BertScorer:
                 vectors |= self._cached(gold, cache, advance)
                 candidates = [text for text in new if text not in references]
                 vectors |= self._encoder.encode(candidates, advance)
-                scores |= {pair: greedy_f1(pair, vectors, self._weights) for pair in group}
+                scores |= {pair: match(pair, vectors) for pair in group}
                 latest_first = dict.fromkeys([group[-1][0], *reversed(vectors)])
                 kept = _within_memory(text for text in latest_first if last_use[text] > index)
                 vectors = {text: vectors[text] for text in kept}

@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from functools import lru_cache
 from pathlib import Path
@@ -28,7 +28,7 @@ from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 PACK_VARIABLE = "CLEFKIT_MEDCAT_PACK"
 OFFICIAL_PACK_ID = "3760d588371755d0"
 """The full UMLS pack, which the organisers' scorer names."""
-_CACHED_TEXTS = 100_000
+CACHED_TEXTS = 100_000
 
 # The organisers' 127 semantic types, as inclusive ranges.
 _TYPE_RANGES = (
@@ -43,10 +43,9 @@ _ADD_ONS = ("meta_", "rel_")
 _INSTALL = 'In a clone of clefkit, run: pip install ".[medcat]"'
 
 
-class MedCat(PreparedMetric):
-    """F1 of the UMLS concepts found in a caption and in its reference; 0 if either has none."""
+class PackMetric(PreparedMetric):
+    """A metric that needs a MedCAT model pack."""
 
-    name = "medcat"
     cheap = False
     pickle_options = ("pack",)
 
@@ -68,16 +67,30 @@ class MedCat(PreparedMetric):
         return {"pack": path} if path and self.is_substitute() else {}
 
     def is_substitute(self) -> bool:
-        return bool(self.settings())
+        return "pack" in self.settings()
 
-    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+    def required_pack(self) -> Path:
         if not (path := self._path()):
             raise UnavailableError(
                 "It needs MedCAT's full UMLS model pack, which takes a UMLS licence "
                 f"(https://uts.nlm.nih.gov). Set {PACK_VARIABLE} to the pack's zip or folder, "
-                "or give the metric as medcat:pack=PATH."
+                f"or give the metric as {self.name}:pack=PATH."
             )
-        concepts_in = lru_cache(maxsize=_CACHED_TEXTS)(_load_concept_finder(path, reporter))
+        return path
+
+    def _path(self) -> Path | None:
+        given = self.pack or os.environ.get(PACK_VARIABLE)
+        return Path(given).expanduser() if given else None
+
+
+class MedCat(PackMetric):
+    """F1 of the UMLS concepts found in a caption and in its reference; 0 if either has none."""
+
+    name = "medcat"
+
+    def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
+        path = self.required_pack()
+        concepts_in = lru_cache(maxsize=CACHED_TEXTS)(_load_concept_finder(path, reporter))
         if self.is_substitute():
             reporter.warn(f"{path} is not the organisers' MedCAT pack: the score is not theirs.")
 
@@ -89,10 +102,6 @@ class MedCat(PreparedMetric):
                     advance(1)
 
         return compare
-
-    def _path(self) -> Path | None:
-        given = self.pack or os.environ.get(PACK_VARIABLE)
-        return Path(given).expanduser() if given else None
 
 
 def _pack_id(pack: Path) -> str:
@@ -111,20 +120,38 @@ def _pack_id(pack: Path) -> str:
 def _load_concept_finder(pack: Path, reporter: Reporter) -> Callable[[str], frozenset[str]]:
     """Return a function from a text to its concepts of the organisers' semantic types."""
     cat = _load(pack, reporter)
-    cuis_of_type = cat.cdb.addl_info.get("type_id2cuis") or {
-        type_id: info.cuis for type_id, info in cat.cdb.type_id2info.items()
-    }
-    wanted = {cui for type_id in SEMANTIC_TYPES for cui in cuis_of_type.get(type_id, ())}
-    if not wanted:
-        # To MedCAT, an empty filter would mean every concept.
-        raise UnavailableError(f"{pack} has no UMLS semantic types. Use the full UMLS model pack.")
     # Filtering afterwards would differ: an excluded concept could hide one that it overlaps.
-    cat.config.components.linking.filters.cuis = wanted
+    cat.config.components.linking.filters.cuis = _cuis_of(SEMANTIC_TYPES, cat, pack)
 
     def concepts_in(text: str) -> frozenset[str]:
         return frozenset(cat.get_entities(text, only_cui=True).get("entities", {}).values())
 
     return concepts_in
+
+
+def load_span_finder(
+    pack: Path, types: Iterable[str], reporter: Reporter
+) -> Callable[[str], list[tuple[int, int]]]:
+    """Return a function from a text to where its entities of these semantic types start and end."""
+    cat = _load(pack, reporter)
+    wanted = _cuis_of(types, cat, pack)
+
+    def spans_in(text: str) -> list[tuple[int, int]]:
+        entities = cat.get_entities(text, only_cui=False).get("entities", {}).values()
+        return [(found["start"], found["end"]) for found in entities if found["cui"] in wanted]
+
+    return spans_in
+
+
+def _cuis_of(types: Iterable[str], cat: Any, pack: Path) -> set[str]:
+    cuis_of_type = cat.cdb.addl_info.get("type_id2cuis") or {
+        type_id: info.cuis for type_id, info in cat.cdb.type_id2info.items()
+    }
+    wanted = {cui for type_id in types for cui in cuis_of_type.get(type_id, ())}
+    if not wanted:
+        # To MedCAT, an empty filter would mean every concept.
+        raise UnavailableError(f"{pack} has no UMLS semantic types. Use the full UMLS model pack.")
+    return wanted
 
 
 def _load(pack: Path, reporter: Reporter) -> Any:

@@ -94,6 +94,13 @@ def test_scores_of_2027_say_that_its_metrics_are_not_settled(reporter):
     assert "not settled" in reporter.warnings[0]
 
 
+def test_2027_offers_the_metrics_of_its_readme_and_ranks_as_2026():
+    old, new = (registry.create("edition", year).captions for year in ("2026", "2027"))
+    assert new.metrics[:2] == ("bertscore", "rouge1")
+    assert set(new.metrics) == set(new.unconfirmed) == {*old.metrics, "medbertscore", "bleu1"}
+    assert new.ranking() == old.ranking()
+
+
 def write_layout(sample, images, table, line, header="", names=None, file_name="{}"):
     """Write a part of the sample in the layout of an edition's download."""
     for split in ("train", "valid", "test"):

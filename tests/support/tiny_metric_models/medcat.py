@@ -1,6 +1,7 @@
 """A stand-in for the MedCAT package, and model packs that it reads."""
 
 import json
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -39,8 +40,14 @@ class StandInCat:
         self.config = SimpleNamespace(components=SimpleNamespace(linking=linking))
 
     def get_entities(self, text, only_cui):
-        cuis = {name: cui for cui, name, _ in self.concepts if cui in self.filters.cuis}
-        found = [cuis[word] for word in text.split() if word in cuis]
+        allowed = self.filters.cuis or {cui for cui, _, _ in self.concepts}
+        cuis = {name: cui for cui, name, _ in self.concepts if cui in allowed}
+        found = [
+            {"cui": cuis[word[0]], "start": word.start(), "end": word.end()}
+            for word in re.finditer(r"\w+", text)
+            if word[0] in cuis
+        ]
+        found = [entity["cui"] for entity in found] if only_cui else found
         return {"entities": dict(enumerate(found))} if text else {}
 
 
