@@ -20,7 +20,9 @@ from clefkit.cli.terminal import (
 )
 from clefkit.loader.spec import format_value, parse_assignments
 from clefkit.output import one_line
-from clefkit.scoring.style import style_cells, style_headings
+from clefkit.scoring.findings import describe
+from clefkit.scoring.style import GOLD_ROW, style_cells, style_headings
+from clefkit.store.manifest import StageScores
 from clefkit.store.provenance import data_name, differing_options
 from clefkit.store.runs import SUBMISSION_TABLE, Run, data_folder_of, runs_folder
 from clefkit.store.sweeps import describe_options, sweep_names
@@ -139,6 +141,13 @@ def print_results(run: Run) -> None:
     """Print a run's table of scores, what qualifies them, and where its upload is."""
     scores = run.scores
     rows = [*scores.stages, *([scores.baseline] if scores.baseline else [])]
+    if style := scores.reference_style:
+        tracks: dict[str, dict[str, float]] = {track: {} for track in rows[0].tracks}
+        rows.append(
+            StageScores(
+                label=GOLD_ROW, tune={}, valid={}, tracks=tracks, style=style, threshold_curve=[]
+            )
+        )
     tuned = {stage.label: stage.tuned for stage in run.manifest.stages}
     on_tune = list(dict.fromkeys(name for row in rows for name in row.tune))
     # Only the primary metric is shown for each track. `clefkit score` has them all.
@@ -163,6 +172,8 @@ def print_results(run: Run) -> None:
         ),
     )
     say()
+    for row in (row for row in scores.stages if row.overnamed):
+        say(f"Findings that {row.label} names too often: {describe(row.overnamed)}.")
     signatures = scores.signatures.items()
     if unofficial := [name for name, text in signatures if text.endswith("|unofficial")]:
         say(f"Unofficial: {', '.join(unofficial)}.")

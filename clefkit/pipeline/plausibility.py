@@ -20,8 +20,10 @@ from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.external_members import TUNE_ADVICE, StageOfFiles
 from clefkit.pipeline.stages.stage import Stage
 from clefkit.pipeline.stored_run import runs_within
+from clefkit.scoring.findings import describe
 from clefkit.scoring.measure import Scores
 from clefkit.scoring.style import is_repetition, words
+from clefkit.store.manifest import StageScores
 from clefkit.tasks import TASKS
 
 # Fewer images than this can agree, or differ, by chance.
@@ -31,6 +33,7 @@ _MAX_TUNE_GAP = 0.1
 _STANDARD_ERRORS = 3
 _NEARLY_ALL = 0.98
 _MAX_EXTRA_ILL_FORMED = 0.05
+_MAX_EXTRA_FINDINGS = 0.1
 # As a share of the distinct gold captions. A GRU has 0.8, and under 0.3 once it games ROUGE-1.
 _FEWEST_DISTINCT = 0.3
 
@@ -86,12 +89,21 @@ def plausibility_warnings(
         # An ensemble's captions can hide a member whose own have decayed.
         trained = [member for member in members if isinstance(member.plugin, Member)]
         advice = {member.label: Advice.of([member]) for member in trained}
-        # Real captions are ill-formed too, and the more often the smaller the training set is.
+        # Real captions have slips too, and those in another language may break English rules.
         in_gold = sum(grammar.fault(str(gold)) is not None for gold in outcomes[-1].gold.values())
         real = {_normalised(example.caption) for example in job.fit_data.training.train}
         for label, on_it in (advice | {job.predictor.last: on_run}).items():
             yield from _ill_formed(label, outcomes[-1], grammar, in_gold, on_it)
             yield from _nearly_all_alike(label, outcomes[-1], real, on_it)
+
+
+def overnaming_warnings(run: StageScores) -> Iterator[str]:
+    """Warn if the run's captions name a finding for far more images than the references do."""
+    if found := [finding for finding in run.overnamed if finding.excess > _MAX_EXTRA_FINDINGS]:
+        yield (
+            f"{run.label} names findings far more often than the references of valid do, so many "
+            f"are probably invented: {describe(found)}. Read its captions before you rely on them."
+        )
 
 
 def _judge_leaks(

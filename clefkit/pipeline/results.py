@@ -10,11 +10,12 @@ from clefkit.api import Concepts, ConceptScores, Grammar
 from clefkit.api.cutoffs import calibrate, threshold_curve
 from clefkit.api.records import multi_hot
 from clefkit.pipeline.job import Job
-from clefkit.pipeline.plausibility import SplitResults, plausibility_warnings
+from clefkit.pipeline.plausibility import SplitResults, overnaming_warnings, plausibility_warnings
 from clefkit.pipeline.stages.chain import Chain, Labels
 from clefkit.pipeline.stages.fit_data import FitData
 from clefkit.pipeline.stages.stage import Output
 from clefkit.pipeline.stored_run import RunOutput, predict_within
+from clefkit.scoring.findings import Findings
 from clefkit.scoring.measure import Gold, MetricSuite, measure
 from clefkit.scoring.style import measure_style
 from clefkit.store.manifest import RunScores, StageScores
@@ -68,17 +69,22 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         metric=cheap.metrics[0].name if cheap.metrics else "",
     ):
         predictor.cache.reporter.warn(warning)
+    findings = Findings(valid_gold.labels, dataset.train.labels.values())
+    has_style = is_text and bool(valid)
     rows = {
         label: StageScores(
             label=label,
             tune=tune_results[label].scores,
             valid=result.scores,
             tracks={track: scores for track, scores in result.tracks.items() if scores},
-            style=measure_style(valid[label].values(), grammar) if valid and is_text else {},
+            style=measure_style(valid[label].values(), grammar) if has_style else {},
+            overnamed=findings.overnamed(valid[label]) if has_style else [],
             threshold_curve=curves.get(label, []),
         )
         for label, result in results.items()
     }
+    for warning in overnaming_warnings(rows[predictor.last]):
+        predictor.cache.reporter.warn(warning)
     final = results[predictor.last]
     return RunScores(
         scores=final.scores,
@@ -87,6 +93,7 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         costly=[metric.name for metric in suite.metrics if valid and not metric.cheap],
         stages=[rows[stage.label] for stage in predictor.chain.stages],
         baseline=rows[predictor.baseline.label] if predictor.baseline else None,
+        reference_style=measure_style(valid_gold.labels.values(), grammar) if has_style else {},
         calibration=[]
         if is_text
         else calibration_curve(predictor.chain, tune_outputs, job.fit_data),

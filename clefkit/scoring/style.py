@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from clefkit.api import Grammar
 
 WORD = re.compile(r"\w+")
+GOLD_ROW = "(gold captions)"
 _HEADINGS = {
     "mean_words": "mean words",
     "distinct": "distinct captions",
@@ -26,19 +27,17 @@ def is_repetition(caption: str) -> bool:
     return 2 * sum(len(match[0]) for match in _REPETITION.finditer(text)) > len(text)
 
 
-def measure_style(captions: Iterable[object], grammar: Grammar | None) -> dict[str, float]:
+def measure_style(captions: Iterable[object], grammar: Grammar) -> dict[str, float]:
     """Return the figures of `_HEADINGS`. A word is repeated if its caption has it earlier too."""
     written = list(map(str, captions))
     texts = [tuple(words(caption)) for caption in written]
     total = sum(map(len, texts))
-    style = {
+    return {
         "mean_words": total / len(texts),
         "distinct": len(set(texts)) / len(texts),
         "repeated_words": (total - sum(len(set(text)) for text in texts)) / max(total, 1),
+        "ill_formed": sum(grammar.fault(text) is not None for text in written) / len(texts),
     }
-    if grammar:
-        style["ill_formed"] = sum(grammar.fault(text) is not None for text in written) / len(texts)
-    return style
 
 
 def style_headings(style: dict[str, float]) -> list[str]:

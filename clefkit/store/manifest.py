@@ -203,6 +203,18 @@ class Manifest(Record):
         return (self.imported.upstream if self.imported else {}).get(text, text.removeprefix("@"))
 
 
+class OvernamedFinding(Record):
+    """A word, with the shares of a system's captions and of the references that affirm it."""
+
+    word: str
+    captions: float
+    references: float
+
+    @property
+    def excess(self) -> float:
+        return self.captions - self.references
+
+
 class StageScores(Record):
     label: str
     tune: dict[str, float]
@@ -212,6 +224,8 @@ class StageScores(Record):
     style: dict[str, float] = {}
     """For captions on valid: `mean_words`, and the shares `distinct`, `repeated_words` and
     `ill_formed`."""
+    overnamed: list[OvernamedFinding] = []
+    """For captions on valid, the findings that it names far more often than the references do."""
     threshold_curve: list[tuple[float, float]]
     """For a stage with scores, thresholds and the F1 of each on tune."""
 
@@ -227,6 +241,8 @@ class RunScores(Record):
     """The edition's metrics that need a model, and that a build leaves to `clefkit score`."""
     stages: list[StageScores]
     baseline: StageScores | None
+    reference_style: dict[str, float] = {}
+    """The `style` of valid's gold captions."""
     calibration: list[list[float]] = []
     """For concepts, points [the run's score, the share that are correct on tune]. A final fit is
     trained on tune, so only the build can measure this."""

@@ -10,8 +10,9 @@ from clefkit.analysis.reporting.sections import Chart, Section, Series, Table
 from clefkit.api import Concepts, Grammar, f1_from_counts
 from clefkit.errors import UnavailableError
 from clefkit.output import for_csv
+from clefkit.scoring.findings import Findings
 from clefkit.scoring.measure import Labels
-from clefkit.scoring.style import measure_style, style_cells, style_headings, words
+from clefkit.scoring.style import GOLD_ROW, measure_style, style_cells, style_headings, words
 
 _MODALITIES = {
     "C0040405": "CT",
@@ -264,18 +265,23 @@ def _why_no_names(data: ReportData) -> str:
 def caption_style(data: ReportData) -> Section:
     systems = list(data.predictions.items())
     if data.labels:
-        systems.append(("(gold captions)", data.labels))
-    grammar = Grammar(training) if (training := data.training_captions) else None
+        systems.append((GOLD_ROW, data.labels))
+    training = data.training_captions
+    grammar, findings = Grammar(training), Findings(data.labels or {}, training)
     styles = [(name, measure_style(labels.values(), grammar)) for name, labels in systems]
     rows = [[name, *style_cells(style)] for name, style in styles]
     text = (
         "A system can score well by saying the same thing of every image, or by repeating itself. "
-        "A word counts as repeated if it occurs earlier in the same caption."
+        "A word counts as repeated if it occurs earlier in the same caption. A caption is "
+        "ill-formed if it ends too early, lacks a noun, has words in an impossible order, or "
+        "repeats or contradicts itself."
     )
-    if grammar:
-        text += (
-            " A caption is ill-formed if it has a dangling last word, an open bracket, or a "
-            "sequence of function words that no training caption has."
-        )
-    headings = ["system", *style_headings(styles[0][1])]
-    return Section(text=text, tables=[Table(headings=headings, rows=rows)])
+    tables = [Table(headings=["system", *style_headings(styles[0][1])], rows=rows)]
+    if overnamed := [
+        [name, finding.word, f"{finding.captions:.0%}", f"{finding.references:.0%}"]
+        for name, labels in data.predictions.items()
+        for finding in findings.overnamed(labels)
+    ]:
+        headings = ["system", "finding", "of its captions", "of the references"]
+        tables.append(Table(title="Findings named too often", headings=headings, rows=overnamed))
+    return Section(text=text, tables=tables)
