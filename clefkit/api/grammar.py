@@ -46,12 +46,18 @@ _IN_BRACKETS = re.compile(r"\([^()]*\)")
 # Each becomes the noun `_`.
 _NOUN = re.compile(
     r"(?<=[\w,] )A\b|\bA(?= (?:and|or|is|shows) )|\b(?:AS|OR|AT|IS|IT|AN|ON|TO|NO)\b(?! [A-Z]{2})"
-    r"|(?i:(?:(?<=\bon )|(?<=\bto )|(?<=\bfrom )|(?<=\bthan ))(?:the )?(?:left|right)"
-    r"(?= *(?:[^\w\s-]|$)| (?:of|in|on|to|at|with|by|is|show\w*)\b))"
+    r"|(?i:\b(on|to|towards?|from|than) (?:the )?(?:left|right)"
+    rf"(?= ?(?:[^\w\s-]|$)| (?:{'|'.join(FUNCTION_WORDS - {'and', 'or'})})\b))"
 )
-_WRONG_ARTICLE = re.compile(
-    r"(?:\ba|^A) (?!eu|on[ce]|and\b)[aeio][a-z]{3,}|\b[Aa]n [b-df-gj-np-tv-wyz][a-z]{3,}"
-)
+_NUMBER = "one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|teen|ty|half"
+_TEXT_RULES = {
+    "'{}' has the wrong article": re.compile(
+        r"(?:\ba|^A) (?!eu|on[ce])[aeio][a-z]{3,}|\b[Aa]n [b-df-gj-np-tv-wyz][a-z]{3,}"
+    ),
+    "'{}' lacks a number": re.compile(
+        rf"(?i)\b(?![a-z]*(?:{_NUMBER})-)[a-z]+-(?:year|month|week|day)-old"
+    ),
+}
 _LOOP = re.compile(r"(?<!\S)([a-z]\S+(?: \S+){0,11}) \1(?!\S)")
 
 # Besides the classes above, S is a unit of length and # a number. Every text ends in a full stop.
@@ -66,6 +72,8 @@ _RULES = {
     ),
 }
 _PHRASE = re.compile(r"[NJS#]+")
+_OBJECT = re.compile(r"(?<=[VOP])DJ+N{1,2}(?=[OP.])")
+_PLURAL = re.compile(r"(?<![aiosu'\u2019])(?<!rie|len|cep)s$")
 _JOINT = re.compile(r"[OPC]D?")
 # A word is a modifier if the training captions have it this often, and it seldom ends a phrase.
 _COMMON, _SELDOM = 30, 0.03
@@ -91,21 +99,29 @@ class Grammar:
         """Say what makes a caption ill-formed, or return None."""
         if caption.rfind("(") > caption.rfind(")"):
             return "it leaves a bracket open"
+        # Lists are numbered `a)` or `1)`.
+        if caption.count(")") > caption.count("(") and not re.search(r"(?<![\w(])\w\)", caption):
+            return "it closes a bracket that is not open"
         words = _tokens(caption)
         tags = "".join("J" if word in self._modifiers else _tag(word) for word in words)
         for message, rule in _RULES.items():
             if found := rule.search(tags):
                 return message.format(" ".join(words[found.start() : found.end()]))
-        if found := _WRONG_ARTICLE.search(caption):
-            return f"'{found[0]}' has the wrong article"
+        for message, rule in _TEXT_RULES.items():
+            if found := rule.search(caption):
+                return message.format(found[0])
         if found := _LOOP.search(" ".join(words)):
             return f"'{found[0]}' repeats itself"
+        for found in _OBJECT.finditer(tags):
+            said = words[found.start() : found.end()]
+            if said[0] in ("a", "an") and _PLURAL.search(said[-1]):
+                return f"'{' '.join(said)}' has the wrong article"
         return next(_faults_of_phrases(words, tags), None)
 
 
 def _tokens(caption: str) -> list[str]:
     text = " ".join(_IN_BRACKETS.sub(" ", caption).split())
-    return [*_TOKEN.findall(_LOST_HYPHEN.sub("-", _NOUN.sub("_", text).lower())), "."]
+    return [*_TOKEN.findall(_LOST_HYPHEN.sub("-", _NOUN.sub(r"\1 _", text).lower())), "."]
 
 
 @lru_cache(maxsize=65_536)

@@ -152,7 +152,10 @@ _OMITTED_BY_PLUGIN: dict[str, Stored] = {
     "file": {"encoding": None},
     "scores": {"encoding": None},
 }
-_FORMER_METRIC_OPTIONS: dict[str, Stored] = {"concept_f1": {"negation": False}}
+_FORMER_METRIC_OPTIONS: dict[str, Stored] = {
+    "concept_f1": {"negation": False},
+    "well_formed": {"former": True},
+}
 """The options under which a metric scores as it did. A stage may score again when it predicts."""
 _WITHOUT_CAPTIONS = {"run", "file", "scores", "dedupe", "fuser"}
 _WITHOUT_CAPTIONS |= {"denoiser", "bart", "clinical-bart", "t5", "clinical-t5"}

@@ -103,8 +103,8 @@ def test_caption_figures_by_hand(by_hand):
     captions = ["the cyst, the cyst", "The cyst the cyst.", "chest film"]
     report(table("a.csv", "Caption", captions), data=by_hand)
     assert cells("caption-style")[1:] == [
-        ["a.csv", "3.3", "66.7%", "40.0%"],
-        ["(gold captions)", "2.7", "100.0%", "0.0%"],
+        ["a.csv", "3.3", "66.7%", "40.0%", "33.3%"],
+        ["(gold captions)", "2.7", "100.0%", "0.0%", "0.0%"],
     ]
     assert cells("by-modality")[1:] == [["CT", "2", "0.2857"], ["X-ray", "1", "1.0000"]]
     assert [row[0] for row in cells("by-concept-frequency")[1:]] == ["10 to 99", "1 to 9", "never"]

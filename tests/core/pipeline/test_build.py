@@ -276,5 +276,6 @@ def test_captioners_ensemblers_and_post_processors_chain(sample, cli):
         "ill_formed": 0,
     }
     assert "0.8%" in result.out
+    assert f"{run.scores.reference_style['mean_words']:.1f}" in result.out.split("(gold")[1]
     assert run.scores.stages[0].valid["rouge1"] > run.scores.scores["rouge1"]
     assert f"clefkit score {Path('runs/words')}" in result.out

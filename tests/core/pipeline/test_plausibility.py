@@ -1,5 +1,6 @@
 """A build refuses a member that has seen the labels, and warns of no honest result."""
 
+import json
 import random
 from pathlib import Path
 
@@ -210,6 +211,20 @@ def test_captions_that_have_decayed(sample, rewrite, warning):
     run = build(sample, captioners=[member("own", "captions", captions)])
     found = about(run, "If the model was trained on a reward")
     assert [warning in one for one in found] == [True] * bool(warning)
+
+
+def test_a_finding_that_is_named_for_every_image(sample, cli):
+    captions = dict.fromkeys(gold(sample, "valid", "captions"), "Scintigram showing gallstones.")
+    run = build(sample, captioners=[member("own", "captions", captions)])
+    figures = '"gallstones": 100% of captions, 0% of references'
+    [warning] = about(run, "probably invented")
+    assert f": {figures}." in warning
+    assert f"names too often: {figures}." in cli("run", "show", run.folder).out
+    shown = json.loads(cli("run", "show", run.folder, "--json").out)
+    assert shown["stages"][0]["overnamed"] == [{"word": "gallstones", "captions": 1, "references": 0}]
+    page = Path("report.html")
+    assert cli("report", run.folder, "--out", page).code == 0
+    assert "gallstones" in page.read_text().split("Findings named too often")[1][:600]
 
 
 def test_a_member_that_has_decayed_is_named_although_the_ensemble_reads_well(sample):

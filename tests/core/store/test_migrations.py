@@ -318,3 +318,14 @@ def test_a_stored_consensus_chooses_as_it_did_before_negation(sample):
     assert list(clefkit.predict(run.folder, first).values()) == ["A mass."]
     write(run.folder / "manifest.json", json.dumps(stored_manifest(run.folder) | {"format": 2}))
     assert list(clefkit.predict(run.folder, second).values()) == ["No mass."]
+
+
+def test_a_stored_consensus_chooses_by_the_former_grammar(sample):
+    loop, unseen = "Chest X-ray of the chest", "It has been there"
+    write("voter.py", VOTER.replace('["No mass.", "A mass.", "The mass."]', repr([loop, unseen])))
+    ensemble = "consensus:utility=rouge1+well_formed:weight=9,tune_for=none"
+    run = build(sample, captioners=["./voter.py:Voter"], ensemble=ensemble)
+    first, second, *_ = sorted((sample / "train").iterdir())
+    assert list(clefkit.predict(run.folder, first).values()) == [unseen]
+    write(run.folder / "manifest.json", json.dumps(stored_manifest(run.folder) | {"format": 2}))
+    assert list(clefkit.predict(run.folder, second).values()) == [loop]
