@@ -32,7 +32,8 @@ _MIN_IMAGES = 10
 _MAX_TUNE_GAP = 0.1
 _STANDARD_ERRORS = 3
 _NEARLY_ALL = 0.98
-_MAX_EXTRA_ILL_FORMED = 0.05
+# A GRU that is trained only on cross-entropy has up to 0.07 more than the gold captions.
+_MAX_EXTRA_ILL_FORMED = 0.1
 _MAX_EXTRA_FINDINGS = 0.1
 # As a share of the distinct gold captions. A GRU has 0.8, and under 0.3 once it games ROUGE-1.
 _FEWEST_DISTINCT = 0.3

@@ -221,7 +221,9 @@ def test_a_finding_that_is_named_for_every_image(sample, cli):
     assert f": {figures}." in warning
     assert f"names too often: {figures}." in cli("run", "show", run.folder).out
     shown = json.loads(cli("run", "show", run.folder, "--json").out)
-    assert shown["stages"][0]["overnamed"] == [{"word": "gallstones", "captions": 1, "references": 0}]
+    assert shown["stages"][0]["overnamed"] == [
+        {"word": "gallstones", "captions": 1, "references": 0}
+    ]
     page = Path("report.html")
     assert cli("report", run.folder, "--out", page).code == 0
     assert "gallstones" in page.read_text().split("Findings named too often")[1][:600]
