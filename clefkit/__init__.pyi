@@ -34,6 +34,7 @@ from .pipeline.sweep import preview_sweep as preview_sweep
 from .pipeline.trusting import trust_run as trust_run
 from .scaffold import new_plugin as new_plugin
 from .scoring.measure import Scores as Scores
+from .scoring.ranking import RankingPart as RankingPart
 from .scoring.score import score as score
 from .scoring.validation import Validation as Validation
 from .scoring.validation import validate as validate

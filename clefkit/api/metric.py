@@ -63,6 +63,9 @@ class Metric(Plugin):
                 sources |= {f"{key}.{at}": path for at, path in enumerate(paths, start=1)}
         return sources
 
+    def download_data(self, reporter: Reporter) -> None:
+        """For `doctor --download`: fetch what `measure` needs, but does not fetch by itself."""
+
     def can_lack_names(self) -> bool:
         """Say whether a system may use this metric, with a warning, on data that has no names."""
         return False

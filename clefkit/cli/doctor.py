@@ -1,6 +1,7 @@
 """`clefkit doctor`."""
 
 from dataclasses import asdict
+from itertools import chain
 from typing import Annotated
 
 from rich.filesize import decimal
@@ -16,8 +17,16 @@ _TITLE_WIDTH = 15
 
 def doctor(
     recipe: options.RecipeFlags,
+    metric: Annotated[
+        list[str] | None,
+        options.repeatable("--metric", "SPEC", "Also try this metric, `ranking` or `overall`."),
+    ] = None,
+    edition: Annotated[
+        str | None,
+        Option(metavar="YEAR", help="The edition of --metric. Default: the newest settled."),
+    ] = None,
     download: Annotated[
-        bool, Option("--download", help="Fetch the models, so that the build needs no network.")
+        bool, Option("--download", help="Fetch the models, so that no network is needed later.")
     ] = False,
     runs: options.Runs = None,
     as_json: options.AsJson = False,
@@ -31,6 +40,8 @@ def doctor(
         planned, overrides = recipe.load(runs)
         found = clefkit.diagnose(
             planned if recipe.name_a_system else None,
+            metrics=metric or (),
+            edition=edition or planned.edition,
             download=download,
             runs=runs,
             overrides=overrides,
@@ -40,7 +51,7 @@ def doctor(
         print_json(asdict(found))
     else:
         _print_diagnosis(found)
-    if download and any(needs.problem for needs in found.needs):
+    if download and any(needs.problem for needs in chain(found.needs, found.metrics)):
         raise Exit(1)
 
 
@@ -67,12 +78,20 @@ def _print_diagnosis(found: "clefkit.Diagnosis") -> None:
         _print_stages(found)
     if found.stated_memory_gib:
         say(f"The recipe states {found.stated_memory_gib:g} GiB, for its own options on a GPU.")
-    if any(not (needs.ready or needs.problem) for needs in found.needs):
+    if found.metrics:
+        say()
+        rows = (
+            [needs.metric, ", ".join(needs.models), "ready" if needs.ready else "not ready"]
+            for needs in found.metrics
+        )
+        print_table(["metric", "models", ""], rows)
+    if any(not (needs.ready or needs.problem) for needs in chain(found.needs, found.metrics)):
         say("\nAdd --download to fetch the models now.")
     problems = [
         *machine.problems,
         *found.memory_problems,
         *(needs.problem for needs in found.needs),
+        *(f"{needs.metric}: {needs.problem}" for needs in found.metrics if needs.problem),
     ]
     for problem in dict.fromkeys(filter(None, problems)):
         say(f"\n{problem}", "yellow")

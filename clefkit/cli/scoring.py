@@ -1,5 +1,6 @@
 """`clefkit score` and `clefkit validate`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,7 +48,8 @@ def score(
 ) -> None:
     """Score predictions with the official metrics.
 
-    A SPEC is NAME or NAME:key=value,key=value; see `clefkit plugins list`.
+    A SPEC is NAME or NAME:key=value,key=value; see `clefkit plugins list`. `--metric ranking`
+    estimates the edition's ranking, with open stand-ins for the models that are not here.
     """
     with handling_errors(as_json):
         result = clefkit.score(
@@ -65,7 +67,8 @@ def score(
             reporter=TerminalReporter(),
         )
     if as_json:
-        print_json({key: getattr(result, key) for key in _JSON_KEYS})
+        parts = {"ranking": list(map(asdict, result.ranking))} if result.ranking else {}
+        print_json({key: getattr(result, key) for key in _JSON_KEYS} | parts)
     else:
         _print_scores(result)
     raise Exit(0 if result.scores else 1)
@@ -86,10 +89,29 @@ def _print_scores(result: "clefkit.Scores") -> None:
                 for name in result.scores
             ),
         )
+    if result.ranking:
+        _print_ranking(result.ranking)
     if result.unavailable:
         say("\nUnavailable:", "bold")
     for name, reason in result.unavailable.items():
         say(f"  - {name}: {reason}")
+
+
+def _print_ranking(parts: "list[clefkit.RankingPart]") -> None:
+    say("\nranking is an unofficial estimate: the weighted sum of these parts.\n")
+    print_table(
+        ["part", "weight", "score", "scored by"],
+        (
+            [part.name, part.weight, part.score, part.stand_in or "itself"]
+            if part.weight
+            else [part.name, "", "", "left out"]
+            for part in parts
+        ),
+    )
+    if absent := [part for part in parts if part.reason]:
+        say("\nOfficial parts that were not used:", "bold")
+    for part in absent:
+        say(f"  - {part.name}: {part.reason}")
 
 
 def validate(

@@ -1,20 +1,22 @@
 """`clefkit doctor`: is this machine ready, are a recipe's models here, and do they fit?"""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from clefkit.api import Reporter
+from clefkit.api import Metric, Reporter
 from clefkit.api.systems import fetched_names
 from clefkit.data.sample import cached_sample
 from clefkit.doctor.machine import Machine, inspect_machine, try_devices
 from clefkit.doctor.memory import StageMemory, memory_problems, stage_memory
+from clefkit.doctor.scorers import MetricNeeds, check_metrics
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.output import WarningLog
 from clefkit.pipeline.job import resolve_plan, stated_data_of
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.stage import Stage
+from clefkit.scoring.editions import EditionChoice, choose_edition
 from clefkit.store.runs import CACHE, PathLike, runs_folder
 from clefkit.store.steps import StepCache
 
@@ -40,11 +42,14 @@ class Diagnosis:
     """The recipe's `memory_gib`."""
     memory_problems: list[str] = field(default_factory=list)
     """Why the build cannot fit this machine's device, with the remedy."""
+    metrics: list[MetricNeeds] = field(default_factory=list)
 
 
 def diagnose(
     recipe: Recipe | None = None,
     *,
+    metrics: Sequence[str | Metric] = (),
+    edition: EditionChoice = None,
     download: bool = False,
     runs: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -52,14 +57,19 @@ def diagnose(
 ) -> Diagnosis:
     """Check the machine, and list a recipe's pretrained models with the memory that they need.
 
-    With `download`, fetch them, after warning of any that cannot fit.
+    With `download`, fetch them, after warning of any that cannot fit. `metrics` are SPECs as for
+    `score`, of the `edition`: each is tried, and with `download` its models and data are fetched.
     """
     root = runs_folder(runs)
+    log = WarningLog(reporter)
+    scorers = check_metrics(metrics, choose_edition(edition, ()), download, log) if metrics else []
     if recipe is None:
-        if download:
-            raise UsageError("Say what to download for, with --recipe, --tagger or --captioner.")
-        return Diagnosis(machine=inspect_machine(root, try_devices()), needs=[])
-    cache = StepCache(root / CACHE, WarningLog(reporter))
+        if download and not metrics:
+            raise UsageError(
+                "Say what to download for, with --recipe, --tagger, --captioner or --metric."
+            )
+        return Diagnosis(machine=inspect_machine(root, try_devices()), needs=[], metrics=scorers)
+    cache = StepCache(root / CACHE, log)
     # The sample's small settings would name other models than a real build needs.
     data = stated_data_of(recipe) or (cached_sample(cache) if recipe.sample else None)
     plan = resolve_plan(recipe, data, overrides or {}, cache)
@@ -81,6 +91,7 @@ def diagnose(
         memory=memory,
         stated_memory_gib=recipe.memory_gib,
         memory_problems=too_large,
+        metrics=scorers,
     )
 
 

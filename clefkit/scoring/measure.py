@@ -1,6 +1,7 @@
 """Chooses the metrics and applies them. Files and freshly built runs are both scored here."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -15,18 +16,20 @@ from clefkit.loader import registry
 from clefkit.loader.classes import code_of, source_of
 from clefkit.loader.running import running_plugins
 from clefkit.loader.spec import Spec, format_value, parse_spec, split_file_name
+from clefkit.scoring.offline import without_downloads
+from clefkit.scoring.ranking import RANKING, PerImage, RankingPart, score_parts, weighted_sum
 from clefkit.store.keys import digest, local_path, version_of
 from clefkit.store.steps import StepCache
 
 _HASH_DIGITS = 12
 
 Labels = Mapping[str, Label]
-PerImage = list[float | None]
 
 _MANUAL_ADVICE = (
     "If you have a full one, put it in the data folder with `manual` in its name, or give it "
     "to `clefkit score` as --manual-gold FILE."
 )
+_ESTIMATE = f" For an estimate from open models, pass --metric {RANKING}."
 NO_NAMES = "It needs a data folder with a table of the concepts' names, such as cui_mapping.csv."
 
 
@@ -37,6 +40,8 @@ class MetricSuite:
     edition: Edition
     task: Task
     metrics: Sequence[Metric]
+    ranked: Sequence[Metric] = ()
+    """The metrics that the edition ranks by, if an estimate of that ranking is asked for."""
 
     @classmethod
     def choose(cls, edition: Edition, task: Task, specs: Sequence[str | Metric] = ()) -> Self:
@@ -49,11 +54,18 @@ class MetricSuite:
                 raise UsageError(f"The metric '{spec.name}' is given twice. Score once for each.")
             if spec.name in rules.aggregates and spec.options:
                 raise UsageError(f"'{spec.name}' has no options. Give them to its parts.")
+        ranked = {}
+        own = {*rules.aggregates, *_official_specs(rules)}
+        if RANKING in stated and RANKING not in own and not stated[RANKING].cls:
+            if stated.pop(RANKING).options:
+                raise UsageError(f"'{RANKING}' has no options. Give them to its parts.")
+            ranked = rules.ranking()
         names = dict.fromkeys(part for name in stated for part in _metrics_in(name, rules))
         metrics = [_configure(stated.get(name, Spec(name)), rules) for name in names]
         if wrong_task := [metric.name for metric in metrics if metric.task != task]:
             raise UsageError(f"The metric '{wrong_task[0]}' does not score {task}.")
-        return cls(edition, task, metrics)
+        parts = [_configure(stated.get(name, Spec(name)), rules) for name in ranked]
+        return cls(edition, task, metrics, parts)
 
     @property
     def rules(self) -> Scoring:
@@ -127,6 +139,16 @@ def _named(stated: str | Metric) -> Spec:
     return spec
 
 
+def task_of(spec: str | Metric, edition: Edition) -> Task:
+    """Return the task that a metric or an aggregate scores. `ranking` means captions."""
+    named = _named(spec)
+    if named.name in (RANKING, *edition.captions.aggregates):
+        return "captions"
+    if named.name in edition.concepts.aggregates:
+        return "concepts"
+    return _configure(named, edition.captions).task
+
+
 def _official_specs(rules: Scoring) -> dict[str, Spec]:
     return {spec.name: spec for spec in map(_named, rules.metrics)}
 
@@ -173,6 +195,8 @@ class Scores:
     """Metric name to a value for each of `ids`; None where the metric leaves the image out."""
     tracks: dict[str, dict[str, float]] = field(default_factory=dict)
     """The scores on each track. Empty unless the images come from both."""
+    ranking: list[RankingPart] = field(default_factory=list)
+    """The parts of the score `ranking`, if that was asked for."""
 
     @property
     def images(self) -> int:
@@ -197,22 +221,62 @@ def measure(predicted: Labels, gold: Gold, suite: MetricSuite, cache: StepCache)
         result.signatures[metric.name] = suite.signature(metric, names)
     for name, parts in suite.aggregates.items():
         if missing := [part for part in parts if part not in result.scores]:
-            result.unavailable[name] = f"It needs {' and '.join(missing)}."
+            is_last = name == list(suite.rules.aggregates)[-1]
+            hint = _ESTIMATE if is_last and suite.rules.stand_ins and not suite.ranked else ""
+            result.unavailable[name] = f"It needs {' and '.join(missing)}.{hint}"
             continue
         rows = zip(*(result.per_image[part] for part in parts), strict=True)
         result.scores[name] = fmean(result.scores[part] for part in parts)
         result.per_image[name] = [None if None in row else fmean(row) for row in rows]
         result.signatures[name] = suite.aggregate_signature(name, result.signatures)
+    by_part = _add_ranking(result, predicted, gold, suite, cache) if suite.ranked else {}
     if len(tracks := sorted(set(gold.tracks.values()))) > 1:
         for track in tracks:
-            result.tracks[track] = _means(result, [gold.tracks[key] == track for key in result.ids])
+            counted = [gold.tracks[key] == track for key in result.ids]
+            result.tracks[track] = means = _means(result.per_image, counted)
+            # The estimate's values hold each part's mean over both tracks.
+            if by_part and (on_track := _means(by_part, counted)).keys() == by_part.keys():
+                means[RANKING] = sum(
+                    p.weight * on_track[p.name] for p in result.ranking if p.weight
+                )
+            elif by_part:
+                del means[RANKING]
     return result
 
 
-def _means(result: Scores, counted: Sequence[bool]) -> dict[str, float]:
+def _add_ranking(
+    result: Scores, predicted: Labels, gold: Gold, suite: MetricSuite, cache: StepCache
+) -> dict[str, PerImage]:
+    """Add the estimate of the ranking to `result`, and return the values of its parts."""
+
+    def score(metric: Metric, download: bool) -> tuple[PerImage, str]:
+        if metric not in suite.metrics:
+            with nullcontext() if download else without_downloads(metric):
+                values = _per_image(metric, result.ids, predicted, gold, cache)
+            return values, suite.signature(metric, gold.names() if metric.needs_names else None)
+        if metric.name in result.unavailable:
+            raise UnavailableError(result.unavailable[metric.name])
+        return result.per_image[metric.name], result.signatures[metric.name]
+
+    parts, by_part = score_parts(suite.rules, suite.ranked, score)
+    if not by_part:
+        result.unavailable[RANKING] = " ".join(f"{part.name}: {part.reason}" for part in parts)
+        return {}
+    values = weighted_sum(parts, by_part)
+    result.ranking.extend(parts)
+    result.scores[RANKING], result.per_image[RANKING] = fmean(values), [*values]
+    used = [(part.signature, part.weight) for part in parts if part.signature]
+    names = ",".join(signature.partition("|")[0] for signature, _ in used)
+    result.signatures[RANKING] = _join(
+        RANKING, [f"sum:{names}", f"parts:{digest(used)[:8]}"], False
+    )
+    return by_part
+
+
+def _means(per_image: Mapping[str, PerImage], counted: Sequence[bool]) -> dict[str, float]:
     values = {
         name: [value for value in compress(row, counted) if value is not None]
-        for name, row in result.per_image.items()
+        for name, row in per_image.items()
     }
     return {name: fmean(row) for name, row in values.items() if row}
 

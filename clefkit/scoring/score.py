@@ -45,7 +45,8 @@ def score(
     """Score a file, or a run's predictions for the validation split.
 
     Images that the file's run was fitted or tuned on are left out.
-    `metrics` are SPECs, by default the edition's. `per_image` names a CSV file to write.
+    `metrics` are SPECs, by default the edition's; `ranking` is an estimate of its ranking.
+    `per_image` names a CSV file to write.
     `track` leaves out the file's rows of the other track. `column` picks the predictions if
     several columns could hold them. `encoding` applies to tables that are not Unicode.
     """

@@ -295,6 +295,8 @@ def _check_scoring(edition: Edition, task: Task) -> None:
     _require(bool(scoring.metrics), rule, f"it has no metric for {task}")
     with _checking(rule, f"for {task}"):
         known = {metric.name for metric in MetricSuite.choose(edition, task).metrics}
+        for stand_in in filter(None, scoring.stand_ins.values()):
+            registry.create("metric", stand_in)
         if scoring.baseline:
             registry.create(TASKS[task].member_kind, scoring.baseline)
     for name, parts in scoring.aggregates.items():

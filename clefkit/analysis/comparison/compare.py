@@ -118,6 +118,7 @@ def compare_scores(
         unavailable=unavailable,
         resamples=resampling.resamples,
         seed=resampling.seed,
+        ranking=scores[0].ranking,
     )
 
 

@@ -132,7 +132,10 @@ def choose_suite(entries: Sequence[Entry], metrics: Sequence[str | Metric]) -> M
     suites = [suite if metrics else suite.cheap() for suite in suites]
     require_same_signatures(
         entries,
-        ({metric.name: suite.signature(metric) for metric in suite.metrics} for suite in suites),
+        (
+            {metric.name: suite.signature(metric) for metric in (*suite.metrics, *suite.ranked)}
+            for suite in suites
+        ),
     )
     return suites[0]
 

@@ -11,6 +11,7 @@ from clefkit.api import Task
 from clefkit.errors import UsageError, did_you_mean
 from clefkit.loader.spec import format_value
 from clefkit.output import for_csv, for_latex, for_markdown
+from clefkit.scoring.ranking import RankingPart
 from clefkit.store.sweeps import SeedMean
 
 CONFIDENCE = 0.95
@@ -96,6 +97,8 @@ class Comparison:
     """For each metric that could not be computed, the reason and the remedy."""
     resamples: int
     seed: int
+    ranking: list[RankingPart] = field(default_factory=list)
+    """The parts of the score `ranking`, if that was asked for, with the first system's scores."""
 
     def render(self, form: Literal["markdown", "latex", "csv"]) -> str:
         """Return the comparison as a table."""
@@ -178,6 +181,8 @@ def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
         for system in comparison.systems
         if system.fitted_on
     ]
+    if parts := "; ".join(map(str, comparison.ranking)):
+        notes.append(f"ranking is an unofficial estimate: {parts}.")
     signatures = comparison.signatures
     if unofficial := [name for name in signatures if not signatures[name].endswith("|official")]:
         notes.append(f"Not known to be the organisers' settings: {', '.join(unofficial)}.")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from clefkit.api import Evaluation, Reporter, UnavailableError
-from clefkit_plugins.metrics.hub import fetch_model
+from clefkit_plugins.metrics.hub import fetch_model, fetch_nltk_data
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 _CHECKPOINT = "AlignScore-base.ckpt"
@@ -33,6 +33,9 @@ class AlignScore(PreparedMetric):
     def model_sources(self) -> dict[str, str]:
         has_backbone = _has_backbone(Path(self.model).expanduser())
         return {"model": self.model} | ({} if has_backbone else {"backbone": _BACKBONE})
+
+    def download_data(self, reporter: Reporter) -> None:
+        fetch_nltk_data("tokenizers/punkt_tab", reporter)
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         split = _sentence_splitter()

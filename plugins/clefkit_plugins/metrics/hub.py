@@ -1,4 +1,4 @@
-"""Gets a metric's model from a folder or the Hugging Face hub, announcing a download's size."""
+"""Gets a metric's model from a folder or the Hugging Face hub, and its data from NLTK."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,6 +35,25 @@ def fetch_model(
         raise UnavailableError(
             f"The model '{source}' could not be fetched ({brief_cause(error)}). {advice} Or give "
             "the metric a local copy as model=FOLDER."
+        ) from error
+
+
+def fetch_nltk_data(package: str, reporter: Reporter) -> None:
+    """Download one of NLTK's data packages, such as `corpora/wordnet`, unless it is here."""
+    import nltk
+
+    for place in (package, f"{package}.zip"):
+        with suppress(LookupError):
+            nltk.data.find(place)
+            return
+    name = package.rpartition("/")[2]
+    reporter.note(f"Downloading NLTK's {name}.")
+    try:
+        nltk.download(name, quiet=True, raise_on_error=True)
+    except (OSError, ValueError) as error:
+        raise UnavailableError(
+            f"NLTK's {name} could not be fetched ({brief_cause(error)}). Run `python -m "
+            f"nltk.downloader -d DIR {name}` elsewhere, and set NLTK_DATA to a copy of DIR."
         ) from error
 
 

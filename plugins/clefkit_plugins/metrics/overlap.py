@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal
 from zipfile import BadZipFile
 
 from clefkit.api import Evaluation, Reporter, UnavailableError, clean_caption
+from clefkit_plugins.metrics.hub import fetch_nltk_data
 from clefkit_plugins.metrics.text import (
     CaptionMetric,
     CompareFn,
@@ -187,6 +188,9 @@ class Meteor(PreparedMetric):
 
     name = "meteor"
     cheap = False
+
+    def download_data(self, reporter: Reporter) -> None:
+        fetch_nltk_data("corpora/wordnet", reporter)
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         from nltk.corpus import wordnet

@@ -1,0 +1,120 @@
+"""`--metric ranking`: its parts, their weights, and its values for each image."""
+
+from statistics import fmean, pstdev
+
+import pytest
+from huggingface_hub import constants
+
+import clefkit
+from clefkit.api import ClefkitError, UnavailableError, UsageError
+from clefkit.loader.registry import find
+from clefkit.scoring.ranking import RankingPart, weighted_sum
+from support import write
+
+STAND_INS = {"bertscore": 0.6, "clipscore": 0.3, "entailment": 0.2}
+
+
+@pytest.fixture
+def models(monkeypatch, tmp_path):
+    """The values of the metrics that can run. The hub's cache is empty."""
+    values = dict(STAND_INS)
+
+    def compare(metric, evaluation, reporter):
+        if metric.name not in values:
+            raise UnavailableError("It cannot run.")
+        return [values[metric.name]] * len(evaluation.ids)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    for name in (*STAND_INS, "bleurt", "similarity", "alignscore", "medcat"):
+        monkeypatch.setattr(find("metric", name).cls, "compare", compare)
+    return values
+
+
+@pytest.fixture
+def score(models, sample):
+    def score(*metrics, **arguments):
+        file = sample / "valid_captions.csv"
+        return clefkit.score(file, data=sample, metrics=["ranking", *metrics], **arguments)
+
+    return score
+
+
+def used(result):
+    return {
+        part.name: (part.signature.partition("|")[0], round(part.weight * 24))
+        for part in result.ranking
+        if part.weight
+    }
+
+
+def test_stand_ins_replace_the_models_that_are_not_here(score, models):
+    models["alignscore"] = 0.9  # It could run, but only after a download.
+    result = score()
+    assert used(result) == {
+        "bertscore": ("bertscore", 4),
+        "rouge1": ("rouge1", 4),
+        "similarity": ("clipscore", 4),
+        "alignscore": ("entailment", 6),
+        "medcat": ("concept_f1", 6),
+    }
+    assert "distilbert" in result.ranking[0].signature
+    assert result.scores == pytest.approx({"ranking": (0.6 + 1 + 0.3) / 6 + (0.2 + 1) / 4})
+    assert result.signatures["ranking"].endswith("|unofficial")
+
+
+def test_an_official_part_is_used_if_it_is_here_or_named(score, models):
+    models |= {"bleurt": 0.5, "alignscore": 0.9}
+    before = score()
+    write("hub/models--lucadiliello--BLEURT-20-D12/refs/main", "abc")
+    after = score("alignscore")
+    assert used(after)["bleurt"] == ("bleurt", 3)
+    assert after.scores["ranking"] == pytest.approx((0.6 + 1 + 0.5 + 0.3) / 8 + (0.9 + 1) / 4)
+    assert after.signatures["ranking"] != before.signatures["ranking"]
+
+
+def test_a_part_is_left_out_of_its_own_mean(score, models):
+    del models["entailment"]
+    result = score()
+    assert used(result)["medcat"] == ("concept_f1", 12)
+    assert "Its stand-in, entailment: It cannot run." in result.ranking[4].reason
+
+
+def test_an_edition_without_aggregates_ranks_by_its_first_metric(score, models):
+    assert "idf:false" in score(edition=2024).ranking[0].signature
+    del models["bertscore"]
+    assert list(score(edition=2024).unavailable) == ["ranking"]
+    with pytest.raises(UsageError, match="no options"):
+        clefkit.score(write("a.csv", "ID,Caption\na,CT.\n"), metrics=["ranking:idf=false"])
+
+
+def test_images_that_a_part_leaves_out_change_neither_its_mean_nor_its_standard_error():
+    values = weighted_sum([RankingPart(name="a", weight=1)], {"a": [0.0, None, 1.0, None, None]})
+    assert fmean(values) == pytest.approx(0.5)
+    assert pstdev(values) / 5**0.5 == pytest.approx(pstdev([0, 1]) / 2**0.5)
+
+
+def test_the_commands_name_the_parts(cli, models, sample):
+    gold = sample / "valid_captions.csv"
+    assert "--metric ranking" in clefkit.score(gold, data=sample).unavailable["overall"]
+    parts = cli("score", gold, "--data", sample, "--metric", "ranking", "--json").json["ranking"]
+    assert (parts[4]["stand_in"], parts[4]["weight"]) == ("entailment", 0.25)
+
+    ids = clefkit.score(gold, data=sample, metrics=["rouge1"]).ids
+    vague = write("vague.csv", "ID,Caption\n" + "".join(f"{key},An image.\n" for key in ids))
+    result = clefkit.compare([gold, vague], data=sample, metrics=["ranking"], resamples=200)
+    best, worst = (system.estimates["ranking"] for system in result.systems)
+    assert worst.difference == pytest.approx(worst.score - best.score)
+    assert worst.difference_interval[1] < 0
+    assert "0.250 x entailment for alignscore" in result.render("markdown")
+
+
+def test_estimates_with_different_parts_are_not_compared(models, sample, monkeypatch):
+    def only_once(metric, evaluation, reporter):
+        if models.pop("entailment", None) is None:
+            raise UnavailableError("It cannot run.")
+        return [0.2] * len(evaluation.ids)
+
+    monkeypatch.setattr(find("metric", "entailment").cls, "compare", only_once)
+    gold = sample / "valid_captions.csv"
+    with pytest.raises(ClefkitError, match="signatures of ranking differ"):
+        clefkit.compare([gold, write("b.csv", gold.read_text())], data=sample, metrics=["ranking"])
