@@ -6,9 +6,12 @@ import pytest
 from huggingface_hub import constants
 
 import clefkit
-from clefkit.api import ClefkitError, UnavailableError, UsageError
+from clefkit.api import ClefkitError, Reporter, UnavailableError, UsageError
 from clefkit.loader.registry import find
+from clefkit.scoring.editions import choose_edition
+from clefkit.scoring.measure import Gold, MetricSuite, measure
 from clefkit.scoring.ranking import RankingPart, weighted_sum
+from clefkit.store.steps import StepCache
 from support import write
 
 STAND_INS = {"bertscore": 0.6, "clipscore": 0.3, "entailment": 0.2}
@@ -91,6 +94,16 @@ def test_images_that_a_part_leaves_out_change_neither_its_mean_nor_its_standard_
     values = weighted_sum([RankingPart(name="a", weight=1)], {"a": [0.0, None, 1.0, None, None]})
     assert fmean(values) == pytest.approx(0.5)
     assert pstdev(values) / 5**0.5 == pytest.approx(pstdev([0, 1]) / 2**0.5)
+
+
+def test_a_track_is_estimated_from_its_own_images(models, tmp_path):
+    labels = {"a": "A cyst.", "b": "CT.", "c": "A cyst.", "d": "CT."}
+    tracks = {"a": "one", "b": "one", "c": "two", "d": "three"}
+    gold = Gold(labels=labels, images=list, names=lambda: {"C1": "cyst"}, tracks=tracks)
+    models.clear()
+    suite = MetricSuite.choose(choose_edition(2026, ()), "captions", ["ranking"])
+    result = measure(labels | {"c": "None."}, gold, suite, StepCache(tmp_path, Reporter()))
+    assert result.tracks == {"one": {"ranking": 1}, "two": {"ranking": 0}, "three": {}}
 
 
 def test_the_commands_name_the_parts(cli, models, sample):
