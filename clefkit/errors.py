@@ -16,6 +16,7 @@ _SAME_IN_PYTHON = """
 ARGUMENT_OF_FLAG = {
     **{f"--{flag}": f"{flag.replace('-', '_')}=" for flag in _SAME_IN_PYTHON.split()},
     **{f"--{flag}": f"{flag}s=" for flag in ("captioner", "concept", "metric", "score", "tagger")},
+    "--download": "download=True",
     "--no-heat-maps": "heat_maps=False",
     "--no-trial": "trial=False",
     "--set": "overrides=",

@@ -1,7 +1,6 @@
 """`clefkit doctor`."""
 
 from dataclasses import asdict
-from itertools import chain
 from typing import Annotated
 
 from rich.filesize import decimal
@@ -51,7 +50,7 @@ def doctor(
         print_json(asdict(found))
     else:
         _print_diagnosis(found)
-    if download and any(needs.problem for needs in chain(found.needs, found.metrics)):
+    if download and any(needs.problem for needs in found.all_needs):
         raise Exit(1)
 
 
@@ -85,7 +84,7 @@ def _print_diagnosis(found: "clefkit.Diagnosis") -> None:
             for needs in found.metrics
         )
         print_table(["metric", "models", ""], rows)
-    if any(not (needs.ready or needs.problem) for needs in chain(found.needs, found.metrics)):
+    if any(not (needs.ready or needs.problem) for needs in found.all_needs):
         say("\nAdd --download to fetch the models now.")
     problems = [
         *machine.problems,

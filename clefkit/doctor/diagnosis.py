@@ -44,6 +44,10 @@ class Diagnosis:
     """Why the build cannot fit this machine's device, with the remedy."""
     metrics: list[MetricNeeds] = field(default_factory=list)
 
+    @property
+    def all_needs(self) -> list[Needs | MetricNeeds]:
+        return [*self.needs, *self.metrics]
+
 
 def diagnose(
     recipe: Recipe | None = None,

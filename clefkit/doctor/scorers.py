@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from clefkit.api import Edition, Evaluation, ImageFile, Metric, Reporter, TemporaryFolder
 from clefkit.errors import ClefkitError
@@ -12,7 +13,7 @@ from clefkit.loader.running import running_plugins
 from clefkit.scoring.measure import MetricSuite, task_of
 from clefkit.scoring.offline import NotFetchedError, without_downloads
 
-_LABELS = {
+_LABELS: dict[str, list[Any]] = {
     "captions": ["CT of the chest.", "An X-ray of the hand."],
     "concepts": [("C0817096",), ("C0018563",)],
 }

@@ -29,7 +29,7 @@ _MANUAL_ADVICE = (
     "If you have a full one, put it in the data folder with `manual` in its name, or give it "
     "to `clefkit score` as --manual-gold FILE."
 )
-_ESTIMATE = f" For an estimate from open models, pass --metric {RANKING}."
+_ESTIMATE = f" For an estimate from open models, give `clefkit score` --metric {RANKING}."
 NO_NAMES = "It needs a data folder with a table of the concepts' names, such as cui_mapping.csv."
 
 
