@@ -12,6 +12,7 @@ from clefkit.api.hooks import hookimpl
 from clefkit.api.metric import Evaluation, Metric
 from clefkit.api.mixes import Mix, caption_metric, clean_caption, fetch_metrics, parse_mix
 from clefkit.api.models import IN_THE_FOLDER, PretrainedModel, Weights, require_peft
+from clefkit.api.objective import ObjectiveOptions
 from clefkit.api.phrases import caption_terms, clinical_phrases, negated_spans
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.records import (
@@ -70,6 +71,7 @@ __all__ = [
     "Metric",
     "Mix",
     "NeighbourSearch",
+    "ObjectiveOptions",
     "PhraseGradients",
     "Plugin",
     "PoolingKind",

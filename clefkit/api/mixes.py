@@ -3,7 +3,7 @@
 import math
 import re
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, TypeAlias
 
 from pydantic import AfterValidator
@@ -37,6 +37,13 @@ def parse_mix(text: str) -> dict[str, float]:
             raise ValueError(f"gives {spec} more than one weight")
         mix[spec] = _weight(weights[0]) if weights else 1.0
     return mix
+
+
+def format_mix(mix: Mapping[str, float]) -> str:
+    """Return the text that `parse_mix` reads as this sum, with weights of six digits."""
+    specs = (re.sub(r"(?=\+|(?<=[:,])weight=)", r"\\", spec) for spec in mix)
+    terms = zip(specs, mix.values(), strict=True)
+    return "+".join(spec if weight == 1 else f"{spec}:weight={weight:g}" for spec, weight in terms)
 
 
 def clean_caption(caption: str) -> str:

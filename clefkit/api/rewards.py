@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from clefkit.api.mixes import parse_mix
+from clefkit.api.objective import ObjectiveOptions
 from clefkit.api.plugin import inherited_options
 from clefkit.api.runs import FinishedRun
 from clefkit.api.training import TrainingOptions
@@ -19,19 +20,19 @@ _WITH_A_REWARD = (
 )
 
 
-class RewardOptions(TrainingOptions):
+class RewardOptions(ObjectiveOptions, TrainingOptions):
     """The options of `clefkit.nn.CaptionTrainer`. Inherit them beside a plugin kind."""
 
     train_tokens: int = Field(default=80, ge=1, le=100_000)
     """Cut captions to this many tokens in training."""
     stop_on: str = "loss"
-    """What picks the best epoch: `loss`, or the SPEC of a metric, computed on greedy captions."""
+    """What picks the best epoch: `loss`, or `objective`, a metric or a sum, on greedy captions."""
     init: FinishedRun | None = None
     """@RUN: start from that run's fitted model."""
     loss: Literal["cross-entropy", "scst", "grpo"] = "cross-entropy"
     """`scst` (self-critical) and `grpo` (group-relative) train a model to raise `reward`."""
     reward: str = "rouge1"
-    """The SPEC of a metric. `loss=grpo` also takes a sum, as in rouge1+concept_f1:weight=0.5."""
+    """A metric. `loss=grpo` also takes `objective`, or a sum such as rouge1+support:weight=0.5."""
     reward_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """The format in which a reward's network scores the samples. Tune is scored in fp32."""
     sample_tokens: int | None = Field(default=None, ge=1, le=100_000)
@@ -49,11 +50,12 @@ class RewardOptions(TrainingOptions):
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        try:
-            rewards = self.rewards()
-        except ValueError as error:
-            raise ValueError(f"reward {error}") from None
-        if self.loss == "scst" and len(rewards) > 1:
+        for key, text in self.sums().items():
+            try:
+                parse_mix(text)
+            except ValueError as error:
+                raise ValueError(f"{key} {error}") from None
+        if self.loss == "scst" and len(self.rewards()) > 1:
             raise ValueError("loss=scst takes one metric as reward: for a sum, use loss=grpo")
         return self
 
@@ -67,14 +69,19 @@ class RewardOptions(TrainingOptions):
             idle |= dict.fromkeys(_WITH_A_REWARD, "matters only with loss=scst or grpo")
         return idle
 
+    def sums(self) -> dict[str, str]:
+        stop_on = inherited_options(self).stop_on
+        sums = {} if stop_on == "loss" else {"stop_on": stop_on}
+        return sums | ({"reward": self.reward} if self.loss in ("scst", "grpo") else {})
+
     def rewards(self) -> dict[str, float]:
         """Return the SPEC of each reward, with its weight."""
-        return parse_mix(self.reward) if self.loss in ("scst", "grpo") else {}
+        return parse_mix(self.reward) if "reward" in self.sums() else {}
 
     def training_metrics(self) -> list[str]:
         """Return the SPECs of `stop_on` and the rewards, for `metrics`."""
-        stop_on = {inherited_options(self).stop_on} - {"loss"}
-        return list(dict.fromkeys([*stop_on, *self.rewards()]))
+        specs = (spec for text in self.sums().values() for spec in parse_mix(text))
+        return list(dict.fromkeys(specs))
 
     def check_trained_start(self) -> None:
         """Raise `ValueError`, as a validator does, if rewards would refine an untrained model."""

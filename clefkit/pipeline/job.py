@@ -28,7 +28,7 @@ from clefkit.loader.running import running_plugins
 from clefkit.pipeline.final_fit import check_final_fit
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.recipe.options import Settings, stated_edition
-from clefkit.pipeline.recipe.plan import SEED_OFFSET, Plan, make_plan, task_of, with_seed_offset
+from clefkit.pipeline.recipe.plan import SEED_OFFSET, Plan, make_plan, task_of, with_plain_sums, with_seed_offset
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import Chain, Predictor, make_stage
 from clefkit.pipeline.stages.external_members import StageOfFiles
@@ -113,6 +113,8 @@ def prepare_job(
         encoding=recipe.encoding,
     )
     files, edition = with_edition(files, stated_edition(recipe))
+    entries = plan.entries()  # The recipe still names the objective, so that it can be changed.
+    plan = with_plain_sums(plan, edition)
     extra = open_extra(extra_folders, files)
     for data_folder in (files, *extra):
         require_training_files(data_folder)
@@ -165,7 +167,7 @@ def prepare_job(
             edition=spec_name(edition),
             skip_bad_images=recipe.skip_bad_images,
             split=plan.split,
-            **plan.entries(),
+            **entries,
         ),
         task=task,
         data_root=data_root,

@@ -8,7 +8,7 @@ from typing import Literal
 
 from torch import nn
 
-from clefkit.api import ClefkitError, Context, DecodingOptions, RewardOptions, TrainingData
+from clefkit.api import ClefkitError, Context, DecodingOptions, RewardOptions, TrainingData, parse_mix
 from clefkit.distributed.group import map_over_processes
 from clefkit.nn.rewards.loss import RewardLoss
 from clefkit.nn.rewards.scorers import Scorers
@@ -91,7 +91,7 @@ class CaptionTrainer(ABC):
         greedy = DecodingOptions(max_tokens=options.train_tokens)
         # A metric may take statistics from all the captions of a call, so only decoding is shared.
         captions = map_over_processes(lambda at: self.tune_captions(at, greedy), range(len(tune)))
-        stop_on = options.rewards() if options.stop_on == "loss" else {options.stop_on: 1.0}
+        stop_on = options.rewards() if options.stop_on == "loss" else parse_mix(options.stop_on)
         return self._scorers.on_tune(stop_on, tune, captions)
 
     def _train_on_rewards(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from clefkit.api import DecisionRule, Ensembler, FinishedRun, Plugin, Task
+from clefkit.api import DecisionRule, Ensembler, Edition, FinishedRun, ObjectiveOptions, Plugin, Task
 from clefkit.api.backbones import each_backbone
 from clefkit.api.decisions import overridden
 from clefkit.api.idle import used_options
@@ -319,6 +319,16 @@ def with_seed_offset(plan: Plan, offset: int) -> Plan:
         return system if seed is None else system.model_copy(update={"seed": seed + offset})
 
     return replace(plan, systems=list(map(moved, plan.systems))) if offset else plan
+
+
+def with_plain_sums(plan: Plan, edition: Edition) -> Plan:
+    """Spell out each plugin's objective, which depends on the edition."""
+    scoring = edition.scoring(plan.task)
+    systems = [
+        system.with_plain_sums(scoring) if isinstance(system, ObjectiveOptions) else system
+        for system in plan.systems
+    ]
+    return replace(plan, systems=systems)
 
 
 def seed_range(plan: Plan) -> range:
