@@ -58,6 +58,11 @@ _TEXT_RULES = {
         rf"(?i)\b(?![a-z]*(?:{_NUMBER})-)[a-z]+-(?:year|month|week|day)-old"
     ),
 }
+# Nouns that say nothing until `of` follows.
+_NEEDS_OF = re.compile(
+    r"\b(?:the (?:presence|absence|level|site|area|region|aspect|part|portion|position|location|end)"
+    r"|(?:no|show\w*|reveal\w*|with) (?:evidence|presence|absence|signs?)) \.(?: \.)?$"
+)
 _LOOP = re.compile(r"(?<!\S)([a-z]\S+(?: \S+){0,11}) \1(?!\S)")
 
 # Besides the classes above, S is a unit of length and # a number. Every text ends in a full stop.
@@ -110,7 +115,9 @@ class Grammar:
         for message, rule in _TEXT_RULES.items():
             if found := rule.search(caption):
                 return message.format(found[0])
-        if found := _LOOP.search(" ".join(words)):
+        if found := _NEEDS_OF.search(text := " ".join(words)):
+            return f"it ends in '{found[0].rstrip('. ')}'"
+        if found := _LOOP.search(text):
             return f"'{found[0]}' repeats itself"
         for found in _OBJECT.finditer(tags):
             said = words[found.start() : found.end()]

@@ -11,6 +11,7 @@ from clefkit_plugins.metrics.image_text import ClipScore, RefClipScore, Similari
 from clefkit_plugins.metrics.medbertscore import MedBertScore
 from clefkit_plugins.metrics.medcat import MedCat
 from clefkit_plugins.metrics.overlap import Bleu, Bleu1, Cider, Meteor, Rouge1
+from clefkit_plugins.metrics.support import Support
 from clefkit_plugins.metrics.well_formed import WellFormed
 
 
@@ -36,5 +37,6 @@ def clefkit_plugins() -> list[type[Plugin]]:
         Meteor,
         Rouge1,
         Similarity,
+        Support,
         WellFormed,
     ]

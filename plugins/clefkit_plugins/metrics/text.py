@@ -4,10 +4,16 @@ import re
 import string
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from clefkit.api import Evaluation, Metric, Reporter
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Floats: TypeAlias = NDArray[np.float64]
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -87,3 +93,19 @@ def content_words(caption: str) -> list[str]:
 
 def ngrams(words: Sequence[str], order: int) -> Ngrams:
     return Counter(zip(*(words[start:] for start in range(order)), strict=False))
+
+
+def shared_counts(
+    rows: Sequence[Collection[Hashable]], columns: Sequence[Collection[Hashable]]
+) -> "tuple[Floats, Floats, Floats]":
+    """Return the size of each pair of sets' intersection, and the sets' own, shaped to match."""
+    import numpy as np  # Listing the metrics does not load it.
+
+    sets = [*rows, *columns]
+    sizes = np.array([len(items) for items in sets], dtype=np.int64)
+    place_of: dict[Hashable, int] = {}
+    places = [place_of.setdefault(item, len(place_of)) for items in sets for item in items]
+    has = np.zeros((len(sets), len(place_of)), dtype=np.float32)
+    has[np.arange(len(sets)).repeat(sizes), places] = 1
+    shared = (has[: len(rows)] @ has[len(rows) :].T).astype(np.float64)
+    return shared, 1.0 * sizes[: len(rows), None], 1.0 * sizes[None, len(rows) :]
