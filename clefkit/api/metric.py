@@ -40,6 +40,8 @@ class Metric(Plugin):
     needs_names: ClassVar[bool] = False
     cheap: ClassVar[bool] = True
     """Whether the metric needs no model and no download. A build runs only the cheap metrics."""
+    cheap_term: ClassVar[str] = "rouge1"
+    """If the metric is not cheap: the SPEC of the one that takes its place in a `proxy`."""
     pickle_options: ClassVar[tuple[str, ...]] = ()
     """The options that name a file whose loading can run code. They need the user's trust."""
 

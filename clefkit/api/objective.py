@@ -1,29 +1,31 @@
 """What a captioning system is tuned for: by default, an estimate of the edition's ranking."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 from pydantic import ValidationError
 
 from clefkit.api.edition import Scoring
+from clefkit.api.metric import Metric
 from clefkit.api.mixes import Mix, format_mix, parse_mix
 from clefkit.api.plugin import Plugin, inherited_options
 from clefkit.errors import UsageError
 
 RANKING = "ranking"
 _OBJECTIVE = "objective"
+_PROXY = "proxy"
 
 
 class ObjectiveOptions(Plugin):
     """The option `objective`, which one setting gives to every stage. Inherit it beside a kind.
 
-    A build replaces the names `objective`, `ranking` and `overall` in each of `sums` by their
-    metrics, so a plugin sees, and its run stores, only plain sums.
+    A build replaces the names `objective`, `proxy`, `ranking` and `overall` in each of `sums` by
+    their metrics, so a plugin sees, and its run stores, only plain sums.
     """
 
     objective: Mix = RANKING
-    """What `objective` stands for in the other options: a metric or a sum. `ranking` is the
-    edition's ranking on small, open models, and `overall` that on the official ones."""
+    """The metric or sum that other options mean by `objective`, or in cheap terms by `proxy`.
+    `ranking` is the edition's ranking on small, open models, and `overall` on the official ones."""
 
     def sums(self) -> dict[str, str]:
         """Return the options in use that take a sum of metrics, with their values."""
@@ -31,18 +33,23 @@ class ObjectiveOptions(Plugin):
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()
-        if not any(_OBJECTIVE in parse_mix(text) for text in self.sums().values()):
-            idle[_OBJECTIVE] = f"matters only where an option names it, as in {self._example}"
+        if self._terms().isdisjoint((_OBJECTIVE, _PROXY)):
+            example = "tune_for" if "tune_for" in type(self).model_fields else "stop_on"
+            idle[_OBJECTIVE] = f"matters only where an option names it, as in {example}=objective"
         return idle
 
-    @property
-    def _example(self) -> str:
-        return "tune_for=objective" if self.kind == "ensembler" else "stop_on=objective"
+    def _terms(self) -> set[str]:
+        return {term for text in self.sums().values() for term in parse_mix(text)}
 
-    def with_plain_sums(self, scoring: Scoring) -> Self:
-        """Return the plugin with the objective, and the edition's rankings, spelled out."""
-        named = _named_sums(scoring)
-        named[_OBJECTIVE] = _expanded(inherited_options(self).objective, named)
+    def with_plain_sums(self, scoring: Scoring, metric: Callable[[str], Metric]) -> Self:
+        """Return the plugin with those names spelled out. `metric` makes a metric from its SPEC."""
+        named = _rankings(scoring)
+        named[_OBJECTIVE] = objective = _expanded(inherited_options(self).objective, named)
+        if _PROXY in self._terms():
+            named[_PROXY] = _summed(
+                (spec if (part := metric(spec)).cheap else part.cheap_term, weight)
+                for spec, weight in objective.items()
+            )
         plain = {
             key: format_mix(_expanded(text, named))
             for key, text in self.sums().items()
@@ -60,7 +67,7 @@ class ObjectiveOptions(Plugin):
         return self.model_copy(update=plain)  # A copy keeps the options' origins.
 
 
-def _named_sums(scoring: Scoring) -> dict[str, dict[str, float]]:
+def _rankings(scoring: Scoring) -> dict[str, dict[str, float]]:
     """Return the ranking on stand-ins, and on the official metrics under its official name."""
     official = {spec.partition(":")[0]: spec for spec in scoring.metrics}
     specs = official | {name: spec for name, spec in scoring.stand_ins.items() if spec}
@@ -72,8 +79,15 @@ def _named_sums(scoring: Scoring) -> dict[str, dict[str, float]]:
 
 
 def _expanded(text: str, named: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    return _summed(
+        (spec, weight * share)
+        for term, weight in parse_mix(text).items()
+        for spec, share in named.get(term, {term: 1.0}).items()
+    )
+
+
+def _summed(terms: Iterable[tuple[str, float]]) -> dict[str, float]:
     mix: dict[str, float] = {}
-    for term, weight in parse_mix(text).items():
-        for spec, share in named.get(term, {term: 1.0}).items():
-            mix[spec] = mix.get(spec, 0.0) + weight * share
+    for spec, weight in terms:
+        mix[spec] = mix.get(spec, 0.0) + weight
     return mix

@@ -13,6 +13,8 @@ from clefkit.doctor.scorers import MetricNeeds, check_metrics
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.output import WarningLog
 from clefkit.pipeline.job import resolve_plan, stated_data_of
+from clefkit.pipeline.recipe.options import stated_edition
+from clefkit.pipeline.recipe.plan import with_plain_sums
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.stage import Stage
@@ -77,6 +79,7 @@ def diagnose(
     # The sample's small settings would name other models than a real build needs.
     data = stated_data_of(recipe) or (cached_sample(cache) if recipe.sample else None)
     plan = resolve_plan(recipe, data, overrides or {}, cache)
+    plan = with_plain_sums(plan, choose_edition(edition or stated_edition(recipe), ()))
     stages = [
         make_stage(planned.label, planned.system, plan.task, cache) for planned in plan.stages()
     ]

@@ -28,7 +28,14 @@ from clefkit.loader.running import running_plugins
 from clefkit.pipeline.final_fit import check_final_fit
 from clefkit.pipeline.loading import hash_of, load_data, manual_splits, open_extra
 from clefkit.pipeline.recipe.options import Settings, stated_edition
-from clefkit.pipeline.recipe.plan import SEED_OFFSET, Plan, make_plan, task_of, with_plain_sums, with_seed_offset
+from clefkit.pipeline.recipe.plan import (
+    SEED_OFFSET,
+    Plan,
+    make_plan,
+    task_of,
+    with_plain_sums,
+    with_seed_offset,
+)
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.chain import Chain, Predictor, make_stage
 from clefkit.pipeline.stages.external_members import StageOfFiles

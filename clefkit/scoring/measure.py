@@ -10,6 +10,7 @@ from typing import Self
 
 from clefkit.api import Edition, Evaluation, ImageFile, Metric, Scoring, Task
 from clefkit.api.metric import checked_values
+from clefkit.api.objective import RANKING
 from clefkit.api.records import Label
 from clefkit.errors import UnavailableError, UsageError
 from clefkit.loader import registry
@@ -17,7 +18,7 @@ from clefkit.loader.classes import code_of, source_of
 from clefkit.loader.running import running_plugins
 from clefkit.loader.spec import Spec, format_value, parse_spec, split_file_name
 from clefkit.scoring.offline import without_downloads
-from clefkit.scoring.ranking import RANKING, PerImage, RankingPart, score_parts, weighted_sum
+from clefkit.scoring.ranking import PerImage, RankingPart, score_parts, weighted_sum
 from clefkit.store.keys import digest, local_path, version_of
 from clefkit.store.steps import StepCache
 

@@ -9,8 +9,6 @@ from clefkit.api import Metric, Scoring
 from clefkit.errors import UnavailableError
 from clefkit.loader import registry
 
-RANKING = "ranking"
-
 PerImage: TypeAlias = list[float | None]
 Scorer: TypeAlias = Callable[[Metric, bool], tuple[PerImage, str]]
 """Gives a metric's values and its signature. The flag says whether it may download a model."""

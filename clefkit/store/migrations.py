@@ -71,11 +71,12 @@ def _renamed(options: Mapping[str, Any], plugin: str) -> Stored:
     return {names.get(key, key): value for key, value in options.items()}
 
 
-def _escaped_reward(options: Stored) -> Stored:
-    """Escape `+` and `weight=` in a self-critical reward, which was one SPEC and never a sum."""
-    if options.get("loss") != "scst" or not isinstance(options.get("reward"), str):
-        return options
-    return options | {"reward": re.sub(r"(?=\+\D|(?<=[:,])weight=)", r"\\", options["reward"])}
+def _escaped_specs(options: Stored) -> Stored:
+    """Escape `+` and `weight=` in `stop_on` and a self-critical reward, which were never sums."""
+    keys = ("stop_on", "reward") if options.get("loss") == "scst" else ("stop_on",)
+    specs = {key: options[key] for key in keys if isinstance(options.get(key), str)}
+    in_a_sum = re.compile(r"(?=\+\D|(?<=[:,])weight=)")
+    return options | {key: in_a_sum.sub(r"\\", spec) for key, spec in specs.items()}
 
 
 def _flat(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -107,7 +108,7 @@ def _renamed_settings(settings: Stored, *, hinted: bool, vlm: bool, guided: bool
         renamed.setdefault("vlm.concepts", "none")
     if "concept_weight" in renamed and guided:
         renamed.setdefault("vlm.concept_weight", _GUIDE_WEIGHT)
-    return _escaped_reward(renamed)
+    return _escaped_specs(renamed)
 
 
 # manifest.json
@@ -153,6 +154,7 @@ _OMITTED_BY_PLUGIN: dict[str, Stored] = {
     "scores": {"encoding": None},
 }
 _FORMER_METRIC_OPTIONS: dict[str, Stored] = {
+    "alignscore": {"informative": False},
     "concept_f1": {"negation": False},
     "well_formed": {"former": True},
 }
@@ -196,7 +198,7 @@ def _complete_stage(stage: Stored, task: str) -> None:
         omitted.pop("embeddings", None)
     options |= {key: value for key, value in omitted.items() if key not in (*options, *idle)}
 
-    stage["options"] = _escaped_reward(options)
+    stage["options"] = _escaped_specs(options)
     _pin_metrics(stage)
     for field in ("options", "upstream", "models", "other_fits"):
         if stage.get(field):
@@ -410,7 +412,7 @@ def _renamed_entry(entry: object) -> object:
     if not (table := _as_table(entry)):
         return entry
     family = _family(table, default=table["plugin"])
-    renamed = _escaped_reward(_renamed(table, family))
+    renamed = _escaped_specs(_renamed(table, family))
     if family == "vlm" and table.get("init") and str(table.get("lora_rank")) == "16":
         del renamed["lora_rank"]  # The default stood for the rank of that run's adapters.
     if isinstance(entry, dict):

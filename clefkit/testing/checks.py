@@ -40,9 +40,11 @@ from clefkit.loader.classes import register
 from clefkit.loader.declarations import check_declarations
 from clefkit.loader.running import running_plugins
 from clefkit.output import WarningLog
+from clefkit.pipeline.recipe.plan import plain_system
 from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.scoring.editions import choose_edition
 from clefkit.scoring.format_check import check_table
 from clefkit.scoring.measure import MetricSuite
 from clefkit.store.keys import version_of
@@ -170,6 +172,7 @@ def _fit(plugin: System, task: Task, data: TrainingData, cache: Path) -> Stage[A
     # In half precision, rounding alone makes results depend on the batch.
     is_auto = stated_precision(plugin) == "auto"
     to_fit = plugin.model_copy(update={"precision": "fp32"} if is_auto else {})
+    to_fit = plain_system(to_fit, choose_edition(None, ()))
     stage = make_stage(plugin.name, to_fit, task, StepCache(cache, WarningLog(None)))
     drafted = [*data.train, *data.tune] if isinstance(plugin, DraftOptions) else data.tune
     stage.prepare()

@@ -8,7 +8,14 @@ from typing import Literal
 
 from torch import nn
 
-from clefkit.api import ClefkitError, Context, DecodingOptions, RewardOptions, TrainingData, parse_mix
+from clefkit.api import (
+    ClefkitError,
+    Context,
+    DecodingOptions,
+    RewardOptions,
+    TrainingData,
+    parse_mix,
+)
 from clefkit.distributed.group import map_over_processes
 from clefkit.nn.rewards.loss import RewardLoss
 from clefkit.nn.rewards.scorers import Scorers

@@ -10,7 +10,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from clefkit.api import DecisionRule, Ensembler, Edition, FinishedRun, ObjectiveOptions, Plugin, Task
+from clefkit.api import (
+    DecisionRule,
+    Edition,
+    Ensembler,
+    FinishedRun,
+    ObjectiveOptions,
+    Plugin,
+    Task,
+)
 from clefkit.api.backbones import each_backbone
 from clefkit.api.decisions import overridden
 from clefkit.api.idle import used_options
@@ -23,6 +31,7 @@ from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader import registry
 from clefkit.loader.classes import source_of, spec_name
 from clefkit.loader.declarations import check_declarations
+from clefkit.loader.origins import origins_of
 from clefkit.pipeline.recipe.external import OpenRun, external_member
 from clefkit.pipeline.recipe.options import (
     Configured,
@@ -323,12 +332,14 @@ def with_seed_offset(plan: Plan, offset: int) -> Plan:
 
 def with_plain_sums(plan: Plan, edition: Edition) -> Plan:
     """Spell out each plugin's objective, which depends on the edition."""
-    scoring = edition.scoring(plan.task)
-    systems = [
-        system.with_plain_sums(scoring) if isinstance(system, ObjectiveOptions) else system
-        for system in plan.systems
-    ]
-    return replace(plan, systems=systems)
+    return replace(plan, systems=[plain_system(system, edition) for system in plan.systems])
+
+
+def plain_system(system: System, edition: Edition) -> System:
+    if not isinstance(system, ObjectiveOptions):
+        return system
+    metric = partial(registry.create, "metric", origins=origins_of(system))
+    return system.with_plain_sums(edition.captions, metric)
 
 
 def seed_range(plan: Plan) -> range:

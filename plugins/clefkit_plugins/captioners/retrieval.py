@@ -94,7 +94,7 @@ class Retrieval(BackboneOptions, NeighbourSearch, Captioner):
         for image, candidates in zip(images, candidate_lists, strict=True):
             pool = Pool([candidates])
             rated = utility.score(image, pool.captions, pool.pseudo_references([1]))
-            best = rated.captions[first_argmax(rated.expected @ np.array(list(mix.values())))]
+            best = rated.captions[first_argmax(rated.terms @ np.array(list(mix.values())))]
             candidates.remove(best)
             yield [best, *candidates]
 

@@ -80,7 +80,7 @@ def _relevance_and_factuality(similarity: str) -> Scoring:
             "bertscore": _SMALL_BERTSCORE,
             "bleurt": None,
             "similarity": "clipscore:model=google/siglip2-base-patch16-224,prefix=",
-            "alignscore": "entailment",
+            "alignscore": "entailment:informative=true",
             "medcat": "concept_f1:optional=true",
         },
     )

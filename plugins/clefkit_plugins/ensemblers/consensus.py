@@ -5,13 +5,13 @@ and how well its words match a tagger's concepts. Coordinate ascent on tune find
 """
 
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, model_validator
@@ -24,31 +24,26 @@ from clefkit.api import (
     Example,
     FinishedRun,
     Mix,
+    ObjectiveOptions,
     TrainingData,
     concept_names,
     fetch_metrics,
     parse_mix,
 )
-from clefkit_plugins.ensemblers.pool import Floats, Members, pools, with_splices
-from clefkit_plugins.ensemblers.utility import (
-    SHORTLIST,
-    PairScorer,
-    ScoredCandidates,
-    Utility,
-    first_argmax,
-)
-from clefkit_plugins.ensemblers.weighting import Weighting, check_weight_count, clear_winner
+from clefkit_plugins.ensemblers.clauses import Clauses
+from clefkit_plugins.ensemblers.pool import Floats, Members, Pool, pools, with_splices
+from clefkit_plugins.ensemblers.tuning import Goal, ascend, grid
+from clefkit_plugins.ensemblers.utility import PairScorer, ScoredCandidates, Utility, first_argmax
+from clefkit_plugins.ensemblers.weighting import Weighting, check_weight_count
 from clefkit_plugins.metrics.overlap import Rouge1
+from clefkit_plugins.metrics.support import Support
 from clefkit_plugins.metrics.text import STOP_WORDS
 
 _MODEL = "consensus.json"
 
-_SCALES = 2.0 ** np.arange(-4, 3)
-_SWEEPS = 3
 _MEMBER_WEIGHTS = (0, 0.25, 0.5, 1, 2, 4)
-
-TuneSet = Sequence[tuple[Floats, Floats]]
-"""For each tune image: the terms, shaped (candidates, terms), and the candidates' true scores."""
+_MOST_TUNE_IMAGES = 2_000
+"""Enough to tune a handful of weights. It bounds the memory, and the time of a slow `tune_for`."""
 
 Keywords: TypeAlias = Mapping[str, Mapping[str, float]]
 """For each concept, the words that predict it best, each with P(concept | word in caption)."""
@@ -58,16 +53,16 @@ _SMOOTHING = 5
 """Added to the denominator of P(concept | word), so that rare words score low."""
 
 
-class Consensus(Ensembler):
+class Consensus(ObjectiveOptions, Ensembler):
     """Pools the members' candidates, and picks the one with the best expected utility."""
 
     name = "consensus"
     tasks = ("captions",)
 
-    utility: Mix = "rouge1+concept_f1:weight=0.2:optional=true+well_formed:weight=0.1"
+    utility: Mix = "rouge1+concept_f1:weight=0.5:optional=true+support:weight=0.5"
     """A metric, or a sum such as rouge1+bertscore:model=roberta-base:idf=false:weight=3."""
     tune_for: Mix | None = "utility"
-    """The metric or sum that tuning maximises; `utility` is the one above, `none` tunes nothing."""
+    """What tuning maximises: `objective`, a metric or a sum, `utility` as given, or `none`."""
     weighting: Weighting = "learned"
     """Each member's weight: `learned`, `equal`, or a list. 0: candidates, no pseudo-references."""
     length: float | Literal["auto"] = "auto"
@@ -76,10 +71,14 @@ class Consensus(Ensembler):
     """@RUN: prefer captions that name the concepts which this tagger run predicts."""
     concept_weight: NonNegativeFloat | Literal["auto"] = "auto"
     """The weight of the match between a candidate's words and those concepts; `auto` is tuned."""
+    clauses: bool | Literal["auto"] = "auto"
+    """Also offer each caption cut at a clause's end, and drop the ill-formed. `auto`: do so if the
+    utility has `support`."""
     splices: int = Field(default=0, ge=0, le=1_000)
     """Rounds of adding candidates that begin as one caption and end as another."""
-    shortlist: int | None = Field(default=SHORTLIST, ge=2, le=100_000)
-    """Metrics other than rouge1 score this many candidates against as many pseudo-references."""
+    shortlist: Annotated[int, Field(ge=2, le=100_000)] | Literal["auto"] | None = "auto"
+    """Metrics other than rouge1 score this many candidates against as many pseudo-references.
+    `auto` is all of them for rouge1, concept_f1 and support, and 20 with any other metric."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -94,6 +93,10 @@ class Consensus(Ensembler):
         if list(parse_mix(self.utility)) == ["rouge1"]:
             idle["shortlist"] = "matters only with a utility other than rouge1"
         return idle
+
+    def sums(self) -> dict[str, str]:
+        is_sum = self.tune_for not in (None, "utility")
+        return {"utility": self.utility} | ({"tune_for": str(self.tune_for)} if is_sum else {})
 
     def check_members(self, count: int) -> None:
         check_weight_count(self.name, self.weighting, count)
@@ -130,10 +133,7 @@ class Consensus(Ensembler):
                 raise ClefkitError(
                     "consensus needs 2 tune images or more. Raise split.tune or give tune_for=none."
                 )
-            gold = [example.caption for example in data.tune]
-            if self.weighting == "learned" and len(members) > 1:
-                model["votes"] = _learn_member_weights(members, gold)
-            model["weights"] = self._tune(model, members, gold, context)
+            self._tune(model, data.tune, members, context)
         self._report(model, context)
         (folder / _MODEL).write_text(json.dumps(model), encoding="ascii")
 
@@ -142,60 +142,99 @@ class Consensus(Ensembler):
         images = members[0].images
         _warn_if_too_few(members, context)  # `fit` skips this when a member has no tune rows.
         tags = self.concepts.predict(images).labels if self.concepts else [()] * len(images)
-        for scored, terms in self._terms(model, members, tags, [None] * len(images), context):
-            yield scored.captions[first_argmax(terms @ np.array(model["weights"]))]
+        utility = self._utility(model, context)
+        for captions, terms in self._terms(model, utility, members, tags):
+            yield captions[first_argmax(terms @ np.array(model["weights"]))]
+
+    def _utility(self, model: Mapping[str, Any], context: Context) -> Utility:
+        corpus, names = model["corpus"], model.get("metric_names", {})  # Older runs have none.
+        return Utility(parse_mix(self.utility), corpus, names, context, self.shortlist)
+
+    def _offers(
+        self, model: Mapping[str, Any], members: Members
+    ) -> Iterator[tuple[Pool, list[str]]]:
+        """Yield each image's pool, with its candidates."""
+        has_support = any(
+            spec.partition(":")[0] == Support.name for spec in parse_mix(self.utility)
+        )
+        cuts = has_support if self.clauses == "auto" else self.clauses
+        offer = Clauses(model["corpus"]).candidates if cuts else list
+        return ((pool, offer(pool.captions)) for pool in pools(members))
 
     def _terms(
-        self,
-        model: Mapping[str, Any],
-        members: Members,
-        tags: Sequence[Concepts],
-        gold: Sequence[str | None],
-        context: Context,
-    ) -> Iterator[tuple[ScoredCandidates, Floats]]:
+        self, model: Mapping[str, Any], utility: Utility, members: Members, tags: Sequence[Concepts]
+    ) -> Iterator[ScoredCandidates]:
         """Yield each image's candidates with their terms: expected scores, length and concepts."""
-        corpus, names = model["corpus"], model.get("metric_names", {})  # Older runs have none.
-        utility = Utility(parse_mix(self.utility), corpus, names, context, self.shortlist)
-        rows = zip(members[0].images, pools(members), tags, gold, strict=True)
-        for image, pool, concepts, gold_caption in rows:
+        rows = zip(members[0].images, self._offers(model, members), tags, strict=True)
+        for image, (pool, offered), concepts in rows:
             references = pool.pseudo_references(model["votes"] or [1] * len(members))
-            candidates = with_splices(pool.captions, references, self.splices)
-            scored = utility.score(image, candidates, references, gold_caption)
-            lengths = np.log([len(caption.split()) or 1 for caption in scored.captions])
+            candidates = with_splices(offered, references, self.splices)
+            captions, expected = utility.score(image, candidates, references)
+            lengths = np.log([len(caption.split()) or 1 for caption in captions])
             # Older runs, and those whose tagger was trained on other images, have no keywords.
             if keywords := model.get("cues"):
-                match = by_keywords(scored.captions, concepts, keywords)
+                match = by_keywords(captions, concepts, keywords)
             else:
-                match = by_names(scored.captions, concepts, model["names"])
-            yield scored, np.column_stack([scored.expected, lengths, match])
+                match = by_names(captions, concepts, model["names"])
+            yield ScoredCandidates(captions, np.column_stack([expected, lengths, match]))
 
     def _tune(
-        self, model: Mapping[str, Any], members: Members, gold: Sequence[str], context: Context
-    ) -> list[float]:
-        images = members[0].images
-        tags = self.concepts.predict_unseen(images).labels if self.concepts else [()] * len(images)
-        mix, goal, tune = parse_mix(self.utility), self._goal(), []
+        self, model: dict[str, Any], tune: Sequence[Example], members: Members, context: Context
+    ) -> None:
+        """Set the model's `votes` and `weights`."""
+        step = math.ceil(len(tune) / _MOST_TUNE_IMAGES)
+        images, utility = members[0].images[::step], self._utility(model, context)
+        members = [member.of(images) for member in members]
         corpus, names = model["corpus"], model["metric_names"]
-        extra = {spec: PairScorer(spec, corpus, names, context) for spec in goal if spec not in mix}
-        rows = zip(images, gold, self._terms(model, members, tags, gold, context), strict=True)
-        with context.progress("consensus: tuning", len(images)) as advance:
-            for image, reference, (scored, terms) in rows:
-                for spec, scorer in extra.items():
-                    scored.actual[spec] = scorer.table(image, scored.captions, [reference])[:, 0]
-                weighted = [scored.actual[spec] * weight for spec, weight in goal.items()]
-                tune.append((terms, np.sum(weighted, axis=0)))
+        scorers = {
+            utility.scorers.get(spec) or PairScorer(spec, corpus, names, context): weight
+            for spec, weight in self._goal().items()
+        }
+        goal = Goal(scorers, tune[::step])
+        if self.weighting == "learned" and len(members) > 1:
+            model["votes"] = self._learn_votes(model, utility, members, goal, context)
+        tags = self.concepts.predict_unseen(images).labels if self.concepts else [()] * len(images)
+        scored = []
+        with context.progress("consensus: ranking the candidates of tune", len(images)) as advance:
+            for candidates in self._terms(model, utility, members, tags):
+                scored.append(candidates)
                 advance(1)
-        start, metrics = np.array(model["weights"], dtype=np.float64), len(mix)
-        grid = partial(_grid, tune, start)
-        grids = {term: grid(term) for term in range(metrics)} if metrics > 1 else {}
+        start, metrics = np.array(model["weights"], dtype=np.float64), len(utility.scorers)
+        grids = {term: grid(scored, start, term) for term in range(metrics)} if metrics > 1 else {}
         if self.length == "auto":
-            grids[metrics] = grid(metrics, signed=True)
+            grids[metrics] = grid(scored, start, metrics, signed=True)
         if self.concept_weight == "auto":
-            grids[metrics + 1] = grid(metrics + 1)
-        weights = _ascend(tune, start, grids, main=metrics)
-        before, after = (_chosen_scores(tune, tried).mean() for tried in (start, weights))
+            grids[metrics + 1] = grid(scored, start, metrics + 1)
+        weights = ascend(scored, goal, start, grids, metrics, context)
+        before, after = goal.of_choices(scored, [start, weights]).mean(axis=1)
         context.record(goal_on_tune={"as_given": round(before, 4), "tuned": round(after, 4)})
-        return list(map(float, weights))
+        model["weights"] = list(map(float, weights))
+
+    def _learn_votes(
+        self,
+        model: Mapping[str, Any],
+        utility: Utility,
+        members: Members,
+        goal: Goal,
+        context: Context,
+    ) -> list[float]:
+        """Weight the members as sources of pseudo-references.
+
+        This takes all pairs, so it ranks by the utility's fast terms, or by ROUGE-1 if it has none.
+        """
+        terms = zip(utility.scorers.values(), parse_mix(self.utility).values(), strict=True)
+        fast = [(scorer.matrix, weight) for scorer, weight in terms if scorer.matrix]
+        scored = []
+        for pool, offered in self._offers(model, members):
+            tables = (
+                w * table(offered, pool.captions) for table, w in fast or [(Rouge1().table, 1)]
+            )
+            scored.append(
+                ScoredCandidates(offered, sum(table @ pool.frequencies for table in tables))
+            )
+        grids = dict.fromkeys(range(len(members)), _MEMBER_WEIGHTS)
+        votes = ascend(scored, goal, np.ones(len(members)), grids, len(members), context)
+        return list(map(float, votes))
 
     def _goal(self) -> dict[str, float]:
         goal = self.utility if self.tune_for == "utility" else self.tune_for
@@ -226,51 +265,6 @@ def _warn_if_all_agree(members: Members, context: Context) -> None:
             "The members all give the same caption, so consensus has no choice. "
             "Give a captioner candidates=N, or add retrieval."
         )
-
-
-def _chosen_scores(tune: TuneSet, weights: Floats) -> Floats:
-    """Return the true score of the candidate that these weights choose for each image."""
-    return np.array([scores[first_argmax(terms @ weights)] for terms, scores in tune])
-
-
-def _grid(tune: TuneSet, start: Floats, term: int, *, signed: bool = False) -> list[float]:
-    """Return 0, and weights that give a term from 1/16 to 4 times the spread of the whole sum."""
-    sum_spread = np.mean([(terms @ start).std() for terms, _ in tune])
-    term_spread = np.mean([terms[:, term].std() for terms, _ in tune])
-    if term_spread < 1e-9:
-        return []
-    steps = _SCALES * (sum_spread / term_spread if sum_spread > 1e-9 else 1)
-    return [0.0, *(float(f"{step:.2g}") for step in (*steps, *(-steps if signed else ())))]
-
-
-def _ascend(
-    tune: TuneSet, start: Floats, grids: Mapping[int, Sequence[float]], main: int
-) -> Floats:
-    """Move one weight at a time, where the gain exceeds the paired standard error.
-
-    At least one of the first `main` terms keeps a weight other than 0.
-    """
-    weights = start
-    for _ in range(_SWEEPS):
-        before = weights
-        for term, values in grids.items():
-            moves = [np.where(np.arange(len(start)) == term, value, weights) for value in values]
-            tried = {str(move): move for move in (weights, *moves) if move[:main].any()}
-            scores = {name: _chosen_scores(tune, move) for name, move in tried.items()}
-            weights = tried[clear_winner(scores)]
-        if weights is before:
-            break
-    return weights
-
-
-def _learn_member_weights(members: Members, gold: Sequence[str]) -> list[float]:
-    """Weight the members as sources of pseudo-references, by ROUGE-1: it needs no shortlist."""
-    tune = []
-    for pool, reference in zip(pools(members), gold, strict=True):
-        table = Rouge1().table(pool.captions, [*pool.captions, reference])
-        tune.append((table[:, :-1] @ pool.frequencies, table[:, -1].copy()))
-    grids = dict.fromkeys(range(len(members)), _MEMBER_WEIGHTS)
-    return list(map(float, _ascend(tune, np.ones(len(members)), grids, main=len(members))))
 
 
 def learn_keywords(captioned: Sequence[Example], tagged: Sequence[Example]) -> Keywords:

@@ -1,15 +1,21 @@
 """Each candidate's expected score under each metric, with the pool as pseudo-references."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from clefkit.api import Context, Evaluation, ImageFile, caption_metric
+from clefkit.api import Context, Evaluation, ImageFile, Metric, caption_metric
 from clefkit_plugins.ensemblers.pool import Floats, References, best_by_rouge, subsample
+from clefkit_plugins.metrics.concept_f1 import ConceptF1
 from clefkit_plugins.metrics.overlap import Rouge1
+from clefkit_plugins.metrics.support import Support
 
 SHORTLIST = 20
+
+Shortlist: TypeAlias = int | Literal["auto"] | None
+Table: TypeAlias = Callable[[Sequence[str], Sequence[str]], Floats]
 
 
 class PairScorer:
@@ -20,8 +26,22 @@ class PairScorer:
     ) -> None:
         self._metric, self._names = caption_metric(spec, context), names
         self._score = self._metric.checked_judge(corpus, context)
-        # Only ROUGE-1 itself has the fast matrix form: a subclass may score in another way.
-        self.rouge = self._metric if type(self._metric) is Rouge1 else None
+        self.is_rouge = type(self._metric) is Rouge1
+        self.matrix = _matrix_form(self._metric, names)
+        """Scores all pairs in one matrix product, if the metric can."""
+
+    def pairs(
+        self, images: Sequence[ImageFile], candidates: Sequence[str], references: Sequence[str]
+    ) -> Floats:
+        """Score each candidate against its own reference. An image that is left out scores 0."""
+        evaluation = Evaluation(
+            ids=[f"{image.id} {number}" for number, image in enumerate(images)],
+            predicted=candidates,
+            gold=references,
+            images=images if self._metric.needs_images else None,
+            names=self._names,
+        )
+        return np.array([value or 0.0 for value in self._score(evaluation)], dtype=np.float64)
 
     def table(
         self,
@@ -35,30 +55,25 @@ class PairScorer:
 
         `with_self` adds a last column: each candidate's score against itself.
         """
-        if self.rouge is not None and not with_self:
-            return self.rouge.table(candidates, references)
-        pairs = [
-            (candidate, reference)
-            for candidate in candidates
-            for reference in ([*references, candidate] if with_self else references)
-        ]
-        evaluation = Evaluation(
-            ids=[f"{image.id} {number}" for number in range(len(pairs))],
-            predicted=[candidate for candidate, _ in pairs],
-            gold=[reference for _, reference in pairs],
-            images=[image] * len(pairs) if self._metric.needs_images else None,
-            names=self._names,
-        )
-        values = np.array([value or 0.0 for value in self._score(evaluation)], dtype=np.float64)
-        return values.reshape(len(candidates), -1)
+        if self.matrix and not with_self:
+            return self.matrix(candidates, references)
+        rows = [[*references, text] if with_self else references for text in candidates]
+        repeated = [text for text, row in zip(candidates, rows, strict=True) for _ in row]
+        columns = [reference for row in rows for reference in row]
+        return self.pairs([image] * len(columns), repeated, columns).reshape(len(candidates), -1)
+
+
+def _matrix_form(metric: Metric, names: Mapping[str, str]) -> Table | None:
+    # Only these classes themselves: a subclass may score in another way.
+    if type(metric) is Rouge1 or type(metric) is Support:
+        return metric.table
+    return partial(metric.table, names=names) if type(metric) is ConceptF1 else None
 
 
 class ScoredCandidates(NamedTuple):
     captions: Sequence[str]
-    expected: Floats
-    """The expected scores. Shape: (captions, metrics)."""
-    actual: dict[str, Floats]
-    """Each metric's scores against the gold caption, if one was given."""
+    terms: Floats
+    """What each caption is ranked by, such as each metric's expected score: (captions, terms)."""
 
 
 class Utility:
@@ -70,35 +85,30 @@ class Utility:
         corpus: Sequence[str],
         names: Mapping[str, str],
         context: Context,
-        shortlist: int | None = SHORTLIST,
+        shortlist: Shortlist = SHORTLIST,
     ) -> None:
-        self._scorers = {spec: PairScorer(spec, corpus, names, context) for spec in specs}
-        only_rouge = all(scorer.rouge for scorer in self._scorers.values())
-        self._shortlist = None if only_rouge else shortlist
+        self.scorers = {spec: PairScorer(spec, corpus, names, context) for spec in specs}
+        scorers = self.scorers.values()
+        if shortlist == "auto":
+            shortlist = None if all(scorer.matrix for scorer in scorers) else SHORTLIST
+        self._shortlist = None if all(scorer.is_rouge for scorer in scorers) else shortlist
 
     def score(
-        self,
-        image: ImageFile,
-        candidates: Sequence[str],
-        references: References,
-        gold: str | None = None,
+        self, image: ImageFile, candidates: Sequence[str], references: References
     ) -> ScoredCandidates:
         sample = subsample(references, self._shortlist) if self._shortlist else references
         if self._shortlist and len(candidates) > self._shortlist:
             candidates = best_by_rouge(candidates, references, self._shortlist)
-        expected, actual = [], {}
-        for spec, scorer in self._scorers.items():
-            used = references if scorer.rouge else sample
+        expected = []
+        for scorer in self.scorers.values():
+            used = references if scorer.is_rouge else sample
             is_sampled = used is not references
-            columns = [*used] if gold is None else [*used, gold]
-            table = scorer.table(image, candidates, columns, with_self=is_sampled)
+            table = scorer.table(image, candidates, list(used), with_self=is_sampled)
             if is_sampled:
                 expected.append(_estimate(candidates, references, sample, table))
             else:
-                expected.append(table[:, : len(used)] @ np.array(list(used.values())))
-            if gold is not None:
-                actual[spec] = table[:, len(used)].copy()
-        return ScoredCandidates(candidates, np.column_stack(expected), actual)
+                expected.append(table @ np.array(list(used.values())))
+        return ScoredCandidates(candidates, np.column_stack(expected))
 
 
 def _estimate(

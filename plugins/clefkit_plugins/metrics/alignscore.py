@@ -10,7 +10,8 @@ from pathlib import Path
 
 from clefkit.api import Evaluation, Reporter, UnavailableError
 from clefkit_plugins.metrics.hub import fetch_model, fetch_nltk_data
-from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
+from clefkit_plugins.metrics.support import SupportByModel
+from clefkit_plugins.metrics.text import CompareFn
 
 _CHECKPOINT = "AlignScore-base.ckpt"
 _BACKBONE = "FacebookAI/roberta-base"
@@ -20,11 +21,10 @@ _CHUNK_WORDS = 350
 Splitter = Callable[[str], list[str]]
 
 
-class AlignScore(PreparedMetric):
+class AlignScore(SupportByModel):
     """The mean probability that the reference supports each sentence of the caption."""
 
     name = "alignscore"
-    cheap = False
 
     model: str = "yzha/AlignScore"
     """A name on the hub, or a folder, that holds AlignScore-base.ckpt. RoBERTa's config.json and

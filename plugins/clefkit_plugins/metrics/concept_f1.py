@@ -1,9 +1,9 @@
 """A stand-in for the organisers' `medcat` that needs no licence: it looks for concepts' names."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from clefkit.api import (
     Evaluation,
@@ -13,6 +13,10 @@ from clefkit.api import (
     f1_from_counts,
     negated_spans,
 )
+from clefkit_plugins.metrics.text import shared_counts
+
+if TYPE_CHECKING:
+    from clefkit_plugins.metrics.text import Floats
 
 Words = tuple[str, ...]
 Mention = tuple[Words, bool]
@@ -56,6 +60,15 @@ class ConceptF1(Metric):
             found, true = finder.names_in(predicted), finder.names_in(gold)
             # Counting such an image as 1 for a caption that names nothing would reward silence.
             yield float(f1_from_counts(len(found & true), len(found), len(true))) if true else None
+
+    def table(
+        self, captions: Sequence[str], references: Sequence[str], names: Mapping[str, str]
+    ) -> "Floats":
+        """Return the score of every pair (captions x references), and 0 in place of None."""
+        find = _finder(tuple(names.values()), self.negation).names_in
+        shared, found, true = shared_counts(list(map(find, captions)), list(map(find, references)))
+        scores: Floats = 2 * shared / (found + true).clip(min=1)
+        return scores
 
 
 class NameFinder:

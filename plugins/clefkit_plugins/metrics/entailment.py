@@ -6,14 +6,14 @@ from pydantic import Field
 
 from clefkit.api import Reporter
 from clefkit_plugins.metrics.hub import fetch_model
-from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
+from clefkit_plugins.metrics.support import SupportByModel
+from clefkit_plugins.metrics.text import CompareFn
 
 
-class Entailment(PreparedMetric):
+class Entailment(SupportByModel):
     """The mean probability that the reference entails each sentence of the caption."""
 
     name = "entailment"
-    cheap = False
 
     model: str = Field(default="cross-encoder/nli-MiniLM2-L6-H768", min_length=1)
     """An NLI classifier in the format of transformers: a name on the hub, or a folder."""

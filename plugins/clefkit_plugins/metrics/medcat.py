@@ -87,6 +87,7 @@ class MedCat(PackMetric):
     """F1 of the UMLS concepts found in a caption and in its reference; 0 if either has none."""
 
     name = "medcat"
+    cheap_term = "concept_f1:optional=true"
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         path = self.required_pack()

@@ -24,11 +24,11 @@ from clefkit_plugins.metrics.text import (
     PreparedMetric,
     content_words,
     ngrams,
+    shared_counts,
 )
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
+    from clefkit_plugins.metrics.text import Floats
 
 # As in rouge-score, any other letter splits a word: `sjögren` is `sj` and `gren`.
 _WORD = re.compile(r"[a-z0-9]+")
@@ -60,28 +60,24 @@ class Rouge1(CaptionMetric):
                     and not (content_words(predicted) or content_words(gold))
                 )
 
-    def table(self, captions: Sequence[str], references: Sequence[str]) -> "NDArray[np.float64]":
+    def table(self, captions: Sequence[str], references: Sequence[str]) -> "Floats":
         """Return the score of every pair (captions x references), by one matrix product."""
         import numpy as np  # Listing the metrics does not load it.
 
         texts = [*captions, *references]
         found = [_occurrences(text, self.cleaning) for text in texts]
-        sizes = np.array([len(words) for words in found])
-        column_of: dict[str, int] = {}
-        columns = [column_of.setdefault(word, len(column_of)) for words in found for word in words]
-        has = np.zeros((len(texts), len(column_of)), dtype=np.float32)
-        has[np.arange(len(texts)).repeat(sizes), columns] = 1
         cleaned = content_words if self.cleaning == "stopwords" else str
         empty = np.array(
             [not (words or cleaned(text)) for words, text in zip(found, texts, strict=True)]
         )
         rows, cols = slice(len(captions)), slice(len(captions), None)
-        values = 2 * (has[rows] @ has[cols].T) / (sizes[rows, None] + sizes[cols]).clip(min=1)
+        shared, written, true = shared_counts(found[rows], found[cols])
+        values = 2 * shared / (written + true).clip(min=1)
         return np.where(empty[rows, None] & empty[cols], 1.0, values)
 
 
 # Rewards and consensus compare each text many times in a row.
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=16_384)
 def _occurrences(caption: str, cleaning: str) -> frozenset[str]:
     """Number the repeats of each word, so that a set intersection counts the clipped matches."""
     text = " ".join(content_words(caption)) if cleaning == "stopwords" else clean_caption(caption)

@@ -1,14 +1,13 @@
-"""How far a reference bears out a caption's claims, with no model: a cheap term for entailment."""
+"""Whether a reference bears out a caption's claims, and the hold against claiming nothing."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 from clefkit.api import Evaluation, Reporter, caption_terms
-from clefkit_plugins.metrics.text import CaptionMetric, shared_counts
+from clefkit_plugins.metrics.text import CaptionMetric, PreparedMetric, shared_counts
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
+    from clefkit_plugins.metrics.text import Floats
 
 # Each term that the reference lacks multiplies an NLI model's mean entailment by about this.
 _PER_UNSUPPORTED_TERM = 0.6
@@ -34,9 +33,39 @@ class Support(CaptionMetric):
             unsupported = len(caption_terms(caption) - caption_terms(reference))
             yield _PER_UNSUPPORTED_TERM**unsupported * informativeness(caption, reference)
 
-    def table(self, captions: Sequence[str], references: Sequence[str]) -> "NDArray[np.float64]":
+    def table(self, captions: Sequence[str], references: Sequence[str]) -> "Floats":
         """Return the score of every pair (captions x references), by one matrix product."""
         terms = ([caption_terms(text) for text in texts] for texts in (captions, references))
         shared, told, true = shared_counts(*terms)
         informative = (shared / true.clip(1, _ENOUGH_TERMS)).clip(max=1)
         return _PER_UNSUPPORTED_TERM ** (told - shared) * informative
+
+
+class SupportByModel(PreparedMetric):
+    """The base of the metrics in which a model judges that. To them, `An image.` is always true."""
+
+    cheap = False
+    cheap_term = Support.name
+
+    informative: bool | Literal["auto"] = "auto"
+    """Count a caption in full only if it shares three clinical terms with its reference. `auto`
+    does so where a system is trained or chosen by the metric, and not in a score."""
+
+    def settings(self) -> Mapping[str, Any]:
+        is_auto = self.informative == "auto"
+        return self.model_dump(mode="json", exclude={"informative"} if is_auto else None)
+
+    def measure(self, evaluation: Evaluation[str], reporter: Reporter) -> list[float]:
+        values = super().measure(evaluation, reporter)
+        return _held(values, evaluation) if self.informative is True else values
+
+    def judge(
+        self, corpus: Sequence[Any], reporter: Reporter
+    ) -> Callable[[Evaluation[Any]], list[float]]:
+        judge = super().judge(corpus, reporter)
+        return (lambda batch: _held(judge(batch), batch)) if self.informative else judge
+
+
+def _held(values: Sequence[float], evaluation: Evaluation[str]) -> list[float]:
+    rows = zip(values, evaluation.predicted, evaluation.gold, strict=True)
+    return [value * informativeness(caption, reference) for value, caption, reference in rows]
