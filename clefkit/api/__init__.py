@@ -7,6 +7,7 @@ from clefkit.api.decoding import DecodingOptions, GuidanceOptions, concept_names
 from clefkit.api.edition import Edition, Layout, Scoring, SubmissionFormat
 from clefkit.api.explaining import ConceptGradients, NeighbourSearch, PhraseGradients
 from clefkit.api.f1 import f1_from_counts, f1_from_sets
+from clefkit.api.findings import finding_votes
 from clefkit.api.grammar import Grammar
 from clefkit.api.hooks import hookimpl
 from clefkit.api.metric import Evaluation, Metric
@@ -107,6 +108,7 @@ __all__ = [
     "f1_from_counts",
     "f1_from_sets",
     "fetch_metrics",
+    "finding_votes",
     "fitted_options",
     "hookimpl",
     "init_member",

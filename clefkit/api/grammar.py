@@ -60,7 +60,7 @@ _TEXT_RULES = {
 }
 # Nouns that say nothing until `of` follows.
 _NEEDS_OF = re.compile(
-    r"\b(?:the (?:presence|absence|level|site|area|region|aspect|part|portion|position|location|end)"
+    r"\b(?:the (?:presence|absence|level|site|area|region|aspect|part|portion|position|end)"
     r"|(?:no|show\w*|reveal\w*|with) (?:evidence|presence|absence|signs?)) \.(?: \.)?$"
 )
 _LOOP = re.compile(r"(?<!\S)([a-z]\S+(?: \S+){0,11}) \1(?!\S)")

@@ -19,7 +19,7 @@ _PROXY = "proxy"
 class ObjectiveOptions(Plugin):
     """The option `objective`, which one setting gives to every stage. Inherit it beside a kind.
 
-    A build replaces the names `objective`, `proxy`, `ranking` and `overall` in each of `sums` by
+    A build replaces the names `objective`, `proxy`, `ranking` and `overall` in `metric_sums` by
     their metrics, so a plugin sees, and its run stores, only plain sums.
     """
 
@@ -27,32 +27,32 @@ class ObjectiveOptions(Plugin):
     """The metric or sum that other options mean by `objective`, or in cheap terms by `proxy`.
     `ranking` is the edition's ranking on small, open models, and `overall` on the official ones."""
 
-    def sums(self) -> dict[str, str]:
+    def metric_sums(self) -> dict[str, str]:
         """Return the options in use that take a sum of metrics, with their values."""
         return {}
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()
-        if self._terms().isdisjoint((_OBJECTIVE, _PROXY)):
+        if self._named_terms().isdisjoint((_OBJECTIVE, _PROXY)):
             example = "tune_for" if "tune_for" in type(self).model_fields else "stop_on"
             idle[_OBJECTIVE] = f"matters only where an option names it, as in {example}=objective"
         return idle
 
-    def _terms(self) -> set[str]:
-        return {term for text in self.sums().values() for term in parse_mix(text)}
+    def _named_terms(self) -> set[str]:
+        return {term for text in self.metric_sums().values() for term in parse_mix(text)}
 
     def with_plain_sums(self, scoring: Scoring, metric: Callable[[str], Metric]) -> Self:
         """Return the plugin with those names spelled out. `metric` makes a metric from its SPEC."""
         named = _rankings(scoring)
         named[_OBJECTIVE] = objective = _expanded(inherited_options(self).objective, named)
-        if _PROXY in self._terms():
+        if _PROXY in self._named_terms():
             named[_PROXY] = _summed(
                 (spec if (part := metric(spec)).cheap else part.cheap_term, weight)
                 for spec, weight in objective.items()
             )
         plain = {
             key: format_mix(_expanded(text, named))
-            for key, text in self.sums().items()
+            for key, text in self.metric_sums().items()
             if named.keys() & parse_mix(text).keys()
         }
         if not plain:

@@ -50,7 +50,7 @@ class RewardOptions(ObjectiveOptions, TrainingOptions):
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        for key, text in self.sums().items():
+        for key, text in self.metric_sums().items():
             try:
                 parse_mix(text)
             except ValueError as error:
@@ -69,18 +69,18 @@ class RewardOptions(ObjectiveOptions, TrainingOptions):
             idle |= dict.fromkeys(_WITH_A_REWARD, "matters only with loss=scst or grpo")
         return idle
 
-    def sums(self) -> dict[str, str]:
+    def metric_sums(self) -> dict[str, str]:
         stop_on = inherited_options(self).stop_on
         sums = {} if stop_on == "loss" else {"stop_on": stop_on}
         return sums | ({"reward": self.reward} if self.loss in ("scst", "grpo") else {})
 
     def rewards(self) -> dict[str, float]:
         """Return the SPEC of each reward, with its weight."""
-        return parse_mix(self.reward) if "reward" in self.sums() else {}
+        return parse_mix(self.reward) if "reward" in self.metric_sums() else {}
 
     def training_metrics(self) -> list[str]:
         """Return the SPECs of `stop_on` and the rewards, for `metrics`."""
-        specs = (spec for text in self.sums().values() for spec in parse_mix(text))
+        specs = (spec for text in self.metric_sums().values() for spec in parse_mix(text))
         return list(dict.fromkeys(specs))
 
     def check_trained_start(self) -> None:

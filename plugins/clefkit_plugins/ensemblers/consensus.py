@@ -30,6 +30,7 @@ from clefkit.api import (
     fetch_metrics,
     parse_mix,
 )
+from clefkit_plugins.ensemblers.claims import ClaimCheck
 from clefkit_plugins.ensemblers.clauses import Clauses
 from clefkit_plugins.ensemblers.pool import Floats, Members, Pool, pools, with_splices
 from clefkit_plugins.ensemblers.tuning import Goal, ascend, grid
@@ -42,6 +43,7 @@ from clefkit_plugins.metrics.text import STOP_WORDS
 _MODEL = "consensus.json"
 
 _MEMBER_WEIGHTS = (0, 0.25, 0.5, 1, 2, 4)
+_MARGIN = 0.15
 _MOST_TUNE_IMAGES = 2_000
 """Enough to tune a handful of weights. It bounds the memory, and the time of a slow `tune_for`."""
 
@@ -72,8 +74,11 @@ class Consensus(ObjectiveOptions, Ensembler):
     concept_weight: NonNegativeFloat | Literal["auto"] = "auto"
     """The weight of the match between a candidate's words and those concepts; `auto` is tuned."""
     clauses: bool | Literal["auto"] = "auto"
-    """Also offer each caption cut at a clause's end, and drop the ill-formed. `auto`: do so if the
-    utility has `support`."""
+    """Also offer each caption cut at a clause's end, and drop those that read badly. `auto`: do so
+    if the utility has `support`."""
+    margin: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    """Name a finding only if its share of the pseudo-references is this far above its share of the
+    training captions; 0 checks nothing. `auto` is 0.15 if the utility has `support`, and else 0."""
     splices: int = Field(default=0, ge=0, le=1_000)
     """Rounds of adding candidates that begin as one caption and end as another."""
     shortlist: Annotated[int, Field(ge=2, le=100_000)] | Literal["auto"] | None = "auto"
@@ -94,7 +99,7 @@ class Consensus(ObjectiveOptions, Ensembler):
             idle["shortlist"] = "matters only with a utility other than rouge1"
         return idle
 
-    def sums(self) -> dict[str, str]:
+    def metric_sums(self) -> dict[str, str]:
         is_sum = self.tune_for not in (None, "utility")
         return {"utility": self.utility} | ({"tune_for": str(self.tune_for)} if is_sum else {})
 
@@ -146,6 +151,9 @@ class Consensus(ObjectiveOptions, Ensembler):
         for captions, terms in self._terms(model, utility, members, tags):
             yield captions[first_argmax(terms @ np.array(model["weights"]))]
 
+    def _has_support(self) -> bool:
+        return Support.name in parse_mix(self.utility)
+
     def _utility(self, model: Mapping[str, Any], context: Context) -> Utility:
         corpus, names = model["corpus"], model.get("metric_names", {})  # Older runs have none.
         return Utility(parse_mix(self.utility), corpus, names, context, self.shortlist)
@@ -154,10 +162,7 @@ class Consensus(ObjectiveOptions, Ensembler):
         self, model: Mapping[str, Any], members: Members
     ) -> Iterator[tuple[Pool, list[str]]]:
         """Yield each image's pool, with its candidates."""
-        has_support = any(
-            spec.partition(":")[0] == Support.name for spec in parse_mix(self.utility)
-        )
-        cuts = has_support if self.clauses == "auto" else self.clauses
+        cuts = self._has_support() if self.clauses == "auto" else self.clauses
         offer = Clauses(model["corpus"]).candidates if cuts else list
         return ((pool, offer(pool.captions)) for pool in pools(members))
 
@@ -165,10 +170,13 @@ class Consensus(ObjectiveOptions, Ensembler):
         self, model: Mapping[str, Any], utility: Utility, members: Members, tags: Sequence[Concepts]
     ) -> Iterator[ScoredCandidates]:
         """Yield each image's candidates with their terms: expected scores, length and concepts."""
+        margin = _MARGIN * self._has_support() if self.margin == "auto" else self.margin
+        check = ClaimCheck(model["corpus"], margin) if margin else None
         rows = zip(members[0].images, self._offers(model, members), tags, strict=True)
         for image, (pool, offered), concepts in rows:
             references = pool.pseudo_references(model["votes"] or [1] * len(members))
             candidates = with_splices(offered, references, self.splices)
+            candidates = check.supported(candidates, references) if check else candidates
             captions, expected = utility.score(image, candidates, references)
             lengths = np.log([len(caption.split()) or 1 for caption in captions])
             # Older runs, and those whose tagger was trained on other images, have no keywords.
@@ -224,14 +232,10 @@ class Consensus(ObjectiveOptions, Ensembler):
         """
         terms = zip(utility.scorers.values(), parse_mix(self.utility).values(), strict=True)
         fast = [(scorer.matrix, weight) for scorer, weight in terms if scorer.matrix]
-        scored = []
+        fast, scored = fast or [(Rouge1().table, 1.0)], []
         for pool, offered in self._offers(model, members):
-            tables = (
-                w * table(offered, pool.captions) for table, w in fast or [(Rouge1().table, 1)]
-            )
-            scored.append(
-                ScoredCandidates(offered, sum(table @ pool.frequencies for table in tables))
-            )
+            table = np.sum([weight * one(offered, pool.captions) for one, weight in fast], axis=0)
+            scored.append(ScoredCandidates(offered, table @ pool.frequencies))
         grids = dict.fromkeys(range(len(members)), _MEMBER_WEIGHTS)
         votes = ascend(scored, goal, np.ones(len(members)), grids, len(members), context)
         return list(map(float, votes))

@@ -1,6 +1,8 @@
 """Whether a reference bears out a caption's claims, and the hold against claiming nothing."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from clefkit.api import Evaluation, Reporter, caption_terms
@@ -12,6 +14,20 @@ if TYPE_CHECKING:
 # Each term that the reference lacks multiplies an NLI model's mean entailment by about this.
 _PER_UNSUPPORTED_TERM = 0.6
 _ENOUGH_TERMS = 3
+
+POINTER = ("<pointer>", False)
+# No clinical terms, but a reference must bear them out too. Else a model pads captions with them.
+_OTHER_CLAIMS = {
+    POINTER: re.compile(r"\b(?:arrow|asterisk)", re.IGNORECASE),
+    ("<patient>", False): re.compile(r"\b(?:patient|case)", re.IGNORECASE),
+}
+
+
+@lru_cache(maxsize=16_384)
+def claims(caption: str) -> frozenset[tuple[str, bool]]:
+    """Return a caption's clinical terms, and whether it speaks of a pointer or a patient."""
+    others = (claim for claim, words in _OTHER_CLAIMS.items() if words.search(caption))
+    return caption_terms(caption).union(others)
 
 
 def informativeness(caption: str, reference: str) -> float:
@@ -30,15 +46,17 @@ class Support(CaptionMetric):
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
         for caption, reference in zip(evaluation.predicted, evaluation.gold, strict=True):
-            unsupported = len(caption_terms(caption) - caption_terms(reference))
+            unsupported = len(claims(caption) - claims(reference))
             yield _PER_UNSUPPORTED_TERM**unsupported * informativeness(caption, reference)
 
     def table(self, captions: Sequence[str], references: Sequence[str]) -> "Floats":
         """Return the score of every pair (captions x references), by one matrix product."""
-        terms = ([caption_terms(text) for text in texts] for texts in (captions, references))
-        shared, told, true = shared_counts(*terms)
+        both = (captions, references)
+        borne_out, claimed, _ = shared_counts(*(list(map(claims, texts)) for texts in both))
+        shared, _, true = shared_counts(*(list(map(caption_terms, texts)) for texts in both))
         informative = (shared / true.clip(1, _ENOUGH_TERMS)).clip(max=1)
-        return _PER_UNSUPPORTED_TERM ** (told - shared) * informative
+        scores: Floats = _PER_UNSUPPORTED_TERM ** (claimed - borne_out) * informative
+        return scores
 
 
 class SupportByModel(PreparedMetric):

@@ -108,4 +108,5 @@ def shared_counts(
     has = np.zeros((len(sets), len(place_of)), dtype=np.float32)
     has[np.arange(len(sets)).repeat(sizes), places] = 1
     shared = (has[: len(rows)] @ has[len(rows) :].T).astype(np.float64)
-    return shared, 1.0 * sizes[: len(rows), None], 1.0 * sizes[None, len(rows) :]
+    counts = sizes.astype(np.float64)
+    return shared, counts[: len(rows), None], counts[None, len(rows) :]
