@@ -24,7 +24,9 @@ def main(table: Path, cache: Path) -> None:
 
     def work(folder: Path, context: Context) -> None:
         for splices in (0, 2):
-            plugin = registry.create("ensembler", f"consensus:tune_for=none,splices={splices}")
+            plugin = registry.create(
+                "ensembler", f"consensus:utility=rouge1,tune_for=none,splices={splices}"
+            )
             plugin.fit(TrainingData(train=[], tune=[]), members, folder, context)
             started = time.process_time()
             list(plugin.combine(members, folder, context))

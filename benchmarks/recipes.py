@@ -125,7 +125,7 @@ def main() -> None:
     write_medical_encoders(Path(HUB.name))
     if vlm := RECIPES[arguments.recipe]:
         write_qwen(vlm, arguments.data)
-        overrides["consensus.utility"] = "rouge1"  # BERTScore would need its real model.
+        overrides["objective"] = "rouge1+support"  # The ranking would need its real models.
     torch.cuda.empty_cache()
     if arguments.like_t4:
         overrides["precision"] = "fp16"

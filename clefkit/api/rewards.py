@@ -96,4 +96,5 @@ class RewardOptions(ObjectiveOptions, TrainingOptions):
         if not self.rewards():
             return self
         lr = type(self).model_fields["lr"].default if self.sft_lr == "auto" else self.sft_lr
-        return self.model_copy(update={"epochs": self.sft_epochs, "lr": lr})
+        # Rewards refine the model that fits the captions best, whatever its greedy captions score.
+        return self.model_copy(update={"epochs": self.sft_epochs, "lr": lr, "stop_on": "loss"})

@@ -19,7 +19,8 @@ import clefkit
 from support.mock_server import MockServer
 from support.published_models import BIOMEDCLIP
 from support.tiny_metric_models.bertscore import write_model as write_deberta
-from support.tiny_metric_models.image_text import write_insight
+from support.tiny_metric_models.image_text import write_clip, write_insight
+from support.tiny_metric_models.text_pairs import write_nli
 from support.tiny_text_models import write_text_model
 from support.tiny_vlms import SHAPE, VISION, write_vlm
 
@@ -73,12 +74,14 @@ MODELS = {
     "Qwen/Qwen3-VL-4B-Instruct": partial(write_vlm, "qwen3"),
     "google/gemma-3-27b-it": partial(write_vlm, "gemma"),
     "bertscore": write_deberta,
+    "clipscore": write_clip,
+    "entailment": write_nli,
 }
 TIMM = {"efficientnet": "test_efficientnet", "convnext": "test_convnext", "resnet": "test_resnet"}
 TIMM["densenet"] = "tiny_densenet"
 MOST = {"epochs": 1, "sft_epochs": 1, "min_epochs": 0, "image_size": 32, "short_side": 40}
 MOST |= {"max_tokens": 4, "min_tokens": 2, "train_tokens": 6, "sample_tokens": 3, "max_side": 32}
-MOST |= {"beams": 3, "candidates": 3, "group_size": 2, "accumulate": 2, "shortlist": 3}
+MOST |= {"beams": 3, "candidates": 3, "group_size": 2, "accumulate": 2}
 MOST |= {"embedding": 8, "source_tokens": 12}
 
 
@@ -137,7 +140,10 @@ def shrunk(stage, tiny):
     for name, weights in {"model": "weights", "decoder": "decoder_weights"}.items():
         if name in stage and stage["plugin"] != "served":
             stage[weights] = tiny(stage.pop(name))
-    for key in stage.keys() & {"reward", "utility"}:
+    if "objective" in stage:
+        models = (f"{name}:model={tiny(name)}" for name in ("clipscore", "entailment"))
+        stage["objective"] = "+".join([*models, "bertscore", "rouge1", "concept_f1"])
+    for key in stage.keys() & {"reward", "objective"}:
         deberta = f"bertscore:model={tiny('bertscore')}:layer=2"
         stage[key] = stage[key].replace("bertscore", deberta)
     return stage

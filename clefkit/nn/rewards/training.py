@@ -79,7 +79,7 @@ class CaptionTrainer(ABC):
             train(
                 self.loss(None),
                 train=self.batches("train"),
-                tune=self.batches("tune") if self.options.stop_on == "loss" else self._tune_scores,
+                tune=self.batches("tune") if supervised.stop_on == "loss" else self._tune_scores,
                 options=supervised,
                 seed=self.seed,
                 context=self.context,

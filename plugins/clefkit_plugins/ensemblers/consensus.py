@@ -30,9 +30,8 @@ from clefkit.api import (
     fetch_metrics,
     parse_mix,
 )
-from clefkit_plugins.ensemblers.claims import ClaimCheck
-from clefkit_plugins.ensemblers.clauses import Clauses
-from clefkit_plugins.ensemblers.pool import Floats, Members, Pool, pools, with_splices
+from clefkit_plugins.ensemblers.candidates import Candidates
+from clefkit_plugins.ensemblers.pool import Floats, Members, pools, with_splices
 from clefkit_plugins.ensemblers.tuning import Goal, ascend, grid
 from clefkit_plugins.ensemblers.utility import PairScorer, ScoredCandidates, Utility, first_argmax
 from clefkit_plugins.ensemblers.weighting import Weighting, check_weight_count
@@ -151,32 +150,26 @@ class Consensus(ObjectiveOptions, Ensembler):
         for captions, terms in self._terms(model, utility, members, tags):
             yield captions[first_argmax(terms @ np.array(model["weights"]))]
 
-    def _has_support(self) -> bool:
-        return Support.name in parse_mix(self.utility)
-
     def _utility(self, model: Mapping[str, Any], context: Context) -> Utility:
         corpus, names = model["corpus"], model.get("metric_names", {})  # Older runs have none.
         return Utility(parse_mix(self.utility), corpus, names, context, self.shortlist)
 
-    def _offers(
-        self, model: Mapping[str, Any], members: Members
-    ) -> Iterator[tuple[Pool, list[str]]]:
-        """Yield each image's pool, with its candidates."""
-        cuts = self._has_support() if self.clauses == "auto" else self.clauses
-        offer = Clauses(model["corpus"]).candidates if cuts else list
-        return ((pool, offer(pool.captions)) for pool in pools(members))
+    def _candidates(self, model: Mapping[str, Any]) -> Candidates:
+        has_support = Support.name in parse_mix(self.utility)
+        return Candidates(
+            model["corpus"],
+            clauses=has_support if self.clauses == "auto" else self.clauses,
+            margin=_MARGIN * has_support if self.margin == "auto" else self.margin,
+        )
 
     def _terms(
         self, model: Mapping[str, Any], utility: Utility, members: Members, tags: Sequence[Concepts]
     ) -> Iterator[ScoredCandidates]:
         """Yield each image's candidates with their terms: expected scores, length and concepts."""
-        margin = _MARGIN * self._has_support() if self.margin == "auto" else self.margin
-        check = ClaimCheck(model["corpus"], margin) if margin else None
-        rows = zip(members[0].images, self._offers(model, members), tags, strict=True)
-        for image, (pool, offered), concepts in rows:
+        offer = self._candidates(model).of
+        for image, pool, concepts in zip(members[0].images, pools(members), tags, strict=True):
             references = pool.pseudo_references(model["votes"] or [1] * len(members))
-            candidates = with_splices(offered, references, self.splices)
-            candidates = check.supported(candidates, references) if check else candidates
+            candidates = with_splices(offer(pool.captions, references), references, self.splices)
             captions, expected = utility.score(image, candidates, references)
             lengths = np.log([len(caption.split()) or 1 for caption in captions])
             # Older runs, and those whose tagger was trained on other images, have no keywords.
@@ -233,7 +226,9 @@ class Consensus(ObjectiveOptions, Ensembler):
         terms = zip(utility.scorers.values(), parse_mix(self.utility).values(), strict=True)
         fast = [(scorer.matrix, weight) for scorer, weight in terms if scorer.matrix]
         fast, scored = fast or [(Rouge1().table, 1.0)], []
-        for pool, offered in self._offers(model, members):
+        offer = self._candidates(model).of
+        for pool in pools(members):
+            offered = offer(pool.captions, pool.pseudo_references([1] * len(members)))
             table = np.sum([weight * one(offered, pool.captions) for one, weight in fast], axis=0)
             scored.append(ScoredCandidates(offered, table @ pool.frequencies))
         grids = dict.fromkeys(range(len(members)), _MEMBER_WEIGHTS)

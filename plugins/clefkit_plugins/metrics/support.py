@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from clefkit.api import Evaluation, Reporter, caption_terms
 from clefkit_plugins.metrics.text import CaptionMetric, PreparedMetric, shared_counts
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 _PER_UNSUPPORTED_TERM = 0.6
 _ENOUGH_TERMS = 3
 
+Claim: TypeAlias = tuple[str, bool]
+"""A word stem, and whether it is negated."""
+
 POINTER = ("<pointer>", False)
 # No clinical terms, but a reference must bear them out too. Else a model pads captions with them.
 _OTHER_CLAIMS = {
@@ -24,7 +27,7 @@ _OTHER_CLAIMS = {
 
 
 @lru_cache(maxsize=16_384)
-def claims(caption: str) -> frozenset[tuple[str, bool]]:
+def claims(caption: str) -> frozenset[Claim]:
     """Return a caption's clinical terms, and whether it speaks of a pointer or a patient."""
     others = (claim for claim, words in _OTHER_CLAIMS.items() if words.search(caption))
     return caption_terms(caption).union(others)

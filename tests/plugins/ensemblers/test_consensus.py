@@ -110,10 +110,11 @@ def test_bertscore_makes_the_brute_force_choice_and_encodes_each_caption_once(
     assert choose(f"utility={spec.replace(',', ':')}", *members)[0] == expected
     assert list(encoded.values()) == [1] * 14
 
-    # Tuning adds the references, and encodes nothing again however many weights it tries.
+    # Tuning adds the references and the few captions that it chooses, whatever weights it tries.
     encoded.clear()
     choose(f"utility=rouge1+{spec.replace(',', ':')}", *members, gold=["a cat", "the hen"])
-    assert sorted(encoded.values()) == [1] * 2 + [2] * 14
+    assert len(encoded) == 14 + 2
+    assert encoded.total() <= 2 * 14 + 2 * 14
 
 
 def test_a_caption_given_twice_counts_twice():
