@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
 
-from clefkit.api import Grammar, caption_terms, finding_votes
+from clefkit.api import Grammar, finding_votes
 from clefkit_plugins.ensemblers.pool import References
-from clefkit_plugins.metrics.support import POINTER, Claim, claims
+from clefkit_plugins.metrics.support import POINTER, Claim, claims, terms, without_synonyms
 
 _OPENERS_TEXT = """
     of in on at with without from to for and after before during through which that
@@ -28,10 +28,14 @@ _HALF_A_PAIR = re.compile(r"\b(?:between|both|either)\b(?!.* (?:and|or) )")
 _DENIAL = re.compile(r"\b(?:[Nn]o|not)\b[^.;]*$")
 _SENTENCE_END = re.compile(r"[.;](?: |$)")
 
-_WORD = re.compile(r"[^\W\d][\w-]{3,}")
+_WORD = re.compile(r"\b(?:ct|mri|[^\W\d][\w-]{3,})\b")
 _MAY_RECUR = frozenset(["with", "from", "left", "right"])
-_EMPTY_END = re.compile(
-    r"\b(?:in|show\w*|reveal\w*|demonstrat\w*) (?:the|an?) (?:patient|case|image|view|scan)(?! \w)"
+_IN_BRACKETS = re.compile(r"\([^()]*\)")
+_PADDING = re.compile(
+    r"\b(?:in|show\w*|reveal\w*|demonstrat\w*) (?:the|an?) (?:patient|case)\b(?! \w)"
+    r"|\b(?:of|in|show\w*) (?:the|an?) (?:[\w-]+ ){0,3}(?:image|imaging|view|scan|arrow)\b"
+    r"|\bshow\w* (?:the|an?) (?:ct|mri|radiograph|ultrasound|angiogram|ray)\b(?! \w)"
+    r"|^\(?\w\)"  # The label of another figure's panel.
 )
 
 _MAJORITY = 0.5
@@ -65,7 +69,7 @@ class Candidates:
         if self._margin:
             supported = self._supported_by(references)
             found = self._passing(captions, lambda text: claims(text) <= supported)
-            if telling := list(filter(caption_terms, found)):
+            if telling := list(filter(terms, found)):
                 return telling
         return self._passing(captions, lambda _: True) or list(captions)
 
@@ -106,6 +110,7 @@ def cuts(caption: str) -> Iterator[str]:
 
 def _is_padded(caption: str) -> bool:
     """Find words that add only overlap: `brain MRI showing the brain`, `a mass in the patient`."""
-    first_sentence = _SENTENCE_END.split(caption.lower(), maxsplit=1)[0]
+    text = without_synonyms(caption).lower()
+    first_sentence = _SENTENCE_END.split(_IN_BRACKETS.sub("", text), maxsplit=1)[0]
     words = [word for word in _WORD.findall(first_sentence) if word not in _MAY_RECUR]
-    return len(set(words)) < len(words) or bool(_EMPTY_END.search(caption))
+    return len(set(words)) < len(words) or bool(_PADDING.search(text))

@@ -42,7 +42,7 @@ from clefkit_plugins.metrics.text import STOP_WORDS
 _MODEL = "consensus.json"
 
 _MEMBER_WEIGHTS = (0, 0.25, 0.5, 1, 2, 4)
-_MARGIN = 0.15
+_MARGIN = 0.14
 _MOST_TUNE_IMAGES = 2_000
 """Enough to tune a handful of weights. It bounds the memory, and the time of a slow `tune_for`."""
 
@@ -77,7 +77,7 @@ class Consensus(ObjectiveOptions, Ensembler):
     if the utility has `support`."""
     margin: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     """Name a finding only if its share of the pseudo-references is this far above its share of the
-    training captions; 0 checks nothing. `auto` is 0.15 if the utility has `support`, and else 0."""
+    training captions; 0 checks nothing. `auto` is 0.14 if the utility has `support`, and else 0."""
     splices: int = Field(default=0, ge=0, le=1_000)
     """Rounds of adding candidates that begin as one caption and end as another."""
     shortlist: Annotated[int, Field(ge=2, le=100_000)] | Literal["auto"] | None = "auto"

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 # Each term that the reference lacks multiplies an NLI model's mean entailment by about this.
 _PER_UNSUPPORTED_TERM = 0.6
-_ENOUGH_TERMS = 3
+_ENOUGH_TERMS = 4
 
 Claim: TypeAlias = tuple[str, bool]
 """A word stem, and whether it is negated."""
@@ -26,19 +26,44 @@ _OTHER_CLAIMS = {
 }
 
 
+_SYNONYMS = {
+    "CT": r"comput(?:ed|eri[sz]ed)[ -]tomogra\w+",
+    "MRI": r"magnetic[ -]resonance|MR",
+    "radiograph": r"x[ -]?rays?|radiogra\w+",
+    "ultrasound": r"(?:ultra)?sonogra\w+|(?-i:USG?)",
+    "angiogram": r"angiogra\w+",
+    "echocardiogram": r"echocardiogra\w+",
+    "abdomen": r"abdominal",
+    "chest": r"thorax",
+}
+_SYNONYM = re.compile(
+    "|".join(rf"\b(?P<{word}>{others})\b" for word, others in _SYNONYMS.items()), re.IGNORECASE
+)
+
+
+def without_synonyms(caption: str) -> str:
+    """Give each modality one name, so that `computed tomography (CT)` tells no more than `CT`."""
+    return _SYNONYM.sub(lambda found: str(found.lastgroup), caption)
+
+
+@lru_cache(maxsize=16_384)
+def terms(caption: str) -> frozenset[Claim]:
+    return caption_terms(without_synonyms(caption))
+
+
 @lru_cache(maxsize=16_384)
 def claims(caption: str) -> frozenset[Claim]:
     """Return a caption's clinical terms, and whether it speaks of a pointer or a patient."""
     others = (claim for claim, words in _OTHER_CLAIMS.items() if words.search(caption))
-    return caption_terms(caption).union(others)
+    return terms(caption).union(others)
 
 
 def informativeness(caption: str, reference: str) -> float:
-    """Return how much of the reference a caption tells: 0 for `An image.`, and 1 from three terms.
+    """Return how much of the reference a caption tells: 0 for `An image.`, and 1 from four terms.
 
     Only terms that both have count, so padding a caption gains nothing.
     """
-    told, true = caption_terms(caption), caption_terms(reference)
+    told, true = terms(caption), terms(reference)
     return min(1.0, len(told & true) / min(_ENOUGH_TERMS, len(true) or 1))
 
 
@@ -56,7 +81,7 @@ class Support(CaptionMetric):
         """Return the score of every pair (captions x references), by one matrix product."""
         both = (captions, references)
         borne_out, claimed, _ = shared_counts(*(list(map(claims, texts)) for texts in both))
-        shared, _, true = shared_counts(*(list(map(caption_terms, texts)) for texts in both))
+        shared, _, true = shared_counts(*(list(map(terms, texts)) for texts in both))
         informative = (shared / true.clip(1, _ENOUGH_TERMS)).clip(max=1)
         scores: Floats = _PER_UNSUPPORTED_TERM ** (claimed - borne_out) * informative
         return scores
@@ -69,7 +94,7 @@ class SupportByModel(PreparedMetric):
     cheap_term = Support.name
 
     informative: bool | Literal["auto"] = "auto"
-    """Count a caption in full only if it shares three clinical terms with its reference. `auto`
+    """Count a caption in full only if it shares four clinical terms with its reference. `auto`
     does so where a system is trained or chosen by the metric, and not in a score."""
 
     def settings(self) -> Mapping[str, Any]:

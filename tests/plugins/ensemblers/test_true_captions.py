@@ -82,11 +82,11 @@ def test_a_score_is_the_models_own_unless_the_hold_is_asked_for(literal_entailme
 @pytest.mark.parametrize(
     ("caption", "expected"),
     [
-        ("Axial CT of the abdomen.", 1),
-        ("Axial CT of the abdomen showing a large mass.", 0.6**2),
-        ("Axial CT of the abdomen showing fluid.", 0.6),
-        ("Axial CT of the abdomen of the patient (arrow).", 0.6**2),
-        ("CT scan.", 1 / 3),
+        ("Axial abdominal CT with no fluid.", 1),
+        ("Axial CT of the abdomen showing a large mass.", 0.75 * 0.6**2),
+        ("Axial CT of the abdomen showing fluid.", 0.75 * 0.6),
+        ("Axial CT of the abdomen of the patient (arrow).", 0.75 * 0.6**2),
+        ("Computed tomography (CT) scan.", 1 / 4),
         ("An image.", 0),
     ],
 )
