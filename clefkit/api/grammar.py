@@ -5,10 +5,9 @@ Each word gets a letter for its class, and most rules are patterns of those lett
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import pairwise
-from typing import ClassVar
 
 _WORDS_BY_CLASS = {
     "D": "a an the its their",
@@ -86,9 +85,6 @@ _COMMON, _SELDOM = 30, 0.03
 
 class Grammar:
     """Judges captions by fixed rules. The training captions only add to the known modifiers."""
-
-    former: ClassVar[Callable[[Iterable[str]], Callable[[str], bool]]]
-    """Makes the check by which earlier stored runs choose captions. The migrations supply it."""
 
     def __init__(self, training: Iterable[str]) -> None:
         seen: Counter[str] = Counter()

@@ -16,14 +16,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from pydantic import TypeAdapter, ValidationError
 
-from clefkit.api import BackboneOptions, Grammar, Plugin, TrainingOptions
+from clefkit.api import BackboneOptions, Plugin, TrainingOptions
 from clefkit.api.limits import read_json, read_toml_file
 from clefkit.api.systems import System, fetched_names, stated_models
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader.importing import CODE_MIGRATIONS
 from clefkit.loader.spec import format_value, parse_spec
 from clefkit.store.files import check_format
-from clefkit.store.former_grammar import former_grammar
 from clefkit.store.keys import digest
 from clefkit.store.manifest import Manifest, StageRecord, fingerprint_of
 
@@ -350,7 +349,6 @@ def _migrated_code(text: str) -> str:
 
 
 CODE_MIGRATIONS.append(_migrated_code)
-Grammar.former = former_grammar
 
 
 # step.json and images.json

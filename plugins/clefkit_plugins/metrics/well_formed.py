@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from clefkit.api import Grammar, Reporter
+from clefkit_plugins.metrics.former_grammar import former_grammar
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 
@@ -17,7 +18,7 @@ class WellFormed(PreparedMetric):
     """Use the less exact check of earlier releases, as the runs that they stored do."""
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
-        check = Grammar.former(references) if self.former else Grammar(references).fault
+        check = former_grammar(references) if self.former else Grammar(references).fault
         # Consensus scores a candidate once for each pseudo-reference.
         fault = lru_cache(maxsize=1024)(check)
         return lambda evaluation, _: [float(not fault(text)) for text in evaluation.predicted]

@@ -1,6 +1,7 @@
-"""The part of the migrations that keeps `well_formed` as it was for runs before format 3.
+"""The check of `well_formed:former=true`.
 
-Their `consensus` and `retrieval` score with it when they predict, so none of it may change.
+The migrations give that option to runs before format 3, whose `consensus` and `retrieval` score
+with it when they predict. So none of this may change.
 """
 
 import re
