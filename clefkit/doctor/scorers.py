@@ -39,7 +39,7 @@ def check_metrics(
     metrics: list[Metric] = []
     for spec in [specs] if isinstance(specs, str | Metric) else specs:
         suite = MetricSuite.choose(edition, task_of(spec, edition), [spec])
-        stand_ins = suite.rules.stand_ins
+        stand_ins = suite.stand_ins
         found = [*suite.metrics, *(part for part in suite.ranked if part.name not in stand_ins)]
         replacing = filter(None, (stand_ins.get(part.name) for part in suite.ranked))
         found += [registry.create("metric", stand_in) for stand_in in replacing]

@@ -28,7 +28,8 @@ class Findings:
         texts = {key: str(captions[key]) for key in self._references if key in captions}
         written: defaultdict[Terms, Counter[str]] = defaultdict(Counter)
         for terms, word, _ in chain.from_iterable(map(present_words, texts.values())):
-            written[terms][word.lower()] += 1
+            if any(map(str.isalpha, word)):  # A size shows as its unit.
+                written[terms][word.lower()] += 1
         own = [caption_terms(text) for text in texts.values()]
         gold = [caption_terms(self._references[key]) for key in texts]
         # A system's caption with no verb may have been cut before it.

@@ -18,7 +18,7 @@ from clefkit.loader.classes import code_of, source_of
 from clefkit.loader.running import running_plugins
 from clefkit.loader.spec import Spec, format_value, parse_spec, split_file_name
 from clefkit.scoring.offline import without_downloads
-from clefkit.scoring.ranking import PerImage, RankingPart, score_parts, weighted_sum
+from clefkit.scoring.ranking import PerImage, RankingPart, score_parts, stand_ins_with, weighted_sum
 from clefkit.store.keys import digest, local_path, version_of
 from clefkit.store.steps import StepCache
 
@@ -43,6 +43,8 @@ class MetricSuite:
     metrics: Sequence[Metric]
     ranked: Sequence[Metric] = ()
     """The metrics that the edition ranks by, if an estimate of that ranking is asked for."""
+    stand_ins: Mapping[str, str | None] = field(default_factory=dict)
+    """The edition's, with the user's options."""
 
     @classmethod
     def choose(cls, edition: Edition, task: Task, specs: Sequence[str | Metric] = ()) -> Self:
@@ -66,7 +68,7 @@ class MetricSuite:
         if wrong_task := [metric.name for metric in metrics if metric.task != task]:
             raise UsageError(f"The metric '{wrong_task[0]}' does not score {task}.")
         parts = [_configure(stated.get(name, Spec(name)), rules) for name in ranked]
-        return cls(edition, task, metrics, parts)
+        return cls(edition, task, metrics, parts, stand_ins_with(stated, rules))
 
     @property
     def rules(self) -> Scoring:
@@ -259,9 +261,10 @@ def _add_ranking(
             raise UnavailableError(result.unavailable[metric.name])
         return result.per_image[metric.name], result.signatures[metric.name]
 
-    parts, by_part = score_parts(suite.rules, suite.ranked, score)
-    if not by_part:
-        result.unavailable[RANKING] = " ".join(f"{part.name}: {part.reason}" for part in parts)
+    try:
+        parts, by_part = score_parts(suite.rules, suite.ranked, suite.stand_ins, score)
+    except UnavailableError as reason:
+        result.unavailable[RANKING] = str(reason)
         return {}
     values = weighted_sum(parts, by_part)
     result.ranking.extend(parts)

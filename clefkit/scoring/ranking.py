@@ -1,6 +1,6 @@
 """Estimates an edition's ranking from the official metrics that are at hand, and open stand-ins."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TypeAlias
@@ -8,6 +8,7 @@ from typing import TypeAlias
 from clefkit.api import Metric, Scoring
 from clefkit.errors import UnavailableError
 from clefkit.loader import registry
+from clefkit.loader.spec import Spec, format_value, parse_spec
 
 PerImage: TypeAlias = list[float | None]
 Scorer: TypeAlias = Callable[[Metric, bool], tuple[PerImage, str]]
@@ -29,27 +30,49 @@ class RankingPart:
     reason: str | None = None
     """Why the edition's own metric was not used."""
 
-    def __str__(self) -> str:
-        if not self.weight:
-            return f"{self.name} is left out"
-        used = f"{self.stand_in} for {self.name}" if self.stand_in else self.name
-        return f"{self.weight:.3f} x {used}"
+
+def describe_sum(parts: Sequence[RankingPart]) -> str:
+    terms = (
+        f"{part.weight:.3f} x " + " for ".join(filter(None, [part.stand_in, part.name]))
+        for part in parts
+        if part.weight
+    )
+    left_out = " and ".join(part.name for part in parts if not part.weight)
+    return " + ".join(terms) + (f", without {left_out}" if left_out else "")
+
+
+def stand_ins_with(stated: Mapping[str, Spec], rules: Scoring) -> dict[str, str | None]:
+    """Return the edition's stand-ins, each with the options that its metric is `stated` with."""
+    stand_ins = dict(rules.stand_ins)
+    for part, text in rules.stand_ins.items():
+        # Options under the part's own name are meant for the official metric.
+        if text and (spec := parse_spec(text)).name != part and spec.name in stated:
+            options = spec.options | stated[spec.name].options
+            written = ",".join(f"{key}={format_value(value)}" for key, value in options.items())
+            stand_ins[part] = f"{spec.name}:{written}" if written else spec.name
+    return stand_ins
 
 
 def score_parts(
-    rules: Scoring, ranked: Sequence[Metric], score: Scorer
+    rules: Scoring, ranked: Sequence[Metric], stand_ins: Mapping[str, str | None], score: Scorer
 ) -> tuple[list[RankingPart], dict[str, PerImage]]:
-    """Score each of the `ranked` metrics, else its stand-in. Return the parts, and their values."""
+    """Score each of the `ranked` metrics, else its stand-in. Return the parts, and their values.
+
+    Raise UnavailableError if a part is missing that the edition does not let the estimate lack.
+    """
     parts, values = [], {}
     for metric in ranked:
         part = RankingPart(name=metric.name)
-        for stand_in in dict.fromkeys([None, rules.stand_ins.get(part.name)]):
+        for stand_in in dict.fromkeys([None, stand_ins.get(part.name)]):
             used = registry.create("metric", stand_in) if stand_in else metric
             # The models that an edition replaces are too large to fetch unasked.
-            download = bool(stand_in) or part.name not in rules.stand_ins
+            is_required = bool(stand_in) or part.name not in stand_ins
             try:
-                values[part.name], signature = score(used, download)
+                values[part.name], signature = score(used, is_required)
             except UnavailableError as error:
+                if is_required and not used.can_lack_names():
+                    needed = f"{used.name}, the open stand-in for " if stand_in else ""
+                    raise UnavailableError(f"It needs {needed}{part.name}. {error}") from error
                 reason = f"{part.reason} Its stand-in, {used.name}: {error}" if stand_in else error
                 part = replace(part, reason=str(reason))
             else:
@@ -57,6 +80,8 @@ def score_parts(
                 part = replace(part, stand_in=stand_in, score=mean, signature=signature)
                 break
         parts.append(part)
+    if not values:
+        raise UnavailableError(" ".join(f"{part.name}: {part.reason}" for part in parts))
     weights = rules.ranking(without=[part.name for part in parts if part.name not in values])
     return [replace(part, weight=weights.get(part.name, 0.0)) for part in parts], values
 

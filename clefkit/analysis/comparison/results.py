@@ -11,7 +11,7 @@ from clefkit.api import Task
 from clefkit.errors import UsageError, did_you_mean
 from clefkit.loader.spec import format_value
 from clefkit.output import for_csv, for_latex, for_markdown
-from clefkit.scoring.ranking import RankingPart
+from clefkit.scoring.ranking import RankingPart, describe_sum
 from clefkit.store.sweeps import SeedMean
 
 CONFIDENCE = 0.95
@@ -181,8 +181,8 @@ def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
         for system in comparison.systems
         if system.fitted_on
     ]
-    if parts := "; ".join(map(str, comparison.ranking)):
-        notes.append(f"ranking is an unofficial estimate: {parts}.")
+    if comparison.ranking:
+        notes.append(f"ranking is an unofficial estimate: {describe_sum(comparison.ranking)}.")
     signatures = comparison.signatures
     if unofficial := [name for name in signatures if not signatures[name].endswith("|official")]:
         notes.append(f"Not known to be the organisers' settings: {', '.join(unofficial)}.")

@@ -22,6 +22,7 @@ def overnamed(captions, references):
         ("MRI of the knee showing a well-defined tear (white arrow)", ["well-defined", "tear"]),
         ("Coronal T2-weighted MRI of the knee and ankle.", []),
         ("CT showing no mass.", []),
+        ("CT showing a 2.5 cm mass.", ["cm", "mass"]),
     ],
 )
 def test_a_finding_counts_but_no_modality_region_or_denial(caption, words):

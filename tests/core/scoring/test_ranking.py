@@ -42,6 +42,16 @@ def score(models, sample):
     return score
 
 
+@pytest.fixture
+def estimate(models, tmp_path):
+    def estimate(captions, labels, *metrics, names=lambda: {"C1": "cyst"}, tracks=()):
+        gold = Gold(labels=labels, images=list, names=names, tracks=dict(tracks))
+        suite = MetricSuite.choose(choose_edition(2026, ()), "captions", ["ranking", *metrics])
+        return measure(captions, gold, suite, StepCache(tmp_path, Reporter()))
+
+    return estimate
+
+
 def used(result):
     return {
         part.name: (part.signature.partition("|")[0], round(part.weight * 24))
@@ -75,11 +85,30 @@ def test_an_official_part_is_used_if_it_is_here_or_named(score, models):
     assert after.signatures["ranking"] != before.signatures["ranking"]
 
 
-def test_a_part_is_left_out_of_its_own_mean(score, models):
+def test_there_is_no_estimate_without_a_stand_in(score, models):
     del models["entailment"]
-    result = score()
-    assert used(result)["medcat"] == ("concept_f1", 12)
-    assert "Its stand-in, entailment: It cannot run." in result.ranking[4].reason
+    result = score("rouge1")
+    assert (list(result.scores), result.ranking) == (["rouge1"], [])
+    assert result.unavailable["ranking"] == (
+        "It needs entailment, the open stand-in for alignscore. It cannot run."
+    )
+
+
+def test_data_without_names_leaves_concept_f1_out_of_its_own_mean(estimate):
+    result = estimate({"a": "A cyst."}, {"a": "A cyst."}, names=dict)
+    assert used(result)["alignscore"] == ("entailment", 12)
+    assert "Its stand-in, concept_f1: It needs a data folder" in result.ranking[5].reason
+
+
+def test_a_vague_caption_keeps_its_plain_entailment_but_not_in_the_estimate(estimate):
+    result = estimate({"a": "An image."}, {"a": "A cyst."}, "entailment")
+    assert (result.scores["entailment"], result.ranking[4].score) == (0.2, 0)
+
+
+def test_a_stand_in_takes_the_options_that_its_metric_is_named_with(estimate):
+    part = estimate({"a": "CT."}, {"a": "CT."}, "entailment:model=mine").ranking[4]
+    assert part.stand_in == "entailment:informative=true,model=mine"
+    assert "model:mine" in part.signature
 
 
 def test_an_edition_without_aggregates_ranks_by_its_first_metric(score, models):
@@ -96,21 +125,21 @@ def test_images_that_a_part_leaves_out_change_neither_its_mean_nor_its_standard_
     assert pstdev(values) / 5**0.5 == pytest.approx(pstdev([0, 1]) / 2**0.5)
 
 
-def test_a_track_is_estimated_from_its_own_images(models, tmp_path):
+def test_a_track_is_estimated_from_its_own_images(estimate):
     labels = {"a": "A cyst.", "b": "CT.", "c": "A cyst.", "d": "CT."}
     tracks = {"a": "one", "b": "one", "c": "two", "d": "three"}
-    gold = Gold(labels=labels, images=list, names=lambda: {"C1": "cyst"}, tracks=tracks)
-    models.clear()
-    suite = MetricSuite.choose(choose_edition(2026, ()), "captions", ["ranking"])
-    result = measure(labels | {"c": "None."}, gold, suite, StepCache(tmp_path, Reporter()))
-    assert result.tracks == {"one": {"ranking": 1}, "two": {"ranking": 0}, "three": {}}
+    assert estimate(labels | {"c": "None."}, labels, tracks=tracks).tracks == {
+        "one": {"ranking": pytest.approx((0.6 + 1 + 0.3) / 6 + (0.2 + 1) / 4)},
+        "two": {"ranking": pytest.approx((0.6 + 0.3) / 6)},
+        "three": {},  # No reference names a concept.
+    }
 
 
 def test_the_commands_name_the_parts(cli, models, sample):
     gold = sample / "valid_captions.csv"
     assert "--metric ranking" in clefkit.score(gold, data=sample).unavailable["overall"]
     parts = cli("score", gold, "--data", sample, "--metric", "ranking", "--json").json["ranking"]
-    assert (parts[4]["stand_in"], parts[4]["weight"]) == ("entailment", 0.25)
+    assert (parts[4]["stand_in"], parts[4]["weight"]) == ("entailment:informative=true", 0.25)
 
     ids = clefkit.score(gold, data=sample, metrics=["rouge1"]).ids
     vague = write("vague.csv", "ID,Caption\n" + "".join(f"{key},An image.\n" for key in ids))
@@ -118,16 +147,21 @@ def test_the_commands_name_the_parts(cli, models, sample):
     best, worst = (system.estimates["ranking"] for system in result.systems)
     assert worst.difference == pytest.approx(worst.score - best.score)
     assert worst.difference_interval[1] < 0
-    assert "0.250 x entailment for alignscore" in result.render("markdown")
+    for form in ("markdown", "latex"):
+        table = result.render(form).replace("\\", "")
+        assert "0.250 x entailment:informative=true for alignscore" in table
+        assert "for medcat, without bleurt." in table
 
 
 def test_estimates_with_different_parts_are_not_compared(models, sample, monkeypatch):
     def only_once(metric, evaluation, reporter):
-        if models.pop("entailment", None) is None:
+        if models.pop("bleurt", None) is None:
             raise UnavailableError("It cannot run.")
         return [0.2] * len(evaluation.ids)
 
-    monkeypatch.setattr(find("metric", "entailment").cls, "compare", only_once)
+    models["bleurt"] = 0.2
+    write("hub/models--lucadiliello--BLEURT-20-D12/refs/main", "abc")
+    monkeypatch.setattr(find("metric", "bleurt").cls, "compare", only_once)
     gold = sample / "valid_captions.csv"
     with pytest.raises(ClefkitError, match="signatures of ranking differ"):
         clefkit.compare([gold, write("b.csv", gold.read_text())], data=sample, metrics=["ranking"])
