@@ -71,8 +71,8 @@ def score_parts(
                 values[part.name], signature = score(used, is_required)
             except UnavailableError as error:
                 if is_required and not used.can_lack_names():
-                    needed = f"{used.name}, the open stand-in for " if stand_in else ""
-                    raise UnavailableError(f"It needs {needed}{part.name}. {error}") from error
+                    needed = f"the stand-in {stand_in}" if stand_in else part.name
+                    raise UnavailableError(f"It needs {needed}. {error}") from error
                 reason = f"{part.reason} Its stand-in, {used.name}: {error}" if stand_in else error
                 part = replace(part, reason=str(reason))
             else:

@@ -148,10 +148,12 @@ def report(
     inputs += [entry.file.table.path for entry in entries]
     main_file.check_output(page, inputs, [gold, data])
     comparison = compare_scores(entries, scores, found, resampling)
+    # An aggregate or an estimate comes after its parts in the table, even if it was named first.
+    first = [name for name in comparison.signatures if name in list(metrics)[:1]]
     report_data = ReportData(
         entries=entries,
         scores=scores,
-        metric=next(iter(comparison.signatures)),
+        metric=[*first, *comparison.signatures][0],
         labels=labels,
         folder=data_folder,
         why_no_data=why_no_data,

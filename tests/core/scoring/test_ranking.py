@@ -90,7 +90,7 @@ def test_there_is_no_estimate_without_a_stand_in(score, models):
     result = score("rouge1")
     assert (list(result.scores), result.ranking) == (["rouge1"], [])
     assert result.unavailable["ranking"] == (
-        "It needs entailment, the open stand-in for alignscore. It cannot run."
+        "It needs the stand-in entailment:informative=true. It cannot run."
     )
 
 
@@ -151,6 +151,12 @@ def test_the_commands_name_the_parts(cli, models, sample):
         table = result.render(form).replace("\\", "")
         assert "0.250 x entailment:informative=true for alignscore" in table
         assert "for medcat, without bleurt." in table
+
+
+def test_a_report_ranks_the_images_by_the_estimate_if_that_is_named_first(models, sample):
+    gold, metrics = sample / "valid_captions.csv", ["ranking", "rouge1"]
+    page = clefkit.report([gold], data=sample, metrics=metrics, resamples=200, out="a.html").file
+    assert "By ranking, the best" in page.read_text()
 
 
 def test_estimates_with_different_parts_are_not_compared(models, sample, monkeypatch):
