@@ -49,7 +49,9 @@ class Origin:
 
     def states(self, value: Any) -> bool:
         """Say whether this value is part of one of the options."""
-        return any(part in text for part in texts_in(value) for text in texts_in(self.options))
+        # A sum of metrics escapes some characters of a file's name, as in `a\+b.py`.
+        texts = [text.replace("\\", "") for text in texts_in(self.options)]
+        return any(part.replace("\\", "") in text for part in texts_in(value) for text in texts)
 
     def server(self, url: str) -> str:
         """Return the subject of trust for a server. Each import needs a trust of its own."""

@@ -92,6 +92,8 @@ def edit_manifest(change):
     [
         ('consensus.utility = "data/m.py:M"', ("run", "build", *MEMBERS, "consensus", "--dry-run")),
         ('tune_for = "rouge1+data/m.py:M:weight=2"', ("run", "build", *MEMBERS, "consensus")),
+        (r"utility = 'data/a\+b.py:M'", ("run", "build", *MEMBERS, "consensus", "--dry-run")),
+        ('objective = "data/m.py:M"', ("run", "build", *MEMBERS, "consensus:utility=proxy")),
         ('stop_on = "data/m.py"', ("run", "build", "--captioner", "cnn-rnn", "--dry-run")),
         ('metric = "data/m.py:M"', ("run", "sweep", "--name", "s", "--captioner", "constant")),
         ('metric = "data/m.py:M"', ("doctor", "--captioner", "constant")),
@@ -102,6 +104,7 @@ def edit_manifest(change):
 def test_a_data_folders_settings_name_no_code(cli, mark, monkeypatch, setting, command):
     monkeypatch.setattr(medcat, "_load_concept_finder", lambda *_: mark.touch())
     write("judged.py", UNDECLARED)
+    write("data/a+b.py", METRIC)
     write("data/clefkit.toml", f"[settings]\n{setting}")
     result = cli(*command, "--data", "data")
     assert not mark.exists()
