@@ -1,11 +1,13 @@
 """What a captioning system is tuned for: by default, an estimate of the edition's ranking."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Self
 
 from pydantic import ValidationError
 
 from clefkit.api.edition import Scoring
+from clefkit.api.idle import idle_options_of
 from clefkit.api.metric import Metric
 from clefkit.api.mixes import Mix, format_mix, parse_mix
 from clefkit.api.plugin import Plugin, inherited_options
@@ -14,6 +16,13 @@ from clefkit.errors import UsageError
 RANKING = "ranking"
 _OBJECTIVE = "objective"
 _PROXY = "proxy"
+_ADVICE = {
+    "overall": "This edition has no overall score: use `ranking`.",
+    _OBJECTIVE: "It stands for the option `objective`, which cannot name itself.",
+    _PROXY: "It is made from the option `objective`: give it as utility=proxy or reward=proxy.",
+}
+"""What to say where a name cannot be spelled out."""
+_NAMES = (RANKING, *_ADVICE)
 
 
 class ObjectiveOptions(Plugin):
@@ -33,7 +42,9 @@ class ObjectiveOptions(Plugin):
 
     def idle_options(self) -> dict[str, str]:
         idle = super().idle_options()
-        if self._named_terms().isdisjoint((_OBJECTIVE, _PROXY)):
+        # A subclass that declares the field again may mean something else by it.
+        owners = [cls for cls in type(self).__mro__ if _OBJECTIVE in inspect.get_annotations(cls)]
+        if len(owners) == 1 and self._named_terms().isdisjoint((_OBJECTIVE, _PROXY)):
             example = "tune_for" if "tune_for" in type(self).model_fields else "stop_on"
             idle[_OBJECTIVE] = f"matters only where an option names it, as in {example}=objective"
         return idle
@@ -41,24 +52,29 @@ class ObjectiveOptions(Plugin):
     def _named_terms(self) -> set[str]:
         return {term for text in self.metric_sums().values() for term in parse_mix(text)}
 
+    def depends_on_edition(self) -> bool:
+        """Say whether a sum has a name that a build spells out."""
+        return any(term.partition(":")[0] in _NAMES for term in self._named_terms())
+
     def with_plain_sums(self, scoring: Scoring, metric: Callable[[str], Metric]) -> Self:
         """Return the plugin with those names spelled out. `metric` makes a metric from its SPEC."""
-        named = _rankings(scoring)
-        named[_OBJECTIVE] = objective = _expanded(inherited_options(self).objective, named)
-        if _PROXY in self._named_terms():
+        named, used = _rankings(scoring), self._named_terms()
+        if used & {_OBJECTIVE, _PROXY}:
+            named[_OBJECTIVE] = _expanded(inherited_options(self).objective, named)
+        if _PROXY in used:
             named[_PROXY] = _summed(
                 (spec if (part := metric(spec)).cheap else part.cheap_term, weight)
-                for spec, weight in objective.items()
+                for spec, weight in named[_OBJECTIVE].items()
             )
         plain = {
-            key: format_mix(_expanded(text, named))
+            key: format_mix(mix)
             for key, text in self.metric_sums().items()
-            if named.keys() & parse_mix(text).keys()
+            if (mix := _expanded(text, named)) != parse_mix(text)
         }
         if not plain:
             return self
-        if _OBJECTIVE not in self._hidden:  # Now idle, so it must not change a cache key.
-            plain[_OBJECTIVE] = type(self).model_fields[_OBJECTIVE].default
+        if _OBJECTIVE in idle_options_of(self.model_copy(update=plain)):  # Keep it out of keys.
+            plain[_OBJECTIVE] = RANKING
         try:
             type(self).model_validate(dict(self) | plain)
         except ValidationError as error:
@@ -79,9 +95,15 @@ def _rankings(scoring: Scoring) -> dict[str, dict[str, float]]:
 
 
 def _expanded(text: str, named: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    mix = parse_mix(text)
+    for term in sorted(mix.keys() - named.keys()):
+        name, _, options = term.partition(":")
+        if name in _NAMES:
+            advice = "It takes no option but weight=W." if options else _ADVICE[name]
+            raise UsageError(f"'{term}' cannot be used in {text}. {advice}")
     return _summed(
         (spec, weight * share)
-        for term, weight in parse_mix(text).items()
+        for term, weight in mix.items()
         for spec, share in named.get(term, {term: 1.0}).items()
     )
 

@@ -7,6 +7,7 @@ from clefkit.api import UsageError, parse_mix
 from clefkit.api.mixes import format_mix
 from clefkit.loader import registry
 from clefkit.pipeline.recipe.plan import plain_system
+from clefkit_plugins.ensemblers.consensus import Consensus
 from support import build
 
 
@@ -53,6 +54,30 @@ def test_rewards_and_the_best_epoch_take_it_too():
     assert sums == {"stop_on": {"rouge1": 1, "bleu": 1}, "reward": {"rouge1": 2, "bleu": 3}}
     with pytest.raises(UsageError, match="for a sum, use loss=grpo"):
         spelled_out(f"{trained},loss=scst,reward=objective", kind="captioner")
+
+
+@pytest.mark.parametrize(
+    ("objective", "advice"),
+    [
+        ("overall", "use `ranking`"),
+        ("objective", "cannot name itself"),
+        ("proxy", "utility=proxy"),
+        ("ranking:model=x", "no option but weight"),
+    ],
+)
+def test_a_name_that_cannot_be_spelled_out_is_refused_with_the_remedy(objective, advice):
+    with pytest.raises(UsageError, match=advice):
+        spelled_out(f"consensus:tune_for=objective,objective={objective}", "2023")
+
+
+@pytest.mark.parametrize("tune_for", ["rouge1", "ranking"])
+def test_a_subclass_keeps_its_own_field_of_that_name(tune_for):
+    class Own(Consensus):
+        objective: str = "likelihood"
+
+    plugin = Own(objective="proxy", tune_for=tune_for)
+    assert "objective" not in plugin.idle_options()
+    assert plain_system(plugin, registry.create("edition", "2021")).objective == "proxy"
 
 
 def test_a_sum_survives_being_written_out():
