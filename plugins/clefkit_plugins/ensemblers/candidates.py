@@ -13,19 +13,30 @@ from clefkit.api import Grammar, finding_votes
 from clefkit_plugins.ensemblers.pool import References
 from clefkit_plugins.metrics.support import POINTER, Claim, claims, terms, without_synonyms
 
+# Not `to` or `for`, which mostly complete a word: `adjacent to`, `2 to 3`, `negative for`.
 _OPENERS_TEXT = """
-    of in on at with without from to for and after before during through which that
+    of in on at with without from and after before during through which that
     shows? showed showing demonstrat(?:es?|ed|ing) reveal(?:s|ed|ing)? depict(?:s|ed|ing)?
 """
 # A cut comes before a mark, or before a word that opens the next clause or phrase.
-_BOUNDARY = re.compile(rf"[,;:.] | \(| (?=(?:{'|'.join(_OPENERS_TEXT.split())}) )")
+_BOUNDARY = re.compile(
+    r"(?<!\b\w)(?<!\b\w[a-z])(?<!\b[Ff]ig)\. "  # Not in `E. coli`, `vs. MRI` or `Fig. 2`.
+    rf"|[,;:] | \(| (?=(?:{'|'.join(_OPENERS_TEXT.split())}) )"
+)
+# In characters. All the cuts of a very long text would take quadratic time.
+_LONGEST_CUT = 1_000
 # What follows these may deny or doubt all that came before, as in `A mass was not found`.
-_REVERSAL = re.compile(r"\b(?:is|are|was|were|has|have|had|can|could|cannot)\b|\?")
+_REVERSAL = re.compile(
+    r"\b(?:is|are|was|were|has|have|had|can|could|cannot|not|no longer|ruled out|excluded"
+    r"|resolved)\b|\?"
+)
 # These need what follows, as in `a mass extending into` and `between the aorta and`.
 _PARTICIPLE = re.compile(r"(?:ing|ed) (?!of |show|demonstrat|reveal|\()")
 _HALF_A_PAIR = re.compile(r"\b(?:between|both|either)\b(?!.* (?:and|or) )")
 # Cut short, `no mass in the left lung` would deny more than it did.
-_DENIAL = re.compile(r"\b(?:[Nn]o|not)\b[^.;]*$")
+_DENIAL = re.compile(
+    r"\b(?:[Nn](?:o|ot|either)|[Aa]bsence|[Ll]ack|free$|without(?! (?:\w+ )?contrast))\b[^.;]*$"
+)
 _SENTENCE_END = re.compile(r"[.;](?: |$)")
 
 _WORD = re.compile(r"\b(?:ct|mri|[^\W\d][\w-]{3,})\b")
@@ -98,7 +109,7 @@ def cuts(caption: str) -> Iterator[str]:
 
     No cut says what its caption did not: a subject keeps its verb, and a denial its limits.
     """
-    for boundary in _BOUNDARY.finditer(caption):
+    for boundary in _BOUNDARY.finditer(caption, 0, _LONGEST_CUT):
         at = boundary.start()
         start, rest = caption[:at].rstrip(" .,;:"), _SENTENCE_END.split(caption[at:], maxsplit=1)[0]
         is_participle = any(_PARTICIPLE.match(caption, at - size) for size in (2, 3))

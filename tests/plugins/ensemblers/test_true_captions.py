@@ -116,6 +116,13 @@ def test_the_matrix_forms_equal_the_metrics():
         ),
         ("Chest CT. A mass in the lung was not found.", "Chest CT"),
         ("A mass extending into the liver", ""),
+        ("A mass in the liver, ruled out on MRI", "A mass in the liver, ruled out"),
+        ("A nodule in the lung not seen here", ""),
+        ("A 2 to 3 cm mass adjacent to the liver", ""),
+        ("Fig. 2: abscess by E. coli vs. tumour", "Fig. 2"),
+        ("CT without contrast showing lack of flow in the aorta", "CT|CT without contrast"),
+        ("Lungs free of disease", ""),
+        ("Chest CT without a mass in the left lung", "Chest CT"),
         ("A 3.5 cm cyst between the aorta and the spine", ""),
         (
             "No mass in the left lung. A cyst in the right.",
@@ -125,6 +132,10 @@ def test_the_matrix_forms_equal_the_metrics():
 )
 def test_a_caption_is_cut_only_where_its_beginning_keeps_its_meaning(caption, expected):
     assert "|".join(cut.removesuffix(".") for cut in cuts(caption)) == expected
+
+
+def test_a_very_long_text_has_no_more_cuts_than_a_long_one():
+    assert list(cuts("A mass, " * 5000)) == list(cuts("A mass, " * 500))
 
 
 def offered(captions, votes, corpus=(), margin=0.15):
