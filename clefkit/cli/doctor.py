@@ -22,7 +22,7 @@ def doctor(
     ] = None,
     edition: Annotated[
         str | None,
-        Option(metavar="YEAR", help="The edition of --metric. Default: the newest settled."),
+        Option(metavar="YEAR", help="Whose ranking is meant. Default: as in a build."),
     ] = None,
     download: Annotated[
         bool, Option("--download", help="Fetch the models, so that no network is needed later.")
@@ -40,7 +40,7 @@ def doctor(
         found = clefkit.diagnose(
             planned if recipe.name_a_system else None,
             metrics=metric or (),
-            edition=edition or planned.edition,
+            edition=edition,
             download=download,
             runs=runs,
             overrides=overrides,

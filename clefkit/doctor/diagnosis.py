@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from clefkit.api import Metric, Reporter
+from clefkit.api import Edition, Metric, ObjectiveOptions, Reporter
 from clefkit.api.systems import fetched_names
 from clefkit.data.sample import cached_sample
 from clefkit.doctor.machine import Machine, inspect_machine, try_devices
@@ -12,7 +13,7 @@ from clefkit.doctor.memory import StageMemory, memory_problems, stage_memory
 from clefkit.doctor.scorers import MetricNeeds, check_metrics
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.output import WarningLog
-from clefkit.pipeline.job import resolve_plan, stated_data_of
+from clefkit.pipeline.job import open_with_edition, resolve_plan, stated_data_of, stated_files
 from clefkit.pipeline.recipe.options import stated_edition
 from clefkit.pipeline.recipe.plan import with_plain_sums
 from clefkit.pipeline.recipe.recipe import Recipe
@@ -20,6 +21,7 @@ from clefkit.pipeline.stages.chain import make_stage
 from clefkit.pipeline.stages.stage import Stage
 from clefkit.scoring.editions import EditionChoice, choose_edition
 from clefkit.store.runs import CACHE, PathLike, runs_folder
+from clefkit.store.stated_models import metrics_of
 from clefkit.store.steps import StepCache
 
 
@@ -65,21 +67,26 @@ def diagnose(
 
     With `download`, fetch them, after warning of any that cannot fit. `metrics` are SPECs as for
     `score`, of the `edition`: each is tried, and with `download` its models and data are fetched.
+    So are the metrics that the recipe trains or chooses by.
     """
     root = runs_folder(runs)
     log = WarningLog(reporter)
-    scorers = check_metrics(metrics, choose_edition(edition, ()), download, log) if metrics else []
     if recipe is None:
         if download and not metrics:
             raise UsageError(
                 "Say what to download for, with --recipe, --tagger, --captioner or --metric."
             )
+        rules = choose_edition(edition, ()) if metrics else None
+        scorers = check_metrics(metrics, rules, download, log) if rules else []
         return Diagnosis(machine=inspect_machine(root, try_devices()), needs=[], metrics=scorers)
     cache = StepCache(root / CACHE, log)
     # The sample's small settings would name other models than a real build needs.
     data = stated_data_of(recipe) or (cached_sample(cache) if recipe.sample else None)
     plan = resolve_plan(recipe, data, overrides or {}, cache)
-    plan = with_plain_sums(plan, choose_edition(edition or stated_edition(recipe), ()))
+    aims = (one.depends_on_edition() for one in plan.systems if isinstance(one, ObjectiveOptions))
+    rules = _edition(edition, recipe, data if metrics or any(aims) else None, cache)
+    plan = with_plain_sums(plan, rules)
+    used = [metric for system in plan.systems for metric in metrics_of(system)]
     stages = [
         make_stage(planned.label, planned.system, plan.task, cache) for planned in plan.stages()
     ]
@@ -90,6 +97,8 @@ def diagnose(
     if download:  # It goes ahead all the same: the build may be meant for another machine.
         for problem in filter(None, [*(device.problem for device in devices), *too_large]):
             cache.reporter.warn(problem)
+    # The metrics come first, as a stage's `prepare` fetches none of their data.
+    scorers = check_metrics(metrics, rules, download, log, used)
     needs = [_needs(stage, download) for stage in stages]
     listed = [need for need in needs if need.models or need.problem]
     return Diagnosis(
@@ -100,6 +109,16 @@ def diagnose(
         memory_problems=too_large,
         metrics=scorers,
     )
+
+
+def _edition(stated: EditionChoice, recipe: Recipe, data: Path | None, cache: StepCache) -> Edition:
+    """Return the edition that a build would take. The data is read only if none is stated."""
+    if (stated := stated or stated_edition(recipe)) or data is None:
+        return choose_edition(stated, ())
+    try:
+        return open_with_edition(recipe, data, stated_files(recipe, data)[1], cache)[1]
+    except ClefkitError as error:
+        raise ClefkitError(f"{error}\nWith --edition YEAR, doctor reads no data.") from None
 
 
 def _needs(stage: Stage[Any], download: bool) -> Needs:

@@ -33,9 +33,16 @@ class MetricNeeds:
 
 @running_plugins()
 def check_metrics(
-    specs: Sequence[str | Metric], edition: Edition, download: bool, reporter: Reporter
+    specs: Sequence[str | Metric],
+    edition: Edition,
+    download: bool,
+    reporter: Reporter,
+    of_stages: Sequence[Metric] = (),
 ) -> list[MetricNeeds]:
-    """Try each metric. `ranking` means its stand-ins, and the parts that need none."""
+    """Try each metric. `ranking` means its stand-ins, and the parts that need none.
+
+    Of the metrics that a build's stages use, only those that need a model or a download are tried.
+    """
     metrics: list[Metric] = []
     for spec in [specs] if isinstance(specs, str | Metric) else specs:
         suite = MetricSuite.choose(edition, task_of(spec, edition), [spec])
@@ -44,6 +51,9 @@ def check_metrics(
         replacing = filter(None, (stand_ins.get(part.name) for part in suite.ranked))
         found += [registry.create("metric", stand_in) for stand_in in replacing]
         metrics += [metric for metric in found if metric not in metrics]
+    for metric in of_stages:
+        if not (metric.cheap or metric in metrics):
+            metrics.append(metric)
     return [_check(metric, download, reporter) for metric in metrics]
 
 

@@ -13,6 +13,7 @@ from clefkit.data.arrays import require_embeddings
 from clefkit.data.config import configured_data, configured_files, configured_settings
 from clefkit.data.dataset import DataSet
 from clefkit.data.discovery.candidates import Files, with_absolute_paths
+from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.sources import (
     as_lines,
     other_track_note,
@@ -106,20 +107,9 @@ def prepare_job(
     if name and root / name in with_upstream_runs(upstream):
         raise UsageError(f"A run cannot replace @{name}, which it uses. Choose another --name.")
 
-    extra_folders = list(
-        dict.fromkeys(Path(extra).expanduser().resolve() for extra in recipe.extra_train)
-    )
+    extra_folders = _extra_folders(recipe)
     own, named = stated_files(recipe, stated_data)
-    files = open_data(
-        data_root,
-        task,
-        cache,
-        track=recipe.track,
-        files=named,
-        excluded=extra_folders,
-        encoding=recipe.encoding,
-    )
-    files, edition = with_edition(files, stated_edition(recipe))
+    files, edition = open_with_edition(recipe, data_root, named, cache)
     entries = plan.entries()  # The recipe still names the objective, so that it can be changed.
     plan = with_plain_sums(plan, edition)
     extra = open_extra(extra_folders, files)
@@ -189,6 +179,26 @@ def prepare_job(
         left_out=loaded.left_out,
         to_predict=_splits_to_predict(predictor.chain, fit_data, dataset, cache.reporter),
     )
+
+
+def open_with_edition(
+    recipe: Recipe, root: Path, named: Files, cache: StepCache
+) -> tuple[DataFolder, Edition]:
+    """Open a recipe's data. Its edition is the recipe's, or else that of the training IDs."""
+    files = open_data(
+        root,
+        task_of(recipe),
+        cache,
+        track=recipe.track,
+        files=named,
+        excluded=_extra_folders(recipe),
+        encoding=recipe.encoding,
+    )
+    return with_edition(files, stated_edition(recipe))
+
+
+def _extra_folders(recipe: Recipe) -> list[Path]:
+    return list(dict.fromkeys(Path(extra).expanduser().resolve() for extra in recipe.extra_train))
 
 
 def stated_data_of(recipe: Recipe) -> Path | None:

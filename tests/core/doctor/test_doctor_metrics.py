@@ -64,3 +64,31 @@ def test_download_fetches_nltks_data_once(monkeypatch, tmp_path):
     for download in (lambda name, **options: write_punkt(tmp_path), refuse):
         monkeypatch.setattr(nltk, "download", download)
         assert states(spec, download=True) == {"alignscore": True}
+
+
+def test_a_recipe_lists_the_models_of_its_objective_for_the_edition_of_its_data(cli):
+    def listed(*flags):
+        flags += ("--captioner", "constant", "--ensemble", "consensus:tune_for=objective")
+        return [needs["metric"] for needs in cli("doctor", *flags, "--json").json["metrics"]]
+
+    write("data/train_captions.csv", "ID,Caption\nImageCLEFmedical_Caption_2023_train_000001,CT.\n")
+    assert listed() == ["bertscore", "clipscore", "entailment"]
+    assert listed("--data", "data") == listed("--edition", "2023") == ["bertscore"]
+    assert listed("--set", "objective=rouge1") == []
+
+
+def test_download_fetches_an_objectives_model_again_though_the_stage_is_prepared(monkeypatch):
+    model = Path("hub/models--cross-encoder--nli-MiniLM2-L6-H768")
+    fetched = []
+
+    def download(source, *_):
+        fetched.append(source)
+        write(model / "snapshots/abc/config.json", "{}")
+        return write_nli(model / "snapshots/abc")
+
+    monkeypatch.setattr(hub, "_download", download)
+    recipe = clefkit.Recipe(captioners=["constant"], ensemble="consensus:tune_for=entailment")
+    for _ in range(2):
+        fetched.clear()
+        assert [needs.ready for needs in clefkit.diagnose(recipe, download=True).metrics] == [True]
+        assert fetched
