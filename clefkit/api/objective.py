@@ -100,7 +100,7 @@ def _expanded(text: str, named: Mapping[str, Mapping[str, float]]) -> dict[str, 
         name, _, options = term.partition(":")
         if name in _NAMES:
             advice = "It takes no option but weight=W." if options else _ADVICE[name]
-            raise UsageError(f"'{term}' cannot be used in {text}. {advice}")
+            raise UsageError(f"The name '{name}' cannot be used here. {advice}")
     return _summed(
         (spec, weight * share)
         for term, weight in mix.items()
