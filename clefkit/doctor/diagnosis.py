@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from clefkit.api import Edition, Metric, ObjectiveOptions, Reporter
+from clefkit.api import Edition, Metric, Reporter
 from clefkit.api.systems import fetched_names
 from clefkit.data.sample import cached_sample
 from clefkit.doctor.machine import Machine, inspect_machine, try_devices
@@ -13,7 +13,7 @@ from clefkit.doctor.memory import StageMemory, memory_problems, stage_memory
 from clefkit.doctor.scorers import MetricNeeds, check_metrics
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.output import WarningLog
-from clefkit.pipeline.job import open_with_edition, resolve_plan, stated_data_of, stated_files
+from clefkit.pipeline.job import edition_of, resolve_plan, stated_data_of
 from clefkit.pipeline.recipe.options import stated_edition
 from clefkit.pipeline.recipe.plan import with_plain_sums
 from clefkit.pipeline.recipe.recipe import Recipe
@@ -83,8 +83,7 @@ def diagnose(
     # The sample's small settings would name other models than a real build needs.
     data = stated_data_of(recipe) or (cached_sample(cache) if recipe.sample else None)
     plan = resolve_plan(recipe, data, overrides or {}, cache)
-    aims = (one.depends_on_edition() for one in plan.systems if isinstance(one, ObjectiveOptions))
-    rules = _edition(edition, recipe, data if metrics or any(aims) else None, cache)
+    rules = _edition(edition, recipe, data if metrics or plan.depends_on_edition else None, cache)
     plan = with_plain_sums(plan, rules)
     used = [metric for system in plan.systems for metric in metrics_of(system)]
     stages = [
@@ -116,7 +115,7 @@ def _edition(stated: EditionChoice, recipe: Recipe, data: Path | None, cache: St
     if (stated := stated or stated_edition(recipe)) or data is None:
         return choose_edition(stated, ())
     try:
-        return open_with_edition(recipe, data, stated_files(recipe, data)[1], cache)[1]
+        return edition_of(recipe, data, cache)
     except ClefkitError as error:
         raise ClefkitError(f"{error}\nWith --edition YEAR, doctor reads no data.") from None
 

@@ -109,7 +109,7 @@ def prepare_job(
 
     extra_folders = _extra_folders(recipe)
     own, named = stated_files(recipe, stated_data)
-    files, edition = open_with_edition(recipe, data_root, named, cache)
+    files, edition = _open_with_edition(recipe, data_root, named, cache)
     entries = plan.entries()  # The recipe still names the objective, so that it can be changed.
     plan = with_plain_sums(plan, edition)
     extra = open_extra(extra_folders, files)
@@ -181,10 +181,16 @@ def prepare_job(
     )
 
 
-def open_with_edition(
+def edition_of(recipe: Recipe, root: Path, cache: StepCache) -> Edition:
+    """Return the edition of a build on this data: the recipe's, or else that of the IDs."""
+    return _open_with_edition(recipe, root, stated_files(recipe, stated_data_of(recipe))[1], cache)[
+        1
+    ]
+
+
+def _open_with_edition(
     recipe: Recipe, root: Path, named: Files, cache: StepCache
 ) -> tuple[DataFolder, Edition]:
-    """Open a recipe's data. Its edition is the recipe's, or else that of the training IDs."""
     files = open_data(
         root,
         task_of(recipe),

@@ -17,8 +17,8 @@ from clefkit.distributed.torchrun import check_devices, started_by_torchrun
 from clefkit.errors import ClefkitError, UsageError, brief_cause
 from clefkit.output import SilentReporter, WarningLog
 from clefkit.pipeline.build import Preview, build_run, preview_run
-from clefkit.pipeline.job import resolve_plan, stated_data_of
-from clefkit.pipeline.recipe.plan import Plan
+from clefkit.pipeline.job import edition_of, resolve_plan, stated_data_of
+from clefkit.pipeline.recipe.plan import Plan, with_plain_sums
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.keys import identity_of
 from clefkit.pipeline.sweep_grid import Grid, expand_grid
@@ -240,13 +240,19 @@ def prepare_sweep(
     data = stated_data_of(recipe) or cached_sample(cache)
     resolve = partial(resolve_plan, recipe, data, cache=cache)
     expanded = expand_grid(name, grid, seeds, lambda point: resolve({**overrides, **point}))
+
+    def as_built(settings: Mapping[str, Any]) -> Plan:
+        if (plan := resolve(settings)).depends_on_edition:
+            return with_plain_sums(plan, edition_of(recipe, data, cache))
+        return plan
+
     job = SweepJob(
         recipe=recipe,
         sweep=Sweep(folder=root / name, points=expanded.points),
         overrides={run: {**overrides, **own} for run, own in expanded.settings.items()},
         earlier=_earlier_sweep(root / name, force),
         force=force,
-        resolve=resolve,
+        resolve=as_built,
     )
     job.find_finished_runs()
     finished = [entry.name for entry in job.earlier.runs if entry.run] if job.earlier else []

@@ -92,6 +92,11 @@ class Plan:
         labels = _numbered([_label(system) for system, _ in made])
         return [PlannedStage(label, *pair) for label, pair in zip(labels, made, strict=True)]
 
+    @property
+    def depends_on_edition(self) -> bool:
+        aiming = (system for system in self.systems if isinstance(system, ObjectiveOptions))
+        return any(system.depends_on_edition() for system in aiming)
+
     def entries(self) -> dict[str, Any]:
         """Return the plugins as a recipe states them, with every option that has an effect."""
         by_kind: dict[str, list[Entry]] = {"member": [], "ensembler": [], "post-processor": []}

@@ -106,6 +106,15 @@ def test_a_run_stores_plain_sums_and_its_recipe_takes_another_objective(sample, 
     assert other.manifest.stages[-1].options["utility"] == "rouge1"
 
 
+def test_a_sweep_tries_objectives_and_finds_its_finished_runs(sample, toys):
+    ensemble = "consensus:utility=proxy,tune_for=objective"
+    recipe = clefkit.Recipe(data=sample, captioners=["parrot"], ensemble=ensemble, edition="2021")
+    sweep = {"name": "aims", "grid": {"objective": ["ranking", "rouge1"]}}
+    for found in (clefkit.build_sweep(recipe, **sweep), clefkit.preview_sweep(recipe, **sweep)):
+        aims = [entry.run.manifest.stages[-1].options["tune_for"] for entry in found.runs]
+        assert aims == ["bleu", "rouge1"]
+
+
 def test_an_objective_that_nothing_aims_at_is_refused(sample, toys):
     with pytest.raises(UsageError, match="tune_for=objective"):
         build(sample, captioners=["parrot"], ensemble="consensus:objective=bleu")
