@@ -94,8 +94,9 @@ class Plan:
 
     @property
     def depends_on_edition(self) -> bool:
-        aiming = (system for system in self.systems if isinstance(system, ObjectiveOptions))
-        return any(system.depends_on_edition() for system in aiming)
+        return any(
+            isinstance(one, ObjectiveOptions) and one.depends_on_edition() for one in self.systems
+        )
 
     def entries(self) -> dict[str, Any]:
         """Return the plugins as a recipe states them, with every option that has an effect."""
