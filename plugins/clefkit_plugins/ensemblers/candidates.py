@@ -10,6 +10,7 @@ from functools import lru_cache
 from itertools import takewhile
 
 from clefkit.api import Grammar, finding_votes
+from clefkit_plugins.ensemblers.attested import Attested
 from clefkit_plugins.ensemblers.pool import References
 from clefkit_plugins.metrics.support import POINTER, Claim, claims, terms, without_synonyms
 
@@ -59,13 +60,16 @@ class Candidates:
     With `clauses`, they include the captions' beginnings, and all must read well. With a `margin`,
     a finding needs a share of the pseudo-references that is this far above its share of the corpus,
     so that it is not named merely for being common. A majority is always enough. Any other term,
-    such as the modality or an organ, needs a quarter of the margin.
+    such as the modality or an organ, needs a quarter of the margin. `attested` adds to that check.
     """
 
-    def __init__(self, corpus: Sequence[str], *, clauses: bool, margin: float) -> None:
+    def __init__(
+        self, corpus: Sequence[str], *, clauses: bool, margin: float, attested: bool = False
+    ) -> None:
         self._grammar, self._margin = Grammar(corpus) if clauses else None, margin
         # Neighbours' captions, and common openings, recur from image to image.
         self._reads_well = lru_cache(maxsize=65_536)(self._check_wording)
+        self._attested = Attested(corpus, cuts) if attested and margin else ()
         examples = corpus if margin else ()
         votes = finding_votes(examples)
         self._needed = {
@@ -81,7 +85,7 @@ class Candidates:
             supported = self._supported_by(references)
             found = self._passing(captions, lambda text: claims(text) <= supported)
             if telling := list(filter(terms, found)):
-                return telling
+                return [text for text in telling if text in self._attested] or telling
         return self._passing(captions, lambda _: True) or list(captions)
 
     def _passing(self, captions: Sequence[str], is_supported: Callable[[str], bool]) -> list[str]:

@@ -78,6 +78,9 @@ class Consensus(ObjectiveOptions, Ensembler):
     margin: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     """Name a finding only if its share of the pseudo-references is this far above its share of the
     training captions; 0 checks nothing. `auto` is 0.14 if the utility has `support`, and else 0."""
+    attested: bool = False
+    """With a margin, also keep to wording that the training captions have, and to terms that one of
+    them has together. It suits a small model, whose best-scoring samples are often nonsense."""
     splices: int = Field(default=0, ge=0, le=1_000)
     """Rounds of adding candidates that begin as one caption and end as another."""
     shortlist: Annotated[int, Field(ge=2, le=100_000)] | Literal["auto"] | None = "auto"
@@ -160,6 +163,7 @@ class Consensus(ObjectiveOptions, Ensembler):
             model["corpus"],
             clauses=has_support if self.clauses == "auto" else self.clauses,
             margin=_MARGIN * has_support if self.margin == "auto" else self.margin,
+            attested=self.attested,
         )
 
     def _terms(

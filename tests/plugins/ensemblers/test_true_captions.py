@@ -6,6 +6,7 @@ import pytest
 
 from clefkit.api import Evaluation, Reporter
 from clefkit.loader import registry
+from clefkit_plugins.ensemblers.attested import Attested
 from clefkit_plugins.ensemblers.candidates import Candidates, cuts
 from clefkit_plugins.ensemblers.pool import Pool
 from clefkit_plugins.metrics.concept_f1 import ConceptF1
@@ -156,3 +157,37 @@ def test_a_common_finding_needs_more_votes_than_a_rare_one_and_an_organ_fewer():
     votes = [*captions[:2] * 11, *captions[2:] * 3, *["CT."] * 25]
     assert offered(captions, votes, corpus) == {"CT.", *captions[1:]}
     assert captions[0] in offered(captions, [*votes, *captions[:1] * 3], corpus)
+
+
+@pytest.mark.parametrize(
+    ("caption", "is_attested"),
+    [
+        ("CT of the abdomen", True),
+        ("CT of the abdomen showing the liver (arrow).", True),
+        ("Computed tomography (CT) of the brain.", True),
+        ("CT of the patient showing the liver.", True),
+        ("CT of the brain showing the liver.", False),  # No caption has both.
+        ("A X-ray of the abdomen.", False),
+        ("CT of the abdomen showing the study.", False),
+        ("CT of the liver showing the liver.", False),
+        ("CT of the patient in the liver.", False),
+    ],
+)
+def test_only_wording_and_anatomy_of_the_training_captions_are_attested(caption, is_attested):
+    corpus = [
+        "CT of the abdomen showing the liver (arrow).",
+        "Computed tomography (CT) of the brain showing the study.",
+        "CT of the patient showing the liver.",
+        "CT of the patient in the liver.",
+        "X-ray of the liver showing the abdomen.",
+    ]
+    assert (caption in Attested(corpus, cuts)) is is_attested
+
+
+def test_an_unattested_caption_gives_way_to_its_beginning():
+    corpus = ["CT of the brain showing the skull.", "CT of the abdomen showing the liver."] * 20
+    captions = ["CT of the brain showing the liver."]
+    references = Pool([captions]).pseudo_references([1])
+    for attested, expected in {False: captions[0], True: "CT of the brain."}.items():
+        offer = Candidates(corpus, clauses=True, margin=0.1, attested=attested).of
+        assert max(offer(captions, references), key=len) == expected
