@@ -66,7 +66,7 @@ OPTIONS = {
     },
     "metric": {
         **dict.fromkeys(("bleu", "bleu1", "cider", "f1", "f1_manual", "meteor", "rouge1"), ""),
-        **dict.fromkeys(("precision", "recall", "concept_f1", "well_formed"), ""),
+        **dict.fromkeys(("precision", "recall", "concept_f1", "support", "well_formed"), ""),
         "alignscore": "model={alignscore}",
         "bertscore": "model={deberta},layer=2",
         "bleurt": "model={bleurt}",

@@ -179,10 +179,12 @@ def test_retrieval_puts_the_most_typical_caption_first_and_offers_the_others(at_
     assert fit_and_predict("captioner", spec, train, at_angles({"x": 0}), reporter) == [list(near)]
 
 
-def test_retrieval_beats_the_constant_caption_with_no_warning(sample):
+def test_retrieval_beats_the_constant_caption_but_guesses_its_findings(sample):
     run = build(sample, captioners=[f"retrieval:{TINY}"])
     assert run.scores.scores["rouge1"] > run.scores.baseline.valid["rouge1"] + 0.05
-    assert run.manifest.warnings == []
+    # A backbone with random weights sees the modality, and not the finding.
+    [warning] = run.manifest.warnings
+    assert "names findings far more often than the references" in warning
 
 
 def test_knn_learns_and_a_new_vote_fits_nothing(sample):
