@@ -183,9 +183,9 @@ def prepare_job(
 
 def edition_of(recipe: Recipe, root: Path, cache: StepCache) -> Edition:
     """Return the edition of a build on this data: the recipe's, or else that of the IDs."""
-    return _open_with_edition(recipe, root, stated_files(recipe, stated_data_of(recipe))[1], cache)[
-        1
-    ]
+    _, named = stated_files(recipe, stated_data_of(recipe))
+    _, edition = _open_with_edition(recipe, root, named, cache)
+    return edition
 
 
 def _open_with_edition(

@@ -21,7 +21,7 @@ class Findings:
 
     def __init__(self, references: Mapping[str, object], training: Iterable[object]) -> None:
         self._references = {key: str(caption) for key, caption in references.items()}
-        self._examples = [str(caption) for caption in chain(training, references.values())]
+        self._examples = map(str, chain(training, references.values()))  # Read once, in part.
 
     def overnamed(self, captions: Mapping[str, object]) -> list[OvernamedFinding]:
         """Return the findings with the largest excess, if that is 5 points and beyond chance."""

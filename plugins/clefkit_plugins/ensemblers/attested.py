@@ -32,7 +32,7 @@ class Attested:
 
     def __contains__(self, caption: str) -> bool:
         """Say whether its n-grams are known, and one training caption has all its terms."""
-        if not (self._ngrams.issuperset(_ngrams(_tokens(caption))) and _always_adds(caption)):
+        if not (self._ngrams.issuperset(_ngrams(_tokens(caption))) and _each_phrase_adds(caption)):
             return False
         having = sorted((self._captions_with[term] for term in terms(caption)), key=len)
         return bool(having and set.intersection(*having))
@@ -50,7 +50,7 @@ def _ngrams(tokens: Sequence[str]) -> Iterator[str]:
             yield " ".join(trigram)
 
 
-def _always_adds(caption: str) -> bool:
+def _each_phrase_adds(caption: str) -> bool:
     """Say whether each phrase has terms of its own: `showing the study` has none.
 
     An abbreviation in brackets may repeat a term, and `X-ray of the patient` is a usual opening.

@@ -149,8 +149,8 @@ class Consensus(ObjectiveOptions, Ensembler):
         images = members[0].images
         _warn_if_too_few(members, context)  # `fit` skips this when a member has no tune rows.
         tags = self.concepts.predict(images).labels if self.concepts else [()] * len(images)
-        utility = self._utility(model, context)
-        for captions, terms in self._terms(model, utility, members, tags):
+        utility, offer = self._utility(model, context), self._candidates(model)
+        for captions, terms in self._terms(model, utility, offer, members, tags):
             yield captions[first_argmax(terms @ np.array(model["weights"]))]
 
     def _utility(self, model: Mapping[str, Any], context: Context) -> Utility:
@@ -167,13 +167,17 @@ class Consensus(ObjectiveOptions, Ensembler):
         )
 
     def _terms(
-        self, model: Mapping[str, Any], utility: Utility, members: Members, tags: Sequence[Concepts]
+        self,
+        model: Mapping[str, Any],
+        utility: Utility,
+        offer: Candidates,
+        members: Members,
+        tags: Sequence[Concepts],
     ) -> Iterator[ScoredCandidates]:
         """Yield each image's candidates with their terms: expected scores, length and concepts."""
-        offer = self._candidates(model).of
         for image, pool, concepts in zip(members[0].images, pools(members), tags, strict=True):
             references = pool.pseudo_references(model["votes"] or [1] * len(members))
-            candidates = with_splices(offer(pool.captions, references), references, self.splices)
+            candidates = with_splices(offer.of(pool.captions, references), references, self.splices)
             captions, expected = utility.score(image, candidates, references)
             lengths = np.log([len(caption.split()) or 1 for caption in captions])
             # Older runs, and those whose tagger was trained on other images, have no keywords.
@@ -195,13 +199,13 @@ class Consensus(ObjectiveOptions, Ensembler):
             utility.scorers.get(spec) or PairScorer(spec, corpus, names, context): weight
             for spec, weight in self._goal().items()
         }
-        goal = Goal(scorers, tune[::step])
+        goal, offer = Goal(scorers, tune[::step]), self._candidates(model)
         if self.weighting == "learned" and len(members) > 1:
-            model["votes"] = self._learn_votes(model, utility, members, goal, context)
+            model["votes"] = self._learn_votes(utility, offer, members, goal, context)
         tags = self.concepts.predict_unseen(images).labels if self.concepts else [()] * len(images)
         scored = []
         with context.progress("consensus: ranking the candidates of tune", len(images)) as advance:
-            for candidates in self._terms(model, utility, members, tags):
+            for candidates in self._terms(model, utility, offer, members, tags):
                 scored.append(candidates)
                 advance(1)
         start, metrics = np.array(model["weights"], dtype=np.float64), len(utility.scorers)
@@ -216,12 +220,7 @@ class Consensus(ObjectiveOptions, Ensembler):
         model["weights"] = list(map(float, weights))
 
     def _learn_votes(
-        self,
-        model: Mapping[str, Any],
-        utility: Utility,
-        members: Members,
-        goal: Goal,
-        context: Context,
+        self, utility: Utility, offer: Candidates, members: Members, goal: Goal, context: Context
     ) -> list[float]:
         """Weight the members as sources of pseudo-references.
 
@@ -230,9 +229,8 @@ class Consensus(ObjectiveOptions, Ensembler):
         terms = zip(utility.scorers.values(), parse_mix(self.utility).values(), strict=True)
         fast = [(scorer.matrix, weight) for scorer, weight in terms if scorer.matrix]
         fast, scored = fast or [(Rouge1().table, 1.0)], []
-        offer = self._candidates(model).of
         for pool in pools(members):
-            offered = offer(pool.captions, pool.pseudo_references([1] * len(members)))
+            offered = offer.of(pool.captions, pool.pseudo_references([1] * len(members)))
             table = np.sum([weight * one(offered, pool.captions) for one, weight in fast], axis=0)
             scored.append(ScoredCandidates(offered, table @ pool.frequencies))
         grids = dict.fromkeys(range(len(members)), _MEMBER_WEIGHTS)

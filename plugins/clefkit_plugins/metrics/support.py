@@ -1,4 +1,4 @@
-"""Whether a reference bears out a caption's claims, and the hold against claiming nothing."""
+"""Whether a reference bears out a caption's claims, with a discount for claiming little."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -48,6 +48,7 @@ def without_synonyms(caption: str) -> str:
 
 @lru_cache(maxsize=16_384)
 def terms(caption: str) -> frozenset[Claim]:
+    """Return a caption's clinical terms, with one for all the names of a modality."""
     return caption_terms(without_synonyms(caption))
 
 
@@ -88,7 +89,7 @@ class Support(CaptionMetric):
 
 
 class SupportByModel(PreparedMetric):
-    """The base of the metrics in which a model judges that. To them, `An image.` is always true."""
+    """The base of `entailment` and `alignscore`, to whose models `An image.` is true."""
 
     cheap = False
     cheap_term = Support.name
@@ -103,15 +104,15 @@ class SupportByModel(PreparedMetric):
 
     def measure(self, evaluation: Evaluation[str], reporter: Reporter) -> list[float]:
         values = super().measure(evaluation, reporter)
-        return _held(values, evaluation) if self.informative is True else values
+        return _discounted(values, evaluation) if self.informative is True else values
 
     def judge(
         self, corpus: Sequence[Any], reporter: Reporter
     ) -> Callable[[Evaluation[Any]], list[float]]:
         judge = super().judge(corpus, reporter)
-        return (lambda batch: _held(judge(batch), batch)) if self.informative else judge
+        return (lambda batch: _discounted(judge(batch), batch)) if self.informative else judge
 
 
-def _held(values: Sequence[float], evaluation: Evaluation[str]) -> list[float]:
+def _discounted(values: Sequence[float], evaluation: Evaluation[str]) -> list[float]:
     rows = zip(values, evaluation.predicted, evaluation.gold, strict=True)
     return [value * informativeness(caption, reference) for value, caption, reference in rows]
