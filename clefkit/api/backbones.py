@@ -56,8 +56,8 @@ class BackboneOptions(Plugin):
     def stated_backbone(self, **changes: Any) -> list[PretrainedModel]:
         """Return the backbone for `models`, with these fields changed. `embeddings` have none."""
         weights = self.encoder or self.weights
-        frozen = PretrainedModel(name=self.backbone, weights=weights, name_option="backbone")
-        return [] if self.embeddings else [replace(frozen, **changes)]
+        model = PretrainedModel(name=self.backbone, weights=weights, name_option="backbone")
+        return [] if self.embeddings else [replace(model, **changes)]
 
 
 def each_backbone(model: PretrainedModel) -> list[PretrainedModel]:

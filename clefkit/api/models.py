@@ -1,10 +1,9 @@
 """How a plugin states its pretrained models, for `doctor`, `run show` and the manifest."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 from pydantic import AfterValidator
 
@@ -25,7 +24,7 @@ IN_THE_FOLDER = "has no effect with a folder of weights, which holds its own con
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedModel:
-    """A model from which a plugin starts, and how the plugin holds it on the device."""
+    """A model from which a plugin starts, and the options that choose it."""
 
     name: str | None
     weights: Weights | FinishedRun = "required"
@@ -36,22 +35,6 @@ class PretrainedModel:
     """Under this name, the manifest records `pretrained`, `local`, `random` or `@RUN`."""
     auto_class: str | None = None
     """The transformers class that loads it, such as `AutoModel`. None for a backbone."""
-    overrides: Mapping[str, Any] = field(default_factory=dict)
-    """Changes to a transformers model's config, such as added cross-attention."""
-    trained: bool = False
-    """Whether its own weights are trained: in fp32, with AdamW."""
-    frozen_layers: int = 0
-    """If it is trained or adapted, how many of its first layers with weights stay frozen."""
-    precision: Precision = "fp32"
-    """The format in which frozen weights are stored. Autocast alone leaves them in fp32."""
-    quantize: Literal["none", "4bit", "8bit"] = "none"
-    """bitsandbytes' format of the linear layers outside the image encoder and the LM head."""
-    lora_rank: int = 0
-    """The rank of the adapters that are trained on those same layers, or on a backbone's."""
-    alone: bool = False
-    """Whether it leaves the device before the others load, as when its output is cached."""
-    adapts_images: bool = False
-    """Whether the linear layers of its image encoder have adapters of `lora_rank` too."""
 
     def __post_init__(self) -> None:
         if self.auto_class and isinstance(self.weights, Path):  # The folder has its own config.

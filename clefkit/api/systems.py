@@ -47,8 +47,8 @@ class System(Plugin):
     def models(self) -> Sequence[PretrainedModel | str]:
         """Return the pretrained models that `prepare` fetches and `fit` loads.
 
-        `doctor` computes their memory, and the manifest records where their weights came from. A
-        plain name is only listed. With `BackboneOptions`, the default is the backbone, frozen.
+        `doctor` lists them, and the manifest records where their weights came from. A plain name
+        is only listed. With `BackboneOptions`, the default is the backbone.
         """
         return self.stated_backbone() if isinstance(self, BackboneOptions) else ()
 

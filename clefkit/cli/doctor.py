@@ -73,10 +73,18 @@ def _print_diagnosis(found: "clefkit.Diagnosis") -> None:
     }
     for title, fact in facts.items():
         say(f"{title + ':':{_TITLE_WIDTH}}{fact}")
-    if found.needs or found.memory:
-        _print_stages(found)
+    if found.needs:
+        say()
+        rows = (
+            [needs.stage, ", ".join(needs.models), "ready" if needs.ready else "not fetched"]
+            for needs in found.needs
+        )
+        print_table(["stage", "models", ""], rows)
     if found.stated_memory_gib:
-        say(f"The recipe states {found.stated_memory_gib:g} GiB, for its own options on a GPU.")
+        say(
+            f"\nThe recipe states at least {found.stated_memory_gib:g} GiB for weights and "
+            "optimiser state, with its own options."
+        )
     if found.metrics:
         say()
         rows = (
@@ -94,23 +102,3 @@ def _print_diagnosis(found: "clefkit.Diagnosis") -> None:
     ]
     for problem in dict.fromkeys(filter(None, problems)):
         say(f"\n{problem}", "yellow")
-
-
-def _print_stages(found: "clefkit.Diagnosis") -> None:
-    models = {
-        needs.stage: [", ".join(needs.models), "ready" if needs.ready else "not fetched"]
-        for needs in found.needs
-    }
-    memory = {
-        estimate.stage: "unknown" if estimate.bytes is None else gibibytes(estimate.bytes)
-        for estimate in found.memory
-    }
-    rows = (
-        [stage, memory.get(stage, ""), *models.get(stage, ["", ""])] for stage in memory | models
-    )
-    say()
-    print_table(["stage", "memory", "models", ""], rows)
-    say("\nMemory is a computed lower bound: weights and optimiser state, without activations.")
-    for reason in dict.fromkeys(estimate.why_unknown for estimate in found.memory):
-        if reason and reason not in found.machine.problems:
-            say(f"Unknown: {reason}")

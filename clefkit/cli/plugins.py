@@ -40,7 +40,7 @@ def list_plugins(as_json: options.AsJson = False) -> None:
             for recipe in recipes
         )
         print_table(["recipe", "GiB", "summary"], rows)
-        say("GiB: the computed memory of weights and optimiser state, without activations.")
+        say("GiB: the least that weights and optimiser state take. Activations are extra.")
     for broken in catalogue.broken:
         say(f"\nBroken: {broken.name}, of the package {broken.package}: {broken.error}", "red")
 

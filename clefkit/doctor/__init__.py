@@ -1,1 +1,1 @@
-"""`clefkit doctor`: checks the machine, and a recipe's pretrained models and their memory."""
+"""`clefkit doctor`: checks the machine, and a recipe's pretrained models and stated memory."""

@@ -8,9 +8,9 @@ from typing import Any
 from clefkit.api import Edition, Metric, Reporter
 from clefkit.api.systems import fetched_names
 from clefkit.data.sample import cached_sample
-from clefkit.doctor.machine import Machine, inspect_machine, try_devices
-from clefkit.doctor.memory import StageMemory, memory_problems, stage_memory
+from clefkit.doctor.machine import DeviceCheck, Machine, inspect_machine, try_devices
 from clefkit.doctor.scorers import MetricNeeds, check_metrics
+from clefkit.doctor.units import GIB, gibibytes
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.output import WarningLog
 from clefkit.pipeline.job import edition_of, resolve_plan, stated_data_of
@@ -40,8 +40,6 @@ class Needs:
 class Diagnosis:
     machine: Machine
     needs: list[Needs]
-    memory: list[StageMemory] = field(default_factory=list)
-    """The computed need of each stage that has pretrained models."""
     stated_memory_gib: float | None = None
     """The recipe's `memory_gib`."""
     memory_problems: list[str] = field(default_factory=list)
@@ -63,11 +61,11 @@ def diagnose(
     overrides: Mapping[str, Any] | None = None,
     reporter: Reporter | None = None,
 ) -> Diagnosis:
-    """Check the machine, and list a recipe's pretrained models with the memory that they need.
+    """Check the machine, and list a recipe's pretrained models.
 
-    With `download`, fetch them, after warning of any that cannot fit. `metrics` are SPECs as for
-    `score`, of the `edition`: each is tried, and with `download` its models and data are fetched.
-    So are the metrics that the recipe trains or chooses by.
+    With `download`, fetch them, after a warning if the recipe's `memory_gib` cannot fit. `metrics`
+    are SPECs as for `score`, of the `edition`: each is tried, and with `download` its models and
+    data are fetched. So are the metrics that the recipe trains or chooses by.
     """
     root = runs_folder(runs)
     log = WarningLog(reporter)
@@ -90,9 +88,8 @@ def diagnose(
         make_stage(planned.label, planned.system, plan.task, cache) for planned in plan.stages()
     ]
     devices = try_devices()
-    memory = stage_memory({planned.label: planned.system for planned in plan.stages()})
     # The stated figure is that of the recipe as written.
-    too_large = memory_problems(memory, devices, None if overrides else recipe.memory_gib)
+    too_large = _memory_problems(None if overrides else recipe.memory_gib, devices)
     if download:  # It goes ahead all the same: the build may be meant for another machine.
         for problem in filter(None, [*(device.problem for device in devices), *too_large]):
             cache.reporter.warn(problem)
@@ -103,11 +100,23 @@ def diagnose(
     return Diagnosis(
         machine=inspect_machine(root, devices),
         needs=listed,
-        memory=memory,
         stated_memory_gib=recipe.memory_gib,
         memory_problems=too_large,
         metrics=scorers,
     )
+
+
+def _memory_problems(stated_gib: float | None, devices: Sequence[DeviceCheck]) -> list[str]:
+    """Explain that the recipe's stated memory cannot fit, if it cannot."""
+    # Each process holds a whole copy of the model, so the smallest card decides.
+    device = min(devices, key=lambda device: device.memory)
+    if stated_gib is None or stated_gib * GIB <= device.memory:
+        return []
+    return [
+        f"The recipe states that it needs at least {stated_gib:g} GiB, and {device.name} has "
+        f"{gibibytes(device.memory)}. Choose a smaller recipe: `clefkit plugins list` shows what "
+        "each needs."
+    ]
 
 
 def _edition(stated: EditionChoice, recipe: Recipe, data: Path | None, cache: StepCache) -> Edition:

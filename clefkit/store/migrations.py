@@ -4,6 +4,7 @@ A file is migrated in memory as it is read, and stays as it is on disk. To chang
 function to the end of its `Format`, which raises its number, and test it in `test_migrations.py`.
 """
 
+import ast
 import copy
 import json
 import re
@@ -348,7 +349,33 @@ def _migrated_code(text: str) -> str:
     return text.replace("self.backbone_models()", "[]")
 
 
-CODE_MIGRATIONS.append(_migrated_code)
+_MEMORY_FIELD = re.compile(
+    "overrides|trained|frozen_layers|precision|quantize|lora_rank|alone|adapts_images"
+)
+
+
+def _without_memory_fields(text: str) -> str:
+    """Return a module of a run's `code` with `**{}` for each former field of `PretrainedModel`."""
+    with suppress(SyntaxError):  # The import reports it.
+        fields = [
+            field
+            for call in ast.walk(ast.parse(text))
+            if isinstance(call, ast.Call)
+            and ast.unparse(call.func).endswith(("PretrainedModel", "stated_backbone"))
+            for field in call.keywords
+            if _MEMORY_FIELD.fullmatch(field.arg or "")
+        ]
+        lines = text.encode().splitlines(keepends=True)  # Columns count bytes.
+        for field in sorted(fields, key=lambda one: (one.lineno, one.col_offset), reverse=True):
+            first, last = field.lineno - 1, (field.end_lineno or field.lineno) - 1
+            empty = b"**{}" + b"\n" * (last - first)
+            kept = lines[first][: field.col_offset] + empty + lines[last][field.end_col_offset :]
+            lines[first : last + 1] = [kept]
+        return b"".join(lines).decode()
+    return text
+
+
+CODE_MIGRATIONS.extend([_migrated_code, _without_memory_fields])
 
 
 # step.json and images.json

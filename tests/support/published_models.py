@@ -1,4 +1,4 @@
-"""The shapes of the published models that the recipes and the manual name, with no weights."""
+"""The shapes of the published models that `benchmarks/recipes.py` builds, with no weights."""
 
 import json
 
@@ -10,10 +10,6 @@ from support.tiny_metric_models.image_text import RELEASE, insight_config
 BIOMEDCLIP = "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224"
 _QWEN3_VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096}
 _QWEN3_VISION |= {"deepstack_visual_indexes": [5, 11, 17]}
-_SIGLIP_400M = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
-_SIGLIP_400M |= {"num_attention_heads": 16, "patch_size": 14}
-_GEMMA3_VISION = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27}
-_GEMMA3_VISION |= {"image_size": 896, "patch_size": 14, "vision_use_head": False}
 
 
 def _text(width, inner, layers, heads, key_value_heads):
@@ -36,26 +32,15 @@ def configs():
     """Where no argument is given, transformers' default is that model's."""
     return {
         "Qwen/Qwen3-VL-2B-Instruct": _qwen3(_text(2048, 6144, 28, 16, 8), _QWEN3_VISION, True),
-        "Qwen/Qwen3-VL-4B-Instruct": _qwen3(_text(2560, 9728, 36, 32, 8), _QWEN3_VISION, True),
-        "Qwen/Qwen3-VL-8B-Instruct": _qwen3(_text(4096, 12288, 36, 32, 8), {}, False),
         "Qwen/Qwen2.5-VL-3B-Instruct": hf.Qwen2_5_VLConfig(
             text_config=_text(2048, 11008, 36, 16, 2),
             vision_config={"hidden_size": 1280, "out_hidden_size": 2048},
             tie_word_embeddings=True,
         ),
-        "google/gemma-3-27b-it": hf.Gemma3Config(
-            text_config=_text(5376, 21504, 62, 32, 16) | {"head_dim": 128, "vocab_size": 262208},
-            vision_config=_GEMMA3_VISION,
-        ),
-        "facebook/bart-large": hf.BartConfig(),
         "facebook/dinov2-base": hf.Dinov2Config(image_size=518),
         "facebook/dinov2-small": hf.Dinov2Config(
             image_size=518, hidden_size=384, num_attention_heads=6
         ),
-        "google/medsiglip-448": hf.SiglipConfig(vision_config=_SIGLIP_400M | {"image_size": 448}),
-        "google/siglip2-base-patch16-224": hf.SiglipConfig(),
-        "google/vit-base-patch16-384": hf.ViTConfig(image_size=384),
-        "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext": hf.BertConfig(),
     }
 
 
@@ -77,10 +62,3 @@ def write_medical_encoders(cache):
     vision = {"timm_model_name": "vit_base_patch16_224", "timm_pool": "", "timm_proj": "linear"}
     clip = {"model_cfg": {"embed_dim": 512, "vision_cfg": vision | {"image_size": 224}}}
     (cached_folder(cache, BIOMEDCLIP) / "open_clip_config.json").write_text(json.dumps(clip))
-
-
-def write_hub_cache(cache):
-    write_medical_encoders(cache)
-    for name, config in configs().items():
-        config.save_pretrained(cached_folder(cache, name))
-    return cache

@@ -351,9 +351,7 @@ def _open_clip_file(path: Path) -> str:
 def _describe_medimageinsight(
     weights: Weights, image_size: int | None
 ) -> tuple[Architecture, Loader]:
-    from huggingface_hub import hf_hub_download
-
-    config, load = find_medimageinsight(weights, hf_hub_download)
+    config, load = find_medimageinsight(weights)
     architecture = Architecture(
         library="medimageinsight",
         name="MedImageInsight",

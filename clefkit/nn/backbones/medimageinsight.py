@@ -162,16 +162,18 @@ def is_medimageinsight(name: str, weights: Weights) -> bool:
 
 
 def find_medimageinsight(
-    weights: Weights, download: Callable[[str, str], str | Path]
+    weights: Weights,
 ) -> tuple[MedImageInsightConfig, Callable[[], MedImageInsight]]:
     """Return the config, and a function that loads the weights.
 
-    `download(repository, file)` fetches what `weights` lacks, as for a file with no config by it.
+    What `weights` lacks comes from the hub, as for a file with no config by it.
     """
+    from huggingface_hub import hf_hub_download
+
     model = MedImageInsight
 
     def from_hub(file: str) -> Path:
-        return Path(download(model.REPOSITORY, f"{model.RELEASE}/{file}"))
+        return Path(hf_hub_download(model.REPOSITORY, f"{model.RELEASE}/{file}"))
 
     local = _local_file(weights)
     beside = local.parent.parent / model.CONFIG if local and local.match(model.WEIGHTS) else None

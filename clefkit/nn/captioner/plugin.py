@@ -288,8 +288,7 @@ class BackboneCaptioner(BackboneOptions, TorchCaptioner):
         return carried
 
     def models(self) -> Sequence[PretrainedModel]:
-        weights, alone = self.init or self.encoder or self.weights, self.caches_features
-        return self.stated_backbone(weights=weights, trained=not self.freeze, alone=alone)
+        return self.stated_backbone(weights=self.init or self.encoder or self.weights)
 
     def prepare(self, context: Context) -> None:
         from clefkit.nn.captioner.encoder import fetch_checked_backbone

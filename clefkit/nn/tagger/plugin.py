@@ -273,11 +273,7 @@ class BackboneTagger(BackboneOptions, TorchTagger):
         return authors_options(start.plugin, BackboneTagger) | carried
 
     def models(self) -> list[PretrainedModel]:
-        weights = self.init or self.encoder or self.weights
-        rank, layers = lora_rank_of(self), self.freeze_layers
-        return self.stated_backbone(
-            weights=weights, trained=not (self.freeze or rank), frozen_layers=layers, lora_rank=rank
-        )
+        return self.stated_backbone(weights=self.init or self.encoder or self.weights)
 
     def find_init(self, context: Context) -> "InitModel | None":
         """Return the model that `init` names. Refuse options under which it is of no use."""

@@ -64,7 +64,7 @@ class HintOptions(Plugin):
 
     def hint_models(self) -> list[PretrainedModel]:
         """Return the backbone for `models`, if there are neighbours to find."""
-        backbone = self.retriever().stated_backbone(weights_option="backbone_weights", alone=True)
+        backbone = self.retriever().stated_backbone(weights_option="backbone_weights")
         return backbone if self.neighbours else []
 
     def hint_options(self) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class TextToText(DecodingOptions, RewardOptions, DraftOptions, System):
     def models(self) -> list[PretrainedModel]:
         name = self.carried_options().get("model", self.model)
         weights, auto_class = self.init or self.weights, "AutoModelForSeq2SeqLM"
-        return [PretrainedModel(name=name, weights=weights, auto_class=auto_class, trained=True)]
+        return [PretrainedModel(name=name, weights=weights, auto_class=auto_class)]
 
     def metrics(self) -> list[str]:
         return self.training_metrics()

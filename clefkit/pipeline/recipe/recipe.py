@@ -65,7 +65,7 @@ class Recipe(BaseModel):
     skip_idle_options: bool | None = None
     """Pass over the options in its tables that have no effect, instead of refusing them."""
     memory_gib: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """What `doctor` computes for the largest stage on a GPU. It has no effect on a build."""
+    """The least that its weights and optimiser state take. `doctor` warns of a smaller device."""
 
     @field_validator("edition", mode="before")
     @classmethod

@@ -108,8 +108,6 @@ class EncoderDecoder(BackboneCaptioner):
             name_option="decoder",
             weights_option="decoder_weights",
             auto_class="AutoModelForCausalLM",
-            overrides=_CROSS_ATTENTION,
-            trained=True,
         )
 
 

@@ -66,7 +66,6 @@ class Contrastive(Cnn):
             name_option="text_model",
             weights_option="text_weights",
             auto_class="AutoModel",
-            alone=True,  # The names are embedded once, before the training.
         )
         return super().models() + ([] if self.text_weights == "none" else [text])
 

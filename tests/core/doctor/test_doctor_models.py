@@ -1,43 +1,17 @@
-"""`doctor` lists and fetches a recipe's models, and warns of those that cannot fit."""
+"""`doctor` lists and fetches a recipe's models, and warns if its stated memory cannot fit."""
 
-import httpx2
+import re
+
 import pytest
 import timm
-from huggingface_hub import constants
 
 import clefkit
-from clefkit.doctor import meta_models
-from clefkit.doctor.memory import stage_memory
 from clefkit.pipeline.stages.stage import Stage
-from clefkit_plugins.taggers.frequent import Frequent
-from support import write
+from support import REPOSITORY, write
 from support.described_cards import describe_cards
-from support.published_models import configs as published
 
-LARGE = "vlm:model=Qwen/Qwen3-VL-8B-Instruct"
-UNCACHED = ["knn:backbone=some/first", "knn:backbone=some/second"]
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """Return a function that has the hub answer with a function of the request."""
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    requests = []
-
-    def answer_with(answer):
-        def handle(request):
-            requests.append(request)
-            return answer(request)
-
-        client = httpx2.Client(transport=httpx2.MockTransport(handle))
-        monkeypatch.setattr(meta_models, "get_session", lambda: client)
-        return requests
-
-    return answer_with
-
-
-def memory_of(*taggers):
-    return clefkit.diagnose(clefkit.Recipe(taggers=taggers, ensemble="union", members=1)).memory
+RECIPES = REPOSITORY / "plugins/clefkit_plugins/recipes"
+LARGE = 'memory_gib = 40\ncaptioners = ["vlm:model=some/model"]'
 
 
 def test_doctor_lists_a_recipes_models_and_fetches_them(sample, cli, monkeypatch):
@@ -72,27 +46,24 @@ def test_doctor_lists_a_recipes_models_and_fetches_them(sample, cli, monkeypatch
     assert cli("doctor", "--download").code == 2
 
 
-def test_a_model_that_cannot_fit_the_smallest_card_is_named_with_a_remedy(cli, monkeypatch):
+def test_the_stated_memory_is_compared_with_the_smallest_card(cli, monkeypatch):
+    command = ("doctor", "--recipe", write("big.toml", LARGE))
     describe_cards(monkeypatch, "H100", "T4")
-    result = cli("doctor", "--captioner", LARGE)
-    out = " ".join(result.out.split())
-    assert (result.code, "vlm 16.3 GiB" in out, "lower bound" in out) == (0, True, True)
-    assert "vlm needs at least 16.3 GiB for weights and optimiser state, and T4 has 15.0" in out
-    assert "quantize=4bit" in out
-    assert (
-        cli("doctor", "--captioner", f"{LARGE},quantize=4bit", "--json").json["memory_problems"]
-        == []
-    )
+    result = cli(*command)
+    assert result.code == 0
+    assert "needs at least 40 GiB, and T4 has 15.0 GiB" in " ".join(result.out.split())
+    changed = cli(*command, "--set", "quantize=4bit", "--json").json
+    assert (changed["stated_memory_gib"], changed["memory_problems"]) == (40, [])
     describe_cards(monkeypatch, "H100")
-    assert "needs at least" not in cli("doctor", "--captioner", LARGE).out
-    assert "train less of it" in cli("doctor", "--captioner", f"{LARGE},finetune=whole").out
+    assert cli(*command, "--json").json["memory_problems"] == []
 
 
 def test_the_warning_comes_before_the_download(monkeypatch, reporter):
     describe_cards(monkeypatch, "T4")
     warned = []
     monkeypatch.setattr(Stage, "prepare", lambda _: warned.extend(reporter.warnings))
-    found = clefkit.diagnose(clefkit.Recipe(captioners=[LARGE]), download=True, reporter=reporter)
+    recipe = clefkit.Recipe.load(write("big.toml", LARGE))
+    found = clefkit.diagnose(recipe, download=True, reporter=reporter)
     assert (warned, len(warned)) == (found.memory_problems, 1)
 
 
@@ -102,51 +73,9 @@ def test_a_card_that_fails_still_gets_a_report(cli, monkeypatch):
     assert (result.code, result.out.count("has no kernels"), "vlm" in result.out) == (0, 1, True)
 
 
-def test_only_the_config_is_fetched_and_the_hubs_cache_is_left_alone(hub, tmp_path):
-    config = published()["facebook/dinov2-small"].to_json_string()
-    requests = hub(lambda _: httpx2.Response(200, text=config))
-    stages = memory_of(UNCACHED[0], "cnn:backbone=some/first")
-    assert [one.bytes for one in stages] == [4 * 22_056_576, 16 * 22_056_576]
-    assert [one.url.path for one in requests] == ["/some/first/resolve/main/config.json"]
-    assert not (tmp_path / "hub").exists()
-
-
-def test_a_gated_model_is_unknown_and_the_others_are_counted(hub):
-    requests = hub(lambda _: httpx2.Response(401))
-    *gated, counted = memory_of(*UNCACHED, "knn:backbone=resnet18")
-    assert gated[1].why_unknown.startswith(
-        "some/second could not be counted (the hub answered 401)"
-    )
-    assert ([one.bytes for one in gated], len(requests)) == ([None, None], 2)
-    assert counted.bytes == 4 * 11_176_512
-
-
-def test_an_unreachable_hub_is_asked_once_and_briefly(hub):
-    def time_out(_):
-        raise httpx2.ConnectTimeout("timed out")
-
-    requests = hub(time_out)
-    assert all("cannot be reached: timed out" in one.why_unknown for one in memory_of(*UNCACHED))
-    assert [one.extensions["timeout"]["connect"] for one in requests] == [5]
-
-
-def test_offline_the_recipes_stated_figure_stands_in(cli, monkeypatch):
-    describe_cards(monkeypatch, "T4")
-    write("big.toml", 'memory_gib = 40\ncaptioners = ["vlm:model=some/model"]')
-    out = " ".join(cli("doctor", "--recipe", "big.toml").out.split())
-    assert "vlm unknown" in out
-    assert "some/model could not be counted (the hub is turned off)" in out
-    assert "states that it needs at least 40 GiB, and T4 has 15.0 GiB" in out
-    changed = cli("doctor", "--recipe", "big.toml", "--set", "quantize=4bit", "--json").json
-    assert (changed["stated_memory_gib"], changed["memory_problems"]) == (40, [])
-
-
-def test_a_plugin_that_states_nothing_is_not_guessed_at():
-    class Silent(Frequent):
-        model: str = "facebook/dinov2-small"
-
-        def models(self):
-            return [self.model]
-
-    [stage] = stage_memory({"silent": Silent(), "frequent": Frequent()})
-    assert (stage.bytes, "PretrainedModel" in stage.why_unknown) == (None, True)
+@pytest.mark.parametrize("name", sorted(file.stem for file in RECIPES.glob("*.toml")))
+def test_the_listing_and_the_manual_give_a_recipes_stated_memory(cli, name):
+    stated = clefkit.Recipe.load(name).memory_gib
+    assert re.search(rf"{name} +{stated} ", cli("plugins", "list").out)
+    manual = (REPOSITORY / "docs/scaling.md").read_text()
+    assert re.search(rf"\| `{name}` \| {stated}0? \|", manual)

@@ -9,7 +9,6 @@ import pytest
 import clefkit
 from clefkit.api import ClefkitError, ImageFile, UsageError
 from clefkit.data.arrays import find_rows, require_embeddings
-from clefkit.doctor.memory import stage_memory
 from clefkit.loader import registry
 from clefkit.nn import Backbone, fetch_encoder
 from support import build, rows
@@ -41,7 +40,7 @@ def test_a_tagger_learns_from_the_rows_of_its_images(sample, arrays, tagger):
     run = build(sample, f"{tagger},{FILES}")
     assert run.scores.scores["f1"] > 0.95
     assert list(run.manifest.stages[0].models) == ["embeddings"]
-    assert stage_memory({"stage": registry.create("tagger", f"{tagger},{FILES}")}) == []
+    assert registry.create("tagger", f"{tagger},{FILES}").models() == []
 
 
 def test_a_run_predicts_without_the_files_but_not_for_a_new_image(sample, arrays):

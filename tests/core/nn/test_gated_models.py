@@ -63,7 +63,7 @@ def hub(monkeypatch, tmp_path):
 
 def download(data, flag, spec):
     found = clefkit.diagnose(clefkit.Recipe(data=data, **{flag: [spec]}), download=True)
-    return found.needs[0].problem, found.memory[0].why_unknown
+    return found.needs[0].problem
 
 
 @pytest.mark.parametrize(
@@ -79,15 +79,15 @@ def download(data, flag, spec):
     ],
 )
 def test_a_gated_model_names_its_licence_and_the_login(hub, tmp_path, flag, spec, repository):
-    problem, _ = download(tmp_path, flag, spec)
+    problem = download(tmp_path, flag, spec)
     assert f"It is gated: accept its licence at {hub.url}/{repository}, {LOG_IN}" in problem
     assert "network" not in problem
 
 
-def test_a_token_without_the_licence_gets_the_same_advice_also_from_doctor(hub, tmp_path):
+def test_a_token_without_the_licence_gets_the_same_advice(hub, tmp_path):
     hub.status = 403
-    for message in download(tmp_path, "captioners", "vlm:model=some/gemma"):
-        assert f"accept its licence at {hub.url}/some/gemma, {LOG_IN}" in message
+    problem = download(tmp_path, "captioners", "vlm:model=some/gemma")
+    assert f"accept its licence at {hub.url}/some/gemma, {LOG_IN}" in problem
 
 
 def test_a_metrics_model_and_a_users_network_get_it_too(hub):
@@ -103,7 +103,7 @@ def test_a_metrics_model_and_a_users_network_get_it_too(hub):
 
 def test_the_hub_also_answers_401_for_a_mistyped_name(hub, tmp_path):
     hub.code = "RepoNotFound"
-    problem, _ = download(tmp_path, "captioners", "vlm:model=some/gema")
+    problem = download(tmp_path, "captioners", "vlm:model=some/gema")
     assert "Check its name. If it is gated or private" in problem
     hub.status = 404
-    assert LOG_IN not in download(tmp_path, "captioners", "vlm:model=some/gema")[0]
+    assert LOG_IN not in download(tmp_path, "captioners", "vlm:model=some/gema")

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 import clefkit
 from clefkit.api import BackboneOptions, ImageFile, UsageError, backbone_names
 from clefkit.api.systems import fetched_names
-from clefkit.doctor.memory import stage_memory
 from clefkit.loader import registry
 from clefkit.nn import (
     Pooling,
@@ -177,12 +176,8 @@ def test_the_run_names_the_one_that_fell_back_to_random_weights(small, monkeypat
     assert (stage.random_weights, stage.models["weights"]) == ([], "pretrained+pretrained")
 
 
-def test_doctor_lists_each_and_counts_the_largest():
-    plugins = {name: registry.create("tagger", f"knn:backbone={name}") for name in NAMES}
-    plugins["both"] = registry.create("tagger", f"knn:{BOTH}")
-    *alone, both = (stage.bytes for stage in stage_memory(plugins))
-    assert both == max(alone) > min(alone)
-    assert fetched_names(plugins["both"]) == list(NAMES)
+def test_doctor_lists_each():
+    assert fetched_names(registry.create("tagger", f"knn:{BOTH}")) == list(NAMES)
 
 
 @pytest.mark.parametrize(

@@ -236,7 +236,12 @@ class Old(Backbone, FineTuningOptions, api.TrainingOptions, Frequent):
 
     def models(self):
         assert Cnn.name == "cnn" and isinstance(self, api.OptimizerOptions)
-        return self.backbone_models()
+        assert dict(trained=1) == {"trained": 1}
+        text = api.PretrainedModel(name="é", weights="none", alone=True, overrides={
+            "is_decoder": True
+        }, lora_rank=8, name_option="text", weights_option="text_weights")
+        assert (text.name, text.name_option) == ("é", "text")
+        return self.backbone_models() + self.stated_backbone(trained=True)
 
     def loaded_models(self):
         return [[LoadedModel(self.pretrained_backbone())]]

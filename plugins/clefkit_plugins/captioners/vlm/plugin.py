@@ -120,11 +120,6 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
             name=str(self.carried_options().get("model", self.model) if self.init else self.model),
             weights=self.init or self.weights,
             auto_class="AutoModelForImageTextToText",
-            trained=self.finetune == "whole",
-            precision=self.precision,
-            quantize=self.quantize,
-            lora_rank=self.lora_rank if self.finetune == "lora" else 0,
-            adapts_images=self.backbone_lr is not None,
         )
         if self._given_adapter():
             is_local = isinstance(self.model, Path)

@@ -16,6 +16,7 @@ from torch import nn
 
 import clefkit
 from clefkit.api import UnavailableError, UsageError
+from clefkit.api.tagging import lora_rank_of
 from clefkit.loader import registry
 from clefkit.nn import Backbone, kept_encoder
 from clefkit.nn.backbones.lora import linear_weights
@@ -259,7 +260,7 @@ def test_freeze_and_finetune_are_one_option_which_the_later_source_decides():
 
     assert Cnn(freeze="yes") == Cnn(finetune="none")
     assert [Frozen().finetune, Frozen(finetune="lora").freeze] == ["none", False]
-    assert [Adapted().models()[0].lora_rank, Adapted(freeze=True).finetune] == [8, "none"]
+    assert [lora_rank_of(Adapted()), Adapted(freeze=True).finetune] == [8, "none"]
     for source in ("config", "settings"):
         assert chosen("cnn:finetune=lora", **{source: {"freeze": True}}) == "lora"
     assert chosen("cnn", settings={"finetune": "lora", "cnn.freeze": True}) == "none"
