@@ -24,6 +24,7 @@ from .nn.tagger.plugin import TorchTagger as TorchTagger
 from .pipeline.build import Preview as Preview
 from .pipeline.build import build_run as build_run
 from .pipeline.build import preview_run as preview_run
+from .pipeline.estimate import Estimate as Estimate
 from .pipeline.predict import predict as predict
 from .pipeline.predict import predict_scores as predict_scores
 from .pipeline.recipe.recipe import Recipe as Recipe

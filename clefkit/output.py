@@ -205,3 +205,10 @@ class SilentReporter(Reporter):
 
     def warn(self, message: str) -> None:
         pass
+
+
+def duration(seconds: float) -> str:
+    """Write a time as `--time` takes it, such as 90s, 45m or 2.5h."""
+    if seconds < 120:
+        return f"{seconds:.0f}s"
+    return f"{seconds / 60:.0f}m" if seconds < 7200 else f"{seconds / 3600:.1f}h"

@@ -11,6 +11,7 @@ from weakref import WeakSet
 from clefkit.api.metric import Metric
 from clefkit.api.records import ImageFile
 from clefkit.api.reporter import Reporter
+from clefkit.api.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -30,6 +31,8 @@ class Networks:
     """The modules that were trained. Any that outlive the step are collected."""
     splits_of_build: Callable[[Sequence[ImageFile]], Sequence[Sequence[ImageFile]]] | None = None
     """In the trial, `whole_splits` as the build has it. Their features may be cached already."""
+    stopwatch: Stopwatch | None = None
+    """Set in a trial that serves to estimate the build's time."""
 
 
 class Context(Reporter, ABC):

@@ -12,6 +12,7 @@ from typer import Exit, Option
 import clefkit
 from clefkit.api.limits import SEEDS
 from clefkit.cli import options
+from clefkit.cli.estimate import print_estimate
 from clefkit.cli.runs import print_caveats, print_results, run_as_json
 from clefkit.cli.terminal import (
     TerminalReporter,
@@ -43,6 +44,9 @@ def build(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the recipe and data, and show the plan.")
     ] = False,
+    download: Annotated[
+        bool, Option("--download", help="In a dry run, fetch the models and estimate the time.")
+    ] = False,
     force: Annotated[bool, Option("--force", help="Replace another run of this name.")] = False,
     refit: Annotated[
         bool, Option("--refit", help="Train every stage again. Other runs keep their models.")
@@ -56,7 +60,9 @@ def build(
     interrupted command to resume.
     """
     with handling_errors(as_json):
-        call = _call(clefkit.build_run, clefkit.preview_run, recipe, job, dry_run)
+        of_build = {"trial": not job.no_trial, "devices": job.devices}
+        preview = partial(clefkit.preview_run, download=download, **of_build)
+        call = _call(clefkit.build_run, preview, recipe, job, dry_run)
         result = call(name=name, force=force, refit=refit)
     if not is_main_process():
         return
@@ -90,7 +96,9 @@ def _call(
 
 def _print_preview(preview: "clefkit.Preview", as_json: bool) -> None:
     if as_json:
-        print_json(vars(preview) | {"recipe": preview.recipe.model_dump(mode="json")})
+        estimate = preview.estimate and asdict(preview.estimate)
+        recipe = preview.recipe.model_dump(mode="json")
+        print_json(vars(preview) | {"recipe": recipe, "estimate": estimate})
         return
     say(to_toml(preview.recipe))
     say("Images: " + ", ".join(f"{size:,} {split}" for split, size in preview.sizes.items()))
@@ -103,6 +111,11 @@ def _print_preview(preview: "clefkit.Preview", as_json: bool) -> None:
     say(f"The run would go to {short_path(preview.folder)}")
     if not preview.sizes["test"]:
         say("It would have no submission: no test images were found.", "bold yellow")
+    if preview.estimate:
+        say()
+        print_estimate(preview.estimate)
+    else:
+        say("For its time, disk and memory, add --download.")
 
 
 def sweep(

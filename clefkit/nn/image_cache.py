@@ -17,11 +17,14 @@ from torch import Tensor
 
 from clefkit.api import Context, ImageFile, UsageError
 from clefkit.api.records import require_unchanged
+from clefkit.api.stopwatch import Stopwatch, TimedRows
 from clefkit.distributed.group import current_group, distribute
 from clefkit.nn.images import Resizing, image_batches, load_pixels
+from clefkit.store.keys import digest
 
 _LIMIT = "CLEFKIT_IMAGE_CACHE_GB"
 _BLOCK = 4096  # Images in each cached step. An interruption loses at most one block.
+_SECONDS_TO_TIME, _MOST_TIMED = 1.5, 512
 
 Compute = Callable[[Sequence[ImageFile]], Iterable[NDArray[Any]]]
 
@@ -57,6 +60,8 @@ def image_rows(
 
     `compute(images)` must yield the images' rows in order, in batches.
     """
+    if (sampled := _sampled_rows(kind, key, images, compute, context)) is not None:
+        return sampled
     steps: list[Callable[[], Path]] = []
     places: dict[str, tuple[int, int]] = {}
     blocks = _blocks(kind, key, images, context)
@@ -116,6 +121,8 @@ def _count_missing(
 ) -> int:
     """Return how many rows `image_rows` would have to compute."""
     blocks = _blocks(kind, key, images, context)
+    if context.networks.stopwatch and (splits_of_build := context.networks.splits_of_build):
+        blocks = _cut(splits_of_build(images))  # An estimate must choose as the build will.
     return sum(len(block) for block in blocks if not context.has_shared(kind, _key(key, block)))
 
 
@@ -126,16 +133,59 @@ def _blocks(
     wanted = {image.digest for image in images}
 
     def of(splits: Sequence[Sequence[ImageFile]]) -> list[Sequence[ImageFile]]:
-        blocks = (
-            split[at : at + _BLOCK] for split in splits for at in range(0, len(split), _BLOCK)
-        )
-        return [block for block in blocks if any(image.digest in wanted for image in block)]
+        return [block for block in _cut(splits) if any(image.digest in wanted for image in block)]
 
     if splits_of_build := context.networks.splits_of_build:
         whole = of(splits_of_build(images))
         if all(context.has_shared(kind, _key(key, block)) for block in whole):
             return whole
     return of(context.whole_splits(images))
+
+
+def _cut(splits: Sequence[Sequence[ImageFile]]) -> list[Sequence[ImageFile]]:
+    return [split[at : at + _BLOCK] for split in splits for at in range(0, len(split), _BLOCK)]
+
+
+def _sampled_rows(
+    kind: str,
+    key: Mapping[str, Any],
+    images: Sequence[ImageFile],
+    compute: Compute,
+    context: Context,
+) -> ImageRows | None:
+    """In a timed trial, note what the build's missing rows will cost, and return stand-ins.
+
+    A few real rows then serve for any number of images, so a fit can be timed at its real size.
+    """
+    stopwatch, splits_of_build = context.networks.stopwatch, context.networks.splits_of_build
+    if not (stopwatch and splits_of_build and all(i.digest in stopwatch.digests for i in images)):
+        return None
+    with stopwatch.stopped():
+        blocks = _cut(splits_of_build(images))
+        missing = [block for block in blocks if not context.has_shared(kind, _key(key, block))]
+        if not missing:
+            return None
+        if (name := digest([kind, key])) not in stopwatch.rows:
+            stopwatch.rows[name] = _time_rows(compute, missing[0], stopwatch)
+        timed = stopwatch.rows[name]
+        for block in missing:
+            seconds = timed.setup_seconds + timed.seconds_per_image * len(block)
+            size = timed.rows[:1].nbytes * len(block)
+            stopwatch.blocks[f"{name} {block[0].digest}"] = kind, seconds, size
+    return ImageRows([timed.rows], [(0, at % len(timed.rows)) for at in range(len(images))])
+
+
+def _time_rows(compute: Compute, images: Sequence[ImageFile], stopwatch: Stopwatch) -> TimedRows:
+    batches, times = [], [stopwatch.now()]
+    for batch in compute(images[:_MOST_TIMED]):
+        batches.append(batch)
+        times.append(stopwatch.now())
+        if times[-1] - times[1] >= _SECONDS_TO_TIME:
+            break
+    first = 1 if batches[1:] else 0  # The first batch also loads the model.
+    each = (times[-1] - times[first]) / sum(map(len, batches[first:]))
+    setup = max(0, times[1] - times[0] - each * len(batches[0]))
+    return TimedRows(rows=np.concatenate(batches), setup_seconds=setup, seconds_per_image=each)
 
 
 def _key(key: Mapping[str, Any], block: Sequence[ImageFile]) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """`clefkit run build`: fit, predict, score and publish a run."""
 
 import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,17 +10,17 @@ from typing import Any
 
 from clefkit.api import Reporter, TemporaryFolder
 from clefkit.api.systems import Member
-from clefkit.distributed.group import main_process_first
+from clefkit.distributed.group import current_group, main_process_first
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
-from clefkit.loader.origins import origins_of, with_origins
 from clefkit.loader.running import explaining_full_gpu, running_plugins
 from clefkit.output import WarningLog, default_reporter
+from clefkit.pipeline.estimate import Estimate, TimedLog, estimate_job
 from clefkit.pipeline.final_fit import chain_for_upload
 from clefkit.pipeline.job import Job, prepare_job
 from clefkit.pipeline.plausibility import refuse_gold_files
 from clefkit.pipeline.publish import BuildResults, publish
-from clefkit.pipeline.recipe.recipe import Recipe, without_instances
+from clefkit.pipeline.recipe.recipe import Recipe, packed, unpacked
 from clefkit.pipeline.results import score_stages
 from clefkit.pipeline.stages.chain import Labels, count_requests
 from clefkit.pipeline.stages.kinds import RemoteStage
@@ -48,6 +48,8 @@ class Preview:
     """For a member with the same fit as an earlier member, that member's label."""
     requests: dict[str, int] = field(default_factory=dict)
     """For each url that would get images, the number of requests if no reply is stored yet."""
+    estimate: Estimate | None = None
+    """The build's time, disk and memory. Only a preview with `download` has one."""
 
 
 @running_plugins()
@@ -77,29 +79,44 @@ def build_run(
     root = store.runs_folder(runs)
     if needs_launch(devices):
         with TemporaryFolder() as sources:
-            as_tables = without_instances(recipe, sources, reporter)
-            stated = as_tables.model_dump(mode="json", exclude_unset=True)
-            request |= {"recipe": stated, "runs": root, "refit": refit, "log_to": log_to}
-            request["trial"] = trial
-            request["loaded_from"] = [origin.path for origin in origins_of(recipe)]
+            request |= {"recipe": packed(recipe, sources, reporter), "runs": root}
+            request |= {"refit": refit, "log_to": log_to, "trial": trial}
             folder = launch(devices, _build_in_worker, request, reporter)
         return store.open_run(folder)
-    cache_root, command = root / store.CACHE, repr([recipe, name, overrides])
     with join_group(reporter) as (group, log):
         with (
-            explaining_failed_writes(root),
-            explaining_full_gpu(),
-            Journal(cache_root) if group.is_main else nullcontext() as journal,
-            refitting(cache_root, command) if refit else nullcontext() as refit_id,
+            open_job(recipe, root, log, refit=refit, **request) as (job, journal),
+            logging_metrics(job, log_to) if group.is_main else nullcontext() as metrics,
         ):
-            cache = StepCache(cache_root, log, reuse=ReusePolicy(refit=refit_id), journal=journal)
-            job = main_process_first(partial(prepare_job, recipe, cache, fetch=True, **request))
-            with logging_metrics(job, log_to) if group.is_main else nullcontext() as metrics:
-                results = _fit_and_predict(job, log, metrics, trial)
-                if journal:  # Only the main process has one.
-                    publish(job, results, list(journal.used), log, force)
+            results = _fit_and_predict(job, log, metrics, trial)
+            if journal:
+                publish(job, results, list(journal.used), log, force)
         # A network disk may still tell the other processes that the folder is missing.
         return group.from_main(partial(store.open_run, job.folder))
+
+
+@contextmanager
+def open_job(
+    recipe: Recipe,
+    runs: Path,
+    log: WarningLog,
+    *,
+    overrides: Mapping[str, Any],
+    name: str | None = None,
+    force: bool = False,
+    refit: bool = False,
+) -> Iterator[tuple[Job, Journal | None]]:
+    """Yield a job that is ready to train, and in the main process the journal of its steps."""
+    cache_root, command = runs / store.CACHE, repr([recipe, name, overrides])
+    with (
+        explaining_failed_writes(runs),
+        explaining_full_gpu(),
+        Journal(cache_root) if current_group().is_main else nullcontext() as journal,
+        refitting(cache_root, command) if refit else nullcontext() as refit_id,
+    ):
+        cache = StepCache(cache_root, log, reuse=ReusePolicy(refit=refit_id), journal=journal)
+        prepare = partial(prepare_job, recipe, cache, name=name, overrides=overrides, force=force)
+        yield main_process_first(partial(prepare, fetch=True)), journal
 
 
 @running_plugins()
@@ -111,17 +128,27 @@ def preview_run(
     overrides: Mapping[str, Any] | None = None,
     force: bool = False,
     refit: bool = False,
+    download: bool = False,
+    trial: bool = True,
+    devices: int = 1,
     reporter: Reporter | None = None,
 ) -> Preview:
-    """Check a recipe and its data as `build_run` would, but fetch and train nothing."""
+    """Check a recipe and its data as `build_run` would, but keep no model and write no run.
+
+    With `download`, fetch the pretrained models, and estimate the build's cost from a few real
+    steps of each stage. `trial` and `devices` are those of the build that is meant.
+    """
     reuse = ReusePolicy(refit=uuid.uuid4().hex if refit else None)
-    cache = StepCache(store.runs_folder(runs) / store.CACHE, WarningLog(reporter), reuse=reuse)
+    log = TimedLog(reporter)
+    cache = StepCache(store.runs_folder(runs) / store.CACHE, log, reuse=reuse)
     job = prepare_job(recipe, cache, name=name, overrides=overrides or {}, force=force, fetch=False)
+    reading = log.seconds
     refuse_gold_files(job)
     stages = job.predictor.chain.stages
     for stage in stages:
         if isinstance(stage, RemoteStage):
             stage.announce()
+    estimate = estimate_job(job, reading, trial=trial, devices=devices) if download else None
     readable = sum(bool(image.digest) for images in job.to_predict.values() for image in images)
     members = [stage for stage in stages if isinstance(stage.plugin, Member)]
     waiting = [
@@ -137,6 +164,7 @@ def preview_run(
         fitted={label: cached and label not in waiting for label, (_, cached) in status.items()},
         shares={label: first[key] for label, key in keys.items() if first[key] != label},
         requests=count_requests(stages, readable, job.sizes["train"], job.sizes["tune"]),
+        estimate=estimate,
     )
 
 
@@ -174,6 +202,5 @@ def _fit_and_predict(
     )
 
 
-def _build_in_worker(recipe: dict[str, Any], loaded_from: list[str], **arguments: Any) -> str:
-    origins = [origin for run in loaded_from for origin in origins_of(Recipe.load(run))]
-    return str(build_run(with_origins(Recipe.model_validate(recipe), origins), **arguments).folder)
+def _build_in_worker(recipe: Mapping[str, Any], **arguments: Any) -> str:
+    return str(build_run(unpacked(recipe), **arguments).folder)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from clefkit.api import Affects, DraftOptions, Example, ImageFile, Predictions, TemporaryFolder
+from clefkit.api.stopwatch import Stopwatch
 from clefkit.distributed.group import current_group, single_process
 from clefkit.errors import ClefkitError
 from clefkit.output import SilentReporter
@@ -54,12 +55,12 @@ def try_stages(job: Job) -> None:
 @single_process()
 def _uncached(chain: Chain, data: FitData, cache: StepCache) -> list[str]:
     """Return the labels of the stages that this build has to fit, but for files and servers."""
-    lookup = _TrialCache(cache, None)
-    copies = [_with_cache(stage.unfitted(lookup), lookup, StoredRun) for stage in chain.stages]
+    lookup = TrialCache(cache, None)
+    copies = [with_cache(stage.unfitted(lookup), lookup, StoredRun) for stage in chain.stages]
     members, later = copies[: len(chain.members)], copies[len(chain.members) :]
     uncached = [member.label for member in members if _has_to_train(member, data)]
     if not uncached:
-        with suppress(_NotCachedError):
+        with suppress(NotCachedError):
             Chain(copies).fit(data)
     return uncached + [stage.label for stage in later if not stage.is_fitted]
 
@@ -69,7 +70,7 @@ def _has_to_train(member: Stage[Any], data: FitData) -> bool:
         return False  # The prompts of a miniature would differ, and be paid for in vain.
     try:
         member.use_unseen_runs(data)
-    except _NotCachedError:
+    except NotCachedError:
         return True
     return member.is_trained and not member.fit_status(data)[1]
 
@@ -82,7 +83,7 @@ def _try_all(job: Job, images: Sequence[ImageFile], outputs: Mapping[str, Output
         TemporaryFolder(real_cache.root) as folder,
         real_cache.reporter.progress("Trial", len(chain.stages) - len(outputs)) as advance,
     ):
-        cache = _TrialCache(real_cache, folder)
+        cache = TrialCache(real_cache, folder)
         done: list[Stage[Any]] = []
         for stage in _miniatures(chain, cache):
             if stage.label not in outputs:
@@ -94,7 +95,7 @@ def _try_all(job: Job, images: Sequence[ImageFile], outputs: Mapping[str, Output
 
 def _miniatures(chain: Chain, cache: StepCache) -> list[Stage[Any]]:
     """Copy the stages into the trial's cache. Members that differ in seed or fold share a fit."""
-    stages = [_with_cache(stage, cache, _TrialRun) for stage in chain.stages]
+    stages = [with_cache(stage, cache, TrialRun) for stage in chain.stages]
     first: dict[str, Any] = {}
     for stage in stages:
         if stage.is_fitted:
@@ -114,8 +115,8 @@ def _try(
     """Return the stage, fitted on a few images or, if that fails, on more."""
 
     def attempt(train: Sequence[Example], tune_size: int) -> Stage[Any]:
-        small = data.with_examples(train, _spread(data.training.tune, tune_size))
-        predicted = _spread(images, tune_size)
+        small = data.with_examples(train, spread(data.training.tune, tune_size))
+        predicted = spread(images, tune_size)
         stage.cache.splits[:] = [unlabelled(train), small.tune_images, predicted]
         chain = replace(earlier, stages=[*earlier.stages, stage.unfitted(stage.cache)])
         chain.fit(small)
@@ -124,10 +125,10 @@ def _try(
 
     train = data.training.train
     with suppress(Exception):  # A plugin can raise anything.
-        return attempt(_spread(train, _FEW[0]), _FEW[1])
+        return attempt(spread(train, _FEW[0]), _FEW[1])
     gc.collect()  # A failed fit leaves its model in reference cycles, on the device.
     of_each_concept = {cui: example for example in train for cui in example.concepts}
-    chosen = {example.id for example in (*_spread(train, _MORE[0]), *of_each_concept.values())}
+    chosen = {example.id for example in (*spread(train, _MORE[0]), *of_each_concept.values())}
     try:
         return attempt([example for example in train if example.id in chosen], _MORE[1])
     except Exception as error:
@@ -141,12 +142,12 @@ def _try(
         raise
 
 
-def _spread(images: Sequence[ImageT], count: int) -> list[ImageT]:
+def spread(images: Sequence[ImageT], count: int) -> list[ImageT]:
     """Take images from all over the split, as neighbouring IDs are often of one article."""
     return list(images[:: max(1, len(images) // count)][:count])
 
 
-def _with_cache(stage: Stage[Any], cache: StepCache, run_class: type[StoredRun]) -> Stage[Any]:
+def with_cache(stage: Stage[Any], cache: StepCache, run_class: type[StoredRun]) -> Stage[Any]:
     """Return a copy of the stage whose steps, and those of the runs that it uses, go to `cache`."""
     moved = copy.copy(stage)
     moved.cache = cache
@@ -155,21 +156,23 @@ def _with_cache(stage: Stage[Any], cache: StepCache, run_class: type[StoredRun])
     return moved
 
 
-class _NotCachedError(Exception):
-    pass
+class NotCachedError(Exception):
+    """A `TrialCache` with no folder was asked for a step that has not been done."""
 
 
-class _TrialCache(StepCache):
+class TrialCache(StepCache):
     """Reads the build's cache, and writes new steps into `folder`. With none, it makes no step."""
 
     is_trial = True
 
-    def __init__(self, real: StepCache, folder: Path | None) -> None:
+    def __init__(
+        self, real: StepCache, folder: Path | None, stopwatch: Stopwatch | None = None
+    ) -> None:
         super().__init__(real.root, SilentReporter(), reuse=real.reuse)
-        self._folder, self.splits_of_build = folder, real.splits
+        self._folder, self.splits_of_build, self.stopwatch = folder, real.splits, stopwatch
 
     def at(self, root: Path) -> StepCache:
-        other = _TrialCache(super().at(root), self._folder)
+        other = TrialCache(super().at(root), self._folder, self.stopwatch)
         other.splits = self.splits
         return other
 
@@ -184,11 +187,11 @@ class _TrialCache(StepCache):
         if name and not retry:
             return home
         if self._folder is None:
-            raise _NotCachedError
+            raise NotCachedError
         return self._folder / kind / home.name
 
 
-class _TrialRun(StoredRun):
+class TrialRun(StoredRun):
     """A run that is never fitted again. Leaks cannot harm a model that is thrown away."""
 
     def unseen(self, data: FitData, fold: Fold | None, fit: bool) -> StoredRun:
@@ -214,5 +217,11 @@ class _TrialChain(Chain):
         if not count_requests([stage], len(images), 0, 0):
             return stage.predict(images, inputs)
         # Other images' captions serve as drafts, so that the trial adds no paid request.
-        others = [image for image, _ in zip(cycle(known.images), images)]
-        return Output(key, replace(known.of(others), images=images))
+        return repeated(real, images)
+
+
+def repeated(output: Output, images: Sequence[ImageFile]) -> Output:
+    """Give these images the predictions of an output's own, in turn."""
+    known = output.predictions
+    others = [image for image, _ in zip(cycle(known.images), images)]
+    return Output(digest([output.id, images_key(images)]), replace(known.of(others), images=images))

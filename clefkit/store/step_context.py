@@ -15,6 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from clefkit.api import Context, ImageFile, Metric, Reporter
 from clefkit.api.context import Networks
+from clefkit.api.stopwatch import Stopwatch
 from clefkit.errors import ClefkitError, brief_cause
 from clefkit.loader import registry
 from clefkit.store.code import Code, Reading, is_bundled
@@ -55,6 +56,7 @@ class _Cache(Protocol):
     reuse: ReusePolicy
     is_trial: bool
     splits_of_build: KnownSplits
+    stopwatch: Stopwatch | None
 
     def run(self, kind: str, key: Mapping[str, Any], work: Work, depends: Dependencies) -> Step: ...
 
@@ -89,6 +91,7 @@ class StepContext(Context):
             stated_precision=depends.precision,
             fitted_precision=depends.fitted.precision if depends.fitted else None,
             splits_of_build=cache.splits_of_build.containing if cache.is_trial else None,
+            stopwatch=cache.stopwatch,
         )
         self._models: dict[str, str] = {}
         self._versions: dict[str, str | None] = {}

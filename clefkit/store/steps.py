@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from clefkit.api import ImageFile, Reporter, TemporaryFolder
 from clefkit.api.records import ImageChangedError, require_unchanged
+from clefkit.api.stopwatch import Stopwatch
 from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
 from clefkit.loader.source import Hashes
@@ -47,6 +48,7 @@ class StepCache:
     """Finds, locks and commits steps. It lends `reporter` and `splits` to their contexts."""
 
     is_trial = False
+    stopwatch: Stopwatch | None = None
 
     def __init__(
         self,

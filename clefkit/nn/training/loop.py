@@ -27,6 +27,7 @@ from clefkit.nn.training.checkpoint import (
 )
 from clefkit.nn.training.schedule import History, learning_rate
 from clefkit.nn.training.signals import DeferredSignals
+from clefkit.nn.training.timing import time_training
 from clefkit.nn.training.trainer import Trainer, Tune
 
 _Unit: TypeAlias = Literal["step", "epoch"]
@@ -67,6 +68,7 @@ def train(
     the trial before a build, it takes one step.
     """
     options = inherited_options(options)
+    timing = partial(time_training, data=train, options=options, judges_start=judge_start)
     if context.is_trial:
         train = replace(train, size=min(train.size, options.batch_size), lengths=None)
         one_step = {"epochs": 1, "min_epochs": 0, "compile": False}
@@ -121,6 +123,10 @@ def train(
         epochs = _EpochRunner(trainer, train, seed, state, checkpoints, evaluated)
         while not _finished(state, options, fixed_epochs):
             end_epoch(state.epochs_done + 1, {"train_loss": epochs.train_epoch(log)})
+        if (stopwatch := context.networks.stopwatch) and stopwatch.trainings is not None:
+            with stopwatch.stopped():
+                timed = timing(trainer, tune=tune, save=checkpoints.save, stopwatch=stopwatch)
+            stopwatch.trainings.append(timed)
     finally:
         trainer.release()
     if state.best_weights:
@@ -142,7 +148,7 @@ class _Checkpoints:
 
     def __init__(self, path: Path, trainer: Trainer, state: TrainingState) -> None:
         self._write = partial(save_checkpoint, path, trainer, state)
-        self._group = trainer.group
+        self._path, self._group = path, trainer.group
         self._saved_at, self._seconds_to_save = time.monotonic(), 0.0
 
     @property
@@ -155,13 +161,14 @@ class _Checkpoints:
         waited = time.monotonic() - self._saved_at
         return self._group.is_main and waited >= stretch * _SECONDS_BETWEEN_CHECKPOINTS
 
-    def save(self) -> None:
+    def save(self) -> Path:
         started = time.monotonic()
         if self._group.is_main:
             self._write()
         self._group.barrier()  # If another process ended first, torchrun would kill the save.
         self._saved_at = time.monotonic()
         self._seconds_to_save = self._saved_at - started
+        return self._path
 
     @contextmanager
     def saving_if_interrupted(self) -> Iterator[None]:

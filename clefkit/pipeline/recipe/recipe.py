@@ -17,7 +17,7 @@ from clefkit.data.splits import SplitOptions
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.loader import registry
 from clefkit.loader.classes import source_of
-from clefkit.loader.origins import Origin, with_origins
+from clefkit.loader.origins import Origin, origins_of, with_origins
 from clefkit.loader.spec import Spec, parse_spec, split_file_name
 from clefkit.store.manifest import StageRecord
 from clefkit.store.migrations import RECIPE_FORMAT
@@ -158,6 +158,17 @@ def without_instances(
         return {"plugin": name, **entry.model_dump(mode="json", include=entry.model_fields_set)}
 
     return map_entries(recipe, as_table)
+
+
+def packed(recipe: Recipe, copies: Path, reporter: Reporter) -> dict[str, Any]:
+    """Return the recipe as JSON values, for another process. `copies` gets the local sources."""
+    stated = without_instances(recipe, copies, reporter).model_dump(mode="json", exclude_unset=True)
+    return {"stated": stated, "loaded_from": [str(origin.path) for origin in origins_of(recipe)]}
+
+
+def unpacked(recipe: Mapping[str, Any]) -> Recipe:
+    origins = [origin for run in recipe["loaded_from"] for origin in origins_of(Recipe.load(run))]
+    return with_origins(Recipe.model_validate(recipe["stated"]), origins)
 
 
 def renamed(entry: Entry, rename: Callable[[str], str]) -> Entry:
