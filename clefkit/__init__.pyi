@@ -4,6 +4,9 @@ from .analysis.explaining.explain import explain as explain
 from .analysis.explaining.results import Explanation as Explanation
 from .analysis.reporting.report import Report as Report
 from .analysis.reporting.report import report as report
+from .auto.auto import AutoRun as AutoRun
+from .auto.auto import auto_run as auto_run
+from .auto.planner import Attempt as Attempt
 from .curation.check import DataCheck as DataCheck
 from .curation.check import check_data as check_data
 from .curation.fetch import FetchedData as FetchedData

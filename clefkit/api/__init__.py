@@ -1,6 +1,7 @@
 """The contract between clefkit and its plugins. Import these names from here only."""
 
 from clefkit.api.backbones import BackboneOptions, PoolingKind, backbone_names
+from clefkit.api.choosing import clear_winner
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule
 from clefkit.api.decoding import DecodingOptions, GuidanceOptions, concept_names
@@ -102,6 +103,7 @@ __all__ = [
     "caption_metric",
     "caption_terms",
     "clean_caption",
+    "clear_winner",
     "clinical_phrases",
     "closing_marks",
     "concept_names",

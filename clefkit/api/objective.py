@@ -62,10 +62,7 @@ class ObjectiveOptions(Plugin):
         if used & {_OBJECTIVE, _PROXY}:
             named[_OBJECTIVE] = _expanded(inherited_options(self).objective, named)
         if _PROXY in used:
-            named[_PROXY] = _summed(
-                (spec if (part := metric(spec)).cheap else part.cheap_term, weight)
-                for spec, weight in named[_OBJECTIVE].items()
-            )
+            named[_PROXY] = proxy_of(inherited_options(self).objective, scoring, metric)
         plain = {
             key: format_mix(mix)
             for key, text in self.metric_sums().items()
@@ -81,6 +78,14 @@ class ObjectiveOptions(Plugin):
             cause = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise UsageError(f"The {self.kind} '{self.name}': {cause}.") from None
         return self.model_copy(update=plain)  # A copy keeps the options' origins.
+
+
+def proxy_of(objective: str, scoring: Scoring, metric: Callable[[str], Metric]) -> dict[str, float]:
+    """Return an objective's SPECs and weights, with a cheap term for each that needs a model."""
+    return _summed(
+        (spec if (part := metric(spec)).cheap else part.cheap_term, weight)
+        for spec, weight in _expanded(objective, _rankings(scoring)).items()
+    )
 
 
 def _rankings(scoring: Scoring) -> dict[str, dict[str, float]]:

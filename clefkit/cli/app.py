@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from clefkit.cli import analysis, build, data, doctor, plugins, run_actions, runs, scoring
+from clefkit.cli import analysis, auto, build, data, doctor, plugins, run_actions, runs, scoring
 from clefkit.cli.options import with_flag_groups
 from clefkit.cli.terminal import guarding_stdout
 
@@ -31,6 +31,7 @@ app = _group(
 )
 run_group = _group(
     "Build runs, predict with them and inspect them.",
+    auto=auto.auto,
     build=build.build,
     sweep=build.sweep,
     predict=run_actions.predict,

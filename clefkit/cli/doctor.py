@@ -8,6 +8,7 @@ from typer import Exit, Option
 
 import clefkit
 from clefkit.cli import options
+from clefkit.cli.estimate import print_estimate
 from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, print_table, say
 from clefkit.doctor.units import gibibytes
 
@@ -27,10 +28,13 @@ def doctor(
     download: Annotated[
         bool, Option("--download", help="Fetch the models, so that no network is needed later.")
     ] = False,
+    no_trial: Annotated[
+        bool, Option("--no-trial", help="Do not time the build, as on a login node.")
+    ] = False,
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Check this machine, and list the models and memory that a build would need.
+    """Check this machine, and give the models, time, disk and memory that a build would need.
 
     Runs one operation on each device, and reports its memory and precision, the disk and the
     installed extras. Describe the build with the options of `run build`.
@@ -42,6 +46,7 @@ def doctor(
             metrics=metric or (),
             edition=edition,
             download=download,
+            trial=not no_trial,
             runs=runs,
             overrides=overrides,
             reporter=TerminalReporter(),
@@ -94,7 +99,11 @@ def _print_diagnosis(found: "clefkit.Diagnosis") -> None:
         print_table(["metric", "models", ""], rows)
     if any(not (needs.ready or needs.problem) for needs in found.all_needs):
         say("\nAdd --download to fetch the models now.")
+    if found.estimate:
+        say()
+        print_estimate(found.estimate)
     problems = [
+        found.why_no_estimate,
         *machine.problems,
         *found.memory_problems,
         *(needs.problem for needs in found.needs),

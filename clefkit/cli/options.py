@@ -111,6 +111,12 @@ RecipeName = Annotated[
     str | None,
     Option(metavar="NAME_OR_FILE", help="An installed recipe, a recipe file or a run's folder."),
 ]
+Settings = Annotated[
+    list[str] | None, repeatable("--set", "KEY=VALUE", "Set an option in every plugin that has it.")
+]
+ExtraTrain = Annotated[
+    list[Path] | None, repeatable("--extra-train", "DIR", "Extra data, for training only.")
+]
 SkipBadImages = Annotated[
     bool,
     Option(
@@ -142,15 +148,10 @@ class RecipeFlags:
         number(limits.MEMBERS, "Seeds per model. Default: 3 to ensemble one model, else 1."),
     ] = None
     post: Annotated[list[str] | None, repeatable("--post", "SPEC", "A post-processor.")] = None
-    settings: Annotated[
-        list[str] | None,
-        repeatable("--set", "KEY=VALUE", "Set an option in every plugin that has it."),
-    ] = None
+    settings: Settings = None
     data: Data = None
     track: Track = None
-    extra_train: Annotated[
-        list[Path] | None, repeatable("--extra-train", "DIR", "Extra data, for training only.")
-    ] = None
+    extra_train: ExtraTrain = None
 
     @property
     def name_a_system(self) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _INDEX_FORMAT = 2
 """Raise it whenever the decoder gives other pixels for some file."""
+_THREADS = min(os.cpu_count() or 1, 16)
 
 Visitor = Callable[[str, "Image"], None]
 """Called in a worker thread with the digest and the pixels of each newly decoded image."""
@@ -46,13 +48,13 @@ def scan_images(
 def _scan_folder(
     folder: Path, paths: Sequence[Path], cache: Path, reporter: Reporter, visit: Visitor | None
 ) -> dict[Path, Scan]:
-    index_file = cache / "image-index" / f"{digest([_INDEX_FORMAT, str(folder)])}.json"
+    index_file = _index_file(folder, cache)
     index = _read_index(index_file)
     stamps = {path: stamp_of(path) for path in paths}
     keys = {path: _index_key(path, stamp) for path, stamp in stamps.items()}
     scans = {path: Scan(index[key], "") for path, key in keys.items() if key in index}
     if pending := [path for path in paths if path not in scans]:
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+        pool = ThreadPoolExecutor(_THREADS)
         try:
             with reporter.progress(f"Checking images in {folder.name}", len(pending)) as advance:
                 fresh = pool.map(partial(_scan, visit=visit), pending)
@@ -69,6 +71,24 @@ def _scan_folder(
     for path, scan in scans.items():
         record_stamp(path, scan.digest, None if scan.fault else stamps[path])
     return scans
+
+
+def seconds_to_scan(paths: Sequence[Path], cache: Path, visit: Visitor) -> float:
+    """Time the decoding of those images that `scan_images` has not cached. Nothing is stored."""
+    folders = {path.parent for path in paths}
+    known = {folder: _read_index(_index_file(folder, cache)) for folder in folders}
+    pending = [path for path in paths if _index_key(path, stamp_of(path)) not in known[path.parent]]
+    if not pending:
+        return 0
+    _scan(pending[0], visit)  # It loads the decoders.
+    start = time.perf_counter()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(partial(_scan, visit=visit), pending))
+    return time.perf_counter() - start
+
+
+def _index_file(folder: Path, cache: Path) -> Path:
+    return cache / "image-index" / f"{digest([_INDEX_FORMAT, str(folder)])}.json"
 
 
 def _index_key(path: Path, stamp: Stamp | None) -> str:

@@ -5,30 +5,22 @@ torchrun runs this module in each process, which writes its events to standard o
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import IO, Any
 
-from clefkit import errors
 from clefkit.api import Reporter, TemporaryFolder
 from clefkit.api.limits import DEVICES
-from clefkit.distributed.group import ProcessLostError
+from clefkit.distributed import events
 from clefkit.distributed.torchrun import check_devices, is_main_process, started_by_torchrun
 from clefkit.errors import ClefkitError, UsageError
 
-_EVENT = "clefkit-event "
-_END = "clefkit-end\n"
 _LINES_OF_TORCHRUN, _LINES_OF_A_PROCESS = 20, 10
-# After SIGTERM, torchrun gives its processes 30 seconds, in which no large checkpoint is written.
-_SECONDS_TO_SAVE = 600
 
 
 def usable_cores() -> int:
@@ -50,19 +42,18 @@ def launch(
     devices: int, function: Callable[..., Any], arguments: Mapping[str, Any], reporter: Reporter
 ) -> Any:
     """Call a module's function in each process. Its arguments and result travel as JSON."""
-    call = f"{function.__module__}:{function.__name__}"
     check_devices(devices)
     threads = max(1, usable_cores() // devices)
     defaults = {
         "OMP_NUM_THREADS": str(threads),
-        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(_SECONDS_TO_SAVE),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(events.SECONDS_TO_SAVE),
     }
     if not any(Path(entry).resolve() == Path.cwd().resolve() for entry in sys.path):
         # `python -m` would import from the working directory, which may be a data folder.
         defaults["PYTHONSAFEPATH"] = "1"
     with TemporaryFolder() as folder, Path(folder, "log").open("wb") as log:
         request = Path(folder, "request.json")
-        request.write_text(json.dumps({"call": call, "arguments": arguments}, default=str))
+        request.write_text(events.request(function, arguments))
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(devices)]
         # On loopback, as a host's own name often does not resolve in a container.
         rendezvous = [
@@ -76,8 +67,7 @@ def launch(
         if not code:
             return json.loads(request.with_suffix(".result").read_bytes())
         if faults:
-            kind, message = faults[0]
-            raise getattr(errors, kind, ClefkitError)(message)
+            raise events.error_of(*faults[0][1:])
         raise ClefkitError(f"One of the {devices} processes failed. {_log_endings(Path(log.name))}")
 
 
@@ -99,12 +89,12 @@ def _run(
             # A program that a failed process had started may hold the pipe open for good.
             torchrun.wait()
             with suppress(OSError, ValueError):  # A second Ctrl-C has closed it.
-                pipe.write(f"\n{_END}".encode())
+                pipe.write(f"\n{events.END}".encode())
 
         threading.Thread(target=mark_end, daemon=True).start()
-        lines = takewhile(_END.__ne__, output)
+        lines = takewhile(events.END.__ne__, output)
         try:
-            faults = _relay(lines, reporter)
+            faults = events.relay(lines, reporter)
         except BaseException:
             torchrun.terminate()
             for _ in lines:  # Processes that block on a full pipe could not save.
@@ -126,80 +116,14 @@ def _tail(file: Path, lines: int) -> str:
     return "\n".join(file.read_text("utf-8", errors="replace").strip().splitlines()[-lines:])
 
 
-def _relay(lines: Iterable[str], reporter: Reporter) -> list[list[str]]:
-    """Pass events on to the reporter, and return the errors."""
-    faults = []
-    bars: list[tuple[ExitStack, Callable[[int], None]]] = []
-    try:
-        for line in lines:
-            printed, _, event = line.partition(_EVENT)
-            if printed.strip():
-                reporter.note(printed.rstrip())
-            match json.loads(event or "[]"):
-                case ["note", message]:
-                    reporter.note(message)
-                case ["warn", message]:
-                    reporter.warn(message)
-                case ["error", *fault]:
-                    faults.append(fault)
-                case ["open", description, total]:
-                    stack = ExitStack()
-                    bars.append((stack, stack.enter_context(reporter.progress(description, total))))
-                case ["advance", depth, count]:
-                    bars[depth][1](count)
-                case ["close"]:
-                    bars.pop()[0].close()
-    finally:
-        for stack, _ in reversed(bars):
-            stack.close()
-    return faults
-
-
-def _send(*event: object) -> None:
-    try:
-        os.write(sys.stdout.fileno(), f"{_EVENT}{json.dumps(event)}\n".encode())
-    except BrokenPipeError:
-        signal.raise_signal(signal.SIGTERM)  # The launcher was killed, so save and stop.
-
-
-class _Sender(Reporter):
-    """Sends a process's reports to `_relay`, in the launcher."""
-
-    _open_bars = 0
-
-    def note(self, message: str) -> None:
-        _send("note", message)
-
-    def warn(self, message: str) -> None:
-        _send("warn", message)
-
-    @contextmanager
-    def progress(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
-        depth = self._open_bars
-        self._open_bars += 1
-        _send("open", description, total)
-        try:
-            yield lambda count: _send("advance", depth, count)
-        finally:
-            self._open_bars -= 1
-            _send("close")
-
-
 def _work(request: Path) -> None:
     """Make the call that `launch` asks for, in one of torchrun's processes."""
-    try:
-        asked = json.loads(request.read_bytes())
-        result = resolve_name(asked["call"])(**asked["arguments"], reporter=_Sender())
-    except ProcessLostError as error:  # Logged, and shown only if no process names a cause.
-        sys.exit(str(error))
-    except (ClefkitError, OSError) as error:
-        _send("error", type(error).__name__, str(error))
-        sys.exit(1)
-    except Exception:  # Sent as an event, as torchrun's long log would hide it.
-        _send("error", ClefkitError.__name__, f"A process failed:\n{traceback.format_exc()}")
-        sys.exit(1)
-    if is_main_process():
-        request.with_suffix(".result").write_text(json.dumps(result))
+    with events.sending_errors():
+        result = events.answer(request.read_bytes())
+        if is_main_process():
+            request.with_suffix(".result").write_text(json.dumps(result))
+        return
+    sys.exit(1)
 
 
 if __name__ == "__main__":

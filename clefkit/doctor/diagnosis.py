@@ -13,6 +13,8 @@ from clefkit.doctor.scorers import MetricNeeds, check_metrics
 from clefkit.doctor.units import GIB, gibibytes
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.output import WarningLog
+from clefkit.pipeline.build import preview_run
+from clefkit.pipeline.estimate import Estimate
 from clefkit.pipeline.job import edition_of, resolve_plan, stated_data_of
 from clefkit.pipeline.recipe.options import stated_edition
 from clefkit.pipeline.recipe.plan import with_plain_sums
@@ -45,6 +47,9 @@ class Diagnosis:
     memory_problems: list[str] = field(default_factory=list)
     """Why the build cannot fit this machine's device, with the remedy."""
     metrics: list[MetricNeeds] = field(default_factory=list)
+    estimate: Estimate | None = None
+    """The build's time, disk and memory. It needs the data, and the models fetched."""
+    why_no_estimate: str | None = None
 
     @property
     def all_needs(self) -> list[Needs | MetricNeeds]:
@@ -57,6 +62,7 @@ def diagnose(
     metrics: Sequence[str | Metric] = (),
     edition: EditionChoice = None,
     download: bool = False,
+    trial: bool = True,
     runs: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     reporter: Reporter | None = None,
@@ -65,7 +71,8 @@ def diagnose(
 
     With `download`, fetch them, after a warning if the recipe's `memory_gib` cannot fit. `metrics`
     are SPECs as for `score`, of the `edition`: each is tried, and with `download` its models and
-    data are fetched. So are the metrics that the recipe trains or chooses by.
+    data are fetched. So are the metrics that the recipe trains or chooses by. With `trial`, a
+    recipe whose data and models are here is timed on a few real steps of each stage.
     """
     root = runs_folder(runs)
     log = WarningLog(reporter)
@@ -97,7 +104,20 @@ def diagnose(
     scorers = check_metrics(metrics, rules, download, log, used)
     needs = [_needs(stage, download) for stage in stages]
     listed = [need for need in needs if need.models or need.problem]
+    estimate, why_not = None, None
+    if trial and data is None:
+        why_not = "For the build's time, disk and memory, pass --data DIR."
+    elif trial and not too_large and all(need.ready for need in (*listed, *scorers)):
+        stated = recipe.model_copy(update={"edition": edition}) if edition else recipe
+        try:
+            estimate = preview_run(
+                stated, runs=root, overrides=overrides, force=True, download=True, reporter=log
+            ).estimate
+        except ClefkitError as error:  # The rest of the diagnosis still stands.
+            why_not = f"The build could not be timed. {error}"
     return Diagnosis(
+        estimate=estimate,
+        why_no_estimate=why_not,
         machine=inspect_machine(root, devices),
         needs=listed,
         stated_memory_gib=recipe.memory_gib,

@@ -126,7 +126,7 @@ def inspect_machine(runs: Path, device_checks: list[DeviceCheck]) -> Machine:
     devices = [f"{card.name}, {decimal(card.memory)}" for card in cards]
     shared = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else None
     existing = next(folder for folder in (runs, *runs.parents) if folder.exists())
-    disk, extras = shutil.disk_usage(existing).free, _extras()
+    disk, extras = shutil.disk_usage(existing).free, installed_extras()
     checks = {
         "Shared memory is under 1 GB, and several GPUs need it to exchange gradients. Under "
         "Docker, pass --shm-size=1g.": (
@@ -183,7 +183,7 @@ def _peft_beside_torchao() -> str | None:
     )
 
 
-def _extras() -> dict[str, bool]:
+def installed_extras() -> dict[str, bool]:
     """Return whether each of clefkit's extras is installed, by its name."""
     package = distribution("clefkit")
     needs = [Requirement(line) for line in package.requires or ()]

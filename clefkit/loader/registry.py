@@ -74,17 +74,24 @@ def list_plugins() -> Catalogue:
     return Catalogue(tuple(plugins), tuple(broken))
 
 
-def recipes() -> dict[str, list[Path]]:
-    """Return each recipe name's TOML files, from the entry-point group `clefkit.recipes`."""
-    found: dict[str, list[Path]] = {}
+def recipe_folders() -> list[Path]:
+    """Return the folders of the packages in the entry-point group `clefkit.recipes`."""
+    folders: list[Path] = []
     for entry in entry_points(group="clefkit.recipes"):
         try:
             package = find_spec(entry.module)
         except Exception:  # A broken package must not hide the recipes of the others.
             continue
-        for folder in (package and package.submodule_search_locations) or ():
-            for file in sorted(Path(folder).glob("*.toml")):
-                found.setdefault(file.stem, []).append(file)
+        folders += map(Path, (package and package.submodule_search_locations) or ())
+    return folders
+
+
+def recipes() -> dict[str, list[Path]]:
+    """Return each recipe name's TOML files."""
+    found: dict[str, list[Path]] = {}
+    for folder in recipe_folders():
+        for file in sorted(folder.glob("*.toml")):
+            found.setdefault(file.stem, []).append(file)
     return found
 
 

@@ -177,9 +177,7 @@ def _fit_and_predict(
     refuse_gold_files(job)
     if trial:
         try_stages(job)
-    predictor.chain.fit(fit_data)
-    if predictor.baseline:
-        predictor.baseline.fit(fit_data, [])
+    predictor.fit(fit_data)
 
     def predict(split: str, title: str) -> dict[str, Labels]:
         return predictor.predict(job.to_predict[split], title) if split in job.to_predict else {}

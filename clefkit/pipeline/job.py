@@ -100,16 +100,16 @@ def prepare_job(
     if name is not None:
         check_name(name)
     stated_data = stated_data_of(recipe)
-    data_root = stated_data or _built_in_sample(cache)
+    data_root = data_of(recipe, cache)
     plan = resolve_plan(recipe, data_root, overrides, cache)
     options = (value for system in plan.systems for _, value in system)
     upstream = [run.folder for run in options if isinstance(run, StoredRun)]
     if name and root / name in with_upstream_runs(upstream):
         raise UsageError(f"A run cannot replace @{name}, which it uses. Choose another --name.")
 
-    extra_folders = _extra_folders(recipe)
+    extra_folders = extra_folders_of(recipe)
     own, named = stated_files(recipe, stated_data)
-    files, edition = _open_with_edition(recipe, data_root, named, cache)
+    files, edition = open_with_edition(recipe, data_root, named, cache)
     entries = plan.entries()  # The recipe still names the objective, so that it can be changed.
     plan = with_plain_sums(plan, edition)
     extra = open_extra(extra_folders, files)
@@ -184,11 +184,11 @@ def prepare_job(
 def edition_of(recipe: Recipe, root: Path, cache: StepCache) -> Edition:
     """Return the edition of a build on this data: the recipe's, or else that of the IDs."""
     _, named = stated_files(recipe, stated_data_of(recipe))
-    _, edition = _open_with_edition(recipe, root, named, cache)
+    _, edition = open_with_edition(recipe, root, named, cache)
     return edition
 
 
-def _open_with_edition(
+def open_with_edition(
     recipe: Recipe, root: Path, named: Files, cache: StepCache
 ) -> tuple[DataFolder, Edition]:
     files = open_data(
@@ -197,13 +197,13 @@ def _open_with_edition(
         cache,
         track=recipe.track,
         files=named,
-        excluded=_extra_folders(recipe),
+        excluded=extra_folders_of(recipe),
         encoding=recipe.encoding,
     )
     return with_edition(files, stated_edition(recipe))
 
 
-def _extra_folders(recipe: Recipe) -> list[Path]:
+def extra_folders_of(recipe: Recipe) -> list[Path]:
     return list(dict.fromkeys(Path(extra).expanduser().resolve() for extra in recipe.extra_train))
 
 
@@ -236,7 +236,10 @@ def resolve_plan(
     return with_seed_offset(plan, seed_offset)
 
 
-def _built_in_sample(cache: StepCache) -> Path:
+def data_of(recipe: Recipe, cache: StepCache) -> Path:
+    """Return the folder of the data that is stated, or else that of the built-in sample."""
+    if stated := stated_data_of(recipe):
+        return stated
     cache.reporter.note(
         "No data was given, so this uses the built-in sample of synthetic phantoms. "
         "Pass --data DIR for real images."

@@ -500,6 +500,8 @@ IMAGES_FORMAT = Format(_add_images_of_final_fit)
 RECIPE_FORMAT = Format(_rename_in_recipe)
 CONFIG_FORMAT = Format(_rename_in_config)
 SWEEP_FORMAT = Format(_rename_in_sweep)
+LADDER_FORMAT = Format()
+AUTO_FORMAT = Format()
 EXPORT_FORMAT = Format(_drop_caption_counts)
 
 

@@ -29,25 +29,25 @@ class Settings:
     def __init__(self, stated: Mapping[str, Any], origin: Origin | None = None) -> None:
         self.origin = origin
         """Set for a data folder's settings."""
-        self._values: dict[str, Any] = {}
+        self.stated: dict[str, Any] = {}
         for key, value in stated.items():
             if isinstance(value, Mapping):  # TOML reads a dotted key as a table.
-                self._values |= {f"{key}.{inner}": item for inner, item in value.items()}
+                self.stated |= {f"{key}.{inner}": item for inner, item in value.items()}
             else:
-                self._values[key] = value
-        OPTIONS.check(len(self._values))
+                self.stated[key] = value
+        OPTIONS.check(len(self.stated))
 
     def each(self) -> dict[str, "Settings"]:
         """Return each setting by itself, under its key."""
-        return {key: Settings({key: value}) for key, value in self._values.items()}
+        return {key: Settings({key: value}) for key, value in self.stated.items()}
 
     def scoped(self, scope: str) -> dict[str, Any]:
         prefix = f"{scope}."
-        return {k[len(prefix) :]: v for k, v in self._values.items() if k.startswith(prefix)}
+        return {k[len(prefix) :]: v for k, v in self.stated.items() if k.startswith(prefix)}
 
     def options_for(self, cls: type[Plugin]) -> dict[str, Any]:
         """Return what applies to a plugin. The narrower scope wins."""
-        options = cls._with_synonyms(dict(self._values))
+        options = cls._with_synonyms(dict(self.stated))
         for scope in _inherited_names(cls):
             options |= cls._with_synonyms(self.scoped(scope))
         return {key: value for key, value in options.items() if key in cls.model_fields}
@@ -62,7 +62,7 @@ class Settings:
         def alike(key: str) -> list[str]:
             return [other for other in known if ("." in other) == ("." in key)]
 
-        unknown = (key for key in self._values if key not in known)
+        unknown = (key for key in self.stated if key not in known)
         return [f"'{key}'. {did_you_mean(key, alike(key))}" for key in unknown]
 
 

@@ -53,7 +53,7 @@ from clefkit.tasks import TASKS
 DEFAULT_SEEDS = 3
 IN_A_SWEEP = "sweep.point"
 """A private override: refuse no idle option, as it may serve the sweep's other points."""
-_SPLIT_KEYS = [f"split.{key}" for key in SplitOptions.model_fields]
+SPLIT_KEYS = [f"split.{key}" for key in SplitOptions.model_fields]
 _OPTION_NAME = re.compile(r"[:,]\s*(\w+)=")
 
 SEED_OFFSET = "sweep.seed_offset"
@@ -89,7 +89,7 @@ class Plan:
             for step in range(self.copies):
                 seeded = system.model_copy(update={"seed": system.seed + step})
                 made.append((seeded, (step, folds) if folds > 1 else None))
-        labels = _numbered([_label(system) for system, _ in made])
+        labels = numbered([_label(system) for system, _ in made])
         return [PlannedStage(label, *pair) for label, pair in zip(labels, made, strict=True)]
 
     @property
@@ -206,8 +206,8 @@ def _resolve(
         except UsageError as error:
             faults.append(str(error))
     if len(classes) == len(entries):
-        unknown = settings.unknown_keys(classes, _SPLIT_KEYS)
-        unknown += overrides.unknown_keys(classes, [*_SPLIT_KEYS, IN_A_SWEEP])
+        unknown = settings.unknown_keys(classes, SPLIT_KEYS)
+        unknown += overrides.unknown_keys(classes, [*SPLIT_KEYS, IN_A_SWEEP])
         faults += [f"No plugin of this run has the option {key}" for key in unknown]
     if faults:
         raise UsageError("\n".join(dict.fromkeys(faults)))
@@ -287,7 +287,7 @@ def _check_configs(configs: Mapping[str, Settings], systems: Sequence[System]) -
     faults = [
         f"{source}: no installed plugin has the option {key}"
         for source, settings in configs.items()
-        for key in settings.unknown_keys(classes, _SPLIT_KEYS)
+        for key in settings.unknown_keys(classes, SPLIT_KEYS)
     ]
     if faults and not catalogue.broken:
         raise ClefkitError("\n".join(faults))
@@ -318,7 +318,7 @@ def _label(system: System) -> str:
     return system.name
 
 
-def _numbered(labels: Sequence[str]) -> list[str]:
+def numbered(labels: Sequence[str]) -> list[str]:
     totals = Counter(labels)
     return [
         f"{label} #{labels[: at + 1].count(label)}" if totals[label] > 1 else label

@@ -94,7 +94,7 @@ class Recipe(BaseModel):
         file = Path(path).expanduser()
         file = file / RECIPE if file.is_dir() else file
         if not file.exists():
-            file = _installed(str(path))
+            file = installed_recipe(str(path))
         recipe = load_toml(file, cls, RECIPE_FORMAT)
         data = file.parent / recipe.data.expanduser() if recipe.data else None
         paths = {
@@ -248,7 +248,7 @@ def spec_of(entry: Entry) -> Spec:
     return Spec(entry["plugin"], {key: value for key, value in entry.items() if key != "plugin"})
 
 
-def _installed(name: str) -> Path:
+def installed_recipe(name: str) -> Path:
     recipes = registry.recipes()
     if name not in recipes:
         raise UsageError(

@@ -243,6 +243,11 @@ class Predictor:
         """The label of the stage whose predictions are the run's."""
         return self.chain.stages[-1].label
 
+    def fit(self, data: FitData) -> None:
+        self.chain.fit(data)
+        if self.baseline:
+            self.baseline.fit(data, [])
+
     def predict(self, images: Sequence[ImageFile], split: str) -> dict[str, Labels]:
         """Return each stage's predictions by image ID, under the stage's label."""
         readable = [image for image in images if image.digest]

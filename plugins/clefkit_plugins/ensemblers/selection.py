@@ -14,6 +14,7 @@ from clefkit.api import (
     Context,
     DecisionRule,
     TrainingData,
+    clear_winner,
     f1_from_counts,
 )
 from clefkit_plugins.ensemblers.mean import (
@@ -26,7 +27,6 @@ from clefkit_plugins.ensemblers.mean import (
     compute_moments,
     normalised,
 )
-from clefkit_plugins.ensemblers.weighting import clear_winner
 
 _FOLDS = 5
 

@@ -8,10 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from clefkit.api import Example, Reporter
+from clefkit.api import Example, Reporter, clear_winner
 from clefkit_plugins.ensemblers.pool import Floats
 from clefkit_plugins.ensemblers.utility import PairScorer, ScoredCandidates, first_argmax
-from clefkit_plugins.ensemblers.weighting import clear_winner
 
 _SCALES = 2.0 ** np.arange(-4, 3)
 _SWEEPS = 3

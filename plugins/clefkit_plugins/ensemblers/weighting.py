@@ -1,10 +1,7 @@
-"""What the ensemblers that weight their members share: the option, and how to choose on tune."""
+"""What the ensemblers that weight their members share: the option `weighting`."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator, NonNegativeFloat
 
 from clefkit.api import UsageError
@@ -35,14 +32,3 @@ def check_weight_count(ensembler: str, weighting: Weighting, members: int) -> No
             f"{ensembler} has {len(weighting)} weights for {members} members. Give one for each "
             "member, counting every seed and fold."
         )
-
-
-def clear_winner(per_image: Mapping[str, NDArray[np.float64]]) -> str:
-    """Return the first candidate, unless another beats it by more than a paired standard error."""
-    default = next(iter(per_image.values()))
-
-    def gain_lower_bound(name: str) -> float:
-        gains = per_image[name] - default
-        return float(gains.mean() - gains.std(ddof=1) / np.sqrt(len(gains)))
-
-    return max(per_image, key=gain_lower_bound)

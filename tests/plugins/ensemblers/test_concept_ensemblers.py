@@ -8,9 +8,16 @@ import numpy as np
 import pytest
 
 import clefkit
-from clefkit.api import ClefkitError, ConceptScores, Example, Predictions, TrainingData, UsageError
+from clefkit.api import (
+    ClefkitError,
+    ConceptScores,
+    Example,
+    Predictions,
+    TrainingData,
+    UsageError,
+    clear_winner,
+)
 from clefkit.loader import registry
-from clefkit_plugins.ensemblers.weighting import clear_winner
 from support import build, rows
 from support.toy_scores import cuis, draw_scores, mean_f1
 

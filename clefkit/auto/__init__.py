@@ -1,0 +1,1 @@
+"""`clefkit run auto`: the best upload in a given time."""

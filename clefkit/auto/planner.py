@@ -1,0 +1,226 @@
+"""Decides which rungs to try in the time left, and which one makes the upload."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal, Protocol
+
+import numpy as np
+
+from clefkit.api import Reporter, clear_winner
+from clefkit.auto.budget import Budget, OverrunError
+from clefkit.auto.ladder import Rung
+from clefkit.errors import ClefkitError
+from clefkit.output import duration
+
+Outcome = Literal[
+    "chosen",
+    "replaced",
+    "no better",
+    "passed over",
+    "too slow",
+    "overran",
+    "failed",
+    "unavailable",
+    "not tried",
+    "would fit",
+]
+
+_MARGIN = 1.25
+"""How far over its estimate a rung may go without being crowded out by a weaker one."""
+_SMALL_SHARE = 0.05
+"""A rung that takes less of the time left is in no other's way."""
+_MOST_MERGED = 3
+_PATIENCE = 3
+"""A user's system may take so many times its estimate, or half of the time left."""
+
+
+@dataclass(kw_only=True)
+class Attempt:
+    """One row of the table of what was tried."""
+
+    name: str
+    outcome: Outcome = "not tried"
+    tune: float | None = None
+    """Its score on the tune split."""
+    estimate: float | None = None
+    """The seconds that it was expected to take, with its final fit."""
+    seconds: float = 0
+    """Those that it took in this command."""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    least_seconds: float
+    """With early stopping."""
+
+
+class Builder(Protocol):
+    """Does the work. Each call raises `OverrunError` once only `keep` seconds are left."""
+
+    def has_models(self, rung: Rung) -> bool:
+        """Say whether its pretrained models are here, so that timing it downloads nothing."""
+
+    def estimate(self, rung: Rung, keep: float) -> Cost: ...
+
+    def score(self, rung: Rung, keep: float) -> Sequence[float]:
+        """Fit it without valid, and return its score on each image of tune."""
+
+    def publish(self, rung: Rung, keep: float) -> None:
+        """Make its final fit, and replace the run by it in one move."""
+
+    def merged(self, rungs: Sequence[Rung]) -> Rung | None:
+        """Return the ensemble of these rungs' members, if that is a new system."""
+
+
+class Planner:
+    """Climbs a ladder. The upload is always the final fit of the best rung so far."""
+
+    def __init__(self, builder: Builder, budget: Budget, reporter: Reporter) -> None:
+        self._builder, self._budget, self._reporter = builder, budget, reporter
+        self.attempts: dict[str, Attempt] = {}
+        self._costs: dict[str, Cost] = {}
+        self._finished: list[Rung] = []
+        self._best: tuple[Attempt, Sequence[float]] | None = None
+
+    def start_from(self, rung: Rung) -> None:
+        """Take an earlier command's run, or make the first upload. A failure ends the command."""
+        with self._timing(rung) as attempt:
+            values = self._builder.score(rung, 0)
+            if not rung.is_earlier:
+                self._builder.publish(rung, 0)
+        attempt.outcome, attempt.tune, self._best = "chosen", fmean(values), (attempt, values)
+        self._say(rung, f"{attempt.tune:.4f} on tune, and an upload")
+
+    def climb(self, rungs: Sequence[Rung], unavailable: Mapping[str, str]) -> None:
+        """Try the rungs that fit, then those that might, and then the best ones together."""
+        usable = self._usable(rungs, unavailable)
+        previous = 0.0
+        for at, rung in enumerate(usable):
+            is_dearer = not (rung.is_own or rung.name in self._costs) and previous > self._left
+            if is_dearer and not self._builder.has_models(rung):
+                self._leave(rung, "too slow", "a cheaper rung needs more than the time left")
+            elif cost := self._cost(rung):
+                previous = previous if rung.is_own else cost.seconds
+                if cost.seconds > self._left:
+                    self._too_slow(rung, cost)
+                elif stronger := self._crowded_out(rung, cost, usable[at + 1 :]):
+                    self._leave(rung, "passed over", f"to leave time for {stronger.name}")
+                else:
+                    self._try(rung, cost)
+        for rung in usable:
+            # The time that is left has no other use, so a rung gets it if it may stop early.
+            is_waiting = self.attempts[rung.name].outcome in ("too slow", "passed over")
+            is_wanted = rung.is_own or not any(
+                other in self._finished for other in usable[usable.index(rung) + 1 :]
+            )
+            cost = self._costs.get(rung.name)
+            if is_waiting and is_wanted and cost and cost.least_seconds <= self._left:
+                self._try(rung, cost, is_last=True)
+        self._merge()
+
+    def preview(self, rungs: Sequence[Rung], unavailable: Mapping[str, str], left: float) -> None:
+        """Time the rungs whose models are here, and say whether each fits in `left` by itself."""
+        for rung in self._usable(rungs, unavailable):
+            if not self._builder.has_models(rung):
+                self.attempts[rung.name].reason = "add --download to time it"
+            elif cost := self._cost(rung):
+                fits = cost.least_seconds <= left
+                self.attempts[rung.name].outcome = "would fit" if fits else "too slow"
+
+    @property
+    def _left(self) -> float:
+        return self._budget.left
+
+    def _usable(self, rungs: Sequence[Rung], unavailable: Mapping[str, str]) -> list[Rung]:
+        for rung in rungs:
+            self.attempts[rung.name] = attempt = Attempt(name=rung.name)
+            if rung.name in unavailable:
+                attempt.outcome, attempt.reason = "unavailable", unavailable[rung.name]
+        return [rung for rung in rungs if rung.name not in unavailable]
+
+    def _cost(self, rung: Rung) -> Cost | None:
+        """Estimate a rung, once. Return None if that has failed."""
+        attempt = self.attempts[rung.name]
+        if attempt.outcome == "not tried" and rung.name not in self._costs:
+            with self._dropping(rung, "too slow"):
+                cost = self._builder.estimate(rung, self._left / 2 if rung.is_own else 0)
+                self._costs[rung.name], attempt.estimate = cost, cost.seconds
+        return self._costs.get(rung.name)
+
+    def _crowded_out(self, rung: Rung, cost: Cost, later: Sequence[Rung]) -> Rung | None:
+        """Return the next rung, if there is time for it but not for both."""
+        # A rung takes at least twice as long as the one below, so need not always be timed.
+        if rung.is_own or not _SMALL_SHARE < cost.seconds / max(self._left, 1) < 1 / 2:
+            return None
+        for stronger in later:
+            if other := self._cost(stronger):
+                both = cost.seconds + _MARGIN * other.seconds
+                return stronger if other.seconds <= self._left < both else None
+        return None
+
+    def _try(self, rung: Rung, cost: Cost, *, is_last: bool = False) -> None:
+        assert self._best
+        best, best_values = self._best
+        keep = 0.0
+        if rung.is_own and not is_last:  # One that hangs must not take the ladder's time too.
+            keep = max(0, min(self._left / 2, self._left - _PATIENCE * cost.seconds))
+        self._say(rung, f"trying it, for about {duration(cost.seconds)}")
+        with self._dropping(rung, "overran") as attempt:
+            values = self._builder.score(rung, keep)
+            attempt.tune, attempt.reason = fmean(values), ""
+            self._finished.append(rung)
+            if clear_winner({"best": np.array(best_values), "new": np.array(values)}) == "new":
+                self._builder.publish(rung, 0)
+                best.outcome, attempt.outcome, self._best = "replaced", "chosen", (attempt, values)
+                self._say(rung, f"{attempt.tune:.4f} on tune, and the new upload")
+            else:
+                is_ahead = attempt.tune > fmean(best_values)
+                reason = f"its gain over {best.name} is within noise" if is_ahead else ""
+                self._leave(rung, "no better", reason)
+
+    def _merge(self) -> None:
+        ranked = sorted(self._finished, key=lambda rung: -(self.attempts[rung.name].tune or 0))
+        best = [rung for rung in self._finished if rung in ranked[:_MOST_MERGED]]
+        if len(best) > 1 and (merged := self._builder.merged(best)):
+            self.attempts[merged.name] = Attempt(name=merged.name)
+            if (cost := self._cost(merged)) and cost.least_seconds <= self._left:
+                self._try(merged, cost)
+            elif cost:
+                self._too_slow(merged, cost)
+
+    def _too_slow(self, rung: Rung, cost: Cost) -> None:
+        left = duration(max(0, self._left))
+        self._leave(rung, "too slow", f"it needs about {duration(cost.seconds)}, of {left} left")
+
+    def _leave(self, rung: Rung, outcome: Outcome, reason: str) -> None:
+        attempt = self.attempts[rung.name]
+        attempt.outcome, attempt.reason = outcome, reason
+        self._say(rung, ": ".join(filter(None, [outcome, reason])))
+
+    def _say(self, rung: Rung, news: str) -> None:
+        self._reporter.note(f"[{duration(self._budget.used)}] {rung.name}: {news}")
+
+    @contextmanager
+    def _dropping(self, rung: Rung, if_late: Outcome) -> Iterator[Attempt]:
+        """Drop the rung if the block fails or runs out of time."""
+        try:
+            with self._timing(rung) as attempt:
+                yield attempt
+        except OverrunError:
+            self._leave(rung, if_late, "its time ran out")
+        except ClefkitError as error:
+            attempt.outcome, attempt.reason = "failed", str(error)
+            self._reporter.warn(f"{rung.name} failed, and is dropped. {error}")
+
+    @contextmanager
+    def _timing(self, rung: Rung) -> Iterator[Attempt]:
+        attempt = self.attempts.setdefault(rung.name, Attempt(name=rung.name))
+        start = self._budget.used
+        try:
+            yield attempt
+        finally:
+            attempt.seconds += self._budget.used - start
