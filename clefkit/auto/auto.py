@@ -10,7 +10,7 @@ from typing import Any
 from clefkit.api import Edition, Reporter, Task, TemporaryFolder
 from clefkit.api.limits import DEVICES
 from clefkit.auto.budget import Budget, OverrunError, seconds_of
-from clefkit.auto.builder import WorkerBuilder
+from clefkit.auto.builder import FROM_BEFORE, WorkerBuilder
 from clefkit.auto.ladder import Rung, installed_ladder
 from clefkit.auto.planner import Attempt, Planner
 from clefkit.auto.record import Record
@@ -159,7 +159,7 @@ def _named_apart(rungs: Sequence[Rung]) -> list[Rung]:
 
 def _rung_of(record: Record, name: str) -> Rung:
     recipe = Recipe.load(record.folder, runs=record.folder.parent)
-    return Rung(name=f"{name}, from before", recipe=recipe, is_earlier=True)
+    return Rung(name=name + FROM_BEFORE, recipe=recipe, is_earlier=True)
 
 
 def _rounded_up(seconds: float) -> str:

@@ -25,6 +25,8 @@ from clefkit.tasks import TASKS
 
 UNLIMITED = -math.inf
 """As the seconds to keep, this lets a call take any time."""
+FROM_BEFORE = ", from before"
+_FINAL = "split.final"
 
 
 @dataclass(kw_only=True)
@@ -85,10 +87,13 @@ class WorkerBuilder:
         return Cost(found["seconds"] + change, found["least_seconds"] + change)
 
     def score(self, rung: Rung, keep: float) -> Sequence[float]:
+        request = self._request(rung)
+        if rung.is_earlier:  # It must be the run as it stands.
+            request["overrides"] = request["overrides"] | {_FINAL: rung.recipe.split.final}
         found = self._call(
             builds.score,
             keep,
-            **self._request(rung),
+            **request,
             devices=self._devices_for(rung),
             name=self.record.folder.name if rung.is_earlier else None,
             objective=self.overrides.stated.get("objective"),
@@ -98,10 +103,12 @@ class WorkerBuilder:
         self._scored[rung.name], self.measure = found, found["measure"]
         return list(found["values"])
 
-    def publish(self, rung: Rung, keep: float) -> None:
-        self.record.add(self._scored[rung.name]["identity"], rung.name)
+    def publish(self, rung: Rung, *, final: bool) -> None:
+        self.record.add(self._scored[rung.name]["fits"], rung.name.removesuffix(FROM_BEFORE))
         request = self._request(rung) | {"name": self.record.folder.name}
-        self._call(builds.publish, keep, **request, devices=self._devices_for(rung))
+        request["overrides"] = {_FINAL: True, **request["overrides"]}
+        request["overrides"] |= {} if final else {_FINAL: False}
+        self._call(builds.publish, 0, **request, devices=self._devices_for(rung))
 
     def merged(self, rungs: Sequence[Rung]) -> Rung | None:
         members: list[Entry] = []
@@ -142,7 +149,7 @@ class WorkerBuilder:
 
     def _devices_for(self, rung: Rung) -> int:
         """The first rung is never timed, and takes less than starting several processes would."""
-        return self.devices if rung.name in self._estimated else 1
+        return self.devices if rung.name in self._estimated or rung.is_earlier else 1
 
     def _request(self, rung: Rung) -> dict[str, Any]:
         overrides = self._split if rung.is_earlier else self._overrides[rung.name]
@@ -150,8 +157,7 @@ class WorkerBuilder:
         return {"recipe": self._packed(rung), "overrides": overrides, "runs": runs}
 
     def _packed(self, rung: Rung) -> dict[str, Any]:
-        final = rung.recipe.split.final if rung.is_earlier else True
-        stated = {**self.data, "split": SplitOptions(final=final)}
+        stated = {**self.data, "split": SplitOptions(final=True)}
         return packed(rung.recipe.model_copy(update=stated), self.sources, self.reporter)
 
     def _call(self, function: Callable[..., Any], keep: float, /, **arguments: Any) -> Any:

@@ -122,7 +122,7 @@ def score(devices: int, reporter: Reporter, **request: Any) -> Any:
             "values": _values(job, mix, labels),
             "measure": " + ".join(metric.name for metric, _ in mix),
             "tune": digest([image.digest for image in job.fit_data.tune_images]),
-            "identity": job.identity,
+            "fits": digest([stage.fitted.key for stage in job.predictor.chain.stages]),
             "members": _members(job),
         }
 

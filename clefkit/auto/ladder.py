@@ -26,6 +26,8 @@ class Rung:
     """Whether the user named it. Its place then says nothing of its cost."""
     is_earlier: bool = False
     """Whether it is the run that an earlier command left."""
+    is_fallback: bool = False
+    """Whether it is tried only if no higher rung has finished."""
     gpu_gib: float | None = None
     extras: Sequence[str] = ()
 
@@ -46,6 +48,7 @@ class _StatedRung(_Table):
     level: float = Field(allow_inf_nan=False)
     recipe: Recipe | None = None
     """Default: the installed recipe of that name."""
+    fallback: bool = False
     gpu_gib: float | None = Field(default=None, gt=0)
     extras: list[str] = []
 
@@ -80,4 +83,10 @@ def _rung(stated: _StatedRung, task: Task, file: Path) -> Rung:
             raise ClefkitError(f"It does not predict {task}.")
     except ClefkitError as error:
         raise ClefkitError(f"{file}: the rung '{stated.name}' cannot be used. {error}") from None
-    return Rung(name=stated.name, recipe=recipe, gpu_gib=stated.gpu_gib, extras=stated.extras)
+    return Rung(
+        name=stated.name,
+        recipe=recipe,
+        is_fallback=stated.fallback,
+        gpu_gib=stated.gpu_gib,
+        extras=stated.extras,
+    )

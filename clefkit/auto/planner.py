@@ -59,7 +59,7 @@ class Cost:
 
 
 class Builder(Protocol):
-    """Does the work. Each call raises `OverrunError` once only `keep` seconds are left."""
+    """Does the work. A call raises `OverrunError` once no time, or only `keep`, is left."""
 
     def has_models(self, rung: Rung) -> bool:
         """Say whether its pretrained models are here, so that timing it downloads nothing."""
@@ -69,58 +69,52 @@ class Builder(Protocol):
     def score(self, rung: Rung, keep: float) -> Sequence[float]:
         """Fit it without valid, and return its score on each image of tune."""
 
-    def publish(self, rung: Rung, keep: float) -> None:
-        """Make its final fit, and replace the run by it in one move."""
+    def publish(self, rung: Rung, *, final: bool) -> None:
+        """Predict valid and test, and replace the run in one move. `final` makes a final fit."""
 
     def merged(self, rungs: Sequence[Rung]) -> Rung | None:
         """Return the ensemble of these rungs' members, if that is a new system."""
 
 
 class Planner:
-    """Climbs a ladder. The upload is always the final fit of the best rung so far."""
+    """Climbs a ladder. The upload is always that of the best rung so far."""
 
     def __init__(self, builder: Builder, budget: Budget, reporter: Reporter) -> None:
         self._builder, self._budget, self._reporter = builder, budget, reporter
         self.attempts: dict[str, Attempt] = {}
         self._costs: dict[str, Cost] = {}
         self._finished: list[Rung] = []
-        self._best: tuple[Attempt, Sequence[float]] | None = None
+        self._best: tuple[Rung, Sequence[float]]
+        self._lacks_final_fit = False
 
     def start_from(self, rung: Rung) -> None:
         """Take an earlier command's run, or make the first upload. A failure ends the command."""
         with self._timing(rung) as attempt:
             values = self._builder.score(rung, 0)
             if not rung.is_earlier:
-                self._builder.publish(rung, 0)
-        attempt.outcome, attempt.tune, self._best = "chosen", fmean(values), (attempt, values)
+                self._builder.publish(rung, final=True)
+        attempt.outcome, attempt.tune, self._best = "chosen", fmean(values), (rung, values)
+        self._lacks_final_fit = rung.is_earlier and not rung.recipe.split.final
         self._say(rung, f"{attempt.tune:.4f} on tune, and an upload")
 
     def climb(self, rungs: Sequence[Rung], unavailable: Mapping[str, str]) -> None:
         """Try the rungs that fit, then those that might, and then the best ones together."""
         usable = self._usable(rungs, unavailable)
-        previous = 0.0
-        for at, rung in enumerate(usable):
-            is_dearer = not (rung.is_own or rung.name in self._costs) and previous > self._left
-            if is_dearer and not self._builder.has_models(rung):
-                self._leave(rung, "too slow", "a cheaper rung needs more than the time left")
-            elif cost := self._cost(rung):
-                previous = previous if rung.is_own else cost.seconds
-                if cost.seconds > self._left:
-                    self._too_slow(rung, cost)
-                elif stronger := self._crowded_out(rung, cost, usable[at + 1 :]):
-                    self._leave(rung, "passed over", f"to leave time for {stronger.name}")
-                else:
-                    self._try(rung, cost)
-        for rung in usable:
+        self._try_those_that_fit([rung for rung in usable if not rung.is_fallback])
+        self._make_final_fit()
+        for at, rung in reversed(list(enumerate(usable))):
             # The time that is left has no other use, so a rung gets it if it may stop early.
             is_waiting = self.attempts[rung.name].outcome in ("too slow", "passed over")
-            is_wanted = rung.is_own or not any(
-                other in self._finished for other in usable[usable.index(rung) + 1 :]
-            )
-            cost = self._costs.get(rung.name)
-            if is_waiting and is_wanted and cost and cost.least_seconds <= self._left:
-                self._try(rung, cost, is_last=True)
-        self._merge()
+            if not rung.is_own and any(other in self._finished for other in usable[at + 1 :]):
+                if rung.is_fallback:
+                    self.attempts[rung.name].reason = "a stronger rung has finished"
+            elif rung.is_fallback or (is_waiting and rung.name in self._costs):
+                self._try_if_it_may_fit(rung)
+        ranked = sorted(self._finished, key=lambda rung: -(self.attempts[rung.name].tune or 0))
+        best = [rung for rung in usable if rung in ranked[:_MOST_MERGED]]
+        if len(best) > 1 and (merged := self._builder.merged(best)):
+            self.attempts[merged.name] = Attempt(name=merged.name)
+            self._try_if_it_may_fit(merged)
 
     def preview(self, rungs: Sequence[Rung], unavailable: Mapping[str, str], left: float) -> None:
         """Time the rungs whose models are here, and say whether each fits in `left` by itself."""
@@ -142,6 +136,29 @@ class Planner:
                 attempt.outcome, attempt.reason = "unavailable", unavailable[rung.name]
         return [rung for rung in rungs if rung.name not in unavailable]
 
+    def _try_those_that_fit(self, rungs: Sequence[Rung]) -> None:
+        previous = 0.0
+        for at, rung in enumerate(rungs):
+            is_dearer = not (rung.is_own or rung.name in self._costs) and previous > self._left
+            if is_dearer and not self._builder.has_models(rung):  # Else it may be cached.
+                self._leave(rung, "too slow", "a cheaper rung needs more than the time left")
+            elif cost := self._cost(rung):
+                previous = previous if rung.is_own else cost.seconds
+                if cost.seconds > self._left:
+                    self._too_slow(rung, cost)
+                elif stronger := self._crowded_out(rung, cost, rungs[at + 1 :]):
+                    self._leave(rung, "passed over", f"to leave time for {stronger.name}")
+                else:
+                    # A user's system that hangs must not take the ladder's time too.
+                    spare = min(self._left / 2, self._left - _PATIENCE * cost.seconds)
+                    self._try(rung, cost, keep=max(0, spare) if rung.is_own else 0)
+
+    def _try_if_it_may_fit(self, rung: Rung) -> None:
+        if (cost := self._cost(rung)) and cost.least_seconds <= self._left:
+            self._try(rung, cost, keep=0)
+        elif cost and self.attempts[rung.name].outcome != "too slow":
+            self._too_slow(rung, cost)
+
     def _cost(self, rung: Rung) -> Cost | None:
         """Estimate a rung, once. Return None if that has failed."""
         attempt = self.attempts[rung.name]
@@ -162,35 +179,42 @@ class Planner:
                 return stronger if other.seconds <= self._left < both else None
         return None
 
-    def _try(self, rung: Rung, cost: Cost, *, is_last: bool = False) -> None:
-        assert self._best
-        best, best_values = self._best
-        keep = 0.0
-        if rung.is_own and not is_last:  # One that hangs must not take the ladder's time too.
-            keep = max(0, min(self._left / 2, self._left - _PATIENCE * cost.seconds))
+    def _try(self, rung: Rung, cost: Cost, keep: float) -> None:
+        (best, best_values), start = self._best, self._budget.used
         self._say(rung, f"trying it, for about {duration(cost.seconds)}")
         with self._dropping(rung, "overran") as attempt:
             values = self._builder.score(rung, keep)
             attempt.tune, attempt.reason = fmean(values), ""
-            self._finished.append(rung)
             if clear_winner({"best": np.array(best_values), "new": np.array(values)}) == "new":
-                self._builder.publish(rung, 0)
-                best.outcome, attempt.outcome, self._best = "replaced", "chosen", (attempt, values)
+                # If the final fit might not end in time, the first one makes an upload before it.
+                is_tight = self._left < max(cost.seconds, self._budget.used - start)
+                self._builder.publish(rung, final=not is_tight)
+                self._leave(best, "replaced", "")
+                attempt.outcome, self._best = "chosen", (rung, values)
+                self._lacks_final_fit = is_tight
                 self._say(rung, f"{attempt.tune:.4f} on tune, and the new upload")
             else:
                 is_ahead = attempt.tune > fmean(best_values)
                 reason = f"its gain over {best.name} is within noise" if is_ahead else ""
                 self._leave(rung, "no better", reason)
+            self._finished.append(rung)
+        if attempt.outcome == "chosen":
+            self._make_final_fit()
 
-    def _merge(self) -> None:
-        ranked = sorted(self._finished, key=lambda rung: -(self.attempts[rung.name].tune or 0))
-        best = [rung for rung in self._finished if rung in ranked[:_MOST_MERGED]]
-        if len(best) > 1 and (merged := self._builder.merged(best)):
-            self.attempts[merged.name] = Attempt(name=merged.name)
-            if (cost := self._cost(merged)) and cost.least_seconds <= self._left:
-                self._try(merged, cost)
-            elif cost:
-                self._too_slow(merged, cost)
+    def _make_final_fit(self) -> None:
+        if not self._lacks_final_fit:
+            return
+        rung, self._lacks_final_fit = self._best[0], False
+        try:
+            with self._timing(rung) as attempt:
+                self._builder.publish(rung, final=True)
+        except ClefkitError as error:
+            is_late = isinstance(error, OverrunError)
+            attempt.reason = "without a final fit"
+            self._reporter.warn(
+                f"The upload of {rung.name} is from its first fit, as the final one "
+                + ("ran out of time. Repeat the command." if is_late else f"failed. {error}")
+            )
 
     def _too_slow(self, rung: Rung, cost: Cost) -> None:
         left = duration(max(0, self._left))

@@ -1,4 +1,4 @@
-"""Notes which runs `run auto` has published, so that it goes on from those and replaces no other."""
+"""Notes the runs that `run auto` publishes, so that it goes on from those and replaces no other."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,12 +11,13 @@ from clefkit.api.limits import read_json
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.job import refuse_if_used
 from clefkit.store.files import write_json
+from clefkit.store.keys import digest
 from clefkit.store.migrations import AUTO_FORMAT
 from clefkit.store.runs import CACHE, check_replaceable, intact_run
 
 
 class Record:
-    """The rung behind each identity that the run in `folder` has had."""
+    """The rungs that have been the run in `folder`, by the digest of their first fits' keys."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -29,7 +30,7 @@ class Record:
             lock = FileLock(self._file.with_suffix(".lock")).acquire(timeout=0)
         except Timeout:
             raise ClefkitError(
-                f"Another `run auto` is making '{self.folder.name}'. Wait, or choose another --name."
+                f"Another command is making '{self.folder.name}'. Wait, or choose another --name."
             ) from None
         with lock:
             yield self
@@ -40,7 +41,8 @@ class Record:
         if force or not self.folder.exists():
             return None
         run = intact_run(self.folder)
-        if not (rung := run and self._rungs().get(run.manifest.identity)):
+        stages = run.manifest.first_fit or run.manifest.stages if run else []
+        if not (rung := self._rungs().get(digest([stage.fit_key for stage in stages]))):
             raise ClefkitError(
                 f"The run '{self.folder.name}' is not one that `run auto` left here. Choose "
                 "another --name, or pass --force to replace it."
@@ -48,9 +50,9 @@ class Record:
         refuse_if_used(self.folder)
         return rung
 
-    def add(self, identity: str, rung: str) -> None:
+    def add(self, fits: str, rung: str) -> None:
         """Call this before publishing, so that a kill leaves no run that is not noted."""
-        rungs = self._rungs() | {identity: rung}
+        rungs = self._rungs() | {fits: rung}
         write_json(self._file, {"format": AUTO_FORMAT.number, "rungs": rungs})
 
     def _rungs(self) -> dict[str, str]:

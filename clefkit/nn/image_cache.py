@@ -24,7 +24,7 @@ from clefkit.store.keys import digest
 
 _LIMIT = "CLEFKIT_IMAGE_CACHE_GB"
 _BLOCK = 4096  # Images in each cached step. An interruption loses at most one block.
-_SECONDS_TO_TIME, _MOST_TIMED = 1.5, 512
+_SECONDS_TO_TIME, _MOST_TIMED = 1.0, 512
 
 Compute = Callable[[Sequence[ImageFile]], Iterable[NDArray[Any]]]
 
