@@ -81,8 +81,9 @@ def auto_run(
     DEVICES.check(devices)
     store.check_name(name := name or f"auto-{task}")
     root, ladder = store.runs_folder(runs), installed_ladder(task, log)
-    stated = {"data": data, "track": track, "extra_train": extra_train, "encoding": encoding}
-    stated |= {"edition": edition, "skip_bad_images": skip_bad_images, "files": {}, "sample": False}
+    stated: dict[str, Any] = {"data": data, "track": track, "extra_train": extra_train, "files": {}}
+    stated |= {"encoding": encoding, "edition": edition, "skip_bad_images": skip_bad_images}
+    stated |= {"sample": False}
     checked = Recipe.model_validate(stated)
     own = _own_rungs(task, {"taggers": taggers, "captioners": captioners}, recipes, root)
     first, *rungs = _named_apart([ladder.rungs[0], *own, *ladder.rungs[1:]])

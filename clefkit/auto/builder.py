@@ -105,10 +105,10 @@ class WorkerBuilder:
 
     def publish(self, rung: Rung, *, final: bool) -> None:
         self.record.add(self._scored[rung.name]["fits"], rung.name.removesuffix(FROM_BEFORE))
-        request = self._request(rung) | {"name": self.record.folder.name}
-        request["overrides"] = {_FINAL: True, **request["overrides"]}
-        request["overrides"] |= {} if final else {_FINAL: False}
-        self._call(builds.publish, 0, **request, devices=self._devices_for(rung))
+        request = self._request(rung)
+        request["devices"] = self._devices_for(rung)
+        request["overrides"] = request["overrides"] | ({} if final else {_FINAL: False})
+        self._call(builds.publish, 0, **request, name=self.record.folder.name)
 
     def merged(self, rungs: Sequence[Rung]) -> Rung | None:
         members: list[Entry] = []

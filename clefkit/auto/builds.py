@@ -174,7 +174,7 @@ def _require_rows(job: Job) -> None:
 def _measure(job: Job, objective: str | None) -> list[tuple[Metric, float]]:
     """Return the weighted metrics to choose by: the objective, in terms that need no model."""
     scoring, create = job.predictor.edition.scoring(job.task), partial(registry.create, "metric")
-    stated = {}
+    stated: dict[str, Any] = {}
     for settings, _ in configured_settings(job.data_root).values():
         stated |= Settings(settings).options_for(ObjectiveOptions)
     is_text = TASKS[job.task].label_is_text

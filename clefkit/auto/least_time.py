@@ -58,7 +58,7 @@ def _seconds_to_check(split: SplitImages, cache: StepCache) -> float:
     ids = [image_id for image_id in split.ids if image_id in split.folders]
     sample, start = ids[:: max(1, len(ids) // _SAMPLE)], time.perf_counter()
     packed = {folder for folder in split.folders.values() if _is_in_a_zip(folder, cache)}
-    paths = []
+    paths: list[Path] = []
     for folder in packed:
         names = [name for name in folder.names if is_image_name(name)][:_SAMPLE]
         paths += map(folder.unpack(names).joinpath, names)

@@ -60,8 +60,9 @@ def build(
     interrupted command to resume.
     """
     with handling_errors(as_json):
-        of_build = {"trial": not job.no_trial, "devices": job.devices}
-        preview = partial(clefkit.preview_run, download=download, **of_build)
+        preview = partial(
+            clefkit.preview_run, download=download, trial=not job.no_trial, devices=job.devices
+        )
         call = _call(clefkit.build_run, preview, recipe, job, dry_run)
         result = call(name=name, force=force, refit=refit)
     if not is_main_process():

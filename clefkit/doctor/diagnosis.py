@@ -105,9 +105,10 @@ def diagnose(
     needs = [_needs(stage, download) for stage in stages]
     listed = [need for need in needs if need.models or need.problem]
     estimate, why_not = None, None
+    is_ready = all(need.ready for need in listed) and all(need.ready for need in scorers)
     if trial and data is None:
         why_not = "For the build's time, disk and memory, pass --data DIR."
-    elif trial and not too_large and all(need.ready for need in (*listed, *scorers)):
+    elif trial and is_ready and not too_large:
         stated = recipe.model_copy(update={"edition": edition}) if edition else recipe
         try:
             estimate = preview_run(
