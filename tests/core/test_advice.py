@@ -26,6 +26,7 @@ SHOWN_BY = {
     "analysis/explaining": ("explain",),
     "analysis/reporting": ("report",),
     "api/remote": (*BUILDS, "doctor"),
+    "auto": ("run auto",),
     "curation/fetch": BUILDS,  # Its advice is for the next command.
     "curation/merge": ("data merge",),
     "data/dataset": (*BUILDS, "run predict", "explain", "data split"),
