@@ -24,20 +24,12 @@ pytestmark = pytest.mark.skipif(os.name == "nt", reason="Kaggle and Colab run Li
 NOTEBOOK = REPOSITORY / "examples/kaggle_or_colab.ipynb"
 Backup = runpy.run_path(str(REPOSITORY / "examples/backup.py"))["Backup"]
 CHECKPOINT = ".cache/fit/key.scratch/checkpoint"
-RECIPE = """
-format = 1
-ensemble = "union"
-taggers = ["cnn:freeze=true,epochs=1", "cnn:epochs=4,batch_size=50"]
-[settings]
-backbone = "test_resnet"
-weights = "none"
-image_size = 32
-"""
+TAGGER = "cnn:backbone=test_resnet,weights=none,image_size=32,epochs=3,batch_size=50,patience=3"
 # The build waits after its second epoch, so that the kill does not depend on the machine's speed.
 PAUSE = """
 import pathlib, sys, time
 def write(text, write=sys.stderr.write):
-    if "epoch 2/4: train" in text:
+    if "epoch 2/3: train" in text:
         pathlib.Path("paused").touch()
         write(text)
         sys.stderr.flush()
@@ -45,10 +37,17 @@ def write(text, write=sys.stderr.write):
     return write(text)
 sys.stderr.write = write
 """
+# Each ladder is cut down to its baseline, as the other rungs download models.
+SHORT_LADDERS = """
+import sys
+if "auto" in sys.orig_argv:
+    from clefkit.auto import ladder
+    whole = ladder.installed_ladder
+    ladder.installed_ladder = lambda *given: ladder.Ladder(whole(*given).rungs[:1], None)
+"""
 # Ends the session as a host does: the build and the kernel die with no time to save.
 CUT_OFF = """
 import psutil
-os.environ["PYTHONPATH"] = os.pathsep.join([os.path.abspath("site"), *sys.path])
 def save_then_die(minutes, save_every=backup.save_every):
     paused = Path("paused").exists()
     save_every(minutes)
@@ -77,11 +76,12 @@ def run_cells(names, scope=None, **settings):
     return scope
 
 
-def new_session(notebook, disk):
+def new_session(notebook, disk, site):
     """Run all cells in a new kernel, on an empty local disk. pip resolves, and installs nothing."""
-    disk.mkdir()
+    write(disk / "site/sitecustomize.py", site)
     environment = os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join([str(disk / "site"), os.environ.get("PYTHONPATH", "")]),
         "TMPDIR": str(disk),
         "IPYTHONDIR": str(disk / "ipython"),
         "CUDA_VISIBLE_DEVICES": "",
@@ -97,43 +97,116 @@ def new_session(notebook, disk):
     )
 
 
-def test_it_is_stored_without_outputs_and_names_real_recipes():
-    notebook, cells = notebook_with()
+def test_it_is_stored_without_outputs():
+    notebook, _ = notebook_with()
     nbformat.validate(notebook)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
-    for recipe in ("t4-concepts", "t4-captions"):
-        assert f'"{recipe}"' in cells["settings"].source
-        assert clefkit.Recipe.load(recipe)
 
 
 def test_a_session_that_is_killed_in_training_resumes_to_the_same_upload(sample, tmp_path):
-    recipe = write(tmp_path / "tiny.toml", RECIPE)
-    settings = {"SOURCE": str(REPOSITORY), "DATA": str(sample), "RECIPE": str(recipe)}
+    settings = {"SOURCE": str(REPOSITORY), "DATA": str(sample)}
+    settings |= {"HOURS": {"concepts": 4}, "FLAGS": {"concepts": f"--tagger {TAGGER}"}}
     inputs = tmp_path / "input"
     first, second = inputs / "notebooks/owner/title", tmp_path / "working"
 
     notebook, cells = notebook_with(**settings, KEEP=str(first), BACKUP_MINUTES=0)
-    cells["restore"].source += CUT_OFF
-    write("site/sitecustomize.py", PAUSE)
+    # To save time, only the second session runs pip and the checks.
+    cells["install"].source = "run, real_run = lambda *_: True, run\n" + cells["install"].source
+    cells["check"].source = "run = real_run" + CUT_OFF
     with pytest.raises(DeadKernelError):
-        new_session(notebook, tmp_path / "disk-1")
-    assert {path.name for path in (first / "tiny").iterdir()} == {"backup-a.zip", "backup-b.zip"}
+        new_session(notebook, tmp_path / "disk-1", SHORT_LADDERS + PAUSE)
+    baseline = (first / "runs/auto-concepts/submission.zip").read_bytes()
 
     notebook, _ = notebook_with(**settings, KEEP=str(second), INPUTS=str(inputs))
-    shown = new_session(notebook, tmp_path / "disk-2")
-    assert re.findall(r"epoch (\d/\d): train", shown) == ["3/4", "4/4"]
-    assert f"Upload {second / 'tiny/submission.zip'}" in shown
+    shown = new_session(notebook, tmp_path / "disk-2", SHORT_LADDERS)
+    assert "can be built on" in shown
+    assert "frequent, from before" in shown
+    assert re.findall(r"epoch (\d/\d): train", shown)[0] == "3/3"
+    upload = second / "runs/auto-concepts/submission.zip"
+    assert shown.endswith(f"Upload {upload}\n")
 
-    planned = clefkit.Recipe.load(recipe).model_copy(update={"data": sample})
-    alone = clefkit.build_run(planned, name="alone").folder
-    for file in ("submission.zip", "run.csv"):
-        assert (second / "tiny" / file).read_bytes() == (alone / file).read_bytes()
+    recipe = clefkit.Recipe(data=sample, taggers=[TAGGER])
+    alone = clefkit.build_run(recipe, overrides={"split.final": True}, trial=False).upload
+    assert upload.read_bytes() == alone.read_bytes() != baseline
 
 
-def test_a_command_that_fails_stops_the_notebook(capsys):
-    with pytest.raises(RuntimeError, match=r"clefkit validate absent\.csv failed"):
-        run_cells(["commands"])["run"]("clefkit", "validate", "absent.csv")
-    assert "absent.csv" in capsys.readouterr().out
+def commands_of(monkeypatch, cells, takes=lambda command: 0, fails="", **settings):
+    """Run cells on a fake clock. Return the commands that they give, and their variables."""
+    commands, now = [], [0.0]
+
+    def run(*command, after_line=None):
+        commands.append(" ".join(map(str, command)))
+        now[0] += takes(commands[-1])
+        return fails not in command
+
+    monkeypatch.setattr("sys.path", [*sys.path])
+    monkeypatch.setattr("tempfile.tempdir", str(Path.cwd()))
+    write("source/examples/backup.py", (REPOSITORY / "examples/backup.py").read_text())
+    settings |= {"SOURCE": "source", "DATA": ".", "KEEP": "keep", "INPUTS": "absent"}
+    with monkeypatch.context() as patch:
+        patch.setattr("time.monotonic", lambda: now[0])
+        scope = run_cells(["commands"], **settings) | {"run": run}
+        return commands, run_cells(["install", "restore", *cells], scope, **settings)
+
+
+@pytest.mark.parametrize(
+    ("hours", "expected"),
+    [
+        ({"concepts": 4, "captions": 7}, [("concepts", 4 * 3600), ("captions", 10 * 3600 - 600)]),
+        ({"concepts": 4, "captions": 0}, [("concepts", 4 * 3600 - 600)]),
+        ({"concepts": 0, "captions": 7}, [("captions", 7 * 3600 - 600)]),
+    ],
+)
+def test_the_last_task_gets_the_time_that_is_left(monkeypatch, hours, expected):
+    commands, _ = commands_of(
+        monkeypatch, ["build"], lambda command: 600 if "pip" in command else 3600, HOURS=hours
+    )
+    given = re.findall(r"--task (\w+) --time (\d+)s", "\n".join(commands))
+    assert [(task, int(seconds)) for task, seconds in given] == expected
+
+
+def test_flags_reach_their_own_task_and_the_check_of_its_data(monkeypatch):
+    flags = {"concepts": "--recipe mine.toml --track both", "captions": "--set epochs=2"}
+    commands, _ = commands_of(monkeypatch, ["check", "build"], FLAGS=flags)
+    checks = sorted(one.split("clefkit-runs")[-1] for one in commands if "data check" in one)
+    assert checks == ["", " --track=both"]
+    assert [one.split("--devices")[1].split(maxsplit=1)[1] for one in commands[-2:]] == [
+        *flags.values()
+    ]
+
+
+def test_a_task_that_fails_is_named_and_is_an_error_only_without_any_upload(monkeypatch, capsys):
+    with pytest.raises(RuntimeError, match="There is no upload"):
+        commands_of(monkeypatch, ["build", "upload"], fails="concepts")
+    write("clefkit-runs/auto-captions/submission.csv", "")
+    write("clefkit-runs/auto-captions/submission.zip", "")
+    capsys.readouterr()
+    commands, _ = commands_of(monkeypatch, ["build", "upload"], fails="concepts")
+    assert "--task captions" in commands[-1]
+    assert capsys.readouterr().out.splitlines() == [
+        "Upload keep/runs/auto-captions/submission.zip",
+        "FAILED: `run auto` for concepts. Its output is above.",
+    ]
+
+
+def test_a_failed_install_stops_the_notebook(monkeypatch):
+    with pytest.raises(RuntimeError, match="could not be installed"):
+        commands_of(monkeypatch, [], fails="pip")
+
+
+def test_a_command_that_fails_shows_why(capsys):
+    assert not run_cells(["commands"])["run"]("json.tool", "absent.json")
+    assert "absent.json" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("hours", "message"),
+    [({"concepts": 5, "captions": 7}, "add up to 11"), ({"concept": 1}, "names {'concept'}")],
+)
+def test_hours_that_cannot_work_are_refused(monkeypatch, hours, message):
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    with pytest.raises(ValueError, match=message):
+        run_cells(["commands", "install"], HOURS=hours)
 
 
 @pytest.fixture
@@ -153,23 +226,8 @@ def endless_build(tmp_path):
     write(f"runs/{CHECKPOINT}", "earlier")
     backup = Backup(tmp_path / "runs", tmp_path / "keep")
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Children inherit SIG_IGN.
-    yield {"shared": [], "name": "run", "uses_drive": False, "backup": backup}
+    yield {"tasks": ["concepts"], "flags": {"concepts": []}, "runs": "runs", "backup": backup}
     signal.signal(signal.SIGINT, before)
-
-
-def test_at_the_time_limit_it_backs_up_and_ends_without_an_error(
-    endless_build, monkeypatch, capsys
-):
-    def timer(seconds, ring, arguments):
-        # It rings at the first line of output. A clock might ring before Python has started.
-        assert seconds <= 0
-        endless_build["backup"].save_every = lambda _: ring(*arguments)
-        return Mock()
-
-    monkeypatch.setattr("threading.Timer", timer)
-    run_cells(["commands", "build", "upload"], endless_build, HOURS=0)
-    assert "NOT FINISHED" in capsys.readouterr().out
-    assert restored_checkpoint("next") == "interrupted"
 
 
 def test_the_stop_button_saves_a_checkpoint_and_a_backup(endless_build):
@@ -248,7 +306,47 @@ def test_a_fit_that_ends_during_a_backup_is_in_it(monkeypatch):
     assert Path("next/.cache/fit/key/files/weights").read_text() == "trained"
 
 
-def test_a_lora_fit_is_backed_up_without_its_pretrained_model(sample, tmp_path, capsys):
+def publish(text):
+    for name in ("manifest.json", "submission.csv", "submission.zip"):
+        write(f"runs/auto/{name}", text)
+
+
+def test_a_run_that_is_replaced_during_a_backup_is_kept_whole(monkeypatch):
+    publish("old")
+    add = zipfile.ZipFile.write
+    monkeypatch.setattr(zipfile.ZipFile, "write", lambda *given: (add(*given), publish("new")))
+    Backup(Path("runs"), Path("keep")).save()
+    assert [file.read_text() for file in Path("keep/auto").iterdir()] == ["new"] * 3
+
+
+def test_a_copy_that_is_cut_off_leaves_the_upload_before(monkeypatch):
+    backup = Backup(Path("runs"), Path("keep"))
+    publish("old")
+    backup.save()
+    write("runs/auto/submission.zip", "new")
+
+    def write_half(path, content, write_bytes=Path.write_bytes):
+        write_bytes(path, content[:1])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    with pytest.raises(KeyboardInterrupt):
+        backup.save()
+    assert Path("keep/auto/submission.zip").read_text() == "old"
+
+
+def test_a_kept_upload_is_gone_on_from_or_else_not_replaced():
+    publish("good")
+    Backup(Path("runs"), Path("keep")).save()
+    Backup(Path("second"), Path("keep")).restore()
+    assert Path("second/auto/submission.zip").read_text() == "good"
+    Path("keep/backup-a.zip").unlink()
+    for _ in range(2):  # Running the cells again is no way round it.
+        with pytest.raises(RuntimeError, match="a baseline would replace it"):
+            Backup(Path("third"), Path("keep")).restore()
+
+
+def test_a_lora_fit_is_backed_up_without_its_pretrained_model(sample, tmp_path):
     model = write_vlm("smolvlm", tmp_path / "model")
     options = "finetune=lora,epochs=1,batch_size=64,max_tokens=2,beams=1"
     recipe = clefkit.Recipe(data=sample, captioners=[f"vlm:weights={model},{options}"])
@@ -259,14 +357,12 @@ def test_a_lora_fit_is_backed_up_without_its_pretrained_model(sample, tmp_path, 
         "adapter_model.safetensors"
     }
 
-    clefkit.diagnose(recipe, download=True, runs="second")
+    # A session that never downloads the model still passes the fit on.
+    (between := Backup(Path("between"), Path("keep"))).restore()
+    between.save()
     Backup(Path("second"), Path("keep")).restore()
     shutil.rmtree("second/.cache/predict")  # So that the restored model has to write them again.
     reporter = Recorder()
     second = clefkit.build_run(recipe, name="run", runs="second", reporter=reporter)
     assert not any("epoch" in note for note in reporter.notes)
     assert (second.folder / "run.csv").read_bytes() == (first.folder / "run.csv").read_bytes()
-
-    Backup(Path("without-model"), Path("keep")).restore()
-    assert "A fit was left out" in capsys.readouterr().out
-    assert not any(Path("without-model").rglob("adapter_model.safetensors"))
