@@ -15,18 +15,24 @@ from clefkit.auto.ladder import Rung, installed_ladder
 from clefkit.auto.planner import Attempt, Planner
 from clefkit.auto.record import Record
 from clefkit.auto.worker import Worker
+from clefkit.data.config import configured_settings
 from clefkit.data.discovery.names import TrackChoice
+from clefkit.data.splits import SplitOptions
 from clefkit.distributed.torchrun import started_by_torchrun
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.loader.running import running_plugins
 from clefkit.output import WarningLog
+from clefkit.pipeline.job import stated_data_of
 from clefkit.pipeline.recipe.options import Settings
-from clefkit.pipeline.recipe.plan import numbered, task_of
+from clefkit.pipeline.recipe.plan import numbered, resolve_split, task_of
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, spec_of
 from clefkit.store import runs as store
 from clefkit.store.files import explaining_failed_writes
 from clefkit.store.runs import PathLike, Run
 from clefkit.tasks import TASKS
+
+_SPREAD = 1.2
+"""The least time is measured anew by each command, so the time that is advised is a little more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +93,10 @@ def auto_run(
     checked = Recipe.model_validate(stated)
     own = _own_rungs(task, {"taggers": taggers, "captioners": captioners}, recipes, root)
     first, *rungs = _named_apart([ladder.rungs[0], *own, *ladder.rungs[1:]])
+    settings = Settings(overrides or {})
+    configs = [Settings(*one) for one in configured_settings(stated_data_of(checked)).values()]
+    rungs = [_with_folds(rung, configs, settings) for rung in rungs]
+    settings.stated.pop("split.folds", None)
     with (
         explaining_failed_writes(root),
         TemporaryFolder() as sources,
@@ -98,7 +108,7 @@ def auto_run(
             worker=worker,
             record=record,
             data={key: getattr(checked, key) for key in stated},
-            overrides=Settings(overrides or {}),
+            overrides=settings,
             merge=ladder.merge,
             devices=devices,
             is_dry_run=dry_run,
@@ -109,7 +119,7 @@ def auto_run(
         if least > budget.seconds:
             raise UsageError(
                 f"--time {time} is too short. To check this data and make a first upload, give "
-                f"--time {_rounded_up(least)} or more."
+                f"--time {_rounded_up(_SPREAD * least)} or more."
             )
         planner = Planner(builder, budget, log)
         try:
@@ -156,6 +166,18 @@ def _own_rungs(
 def _named_apart(rungs: Sequence[Rung]) -> list[Rung]:
     names = numbered([rung.name for rung in rungs])
     return [replace(rung, name=name) for rung, name in zip(rungs, names, strict=True)]
+
+
+def _with_folds(rung: Rung, configs: Sequence[Settings], overrides: Settings) -> Rung:
+    """Give a rung the folds that are asked for, if it has a member to train, and an ensembler."""
+    recipe = rung.recipe
+    folds = resolve_split(recipe, configs, [Settings(recipe.settings), overrides]).folds
+    entries = recipe.taggers or recipe.captioners
+    if folds == 1 or all(isinstance(entry, str) and entry.startswith("@") for entry in entries):
+        return replace(rung, recipe=recipe.model_copy(update={"split": SplitOptions()}))
+    ensemble = recipe.ensemble or TASKS[task_of(recipe)].usual_ensembler
+    update = {"split": SplitOptions(folds=folds), "members": None, "ensemble": ensemble}
+    return replace(rung, recipe=recipe.model_copy(update=update))
 
 
 def _rung_of(record: Record, name: str) -> Rung:

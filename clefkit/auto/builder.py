@@ -107,7 +107,8 @@ class WorkerBuilder:
         self.record.add(self._scored[rung.name]["fits"], rung.name.removesuffix(FROM_BEFORE))
         request = self._request(rung)
         request["devices"] = self._devices_for(rung)
-        request["overrides"] = request["overrides"] | ({} if final else {_FINAL: False})
+        if not (final and self._scored[rung.name]["can_refit"]):
+            request["overrides"] = request["overrides"] | {_FINAL: False}
         self._call(builds.publish, 0, **request, name=self.record.folder.name)
 
     def merged(self, rungs: Sequence[Rung]) -> Rung | None:
@@ -121,13 +122,15 @@ class WorkerBuilder:
         options = stated.options_for(registry.resolve("ensembler", ensembler))
         # The members state their options already.
         ensemble = {"plugin": ensembler.name, **ensembler.options, **options}
+        split = SplitOptions(folds=max(rung.recipe.split.folds for rung in rungs))
         merged = Rung(
             name=f"{ensembler.name} over {', '.join(rung.name for rung in rungs)}",
             recipe=Recipe.model_validate(
-                {key: members, "ensemble": ensemble, "skip_idle_options": True}
+                {key: members, "ensemble": ensemble, "split": split, "skip_idle_options": True}
             ),
         )
-        self._overrides[merged.name] = self._split
+        can_refit = any(self._scored[rung.name]["can_refit"] for rung in rungs)
+        self._overrides[merged.name] = self._split | ({} if can_refit else {_FINAL: False})
         return merged
 
     @property
@@ -157,7 +160,8 @@ class WorkerBuilder:
         return {"recipe": self._packed(rung), "overrides": overrides, "runs": runs}
 
     def _packed(self, rung: Rung) -> dict[str, Any]:
-        stated = {**self.data, "split": SplitOptions(final=True)}
+        # The rest of a recipe's own split would give it other images to be scored on.
+        stated = {**self.data, "split": SplitOptions(final=True, folds=rung.recipe.split.folds)}
         return packed(rung.recipe.model_copy(update=stated), self.sources, self.reporter)
 
     def _call(self, function: Callable[..., Any], keep: float, /, **arguments: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from clefkit.api import Evaluation, Label, Metric, ObjectiveOptions, Plugin, Reporter
 from clefkit.api.idle import used_options
 from clefkit.api.objective import RANKING, proxy_of
+from clefkit.api.systems import Member
 from clefkit.data.config import configured_settings
 from clefkit.distributed.launch import launch, needs_launch
 from clefkit.distributed.torchrun import join_group
@@ -24,7 +25,7 @@ from clefkit.pipeline.recipe.options import Settings, class_of
 from clefkit.pipeline.recipe.plan import IN_A_SWEEP, SPLIT_KEYS, task_of, with_plain_sums
 from clefkit.pipeline.recipe.recipe import Recipe, unpacked
 from clefkit.pipeline.stages.chain import make_stage
-from clefkit.pipeline.stages.external_members import TUNE_ADVICE, FileMember
+from clefkit.pipeline.stages.external_members import TUNE_ADVICE, RunMember
 from clefkit.store.keys import digest
 from clefkit.store.runs import CACHE
 from clefkit.store.steps import StepCache
@@ -59,8 +60,8 @@ def survey(
                 raise
             found.append({"overrides": {}, "has_models": False, "fault": str(error)})
             continue
-        if all(isinstance(system, FileMember) for system in plan.systems):
-            own["split.final"] = False  # A file cannot be fitted again.
+        if not _can_refit(plan.systems):
+            own["split.final"] = False
         has_models = all(stage.prepared() or not stage.plugin.models() for stage in stages)
         found.append({"overrides": own, "has_models": has_models, "fault": None})
     if unknown := settings.unknown_keys(classes, SPLIT_KEYS):
@@ -117,18 +118,25 @@ def score(devices: int, reporter: Reporter, **request: Any) -> Any:
         _require_rows(job)
         mix = _measure(job, request["objective"])
         job.predictor.fit(job.fit_data)
+        chain = job.predictor.chain
         labels = job.predictor.predict(job.to_predict["tune"], "tune")[job.predictor.last]
         return {
             "values": _values(job, mix, labels),
             "measure": " + ".join(metric.name for metric, _ in mix),
             "tune": digest([image.digest for image in job.fit_data.tune_images]),
-            "fits": digest([stage.fitted.key for stage in job.predictor.chain.stages]),
+            "fits": digest([stage.fitted.key for stage in chain.stages]),
             "members": _members(job),
+            "can_refit": _can_refit([stage.plugin for stage in chain.members]),
         }
 
 
 def publish(recipe: Packed, **arguments: Any) -> None:
     build_run(unpacked(recipe), force=True, trial=False, **arguments)
+
+
+def _can_refit(systems: Sequence[Plugin]) -> bool:
+    """Say whether a final fit has anything to fit. A file cannot be fitted again."""
+    return any(isinstance(system, Member | RunMember) for system in systems)
 
 
 def _classes_of(recipe: Recipe) -> list[type[Plugin]]:

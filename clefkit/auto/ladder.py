@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from clefkit.api import Reporter, Task
-from clefkit.data.config import load_toml
+from clefkit.data.config import describe_errors, load_toml
 from clefkit.errors import ClefkitError
 from clefkit.loader import registry
 from clefkit.pipeline.recipe.plan import task_of
@@ -55,7 +55,7 @@ class _StatedRung(_Table):
 
 class _StatedLadder(_Table):
     merge: str | dict[str, Any] | None = None
-    rungs: list[_StatedRung] = Field(min_length=1)
+    rungs: list[dict[str, Any]] = Field(min_length=1)
 
 
 def installed_ladder(task: Task, reporter: Reporter) -> Ladder:
@@ -65,7 +65,7 @@ def installed_ladder(task: Task, reporter: Reporter) -> Ladder:
         if (file := folder / "ladders" / f"{task}.toml").is_file():
             try:
                 ladder = load_toml(file, _StatedLadder, LADDER_FORMAT)
-                found += [(one.level, _rung(one, task, file), ladder.merge) for one in ladder.rungs]
+                found += [(*_rung(table, task, file), ladder.merge) for table in ladder.rungs]
             except ClefkitError as error:
                 reporter.warn(f"A ladder is left out. {error}")
     if not found:
@@ -75,15 +75,20 @@ def installed_ladder(task: Task, reporter: Reporter) -> Ladder:
     return Ladder([rung for _, rung, _ in found], next(merges, None))
 
 
-def _rung(stated: _StatedRung, task: Task, file: Path) -> Rung:
+def _rung(table: dict[str, Any], task: Task, file: Path) -> tuple[float, Rung]:
+    """Return a rung's level, and the rung."""
+    fault = f"{file}: the rung '{table.get('name', '')}' cannot be used."
     try:
+        stated = _StatedRung.model_validate(table)
         # By its file, as a folder of that name in the working directory would be taken for a run.
         recipe = stated.recipe or Recipe.load(installed_recipe(stated.name))
         if task_of(recipe) != task:
             raise ClefkitError(f"It does not predict {task}.")
+    except ValidationError as error:
+        raise ClefkitError(f"{fault} {describe_errors(error, _StatedRung)}") from None
     except ClefkitError as error:
-        raise ClefkitError(f"{file}: the rung '{stated.name}' cannot be used. {error}") from None
-    return Rung(
+        raise ClefkitError(f"{fault} {error}") from None
+    return stated.level, Rung(
         name=stated.name,
         recipe=recipe,
         is_fallback=stated.fallback,

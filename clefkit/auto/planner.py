@@ -100,7 +100,7 @@ class Planner:
     def climb(self, rungs: Sequence[Rung], unavailable: Mapping[str, str]) -> None:
         """Try the rungs that fit, then those that might, and then the best ones together."""
         usable = self._usable(rungs, unavailable)
-        self._try_those_that_fit([rung for rung in usable if not rung.is_fallback])
+        untimed = self._try_those_that_fit([rung for rung in usable if not rung.is_fallback])
         self._make_final_fit()
         for at, rung in reversed(list(enumerate(usable))):
             # The time that is left has no other use, so a rung gets it if it may stop early.
@@ -110,11 +110,12 @@ class Planner:
                     self.attempts[rung.name].reason = "a stronger rung has finished"
             elif rung.is_fallback or (is_waiting and rung.name in self._costs):
                 self._try_if_it_may_fit(rung)
-        ranked = sorted(self._finished, key=lambda rung: -(self.attempts[rung.name].tune or 0))
-        best = [rung for rung in usable if rung in ranked[:_MOST_MERGED]]
-        if len(best) > 1 and (merged := self._builder.merged(best)):
-            self.attempts[merged.name] = Attempt(name=merged.name)
-            self._try_if_it_may_fit(merged)
+        self._try_merging(usable)
+        # These fit only if they are mostly cached. They come last, as timing one can take long.
+        for rung in filter(self._builder.has_models, untimed):
+            if self._left > 0:
+                self.attempts[rung.name] = Attempt(name=rung.name)
+                self._try_if_it_may_fit(rung)
 
     def preview(self, rungs: Sequence[Rung], unavailable: Mapping[str, str], left: float) -> None:
         """Time the rungs whose models are here, and say whether each fits in `left` by itself."""
@@ -136,11 +137,13 @@ class Planner:
                 attempt.outcome, attempt.reason = "unavailable", unavailable[rung.name]
         return [rung for rung in rungs if rung.name not in unavailable]
 
-    def _try_those_that_fit(self, rungs: Sequence[Rung]) -> None:
-        previous = 0.0
+    def _try_those_that_fit(self, rungs: Sequence[Rung]) -> list[Rung]:
+        """Return the rungs that were not even timed, as a cheaper one is too slow."""
+        previous, untimed = 0.0, []
         for at, rung in enumerate(rungs):
-            is_dearer = not (rung.is_own or rung.name in self._costs) and previous > self._left
-            if is_dearer and not self._builder.has_models(rung):  # Else it may be cached.
+            is_new = self.attempts[rung.name].outcome == "not tried"
+            if is_new and rung.name not in self._costs and previous > self._left:
+                untimed.append(rung)
                 self._leave(rung, "too slow", "a cheaper rung needs more than the time left")
             elif cost := self._cost(rung):
                 previous = previous if rung.is_own else cost.seconds
@@ -152,6 +155,19 @@ class Planner:
                     # A user's system that hangs must not take the ladder's time too.
                     spare = min(self._left / 2, self._left - _PATIENCE * cost.seconds)
                     self._try(rung, cost, keep=max(0, spare) if rung.is_own else 0)
+        return untimed
+
+    def _try_merging(self, rungs: Sequence[Rung]) -> None:
+        ranked = sorted(self._finished, key=lambda rung: -(self.attempts[rung.name].tune or 0))
+        best = [rung for rung in rungs if rung in ranked[:_MOST_MERGED]]
+        try:
+            merged = self._builder.merged(best) if len(best) > 1 else None
+        except ClefkitError as error:
+            self._reporter.warn(f"The ladder's merge cannot be used. {error}")
+            return
+        if merged:
+            self.attempts[merged.name] = Attempt(name=merged.name)
+            self._try_if_it_may_fit(merged)
 
     def _try_if_it_may_fit(self, rung: Rung) -> None:
         if (cost := self._cost(rung)) and cost.least_seconds <= self._left:
@@ -159,12 +175,12 @@ class Planner:
         elif cost and self.attempts[rung.name].outcome != "too slow":
             self._too_slow(rung, cost)
 
-    def _cost(self, rung: Rung) -> Cost | None:
-        """Estimate a rung, once. Return None if that has failed."""
+    def _cost(self, rung: Rung, keep: float = 0) -> Cost | None:
+        """Estimate a rung, once, and leave `keep` seconds. Return None if that has failed."""
         attempt = self.attempts[rung.name]
         if attempt.outcome == "not tried" and rung.name not in self._costs:
             with self._dropping(rung, "too slow"):
-                cost = self._builder.estimate(rung, self._left / 2 if rung.is_own else 0)
+                cost = self._builder.estimate(rung, self._left / 2 if rung.is_own else keep)
                 self._costs[rung.name], attempt.estimate = cost, cost.seconds
         return self._costs.get(rung.name)
 
@@ -174,7 +190,7 @@ class Planner:
         if rung.is_own or not _SMALL_SHARE < cost.seconds / max(self._left, 1) < 1 / 2:
             return None
         for stronger in later:
-            if other := self._cost(stronger):
+            if other := self._cost(stronger, keep=_MARGIN * cost.seconds):
                 both = cost.seconds + _MARGIN * other.seconds
                 return stronger if other.seconds <= self._left < both else None
         return None

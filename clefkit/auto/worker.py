@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import IO, Any, Self
@@ -94,14 +95,13 @@ class Worker:
         """End it and all that it has started. A training first saves a checkpoint."""
         if not (process := self._process):
             return
-        self._process, family = None, [process]
-        with suppress(psutil.Error):
-            family += process.children(recursive=True)
+        self._process, family = None, _family(process)
         try:
             _signal(family, psutil.Process.terminate)
             psutil.wait_procs(family, timeout=patience)
         finally:
             _signal(family, psutil.Process.kill)
+            _kill_group(process.pid)  # If it has died, its children are no longer its family.
             process.wait()  # Only then are its locks free.
             with suppress(BrokenPipeError):
                 process.stdin.close()
@@ -109,6 +109,18 @@ class Worker:
 
 def _search_path() -> str:
     return os.pathsep.join(map(os.path.abspath, sys.path))
+
+
+def _family(process: psutil.Process) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return [*process.children(recursive=True), process]
+    return [process]
+
+
+def _kill_group(leader: int) -> None:
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.killpg(leader, signal.SIGKILL)
 
 
 def _signal(processes: list[Any], send: Callable[[Any], None]) -> None:
@@ -142,7 +154,10 @@ def _serve() -> None:
 
     def listen() -> None:
         _read(stream, requests)
-        os.kill(os.getpid(), signal.SIGTERM)  # The command has been killed, so save and stop.
+        # The command has been killed, so save and stop.
+        _signal(_family(psutil.Process()), psutil.Process.terminate)
+        time.sleep(events.SECONDS_TO_SAVE)
+        _kill_group(os.getpid())
 
     threading.Thread(target=listen, daemon=True).start()
     while True:

@@ -17,7 +17,7 @@ from clefkit.pipeline.advice import Advice
 from support import REPOSITORY, build, rows, write
 from support.small_sample import small_sample
 
-BUILDS = ("run build", "run sweep")
+BUILDS = ("run build", "run sweep", "run auto")
 SCORING = ("score", "compare", "report")
 READERS = (*BUILDS, *SCORING, "validate", "data check", "data merge", "data split")
 # The commands that can show a module's messages. The longest match wins; the default is all.
@@ -41,6 +41,7 @@ SHOWN_BY = {
     "pipeline": BUILDS,
     "pipeline/predict": ("run predict",),
     "pipeline/recipe": (*BUILDS, "doctor"),
+    "pipeline/trial": ("run build", "run sweep"),
     "pipeline/sweep": ("run sweep",),
     "scaffold": ("plugins new",),
     "scoring/editions": (*BUILDS, *SCORING, "validate", "data split"),

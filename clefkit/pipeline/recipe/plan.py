@@ -216,7 +216,7 @@ def _resolve(
     idle = idle_in_entries(plugins, overrides) | idle_in_settings(plugins, settings)
     if split.folds > 1 and recipe.members not in (None, split.folds):
         idle["--members"] = (
-            f"--members {recipe.members} has no effect with split.folds={split.folds}, which "
+            f"members={recipe.members} has no effect with split.folds={split.folds}, which "
             "trains a member for each fold. Give only one of them."
         )
     return plugins, split, idle
@@ -225,13 +225,16 @@ def _resolve(
 def _copies(recipe: Recipe, members: Sequence[System], split: SplitOptions) -> int:
     trains = any(isinstance(member, Member) for member in members)
     if not trains and (split.folds > 1 or (recipe.members or 1) > 1):
-        raise UsageError("--members and split.folds need a member to train.")
+        raise UsageError("members and split.folds need a member to train.")
     alone = recipe.ensemble and trains and len(members) == 1
     copies = split.folds if split.folds > 1 else recipe.members or (DEFAULT_SEEDS if alone else 1)
     MEMBERS.check(sum(copies if isinstance(member, Member) else 1 for member in members))
     if len(members) * copies > 1 and not recipe.ensemble:
         example = TASKS[task_of(recipe)].usual_ensembler
-        raise UsageError(f"Several members need an ensembler, such as --ensemble {example}.")
+        raise UsageError(
+            f"Several members need an ensembler. Build with --ensemble {example}, or put ensemble ="
+            f' "{example}" in the recipe.'
+        )
     return copies
 
 

@@ -19,7 +19,9 @@ class Fuser(TextToText, Ensembler):
 
     def check_members(self, count: int) -> None:
         if count < 2:
-            raise UsageError("fuser needs two members or more. For one, use --post denoiser.")
+            raise UsageError(
+                "fuser needs two members or more. For one, build with --post denoiser."
+            )
 
     def stores_captions(self) -> bool:
         return False

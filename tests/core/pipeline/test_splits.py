@@ -52,7 +52,7 @@ def test_folds_share_frozen_features(sample, monkeypatch):
 def test_folds_that_make_no_sense_are_named(sample):
     with pytest.raises(UsageError, match="need an ensembler"):
         build(sample, "nearest", settings={"split.folds": 2})
-    with pytest.raises(UsageError, match=r"--members 3 has no effect with split\.folds=2"):
+    with pytest.raises(UsageError, match=r"members=3 has no effect with split\.folds=2"):
         build(sample, "nearest", ensemble="union", members=3, settings={"split.folds": 2})
     with pytest.raises(ClefkitError, match="too few for 400 folds"):
         build(sample, "nearest", ensemble="union", settings={"split.folds": 400})
