@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+class UntimedError(BaseException):
+    """Timing some work would send requests to a server. Plugins must not catch it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class TimedTraining:
     """One call of `clefkit.nn.train`. The seconds are those of one epoch of the miniature."""
@@ -42,10 +46,11 @@ class Stopwatch:
     """By the digest of the cache's kind and key."""
     blocks: dict[str, tuple[str, float, int]] = field(default_factory=dict)
     """The kind, seconds and bytes of each block of rows that the build has yet to compute."""
-    _set_aside: float = 0
+    set_aside: float = 0
+    """The seconds that the clock has left out."""
 
     def now(self) -> float:
-        return time.perf_counter() - self._set_aside
+        return time.perf_counter() - self.set_aside
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
@@ -54,4 +59,4 @@ class Stopwatch:
         try:
             yield
         finally:
-            self._set_aside += self.now() - start
+            self.set_aside += self.now() - start

@@ -1,31 +1,33 @@
 """Estimates a build's time, disk and memory on this machine, less what is cached."""
 
+import copy
+import operator
 import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import psutil
 
 from clefkit.api import Affects, DraftOptions, Reporter
 from clefkit.api.limits import DEVICES
-from clefkit.api.stopwatch import Stopwatch
+from clefkit.api.stopwatch import Stopwatch, UntimedError
 from clefkit.distributed.group import single_process
 from clefkit.loader.running import explaining_full_gpu
 from clefkit.output import WarningLog
-from clefkit.pipeline.final_fit import chain_for_upload
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.miniatures import Growth, Miniatures, TimedFit
-from clefkit.pipeline.stages.chain import Chain, count_requests
+from clefkit.pipeline.stages.chain import count_requests
 from clefkit.pipeline.stages.keys import identity_of
 from clefkit.pipeline.stages.kinds import DecidingStage
-from clefkit.pipeline.stages.stage import Stage
-from clefkit.pipeline.stored_run import StoredRun, run_of
-from clefkit.pipeline.trial import NotCachedError, TrialCache, with_cache
+from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.pipeline.stored_run import StoredRun, run_of, runs_within
+from clefkit.pipeline.uncached import Uncached, uncached_of
 from clefkit.store.files import explaining_failed_writes
 from clefkit.store.keys import digest
 
@@ -33,6 +35,8 @@ START_UP = "start-up"
 READING = "reading, scoring and writing"
 
 _SECONDS_BETWEEN_READINGS = 0.02
+_FitSeconds = Callable[[float], float]
+"""Gives the time of a stage's first fit on a share of its training images."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,16 +117,6 @@ def estimate_job(job: Job, reading: float, *, trial: bool, devices: int) -> Esti
     )
 
 
-@dataclass(kw_only=True)
-class _Missing:
-    """What the cache lacks of a stage."""
-
-    fit: bool
-    final_fit: bool
-    splits: list[str]
-    """Those that it has yet to predict."""
-
-
 class _Ledger:
     """Adds up the costs of a job's stages, in order."""
 
@@ -130,19 +124,13 @@ class _Ledger:
         cache, self._job = job.predictor.cache, job
         self.stopwatch = Stopwatch(digests={one.digest for split in cache.splits for one in split})
         self._miniatures = Miniatures(cache, self.stopwatch, folders)
-        self._lookup = lookup = TrialCache(cache, None)
-        self._stages = [
-            with_cache(stage.unfitted(lookup), lookup, StoredRun) for stage in job.predictor.stages
-        ]
-        self._splits = {
-            split: [image for image in images if image.digest]
-            for split, images in job.to_predict.items()
-        }
+        self._uncached = uncached_of(job)
         self._fitted: list[Stage[Any]] = []
         """The stages so far, each from the cache or from a trial."""
         self._fits: dict[str, TimedFit] = {}
-        self._costs: list[tuple[float, Growth]] = []
-        """The seconds of each timed stage's fit, and its predictions."""
+        self._predictions: dict[str, tuple[Growth, Output]] = {}
+        self._costs: list[tuple[_FitSeconds, Growth]] = []
+        """Those of each timed stage's fit, and of its predictions."""
         self._counted: set[str] = set()
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.saved_by_stopping = self.warm_up = self.trial = 0.0
@@ -155,119 +143,137 @@ class _Ledger:
         self.disk += size
 
     def add_stage(self, at: int) -> None:
-        stage, chain = self._stages[at], self._job.predictor.chain
-        is_later = len(chain.members) <= at < len(chain.stages)
-        own = Chain(self._stages[: at + 1] if is_later else [stage])
-        missing = self._missing(own)
-        is_drafted = any(isinstance(later.plugin, DraftOptions) for later in chain.stages[at + 1 :])
-        is_remote = bool(count_requests([stage], 1, 0, 0))
+        missing, chain = self._uncached[at], self._job.predictor.chain
+        stage, is_later = missing.stage, len(chain.members) <= at < len(chain.stages)
+        learners = [later.stage.plugin for later in self._uncached[at + 1 :] if later.drafts]
         is_whole = not (missing.fit or missing.final_fit or missing.splits)
-        if is_whole and (is_remote or not is_drafted):
-            if images := next((one for name, one in self._splits.items() if name != "test"), None):
-                self._miniatures.samples[stage.label] = own.predict(images)[-1]
+        is_remote = bool(count_requests([stage], 1, 0, 0))
+        if is_whole and missing.sample and (is_remote or not learners):
+            self._miniatures.samples[stage.label] = missing.sample
             self._fitted.append(stage)
-        elif is_remote or (is_later and self.untimed):
+            if learners:
+                self.untimed.append(f"the drafts of {stage.label}")
+        elif is_remote or (is_later and len(self._fitted) < at):
             self.untimed.append(stage.label)
-        else:
-            self._time(stage, list(self._fitted) if is_later else [], missing)
+        elif missing.images:
+            is_refitted = any(learner.drafts == "cross-fitted" for learner in learners)
+            try:
+                self._time(missing, list(self._fitted) if is_later else [], is_refitted)
+            except UntimedError:  # A run that it uses has a server.
+                self.untimed.append(stage.label)
 
-    def _missing(self, chain: Chain) -> _Missing:
-        """Look up the steps of a chain's last stage."""
-        job, stage, data = self._job, chain.stages[-1], self._job.fit_data
-        is_baseline = stage is self._stages[-1] and job.predictor.baseline
-        everything = job.everything if job.recipe.split.final and not is_baseline else None
-        refits = bool(everything) and (stage.is_trained or bool(run_of(stage)))
-        if not _is_cached(lambda: chain.fit(data)):
-            # A tagger's model may be there, and only its decisions missing.
-            has_model = stage.is_trained and hasattr(stage, "fitted")
-            return _Missing(fit=not has_model, final_fit=refits, splits=list(self._splits))
-        upload = [chain]
-        has_final = _is_cached(
-            lambda: upload.append(chain_for_upload(chain, everything, self._lookup))
-        )
-
-        def is_predicted(split: str) -> bool:
-            used = upload[-1] if split == "test" else chain
-            is_ready = has_final or split != "test"
-            return is_ready and _is_cached(lambda: used.predict(self._splits[split]))
-
-        splits = [split for split in self._splits if not is_predicted(split)]
-        return _Missing(fit=False, final_fit=refits and not has_final, splits=splits)
-
-    def _time(self, stage: Stage[Any], earlier: Sequence[Stage[Any]], missing: _Missing) -> None:
-        fitted, fit_seconds = stage, 0.0
-        if not stage.is_fitted or (missing.final_fit and stage.is_trained):
+    def _time(self, missing: Uncached, earlier: Sequence[Stage[Any]], is_refitted: bool) -> None:
+        """Time a stage. `is_refitted`: it is fitted on folds, for a later stage's drafts."""
+        stage = fitted = missing.stage
+        recorded = _seconds_of_fits(run) if (run := run_of(stage)) else 0.0
+        fit_seconds: _FitSeconds = partial(operator.mul, recorded)
+        if run:
+            fitted = copy.copy(stage)
+            fitted.is_fitted = True
+            if missing.final_fit:
+                share = len(self._job.everything.training.train) / self._job.sizes["train"]
+                self.add(f"{stage.label}: final fit", fit_seconds(share))
+        elif not stage.is_fitted or missing.final_fit or is_refitted:
             timed = self._timed_fit(stage, earlier)
-            fit_seconds = self._add_fits(stage, timed, missing)
+            fit_seconds = self._add_fits(timed, missing)
             if not stage.is_fitted:
-                fitted = with_cache(timed.stage, timed.stage.cache, StoredRun)
+                fitted = copy.copy(timed.stage)
                 fitted.label, fitted.plugin = stage.label, stage.plugin
-        if (run := run_of(stage)) and missing.final_fit:
-            fits = {record.fit_id: record.fit_seconds for record in run.records}
-            self.add(f"{stage.label}: final fit", sum(fits.values()))
-        images = [
-            image for split in missing.splits or self._splits for image in self._splits[split]
-        ]
-        predicted = self._miniatures.predict(fitted, earlier, images)
-        for split in missing.splits:
-            # A tagger scores tune as a part of its fit.
-            if split != "tune" or not (missing.fit and isinstance(stage, DecidingStage)):
-                count = len(self._splits[split])
-                self.add(
-                    f"{stage.label}: predicting",
-                    predicted.seconds(count),
-                    size=predicted.bytes(count),
-                )
-        if missing.fit and isinstance(stage.plugin, DraftOptions):
+        for used in stage.upstream.values() if missing.refits else ():
+            if isinstance(used, StoredRun) and self._is_new("refit", str(used), stage.fold):
+                self.add(f"{used}: fit", _seconds_of_fits(used))
+        predicted = self._timed_predictions(fitted, earlier, missing)
+        self._add_predictions(predicted, missing)
+        if missing.drafts:
             self._add_drafts(stage.label, stage.plugin)
-        self.warm_up += predicted.warm_up
-        self.trial += missing.fit * predicted.seconds(predicted.trials[0].images)
         self._fitted.append(fitted)
         self._costs.append((fit_seconds, predicted))
 
     def _timed_fit(self, stage: Stage[Any], earlier: Sequence[Stage[Any]]) -> TimedFit:
         """Time a stage's fit, once for the members that differ only in seed, fold or decoding."""
-        key = stage.label
-        if stage.is_trained:
-            key = digest(identity_of(stage.plugin.model_copy(update={"seed": 0}), Affects.FIT))
-        if key not in self._fits:
+        if (key := _unseeded(stage, Affects.FIT)) not in self._fits:
             self._fits[key] = timed = self._miniatures.fit(stage, earlier, self._job.fit_data)
             self.warm_up += timed.rest.warm_up
-            self.trial += timed.rest.trials[0].seconds - timed.rest.warm_up
-            self.checkpoint = max(self.checkpoint, timed.checkpoint_bytes)
+            self.trial += (not stage.is_fitted) * timed.rest.first
         return self._fits[key]
 
-    def _add_fits(self, stage: Stage[Any], timed: TimedFit, missing: _Missing) -> float:
-        """Count the fits that no earlier member shares. Return the seconds of a first fit."""
-        train, tune = float(self._job.sizes["train"]), float(self._job.sizes["tune"])
+    def _timed_predictions(
+        self, stage: Stage[Any], earlier: Sequence[Stage[Any]], missing: Uncached
+    ) -> Growth:
+        """Time a stage's predictions, once for the members that differ only in seed or fold."""
+        if (key := _unseeded(stage, Affects.DECISION)) not in self._predictions:
+            splits = missing.splits or missing.images
+            images = [image for split in splits for image in missing.images[split]]
+            self._predictions[key] = growth, _ = self._miniatures.predict(stage, earlier, images)
+            self.warm_up += growth.warm_up
+            self.trial += missing.fit * growth.first
+        growth, sample = self._predictions[key]
+        named = replace(sample.predictions, name=stage.label)
+        self._miniatures.samples[stage.label] = Output(sample.id, named)
+        return growth
+
+    def _add_fits(self, timed: TimedFit, missing: Uncached) -> _FitSeconds:
+        """Count the fits that no earlier member shares."""
+        stage, job = missing.stage, self._job
+        train, tune = float(job.sizes["train"]), float(job.sizes["tune"])
         if stage.fold:
             tune = train / stage.fold[1]
             train -= tune
         sizes = {"fit": (train, tune)} if missing.fit else {}
-        if missing.final_fit and stage.is_trained:
-            sizes["final fit"] = len(self._job.everything.training.train), 0
-        shared = digest([identity_of(stage.plugin, Affects.FIT), stage.fold]) if sizes else ""
-        if not (stage.is_trained and shared in self._counted):
-            for name, size in sizes.items():
+        if missing.final_fit:
+            sizes["final fit"] = len(job.everything.training.train), 0
+        for name, size in sizes.items():
+            if self._is_new(name, _identity(stage, Affects.FIT)):
                 most, least = (timed.seconds(*size, stops_early=early) for early in (False, True))
                 self.add(f"{stage.label}: {name}", most, least, timed.rest.bytes(size[0]))
-        self._counted.add(shared)
-        return timed.seconds(train, tune, stops_early=False)
+                self.checkpoint = max(self.checkpoint, timed.checkpoint_bytes)
+        return lambda share: timed.seconds(share * train, tune, stops_early=False)
+
+    def _add_predictions(self, predicted: Growth, missing: Uncached) -> None:
+        stage = missing.stage
+        decides = isinstance(stage, DecidingStage)
+        identity = _identity(stage, Affects.PREDICTION if decides else Affects.DECISION)
+        for split in missing.splits:
+            # A tagger scores tune as a part of its fit.
+            is_in_fit = split == "tune" and decides and missing.fit and not stage.fold
+            if self._is_new("predict", identity, split) and not is_in_fit:
+                count = len(missing.images[split])
+                seconds, size = predicted.seconds(count), predicted.bytes(count)
+                self.add(f"{stage.label}: predicting", seconds, size=size)
 
     def _add_drafts(self, label: str, options: DraftOptions) -> None:
         """Count the earlier stages' drafts of train, and their fits without each fold."""
-        fits = options.draft_folds - 1 if options.drafts == "cross-fitted" else 0
+        fits = options.draft_folds if options.drafts == "cross-fitted" else 0
         for fit_seconds, predicted in self._costs:
-            seconds = fits * fit_seconds + predicted.seconds(self._job.sizes["train"])
-            self.add(f"{label}: drafts", seconds)
+            seconds = fits * fit_seconds(1 - 1 / options.draft_folds)
+            self.add(f"{label}: drafts", seconds + predicted.seconds(self._job.sizes["train"]))
+
+    def _is_new(self, *work: object) -> bool:
+        """Say whether no earlier stage shares this work."""
+        is_new = (key := digest(work)) not in self._counted
+        self._counted.add(key)
+        return is_new
 
 
-def _is_cached(work: Callable[[], object]) -> bool:
-    try:
-        work()
-    except NotCachedError:
-        return False
-    return True
+def _identity(stage: Stage[Any], affects: Affects) -> str:
+    """Return what is equal for the members that share a step."""
+    if not stage.is_trained:
+        return stage.label
+    return digest([identity_of(stage.plugin, affects), stage.fold])
+
+
+def _unseeded(stage: Stage[Any], affects: Affects) -> str:
+    """Return what is equal for the members whose steps cost the same for each image."""
+    if not stage.is_trained:
+        return stage.label
+    return digest(identity_of(stage.plugin.model_copy(update={"seed": 0}), affects))
+
+
+def _seconds_of_fits(run: StoredRun) -> float:
+    """Return how long the first fits of a run took, with those of the runs among its members."""
+    manifests = [one.run.manifest for one in (run, *runs_within(run.chain))]
+    records = (record for own in manifests for record in own.first_fit or own.stages)
+    return sum({record.fit_id: record.fit_seconds for record in records}.values())
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Times one stage in trials of growing size, and extends the times to the data's size."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,13 +12,15 @@ from clefkit.api.stopwatch import Stopwatch, TimedTraining
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled
 from clefkit.pipeline.stages.stage import Output, Stage
-from clefkit.pipeline.trial import TrialCache, TrialRun, repeated, spread, with_cache
+from clefkit.pipeline.trial import ImageT, TrialCache, TrialRun, repeated, spread, with_cache
 from clefkit.store.steps import StepCache
 
 _FEWEST_TRAIN, _FEWEST_PREDICTED = 16, 8
 _CLEAR_SECONDS = 1.0
 """A trial that takes this much longer than the one before shows the cost of an image."""
 _QUICK_SECONDS = 0.1
+_SLOW_SECONDS = 20.0
+"""Beside so large a difference, the first trial's imports matter little."""
 _MOST_FOR_TRAINING = 4096
 """Enough for a captioner's vocabulary, and so each of its steps, to have the real size."""
 
@@ -44,7 +47,13 @@ class Growth:
     @property
     def warm_up(self) -> float:
         """The seconds that only the first trial took, as for imports."""
-        return max(0, self.trials[0].seconds - self.trials[1].seconds)
+        first, second = self.trials[:2]
+        return max(0, first.seconds - min(second.seconds, self.seconds(first.images)))
+
+    @property
+    def first(self) -> float:
+        """The first trial's other seconds. The build's own trial takes as long."""
+        return self.trials[0].seconds - self.warm_up
 
     def _extended(self, images: float, cost: Callable[[Trial], float]) -> float:
         before, last = self.trials[-2:]
@@ -99,7 +108,9 @@ class Miniatures:
 
         def work(count: int) -> Path:
             tune_count = max(_FEWEST_PREDICTED, count * len(tune) // len(train))
-            small = data.with_examples(spread(train, count), spread(tune, tune_count))
+            if _evaluating(stopwatch) >= _CLEAR_SECONDS:
+                tune_count = tried[-1][1][1]  # Its cost is known, and more could take minutes.
+            small = data.with_examples(_sample(train, count), spread(tune, tune_count))
             with stopwatch.stopped():
                 files.close()
             folder = files.enter_context(TemporaryFolder(self._real.root))
@@ -108,30 +119,34 @@ class Miniatures:
             stopwatch.trainings = [] if tried else None
             own = with_cache(stage.unfitted(cache), cache, TrialRun)
             _Replayed([*earlier, own], self.samples).fit(small)
+            stopwatch.set_aside += _evaluating(stopwatch)  # `TimedFit` counts each evaluation.
             tried.append((own, (len(small.training.train), len(small.training.tune))))
             return folder
 
         trains = isinstance(stage.plugin, TrainingOptions)
         most = min(len(train), _MOST_FOR_TRAINING) if trains else len(train)
-        rest = self._grow(work, _FEWEST_TRAIN, most, is_cheap=trains)
-        trainings, stopwatch.trainings = stopwatch.trainings or [], None
+        try:
+            rest = self._grow(work, _FEWEST_TRAIN, most, is_cheap=trains)
+            trainings = stopwatch.trainings or []
+        finally:
+            stopwatch.trainings = None
         return TimedFit(stage=tried[-1][0], rest=rest, trainings=trainings, sizes=tried[-1][1])
 
     def predict(
         self, stage: Stage[Any], earlier: Sequence[Stage[Any]], images: Sequence[ImageFile]
-    ) -> Growth:
-        """Time a fitted stage's predictions, and keep them as its sample."""
-        samples = dict(self.samples)
+    ) -> tuple[Growth, Output]:
+        """Time a fitted stage's predictions. Return the last trial's too."""
+        outputs: list[Output] = []
 
         def work(count: int) -> Path:
             folder = self._folders.enter_context(TemporaryFolder(self._real.root))
             cache = TrialCache(self._real, folder, self._stopwatch)
-            cache.splits[:] = [some := spread(images, count)]
-            chain = _Replayed([*earlier, with_cache(stage, cache, TrialRun)], samples)
-            self.samples[stage.label] = chain.predict(some)[-1]
+            cache.splits[:] = [some := _sample(images, count)]
+            chain = _Replayed([*earlier, with_cache(stage, cache, TrialRun)], self.samples)
+            outputs[:] = chain.predict(some)
             return folder
 
-        return self._grow(work, _FEWEST_PREDICTED, len(images))
+        return self._grow(work, _FEWEST_PREDICTED, len(images)), outputs[-1]
 
     def _grow(
         self, work: Callable[[int], Path], fewest: int, most: int, *, is_cheap: bool = False
@@ -141,7 +156,7 @@ class Miniatures:
         It returns the folder of its files. `is_cheap`: the stopwatch leaves out most of its cost.
         """
         trials: list[Trial] = []
-        count = min(fewest, most)
+        count, is_clear = min(fewest, most), False
         while True:
             start = self._stopwatch.now()
             try:
@@ -149,15 +164,22 @@ class Miniatures:
             except Exception:  # A plugin may need more images, as to form 100 clusters.
                 if trials or count >= min(most, _MOST_FOR_TRAINING):
                     raise
+                folder = None
+            if folder is None:
+                gc.collect()  # A failed fit leaves its model in reference cycles, on the device.
                 count = min(most, 16 * count)
                 continue
             seconds = self._stopwatch.now() - start
             trials.append(Trial(images=count, seconds=seconds, bytes=_own_bytes(folder)))
             if len(trials) > 1:
                 before = trials[-2].seconds
-                if count == most or seconds - before >= max(_CLEAR_SECONDS, before / 2):
+                is_clear |= seconds - before >= max(_CLEAR_SECONDS, before / 2)
+                # The first trial's imports would hide a part of the growth from it.
+                is_warm = len(trials) > 2 or seconds - before >= _SLOW_SECONDS
+                if count == most or (is_clear and is_warm):
                     return Growth(trials)
-            count = min(most, count * (16 if is_cheap or seconds < _QUICK_SECONDS else 4))
+            factor = 16 if is_cheap or seconds < _QUICK_SECONDS else 4
+            count = min(most, count * (2 if is_clear else factor))
 
 
 @dataclass(frozen=True)
@@ -169,6 +191,16 @@ class _Replayed(Chain):
     ) -> Output:
         sample = self.samples.get(stage.label)
         return repeated(sample, images) if sample else stage.predict(images, inputs)
+
+
+def _sample(images: Sequence[ImageT], count: int) -> list[ImageT]:
+    """Take them in reverse, so that a trial on all images never finds the build's step cached."""
+    return spread(images, count)[::-1]
+
+
+def _evaluating(stopwatch: Stopwatch) -> float:
+    """Return the seconds that the last trial's trainings took to evaluate on tune."""
+    return sum(timed.tune_seconds for timed in stopwatch.trainings or ())
 
 
 def _own_bytes(folder: Path) -> int:

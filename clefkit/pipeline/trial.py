@@ -157,7 +157,7 @@ def with_cache(stage: Stage[Any], cache: StepCache, run_class: type[StoredRun]) 
 
 
 class NotCachedError(Exception):
-    """A `TrialCache` with no folder was asked for a step that has not been done."""
+    """A `TrialCache` with no folder was asked for a step of this kind that is not done."""
 
 
 class TrialCache(StepCache):
@@ -187,7 +187,7 @@ class TrialCache(StepCache):
         if name and not retry:
             return home
         if self._folder is None:
-            raise NotCachedError
+            raise NotCachedError(kind)
         return self._folder / kind / home.name
 
 

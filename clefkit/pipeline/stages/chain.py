@@ -126,7 +126,7 @@ class Chain:
             if not stage.fits_on_predictions:
                 stage.fit(data, [])
             elif isinstance(stage.plugin, DraftOptions):
-                stage.fit(data, _inputs(stage, earlier._drafts(data, stage.plugin, stage)))
+                stage.fit(data, _inputs(stage, earlier.drafts(data, stage.plugin, stage)))
             else:
                 skips_tune = not stage.needs_tune and earlier.missing_members(data.tune_images)
                 images = [] if skips_tune else data.tune_images
@@ -163,7 +163,7 @@ class Chain:
     ) -> Output:
         return stage.predict(images, inputs)
 
-    def _drafts(self, data: FitData, options: DraftOptions, learner: Stage[Any]) -> list[Output]:
+    def drafts(self, data: FitData, options: DraftOptions, learner: Stage[Any]) -> list[Output]:
         """Return each stage's predictions for train and tune."""
         train, cache = unlabelled(data.training.train), learner.cache
         parts = [self.predict(data.tune_images)]

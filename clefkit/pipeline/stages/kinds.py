@@ -20,6 +20,7 @@ from clefkit.api import (
     Tagger,
     TrainingData,
 )
+from clefkit.api.stopwatch import UntimedError
 from clefkit.distributed.group import current_group
 from clefkit.errors import ClefkitError
 from clefkit.loader.origins import UntrustedError, origins_of, require_allowed
@@ -239,6 +240,8 @@ class RemoteStage(CaptionerStage):
         work: Callable[[Sequence[ImageFile], str, Path, Context], None],
     ) -> tuple[str, list[Path]]:
         def guarded(part: Sequence[ImageFile], title: str, folder: Path, step: Context) -> None:
+            if self.cache.stopwatch:
+                raise UntimedError
             if self._untrusted and not self._remote.has_replies(part, self.model, step):
                 raise self._untrusted
             work(part, title, folder, step)
