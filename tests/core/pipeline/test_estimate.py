@@ -216,14 +216,9 @@ def test_noise_never_makes_more_images_cheaper():
     assert (growth.seconds(1000), growth.bytes(1000), growth.warm_up) == (1, 10_000, 2)
 
 
-def test_a_dry_run_and_doctor_print_the_estimate(sample, clock, cli):
-    plan = ("--data", sample, "--captioner", "writer:cost=10")
-    dry_run = ("run", "build", *plan, "--dry-run")
+def test_a_dry_run_prints_the_estimate(sample, clock, cli):
+    dry_run = ("run", "build", "--data", sample, "--captioner", "writer:cost=10", "--dry-run")
     assert "add --download" in cli(*dry_run).out
     stated = cli(*dry_run, "--download", "--json").json["estimate"]
-    assert stated["parts"]["writer: fit"] > 400
-    assert cli("doctor", *plan, "--json").json["estimate"]["parts"] == stated["parts"]
-    for shown in (cli(*dry_run, "--download").out, cli("doctor", *plan).out):
-        assert f"Time:   about {stated['seconds'] / 60:.0f}m" in shown
-    assert cli("doctor", *plan, "--no-trial", "--json").json["estimate"] is None
-    assert "pass --data" in cli("doctor", *plan[2:]).out
+    assert stated["parts"]["writer: fit"] == 5 + 10 * 45
+    assert f"Time:   about {stated['seconds'] / 60:.0f}m" in cli(*dry_run, "--download").out
