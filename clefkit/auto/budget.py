@@ -11,7 +11,7 @@ from clefkit.errors import ClefkitError, UsageError
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 _PART = re.compile(r"(\d+(?:\.\d+)?)\s*([hms])\s*")
 _SECONDS_TO_EXIT = 1.0
-_MARGIN = 1.25
+_MARGIN = 1.1
 _SHARE_TO_SAVE, _MOST_SECONDS_TO_SAVE = 0.01, 120.0
 
 

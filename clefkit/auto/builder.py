@@ -8,6 +8,7 @@ from typing import Any
 
 from clefkit.api import Reporter
 from clefkit.auto import builds
+from clefkit.auto.budget import OverrunError
 from clefkit.auto.ladder import Rung
 from clefkit.auto.least_time import seconds_to_first_upload
 from clefkit.auto.planner import Cost
@@ -18,6 +19,7 @@ from clefkit.doctor.units import GIB
 from clefkit.errors import ClefkitError
 from clefkit.loader import registry
 from clefkit.pipeline.estimate import START_UP
+from clefkit.pipeline.job import manifest_in
 from clefkit.pipeline.recipe.options import Settings
 from clefkit.pipeline.recipe.plan import SPLIT_KEYS, task_of
 from clefkit.pipeline.recipe.recipe import Entry, Recipe, packed, spec_of
@@ -27,6 +29,8 @@ UNLIMITED = -math.inf
 """As the seconds to keep, this lets a call take any time."""
 FROM_BEFORE = ", from before"
 _FINAL = "split.final"
+_SECONDS_TO_LAUNCH = 15
+"""For torchrun to start, and its processes to import the model libraries."""
 
 
 @dataclass(kw_only=True)
@@ -83,7 +87,7 @@ class WorkerBuilder:
         self._estimated.add(rung.name)
         found = self._call(builds.estimate, keep, **self._request(rung), devices=self.devices)
         # The worker has started already. Under --devices, both of a rung's calls start others.
-        change = found["parts"][START_UP] * (1 if self.devices > 1 else -1)
+        change = 2 * _SECONDS_TO_LAUNCH * (self.devices > 1) - found["parts"][START_UP]
         return Cost(found["seconds"] + change, found["least_seconds"] + change)
 
     def score(self, rung: Rung, keep: float) -> Sequence[float]:
@@ -109,7 +113,12 @@ class WorkerBuilder:
         request["devices"] = self._devices_for(rung)
         if not (final and self._scored[rung.name]["can_refit"]):
             request["overrides"] = request["overrides"] | {_FINAL: False}
-        self._call(builds.publish, 0, **request, name=self.record.folder.name)
+        before = manifest_in(folder := self.record.folder)
+        try:
+            self._call(builds.publish, 0, **request, name=folder.name)
+        except OverrunError:
+            if manifest_in(folder) == before:  # Else it was stopped only after the replacement.
+                raise
 
     def merged(self, rungs: Sequence[Rung]) -> Rung | None:
         members: list[Entry] = []

@@ -28,10 +28,11 @@ from clefkit.store.files import explaining_failed_writes
 from clefkit.store.runs import CACHE
 from clefkit.store.steps import StepCache
 
-_SAMPLE = 48
-_PASSES = 10
+_SAMPLE = 96
+_PASSES = 18
 """The first upload reads, scores and writes the rows in about so many times their listing."""
-_SECONDS_TO_FIT = 3
+_SECONDS_TO_FIT = 4
+"""The part that does not grow with the data: importing torch, and fitting the baseline."""
 
 
 @running_plugins()

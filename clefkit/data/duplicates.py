@@ -1,7 +1,7 @@
 """Finds duplicate images, also resized or recompressed ones, by the cosine of their sketches."""
 
 import json
-import time
+import timeit
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -205,10 +205,12 @@ def find_near_copies(
 def seconds_to_compare(pairs: float) -> float:
     """Estimate the time that the searches for copies take for so many pairs of images."""
     vectors = np.ones((32 * _BLOCK, _SIDE**2), dtype=np.float32)
-    start = time.perf_counter()
-    for _, cosines in _cosines(vectors[: 2 * _BLOCK], vectors, within=False):
-        np.flatnonzero(cosines < 0)
-    return (time.perf_counter() - start) * pairs / (2 * _BLOCK * len(vectors))
+
+    def search() -> None:
+        for _, cosines in _cosines(vectors[:_BLOCK], vectors, within=False):
+            np.flatnonzero(cosines < 0)
+
+    return min(timeit.repeat(search, repeat=5, number=1)) * pairs / (_BLOCK * len(vectors))
 
 
 def _digests(images: Sequence[ImageFile]) -> list[str]:
