@@ -23,6 +23,8 @@ from clefkit.distributed import events
 from clefkit.errors import ClefkitError
 
 _SECONDS_BETWEEN_LOOKS = 0.1
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+"""At Python's 700, a third of the time to import the model libraries goes to seeking garbage."""
 _PARTIAL_DOWNLOAD = ".incomplete"
 """The hub's client keeps such a file open for as long as it downloads."""
 
@@ -160,10 +162,12 @@ def _serve() -> None:
         _kill_group(os.getpid())
 
     threading.Thread(target=listen, daemon=True).start()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     while True:
         with events.sending_errors():
             events.send("result", events.answer(requests.get()))
         gc.collect()
+        gc.freeze()  # What outlives a call is the libraries' own, and slows later collections.
         if torch := sys.modules.get("torch"):
             torch.cuda.empty_cache()  # The processes of `--devices` need the card's memory.
         sys.stdout.flush()

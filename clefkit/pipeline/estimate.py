@@ -46,7 +46,7 @@ class Estimate:
     seconds: float
     """If every training runs all its epochs."""
     least_seconds: float
-    """If early stopping ends every training as soon as it can."""
+    """If early stopping ends every training as soon as it can, and a final fit takes as long."""
     parts: dict[str, float]
     """What `seconds` is the sum of."""
     disk: int

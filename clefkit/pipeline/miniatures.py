@@ -77,8 +77,6 @@ class TimedFit:
         total, (own_train, own_tune) = self.rest.seconds(train), self.sizes
         for timed in self.trainings:
             epochs = timed.fewest_epochs if stops_early else timed.epochs
-            if stops_early and not tune:  # A final fit ends at the first fit's best epoch.
-                epochs = 1
             total += epochs * (timed.train_seconds * train / own_train + timed.checkpoint_seconds)
             total += (epochs + timed.judges_start) * timed.tune_seconds * tune / own_tune
         return total

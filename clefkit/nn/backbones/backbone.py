@@ -30,6 +30,7 @@ _FORMAT = 2
 _DESCRIPTION = "backbone.json"
 _WEIGHTS = "backbone.safetensors"
 _CPU_BATCH_SIZE = 8
+_CPU_BATCH_PIXELS = _CPU_BATCH_SIZE * 224**2
 
 
 class _Patches(NamedTuple):
@@ -216,7 +217,8 @@ class Backbone(nn.Module):
         if device.type == "cpu" and dtype == torch.bfloat16:
             self._unfuse_attention()
         # On a CPU, small batches are faster, as their activations stay in its cache.
-        size = _CPU_BATCH_SIZE if device.type == "cpu" and dtype != torch.float32 else len(images)
+        small = max(_CPU_BATCH_SIZE, _CPU_BATCH_PIXELS // self.image_size**2)
+        size = small if device.type == "cpu" and dtype != torch.float32 else len(images)
         arithmetic = Int8() if dtype == torch.int8 else autocast(dtype)
         for pixels in image_batches(images, self.resizing):
             while (features := self._forward_in_parts(pixels.split(size), arithmetic)) is None:
