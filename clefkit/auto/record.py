@@ -11,9 +11,10 @@ from clefkit.api.limits import read_json
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.job import refuse_if_used
 from clefkit.store.files import write_json
-from clefkit.store.keys import digest
+from clefkit.store.keys import digest, file_digest
 from clefkit.store.migrations import AUTO_FORMAT
-from clefkit.store.runs import CACHE, check_replaceable, intact_run
+from clefkit.store.runs import CACHE, Run, check_replaceable, intact_run
+from clefkit.store.submissions import read_submissions
 
 
 class Record:
@@ -36,7 +37,7 @@ class Record:
             yield self
 
     def earlier_rung(self, force: bool) -> str | None:
-        """Return the name of the rung to go on from, if any. Refuse a run from elsewhere."""
+        """Return the name of the rung to go on from, if any. Refuse a run that must stay."""
         check_replaceable(self.folder, "", force=True)
         if force or not self.folder.exists():
             return None
@@ -46,6 +47,11 @@ class Record:
             raise ClefkitError(
                 f"The run '{self.folder.name}' is not one that `run auto` left here. Choose "
                 "another --name, or pass --force to replace it."
+            )
+        if run and _is_submitted(run):
+            raise ClefkitError(
+                f"The upload of '{run.name}' is recorded as submitted, and a better one would "
+                "replace it. Choose another --name, which reuses all that is cached."
             )
         refuse_if_used(self.folder)
         return rung
@@ -59,3 +65,8 @@ class Record:
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             return dict(AUTO_FORMAT.migrated(read_json(self._file), self._file)["rungs"])
         return {}
+
+
+def _is_submitted(run: Run) -> bool:
+    upload = run.upload and file_digest(run.upload)
+    return any(submission.upload_sha256 == upload for submission in read_submissions(run))

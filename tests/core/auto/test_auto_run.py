@@ -119,6 +119,26 @@ def test_what_it_did_not_leave_is_replaced_only_by_force(auto, data, use_ladder,
     assert manifest() != before
 
 
+def test_an_upload_that_was_submitted_is_not_replaced(auto, use_ladder):
+    use_ladder("frequent")
+    auto()
+    clefkit.record_submission(RUN, submission_id="7")
+    use_ladder("frequent", GOOD)
+    before, result = manifest(), auto()
+    assert (result.code, "another --name" in result.err, manifest()) == (1, True, before)
+
+
+def test_a_rung_that_is_stopped_just_after_publishing_is_the_chosen_one(auto, monkeypatch):
+    real = builds.publish
+
+    def late(recipe, **arguments):
+        real(recipe, **arguments)
+        raise OverrunError
+
+    monkeypatch.setattr(builds, "publish", late)
+    assert outcomes(auto("--json")) == {"frequent": "replaced", GOOD: "chosen"}
+
+
 def test_a_kill_leaves_a_valid_upload_or_none(auto, cli, sample, monkeypatch):
     """A copy of the runs folder is what a kill at that moment would leave."""
     copies = []
