@@ -31,6 +31,8 @@ _MARGIN = 1.25
 """How far over its estimate a rung may go without being crowded out by a weaker one."""
 _SMALL_SHARE = 0.05
 """A rung that takes less of the time left is in no other's way."""
+_SECONDS_TO_TIME = 120
+"""Timing a strong rung can take this long, so one that takes less is tried first."""
 _MOST_MERGED = 3
 _PATIENCE = 3
 """A user's system may take so many times its estimate, or half of the time left."""
@@ -186,8 +188,9 @@ class Planner:
 
     def _crowded_out(self, rung: Rung, cost: Cost, later: Sequence[Rung]) -> Rung | None:
         """Return the next rung, if there is time for it but not for both."""
+        is_quick = cost.seconds <= max(_SECONDS_TO_TIME, _SMALL_SHARE * self._left)
         # A rung takes at least twice as long as the one below, so need not always be timed.
-        if rung.is_own or not _SMALL_SHARE < cost.seconds / max(self._left, 1) < 1 / 2:
+        if rung.is_own or is_quick or 2 * cost.seconds >= self._left:
             return None
         for stronger in later:
             if other := self._cost(stronger, keep=_MARGIN * cost.seconds):

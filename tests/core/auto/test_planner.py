@@ -117,10 +117,16 @@ def test_the_simpler_system_wins_within_noise(gain, chosen):
 
 @pytest.mark.parametrize(("fault", "chosen"), [("", "b"), ("score", "a")])
 def test_a_rung_gives_way_to_the_next_and_returns_if_that_fails(fault, chosen):
-    b = System("b", 80, 0.4, slowdown=0.9, fails_in=fault)
-    climb = Climb(100, System("a", 30, 0.3), b).run()
+    b = System("b", 800, 0.4, slowdown=0.9, fails_in=fault)
+    climb = Climb(1000, System("a", 300, 0.3), b).run()
     assert climb.uploads[-1] == (chosen, True)
     assert climb.outcomes["a"] == ("chosen" if fault else "passed over")
+
+
+def test_a_quick_rung_makes_its_upload_before_the_next_is_timed():
+    climb = Climb(150, System("a", 34, 0.3, slowdown=3), System("b", 300, 0.4, timing=0.2)).run()
+    assert climb.uploads[-1] == ("a", True)
+    assert climb.calls.index(("final", "a")) < climb.calls.index(("estimate", "b"))
 
 
 @pytest.mark.parametrize(("least", "outcome"), [(0.3, "chosen"), (0.9, "too slow")])
