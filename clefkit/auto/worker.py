@@ -25,6 +25,9 @@ from clefkit.errors import ClefkitError
 _SECONDS_BETWEEN_LOOKS = 0.1
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 """At Python's 700, a third of the time to import the model libraries goes to seeking garbage."""
+_SPINS = "1000"
+"""How long a thread of torch waits for the others before it sleeps. At GNU OpenMP's 300,000, steps
+take up to twice as long while another job has a core, and are no faster while none has."""
 _PARTIAL_DOWNLOAD = ".incomplete"
 """The hub's client keeps such a file open for as long as it downloads."""
 
@@ -66,8 +69,7 @@ class Worker:
             [sys.executable, "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            # It imports what this process would, and so nothing else from the working directory.
-            env=os.environ | {"PYTHONPATH": _search_path(), "PYTHONSAFEPATH": "1"},
+            env=_environment(),
             start_new_session=True,  # Ctrl-C then reaches it once, through this process.
         )
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -109,8 +111,11 @@ class Worker:
                 process.stdin.close()
 
 
-def _search_path() -> str:
-    return os.pathsep.join(map(os.path.abspath, sys.path))
+def _environment() -> dict[str, str]:
+    defaults = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": _SPINS}
+    # It imports what this process would, and so nothing else from the working directory.
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    return {**defaults, **os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
 
 
 def _family(process: psutil.Process) -> list[psutil.Process]:

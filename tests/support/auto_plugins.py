@@ -69,5 +69,9 @@ def download(reporter):
 
 
 @hookimpl
+def spins(reporter):
+    return os.environ.get("GOMP_SPINCOUNT")
+
+
 def clefkit_plugins():
     return [Seer, Doomed]

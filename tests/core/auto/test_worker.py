@@ -133,3 +133,18 @@ def test_the_clock_stops_during_a_download(reporter, monkeypatch):
         assert budget.downloading > budget.seconds
         with pytest.raises(OverrunError):
             process.call(auto_plugins.download, {}, keep=2)
+
+
+@pytest.mark.parametrize(
+    ("stated", "spins"),
+    [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)],
+)
+def test_threads_soon_give_way_to_other_jobs_unless_the_user_says_otherwise(
+    stated, spins, monkeypatch, reporter
+):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in stated.items():
+        monkeypatch.setenv(name, value)
+    with worker.Worker(Budget(3600), reporter) as process:
+        assert process.call(auto_plugins.spins, {}, keep=0) == spins
