@@ -68,10 +68,10 @@ def download(reporter):
     return "done"
 
 
-@hookimpl
 def spins(reporter):
     return os.environ.get("GOMP_SPINCOUNT")
 
 
+@hookimpl
 def clefkit_plugins():
     return [Seer, Doomed]
