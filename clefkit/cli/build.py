@@ -110,13 +110,13 @@ def _print_preview(preview: "clefkit.Preview", as_json: bool) -> None:
     for url, count in preview.requests.items():
         say(f"It would send {count:,} requests to {url}, less any whose replies are stored.")
     say(f"The run would go to {short_path(preview.folder)}")
-    if not preview.sizes["test"]:
-        say("It would have no submission: no test images were found.", "bold yellow")
     if preview.estimate:
         say()
         print_estimate(preview.estimate)
     else:
         say("For its time, disk and memory, add --download.")
+    if not preview.sizes["test"]:
+        say("It would have no submission: no test images were found.", "bold yellow")
 
 
 def sweep(

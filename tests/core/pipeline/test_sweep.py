@@ -40,12 +40,12 @@ def seeds_of(run):
     return [stage.options["seed"] for stage in run.manifest.stages if "seed" in stage.options]
 
 
-def test_it_takes_every_flag_of_build():
+def test_it_takes_every_flag_of_build_but_that_of_the_estimate():
     commands = get_command(app).commands["run"].commands
     build_flags, sweep_flags = (
         {flag for one in commands[name].params for flag in one.opts} for name in ("build", "sweep")
     )
-    assert sweep_flags == build_flags | {"--grid", "--seeds"}
+    assert sweep_flags == build_flags - {"--download"} | {"--grid", "--seeds"}
 
 
 def test_a_grid_is_ranked_shares_work_and_can_be_widened(sweep, toys, cli):
