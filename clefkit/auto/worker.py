@@ -26,8 +26,8 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 """At Python's 700, a third of the time to import the model libraries goes to seeking garbage."""
 _SPINS = "1000"
-"""How long a thread of torch waits for the others before it sleeps. At GNU OpenMP's 300,000, steps
-take up to twice as long while another job has a core, and are no faster while none has."""
+"""How many times a waiting thread of torch polls before it sleeps. At GNU OpenMP's 300,000, steps
+take up to twice as long while another job has a core, and are no faster on an idle machine."""
 _PARTIAL_DOWNLOAD = ".incomplete"
 """The hub's client keeps such a file open for as long as it downloads."""
 
