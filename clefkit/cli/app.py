@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from clefkit.cli import analysis, auto, build, data, doctor, plugins, run_actions, runs, scoring
+from clefkit.cli import (
+    analysis,
+    auto,
+    build,
+    data,
+    doctor,
+    explain,
+    plugins,
+    run_actions,
+    runs,
+    scoring,
+    uploads,
+)
 from clefkit.cli.options import with_flag_groups
 from clefkit.cli.terminal import guarding_stdout
 
@@ -26,7 +38,7 @@ app = _group(
     validate=scoring.validate,
     compare=analysis.compare,
     report=analysis.report,
-    explain=analysis.explain,
+    explain=explain.explain,
     doctor=doctor.doctor,
 )
 run_group = _group(
@@ -37,7 +49,7 @@ run_group = _group(
     predict=run_actions.predict,
     list=runs.list_runs,
     show=runs.show,
-    record=runs.record,
+    record=uploads.record,
     trust=run_actions.trust,
     clean=run_actions.clean,
     export=run_actions.export_run,

@@ -1,12 +1,10 @@
-"""The commands that show runs and their scores: `clefkit run show`, `record` and `list`."""
+"""The commands that show runs and their scores: `clefkit run show` and `list`."""
 
 import shlex
 import shutil
 import textwrap
 from collections.abc import Sequence
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 import clefkit
 from clefkit.cli import options
@@ -18,7 +16,8 @@ from clefkit.cli.terminal import (
     say,
     short_path,
 )
-from clefkit.loader.spec import format_value, parse_assignments
+from clefkit.cli.uploads import print_submissions
+from clefkit.loader.spec import format_value
 from clefkit.output import one_line
 from clefkit.scoring.findings import describe
 from clefkit.scoring.style import GOLD_ROW, style_cells, style_headings
@@ -52,33 +51,7 @@ def show(run: options.RunName, runs: options.Runs = None, as_json: options.AsJso
         say(f"SHA-256: {provenance.upload_sha256}")
     if provenance.upload_edited:
         say("The upload has been changed since the build.", "yellow")
-    _print_submissions(provenance.submissions, provenance.earlier_submissions)
-
-
-def record(
-    run: options.RunName,
-    submission_id: Annotated[
-        str | None, Option(metavar="ID", help="The ID that the platform gave the upload.")
-    ] = None,
-    score: Annotated[
-        list[str] | None, options.repeatable("--score", "NAME=VALUE", "An official score.")
-    ] = None,
-    runs: options.Runs = None,
-    as_json: options.AsJson = False,
-) -> None:
-    """Record the submission ID and official scores of a run's upload."""
-    with handling_errors(as_json):
-        submission = clefkit.record_submission(
-            run,
-            submission_id=submission_id,
-            scores=parse_assignments(score or []),
-            runs=runs,
-            reporter=TerminalReporter(),
-        )
-    if as_json:
-        print_json(submission.model_dump(mode="json"))
-    else:
-        _print_submissions([submission])
+    print_submissions(provenance.submissions, provenance.earlier_submissions)
 
 
 def _print_provenance(provenance: "clefkit.Provenance") -> None:
@@ -124,17 +97,6 @@ def _print_training_images(run: Run) -> None:
         if count == run.manifest.data.labelled:
             images = f"all {count:,} labelled images"
         say(f"  {label}: {images}")
-
-
-def _print_submissions(
-    now: Sequence["clefkit.Submission"], earlier: Sequence["clefkit.Submission"] = ()
-) -> None:
-    for submission in [*now, *earlier]:
-        stale = (
-            "" if submission in now else f", of an earlier upload ({submission.upload_sha256[:12]})"
-        )
-        scores = _assignments(submission.scores) or "no official score yet"
-        say(f"Submission {submission.submission_id or 'with no ID'}{stale}: {scores}")
 
 
 def print_results(run: Run) -> None:

@@ -246,3 +246,6 @@ class RunScores(Record):
     calibration: list[list[float]] = []
     """For concepts, points [the run's score, the share that are correct on tune]. A final fit is
     trained on tune, so only the build can measure this."""
+    out_of_fold: dict[str, dict[str, float]] = {}
+    """With `split.folds`, each tagger's or captioner's scores on train, where each image is
+    predicted by the member that was not trained on it."""
