@@ -26,13 +26,12 @@ def list_plugins(as_json: options.AsJson = False) -> None:
     with handling_errors(as_json):
         catalogue = clefkit.list_plugins()
         recipes = [_recipe(file) for files in registry.recipes().values() for file in files]
-    plugins = [_summary(plugin) for plugin in catalogue.plugins]
+        plugins = [_summary(plugin) for plugin in catalogue.plugins]
     if as_json:
         failed = [vars(broken) for broken in catalogue.broken]
         print_json({"plugins": plugins, "recipes": recipes, "broken": failed})
         return
-    columns = ("kind", "name", "package", "summary")
-    print_table(columns, ([plugin[column] for column in columns] for plugin in plugins))
+    _print_plugins(plugins)
     if recipes:
         say()
         rows = (
@@ -43,6 +42,22 @@ def list_plugins(as_json: options.AsJson = False) -> None:
         say("GiB: the least that weights and optimiser state take. Activations are extra.")
     for broken in catalogue.broken:
         say(f"\nBroken: {broken.name}, of the package {broken.package}: {broken.error}", "red")
+
+
+def _print_plugins(plugins: list[dict[str, Any]]) -> None:
+    """Print the table of plugins, with each preset under its plugin."""
+    kinds = list(registry.GROUP_OF_KIND)
+
+    def place(plugin: dict[str, Any]) -> tuple[int, str, bool]:
+        base = plugin["preset_of"]
+        return kinds.index(plugin["kind"]), base or plugin["name"], bool(base)
+
+    rows = []
+    for plugin in sorted(plugins, key=place):
+        kind, name = plugin["kind"], plugin["name"]
+        first = ["  preset", f"  {name}"] if plugin["preset_of"] else [kind, name]
+        rows.append([*first, plugin["package"], plugin["summary"]])
+    print_table(["kind", "name", "package", "summary"], rows)
 
 
 def show(
@@ -126,6 +141,7 @@ def _summary(plugin: registry.InstalledPlugin) -> dict[str, Any]:
     return {
         "kind": plugin.cls.kind,
         "name": plugin.cls.name,
+        "preset_of": plugin.preset_of,
         "package": plugin.package,
         "version": plugin.version,
         "summary": inspect.cleandoc(plugin.cls.__doc__ or "").partition("\n")[0],

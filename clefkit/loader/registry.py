@@ -19,6 +19,7 @@ from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.loader.classes import is_superseded, register
 from clefkit.loader.declarations import check_declarations
 from clefkit.loader.origins import Origin, load_class, require_pickles
+from clefkit.loader.presets import preset_of
 from clefkit.loader.spec import Spec, format_value, parse_spec, split_file_name
 
 P = TypeVar("P", bound=Plugin)
@@ -40,6 +41,12 @@ class InstalledPlugin:
     cls: type[Plugin]
     package: str
     version: str
+
+    @property
+    def preset_of(self) -> str | None:
+        """The name of the installed plugin that this one only gives other defaults."""
+        base = preset_of(self.cls, [plugin.cls for plugin in installed(self.cls.kind)])
+        return base.name if base else None
 
 
 @dataclass(frozen=True)
