@@ -1,9 +1,10 @@
 """What `report` and `explain` share: writing an HTML page, and saving figures in one style.
 
-A page is one file with no script, and loads nothing.
+A page is one file, and loads nothing. Its policy lets no script run but its own.
 """
 
 import base64
+import hashlib
 import io
 import re
 import warnings
@@ -52,27 +53,37 @@ def destinations(out: PathLike, figures: PathLike | None) -> tuple[Path, Path | 
     return page, folder
 
 
-def render(template: str, **values: object) -> str:
+def render(template: str, script: str | None = None, **values: object) -> str:
+    """Fill in a template. `script` names a file of JavaScript among the templates."""
+    loader = PackageLoader("clefkit.analysis")
     environment = Environment(
-        loader=PackageLoader("clefkit.analysis"),
+        loader=loader,
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else _flatten(str(value)),
+        finalize=lambda value: value if isinstance(value, Markup) else flatten(str(value)),
     )
-    return environment.get_template(template).render(values, version=version("clefkit"))
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    code = loader.get_source(environment, script)[0] if script else ""
+    return environment.get_template(template).render(
+        values,
+        version=version("clefkit"),
+        script=Markup(code),
+        script_hash=base64.b64encode(hashlib.sha256(code.encode()).digest()).decode(),
+    )
 
 
-def data_uri(picture: Image, side: int) -> str:
+def data_uri(picture: Image, side: int, quality: int = 80) -> str:
     """Return the picture as a JPEG of at most `side` pixels a side, with no metadata."""
     small, buffer = picture.copy(), io.BytesIO()
     small.thumbnail((side, side))
-    small.save(buffer, "JPEG", quality=80, comment=b"")
+    small.save(buffer, "JPEG", quality=quality, optimize=True, comment=b"")
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
-def _flatten(text: str) -> str:
+def flatten(text: str) -> str:
+    """Return text as a page shows it: on one line, with invisible characters as escapes."""
     return one_line(re.sub(r"[\t\r\n]+ *", " ", text))
 
 

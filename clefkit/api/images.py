@@ -38,12 +38,15 @@ class _NoImageError(DecodingError, UnidentifiedImageError):
     pass
 
 
-def decode(path: Path) -> Image.Image:
-    """Decode the whole file, whatever its extension, so that a truncated image fails here."""
+def decode(path: Path, *, least_side: int | None = None) -> Image.Image:
+    """Decode the whole file, whatever its extension, so that a truncated image fails here.
+
+    With `least_side`, a JPEG may come out smaller, down to that size, which is much faster.
+    """
     # Given a path, Pillow memory-maps a rotated, uncompressed TIFF with the wrong width.
     with Path(path).open("rb") as file:
         try:
-            return _decode(file)
+            return _decode(file, least_side)
         except UnidentifiedImageError as error:
             raise _NoImageError("it is not an image of a kind that can be read") from error
         except Image.DecompressionBombError:
@@ -55,8 +58,10 @@ def decode(path: Path) -> Image.Image:
             raise DecodingError(f"it is damaged or cut off ({brief_cause(error)})") from error
 
 
-def _decode(file: BinaryIO) -> Image.Image:
+def _decode(file: BinaryIO, least_side: int | None) -> Image.Image:
     opened = _open(file)
+    if least_side:
+        opened.draft(None, (least_side, least_side))
     has_16_bits = any(_SIXTEEN_BITS.fullmatch(_raw_mode(tile.args)) for tile in opened.tile)
     image = _upright(opened)
     if image.mode.startswith(("I", "F")) or _sample_format(image) == _SIGNED:

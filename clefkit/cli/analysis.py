@@ -71,28 +71,37 @@ def report(
         Path | None,
         Option(metavar="FILE.csv", help="Also save each concept's precision, recall and counts."),
     ] = None,
+    suspects: Annotated[
+        Path | None,
+        Option(metavar="FILE.csv", help="Also rank the training images by their labels' doubt."),
+    ] = None,
     *,
     scoring: options.ComparisonFlags,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write one HTML page of scores, curves, misses and examples."""
+    """Write one HTML page of where the score is lost, with every prediction to browse."""
     with handling_errors(as_json):
         result = clefkit.report(
             systems,
             out=out,
             figures=figures,
             concept_table=concept_table,
+            suspects=suspects,
             **scoring.arguments(),
             reporter=TerminalReporter(),
         )
     if as_json:
         print_json(asdict(result))
         return
+    for finding in result.findings:
+        say(finding)
     print_left_out(result.left_out)
     if figures:
         say(f"Figures: {len(result.figures)} in {figures}")
     if concept_table:
         say(f"Concepts: {result.concept_table}")
+    if suspects:
+        say(f"Suspects: {result.suspects}")
     say(f"Report: {result.file}", "bold")
 
 

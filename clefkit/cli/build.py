@@ -23,7 +23,7 @@ from clefkit.cli.terminal import (
     short_path,
 )
 from clefkit.distributed.torchrun import is_main_process
-from clefkit.errors import UsageError
+from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader.spec import format_value, parse_assignments
 from clefkit.pipeline.recipe.recipe import to_toml
 from clefkit.store.sweeps import Sweep, SweepPoint, SweepRun, describe_options, rankings_of
@@ -200,10 +200,30 @@ def _print_sweep(sweep: Sweep) -> None:
         say("Each tune split is ranked by itself: scores on other images are not comparable.")
     print_caveats(finished)
     if best := sweep.best:
-        say(f"Best on tune: {', '.join(run.name for run in best.finished)}", "bold")
-        if tied := [point.label for point in rankings[0][1:] if point.tune == best.tune]:
-            say(f"The same score on tune: {'; '.join(tied)}")
+        _print_leaders(best, *_leaders(sweep))
     say(f"For a paper's table: clefkit compare {shlex.quote(str(short_path(sweep.folder)))}")
+
+
+def _leaders(sweep: Sweep) -> tuple[list[SweepPoint], str]:
+    """Return the leaders on tune, or else why they cannot be found."""
+    try:
+        return clefkit.sweep_leaders(sweep), ""
+    except ClefkitError as error:
+        return [], str(error)
+
+
+def _print_leaders(best: SweepPoint, leaders: list[SweepPoint], why_untested: str) -> None:
+    names, images = ", ".join(run.name for run in best.finished), best.finished[0].manifest.data
+    if why_untested:
+        say(f"Highest on tune: {names}", "bold")
+        say(f"The margin was not tested. {why_untested}")
+    elif leaders[1:]:
+        seeds = " and these seeds" if best.finished[1:] else ""
+        labels = "; ".join(point.label for point in leaders)
+        say(f"Tune's {images.sizes['tune']:,} images{seeds} cannot separate: {labels}", "bold")
+        say("Take the simplest of these, or sweep them again with a larger split.tune.")
+    else:
+        say(f"Best on tune: {names}", "bold")
 
 
 def _print_points(points: list[SweepPoint]) -> None:
@@ -258,6 +278,7 @@ def _sweep_as_json(sweep: Sweep) -> dict[str, Any]:
         "name": sweep.name,
         "folder": sweep.folder,
         "best": sweep.best.options if sweep.best else None,
+        "leaders": [point.options for point in _leaders(sweep)[0]],
         "points": [_point_as_json(point, rank) for rank, point in [*ranked, *unranked]],
         "failures": sweep.failures,
     }

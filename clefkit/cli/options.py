@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
@@ -94,6 +94,10 @@ RunsOrFiles = Annotated[
 ]
 ScoredTrack = Annotated[
     TrackChoice | None, Option(help="The track to use. Default: the tracks of the file's IDs.")
+]
+ScoredSplit = Annotated[
+    Literal["tune", "valid"] | None,
+    Option(help="Score on tune to choose, and on valid to report. Default: valid."),
 ]
 Column = Annotated[
     str | None, Option(metavar="NAME", help="The column of predictions, if it is ambiguous.")
@@ -200,6 +204,7 @@ class JobFlags:
 class ComparisonFlags:
     """The flags of `compare` and `report`, under the names that their Python calls take."""
 
+    split: ScoredSplit = None
     gold: Gold = None
     manual_gold: ManualGold = None
     data: Data = None

@@ -29,6 +29,7 @@ _HEADINGS = {
 
 def score(
     file: options.FileOrRun,
+    split: options.ScoredSplit = None,
     gold: options.Gold = None,
     manual_gold: options.ManualGold = None,
     data: options.Data = None,
@@ -54,6 +55,7 @@ def score(
     with handling_errors(as_json):
         result = clefkit.score(
             file,
+            split=split,
             gold=gold,
             manual_gold=manual_gold,
             data=data,
@@ -68,14 +70,16 @@ def score(
         )
     if as_json:
         parts = {"ranking": list(map(asdict, result.ranking))} if result.ranking else {}
-        print_json({key: getattr(result, key) for key in _JSON_KEYS} | parts)
+        on_tune = {"on_tune": True} if result.on_tune else {}
+        print_json({key: getattr(result, key) for key in _JSON_KEYS} | on_tune | parts)
     else:
         _print_scores(result)
     raise Exit(0 if result.scores else 1)
 
 
 def _print_scores(result: "clefkit.Scores") -> None:
-    say(f"{result.images:,} images, {result.task}, edition {result.edition}\n")
+    images = "tune images" if result.on_tune else "images"
+    say(f"{result.images:,} {images}, {result.task}, edition {result.edition}\n")
     if result.scores:
         columns = {"score": result.scores, **result.tracks}
         print_table(

@@ -183,7 +183,8 @@ def _fit_and_predict(
         return predictor.predict(job.to_predict[split], title) if split in job.to_predict else {}
 
     valid = predict("valid", "validation")
-    scores = score_stages(job, predict("tune", "tune"), valid)
+    tune = predict("tune", "tune")
+    scores = score_stages(job, tune, valid)
     if metrics:
         metrics.add_scores(scores)
     everything = job.everything if job.recipe.split.final else None
@@ -194,6 +195,7 @@ def _fit_and_predict(
     return BuildResults(
         predictor=predictor,
         scores=scores,
+        tune=tune.get(last),
         valid=valid.get(last),
         test=test.get(last),
         metrics=metrics.points if metrics else [],

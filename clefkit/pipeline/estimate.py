@@ -22,6 +22,7 @@ from clefkit.loader.running import explaining_full_gpu
 from clefkit.output import WarningLog
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.miniatures import Growth, Miniatures, TimedFit
+from clefkit.pipeline.results import has_out_of_fold
 from clefkit.pipeline.stages.chain import count_requests
 from clefkit.pipeline.stages.keys import identity_of
 from clefkit.pipeline.stages.kinds import DecidingStage
@@ -240,6 +241,9 @@ class _Ledger:
                 count = len(missing.images[split])
                 seconds, size = predicted.seconds(count), predicted.bytes(count)
                 self.add(f"{stage.label}: predicting", seconds, size=size)
+        if missing.fit and stage.fold and has_out_of_fold(stage) and not decides:
+            count = self._job.sizes["train"] // stage.fold[1]
+            self.add(f"{stage.label}: predicting", predicted.seconds(count))
 
     def _add_drafts(self, label: str, options: DraftOptions) -> None:
         """Count the earlier stages' drafts of train, and their fits without each fold."""

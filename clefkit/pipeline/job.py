@@ -9,6 +9,7 @@ from typing import Any
 
 from clefkit.api import BackboneOptions, DraftOptions, Edition, ImageFile, Plugin, Reporter, Task
 from clefkit.api.plugin import Affects
+from clefkit.api.records import Label
 from clefkit.data.arrays import require_embeddings
 from clefkit.data.config import configured_data, configured_files, configured_settings
 from clefkit.data.dataset import DataSet
@@ -76,6 +77,11 @@ class Job:
     left_out: list[str]
     to_predict: dict[str, Sequence[ImageFile]]
     """The images of tune, valid and test. A split that some member has no rows for is left out."""
+
+    @property
+    def tune_labels(self) -> dict[str, Label]:
+        tune = self.fit_data.training.tune
+        return {example.id: self.dataset.train.labels[example.id] for example in tune}
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -18,7 +18,7 @@ from clefkit.data.discovery.rows import divide_ids
 from clefkit.data.duplicates import Sketchbook, find_copies, find_near_copies
 from clefkit.data.extra import load_extra
 from clefkit.data.ids import first_few
-from clefkit.data.merged import redraw_valid
+from clefkit.data.redrawn import redraw_valid
 from clefkit.data.splits import SplitOptions, case_keys, divide_by_case, train_and_tune
 from clefkit.errors import ClefkitError
 from clefkit.pipeline.stages.fit_data import FitData, unlabelled

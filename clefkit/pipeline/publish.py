@@ -12,7 +12,8 @@ from typing import Any
 from clefkit.api import ImageFile, SubmissionFormat
 from clefkit.data.tables.findings import Severity, bullets
 from clefkit.data.tables.reader import read_table
-from clefkit.data.tables.writer import write_table
+from clefkit.data.tables.shape import HEADERS
+from clefkit.data.tables.writer import write_csv, write_table
 from clefkit.errors import ClefkitError
 from clefkit.loader.classes import code_of, source_of, spec_name, trust
 from clefkit.output import WarningLog
@@ -39,6 +40,7 @@ class BuildResults:
     predictor: Predictor
     """With the models that made the upload. The job's has those that were scored."""
     scores: RunScores
+    tune: Labels | None
     valid: Labels | None
     test: Labels | None
     metrics: list[Point]
@@ -50,6 +52,8 @@ def publish(job: Job, built: BuildResults, steps: list[str], log: WarningLog, fo
     if not force and has_other_fits(job.folder, (stage.fitted.key for stage in predictor.stages)):
         refuse_if_used(job.folder)
     with store.publishing(job.folder, job.identity, force) as folder:
+        if built.tune:
+            _write_tune(job, folder, built.tune)
         if valid:
             _write_checked(job, folder / store.VALID_PREDICTIONS, valid)
         if test:
@@ -120,6 +124,12 @@ def _copy_code(stages: Sequence[Stage[Any]], folder: Path) -> None:
                 trust(source)
 
 
+def _write_tune(job: Job, folder: Path, labels: Labels) -> None:
+    """Write the predictions for tune as plain CSV: no rule of an upload applies to their IDs."""
+    rows = ((key, row if isinstance(row, str) else ";".join(row)) for key, row in labels.items())
+    write_csv(folder / store.TUNE_PREDICTIONS, HEADERS[job.task], rows)
+
+
 def _write_gold(job: Job, folder: Path) -> None:
     valid = job.dataset.valid
     for name, labels in ((store.VALID_GOLD, valid.labels), (store.VALID_MANUAL_GOLD, valid.manual)):
@@ -156,6 +166,7 @@ def _manifest(
             sizes=job.sizes,
             hashes=job.hashes,
             valid_labels=digest(dataset.valid.labels),
+            tune_labels=digest(job.tune_labels),
             unreadable=dataset.train.unreadable
             + dataset.valid.unreadable
             + dataset.test.unreadable,

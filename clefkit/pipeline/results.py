@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from clefkit.api import Concepts, ConceptScores, Grammar
+from clefkit.api import Concepts, ConceptScores, Grammar, ImageFile
 from clefkit.api.cutoffs import calibrate, threshold_curve
 from clefkit.api.records import multi_hot
 from clefkit.pipeline.job import Job
 from clefkit.pipeline.plausibility import SplitResults, overnaming_warnings, plausibility_warnings
 from clefkit.pipeline.stages.chain import Chain, Labels
 from clefkit.pipeline.stages.fit_data import FitData
-from clefkit.pipeline.stages.stage import Output
+from clefkit.pipeline.stages.kinds import RemoteStage
+from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.pipeline.stored_run import RunOutput, predict_within
 from clefkit.scoring.findings import Findings
 from clefkit.scoring.measure import Gold, MetricSuite, measure
@@ -33,9 +35,7 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
     suite = MetricSuite.choose(predictor.edition, job.task)
     cheap = suite.cheap().with_also_shown()
     tune_gold = Gold(
-        labels={
-            example.id: dataset.train.labels[example.id] for example in job.fit_data.training.tune
-        },
+        labels=job.tune_labels,
         images=lambda: job.fit_data.tune_images,
         names=job.fit_data.all_names,
     )
@@ -94,10 +94,45 @@ def score_stages(job: Job, tune: Mapping[str, Labels], valid: Mapping[str, Label
         stages=[rows[stage.label] for stage in predictor.chain.stages],
         baseline=rows[predictor.baseline.label] if predictor.baseline else None,
         reference_style=measure_style(valid_gold.labels.values(), grammar) if has_style else {},
+        out_of_fold=_out_of_fold(job, primary),
         calibration=[]
         if is_text
         else calibration_curve(predictor.chain, tune_outputs, job.fit_data),
     )
+
+
+def _out_of_fold(job: Job, suite: MetricSuite) -> dict[str, dict[str, float]]:
+    """Score each tagger's or captioner's members together, each on the fold that it held out."""
+    members = [stage for stage in job.predictor.chain.members if stage.fold]
+    folds, found = job.recipe.split.folds, {}
+    groups = [members[start : start + folds] for start in range(0, len(members), folds)]
+    plugins = [group[0].label.rpartition(" #")[0] for group in groups]
+    for plugin, group in zip(plugins, groups, strict=True):
+        if not has_out_of_fold(group[0]):
+            continue
+        images: list[ImageFile] = []
+        predicted: Labels = {}
+        for number, stage in enumerate(group):
+            images += (held := job.fit_data.of_fold(number, folds).tune_images)
+            labels = stage.predict(held, []).predictions.labels
+            predicted.update(zip((image.id for image in held), labels, strict=True))
+        gold = Gold(
+            labels={key: job.dataset.train.labels[key] for key in predicted},
+            images=images.copy,
+            names=job.fit_data.all_names,
+        )
+        name = plugin if plugins.count(plugin) == 1 else f"{group[0].label} to {group[-1].label}"
+        found[name] = measure(predicted, gold, suite, job.predictor.cache).scores
+    return found
+
+
+def has_out_of_fold(stage: Stage[Any]) -> bool:
+    """Say whether a member is scored on its fold.
+
+    A server's replies cost money, and a run that only guides decoding was trained on the fold.
+    """
+    is_unseen = all(map(stage.is_fitted_with, stage.upstream))
+    return bool(stage.fold) and is_unseen and not isinstance(stage, RemoteStage)
 
 
 def _threshold_curves(

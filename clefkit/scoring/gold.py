@@ -22,7 +22,7 @@ from clefkit.data.ids import first_few
 from clefkit.data.tables.reader import usable_as_gold
 from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.scoring.measure import Gold
-from clefkit.scoring.prediction_file import PredictionFile, select_rows
+from clefkit.scoring.prediction_file import PredictionFile, Split, select_rows
 from clefkit.store.runs import (
     SUBMISSION_TABLE,
     SUBMISSION_ZIP,
@@ -45,7 +45,8 @@ def find_gold(
     manual = file.open_table(Path(manual_gold).expanduser()) if manual_gold else None
     uses_manual = not TASKS[file.table.task].label_is_text
     if path is None or holds_images(path, file.cache):
-        folder = file.open_data(resolve_keeping_name(path)) if path else file.data(data)
+        stated = file.on_split(file.open_data(resolve_keeping_name(path))) if path else None
+        folder = stated or file.data(data)
         found = _from_folder(file, folder, with_manual=uses_manual and not manual)
     else:
         found = _from_table(file, file.open_table(path), data)
@@ -59,10 +60,15 @@ def find_gold(
 
 def _from_table(file: PredictionFile, gold: TableFile, data: PathLike | None) -> Gold:
     table, predicted = usable_as_gold(gold.read(file.table.task), file.reporter), file.table.labels
-    no_overlap = table.labels.keys().isdisjoint(predicted)
+    no_overlap, is_tune = table.labels.keys().isdisjoint(predicted), file.split == "tune"
+    if is_tune and table.labels.keys().isdisjoint(_tune_ids(file)):
+        raise _no_tune_error(file, gold.path)
     if no_overlap and all(split == "test" for split, _ in divide_ids(predicted)):
         raise _test_split_error(file)
-    chosen = select_rows(gold, table, predicted, file.track)
+    chosen = select_rows(gold, table, _tune_ids(file) if is_tune else predicted, file.track)
+    if is_tune:
+        tune = {key: track for key, track in chosen.ids.items() if key in predicted}
+        chosen = replace(chosen, ids=tune, split="tune")
     if len(chosen.ids) < len(table.labels):
         file.reporter.note(
             f"Scoring against {len(chosen.ids):,} of the {len(table.labels):,} rows of "
@@ -88,6 +94,8 @@ def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: b
     split = file.split_in(folder)
     if file.track and not split and replace(file, track=None).split_in(folder):
         raise ClefkitError(f"{path} has no row of the {file.track} track.")
+    if file.split == "tune" and folder.rows("train"):
+        _check_tune(file, folder, split)
     if split and split.name == "test":
         raise _test_split_error(file)
     for doubt in (split.folder if split else folder).doubts:
@@ -116,6 +124,39 @@ def _from_folder(file: PredictionFile, folder: DataFolder | None, with_manual: b
     )
 
 
+def _tune_ids(file: PredictionFile) -> Collection[str]:
+    """Return the IDs of a run's own file, or those of another that do not say valid or test."""
+    if file.scored_run:
+        return file.table.labels
+    subsets = divide_ids(file.table.labels).items()
+    return {key for (split, _), ids in subsets if split not in ("valid", "test") for key in ids}
+
+
+def _check_tune(file: PredictionFile, folder: DataFolder, split: Split | None) -> None:
+    """Refuse a file whose rows of the training set cannot be a tune split, or are not its run's."""
+    if split is None:
+        raise _no_tune_error(file, folder.root)
+    if file.scored_run:
+        if not file.track and (lost := [key for key in file.table.labels if key not in split.ids]):
+            raise ClefkitError(f"{folder.root} has no labels for tune's {first_few(lost)}.")
+    elif 2 * len(split.ids) > len(split.folder.ids("train")):
+        raise ClefkitError(
+            f"{file.table.path} has rows for most of the training set, and does not say which are "
+            "tune's. Compare it with a run, or keep the rows that `clefkit data split` lists."
+        )
+    else:
+        file.reporter.note(
+            f"Tune is taken to be the {len(split.ids):,} training images in {file.table.path}."
+        )
+
+
+def _no_tune_error(file: PredictionFile, labels: Path) -> ClefkitError:
+    return ClefkitError(
+        f"{file.table.path} has no row for a training image of {labels}, so none for tune. "
+        "`clefkit data split` lists tune's IDs."
+    )
+
+
 def _test_split_error(file: PredictionFile) -> ClefkitError:
     return ClefkitError(
         f"{file.table.path} is about the test split, whose labels are not public. Score "
@@ -139,19 +180,21 @@ def _images(
 def source_run(file: PredictionFile) -> Run | None:
     """Return the run that wrote the file, for whichever split."""
     is_submission = file.table.path.name in (SUBMISSION_TABLE, SUBMISSION_ZIP)
-    return file.run if is_submission else file.valid_run
+    return file.run if is_submission else file.scored_run
 
 
 def fitted_on(file: PredictionFile, gold: Gold) -> list[str]:
     """Return the IDs in `gold` whose predictions come from models that had seen the image."""
     if not (run := source_run(file)):
         return []
+    if file.split == "tune" and run.manifest.checked_for_leaks:
+        return []
     seen = SeenImages.read(run.folder)
     if ids := [image_id for image_id in gold.labels if image_id in seen.ids]:
         # Where each split counts its images from 1, a training image may only have the same ID.
         with suppress(UnavailableError):
-            fit = seen.of_first_fit() if file.valid_run else seen
-            known = fit.trained | fit.tuned
+            fit = seen.of_first_fit() if file.scored_run else seen
+            known = fit.trained if file.split == "tune" else fit.trained | fit.tuned
             same = {image.id for image in gold.images() if short_digest(image) in known}
             return [image_id for image_id in ids if image_id in same]
     return ids

@@ -200,6 +200,7 @@ class Scores:
     """The scores on each track. Empty unless the images come from both."""
     ranking: list[RankingPart] = field(default_factory=list)
     """The parts of the score `ranking`, if that was asked for."""
+    on_tune: bool = False
 
     @property
     def images(self) -> int:

@@ -27,7 +27,7 @@ _OUTPUT_ENDINGS = (*TABLE_ENDINGS, "", ".zip", ".html", ".htm", ".pdf")
 _RUN_FILES = {
     *(runs.MANIFEST, runs.RECIPE, runs.SCORES, SEEN_IMAGES, SUBMISSIONS),
     *(runs.VALID_PREDICTIONS, runs.SUBMISSION_TABLE, runs.SUBMISSION_ZIP),
-    *(runs.VALID_GOLD, runs.VALID_MANUAL_GOLD),
+    *(runs.TUNE_PREDICTIONS, runs.VALID_GOLD, runs.VALID_MANUAL_GOLD),
 }
 
 

@@ -1,11 +1,12 @@
 """A file to score or validate: its run, its edition, and the part of the data that it covers."""
 
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from clefkit.api import Edition, Reporter
 from clefkit.data.config import configured_data
@@ -15,17 +16,18 @@ from clefkit.data.discovery.listing import holds_images, open_table
 from clefkit.data.discovery.names import TRACKS, Track, TrackChoice, checked_track, tracks_chosen
 from clefkit.data.discovery.rows import Subsets, divide_ids, divide_rows
 from clefkit.data.discovery.table_file import TableFile
-from clefkit.data.merged import MergedFolder
+from clefkit.data.redrawn import MergedFolder, TuneFolder
 from clefkit.data.sample import ID_PREFIX, cached_sample
 from clefkit.data.tables.id_column import KnownIds
 from clefkit.data.tables.reader import Table, read_table
-from clefkit.errors import ClefkitError, UsageError
+from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.loader import registry
 from clefkit.output import WarningLog, default_reporter
 from clefkit.scoring.editions import EditionChoice, choose_edition, open_data, open_data_of
 from clefkit.scoring.overwriting import data_paths_of, is_run, refuse_overwrite
 from clefkit.store.runs import (
     CACHE,
+    TUNE_PREDICTIONS,
     VALID_GOLD,
     VALID_PREDICTIONS,
     PathLike,
@@ -37,6 +39,10 @@ from clefkit.store.runs import (
     runs_folder,
 )
 from clefkit.store.steps import StepCache
+
+ScoredSplit: TypeAlias = Literal["tune", "valid"]
+
+_FILES_BY_SPLIT = {"tune": TUNE_PREDICTIONS, "valid": VALID_PREDICTIONS}
 
 
 class Split(NamedTuple):
@@ -58,15 +64,25 @@ class PredictionFile:
     track: TrackChoice | None
     """The user's choice. If None, the file's IDs decide."""
     encoding: str | None
+    split: ScoredSplit = "valid"
+    """With `tune`, only its rows of the training set count. Else its IDs decide."""
 
     @property
     def reporter(self) -> Reporter:
         return self.cache.reporter
 
     @property
-    def valid_run(self) -> Run | None:
-        """`run`, if this file is its predictions for the validation split."""
-        return self.run if self.table.path.name == VALID_PREDICTIONS else None
+    def scored_run(self) -> Run | None:
+        """`run`, if this file is the one that its build scored on the split."""
+        return self.run if self.table.path.name == _FILES_BY_SPLIT[self.split] else None
+
+    @property
+    def labels_at_build(self) -> str:
+        """The hash of the labels that the build scored this file against, if that is known."""
+        if not (run := self.scored_run):
+            return ""
+        data = run.manifest.data
+        return data.tune_labels if self.split == "tune" else data.valid_labels
 
     def data(self, data: PathLike | None) -> DataFolder | None:
         """Return the stated data, else the run's, else the configured data, else the sample."""
@@ -87,9 +103,20 @@ class PredictionFile:
             folder = replace(folder, track=self.track or folder.track)
         else:
             folder = self.open_data(root)
-        if run and VALID_GOLD in run.manifest.files:
-            return MergedFolder.of(folder, run.folder)
-        return folder
+        if run and self._is_merged and self.split == "valid":
+            return MergedFolder.of(folder, drawn_from=("train", "valid"), run=run.folder)
+        return self.on_split(folder)
+
+    def on_split(self, folder: DataFolder) -> DataFolder:
+        """Return the folder or, to score on tune, one whose valid is this file's training rows."""
+        if self.split == "valid":
+            return folder
+        drawn_from = ("train", "valid") if self._is_merged else ("train",)
+        return TuneFolder.of(folder, drawn_from=drawn_from, tune=self.table.labels.keys())
+
+    @property
+    def _is_merged(self) -> bool:
+        return self.run is not None and VALID_GOLD in self.run.manifest.files
 
     def open_data(self, root: Path, *, search: bool = True) -> DataFolder:
         return open_data(
@@ -136,8 +163,9 @@ class PredictionFile:
             *(replace(folder, track=track) for track in choices if track != folder.track),
         ]
         is_test = any(split == "test" for split, _ in divide_ids(predicted))
+        order = ("test", "valid", "train") if is_test else ("valid", "test", "train")
         best, most = None, 0
-        for split in ("test", "valid", "train") if is_test else ("valid", "test", "train"):
+        for split in ["valid"] if self.split == "tune" else order:
             for variant in variants:
                 try:
                     ids = variant.ids(split)
@@ -169,19 +197,28 @@ def open_prediction_file(
     encoding: str | None,
     column: str | None,
     ids_from: PathLike | None,
-    in_run: tuple[str, ...] = (VALID_PREDICTIONS,),
+    split: ScoredSplit | None = None,
+    in_run: tuple[str, ...] = (),
 ) -> PredictionFile:
-    """Open a file. If `file` names a run, open the first of `in_run` that the run has.
+    """Open a file. If `file` names a run, open its file for `split`, or the first of `in_run`.
 
     `ids_from` is a table or a data folder, whose IDs tell the file's header and its column of IDs.
     """
+    if split not in (None, *(splits := get_args(ScoredSplit))):
+        raise UsageError(
+            f"The split '{split}' cannot be scored. {did_you_mean(str(split), splits)}"
+        )
     path = Path(file).expanduser()
     if not path.exists():
         restore_runs(path.parent.parent)  # A killed build may have moved the file's run aside.
     if not path.exists() or path.is_dir():
-        path = _file_of_run(path, in_run, runs)
+        path = _file_of_run(path, in_run or (_FILES_BY_SPLIT[split or "valid"],), runs)
     reporter = reporter or default_reporter()
     run = _run_beside(path, reporter)
+    is_tune = run and path.name == TUNE_PREDICTIONS and not in_run
+    own: ScoredSplit = "tune" if is_tune else "valid"
+    if run and split not in (None, own) and path.name in (TUNE_PREDICTIONS, *run.manifest.files):
+        raise UsageError(f"{path} is not about {split}. Give the run's name in place of its file.")
     stated = edition or (_edition_of(run) if run else None)
     root = run.root if run else runs_folder(runs)
     cache = StepCache(root / CACHE, WarningLog(reporter))
@@ -189,7 +226,9 @@ def open_prediction_file(
     def read(known: KnownIds) -> PredictionFile:
         table = read_table(path, encoding=encoding, column=column, known=known)
         chosen = choose_edition(stated, table.labels)
-        return PredictionFile(table, chosen, run, cache, checked_track(track), encoding)
+        return PredictionFile(
+            table, chosen, run, cache, checked_track(track), encoding, split or own
+        )
 
     # Finding the data needs the file's task, so a first reading does without the data's IDs.
     return read(lambda: read(tuple).ids_in(ids_from))
@@ -229,6 +268,14 @@ def _file_of_run(path: Path, in_run: tuple[str, ...], runs: PathLike | None) -> 
     for name in in_run:
         if (run.folder / name).is_file():
             return run.folder / name
+    if TUNE_PREDICTIONS in in_run and run.tune_scores:
+        folder, file = (shlex.quote(str(run.folder / name)) for name in ("", TUNE_PREDICTIONS))
+        raise ClefkitError(
+            f"The run '{run.name}' has not kept its predictions for tune. To write them, run: "
+            f"clefkit run predict {folder} --split tune --out {file}"
+        )
+    if TUNE_PREDICTIONS in in_run:
+        raise ClefkitError(f"The run '{run.name}' has a member with no rows for tune.")
     raise ClefkitError(f"The run '{run.name}' has no {in_run[0]}: its data lacked that split.")
 
 

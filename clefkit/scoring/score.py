@@ -11,10 +11,10 @@ from clefkit.data.tables.writer import check_table_name, write_csv
 from clefkit.errors import ClefkitError
 from clefkit.output import for_csv
 from clefkit.scoring.editions import EditionChoice
-from clefkit.scoring.format_check import check_table
+from clefkit.scoring.format_check import MISSING_IDS, check_table
 from clefkit.scoring.gold import find_gold, unseen_part
 from clefkit.scoring.measure import Gold, MetricSuite, Scores, measure
-from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
+from clefkit.scoring.prediction_file import PredictionFile, ScoredSplit, open_prediction_file
 from clefkit.store.files import replacing
 from clefkit.store.keys import digest
 from clefkit.store.runs import PathLike
@@ -30,6 +30,7 @@ _CONSEQUENCES = {
 def score(
     file_or_run: PathLike,
     *,
+    split: ScoredSplit | None = None,
     gold: PathLike | None = None,
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
@@ -42,9 +43,9 @@ def score(
     runs: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> Scores:
-    """Score a file, or a run's predictions for the validation split.
+    """Score a file, or a run's predictions for `split`: `valid`, the default, or `tune`.
 
-    Images that the file's run was fitted or tuned on are left out.
+    Except on tune, images that the file's run was fitted or tuned on are left out.
     `metrics` are SPECs, by default the edition's; `ranking` is an estimate of its ranking.
     `per_image` names a CSV file to write.
     `track` leaves out the file's rows of the other track. `column` picks the predictions if
@@ -59,6 +60,7 @@ def score(
         encoding=encoding,
         column=column,
         ids_from=gold or data,
+        split=split,
     )
     table = file.table
     refuse_fatal(table.path, table.findings)
@@ -70,7 +72,7 @@ def score(
 
     check_predictions(file, found)
     unseen = unseen_part(found, {file.run.name: file}) if file.run else found
-    result = measure(table.labels, unseen, suite, file.cache)
+    result = replace(measure(table.labels, unseen, suite, file.cache), on_tune=file.split == "tune")
     if output:
         _write_per_image(output, result)
     return result
@@ -78,35 +80,41 @@ def score(
 
 def check_predictions(file: PredictionFile, gold: Gold, prefix: str = "") -> None:
     """Refuse a file that cannot be scored on these labels, and warn of lesser faults."""
-    table, run = file.table, file.valid_run
-    if gold.other_track:
-        kept = [image_id for image_id in table.labels if image_id not in gold.other_track]
+    table, on_tune = file.table, file.split == "tune"
+    if on_tune or gold.other_track:
+        others = table.labels.keys() - gold.labels.keys() if on_tune else gold.other_track
+        kept = [image_id for image_id in table.labels if image_id not in others]
         table = replace(
             table,
             labels={image_id: table.labels[image_id] for image_id in kept},
             lines={image_id: table.lines[image_id] for image_id in kept},
         )
         if not kept:
-            raise ClefkitError(f"{table.path} has no row of the {file.track} track.")
+            part = "tune" if on_tune else f"the {file.track} track"
+            raise ClefkitError(f"{table.path} has no row of {part}.")
     findings = check_table(table, file.edition.submission, list(gold.labels))
-    refuse_fatal(table.path, findings)
+    lacks_rows = any(finding.cause == MISSING_IDS for finding in findings)
+    may_be_tune = lacks_rows and not on_tune and 2 * len(table.labels) < len(gold.labels)
+    refuse_fatal(table.path, findings, "\nFor tune's rows, pass --split tune." * may_be_tune)
     for finding in findings:
         cause = finding.cause
+        if on_tune and (cause.upload_only or cause.severity is Severity.REJECTED):
+            continue  # Nobody uploads tune.
         consequence = _NO_UPLOAD if cause.upload_only else _CONSEQUENCES[cause.severity]
         file.reporter.warn(f"{prefix}{consequence}: {finding}")
     is_whole = len(table.labels) == len(file.table.labels)
-    if run and is_whole and run.manifest.data.valid_labels != digest(gold.labels):
+    if is_whole and file.labels_at_build not in ("", digest(gold.labels)):
         source = gold.files[0]
         file.reporter.warn(
             f"{prefix}{source} differs from the labels that the build scored against."
         )
 
 
-def refuse_fatal(path: Path, findings: Iterable[Finding]) -> None:
+def refuse_fatal(path: Path, findings: Iterable[Finding], advice: str = "") -> None:
     if fatal := [
         finding for finding in findings if finding.fatal and not finding.cause.upload_only
     ]:
-        raise ClefkitError(f"{path} cannot be scored:{bullets(fatal)}")
+        raise ClefkitError(f"{path} cannot be scored:{bullets(fatal)}{advice}")
 
 
 def _write_per_image(path: Path, result: Scores) -> None:

@@ -30,6 +30,7 @@ RECIPE = "recipe.toml"
 MANIFEST = "manifest.json"
 SCORES = "scores.json"
 VALID_PREDICTIONS = "run.csv"
+TUNE_PREDICTIONS = "run_tune.csv"
 SUBMISSION_TABLE = "submission.csv"
 SUBMISSION_ZIP = "submission.zip"
 VALID_GOLD = "gold.csv"
@@ -43,6 +44,7 @@ _OWN_FILES = {
     SCORES,
     SEEN_IMAGES,
     VALID_PREDICTIONS,
+    TUNE_PREDICTIONS,
     SUBMISSION_TABLE,
     SUBMISSION_ZIP,
 }

@@ -8,10 +8,8 @@ import numpy as np
 
 from clefkit.analysis.comparison.entries import (
     Entry,
-    Group,
     choose_main_file,
     choose_suite,
-    expand_sweeps,
     open_entries,
     repeat_build_warnings,
     require_same_signatures,
@@ -19,6 +17,7 @@ from clefkit.analysis.comparison.entries import (
 )
 from clefkit.analysis.comparison.results import RESAMPLES, ComparedSystem, Comparison, Estimate
 from clefkit.analysis.comparison.significance import Resampling, Values, holm, p_value_over_seeds
+from clefkit.analysis.comparison.sweeps import Group, expand_sweeps
 from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.errors import ClefkitError
@@ -26,6 +25,7 @@ from clefkit.output import default_reporter
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold, fitted_on
 from clefkit.scoring.measure import Gold, Scores
+from clefkit.scoring.prediction_file import ScoredSplit
 from clefkit.store.runs import PathLike
 from clefkit.store.sweeps import SeedMean
 
@@ -33,6 +33,7 @@ from clefkit.store.sweeps import SeedMean
 def compare(
     runs_or_files: Sequence[PathLike],
     *,
+    split: ScoredSplit | None = None,
     gold: PathLike | None = None,
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
@@ -50,7 +51,7 @@ def compare(
 
     A sweep gives a system for each point of its grid, with the mean over its seeds. `metrics` are
     SPECs, by default the edition's that need no model. `track` leaves out the rows of the other
-    track. The arguments that say where to find labels are those of `score`.
+    track. `split`, and the arguments that say where to find labels, are those of `score`.
     """
     resampling = Resampling(resamples=resamples, seed=seed)
     sources, groups = expand_sweeps(runs_or_files, runs, reporter or default_reporter())
@@ -59,6 +60,7 @@ def compare(
         edition,
         runs,
         reporter,
+        split=split,
         track=track,
         encoding=encoding,
         column=column,
@@ -119,6 +121,7 @@ def compare_scores(
         resamples=resampling.resamples,
         seed=resampling.seed,
         ranking=scores[0].ranking,
+        on_tune=entries[0].file.split == "tune",
     )
 
 

@@ -1,22 +1,20 @@
-"""Opens the runs, files and sweeps to compare, and scores them with the same metrics and labels."""
+"""Opens the runs and files to compare, and scores them with the same metrics and labels."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
-from clefkit.analysis.comparison.results import ComparedPoint
 from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
-from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.output import one_line
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import source_run, unseen_part
 from clefkit.scoring.measure import Gold, MetricSuite, Scores, measure
-from clefkit.scoring.prediction_file import PredictionFile, open_prediction_file
+from clefkit.scoring.prediction_file import PredictionFile, ScoredSplit, open_prediction_file
 from clefkit.scoring.score import check_predictions, refuse_fatal
 from clefkit.store.runs import PathLike, Run, data_folder_of
-from clefkit.store.sweeps import Sweep, find_sweep, open_sweep
 
 
 @dataclass(frozen=True)
@@ -28,52 +26,8 @@ class Entry:
 
     @property
     def run(self) -> Run | None:
-        """The run whose predictions for the validation split these are."""
-        return self.file.valid_run
-
-
-@dataclass(frozen=True)
-class Group:
-    """The entries that make one system: a run, a file, or the seeds of a point."""
-
-    entries: Sequence[int]
-    """Their positions in the comparison."""
-    name: str | None = None
-    """Default: the entry's."""
-    point: ComparedPoint | None = None
-
-
-def expand_sweeps(
-    given: Sequence[PathLike] | PathLike, runs: PathLike | None, reporter: Reporter
-) -> tuple[list[PathLike], list[Group]]:
-    """Return the runs and files to score, and the systems that they make."""
-    given = _listed(given)
-    folders = [find_sweep(source, runs) for source in given]
-    names = [folder.name for folder in folders if folder]
-    sources: list[PathLike] = []
-    groups = []
-    for source, folder in zip(given, folders, strict=True):
-        if not folder:
-            groups.append(Group([len(sources)]))
-            sources.append(source)
-            continue
-        sweep = open_sweep(folder)
-        _check_finished(sweep, reporter)
-        title = sweep.name if names.count(sweep.name) == 1 else str(source)
-        points = [point for point in sweep.points if point.finished]
-        best = sweep.best if len(points) > 1 else None
-        for point in points:
-            name = f"{title} {point.label}".strip() if len(given) > 1 else point.label or title
-            compared = ComparedPoint(
-                sweep=sweep.name,
-                options=point.options,
-                runs=[run.name for run in point.finished],
-                best_on_tune=point is best,
-            )
-            positions = range(len(sources), len(sources) + len(point.finished))
-            groups.append(Group(positions, one_line(name), compared))
-            sources += [run.folder for run in point.finished]
-    return sources, groups
+        """The run whose predictions for the scored split these are."""
+        return self.file.scored_run
 
 
 def open_entries(
@@ -82,14 +36,15 @@ def open_entries(
     runs: PathLike | None,
     reporter: Reporter | None,
     *,
-    track: TrackChoice | None,
-    encoding: str | None,
-    column: str | None,
-    ids_from: PathLike | None,
+    split: ScoredSplit | None,
+    track: TrackChoice | None = None,
+    encoding: str | None = None,
+    column: str | None = None,
+    ids_from: PathLike | None = None,
 ) -> list[Entry]:
     """Open the runs and files, which must be readable, distinct and of one task."""
     files: list[PredictionFile] = []
-    for source in _listed(sources):
+    for source in listed(sources):
         first_run = next((file.table.path for file in files if file.run), None)
         files.append(
             open_prediction_file(
@@ -97,6 +52,7 @@ def open_entries(
                 edition,
                 runs,
                 reporter,
+                split=split,
                 track=track,
                 encoding=encoding,
                 column=column,
@@ -118,6 +74,8 @@ def open_entries(
     # A file with no run takes the first run's edition. A shared cache gives each warning once.
     default = next((file for file in files if file.run), files[0])
     files = [file if file.run else replace(file, edition=default.edition) for file in files]
+    if len({file.split for file in files}) > 1:
+        raise UsageError("Only some of these are predictions for tune. Pass --split tune.")
     return [
         Entry(name, replace(file, cache=default.cache))
         for name, file in zip(_names(files), files, strict=True)
@@ -160,10 +118,17 @@ def choose_main_file(entries: Sequence[Entry], *, stated: bool) -> PredictionFil
     Unless the user `stated` which labels to use, all runs must have been built on the same ones.
     """
     runs = [(entry, entry.run) for entry in entries if entry.run]
-    for entry, run in runs if not stated else ():
-        if run.manifest.data.valid_labels != runs[0][1].manifest.data.valid_labels:
+    for (first, _), (entry, _) in pairwise(runs):
+        ours, theirs = first.file, entry.file
+        has_same_ids = ours.table.labels.keys() == theirs.table.labels.keys()
+        if ours.split == "tune" and not ours.track and not has_same_ids:
             raise ClefkitError(
-                f"'{runs[0][0].name}' and '{entry.name}' were scored against different gold "
+                f"'{first.name}' and '{entry.name}' have different tune splits. Build both on "
+                "the same data, with the same split options."
+            )
+        if not stated and len({ours.labels_at_build, theirs.labels_at_build} - {""}) > 1:
+            raise ClefkitError(
+                f"'{first.name}' and '{entry.name}' were scored against different gold "
                 "labels. If they are about the same images, pass --gold FILE to score both on "
                 "that, or --track to score a track that both have."
             )
@@ -196,7 +161,7 @@ def repeat_build_warnings(entries: Sequence[Entry]) -> None:
 def _names(files: Sequence[PredictionFile]) -> list[str]:
     """Name each file, or its run, by the shortest unique ending of its path."""
     paths = [
-        (file.valid_run.folder if file.valid_run else file.table.path.absolute()).parts
+        (file.scored_run.folder if file.scored_run else file.table.path.absolute()).parts
         for file in files
     ]
 
@@ -209,18 +174,5 @@ def _names(files: Sequence[PredictionFile]) -> list[str]:
     return [one_line(shortest(parts)) for parts in paths]
 
 
-def _listed(given: Sequence[PathLike] | PathLike) -> Sequence[PathLike]:
+def listed(given: Sequence[PathLike] | PathLike) -> Sequence[PathLike]:
     return [given] if isinstance(given, str) or not isinstance(given, Sequence) else given
-
-
-def _check_finished(sweep: Sweep, reporter: Reporter) -> None:
-    by_cause: dict[str, list[str]] = {}
-    for planned in sweep.runs:
-        if not planned.run:
-            by_cause.setdefault(planned.error or "Repeat the sweep to go on.", []).append(
-                planned.name
-            )
-    for cause, names in by_cause.items():
-        reporter.warn(f"The sweep '{sweep.name}' lacks {first_few(names)}. {cause}")
-    if not any(planned.run for planned in sweep.runs):
-        raise ClefkitError(f"The sweep '{sweep.name}' has no finished run. Repeat its command.")

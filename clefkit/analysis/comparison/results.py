@@ -4,6 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -21,7 +22,7 @@ _CSV_HEADER = (
     "metric,system,score,low,high,difference,difference_low,difference_high,p_value,p_holm,"
     "images,fitted_on,signature"
 )
-_CSV_SWEEP_HEADER = ("sd", "seeds", "best_on_tune")
+_CSV_SWEEP_HEADER = ("sd", "seeds", "best_on_tune", "leader_on_tune")
 
 Interval: TypeAlias = tuple[float, float]
 
@@ -59,7 +60,9 @@ class ComparedPoint:
     runs: list[str]
     """The names of its finished runs, one for each seed."""
     best_on_tune: bool
-    """False in a sweep that has only one point, or several tune splits."""
+    """Whether its mean on tune is the highest, in a sweep of several points and one tune split."""
+    leader_on_tune: bool = False
+    """Whether it is that point, or cannot be told from it. False for all if that was not tested."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +86,10 @@ class ComparedSystem:
     def best_on_tune(self) -> bool:
         return self.point is not None and self.point.best_on_tune
 
+    @property
+    def leader_on_tune(self) -> bool:
+        return self.point is not None and self.point.leader_on_tune
+
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
@@ -99,6 +106,7 @@ class Comparison:
     seed: int
     ranking: list[RankingPart] = field(default_factory=list)
     """The parts of the score `ranking`, if that was asked for, with the first system's scores."""
+    on_tune: bool = False
 
     def render(self, form: Literal["markdown", "latex", "csv"]) -> str:
         """Return the comparison as a table."""
@@ -154,12 +162,14 @@ def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
     estimates = [
         estimate for system in comparison.systems for estimate in system.estimates.values()
     ]
-    notes = [f"{comparison.images:,} images, {comparison.task}, edition {comparison.edition}."]
+    images = "tune images" if comparison.on_tune else "images"
+    notes = [f"{comparison.images:,} {images}, {comparison.task}, edition {comparison.edition}."]
+    if comparison.on_tune:
+        notes.append("Tune also chose the epochs and decision rules, so its scores are optimistic.")
     has_sd = any(estimate.sd is not None for estimate in estimates)
     if has_sd:
         notes.append("SD: sample standard deviation over seeds.")
-    if best := [system.name for system in comparison.systems if system.best_on_tune]:
-        notes.append(f"{'In bold, the best' if bold else 'Best'} on tune: {'; '.join(best)}.")
+    notes += _notes_on_leaders(comparison.systems, "In bold, the" if bold else "The")
     # With a sweep, the table has intervals only for the differences.
     sweep = _has_sweep(comparison)
     if any(estimate.difference_interval if sweep else estimate.interval for estimate in estimates):
@@ -189,11 +199,22 @@ def table_notes(comparison: Comparison, *, bold: bool = False) -> list[str]:
     return notes
 
 
+def _notes_on_leaders(systems: Sequence[ComparedSystem], opening: str) -> Iterator[str]:
+    for _, group in groupby(systems, lambda system: system.point and system.point.sweep):
+        points = list(group)
+        leaders = [point.name for point in points if point.leader_on_tune]
+        if leaders[1:]:
+            yield f"{opening} leaders on tune, which it cannot separate: {'; '.join(leaders)}."
+        for best in (point for point in points if point.best_on_tune and not leaders[1:]):
+            what = "best on tune" if leaders else "highest on tune, by an untested margin"
+            yield f"{opening} {what}: {best.name}."
+
+
 def _row(system: ComparedSystem, estimate: Estimate) -> Row:
     return Row(
         name=system.name,
-        score=_with_interval(estimate.score, estimate.interval, ".4f"),
-        difference=_with_interval(estimate.difference, estimate.difference_interval, "+z.4f"),
+        score=with_interval(estimate.score, estimate.interval, ".4f"),
+        difference=with_interval(estimate.difference, estimate.difference_interval, "+z.4f"),
         p_holm=_p_value(estimate.p_holm),
         significant=estimate.significant,
     )
@@ -202,11 +223,11 @@ def _row(system: ComparedSystem, estimate: Estimate) -> Row:
 def _row_over_seeds(system: ComparedSystem, estimate: Estimate) -> Row:
     score = str(SeedMean(estimate.score, estimate.sd))
     return _row(system, estimate)._replace(
-        score=score, seeds=system.seeds, bold=system.best_on_tune
+        score=score, seeds=system.seeds, bold=system.best_on_tune or system.leader_on_tune
     )
 
 
-def _with_interval(value: float | None, interval: Interval | None, style: str) -> str:
+def with_interval(value: float | None, interval: Interval | None, style: str) -> str:
     if value is None:
         return ""
     bounds = f" [{interval[0]:{style}}, {interval[1]:{style}}]" if interval else ""
@@ -231,7 +252,8 @@ def _csv_records(comparison: Comparison) -> Iterator[list[object]]:
     for metric, signature in comparison.signatures.items():
         for system in comparison.systems:
             estimate = system.estimates[metric]
-            over_seeds = (estimate.sd, system.seeds, format_value(system.best_on_tune))
+            on_tune = map(format_value, (system.best_on_tune, system.leader_on_tune))
+            over_seeds = (estimate.sd, system.seeds, *on_tune)
             yield [
                 *(metric, system.name, estimate.score, *(estimate.interval or (None, None))),
                 *(estimate.difference, *(estimate.difference_interval or (None, None))),

@@ -5,25 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from statistics import fmean
 from typing import TypeAlias
 
+from clefkit.analysis.reporting.modalities import GROUPS, NO_MODALITY, group_of, modalities_in
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Chart, Section, Series, Table
-from clefkit.api import Concepts, Grammar, f1_from_counts
+from clefkit.api import Grammar, f1_from_counts
 from clefkit.errors import UnavailableError
 from clefkit.output import for_csv
 from clefkit.scoring.findings import Findings
 from clefkit.scoring.measure import Labels
 from clefkit.scoring.style import GOLD_ROW, measure_style, style_cells, style_headings, words
 
-_MODALITIES = {
-    "C0040405": "CT",
-    "C1306645": "X-ray",
-    "C0024485": "MRI",
-    "C0041618": "ultrasound",
-    "C0002978": "angiogram",
-    "C0032743": "PET",
-    "C0920367": "OCT",
-}
-_SEVERAL, _NO_MODALITY, _NO_CONCEPT = "several", "none given", "no concept"
+_NO_CONCEPT = "no concept"
 _BANDS = {"1,000 or more": 1000, "100 to 999": 100, "10 to 99": 10, "1 to 9": 1, "never": 0}
 
 CONCEPT_HEADER = "system,cui,name,gold,predicted,correct,precision,recall,f1"
@@ -36,14 +28,14 @@ _MIN_WORD_LENGTH = 5
 
 
 def by_modality(data: ReportData) -> Section:
-    groups = {image_id: _modality(cuis) for image_id, cuis in data.concepts.items()}
-    if set(groups.values()) == {_NO_MODALITY}:
+    groups = {image_id: group_of(modalities_in(cuis)) for image_id, cuis in data.concepts.items()}
+    if set(groups.values()) == {NO_MODALITY}:
         raise UnavailableError("No image has a modality among its gold concepts.")
     return _group_means(
         data,
         "modality",
         groups,
-        [*_MODALITIES.values(), _SEVERAL, _NO_MODALITY],
+        GROUPS,
         f"Mean {data.metric} of the images whose gold concepts name each modality.",
     )
 
@@ -51,7 +43,7 @@ def by_modality(data: ReportData) -> Section:
 def by_rarest_concept(data: ReportData) -> Section:
     concepts, counts = data.concepts, data.training_counts
     groups = {
-        image_id: _band(min(counts[cui] for cui in cuis)) if cuis else _NO_CONCEPT
+        image_id: band_of(min(counts[cui] for cui in cuis)) if cuis else _NO_CONCEPT
         for image_id, cuis in concepts.items()
     }
     return _group_means(
@@ -80,10 +72,10 @@ def _group_means(
 
 def by_concept_frequency(data: ReportData) -> Section:
     gold, counts = data.concepts, data.training_counts
-    in_gold = Counter(_band(counts[cui]) for cuis in gold.values() for cui in cuis)
+    in_gold = Counter(band_of(counts[cui]) for cuis in gold.values() for cui in cuis)
     pooled = {}
     for system, labels in data.predictions.items():
-        given = [(_band(counts[cui]), cui in gold[key]) for key in gold for cui in labels[key]]
+        given = [(band_of(counts[cui]), cui in gold[key]) for key in gold for cui in labels[key]]
         predicted = Counter(band for band, _ in given)
         hits = Counter(band for band, correct in given if correct)
         pooled[system] = {
@@ -130,12 +122,7 @@ def _by_group(
     return Section(text=text, charts=[chart], tables=[table])
 
 
-def _modality(cuis: Concepts) -> str:
-    found = [_MODALITIES[cui] for cui in cuis if cui in _MODALITIES]
-    return _SEVERAL if len(found) > 1 else found[0] if found else _NO_MODALITY
-
-
-def _band(count: int) -> str:
+def band_of(count: int) -> str:
     return next(band for band, minimum in _BANDS.items() if count >= minimum)
 
 

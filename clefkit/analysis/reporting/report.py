@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -23,42 +23,54 @@ from clefkit.analysis.comparison.results import (
 )
 from clefkit.analysis.comparison.significance import Resampling
 from clefkit.analysis.pages import destinations, draw, file_stems, render
-from clefkit.analysis.reporting import breakdowns, curves, gallery
+from clefkit.analysis.reporting import breakdowns, curves, losses, predictions
+from clefkit.analysis.reporting.next_steps import next_steps
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section, chart_figure
+from clefkit.analysis.reporting.suspects import (
+    SUSPECTS_HEADER,
+    Suspects,
+    find_suspects,
+    suspect_rows,
+    suspects_section,
+)
 from clefkit.api import Metric, Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.discovery.names import TrackChoice
-from clefkit.data.merged import MergedFolder
+from clefkit.data.redrawn import RedrawnFolder
 from clefkit.data.tables.writer import check_table_name, write_csv
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.output import WarningLog
 from clefkit.scoring.editions import EditionChoice
 from clefkit.scoring.gold import find_gold
 from clefkit.scoring.measure import Gold, Scores
-from clefkit.scoring.prediction_file import PredictionFile
+from clefkit.scoring.prediction_file import PredictionFile, ScoredSplit
 from clefkit.store.files import replacing, write_bytes
 from clefkit.store.runs import PathLike, data_folder_of, ids_fitted_on
-from clefkit.tasks import TASKS
 
 _TITLES: dict[Task, str] = {"concepts": "Concept detection", "captions": "Caption prediction"}
 _SECTIONS: dict[Task, dict[str, Callable[[ReportData], Section]]] = {
     "concepts": {
+        "Where the score is lost": losses.concept_gains,
+        "Next steps": next_steps,
+        "Faulty predictions": losses.faulty_predictions,
+        "Modality confusions": losses.modality_confusions,
         "Learning curves": curves.learning_curves,
         "F1 against threshold": curves.threshold_curves,
         "By modality": breakdowns.by_modality,
         "By concept frequency": breakdowns.by_concept_frequency,
         "By concept": breakdowns.by_concept,
         "Commonest misses": breakdowns.concept_misses,
-        "Best and worst images": gallery.galleries,
     },
     "captions": {
+        "Faulty predictions": losses.faulty_predictions,
+        "Modality confusions": losses.modality_confusions,
+        "Next steps": next_steps,
         "Caption style": breakdowns.caption_style,
         "Learning curves": curves.learning_curves,
         "By modality": breakdowns.by_modality,
         "By concept frequency": breakdowns.by_rarest_concept,
         "Commonest misses": breakdowns.caption_misses,
-        "Best and worst images": gallery.galleries,
     },
 }
 
@@ -73,6 +85,10 @@ class Report:
     """For each part that is missing or incomplete, the reason. The page lists them too."""
     concept_table: Path | None = None
     """The CSV file of each concept's precision, recall and counts, if it was asked for."""
+    suspects: Path | None = None
+    """The CSV file of the training images by their labels' doubt, if it was asked for."""
+    findings: list[str] = field(default_factory=list)
+    """Each system's largest loss, and the next steps that were checked and found to help."""
 
 
 def report(
@@ -81,6 +97,8 @@ def report(
     out: PathLike,
     figures: PathLike | None = None,
     concept_table: PathLike | None = None,
+    suspects: PathLike | None = None,
+    split: ScoredSplit | None = None,
     gold: PathLike | None = None,
     manual_gold: PathLike | None = None,
     data: PathLike | None = None,
@@ -96,13 +114,12 @@ def report(
 ) -> Report:
     """Write the HTML page `out` and, into the folder `figures`, each of its charts as a PDF.
 
-    `concept_table` is a CSV file for each concept's precision, recall and counts. The other
-    arguments are those of `compare`. The first metric groups and ranks the images.
+    `concept_table` is a CSV file for each concept's precision, recall and counts. `suspects` is
+    one for the training images, with the most doubtful labels first. The other arguments are
+    those of `compare`. The first metric groups and ranks the images.
     """
     page, folder = destinations(out, figures)
-    table = Path(concept_table).expanduser() if concept_table else None
-    if table:
-        check_table_name(table, zipped=False)
+    table, suspects_file = _table_files(concept_table, suspects)
     resampling = Resampling(resamples=resamples, seed=seed)
     log = WarningLog(reporter)
     entries = open_entries(
@@ -110,6 +127,7 @@ def report(
         edition,
         runs,
         log,
+        split=split,
         track=track,
         encoding=encoding,
         column=column,
@@ -128,6 +146,7 @@ def report(
         # The builds' own scores can stand in only if no other scoring was asked for, and no image
         # must be left out.
         stated = gold or manual_gold or data or track or edition or metrics
+        stated = stated or main_file.split == "tune"
         if stated or not all(entry.run for entry in entries):
             raise
         if any(
@@ -146,7 +165,8 @@ def report(
         data_folder = _data_folder(main_file, data or gold_folder)
         inputs += found.files
     inputs += [entry.file.table.path for entry in entries]
-    main_file.check_output(page, inputs, [gold, data])
+    for path in filter(None, [page, table, suspects_file]):
+        main_file.check_output(path, inputs, [gold, data])
     comparison = compare_scores(entries, scores, found, resampling)
     # An aggregate or an estimate comes after its parts in the table, even if it was named first.
     first = [name for name in comparison.signatures if name in list(metrics)[:1]]
@@ -157,11 +177,14 @@ def report(
         labels=labels,
         folder=data_folder,
         why_no_data=why_no_data,
+        resampling=resampling,
     )
     if table and comparison.task != "concepts":
         raise UsageError("--concept-table needs predicted concepts, and these are captions.")
     concept_rows = list(breakdowns.concept_rows(report_data)) if table else []
-    sections, incomplete = _make_sections(report_data)
+    ranked = find_suspects(report_data, may_compute=True) if suspects_file else None
+    sections, incomplete = _make_sections(report_data, ranked)
+    findings = [finding for section in sections.values() for finding in section.findings]
     left_out |= comparison.unavailable | incomplete
 
     formats = ["svg", "pdf"] if folder else ["svg"]
@@ -169,8 +192,10 @@ def report(
     drawn = {chart.name: draw(partial(chart_figure, chart), formats, log) for chart in charts}
     html = render(
         "report.html.jinja",
+        script="report.js",
         page_title=_TITLES[comparison.task],
-        label_is_text=TASKS[comparison.task].label_is_text,
+        findings=findings,
+        metric=report_data.metric,
         comparison=comparison,
         headings=HEADINGS,
         rows=table_rows(comparison),
@@ -182,7 +207,7 @@ def report(
         synthetic=any(entry.run and entry.run.manifest.data.sample for entry in entries),
     )
     pdfs = [folder / f"{stem}.pdf" for stem in file_stems(drawn)] if folder else []
-    for path in filter(None, [*pdfs, table]):
+    for path in pdfs:
         main_file.check_output(path, inputs, [gold, data])
     write_bytes(page, html.encode())
     for path, files in zip(pdfs, drawn.values(), strict=False):
@@ -190,9 +215,27 @@ def report(
     if table:
         with replacing(table) as temporary:
             write_csv(temporary, breakdowns.CONCEPT_HEADER.split(","), concept_rows)
+    if suspects_file and ranked:
+        with replacing(suspects_file) as temporary:
+            write_csv(temporary, SUSPECTS_HEADER, suspect_rows(ranked))
     return Report(
-        file=page, figures=pdfs, comparison=comparison, left_out=left_out, concept_table=table
+        file=page,
+        figures=pdfs,
+        comparison=comparison,
+        left_out=left_out,
+        concept_table=table,
+        suspects=suspects_file,
+        findings=findings,
     )
+
+
+def _table_files(*given: PathLike | None) -> list[Path | None]:
+    files = [Path(file).expanduser() if file else None for file in given]
+    for file in (named := list(filter(None, files))):
+        check_table_name(file, zipped=False)
+    if len({file.resolve() for file in named}) < len(named):
+        raise UsageError(f"{named[0]} cannot hold both tables. Name another file for one.")
+    return files
 
 
 def _data_folder(file: PredictionFile, data: PathLike | None) -> DataFolder | None:
@@ -200,7 +243,7 @@ def _data_folder(file: PredictionFile, data: PathLike | None) -> DataFolder | No
     folder = file.data(data)
     if folder is None or (split := file.split_in(folder)) is None:
         return None
-    return split.folder.official if isinstance(split.folder, MergedFolder) else split.folder
+    return split.folder.official if isinstance(split.folder, RedrawnFolder) else split.folder
 
 
 def _stored_scores(entries: Sequence[Entry]) -> list[Scores]:
@@ -218,10 +261,17 @@ def _stored_scores(entries: Sequence[Entry]) -> list[Scores]:
     ]
 
 
-def _make_sections(report_data: ReportData) -> tuple[dict[str, Section], dict[str, str]]:
+def _make_sections(
+    report_data: ReportData, suspects: Suspects | None
+) -> tuple[dict[str, Section], dict[str, str]]:
     """Return the sections and the reasons for what is left out, both by title."""
+
+    def doubtful_labels(data: ReportData) -> Section:
+        return suspects_section(data, suspects or find_suspects(data, may_compute=False))
+
+    last = {"Doubtful training labels": doubtful_labels, "Predictions": predictions.all_predictions}
     sections, left_out = {}, {}
-    for title, make in _SECTIONS[report_data.task].items():
+    for title, make in (_SECTIONS[report_data.task] | last).items():
         try:
             sections[title] = make(report_data)
             left_out[title] = sections[title].left_out

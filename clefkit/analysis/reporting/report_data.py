@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clefkit.analysis.comparison.entries import Entry
-from clefkit.api import Concepts, Task
+from clefkit.analysis.comparison.significance import Resampling
+from clefkit.analysis.reporting.modalities import modalities_in
+from clefkit.analysis.reporting.run_models import RunModels
+from clefkit.api import Concepts, Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.errors import UnavailableError
 from clefkit.scoring.measure import Labels, Scores
 from clefkit.store.runs import VALID_GOLD
 from clefkit.tasks import TASKS
-
-# With the merged split, a run's validation images come from both official splits.
-_LABELLED_SPLITS = ("valid", "train")
 
 
 class ConceptCounts(NamedTuple):
@@ -44,10 +44,29 @@ class ReportData:
     labels: Labels | None
     folder: DataFolder | None
     why_no_data: str
+    resampling: Resampling
 
     @property
     def task(self) -> Task:
         return self.scores[0].task
+
+    @property
+    def is_text(self) -> bool:
+        return TASKS[self.task].label_is_text
+
+    @property
+    def reporter(self) -> Reporter:
+        return self.entries[0].file.reporter
+
+    @cached_property
+    def models(self) -> RunModels:
+        if self.folder is None:
+            raise UnavailableError(f"It needs the training images. {self.why_no_data}")
+        return RunModels(self.folder)
+
+    def titled(self, system: str, title: str = "") -> str:
+        """Return the title of a system's own table, which names it if there are several."""
+        return ": ".join(filter(None, [system if self.entries[1:] else "", title]))
 
     @property
     def gold(self) -> Labels:
@@ -78,16 +97,20 @@ class ReportData:
     def concepts(self) -> dict[str, Concepts]:
         """The gold concepts of each scored image, whatever the task."""
         gold = self.gold
-        if not TASKS[self.task].label_is_text:
+        if not self.is_text:
             return {image_id: tuple(label) for image_id, label in gold.items()}
         found: dict[str, Concepts] = {}
-        for split in _LABELLED_SPLITS:
+        for split in self._labelled_splits:
             found |= {key: cuis for key, cuis in self._concepts_of(split).items() if key in gold}
             if len(found) == len(gold):
                 return found
         raise UnavailableError(
             f"It needs the images' concepts, and the data has none for {len(gold) - len(found):,}."
         )
+
+    @cached_property
+    def gold_modalities(self) -> dict[str, frozenset[str]]:
+        return {image_id: modalities_in(label) for image_id, label in self.gold.items()}
 
     @cached_property
     def concept_counts(self) -> dict[str, dict[str, ConceptCounts]]:
@@ -112,15 +135,16 @@ class ReportData:
         """How many images of the training set have each concept."""
         if not (labels := self._concepts_of("train")):
             raise UnavailableError("It needs the training set's concepts, and the data has none.")
-        if any(entry.run and VALID_GOLD in entry.run.manifest.files for entry in self.entries):
-            # The merged split draws the scored images from both official splits.
+        runs = (entry.run for entry in self.entries if entry.run)
+        if is_merged := any(VALID_GOLD in run.manifest.files for run in runs):
             labels |= self._concepts_of("valid")
+        if is_merged or self._labelled_splits[0] == "train":
             labels = {key: cuis for key, cuis in labels.items() if key not in self.gold}
         return Counter(cui for cuis in labels.values() for cui in cuis)
 
     @cached_property
     def training_captions(self) -> list[str]:
-        """Train's captions, less the scored images that the merged split draws from train."""
+        """Train's captions, less the scored images that tune or the merged split draws from it."""
         labels = self.folder.labels("train") if self.folder else {}
         scored = set(self.scores[0].ids)
         return [str(caption) for key, caption in labels.items() if key not in scored]
@@ -138,13 +162,18 @@ class ReportData:
 
     def image_files(self, ids: Sequence[str]) -> dict[str, Path]:
         found: dict[str, Path] = {}
-        for split in (*_LABELLED_SPLITS, "test"):
+        for split in (*self._labelled_splits, "test"):
             if self.folder is None or len(found) == len(set(ids)):
                 break
             missing = (image_id for image_id in ids if image_id not in found)
             files = self.folder.images(split).paths(missing)
             found |= {image_id: paths[0] for image_id, paths in files.items()}
         return found
+
+    @property
+    def _labelled_splits(self) -> tuple[str, str]:
+        """The scored images' own split first. The merged split draws them from both."""
+        return ("train", "valid") if self.entries[0].file.split == "tune" else ("valid", "train")
 
     def _concepts_of(self, split: str) -> dict[str, Concepts]:
         if self.folder is None:

@@ -1,10 +1,10 @@
-"""The parts of a report page (sections, charts, tables and galleries), and how a chart is drawn."""
+"""The parts of a report page (sections, charts, tables and cards), and how a chart is drawn."""
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -53,13 +53,6 @@ class Table:
     """If so, it scrolls within the page, under its headings."""
 
 
-class Token(NamedTuple):
-    """A concept or a word, and whether both the gold and the predicted label have it."""
-
-    text: str
-    shared: bool
-
-
 @dataclass(frozen=True, kw_only=True)
 class Card:
     id: str
@@ -67,22 +60,20 @@ class Card:
     picture: str | None
     """A data URI."""
     attribution: str
-    gold: Sequence[Token]
-    predicted: Sequence[Token]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Gallery:
-    system: str
-    cards: dict[Literal["Best", "Worst"], Sequence[Card]]
+    lines: Mapping[str, str]
+    """By heading. Empty ones are not shown."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Section:
     text: str
+    findings: Sequence[str] = ()
+    """What the top of the page, and the command, say of it."""
     charts: Sequence[Chart] = ()
     tables: Sequence[Table] = ()
-    galleries: Sequence[Gallery] = ()
+    cards: Sequence[Card] = ()
+    browser: Mapping[str, Any] | None = None
+    """The JSON that the page's script shows."""
     left_out: str = ""
     """What the section lacks, and why."""
 

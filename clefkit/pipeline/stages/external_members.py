@@ -38,7 +38,13 @@ from clefkit.pipeline.stages.kinds import DecidingStage, Scored, is_fixed
 from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest
-from clefkit.store.runs import MANIFEST, SUBMISSION_TABLE, SUBMISSION_ZIP, VALID_PREDICTIONS
+from clefkit.store.runs import (
+    MANIFEST,
+    SUBMISSION_TABLE,
+    SUBMISSION_ZIP,
+    TUNE_PREDICTIONS,
+    VALID_PREDICTIONS,
+)
 from clefkit.store.steps import StepCache
 
 TUNE_ADVICE = (
@@ -132,7 +138,7 @@ class StageOfFiles(_ExternalStage[F]):
     @property
     def is_outside(self) -> bool:
         """Whether it may have seen any label. A run's own `run.csv` and upload have not."""
-        own = (VALID_PREDICTIONS, SUBMISSION_TABLE, SUBMISSION_ZIP)
+        own = (TUNE_PREDICTIONS, VALID_PREDICTIONS, SUBMISSION_TABLE, SUBMISSION_ZIP)
         files = self.plugin.files
         return not all(file.name in own and file.with_name(MANIFEST).is_file() for file in files)
 

@@ -1,6 +1,10 @@
-"""`split.scheme=merged`: the 75/10/15 split of Kaliosis et al. (2023), with a redrawn valid."""
+"""Data sets whose scored images are not the official valid.
 
-from collections.abc import Mapping
+They are a tune split, or the valid of `split.scheme=merged`: the 75/10/15 split of Kaliosis et al.
+(2023).
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -43,18 +47,53 @@ def redraw_valid(dataset: DataSet, seed: int, cases: Mapping[str, str]) -> DataS
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergedFolder(DataFolder):
-    """A data folder under the merged scheme. The valid labels come from the run's folder."""
+class RedrawnFolder(DataFolder):
+    """A data folder in which other images take the place of valid."""
 
-    run: Path
+    drawn_from: Sequence[str]
+    """The official splits that hold those images."""
 
     @classmethod
-    def of(cls, folder: DataFolder, run: Path) -> Self:
-        return cls(**_init_arguments(folder), run=run)
+    def of(cls, folder: DataFolder, **own: Any) -> Self:
+        return cls(**_init_arguments(folder), **own)
 
     @cached_property
     def official(self) -> DataFolder:
         return DataFolder(**_init_arguments(self))
+
+    def images(self, split: str) -> SplitImages:
+        if split != "valid":
+            return self.official.images(split)
+        parts = [self.official.images(name) for name in self.drawn_from]
+        return SplitImages(
+            ids={key: track for rows in self.rows(split) for key, track in rows.tracks.items()},
+            folders={key: folder for part in parts for key, folder in part.folders.items()},
+            file_names={key: name for part in parts for key, name in part.file_names.items()},
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuneFolder(RedrawnFolder):
+    """A data folder whose valid is a tune split."""
+
+    tune: Collection[str]
+
+    def rows(self, split: str, kind: Kind | None = None) -> list[Rows]:
+        if split != "valid":
+            return self.official.rows(split, kind)
+        return [
+            replace(rows, tracks=tracks)
+            for name in self.drawn_from
+            for rows in self.official.rows(name, kind)
+            if (tracks := {key: track for key, track in rows.tracks.items() if key in self.tune})
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergedFolder(RedrawnFolder):
+    """A data folder under the merged scheme. The valid labels come from the run's folder."""
+
+    run: Path
 
     def rows(self, split: str, kind: Kind | None = None) -> list[Rows]:
         if split != "valid":
@@ -70,16 +109,6 @@ class MergedFolder(DataFolder):
         wanted = tracks_chosen(self.track or "both")
         tracks = {image_id: tracks[image_id] for image_id in ids if tracks[image_id] in wanted}
         return [Rows(file, kind or self.task, "stated", tracks)]
-
-    def images(self, split: str) -> SplitImages:
-        if split != "valid":
-            return self.official.images(split)
-        train, valid = self.official.images("train"), self.official.images("valid")
-        return SplitImages(
-            ids={key: track for rows in self.rows(split) for key, track in rows.tracks.items()},
-            folders=train.folders | valid.folders,
-            file_names={**train.file_names, **valid.file_names},
-        )
 
 
 def _init_arguments(folder: DataFolder) -> dict[str, Any]:

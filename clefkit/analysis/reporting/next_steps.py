@@ -1,0 +1,198 @@
+"""The changes to a run that can be checked without training: on tune, or on its curves.
+
+No label of valid is read here, so following this advice leaves valid's scores honest.
+"""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from clefkit.analysis.comparison.results import SIGNIFICANCE, with_interval
+from clefkit.analysis.comparison.significance import holm
+from clefkit.analysis.reporting.report_data import ReportData
+from clefkit.analysis.reporting.sections import Section, Table
+from clefkit.api import Concepts, ConceptScores, DecisionRule, f1_from_sets
+from clefkit.api.decisions import Rule, rule_options
+from clefkit.errors import ClefkitError, UnavailableError
+from clefkit.loader.running import running_plugins
+from clefkit.loader.spec import format_value
+from clefkit.pipeline.results import run_scores, scored_concepts
+from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stages.kinds import DecidingStage, is_fixed
+from clefkit.pipeline.stages.stage import Output, Stage
+from clefkit.pipeline.stored_run import predict_within
+from clefkit.pipeline.trial import NotCachedError
+from clefkit.store.manifest import StageRecord
+from clefkit.store.runs import Run
+
+_FOLDS = 5
+_STILL_IMPROVING = 0.01
+"""The least relative improvement over the last third of the epochs."""
+
+
+class _Change(NamedTuple):
+    name: str
+    labels: Sequence[Concepts]
+    flags: str = ""
+    """For `run build`, on top of the run's recipe."""
+
+
+def next_steps(data: ReportData) -> Section:
+    runs = [(entry.name, entry.run) for entry in data.entries if entry.run]
+    if not runs:
+        raise UnavailableError("Only a run has the scores and curves to check a change on.")
+    findings: list[str] = []
+    tables, reasons = [], []
+    for name, run in runs:
+        findings += _more_epochs(name, run)
+        try:
+            rows, found = ([], []) if data.is_text else _check_on_tune(name, run, data)
+        except ClefkitError as reason:
+            reasons.append(f"No change to {name} was checked on tune. {reason}")
+            continue
+        headings = ["change", "F1 on tune", "gain [95% CI]", "p (Holm)"]
+        tables += [Table(title=data.titled(name), headings=headings, rows=rows)] if rows else []
+        findings += found
+    text = "The learning curves were checked for a model that was still improving at its end."
+    if tables:
+        text += (
+            " These changes were tried on tune, each rule on a fifth at a time after it was tuned "
+            "on the rest."
+        )
+    if not findings:
+        text += " None of this shows a clear gain."
+    return Section(text=text, tables=tables, findings=findings, left_out=" ".join(reasons))
+
+
+def _check_on_tune(name: str, run: Run, data: ReportData) -> tuple[list[list[str]], list[str]]:
+    """Return a table's rows, the best change first, and the advice if that is clearly better."""
+    if len(gold := [one.concepts for one in data.models.data(run).fit_data.training.tune]) < _FOLDS:
+        raise UnavailableError("Tune has too few images.")
+    with running_plugins():
+        chain = data.models.chain(run)
+        try:
+            outputs = predict_within(chain, data.models.data(run).fit_data.tune_images)
+        except NotCachedError:
+            raise UnavailableError(
+                "Its predictions for these tune images are not in the cache. To make them, run: "
+                f"clefkit run predict {_quoted(run)} --split tune"
+            ) from None
+        as_built, *changes = _changes(chain, outputs, gold)
+    before, *after = (
+        np.array([f1_from_sets({*ours}, {*true}) for ours, true in zip(labels, gold, strict=True)])
+        for _, labels, _ in (as_built, *changes)
+    )
+    gains = [values - before for values in after]
+    p_values = holm([data.resampling.p_value(gain) for gain in gains])
+    findings: list[str] = []
+    rows = []
+    for at in sorted(range(len(changes)), key=lambda at: -gains[at].mean()):
+        change, gain, is_clear = changes[at], gains[at].mean(), p_values[at] <= SIGNIFICANCE
+        interval = with_interval(gain, data.resampling.interval(gains[at]), "+z.4f")
+        p_value = f"{p_values[at]:.4f}" + " *" * is_clear
+        rows.append([change.name, f"{after[at].mean():.4f}", interval, p_value])
+        if is_clear and gain > 0 and not findings:
+            command = f" {_command(run, change.flags)}" if change.flags else ""
+            findings.append(f"On tune, {name} gains {interval} of F1 with {change.name}.{command}")
+    return [[as_built.name, f"{before.mean():.4f}", "", ""], *rows] if rows else [], findings
+
+
+def _changes(
+    chain: Chain, outputs: Sequence[Output], gold: Sequence[Concepts]
+) -> Iterator[_Change]:
+    """Yield the run as it was built, and then each change to it."""
+    last, scores = chain.stages[-1], outputs[-1].predictions.scores
+    yield _Change("as built", _decided(last, outputs[-1], gold))
+    if isinstance(last, DecidingStage) and scores:
+        own = f"--set {last.plugin.name}."
+        for name in get_args(Rule):
+            if name != last.rule.decide or is_fixed(last.rule):
+                rule = DecisionRule(decide=name)
+                # The run's own options of a rule would stay in effect, so each is stated.
+                flags = [
+                    f"{own}{key}={format_value(value)}"
+                    for key, value in rule_options(rule).items()
+                    if value != getattr(last.rule, key) or key == "decide"
+                ]
+                yield _Change(f"decide={name}", _cross_fitted(rule, scores, gold), " ".join(flags))
+    members = outputs[: len(chain.members)]
+    if members[1:] and not any(output.predictions.scores for output in outputs[len(members) :]):
+        concepts = scored_concepts(members)
+        mean = ConceptScores(concepts=concepts, values=run_scores(chain, members, concepts))
+        if len(outputs) == len(members) + 1:  # A post-processor would change the result.
+            labels = _cross_fitted(DecisionRule(), mean, gold)
+            yield _Change("the members' mean score", labels, "--ensemble mean:weighting=equal")
+    for stage, output in zip(chain.stages, outputs[:-1], strict=False):
+        is_member = any(stage is member for member in chain.members)
+        yield _Change(
+            f"{stage.label} alone" if is_member else f"no stage after {stage.label}",
+            _decided(stage, output, gold),
+        )
+
+
+def _decided(stage: Stage[Any], output: Output, gold: Sequence[Concepts]) -> Sequence[Concepts]:
+    if isinstance(stage, DecidingStage) and output.predictions.scores:
+        return _cross_fitted(stage.rule, output.predictions.scores, gold)
+    return output.predictions.labels
+
+
+def _cross_fitted(
+    rule: DecisionRule, scores: ConceptScores, gold: Sequence[Concepts]
+) -> list[Concepts]:
+    """Decide each image by the rule as tuned on other images, lest the most flexible rule win."""
+    labels: list[Concepts] = [()] * len(gold)
+    for fold in range(_FOLDS):
+        rest = [at for at in range(len(gold)) if at % _FOLDS != fold]
+        tuned = rule.tune(replace(scores, values=scores.values[rest]), [gold[at] for at in rest])
+        held = replace(scores, values=scores.values[fold::_FOLDS])
+        labels[fold::_FOLDS] = [tuple(cuis) for cuis in rule.assign(held, tuned)]
+    return labels
+
+
+def _more_epochs(name: str, run: Run) -> Iterator[str]:
+    """Yield advice for each plugin whose epochs ran out while it was improving on tune."""
+    advised = set()
+    for stage in run.manifest.first_fit or run.manifest.stages:
+        if stage.plugin not in advised and (trend := _last_trend(stage)):
+            advised.add(stage.plugin)
+            command = _command(run, f"--set {stage.plugin}.epochs={2 * stage.options['epochs']}")
+            yield f"In {name}, {stage.label} was still improving at its end: {trend}. {command}"
+
+
+def _last_trend(stage: StageRecord) -> str | None:
+    history, epochs = stage.facts.get("history"), stage.options.get("epochs")
+    if not isinstance(history, list) or not isinstance(epochs, int):
+        return None
+    by_epoch: dict[Any, Mapping[str, Any]] = {
+        point["epoch"]: point
+        for point in history
+        if isinstance(point, Mapping) and isinstance(point.get("epoch"), int)
+    }
+    start = epochs - max(1, epochs // 3)
+    if stage.facts.get("best_epoch") != epochs or start < 1:
+        return None
+    for key, title, sign in (("tune_score", "score", 1), ("tune_loss", "loss", -1)):
+        first, last = (by_epoch.get(epoch, {}).get(key) for epoch in (start, epochs))
+        if isinstance(first, float) and isinstance(last, float):
+            if not sign * (last - first) > _STILL_IMPROVING * abs(first):
+                return None
+            return (
+                f"its {title} on tune went from {first:.4f} to {last:.4f} between epochs {start} "
+                f"and {epochs}"
+            )
+    return None
+
+
+def _command(run: Run, flags: str) -> str:
+    return f"Try: clefkit run build --recipe {_quoted(run)} {flags}"
+
+
+def _quoted(run: Run) -> str:
+    here = Path.cwd().resolve()
+    return shlex.quote(
+        str(run.folder.relative_to(here) if run.folder.is_relative_to(here) else run.folder)
+    )

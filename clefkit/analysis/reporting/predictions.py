@@ -1,0 +1,85 @@
+"""Every prediction beside its image and gold label, as data for the page's script to filter."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from clefkit.analysis.pages import data_uri, flatten
+from clefkit.analysis.reporting.report_data import ReportData
+from clefkit.analysis.reporting.sections import Section
+from clefkit.api import Concepts, Reporter
+from clefkit.api.images import decode
+from clefkit.api.records import Label
+from clefkit.data.ids import first_few
+from clefkit.errors import ClefkitError
+
+# The page's weight grows with its pixels, so only this many of the worst images are large.
+_LARGE_PICTURES = 1000
+LARGE, _SMALL = 200, 96
+
+
+def all_predictions(data: ReportData) -> Section:
+    first = next(iter(data.values.values()))
+    worst_first = sorted(data.gold, key=lambda key: (first.get(key, 1), key))
+    sides = {key: LARGE if at < _LARGE_PICTURES else _SMALL for at, key in enumerate(worst_first)}
+    pictures = thumbnails(data.image_files(worst_first), sides, data.reporter)
+    concepts: Mapping[str, Concepts] = {}
+    with suppress(ClefkitError):  # Captions can be browsed without them.
+        concepts = data.concepts
+    cuis = {cui for some in concepts.values() for cui in some}
+    cuis |= set() if data.is_text else data.concept_counts.keys()
+
+    def as_json(label: Label) -> Any:
+        return flatten(label) if isinstance(label, str) else label
+
+    rows = [
+        {
+            "id": flatten(key),
+            "picture": pictures.get(key),
+            "credit": flatten(data.attributions.get(key, "")),
+            "gold": as_json(gold),
+            "concepts": concepts.get(key, ()) if data.is_text else (),
+            "predicted": [as_json(labels[key]) for labels in data.predictions.values()],
+            "scores": [values.get(key) for values in data.values.values()],
+        }
+        for key, gold in data.gold.items()
+    ]
+    names = {cui: flatten(data.name_of(cui)) for cui in cuis}
+    left_out = ""
+    if data.folder is None:
+        left_out = f"The pictures are left out. {data.why_no_data}"
+    elif missing := [key for key in data.gold if key not in pictures]:
+        left_out = f"These images are missing or cannot be decoded: {first_few(missing)}."
+    return Section(
+        text=f"Each image's {data.metric}, with what gold and prediction share marked. For a "
+        "closer look, run: clefkit explain RUN ID --out FILE.html",
+        browser={
+            "names": sorted(names.items(), key=lambda pair: (pair[1].lower(), pair)),
+            "rows": rows,
+        },
+        left_out=left_out,
+    )
+
+
+def thumbnails(
+    files: Mapping[str, Path], sides: Mapping[str, int], reporter: Reporter
+) -> dict[str, str]:
+    """Return a data URI for each image that can be decoded, with at most its side in pixels."""
+
+    def thumbnail(key: str) -> str | None:
+        with suppress(OSError):
+            return data_uri(decode(files[key], least_side=sides[key]), sides[key], quality=60)
+        return None
+
+    pictures: dict[str, str] = {}
+    pool = ThreadPoolExecutor(4)
+    try:
+        with reporter.progress("Making thumbnails", len(files)) as advance:
+            for key, picture in zip(files, pool.map(thumbnail, files), strict=True):
+                pictures |= {key: picture} if picture else {}
+                advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return pictures

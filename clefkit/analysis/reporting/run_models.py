@@ -1,0 +1,58 @@
+"""The training images and the runs' fitted models, for the sections that need more than labels."""
+
+import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+
+from clefkit.api import Reporter
+from clefkit.data.discovery.folder import DataFolder
+from clefkit.data.splits import SplitOptions
+from clefkit.output import SilentReporter
+from clefkit.pipeline.loading import LoadedData, load_data
+from clefkit.pipeline.recipe.recipe import Recipe
+from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stored_run import StoredRun
+from clefkit.pipeline.trial import TrialCache
+from clefkit.store.runs import Run, cache_of
+from clefkit.store.steps import StepCache
+
+
+@dataclass(frozen=True)
+class RunModels:
+    folder: DataFolder
+    _loaded: dict[SplitOptions, LoadedData] = field(default_factory=dict)
+
+    def data(self, run: Run | None) -> LoadedData:
+        """Return the data as it is now, split as the run's was."""
+        split = Recipe.load(run.folder).split if run else SplitOptions()
+        split = split.model_copy(update={"folds": 1, "final": False})
+        if split not in self._loaded:
+            listing = copy.copy(self.folder.listing)
+            listing.cache = self.cache(None)
+            self._loaded[split] = load_data(replace(self.folder, listing=listing), [], split, True)
+        return self._loaded[split]
+
+    def cache(self, run: Run | None) -> StepCache:
+        """Return the run's cache. It repeats none of the build's notes and warnings."""
+        own = self.folder.cache
+        return StepCache(cache_of(run) if run else own.root, _ProgressOnly(own.reporter))
+
+    def chain(self, run: Run, *, may_compute: bool = False) -> Chain:
+        """Return the stages as they were scored. A missing step raises `NotCachedError`."""
+        cache = real = self.cache(run)
+        if not may_compute:
+            cache = TrialCache(real, None)
+            cache.splits = real.splits
+        stored = StoredRun(run.folder, cache)
+        return (stored.first_fit() or stored).chain
+
+
+class _ProgressOnly(SilentReporter):
+    def __init__(self, shown: Reporter) -> None:
+        self._shown = shown
+
+    def progress(
+        self, description: str, total: int
+    ) -> AbstractContextManager[Callable[[int], None]]:
+        return self._shown.progress(description, total)
