@@ -1,9 +1,13 @@
 from .analysis.comparison.compare import compare as compare
 from .analysis.comparison.results import Comparison as Comparison
+from .analysis.comparison.sweeps import sweep_leaders as sweep_leaders
 from .analysis.explaining.explain import explain as explain
 from .analysis.explaining.results import Explanation as Explanation
 from .analysis.reporting.report import Report as Report
 from .analysis.reporting.report import report as report
+from .analysis.uploads import Upload as Upload
+from .analysis.uploads import Uploads as Uploads
+from .analysis.uploads import list_uploads as list_uploads
 from .auto.auto import AutoRun as AutoRun
 from .auto.auto import auto_run as auto_run
 from .auto.planner import Attempt as Attempt
@@ -55,6 +59,7 @@ from .store.runs import Run as Run
 from .store.runs import list_runs as list_runs
 from .store.runs import open_run as open_run
 from .store.submissions import Submission as Submission
+from .store.submissions import forget_submission as forget_submission
 from .store.submissions import record_submission as record_submission
 from .store.sweeps import Sweep as Sweep
 from .store.sweeps import open_sweep as open_sweep

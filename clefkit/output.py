@@ -38,10 +38,30 @@ _LATEX = {
     "æ": r"\ae{}",
     "ø": r"\o{}",
     "ł": r"\l{}",
+    "Æ": r"\AE{}",
+    "Ø": r"\O{}",
+    "Ł": r"\L{}",
+    "\N{LATIN SMALL LETTER DOTLESS I}": r"\i{}",
+    "\N{EN DASH}": "{--}",
+    "\N{EM DASH}": "{---}",
+    "\N{NO-BREAK SPACE}": "~",
+    "\N{LEFT SINGLE QUOTATION MARK}": "{`}",
+    "\N{RIGHT SINGLE QUOTATION MARK}": "{'}",
+    "“": "{``}",
+    "”": "{''}",
+    "≤": r"\ensuremath{\leq}",
+    "≥": r"\ensuremath{\geq}",
+    "±": r"\ensuremath{\pm}",
+    "\N{MULTIPLICATION SIGN}": r"\ensuremath{\times}",
 }
 _LATEX_ACCENTS = dict(
-    zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True)
+    zip(
+        "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
+        "`'^~=u.\"rHvc",
+        strict=True,
+    )
 )
+_LONGEST_UNBROKEN = 16
 
 
 def one_line(text: str) -> str:
@@ -63,10 +83,26 @@ def for_markdown(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", one_line(text))
 
 
-def for_latex(text: str) -> str:
-    """Return ASCII that needs no package. A letter that pdfLaTeX lacks becomes its code point."""
+def for_latex(text: str, *, breakable: bool = False) -> str:
+    """Return ASCII that needs no package. A letter that pdfLaTeX lacks becomes its code point.
+
+    With `breakable`, a line may break inside a long name or path.
+    """
     letters = unicodedata.normalize("NFC", one_line(text))
-    return re.sub("-(?=-)", "-{}", "".join(map(_latex_letter, letters)))
+    words = (_latex_word(word, breakable) for word in letters.split(" "))
+    return " ".join(words)
+
+
+def _latex_word(word: str, breakable: bool) -> str:
+    written, unbroken = "", 0
+    for letter, following in zip(word, [*word[1:], ""], strict=False):
+        latex = _latex_letter(letter)
+        written += "-{}" if letter == following == "-" else latex
+        unbroken += len(latex) if latex.startswith("(U+") else 1
+        is_joint = letter in "/\\_,=+-" and len(word) > _LONGEST_UNBROKEN
+        if breakable and following and (is_joint or unbroken >= _LONGEST_UNBROKEN):
+            written, unbroken = written + r"\allowbreak{}", 0
+    return written
 
 
 def _latex_letter(letter: str) -> str:

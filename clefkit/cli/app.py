@@ -50,6 +50,7 @@ run_group = _group(
     list=runs.list_runs,
     show=runs.show,
     record=uploads.record,
+    uploads=uploads.uploads,
     trust=run_actions.trust,
     clean=run_actions.clean,
     export=run_actions.export_run,

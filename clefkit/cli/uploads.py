@@ -1,9 +1,11 @@
-"""`clefkit run record`: what the platform said about an upload."""
+"""`clefkit run record` and `run uploads`: what the platform said about each upload."""
 
+import shlex
 from collections.abc import Sequence
-from typing import Annotated
+from dataclasses import asdict
+from typing import Annotated, Literal
 
-from typer import Option
+from typer import Option, echo
 
 import clefkit
 from clefkit.cli import options
@@ -11,9 +13,14 @@ from clefkit.cli.terminal import (
     TerminalReporter,
     handling_errors,
     print_json,
+    print_table,
     say,
+    short_path,
 )
+from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader.spec import parse_assignments
+from clefkit.output import one_line
+from clefkit.store.submissions import TakenIdError
 from clefkit.store.sweeps import describe_options
 
 
@@ -25,22 +32,77 @@ def record(
     score: Annotated[
         list[str] | None, options.repeatable("--score", "NAME=VALUE", "An official score.")
     ] = None,
+    note: Annotated[
+        str | None, Option(metavar="TEXT", help="What you want to remember of the upload.")
+    ] = None,
+    replaces: Annotated[
+        str | None, Option(metavar="ID", help="A mistyped ID, which --submission-id corrects.")
+    ] = None,
+    forget: Annotated[
+        str | None, Option(metavar="ID", help="Remove this submission from the run's records.")
+    ] = None,
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Record the submission ID and official scores of a run's upload."""
     with handling_errors(as_json):
-        submission = clefkit.record_submission(
-            run,
-            submission_id=submission_id,
-            scores=parse_assignments(score or []),
-            runs=runs,
-            reporter=TerminalReporter(),
-        )
+        if forget is not None and (submission_id, score or None, note, replaces) != (None,) * 4:
+            raise UsageError("Give --forget by itself.")
+        try:
+            submission = (
+                clefkit.forget_submission(run, forget, runs=runs)
+                if forget is not None
+                else clefkit.record_submission(
+                    run,
+                    submission_id=submission_id,
+                    scores=parse_assignments(score or []),
+                    note=note,
+                    replaces=replaces,
+                    runs=runs,
+                    reporter=TerminalReporter(),
+                )
+            )
+        except TakenIdError as error:
+            words = [str(short_path(error.folder)), "--forget", error.submission_id]
+            raise ClefkitError(
+                f"{error} If that record is wrong, run: clefkit run record {shlex.join(words)}"
+            ) from None
     if as_json:
         print_json(submission.model_dump(mode="json"))
-    else:
-        print_submissions([submission])
+        return
+    print_submissions([submission])
+    if forget is not None:
+        say("This record has been removed.")
+
+
+def uploads(
+    form: Annotated[
+        Literal["table", "markdown", "latex", "csv"],
+        Option("--format", help="How to print the table."),
+    ] = "table",
+    runs: options.Runs = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """List the recorded uploads, with their tune, valid and leaderboard scores."""
+    reporter = TerminalReporter()
+    with handling_errors(as_json):
+        if as_json and form != "table":
+            raise UsageError("Give --format or --json, but not both.")
+        result = clefkit.list_uploads(runs=runs, reporter=reporter)
+    if as_json:
+        listed = [asdict(sent) | {"recorded": sent.recorded.isoformat()} for sent in result.uploads]
+        print_json({"uploads": listed, "counts": result.counts})
+        return
+    if not result.uploads:
+        reporter.note("No upload is recorded. Try: clefkit run record RUN --submission-id ID")
+    if form != "table":
+        echo(result.render(form), nl=False)
+        return
+    for at, (_, caption, table) in enumerate(result.tables()):
+        if at:
+            say()
+        print_table(table.headings, table.cells)
+        say(caption)
 
 
 def print_submissions(
@@ -51,4 +113,5 @@ def print_submissions(
             "" if submission in now else f", of an earlier upload ({submission.upload_sha256[:12]})"
         )
         scores = describe_options(submission.scores) or "no official score yet"
-        say(f"Submission {submission.submission_id or 'with no ID'}{stale}: {scores}")
+        note = f" ({one_line(submission.note)})" if submission.note else ""
+        say(f"Submission {submission.submission_id or 'with no ID'}{stale}: {scores}{note}")

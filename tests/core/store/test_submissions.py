@@ -50,10 +50,10 @@ def test_a_rebuilt_run_claims_a_score_only_if_its_upload_is_the_same(
     assert recorded(clefkit.describe_run("mine").submissions) == [("1", {"f1": 0.5})]
 
     build(sample, "nearest", name="mine", force=True)
-    clefkit.record_submission("mine", submission_id="1", scores={"late": 1}, reporter=reporter)
+    clefkit.record_submission("mine", submission_id="1", scores={"f1_manual": 1}, reporter=reporter)
     about = clefkit.describe_run("mine")
     assert about.submissions == []
-    assert recorded(about.earlier_submissions) == [("1", {"f1": 0.5, "late": 1})]
+    assert recorded(about.earlier_submissions) == [("1", {"f1": 0.5, "f1_manual": 1})]
     assert "earlier upload" in reporter.warnings[0]
     assert "Submission 1, of an earlier upload" in cli("run", "show", "mine").out
 
