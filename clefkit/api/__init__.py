@@ -2,6 +2,7 @@
 
 from clefkit.api.backbones import BackboneOptions, PoolingKind, backbone_names
 from clefkit.api.choosing import clear_winner
+from clefkit.api.citations import Citation, cite
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule
 from clefkit.api.decoding import DecodingOptions, GuidanceOptions, concept_names
@@ -51,6 +52,7 @@ __all__ = [
     "Affects",
     "BackboneOptions",
     "Captioner",
+    "Citation",
     "ClefkitError",
     "ConceptGradients",
     "ConceptScores",
@@ -102,6 +104,7 @@ __all__ = [
     "brief_cause",
     "caption_metric",
     "caption_terms",
+    "cite",
     "clean_caption",
     "clear_winner",
     "clinical_phrases",

@@ -3,6 +3,9 @@
 import ast
 import inspect
 import textwrap
+import warnings
+from collections.abc import Callable
+from copy import copy
 from enum import IntEnum
 from functools import cache
 from itertools import pairwise
@@ -12,6 +15,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
+from clefkit.api.citations import Citation
 from clefkit.api.limits import OPTIONS, check_value
 
 P = TypeVar("P", bound="Plugin")
@@ -49,6 +53,10 @@ class Plugin(BaseModel):
     """Increase it when the same options should give a new result. Cached steps are then redone."""
     _hidden: ClassVar[dict[str, Any]] = {}
     """The defaults of the inherited options whose names the class uses for something else."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _allow_option_named_citations(cls)
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -114,6 +122,39 @@ class Plugin(BaseModel):
     def carried_options(self) -> dict[str, Any]:
         """Return the options that come with a run, as with `init=@RUN`. Stated ones win."""
         return {}
+
+    def citations(self) -> list[Citation]:
+        """Return the works that `clefkit paper` should cite, given the options in effect.
+
+        Add to `super().citations()`. Well-known pretrained models are cited by their names.
+        """
+        return []
+
+
+def _allow_option_named_citations(cls: type[Plugin]) -> None:
+    """Keep pydantic from warning of such an option, and from making the method its default."""
+    bases = (getattr(base, "model_fields", {}) for base in cls.__bases__)
+    inherited = [fields["citations"] for fields in bases if "citations" in fields]
+    is_declared = any("citations" in inspect.get_annotations(base) for base in cls.__mro__)
+    if is_declared:
+        warnings.filterwarnings("ignore", 'Field name "citations" .* shadows an attribute')
+    if is_declared and "citations" not in vars(cls):
+        if "citations" in inspect.get_annotations(cls):
+            cls.citations = FieldInfo()  # type: ignore[assignment, method-assign]
+        elif inherited:
+            cls.citations = copy(inherited[0])  # type: ignore[method-assign]
+
+
+def citations_of(plugin: Plugin) -> list[Citation]:
+    """Return the plugin's citations, even if it uses that name for something of its own."""
+    return list(citations_method(plugin)(plugin))
+
+
+def citations_method(plugin: Plugin) -> Callable[[Plugin], Any]:
+    """Return the nearest `citations` of its classes that is a method without arguments."""
+    found = (vars(cls).get("citations") for cls in type(plugin).__mro__)
+    methods = filter(inspect.isfunction, found)
+    return next(method for method in methods if len(inspect.signature(method).parameters) == 1)
 
 
 def inherited_options(plugin: P) -> P:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from clefkit.api import Task
+from clefkit.api import Citation, Task
 from clefkit.store.keys import digest
 
 WEIGHT_OPTIONS = ("init", "encoder")
@@ -64,6 +64,8 @@ class StageRecord(Record):
     """The precision of its frozen `features` and of its own `model`, where it has them."""
     stores_captions: bool | None = None
     """Whether its fitted model holds training captions. None if the plugin does not say."""
+    citations: list[Citation] | None = None
+    """Its methods, models and metrics. None if the release that built it did not record them."""
 
     def for_prediction(self) -> Iterator["StageRecord"]:
         """Yield this record and, at any depth, the other fits that its predictions use."""
@@ -124,6 +126,8 @@ class DataRecord(Record):
     """For each split, a hash of its IDs, pixels and labels."""
     valid_labels: str
     """A hash of the validation labels alone."""
+    tune_labels: str = ""
+    """The same for tune. Empty if the run did not record it."""
     unreadable: list[str]
     track: Literal["original", "synthetic", "both"] | None = None
     """As the user stated it."""

@@ -245,7 +245,7 @@ def _with_models(record: StageRecord, fallbacks: Mapping[str, str]) -> StageReco
         models = {key: format_value(value) for key, value in record.options.items() if value}
         return record.model_copy(update={"models": models})
     try:
-        plugin = _installed_plugin(record)
+        plugin = installed_plugin(record)
         names = [*(model.name or "" for model in stated_models(plugin)), *fetched_names(plugin)]
         own = {name: fallbacks[name] for name in map(without_timm, names) if name in fallbacks}
         return with_stated_models(record, plugin, own)
@@ -270,7 +270,8 @@ def configure_as_fitted(cls: type[Plugin], options: Stored) -> Plugin:
     return registry.configure(cls, options | within).model_copy(update=stored)
 
 
-def _installed_plugin(record: StageRecord) -> System:
+def installed_plugin(record: StageRecord) -> System:
+    """Return the installed plugin with a stored stage's options, to ask it about itself."""
     from clefkit.loader import registry  # Slow for --help, as is the next.
     from clefkit.loader.origins import Origin, with_origins
 

@@ -43,6 +43,7 @@ from clefkit.pipeline.stages.keys import (
 )
 from clefkit.pipeline.stages.outputs import read_concepts
 from clefkit.scoring.measure import NO_NAMES
+from clefkit.store.citations import with_citations
 from clefkit.store.code import Code
 from clefkit.store.files import write_json
 from clefkit.store.keys import digest, paths_in
@@ -262,7 +263,9 @@ class Stage(ABC, Generic[S]):
             # Stages of concepts are never given a caption.
             stores_captions=TASKS[self.task].label_is_text and self.plugin.stores_captions(),
         )
-        return with_stated_models(record, self.plugin, first.models)
+        record = with_stated_models(record, self.plugin, first.models)
+        used = (stage for run in runs.values() for stage in run.records)
+        return with_citations(record, self.plugin, first.models, used)
 
     @contextmanager
     def context(self) -> Iterator[Context]:
