@@ -3,6 +3,8 @@ from .analysis.comparison.results import Comparison as Comparison
 from .analysis.comparison.sweeps import sweep_leaders as sweep_leaders
 from .analysis.explaining.explain import explain as explain
 from .analysis.explaining.results import Explanation as Explanation
+from .analysis.paper.paper import Paper as Paper
+from .analysis.paper.paper import paper as paper
 from .analysis.reporting.report import Report as Report
 from .analysis.reporting.report import report as report
 from .analysis.uploads import Upload as Upload

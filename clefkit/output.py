@@ -97,7 +97,7 @@ def _latex_word(word: str, breakable: bool) -> str:
     written, unbroken = "", 0
     for letter, following in zip(word, [*word[1:], ""], strict=False):
         latex = _latex_letter(letter)
-        written += "-{}" if letter == following == "-" else latex
+        written += latex + "{}" * (letter == following and letter in "-,")  # No ligature.
         unbroken += len(latex) if latex.startswith("(U+") else 1
         is_joint = letter in "/\\_,=+-" and len(word) > _LONGEST_UNBROKEN
         if breakable and following and (is_joint or unbroken >= _LONGEST_UNBROKEN):

@@ -12,7 +12,7 @@ from clefkit.output import for_csv, for_latex, for_markdown
 MISSING = "-"
 
 # In characters of \footnotesize type, on a CEUR page.
-_LINE_WIDTH = 92
+_LINE_WIDTH = 98
 _TEXT_WIDTH = 24
 _COLUMN_GAP = 2
 _LINES_PER_FLOAT = 36
@@ -75,10 +75,10 @@ class ScoreTable:
 
         Columns that do not fit go into a further block below, and rows into a further table.
         """
-        blocks = list(self._blocks())
+        blocks = list(self.blocks(_LINE_WIDTH, _TEXT_WIDTH))
         floats = []
         for at, rows in enumerate(self._pages(len(blocks))):
-            title = rf"Table~\ref{{{label}}}, continued." if at else caption
+            title = rf"Further rows of Table~\ref{{{label}}}." if at else caption
             tabulars = (self._tabular(rows, texts, columns) for texts, columns in blocks)
             floats.append(latex_float(title, "" if at else label, *tabulars))
         return "\n".join(floats)
@@ -87,13 +87,16 @@ class ScoreTable:
         texts = [self.text_headings[at], *(row.texts[at] for row in self.rows)]
         return max(map(printed_length, texts))
 
-    def _blocks(self) -> Iterator[tuple[int, list[Score]]]:
-        """Yield each block's count of text columns, and its scores. Splits that fit stay whole."""
+    def blocks(self, width: int, text_width: int) -> Iterator[tuple[int, list[Score]]]:
+        """Divide the columns into blocks of `width` characters. A split stays whole if it fits.
+
+        Text wraps at `text_width`. Yield each block's number of text columns, and its scores.
+        """
 
         def fits(columns: Sequence[Score]) -> bool:
-            widths = [min(self._width(at), _TEXT_WIDTH) for at in range(texts)]
+            widths = [min(self._width(at), text_width) for at in range(texts)]
             widths += [min(max(len(column.title), 6), _TEXT_WIDTH) + 1 for column in columns]
-            return sum(widths) + _COLUMN_GAP * len(widths) <= _LINE_WIDTH
+            return sum(widths) + _COLUMN_GAP * len(widths) <= width
 
         texts, block = len(self.text_headings), list[Score]()
         for _, of_split in groupby(self.columns, lambda column: column.split):

@@ -13,6 +13,7 @@ from clefkit.cli import (
     data,
     doctor,
     explain,
+    paper,
     plugins,
     run_actions,
     runs,
@@ -39,6 +40,7 @@ app = _group(
     compare=analysis.compare,
     report=analysis.report,
     explain=explain.explain,
+    paper=paper.paper,
     doctor=doctor.doctor,
 )
 run_group = _group(

@@ -1,13 +1,16 @@
 """`clefkit run record` and `run uploads`: what the platform said about each upload."""
 
 import shlex
+import shutil
+import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Literal
 
 from typer import Option, echo
 
 import clefkit
+from clefkit.analysis.score_table import ScoreTable
 from clefkit.cli import options
 from clefkit.cli.terminal import (
     TerminalReporter,
@@ -22,6 +25,8 @@ from clefkit.loader.spec import parse_assignments
 from clefkit.output import one_line
 from clefkit.store.submissions import TakenIdError
 from clefkit.store.sweeps import describe_options
+
+_NARROWEST_TEXT = 10
 
 
 def record(
@@ -98,11 +103,20 @@ def uploads(
     if form != "table":
         echo(result.render(form), nl=False)
         return
-    for at, (_, caption, table) in enumerate(result.tables()):
-        if at:
-            say()
-        print_table(table.headings, table.cells)
-        say(caption)
+    for _, caption, table in result.tables():
+        say(caption, "bold")
+        _print_scores(table)
+
+
+def _print_scores(table: ScoreTable) -> None:
+    """Print a table, in several blocks if the terminal is too narrow for its scores."""
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for texts, columns in table.blocks(width, _NARROWEST_TEXT):
+        headings = [f"{column.split}\n{column.metric}" for column in columns]
+        cells = replace(table, columns=columns).cells
+        rows = ([*row[:texts], *row[len(table.text_headings) :]] for row in cells)
+        print_table([*table.text_headings[:texts], *headings], rows)
+        say()
 
 
 def print_submissions(

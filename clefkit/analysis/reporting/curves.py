@@ -17,21 +17,36 @@ _MEASURES = {"loss": ("tune_loss", "train_loss"), "score on tune": ("tune_score"
 
 
 def learning_curves(data: ReportData) -> Section:
-    charts = [
-        Chart(f"learning {name} {measure}", name, "epoch", measure, series)
-        for name, run in _runs(data)
-        for measure, keys in _measures(run).items()
-        if (series := list(_histories(run, keys)))
-    ]
-    if not charts:
+    if not (charts := learning_charts(_runs(data))):
         raise UnavailableError("No stage of these runs was trained in epochs.")
     text = "Solid lines are on tune and dashed ones on train. A ring marks the epoch that was kept."
     return Section(text=text, charts=charts)
 
 
 def threshold_curves(data: ReportData) -> Section:
+    if not (charts := threshold_charts(_runs(data))):
+        raise UnavailableError("No stage of these runs gives scores to which a threshold applies.")
+    text = (
+        "F1 on the tune split if one threshold applied to all of a stage's scores. "
+        "A ring marks the threshold in use, where the stage's rule has one."
+    )
+    return Section(text=text, charts=charts)
+
+
+def learning_charts(runs: Sequence[tuple[str, Run]]) -> list[Chart]:
+    """Return a chart for each measure that each named run recorded by epoch."""
+    return [
+        Chart(f"learning {name} {measure}", name, "epoch", measure, series)
+        for name, run in runs
+        for measure, keys in _measures(run).items()
+        if (series := list(_histories(run, keys)))
+    ]
+
+
+def threshold_charts(runs: Sequence[tuple[str, Run]]) -> list[Chart]:
+    """Return a chart of F1 against the threshold for each named run that has scores."""
     charts = []
-    for name, run in _runs(data):
+    for name, run in runs:
         chosen = {stage.label: stage.tuned.get("threshold") for stage in run.manifest.stages}
         series = [
             Series(stage.label, stage.threshold_curve, colour, chosen=_number(chosen[stage.label]))
@@ -40,13 +55,7 @@ def threshold_curves(data: ReportData) -> Section:
         ]
         if series:
             charts.append(Chart(f"threshold {name}", name, "threshold", "F1 on tune", series))
-    if not charts:
-        raise UnavailableError("No stage of these runs gives scores to which a threshold applies.")
-    text = (
-        "F1 on the tune split if one threshold applied to all of a stage's scores. "
-        "A ring marks the threshold in use, where the stage's rule has one."
-    )
-    return Section(text=text, charts=charts)
+    return charts
 
 
 def _runs(data: ReportData) -> list[tuple[str, Run]]:

@@ -46,8 +46,8 @@ def test_each_upload_is_listed_with_its_scores_and_counted_by_task(run, sample, 
     shown = " ".join(cli("run", "uploads").out.split())
     tune, valid = run.tune_scores["f1"], run.scores.scores
     scores = f"{tune:.4f} {valid['f1']:.4f} {valid['f1_manual']:.4f}"
-    assert f"mine 7 first try {scores} 0.5710 mine 9 {scores} - Concepts: 2 uploads." in shown
-    assert "Captions: 1 upload." in shown
+    assert f"mine 7 first try {scores} 0.5710 mine 9 {scores} - Captions: 1 upload." in shown
+    assert shown.startswith("Concepts: 2 uploads.")
 
 
 def test_no_uploads_is_no_error(cli):

@@ -1,0 +1,1 @@
+"""`clefkit paper`: the factual parts of a team's working notes, as LaTeX."""
