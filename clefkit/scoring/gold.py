@@ -68,6 +68,8 @@ def _from_table(file: PredictionFile, gold: TableFile, data: PathLike | None) ->
     chosen = select_rows(gold, table, _tune_ids(file) if is_tune else predicted, file.track)
     if is_tune:
         tune = {key: track for key, track in chosen.ids.items() if key in predicted}
+        if gold.split == "train" and not file.scored_run and 2 * len(tune) > len(chosen.ids):
+            raise _most_of_train_error(file)
         chosen = replace(chosen, ids=tune, split="tune")
     if len(chosen.ids) < len(table.labels):
         file.reporter.note(
@@ -140,14 +142,18 @@ def _check_tune(file: PredictionFile, folder: DataFolder, split: Split | None) -
         if not file.track and (lost := [key for key in file.table.labels if key not in split.ids]):
             raise ClefkitError(f"{folder.root} has no labels for tune's {first_few(lost)}.")
     elif 2 * len(split.ids) > len(split.folder.ids("train")):
-        raise ClefkitError(
-            f"{file.table.path} has rows for most of the training set, and does not say which are "
-            "tune's. Compare it with a run, or keep the rows that `clefkit data split` lists."
-        )
+        raise _most_of_train_error(file)
     else:
         file.reporter.note(
             f"Tune is taken to be the {len(split.ids):,} training images in {file.table.path}."
         )
+
+
+def _most_of_train_error(file: PredictionFile) -> ClefkitError:
+    return ClefkitError(
+        f"{file.table.path} has rows for most of the training set, and does not say which are "
+        "tune's. Compare it with a run, or keep the rows that `clefkit data split` lists."
+    )
 
 
 def _no_tune_error(file: PredictionFile, labels: Path) -> ClefkitError:

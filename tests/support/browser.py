@@ -32,6 +32,7 @@ def shown(browser, file, width):
     assert [url for url in requests if not url.startswith("data:")] == [address]
     assert complaints == []
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.evaluate("Promise.all([...document.images].map(one => one.decode()))")
     assert set(page.evaluate("[...document.images].map(one => one.naturalWidth > 0)")) == {True}
     found = "[...document.links].map(one => document.querySelectorAll(one.hash).length)"
     assert set(page.evaluate(found)) == {1}

@@ -51,9 +51,9 @@ def _speedups(request):
     sketch = duplicates.sketch
     decoded, scanned, sketched = {}, {}, {}
 
-    def decode_once(path):
-        if not Path(path).name.startswith(ID_PREFIX):
-            return decode(path)
+    def decode_once(path, **options):
+        if options or not Path(path).name.startswith(ID_PREFIX):
+            return decode(path, **options)
         return _by_content(decoded, Path(path), decode).copy()
 
     def scan_once(path, visit):

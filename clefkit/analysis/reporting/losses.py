@@ -1,7 +1,7 @@
 """The report's sections on where the score is lost, and on what mending each cause would gain."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
@@ -53,7 +53,7 @@ def concept_gains(data: ReportData) -> Section:
         ]
     text = (
         "How far F1 would rise if these concepts were right on every image, and the others stayed "
-        "as they are. It is a ceiling, as no image may show a concept, and the gains do not add up."
+        "as they are. It is a ceiling, as some concepts cannot be seen. The gains do not add up."
     )
     return Section(text=text, tables=tables, findings=findings)
 
@@ -83,8 +83,7 @@ def _losses(data: ReportData, system: str, group: Callable[[str], str]) -> dict[
         for cui in gold ^ predicted:
             errors[group(cui)].add(cui)
         for name, cuis in errors.items():
-            gain = f1_from_sets(predicted ^ cuis, gold) - f1_from_sets(predicted, gold)
-            losses[name].gain += gain / len(scored)
+            losses[name].gain += _gain(gold, predicted, cuis) / len(scored)
             losses[name].missed += len(cuis & gold)
             losses[name].added += len(cuis - gold)
     return dict(sorted(losses.items(), key=lambda item: (-round(item[1].gain, 12), item[0])))
@@ -95,27 +94,55 @@ def faulty_predictions(data: ReportData) -> Section:
     tables, findings = [], []
     for system, values in data.values.items():
         faulty = _faults(data, system)
-        sound = values.keys() - set().union(*faulty.values())
-        rows, costs = [], {}
-        for fault, ids in (*faulty.items(), ("none of these", sound)):
-            mean = fmean(values[key] for key in ids) if ids else None
-            if mean is not None and sound and ids is not sound:
-                costs[fault] = (fmean(values[key] for key in sound) - mean) * len(ids) / len(values)
-            cost = f"{costs[fault]:+.4f}" if fault in costs else ""
-            rows.append([fault, f"{len(ids):,}", "" if mean is None else f"{mean:.4f}", cost])
-        headings = ["prediction", "images", data.metric, "to gain"]
+        sound = [values[key] for key in values.keys() - set().union(*faulty.values())]
+        costs = {fault: _cost(data, system, ids, sound) for fault, ids in faulty.items() if ids}
+        shown = {fault: f"{cost:+z.4f}" for fault, cost in costs.items()}
+        rows = [
+            [fault, f"{len(ids):,}", _mean(values[key] for key in ids), shown.get(fault, "")]
+            for fault, ids in faulty.items()
+        ]
+        rows.append(["none of these", f"{len(sound):,}", _mean(sound), ""])
+        headings = [
+            "prediction",
+            "images",
+            data.metric,
+            "shortfall" if data.is_text else "F1 to gain",
+        ]
         tables.append(Table(title=data.titled(system), headings=headings, rows=rows))
         worst = max(costs, key=costs.__getitem__, default=None)
         if data.is_text and worst and costs[worst] > 0:
             findings.append(
-                f"Of the faults that are counted, '{worst}' costs {system} most: "
-                f"{len(faulty[worst]):,} images, and about {costs[worst]:.4f} of {data.metric}."
+                f"The costliest counted fault of {system} is '{worst}': {len(faulty[worst]):,} "
+                f"images, which fall short of the rest by {costs[worst]:.4f} of the {data.metric}."
             )
     text = (
-        "The gain is that of scoring on these images as on those with no such fault. Modalities "
-        "contradict each other if the gold labels seldom or never name them together."
+        "The shortfall is what the score would gain if these images scored as the sound ones do. "
+        "They may also be harder."
+        if data.is_text
+        else "The gain is that of giving these images their gold modalities."
     )
+    text += " Modalities contradict each other if the gold labels seldom name them together."
     return Section(text=text, tables=tables, findings=findings)
+
+
+def _cost(data: ReportData, system: str, ids: Sequence[str], sound: Sequence[float]) -> float:
+    values = data.values[system]
+    if data.is_text:
+        own = [values[key] for key in ids]
+        return (fmean(sound or own) - fmean(own)) * len(ids) / len(values)
+    pairs = ((set(data.gold[key]), set(data.predictions[system][key])) for key in ids)
+    return sum(_gain(gold, ours, (gold ^ ours) & MODALITY_OF.keys()) for gold, ours in pairs) / len(
+        values
+    )
+
+
+def _gain(gold: Set[str], predicted: Set[str], errors: Set[str]) -> float:
+    """Return what an image's F1 would gain without these errors."""
+    return f1_from_sets(predicted ^ errors, gold) - f1_from_sets(predicted, gold)
+
+
+def _mean(values: Iterable[float]) -> str:
+    return f"{fmean(own):.4f}" if (own := list(values)) else ""
 
 
 def _faults(data: ReportData, system: str) -> dict[str, list[str]]:

@@ -27,7 +27,7 @@ from clefkit.pipeline.stages.stage import Output, Stage
 from clefkit.pipeline.stored_run import predict_within
 from clefkit.pipeline.trial import NotCachedError
 from clefkit.store.manifest import StageRecord
-from clefkit.store.runs import Run
+from clefkit.store.runs import Run, runs_folder
 
 _FOLDS = 5
 _STILL_IMPROVING = 0.01
@@ -79,7 +79,7 @@ def _check_on_tune(name: str, run: Run, data: ReportData) -> tuple[list[list[str
         except NotCachedError:
             raise UnavailableError(
                 "Its predictions for these tune images are not in the cache. To make them, run: "
-                f"clefkit run predict {_quoted(run)} --split tune"
+                f"clefkit run predict {_quoted(run.folder)} --split tune"
             ) from None
         as_built, *changes = _changes(chain, outputs, gold)
     before, *after = (
@@ -188,11 +188,11 @@ def _last_trend(stage: StageRecord) -> str | None:
 
 
 def _command(run: Run, flags: str) -> str:
-    return f"Try: clefkit run build --recipe {_quoted(run)} {flags}"
+    # In another runs folder, the build would train every model again.
+    runs = "" if run.root == runs_folder() else f" --runs {_quoted(run.root)}"
+    return f"Try: clefkit run build --recipe {_quoted(run.folder)} {flags}{runs}"
 
 
-def _quoted(run: Run) -> str:
+def _quoted(path: Path) -> str:
     here = Path.cwd().resolve()
-    return shlex.quote(
-        str(run.folder.relative_to(here) if run.folder.is_relative_to(here) else run.folder)
-    )
+    return shlex.quote(str(path.relative_to(here) if path.is_relative_to(here) else path))

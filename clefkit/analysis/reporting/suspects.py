@@ -11,8 +11,10 @@ import numpy as np
 from clefkit.analysis.reporting.label_noise import Floats, doubts
 from clefkit.analysis.reporting.predictions import LARGE, thumbnails
 from clefkit.analysis.reporting.report_data import ReportData
+from clefkit.analysis.reporting.run_models import RunModels
 from clefkit.analysis.reporting.sections import Card, Section
 from clefkit.api import BackboneOptions, Example, ImageFile
+from clefkit.api.grammar import FUNCTION_WORDS
 from clefkit.api.records import Label, multi_hot
 from clefkit.data.duplicates import sketches
 from clefkit.data.splits import fold
@@ -64,7 +66,7 @@ def find_suspects(data: ReportData, *, may_compute: bool) -> Suspects:
         run, features, source = _features(data, runs, may_compute)
     loaded = data.models.data(run)
     examples = loaded.dataset.train.examples()
-    tokens = [tuple(sorted({*words(one.caption), *one.concepts})) for one in examples]
+    tokens = [_concepts_or_words(example) for example in examples]
     counts = Counter(token for own in tokens for token in own).most_common()
     usable = [token for token, n in counts if _FEWEST_IMAGES <= n <= len(tokens) - _FEWEST_IMAGES]
     if not (columns := tuple(usable[:_MOST_LABELS])):
@@ -75,8 +77,9 @@ def find_suspects(data: ReportData, *, may_compute: bool) -> Suspects:
     each = doubts(features, given, [[row_of[example.id] for example in held] for held in folds])
     if data.is_text:
         each *= given  # A caption may say the same in other words.
-    # Two, as a wrong concept often stands in for the right one. A sum would favour long labels.
-    total = np.sort(each, axis=1)[:, -2:].sum(axis=1)
+    # The worst of each kind, as a sum would favour long labels. An omission counts half, since
+    # concepts come from captions, which leave out much of what an image shows.
+    total = each.max(1, where=given, initial=0) + each.max(1, where=~given, initial=0) / 2
 
     def suspect(row: int) -> Suspect:
         named = sorted(np.flatnonzero(each[row] >= _NAMED), key=lambda at: -each[row, at])
@@ -90,11 +93,16 @@ def find_suspects(data: ReportData, *, may_compute: bool) -> Suspects:
     return Suspects([suspect(row) for row in np.argsort(-total, kind="stable")], source)
 
 
+def _concepts_or_words(example: Example) -> tuple[str, ...]:
+    said = {word for word in words(example.caption) if word.isalpha()} - FUNCTION_WORDS
+    return tuple(sorted({*said, *example.concepts}))
+
+
 def _features(
     data: ReportData, runs: Sequence[Run], may_compute: bool
 ) -> tuple[Run | None, Floats, str]:
     """Return a run, the features of its training images, and what these are."""
-    for run, stage in _backbone_stages(data, runs, may_compute=False):
+    for run, stage in _backbone_stages(data.models, runs, may_compute=False):
         with suppress(NotCachedError, ClefkitError):
             return run, *_pretrained_features(data, run, stage)
     if not may_compute:
@@ -102,7 +110,7 @@ def _features(
             "It needs a frozen backbone's features of the training images, and no run has them "
             "cached. Pass --suspects FILE.csv to compute them."
         )
-    for run, stage in _backbone_stages(data, runs, may_compute=True):
+    for run, stage in _backbone_stages(data.models, runs, may_compute=True):
         return run, *_pretrained_features(data, run, stage)
     data.reporter.warn(
         "No run here has a backbone, so the suspects come from thumbnails, which finds far fewer. "
@@ -113,11 +121,11 @@ def _features(
 
 
 def _backbone_stages(
-    data: ReportData, runs: Sequence[Run], *, may_compute: bool
+    models: RunModels, runs: Sequence[Run], *, may_compute: bool
 ) -> Iterator[tuple[Run, Stage[Any]]]:
     for run in runs:
         with nullcontext() if may_compute else suppress(ClefkitError):
-            chain = data.models.chain(run, may_compute=may_compute)
+            chain = models.chain(run, may_compute=may_compute)
             for within in (chain, *(used.chain for used in runs_within(chain))):
                 yield from (
                     (run, stage)

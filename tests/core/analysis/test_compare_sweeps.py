@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
@@ -104,3 +105,21 @@ def test_the_test_over_seeds_is_welchs():
     assert p_value_over_seeds(ours, theirs) == pytest.approx(welch)
     assert p_value_over_seeds([0.5], ours) == pytest.approx(stats.ttest_1samp(ours, 0.5).pvalue)
     assert p_value_over_seeds([0.1] * 3, [0.2]) == 0
+
+
+def test_a_sweep_names_a_winner_only_if_tune_separates_it(whole_sample, cli):
+    line = ["run", "sweep", "--data", whole_sample, "--tagger", "frequent", "--grid"]
+    assert (
+        "Best on tune: clear-threshold_0.2" in cli(*line, "threshold=0.2,1", "--name", "clear").out
+    )
+    close = [*line, "threshold=0.2,0.2001,1", "--name", "close"]
+    printed = cli(*close).out
+    assert "cannot separate: threshold=0.2; threshold=0.2001\n" in printed
+    assert "Best on tune" not in printed
+    assert len(cli(*close, "--json").json["leaders"]) == 2
+    table = cli("compare", "close", "--format", "markdown").out
+    assert [row.count("**") for row in table.splitlines()[2:5]] == [4, 4, 0]
+    assert "cannot separate" in table
+    Path("runs/close-threshold_0.2-seed0/run_tune.csv").unlink()
+    assert "The margin was not tested" in cli(*close).out
+    assert "untested margin" in cli("compare", "close").out

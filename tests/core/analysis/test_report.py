@@ -1,53 +1,26 @@
 """`clefkit report`: what the page says, and how a browser shows it."""
 
-import base64
-import csv
-import html
-import re
 import shutil
 from pathlib import Path
-from xml.etree import ElementTree
 
 import matplotlib as mpl
 import pytest
 
 import clefkit
 from support import build, rows, write
-from support.browser import MARKUP, WIDTHS, shown
-
-CT, XRAY, LIVER, RARE = "C0040405", "C1306645", "C0023884", "C0000009"
-
-
-def report(*runs, **options):
-    return clefkit.report(runs, out="report.html", resamples=99, **options)
-
-
-def section(name):
-    page = Path("report.html").read_text(encoding="utf-8")
-    return re.search(rf'<(section|aside) id="{name}">.*?</\1>', page, re.DOTALL)[0]
-
-
-def text(fragment):
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", fragment)).split())
-
-
-def cells(name):
-    lines = re.findall("<tr>(.*?)</tr>", section(name), re.DOTALL)
-    return [[text(cell) for cell in re.findall("<t[hd].*?</t[hd]>", line)] for line in lines]
-
-
-def chart_labels(name):
-    charts = re.findall(r"svg\+xml;base64,([^\"]+)", section(name))
-    roots = [ElementTree.fromstring(base64.b64decode(chart)) for chart in charts]
-    return [{one.text for one in root.findall(".//{*}text")} for root in roots]
-
-
-def table(path, header, labels, prefix="im"):
-    Path(path).parent.mkdir(exist_ok=True)
-    with Path(path).open("w", newline="", encoding="utf-8") as file:
-        numbered = ((f"{prefix}_{at}", label) for at, label in enumerate(labels))
-        csv.writer(file).writerows([("ID", header), *numbered])
-    return path
+from support.reports import (
+    CT,
+    LIVER,
+    RARE,
+    XRAY,
+    browsed,
+    cells,
+    chart_labels,
+    report,
+    section,
+    table,
+    text,
+)
 
 
 @pytest.fixture
@@ -71,10 +44,61 @@ def test_concept_figures_by_hand(by_hand):
     heading = ["concept", "in gold", "a.csv"]
     missed = [[RARE, "1", "1"], ["Liver", "2", "1"], ["Plain film", "1", "1"]]
     assert cells("commonest-misses") == [heading, *missed, heading, ["CT scan", "2", "1"]]
-    best, worst = text(section("best-and-worst-images")).split("Worst")
-    assert "Best im_0 1.000 Gold CT scan Liver Predicted CT scan Liver im_1 0.500" in best
-    assert worst == " im_2 0.000 Gold Plain film Predicted CT scan"
-    assert "missing or cannot be decoded: im_0" in result.left_out["Best and worst images"]
+    assert [row["scores"] for row in browsed()["rows"]] == [[1], [0.5], [0]]
+    assert "missing or cannot be decoded: im_0" in result.left_out["Predictions"]
+
+
+def test_the_gain_of_each_group_and_concept_by_hand(by_hand):
+    """The images score 1, 1/2 and 0. With Liver or the rare one, the second would score 4/5."""
+    result = report(table("a.csv", "CUIs", [f"{CT};{LIVER}", CT, CT]), data=by_hand)
+    assert cells("where-the-score-is-lost")[1:] == [
+        ["modalities", "1", "1", "+0.3333"],
+        ["concepts in 1 to 9 training images", "1", "0", "+0.1000"],
+        ["concepts in no training image", "1", "0", "+0.1000"],
+        ["concept", "missed", "wrongly added", "F1 to gain"],
+        ["Plain film", "1", "0", "+0.2222"],
+        [f"{RARE}", "1", "0", "+0.1000"],
+        ["Liver", "1", "0", "+0.1000"],
+        ["CT scan", "0", "1", "+0.0000"],
+    ]
+    assert result.findings == [
+        "a.csv loses most on modalities: 1 missed and 1 wrongly added, worth 0.3333 of F1."
+    ]
+    assert result.findings[0] in text(section("findings"))
+
+
+def test_faulty_predictions_and_confusions_by_hand():
+    pet = "C0032743"
+    gold = table("gold.csv", "CUIs", [CT, CT, CT, XRAY, f"{CT};{pet}", CT])
+    predicted = ["", f"{CT};{XRAY}", XRAY, LIVER, f"{CT};{pet}", f"{CT};{pet}"]
+    report(table("a.csv", "CUIs", predicted), gold=gold)
+    assert cells("faulty-predictions")[1:] == [
+        ["empty", "1", "0.0000", "+0.1667"],
+        ["contradictory modalities", "1", "0.6667", "+0.0556"],
+        ["wrong modality", "1", "0.0000", "+0.1667"],
+        ["no modality", "1", "0.0000", "+0.1111"],
+        ["none of these", "2", "0.8333", ""],
+    ]
+    assert cells("modality-confusions") == [
+        ["gold", "X-ray", "several", "none given"],
+        ["CT", "1", "2", "1"],
+        ["X-ray", "", "", "1"],
+        ["several", "", "1", ""],
+    ]
+
+
+def test_the_modality_of_a_caption_is_in_its_words():
+    gold = table("gold.csv", "Caption", ["Axial CT scan", "Chest X-ray", "A fracture"])
+    captions = ["axial MRI scan", "chest x-ray", "a fracture"]
+    result = report(table("a.csv", "Caption", captions), gold=gold)
+    assert cells("modality-confusions") == [
+        ["gold", "X-ray", "MRI", "none given"],
+        ["CT", "", "1", ""],
+        ["X-ray", "1", "", ""],
+        ["none given", "", "", "1"],
+    ]
+    assert ["wrong modality", "1", "0.6667", "+0.1111"] in cells("faulty-predictions")
+    assert "'wrong modality'" in result.findings[0]
 
 
 def test_each_concepts_precision_and_recall_by_hand(by_hand, cli):
@@ -115,7 +139,6 @@ def test_caption_figures_by_hand(by_hand):
         ["liver", "2", "2"],
         ["lesion", "1", "1"],
     ]
-    assert "<mark>The</mark> liver <mark>cyst</mark>" in section("best-and-worst-images")
 
 
 TRAINED = """
@@ -148,14 +171,14 @@ def runs(data, install):
 def test_a_report_of_runs_has_every_part_and_pdf_figures(runs, cli):
     settings = dict(mpl.rcParams.copy().items())
     result = cli("report", *runs, "--out", "report.html", "--figures", "figures", "--json").json
-    assert result["left_out"] == {}
+    assert list(result["left_out"]) == ["Doubtful training labels"]
     assert result["comparison"] == cli("compare", *runs, "--json").json
     losses, scores = chart_labels("learning-curves")
     assert {"loss", "epoch", "trained"} <= losses
     assert {"score on tune", "trained again"} <= scores
     assert {"F1 on tune", "trained"} <= chart_labels("f1-against-threshold")[1]
     assert {"_base", "CT", "MRI"} <= chart_labels("by-modality")[0]
-    assert section("best-and-worst-images").count("data:image/jpeg") == 16
+    assert section("predictions").count("data:image/jpeg") == result["comparison"]["images"]
     assert sorted(map(Path, result["figures"])) == sorted(Path("figures").iterdir())
     assert len(result["figures"]) == 6
     for figure in Path("figures").iterdir():
@@ -170,11 +193,16 @@ def test_without_the_data_it_says_what_is_left_out_and_why(runs, data, by_hand, 
     result = report(*runs)
     assert list(result.left_out) == [
         "Intervals and tests",
+        "Where the score is lost",
+        "Next steps",
+        "Faulty predictions",
+        "Modality confusions",
         "By modality",
         "By concept frequency",
         "By concept",
         "Commonest misses",
-        "Best and worst images",
+        "Doubtful training labels",
+        "Predictions",
     ]
     for part, reason in result.left_out.items():
         assert f"not found at {data}" in reason
@@ -185,11 +213,15 @@ def test_without_the_data_it_says_what_is_left_out_and_why(runs, data, by_hand, 
 
     with_gold = report(*runs, gold=moved / "valid_concepts.csv")
     assert list(with_gold.left_out) == [
-        one for one in list(result.left_out)[2:] if one != "By concept"
+        "Next steps",
+        "By concept frequency",
+        "Commonest misses",
+        "Doubtful training labels",
+        "Predictions",
     ]
     assert CT in text(section("commonest-misses"))
-    assert "<article>" in section("best-and-worst-images")
-    assert report(*runs, data=moved).left_out == {}
+    assert len(browsed()["rows"]) == with_gold.comparison.images
+    assert list(report(*runs, data=moved).left_out) == ["Doubtful training labels"]
     assert cli("report", *runs, "--out", "other.html", "--metric", "f1").code == 1
 
 
@@ -204,7 +236,7 @@ def test_stored_scores_of_other_signatures_are_refused_too(data, cli):
 def test_the_merged_split_finds_its_images_and_concepts(sample):
     recipe = clefkit.Recipe(data=sample, captioners=["constant"], split={"scheme": "merged"})
     result = report(clefkit.build_run(recipe).folder)
-    assert list(result.left_out) == ["Learning curves"]
+    assert list(result.left_out) == ["Learning curves", "Doubtful training labels"]
     assert sum(int(row[1]) for row in cells("by-modality")[1:]) == result.comparison.images
 
 
@@ -228,7 +260,7 @@ def test_a_runs_submission_has_its_curves_pictures_and_flags(data, install):
     made_up = "".join(f"{image_id},{CT}\n" for image_id in rows(run.folder / "submission.csv"))
     result = report(run.upload, gold=write("gold.csv", f"ID,CUIs\n{made_up}"))
     assert result.comparison.systems[0].fitted_on == [copy.stem]
-    assert not {"Learning curves", "Best and worst images"} & set(result.left_out)
+    assert not {"Learning curves", "Predictions"} & set(result.left_out)
 
 
 def test_damaged_gold_labels_are_not_passed_off_as_missing_data(runs, data):
@@ -264,29 +296,3 @@ def test_no_input_is_overwritten(by_hand, cli, options):
     before = rows(table("a.csv", "CUIs", [CT] * 3))
     assert cli("report", "a.csv", "--data", by_hand, *options).code == 2
     assert rows("a.csv") == before
-
-
-def assert_reads_well(browser, width):
-    with shown(browser, "report.html", width) as page:
-        comparison = page.locator("#comparison .scrolls")
-        assert comparison.evaluate("one => one.scrollWidth <= one.clientWidth")
-        gold, predicted = (page.locator(one).last.bounding_box() for one in (".gold", ".predicted"))
-        assert gold["y"] == predicted["y"]
-        assert gold["x"] + gold["width"] <= predicted["x"]
-        assert MARKUP in page.locator("#best-and-worst-images").inner_text()
-
-
-def test_a_browser_shows_a_concept_report_wide_and_narrow(browser, runs, data):
-    with (data / "cui_mapping.csv").open(newline="") as file:
-        names = [(cui, f"{name} {MARKUP}") for cui, name in csv.reader(file)]
-    with (data / "cui_mapping.csv").open("w", newline="") as file:
-        csv.writer(file).writerows(names)
-    report(*runs)
-    for width in WIDTHS:
-        assert_reads_well(browser, width)
-
-
-def test_a_browser_shows_a_caption_report_wide_and_narrow(browser, by_hand):
-    report(table("a.csv", "Caption", [MARKUP, "x" * 300, "chest film"]), data=by_hand)
-    for width in WIDTHS:
-        assert_reads_well(browser, width)
