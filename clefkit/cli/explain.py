@@ -18,7 +18,10 @@ from clefkit.data.discovery.names import TrackChoice
 def explain(
     run: options.RunName,
     images: Annotated[
-        list[Path], Argument(metavar="IMAGE_OR_FOLDER...", help="Images, or folders of them.")
+        list[str],
+        Argument(
+            metavar="IMAGE_OR_ID...", help="Images, folders of them, or IDs in the run's data."
+        ),
     ],
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
     concept: Annotated[
@@ -76,6 +79,8 @@ def explain(
         print_json(asdict(result, dict_factory=_without_arrays))
         return
     print_left_out(result.left_out)
+    if any(image.fit == "first" for image in result.images):
+        say("Images of tune and valid are explained with the first fit, which gave the scores.")
     heat_maps = [concept.heat_map for image in result.images for concept in image.concepts]
     heat_maps += [phrase.heat_map for image in result.images for phrase in image.phrases]
     if made := list(filter(None, heat_maps)):

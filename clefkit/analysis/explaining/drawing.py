@@ -104,7 +104,7 @@ def _overlay(picture: Image.Image, heat_map: HeatMap, image_size: tuple[int, int
 
 
 def image_figure(image: ImageExplanation) -> Figure:
-    """Draw the image, then a panel for each concept or phrase. Near misses are left out."""
+    """Draw the image, then a panel for each concept or phrase. Misses are left out."""
     picture = _fitted(decode(image.path), _PANEL_PIXELS)
     panels = [(picture, _wrapped([image.id], 1))]
     notes = [image.caption] if image.caption else []
@@ -123,7 +123,7 @@ def image_figure(image: ImageExplanation) -> Figure:
 
 def _labelled_maps(image: ImageExplanation) -> Iterator[tuple[list[str], HeatMap | None]]:
     for concept in image.concepts:
-        if concept.status == "near miss":
+        if concept.status in ("near miss", "missed"):
             continue
         lines = [concept.name, " ".join(confidence_text(concept))]
         if concept.status != "predicted":

@@ -13,6 +13,8 @@ import numpy as np
 
 from clefkit.analysis.explaining.drawing import image_figure, render_page
 from clefkit.analysis.explaining.explainer import Explainer
+from clefkit.analysis.explaining.fits import by_fit
+from clefkit.analysis.explaining.known_images import KnownImage, KnownImages
 from clefkit.analysis.explaining.regions import resized
 from clefkit.analysis.explaining.results import (
     NEIGHBOURS,
@@ -76,9 +78,10 @@ def explain(
 ) -> Explanation:
     """Write the HTML page `out`, which gives the run's reasons for its prediction on each image.
 
-    `images` are images or folders of them. `concepts` are CUIs to explain even where they are not
-    predicted. `maps` is an `.npz` file for the heat maps, `boxes` a CSV file for their boxes, and
-    `figures` a folder for a PDF and a PNG of each image. `data` is the run's data, if it has moved.
+    `images` are images, folders of them, or else IDs in the run's data, as `ID` or `SPLIT:ID`.
+    `concepts` are CUIs to explain even where they are not predicted. `maps` is an `.npz` file for
+    the heat maps, `boxes` a CSV file for their boxes, and `figures` a folder for a PDF and a PNG of
+    each image. `data` is the run's data, if it has moved.
     A run that uses a server gets heat maps only with `heat_maps=True`, `maps` or `boxes`.
     """
     page, figure_folder = destinations(out, figures)
@@ -86,7 +89,8 @@ def explain(
         Path(path).expanduser() if path else None for path in (maps, boxes, data)
     )
     listed = [images] if isinstance(images, str | os.PathLike) else images
-    given = [resolve_keeping_name(Path(path).expanduser()) for path in listed]
+    wanted = list(map(_path_or_id, listed))
+    given = [path for path in wanted if isinstance(path, Path)]
     requested = [concepts] if isinstance(concepts, str) else list(concepts)
     finished = run if isinstance(run, Run) else open_run(run, runs=runs)
     is_text = TASKS[finished.manifest.task].label_is_text
@@ -106,8 +110,10 @@ def explain(
 
     log = WarningLog(reporter)
     with _opened(finished, log) as (usable, predictor):
-        found = _find_images(given, usable, predictor, checked_track(track), skip_bad_images)
         root = moved.resolve() if moved else data_folder_of(usable)
+        run_data = RunData(usable, predictor, root, given)
+        known = _find_images(wanted, run_data, checked_track(track), skip_bad_images)
+        found = [entry.image for entry in known]
         drawn = _figure_files(figure_folder, found, [root, *given]) if figure_folder else []
         inputs = [*(image.path for image in found), *member_files(predictor.chain)]
         for path in filter(None, [page, boxes_file, *(file for files in drawn for file in files)]):
@@ -116,17 +122,26 @@ def explain(
             data_paths = [] if path.suffix == ".png" else [root, *data_paths_of(usable)]
             refuse_overwrite(path, inputs, data_paths, predictor.cache)
 
-        run_data = RunData(usable, predictor, root, given)
-        explainer = Explainer(run_data, found, log, neighbours=neighbours, heat_maps=heat_maps)
+        explained: dict[str, ImageExplanation] = {}
+        left_out: dict[str, str] = {}
+        for fit, some in by_fit(run_data, known):
+            explainer = Explainer(
+                run_data, fit, some, log, neighbours=neighbours, heat_maps=heat_maps
+            )
+            results = explainer.captions() if is_text else explainer.concepts(requested)
+            explained |= {image.id: image for image in results}
+            left_out |= explainer.left_out
+        if run_data.folder is None:
+            left_out["Gold labels"] = run_data.absence
         explanation = Explanation(
             run=finished.name,
             task=finished.manifest.task,
-            images=list(explainer.captions() if is_text else explainer.concepts(requested)),
+            images=[explained[image.id] for image in found],
             file=page,
             figures=[path for files in drawn for path in files],
             maps=maps_file,
             boxes=boxes_file,
-            left_out=explainer.left_out,
+            left_out=left_out,
         )
         for image, files in zip(explanation.images, drawn, strict=False):
             contents = draw(partial(image_figure, image), _FIGURE_FORMATS, log)
@@ -149,21 +164,33 @@ def _opened(run: Run, log: Reporter) -> Iterator[tuple[Run, Predictor]]:
             yield usable, restore(usable, StepCache(root, log, journal=journal))
 
 
+def _path_or_id(given: PathLike) -> Path | str:
+    path = Path(given).expanduser()
+    return resolve_keeping_name(path) if path.exists() else os.fspath(given)
+
+
 def _find_images(
-    given: Sequence[Path], run: Run, predictor: Predictor, track: TrackChoice | None, skip: bool
-) -> list[ImageFile]:
-    cache = predictor.cache
-    by_id: dict[str, ImageFile] = {}
-    for path in given:
-        for image in images_in(path, run, cache, predictor.edition, track, skip):
-            if (first := by_id.setdefault(image.id, image)).digest != image.digest:
+    wanted: Sequence[Path | str], data: RunData, track: TrackChoice | None, skip: bool
+) -> list[KnownImage]:
+    predictor, cache = data.predictor, data.predictor.cache
+    lookup = KnownImages(data, track, skip)
+    by_id: dict[str, KnownImage] = {}
+    for given in wanted:
+        if isinstance(given, str):
+            found = [lookup.by_id(given)]
+        else:
+            files = images_in(given, data.run, cache, predictor.edition, track, skip)
+            found = list(map(lookup.of_file, files))
+        for known in found:
+            image = known.image
+            if (first := by_id.setdefault(image.id, known).image).digest != image.digest:
                 raise UsageError(
                     f"{first.path} and {image.path} differ, but both have the ID {image.id}. "
                     "Rename one, or explain them separately."
                 )
-    if unreadable := [key for key, image in by_id.items() if not image.digest]:
+    if unreadable := [key for key, known in by_id.items() if not known.image.digest]:
         cache.reporter.warn(f"Images that cannot be read are left out: {first_few(unreadable)}.")
-    if not (images := [image for image in by_id.values() if image.digest]):
+    if not (images := [known for known in by_id.values() if known.image.digest]):
         raise ClefkitError("There is no readable image to explain.")
     warn_of_rows_by_name(predictor)
     return images

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from clefkit.analysis.explaining.fits import FittedRun
 from clefkit.analysis.explaining.heat_maps import ExplainedRun, Maps
+from clefkit.analysis.explaining.known_images import KnownImage
 from clefkit.analysis.explaining.neighbours import find_neighbours
 from clefkit.analysis.explaining.occlusion import WINDOWS
 from clefkit.analysis.explaining.regions import RANDOM_BOXES, box_of, measure_faithfulness
 from clefkit.analysis.explaining.results import (
     ConceptExplanation,
+    GoldConcept,
     HeatMap,
     ImageExplanation,
     Neighbour,
@@ -29,7 +32,7 @@ from clefkit.analysis.explaining.targets import (
     other_candidates,
     requested_concepts,
 )
-from clefkit.api import ImageFile, NeighbourSearch, RemoteCaptioner
+from clefkit.api import Concepts, ImageFile, NeighbourSearch, RemoteCaptioner
 from clefkit.api.cutoffs import calibrated
 from clefkit.api.phrases import clinical_phrases
 from clefkit.errors import UnavailableError
@@ -45,15 +48,18 @@ class Explainer:
     def __init__(
         self,
         data: RunData,
-        images: Sequence[ImageFile],
+        fit: FittedRun,
+        known: Sequence[KnownImage],
         log: WarningLog,
         *,
         neighbours: int,
         heat_maps: bool | None,
     ) -> None:
-        self._data, self._images, self._log = data, images, log
+        images = [entry.image for entry in known]
+        self._data, self._fit, self._images, self._log = data, fit, images, log
+        self._known = {entry.image.id: entry for entry in known}
         self._neighbour_count, self._with_maps = neighbours, heat_maps
-        predictor = data.predictor
+        predictor = fit.predictor
         predictor.cache.splits.append(images)
         self._labels: dict[str, Any] = predictor.predict(images, "given")[predictor.last]
         self._run = ExplainedRun(predictor.chain, predict_within(predictor.chain, images))
@@ -68,8 +74,10 @@ class Explainer:
         extra = requested_concepts(requested, scored, names)
         rows = run_scores(run.chain, run.outputs, scored)
         scores = [dict(zip(scored, row.tolist(), strict=True)) for row in rows]
-        pairs = zip(self._images, scores, strict=True)
-        chosen = [choose_concepts(self._labels[image.id], extra, own) for image, own in pairs]
+        chosen = [
+            choose_concepts(self._labels[image.id], extra, self._gold_concepts(image) or (), own)
+            for image, own in zip(self._images, scores, strict=True)
+        ]
         wanted = list(map(ConceptTargets, self._images, map(tuple, chosen)))
         curve: Curve = []
         with self._or_left_out("Calibrated confidence"):
@@ -82,12 +90,13 @@ class Explainer:
         for targets, statuses, own, neighbours, maps in parts:
             values = np.array([own.get(cui, 0) for cui in statuses], dtype=np.float32)
             confidences = calibrated(values, curve).tolist() if curve else [None] * len(values)
-            shares = run.member_shares(targets)
+            shares, gold = run.member_shares(targets), self._gold_concepts(targets.image)
             concepts = [
                 ConceptExplanation(
                     cui=cui,
                     name=names.get(cui) or cui,
                     status=status,
+                    in_gold=None if gold is None else cui in gold,
                     score=float(values[at]),
                     confidence=confidences[at],
                     members=shares[at],
@@ -112,7 +121,7 @@ class Explainer:
         independent = [neighbour for neighbour in neighbours if not neighbour.is_source]
         if not (others or independent):
             self.left_out["Support"] = "There is no other candidate or neighbour to check by."
-        phrases, shares = [], run.member_shares(targets)
+        phrases, shares, gold = [], run.member_shares(targets), self._gold_caption(targets.image)
         for phrase, members, heat_map in zip(targets.phrases, shares, maps, strict=True):
             agreeing = sum(map(phrase.is_in, others))
             supporting = [
@@ -124,6 +133,7 @@ class Explainer:
                 candidates=agreeing,
                 neighbours=supporting,
                 unsupported=bool(others or independent) and not (agreeing or supporting),
+                in_gold=None if gold is None else phrase.is_in(gold),
                 members=members,
                 heat_map=heat_map,
             )
@@ -144,10 +154,29 @@ class Explainer:
             path=image.path,
             size=self._sizes[image.id],
             attribution=self._data.attribution(image),
-            trained_on=short_digest(image) in self._data.seen_images.trained,
+            split=self._known[image.id].split,
+            fit=self._fit.name,
+            trained_on=short_digest(image) in self._fit.trained,
+            gold_concepts=self._marked_gold(image),
+            gold_caption=self._gold_caption(image),
             neighbours=neighbours,
             **parts,
         )
+
+    def _gold_caption(self, image: ImageFile) -> str | None:
+        return gold if isinstance(gold := self._known[image.id].gold, str) else None
+
+    def _gold_concepts(self, image: ImageFile) -> Concepts | None:
+        return None if isinstance(gold := self._known[image.id].gold, str) else gold
+
+    def _marked_gold(self, image: ImageFile) -> list[GoldConcept] | None:
+        if (gold := self._gold_concepts(image)) is None:
+            return None
+        names, predicted = self._data.names, self._labels[image.id]
+        return [
+            GoldConcept(cui=cui, name=names.get(cui) or cui, predicted=cui in predicted)
+            for cui in gold
+        ]
 
     def _neighbours(self) -> list[list[Neighbour]]:
         found: list[list[Neighbour]] = [[] for _ in self._images]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from clefkit.api import Concepts, Task
+from clefkit.data.ids import SplitName
 
 if TYPE_CHECKING:  # The command line imports this module when it starts.
     import numpy as np
@@ -15,7 +16,8 @@ if TYPE_CHECKING:  # The command line imports this module when it starts.
 NEIGHBOURS = 8
 
 Method = Literal["gradients", "occlusion"]
-Status = Literal["predicted", "near miss", "requested"]
+Status = Literal["predicted", "near miss", "requested", "missed"]
+Fit = Literal["only", "first", "final"]
 
 
 class Box(NamedTuple):
@@ -65,6 +67,9 @@ class ConceptExplanation:
     cui: str
     name: str
     status: Status
+    """A gold concept that is neither predicted nor requested is `missed`."""
+    in_gold: bool | None = None
+    """Whether the image's gold labels have it. None if those are unknown."""
     score: float
     confidence: float | None
     """The share of such scores that were correct on the tune split. None if that is unknown."""
@@ -85,6 +90,8 @@ class PhraseExplanation:
     """The IDs of the neighbours whose captions have it."""
     unsupported: bool
     """True if there are other candidates or neighbours, and none has it."""
+    in_gold: bool | None = None
+    """Whether the image's gold caption has it. None if that is unknown."""
     members: list[MemberShare]
     heat_map: HeatMap | None
 
@@ -102,13 +109,28 @@ class Neighbour:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GoldConcept:
+    cui: str
+    name: str
+    predicted: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class ImageExplanation:
     id: str
     path: Path
     size: tuple[int, int]
     """The upright image's width and height."""
     attribution: str
+    split: SplitName | None = None
+    """None unless it is an image of the run's data."""
+    fit: Fit = "only"
+    """Which models are explained, if the run has a final fit."""
     trained_on: bool
+    """Whether those models were trained on it."""
+    gold_concepts: list[GoldConcept] | None = None
+    """None, like `gold_caption`, unless the run's data has labels for it."""
+    gold_caption: str | None = None
     neighbours: list[Neighbour]
     concepts: list[ConceptExplanation] = field(default_factory=list)
     caption: str | None = None

@@ -45,13 +45,18 @@ class RunData:
             raise UnavailableError(self._loaded)
         return self._loaded
 
+    @property
+    def absence(self) -> str:
+        """What to say if there is no `folder`."""
+        return f"The run's data is not at {self.root}. Pass --data DIR."
+
     @cached_property
     def names(self) -> dict[str, str]:
         """Each concept's name, by CUI. The data's own table wins over the fits' copies."""
         chains = [*(run.chain for run in runs_within(self.predictor.chain)), self.predictor.chain]
         stages = [stage for chain in chains for stage in chain.stages]
         stored = {cui: name for stage in stages for cui, name in stage.concept_names.items()}
-        return stored | (self._folder.concept_names() if self._folder else {})
+        return stored | (self.folder.concept_names() if self.folder else {})
 
     @cached_property
     def examples(self) -> dict[str, list[Example]]:
@@ -93,17 +98,18 @@ class RunData:
         return credits.get(image.id) or credits.get(self._id_of.get(image.digest, ""), "")
 
     @cached_property
-    def _folder(self) -> DataFolder | None:
+    def folder(self) -> DataFolder | None:
+        """The data folder, or None if it has gone."""
         if not self.root.is_dir():
             return None
         return reopen_data(self.run, self.root, self.predictor.cache, self.predictor.edition)
 
     @cached_property
     def _loaded(self) -> LoadedData | str:
-        if self._folder is None:
-            return f"The run's data is not at {self.root}. Pass --data DIR."
+        if self.folder is None:
+            return self.absence
         try:
-            loaded = reload_data(self.run, self._folder, f"the run '{self.run.name}'")
+            loaded = reload_data(self.run, self.folder, f"the run '{self.run.name}'")
         except ClefkitError as error:
             return str(error)
         self.predictor.cache.splits += loaded.splits  # The build cached features by split.
@@ -122,12 +128,12 @@ class RunData:
                 found |= attributions(table.cells())
             except ClefkitError as error:
                 self.predictor.cache.reporter.warn(f"A table of attribution is left out. {error}")
-        if self._folder is None:
+        if self.folder is None:
             return found
-        found |= self._folder.attributions()
+        found |= self.folder.attributions()
         paths = [Path(source.path) for source in self.run.manifest.data.extra]
         if not isinstance(self._loaded, str):
-            for number, extra in enumerate(open_extra(paths, self._folder), start=1):
+            for number, extra in enumerate(open_extra(paths, self.folder), start=1):
                 for key, text in extra.attributions().items():
                     found |= {extra_id(number, split, key): text for split in ("train", "valid")}
         return found

@@ -109,11 +109,13 @@ def requested_concepts(
 
 
 def choose_concepts(
-    predicted: Concepts, requested: Concepts, scores: Mapping[str, float]
+    predicted: Concepts, requested: Concepts, gold: Concepts, scores: Mapping[str, float]
 ) -> dict[str, Status]:
     chosen: dict[str, Status] = dict.fromkeys(predicted, "predicted")
     for cui in requested:
         chosen.setdefault(cui, "requested")
+    for cui in filter(scores.__contains__, gold):
+        chosen.setdefault(cui, "missed")
     others = (cui for cui in scores if scores[cui] >= _LOWEST_NEAR_SCORE and cui not in predicted)
     for cui in sorted(others, key=lambda cui: -scores[cui])[:_NEAR_MISSES]:
         chosen.setdefault(cui, "near miss")

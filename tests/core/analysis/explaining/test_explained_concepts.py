@@ -107,7 +107,7 @@ def test_confidence_is_calibrated_also_after_a_final_fit_and_without_the_data(sq
     assert concepts[NODULE].score == 0.25
     assert concepts[NODULE].confidence > 0.95
     assert concepts[CYST].confidence < 0.05
-    assert list(result.left_out) == ["Similar training images"]
+    assert list(result.left_out) == ["Similar training images", "Gold labels"]
     assert "--data DIR" in result.left_out["Similar training images"]
 
 
