@@ -101,7 +101,8 @@ def _sentences(system: System, works: Bibliography) -> Iterator[str]:
         else:
             yield f"{'Another' if at and len(groups[at - 1]) == 1 else 'One'} is {subject}."
         yield from _fitting(group)
-    if rule := stages[-1].options.get("decide"):
+    rule = stages[-1].options.get("decide")
+    if rule and "decide" not in _chosen_options(stages[-1]):
         yield f"The decision rule is {code(rule)}."
     yield from _out_of_fold(system)
     yield from _circumstances(system)
@@ -129,11 +130,11 @@ def _subject(system: System, group: _Group, works: Bibliography) -> str:
     if stage.kind == "file":
         return f"a set of predictions from outside, read from {_files(stage)}"
     cited = citations_of_stage(system.run, stage)
-    of_models = [work for value in stage.models.values() for work in _works_of(value, cited)]
+    of_models = [work for value in _stated(stage).values() for work in _works_of(value, cited)]
     methods = works.cite(work for work in cited if work not in of_models)
     subject = f"the {for_latex(stage.kind)} {code(stage.plugin)}{methods}"
     if len(group) > 1:
-        subject = f"fits of {subject}"
+        subject = f"instances of {subject}"
     uses = [
         f"the run {code(system.name_of_part(stage, key))} as its {code(key)}"
         for key in stage.upstream
@@ -146,9 +147,15 @@ def _files(stage: StageRecord) -> str:
     return listed(code(Path(file).name) for file in stage.options.get("files", ()))
 
 
+def _stated(stage: StageRecord) -> dict[str, str]:
+    """Return the stage's models, and one behind a server, which its record does not list."""
+    is_served = {"url", "model"} <= stage.options.keys()
+    return ({"model": format_value(stage.options["model"])} if is_served else {}) | stage.models
+
+
 def _models(stage: StageRecord, cited: Sequence[Citation], works: Bibliography) -> Iterator[str]:
     """Yield the stage's outside models and the origin of their weights, as phrases."""
-    for key, value in stage.models.items():
+    for key, value in _stated(stage).items():
         if key in stage.upstream:
             continue
         if key == "weights" and value in ("pretrained", "random"):
@@ -169,14 +176,16 @@ def _fitting(group: _Group) -> Iterator[str]:
         yield f"{'Its' if is_one else 'Their'} options include {_assignments(chosen)}."
     if counts := sorted({own.training_images for own in group if own.training_images}):
         span = " to ".join(f"{count:,}" for count in dict.fromkeys([counts[0], counts[-1]]))
-        yield f"{'It' if is_one else 'Each'} was fitted on {span} images."
+        # A prompted model or a search for neighbours gets the images, but is not trained.
+        got = "trained on {}" if "best_epoch" in stage.facts else "given {} training"
+        yield f"{'It' if is_one else 'Each'} was {got.format(span)} images."
     if stage.fold:
         yield (
-            f"The training images were divided into {stage.fold[1]} folds, and each fit held one "
+            f"The training images were divided into {stage.fold[1]} folds, and each member held one "
             "out for early stopping and tuning."
         )
     if len(seeds := {format_value(own.options.get(_SEED)) for own in group}) > 1:
-        yield f"The fits have {len(seeds)} different seeds."
+        yield f"They have {len(seeds)} different seeds."
     epochs = [own.facts.get("best_epoch") for own in group]
     if all(type(epoch) is int for epoch in epochs):
         if len(set(epochs)) == 1:
@@ -198,7 +207,7 @@ def _chosen_options(stage: StageRecord) -> dict[str, Any]:
         return {
             key: value
             for key, value in stage.options.items()
-            if key in fields and key not in (_SEED, *stage.models, *stage.upstream)
+            if key in fields and key not in (_SEED, *_stated(stage), *stage.upstream)
             if format_value(value) != format_value(fields[key].default)
             if len(format_value(value)) <= _LONGEST_IN_PROSE
         }

@@ -133,6 +133,16 @@ def test_a_paragraph_states_members_folds_and_the_final_fit(sample, toys):
     assert r"records of \texttt{folded} are no longer available" in part("models.tex")
 
 
+def test_extra_data_is_declared(sample, data):
+    for table in data.glob("train_*.csv"):  # So that the main set lacks some of its images.
+        write(table, "".join(table.read_text().splitlines(keepends=True)[:200]))
+    run = build(data, "frequent", extra_train=[sample], name="mine")
+    clefkit.paper("mine", out="paper")
+    [extra] = run.manifest.data.extra
+    assert rf"includes {extra.added} images from \texttt{{{sample.name}}}" in part("systems.tex")
+    assert "Training images and labels from" in part("models.tex")
+
+
 def test_random_weights_and_the_sample_are_disclosed():
     spec = "cnn:backbone=test_resnet,weights=none,freeze=true,epochs=2,image_size=32"
     build(None, spec, name="mine")
@@ -224,5 +234,8 @@ def test_a_paper_full_of_special_characters_compiles_and_fits_the_page(data, cli
 @needs_latex
 def test_a_paper_on_the_runs_of_an_earlier_release_compiles():
     shutil.copytree(REPOSITORY / "tests/stored/release-77f6d07/runs", "runs")
-    clefkit.paper([run.name for run in clefkit.list_runs()], out="paper")
+    names = ["own-tagger", "cnn-init", "nested-final", "scores", "vlm-init", "served-samples"]
+    clefkit.paper(names, out="paper")
+    assert r"The model \texttt{some/model}, in \texttt{served-samples}." in part("models.tex")
+    assert r"\texttt{nested-final} include images seen in training" in part("results.tex")
     assert not re.findall(FAULTS, compile_paper())
