@@ -3,7 +3,7 @@
 import gc
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from clefkit.data.sample import cached_sample
 from clefkit.distributed.launch import needs_launch
 from clefkit.distributed.torchrun import check_devices, started_by_torchrun
 from clefkit.errors import ClefkitError, UsageError, brief_cause
-from clefkit.output import SilentReporter, WarningLog
+from clefkit.output import SilentReporter, WarningLog, default_reporter
 from clefkit.pipeline.build import Preview, build_run, preview_run
 from clefkit.pipeline.job import edition_of, resolve_plan, stated_data_of
 from clefkit.pipeline.recipe.plan import Plan, with_plain_sums
@@ -69,11 +69,13 @@ def build_sweep(
     log_to = checked_trackers(log_to)
     if needs_launch(devices):
         check_devices(devices)
+    reporter = reporter or default_reporter()
     root, log = runs_folder(runs), WarningLog(reporter)
     job = prepare_sweep(recipe, name, grid or {}, seeds, root, overrides or {}, force, log)
     job.check_points(all_points=False, reporter=SilentReporter())
     to_build = [entry for entry in job.sweep.runs if not entry.error and (refit or not entry.run)]
     at_start = {entry.name: job.inputs_of(entry) for entry in to_build}
+    noted: set[str] = set()
 
     def build(entry: SweepRun) -> Run:
         if job.inputs_of(entry) != at_start[entry.name]:
@@ -92,7 +94,7 @@ def build_sweep(
             trial=trial,
             devices=devices,
             log_to=log_to,
-            reporter=reporter,
+            reporter=_RunReporter(reporter, log, noted),
         )
 
     command = repr([recipe, job.overrides])
@@ -135,6 +137,33 @@ def preview_sweep(
     if refit:
         job.forget_finished_runs()
     return job.sweep
+
+
+class _RunReporter(Reporter):
+    """Reports one build of a sweep, less what an earlier one has said about the data.
+
+    A build's account of its data ends with the line that gives the edition and the splits' sizes.
+    What follows is about the run itself, even where another run had the same words.
+    """
+
+    def __init__(self, reporter: Reporter, log: WarningLog, noted: set[str]) -> None:
+        self._reporter, self._log, self._noted = reporter, log, noted
+        self._is_about_data = True
+
+    def note(self, message: str) -> None:
+        if not (self._is_about_data and message in self._noted):
+            self._reporter.note(message)
+        if self._is_about_data:
+            self._noted.add(message)
+            self._is_about_data = not message.startswith("Edition ")
+
+    def warn(self, message: str) -> None:
+        (self._log if self._is_about_data else self._reporter).warn(message)
+
+    def progress(
+        self, description: str, total: int
+    ) -> AbstractContextManager[Callable[[int], None]]:
+        return self._reporter.progress(description, total)
 
 
 def _try_to_build(entry: SweepRun, build: Callable[[SweepRun], Run]) -> None:
