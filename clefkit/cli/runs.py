@@ -134,6 +134,8 @@ def print_results(run: Run) -> None:
         ),
     )
     say()
+    if scores.out_of_fold:
+        say(_out_of_fold(run))
     for row in (row for row in scores.stages if row.overnamed):
         say(f"Findings that {row.label} names too often: {describe(row.overnamed)}.")
     signatures = scores.signatures.items()
@@ -154,6 +156,16 @@ def print_results(run: Run) -> None:
         say(f"Upload: {short_path(run.upload)}", "bold")
     else:
         say(f"Upload: none. {_why_no_submission(run)}", "bold yellow")
+
+
+def _out_of_fold(run: Run) -> str:
+    data = run.manifest.data
+    count = data.sizes["train"] - sum(extra.added for extra in data.extra)
+    members = (
+        f"{label} " + ", ".join(f"{metric} {score:.4f}" for metric, score in scores.items())
+        for label, scores in run.scores.out_of_fold.items()
+    )
+    return f"Out of fold, on {count:,} training images: {'; '.join(members)}."
 
 
 def print_caveats(runs: Sequence[Run]) -> None:
@@ -227,19 +239,20 @@ def list_runs(runs: options.Runs = None, as_json: options.AsJson = False) -> Non
     with handling_errors(as_json):
         found = clefkit.list_runs(runs=runs, reporter=TerminalReporter())
         sweeps = sweep_names(runs_folder(runs))
+        by_task: dict[str, list[Run]] = {}
+        for run in found:
+            by_task.setdefault(run.manifest.task, []).append(run)
+        differing = {
+            run.name: own
+            for of_task in by_task.values()
+            for run, own in zip(of_task, differing_options(of_task, defaults=as_json), strict=True)
+        }
     leaked = {run.name for run in found if has_leak(run)}
-    by_task: dict[str, list[Run]] = {}
-    for run in found:
-        by_task.setdefault(run.manifest.task, []).append(run)
-    differing = {
-        run.name: own
-        for of_task in by_task.values()
-        for run, own in zip(of_task, differing_options(of_task), strict=True)
-    }
     if as_json:
         listed = [
             _run_summary(run)
-            | {"tune": run.tune_scores, "options": differing[run.name], "leak": run.name in leaked}
+            | {"tune": run.tune_scores, "out_of_fold": run.scores.out_of_fold}
+            | {"options": differing[run.name], "leak": run.name in leaked}
             for run in found
         ]
         print_json({"runs": listed, "sweeps": sweeps})

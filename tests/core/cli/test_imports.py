@@ -52,3 +52,4 @@ def test_repeating_a_build_or_changing_its_rules_loads_no_torch(tmp_path, sample
     build(sample, tagger, ensemble="union")
     command = ("run", "build", "--data", sample, "--tagger", tagger, "--ensemble", "majority")
     assert not modules_loaded_by(tmp_path, *command, "--set", "threshold=0.3") & HEAVY
+    assert not modules_loaded_by(tmp_path, "run", "list") & HEAVY

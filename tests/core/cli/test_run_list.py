@@ -58,3 +58,48 @@ def test_an_option_that_is_stored_only_when_set_counts(sample, cli, monkeypatch)
     monkeypatch.setenv("COLUMNS", "80")
     listed = cli("run", "list").out
     assert (r"prompt=\x1b[31m" in listed, "more options" in listed) == (True, True)
+
+
+def restated(run, **stage):
+    """Give a run's stage another plugin and options, without the cost of training that."""
+    path = run.folder / "manifest.json"
+    manifest = json.loads(path.read_text())
+    manifest["stages"][0] |= stage
+    write(path, json.dumps(manifest))
+
+
+def test_what_the_user_changed_comes_first_and_mere_defaults_only_in_json(sample, cli):
+    installed = {plugin.cls.name: plugin.cls for plugin in clefkit.list_plugins().plugins}
+    for name, changed in {"effnet": {"lr": 0.5}, "multitask": {}, "knn": {"neighbours": 3}}.items():
+        options = installed[name](**changed).model_dump(mode="json")
+        restated(build(sample, "frequent", name=name), plugin=name, label=name, options=options)
+    assert clefkit.differing_options(clefkit.list_runs(), defaults=False) == [
+        {"tagger": "effnet", "lr": "0.5"},
+        {"tagger": "multitask"},
+        {"tagger": "knn", "neighbours": "3"},
+    ]
+    assert "backbone=" not in cli("run", "list").out
+    options = cli("run", "list", "--json").json["runs"][0]["options"]
+    assert (list(options)[:2], options["backbone"]) == (["tagger", "lr"], "efficientnet_b0.ra_in1k")
+
+
+def test_a_plugin_that_is_not_installed_shows_all_that_differs_and_is_not_run(sample):
+    build(sample, "frequent", name="plain")
+    run = build(sample, "frequent:seed=7", name="gone")
+    write(run.folder / "code/a/mine.py", "raise SystemExit")
+    restated(run, plugin="mine", label="mine", package="local", source="./code/a/mine.py:Mine")
+    assert clefkit.differing_options(clefkit.list_runs(), defaults=False) == [
+        {"tagger": "frequent"},
+        {"tagger": "mine", "seed": "7"},
+    ]
+
+
+def test_out_of_fold_scores_are_shown(sample, cli):
+    run = build(sample, "frequent", name="run")
+    assert "Out of fold" not in cli("run", "show", "run").out
+    path, scores = run.folder / "scores.json", {"cnn": {"f1": 0.47123}, "knn": {"f1": 0.4}}
+    write(path, json.dumps(json.loads(path.read_text()) | {"out_of_fold": scores}))
+    count = run.manifest.data.sizes["train"]
+    line = f"Out of fold, on {count} training images: cnn f1 0.4712; knn f1 0.4000.\n"
+    assert line in cli("run", "show", "run").out
+    assert cli("run", "list", "--json").json["runs"][0]["out_of_fold"] == scores
