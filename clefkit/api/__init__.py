@@ -2,7 +2,7 @@
 
 from clefkit.api.backbones import BackboneOptions, PoolingKind, backbone_names
 from clefkit.api.choosing import clear_winner
-from clefkit.api.citations import Citation, cite
+from clefkit.api.citations import Citation, cite, model_citations
 from clefkit.api.context import Context
 from clefkit.api.decisions import DecisionRule
 from clefkit.api.decoding import DecodingOptions, GuidanceOptions, concept_names
@@ -117,6 +117,7 @@ __all__ = [
     "fitted_options",
     "hookimpl",
     "init_member",
+    "model_citations",
     "negated_spans",
     "parse_mix",
     "read_reply",

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import Field
 
+from clefkit.api.citations import Citation, cite
+from clefkit.api.idle import in_effect
 from clefkit.api.limits import TERMS
 from clefkit.api.models import AbsolutePath, PretrainedModel, Weights
 from clefkit.api.plugin import Plugin
@@ -17,6 +19,8 @@ Source = TypeVar("Source", bound=str | FinishedRun)
 
 PoolingKind: TypeAlias = Literal["auto", "own", "max", "mean", "gem"]
 DEFAULT_GEM_POWER = 3.0
+GEM = "radenovic2018gem"
+"""The key of its citation."""
 
 CHOOSE_THE_BACKBONE = ("backbone", "weights", "image_size")
 
@@ -46,6 +50,10 @@ class BackboneOptions(Plugin):
             return idle | dict.fromkeys((*CHOOSE_THE_BACKBONE, "encoder", "pooling"), why)
         why = f"has no effect with encoder={self.encoder}, which brings its own backbone"
         return idle | dict.fromkeys(CHOOSE_THE_BACKBONE if self.encoder else (), why)
+
+    def citations(self) -> list[Citation]:
+        # Not every subclass has this option, and each declares it for itself.
+        return super().citations() + (cite(GEM) if in_effect(self, "pooling") == "gem" else [])
 
     def carried_options(self) -> dict[str, Any]:
         for member in self.encoder.members if isinstance(self.encoder, FinishedRun) else ():

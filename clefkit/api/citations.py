@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -57,13 +57,13 @@ class Citation:
         for name, text in self.fields.items():
             if name not in _FIELDS:
                 return f"cannot have the field {name!r}. {did_you_mean(str(name), _FIELDS)}"
-            if not (_is_text(text) or type(text) is int):
+            if not _is_text(text, or_number=True):
                 return f"needs text in its field '{name}', and has {text!r}."
         return None if "title" in self.fields else "needs the field 'title'."
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip())
+def _is_text(value: object, *, or_number: bool = False) -> bool:
+    return bool(value.strip()) if isinstance(value, str) else or_number and type(value) is int
 
 
 def cite(*keys: str, file: Path | None = None) -> list[Citation]:
@@ -83,13 +83,23 @@ def model_citations(name: str, *, pretrained: bool = True) -> list[Citation]:
 
     With random weights, only a paper that introduced its architecture is cited.
     """
+    found = _entries_of(name, _PATTERNS if pretrained else _PATTERNS[:1])
+    return [_citation(key, entry) for key, entry in found.items()]
+
+
+def lacks_own_embedding(name: str) -> bool:
+    """Say whether a model is known, and known to have no embedding of its own."""
+    found = _entries_of(name, _PATTERNS).values()
+    return bool(found) and not any(entry.get("own_embedding") for entry in found)
+
+
+def _entries_of(name: str, kinds: Sequence[str]) -> dict[str, Any]:
     plain = re.sub(r"^(open-clip:|hf[-_]hub:)*(timm/)?|@.*", "", name.lower())
-    kinds = _PATTERNS if pretrained else _PATTERNS[:1]
-    return [
-        _citation(key, entry)
+    return {
+        key: entry
         for key, entry in _read(_MODELS).items()
         if any(re.fullmatch(pattern, plain) for kind in kinds for pattern in entry.get(kind, ()))
-    ]
+    }
 
 
 @cache
@@ -98,6 +108,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _citation(key: str, entry: Mapping[str, Any]) -> Citation:
-    fields = {name: value for name, value in entry.items() if name not in _PATTERNS}
+    of_models = (*_PATTERNS, "own_embedding")
+    fields = {name: value for name, value in entry.items() if name not in of_models}
     head = {name: fields.pop(name) for name in ("entry_type", "authors") if name in fields}
     return Citation(key=key, fields=fields, **head)

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
+from clefkit.api.citations import Citation, cite
+from clefkit.api.idle import in_effect
 from clefkit.api.plugin import Affects, Plugin
 from clefkit.api.records import MOST_CONCEPTS, Concepts, ConceptScores
 
@@ -83,6 +85,10 @@ class DecisionRule(Plugin):
                 owner = next(rule for rule in _USES if key in _USES[rule])
                 idle[key] = f"has no effect with decide={self.decide}: give decide={owner}"
         return idle
+
+    def citations(self) -> list[Citation]:
+        keys = ["ye2012fmeasure"] if in_effect(self, "decide") == "expected-f1" else []
+        return super().citations() + cite(*keys)
 
     def tune(self, scores: ConceptScores, gold: Sequence[Concepts]) -> Mapping[str, Any]:
         """Choose, on the tune split, the JSON values that `assign` needs."""

@@ -4,6 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from clefkit.api.citations import Citation, cite
+from clefkit.api.idle import in_effect
 from clefkit.api.plugin import Affects, Plugin, inherited_options
 from clefkit.api.reporter import Reporter
 from clefkit.api.runs import FinishedRun
@@ -51,6 +53,10 @@ class DecodingOptions(Plugin):
             idle["length_penalty"] = "matters only with several beams, such as beams=3"
         return idle | {"temperature": "matters only in sampling: give top_k or top_p as well"}
 
+    def citations(self) -> list[Citation]:
+        keys = ["holtzman2020nucleus"] if in_effect(self, "top_p") not in (None, 1) else []
+        return super().citations() + cite(*keys)
+
     def check_candidates(self, count: int) -> None:
         """Raise `ValueError`, as a validator does, unless an image can get `count` captions."""
         if count > self.beams and not self.samples:
@@ -84,6 +90,10 @@ class GuidanceOptions(DecodingOptions):
         else:
             idle.pop("length_penalty", None)  # It weighs the caption against the guidance.
         return idle
+
+    def citations(self) -> list[Citation]:
+        is_guided = in_effect(self, "concepts") and in_effect(self, "concept_weight")
+        return super().citations() + (cite("kaliosis2024dmmcs") if is_guided else [])
 
 
 def concept_names(

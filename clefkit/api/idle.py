@@ -38,6 +38,13 @@ def used_options(plugin: Plugin) -> dict[str, Any]:
     return plugin.model_dump(mode="json", exclude=set(idle_options_of(plugin)))
 
 
+def in_effect(plugin: Plugin, key: str) -> Any:
+    """Return an inherited option's value, or None if it is idle or means something else here."""
+    return (
+        None if key in plugin._hidden or key in idle_options_of(plugin) else dict(plugin).get(key)
+    )
+
+
 def refusal(plugin: Plugin, key: str, why: str) -> str | None:
     """Return the error for stating an idle option, unless its value asks for nothing else.
 

@@ -4,6 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, model_validator
 
+from clefkit.api.citations import Citation, cite
+from clefkit.api.idle import in_effect
 from clefkit.api.mixes import parse_mix
 from clefkit.api.objective import ObjectiveOptions
 from clefkit.api.plugin import inherited_options
@@ -68,6 +70,13 @@ class RewardOptions(ObjectiveOptions, TrainingOptions):
         if not self.rewards():
             idle |= dict.fromkeys(_WITH_A_REWARD, "matters only with loss=scst or grpo")
         return idle
+
+    def citations(self) -> list[Citation]:
+        loss = in_effect(self, "loss")
+        keys = {"scst": ["rennie2017scst"], "grpo": ["shao2024grpo"]}.get(loss, [])
+        if loss == "grpo" and len(self.rewards()) > 1:
+            keys.append("liu2026gdpo")
+        return super().citations() + cite(*keys)
 
     def metric_sums(self) -> dict[str, str]:
         stop_on = inherited_options(self).stop_on

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from clefkit.api.idle import names_in
+from clefkit.api.citations import Citation, cite
+from clefkit.api.idle import in_effect, names_in
 from clefkit.api.plugin import Affects, Plugin, inherited_options
 from clefkit.api.runs import FinishedRun
 from clefkit.api.training import (
@@ -58,6 +59,10 @@ class TaggerOptions(TrainingOptions):
             if loss != self.loss
         }
 
+    def citations(self) -> list[Citation]:
+        works = {"asymmetric": ["benbaruch2020asymmetric"], "focal": ["lin2017focal"]}
+        return super().citations() + cite(*works.get(in_effect(self, "loss"), ()))
+
     @property
     def augmentation(self) -> dict[str, float]:
         """The keyword arguments of `clefkit.nn.augment` that are turned on."""
@@ -84,6 +89,10 @@ class FinetuneOptions(Plugin):
         if finetune == "none":
             idle["backbone_lr"] = "needs a backbone that is trained, not a frozen one"
         return idle
+
+    def citations(self) -> list[Citation]:
+        keys = ["hu2022lora"] if in_effect(self, "finetune") == "lora" else []
+        return super().citations() + cite(*keys)
 
 
 def lora_rank_of(tagger: FinetuneOptions) -> int:

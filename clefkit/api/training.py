@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from clefkit.api.idle import replaces
+from clefkit.api.citations import Citation, cite
+from clefkit.api.idle import in_effect, replaces
 from clefkit.api.models import Precision
 from clefkit.api.plugin import Affects, Plugin
 
@@ -135,6 +136,11 @@ class TrainingOptions(Plugin):
             why = "has no effect, as the class's make_optimizer does not take it from `groups`"
             idle |= dict.fromkeys(self._dropped_by_the_optimizer(), why)
         return idle
+
+    def citations(self) -> list[Citation]:
+        is_adamw = type(self).make_optimizer is TrainingOptions.make_optimizer
+        keys = ["loshchilov2019adamw"] if is_adamw and in_effect(self, "weight_decay") else []
+        return super().citations() + cite(*keys)
 
     def make_optimizer(self, groups: list[dict[str, Any]]) -> "Optimizer":
         """Return the optimiser of these parameter groups. The default is AdamW.

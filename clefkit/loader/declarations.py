@@ -1,11 +1,12 @@
 """Checks the methods by which a plugin describes itself, before anything relies on them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
 from os import PathLike
 from typing import Any, NamedTuple
 
 from clefkit.api import (
+    Citation,
     Edition,
     Ensembler,
     Layout,
@@ -17,6 +18,7 @@ from clefkit.api import (
     Scoring,
     SubmissionFormat,
 )
+from clefkit.api.plugin import citations_method
 from clefkit.api.returns import authors_classes, described, returned, wrong_return
 from clefkit.api.systems import System
 
@@ -71,6 +73,7 @@ def check_declarations(plugin: Plugin) -> None:
         returned(plugin, name, getattr(plugin, name), kind, f"a {kind.__name__}")
     classes = authors_classes(type(plugin))
     own = [cls for cls in classes if not cls.__module__.startswith("clefkit_plugins.")]
+    _check_citations(plugin, own)
     for rule in _RULES:
         if not (isinstance(plugin, rule.base) and any(rule.method in vars(cls) for cls in own)):
             continue
@@ -80,3 +83,17 @@ def check_declarations(plugin: Plugin) -> None:
             continue
         if not rule.holds(value):
             raise wrong_return(plugin, rule.method, described(value), rule.needed)
+
+
+def _check_citations(plugin: Plugin, own: list[type]) -> None:
+    # Nothing else calls it before training, so its exceptions are reported here.
+    method, needed = citations_method(plugin), "a list of Citations"
+    if not any("citations" in vars(cls) for cls in own):
+        return
+    try:
+        value = method(plugin)
+        value = list(value) if isinstance(value, Iterator) else value
+    except Exception as error:
+        raise wrong_return(plugin, "citations", f"an error ({error})", needed) from error
+    if not _list_of(Citation)(value):
+        raise wrong_return(plugin, "citations", described(value), needed)

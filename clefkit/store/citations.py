@@ -1,11 +1,13 @@
 """What a run should cite, and how a citation is written as BibTeX."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import quote
 
-from clefkit.api import Citation, Edition, Metric
+from clefkit.api import Citation, Edition, Metric, PretrainedModel
 from clefkit.api.backbones import each_backbone
 from clefkit.api.citations import model_citations
 from clefkit.api.plugin import citations_of
@@ -21,6 +23,7 @@ from clefkit.store.runs import Run, open_run, upstream_folder
 from clefkit.store.stated_models import without_timm
 
 EDITION = "edition"
+_PLAIN_DOI = re.compile(r"[\w./:;()-]+", re.ASCII)
 
 
 def with_citations(
@@ -106,13 +109,23 @@ def _of_models(
     for model in stated_models(plugin):
         if str(model.weights).startswith("@"):
             # Only the other run knows which model those weights are of, and how it began.
-            yield from filter(inherited.__contains__, model_citations(model.name or ""))
-        else:
+            carried = plugin.carried_options().get(model.name_option, model.name)
+            for name in str(carried).split("+"):
+                yield from filter(inherited.__contains__, model_citations(name))
+        elif not _is_misnamed(model, plugin):
             names += [part.name for part in each_backbone(model) if part.name]
     names += [name for name in plugin.models() if isinstance(name, str)]
-    for name in (*names, *loaded):
+    names += [name for name, origin in loaded.items() if origin != "local"]
+    for name in names:
         is_random = without_timm(name) in random or loaded.get(name) in ("random", "fallback")
         yield from model_citations(name, pretrained=not is_random)
+
+
+def _is_misnamed(model: PretrainedModel, plugin: System) -> bool:
+    """Say whether a hub name is only the default, while the user's weights may be any model's."""
+    option = type(plugin).model_fields.get(model.name_option)
+    is_default = option is not None and option.default == model.name
+    return is_default and isinstance(model.weights, Path) and "/" in str(model.name)
 
 
 def _of_metric(spec: str, origins: Sequence[Origin]) -> list[Citation]:
@@ -129,39 +142,60 @@ def _once(citations: Iterable[Citation]) -> list[Citation]:
 
 
 def as_bibtex(citation: Citation) -> str:
-    """Return the entry as ASCII, in which no text can act as LaTeX or BibTeX."""
-    names = [_name(author) for author in citation.authors]
-    # A style that labels by author takes `key` where there is none.
-    fields = {"author": " and ".join(names)} if names else {"key": _text(citation.fields["title"])}
-    fields |= {name: _field(name, text) for name, text in citation.fields.items()}
-    lines = "".join(f"  {name} = {{{text}}},\n" for name, text in fields.items())
+    """Return the entry as ASCII, in which no text can act as LaTeX or BibTeX.
+
+    As usual, a document needs the package url or hyperref for a URL or DOI.
+    """
+    fields = {name: _field(name, text) for name, text in citation.fields.items()}
+    if not _PLAIN_DOI.fullmatch(fields.get("doi", "-")):
+        # Some styles pass a DOI as an argument, in which a `%` starts a comment.
+        notes = [fields.get("note"), "doi: " + _text(fields.pop("doi"))]
+        fields["note"] = ". ".join(filter(None, notes))
+    names = " and ".join(map(_name, citation.authors))
+    # Without authors, a style sorts and labels the entry by `key`.
+    head = {"author": names} if names else {"key": fields["title"]}
+    lines = "".join(f"  {name} = {{{text}}},\n" for name, text in (head | fields).items())
     return f"@{citation.entry_type}{{{citation.key},\n{lines}}}\n"
 
 
 def _name(author: str) -> str:
     if author == "others":
         return author
-    family, _, given = (part.strip() for part in author.partition(","))
-    if not (family and given) or "," in given:
-        return f"{{{_text(author)}}}"
-    words = (f"{{{word}}}" if word.lower() == "and" else word for word in _text(given).split())
-    return f"{{{_text(family)}}}, {' '.join(words)}"
+    family, _, given = (
+        part.strip() for part in unicodedata.normalize("NFC", author).partition(",")
+    )
+    # A style may shorten each given name to its first character.
+    words = ["".join(map(_letter, word)) for word in given.split()]
+    if not (family and words) or "," in given or "(U+" in "".join(words):
+        return _unchanged(author)
+    given = " ".join(f"{{{word}}}" if word.lower() == "and" else word for word in words)
+    return f"{_unchanged(family)}, {given}"
+
+
+def _letter(letter: str) -> str:
+    """Escape a character so that BibTeX takes it as one."""
+    latex = _text(letter)
+    return f"{{{latex}}}" if latex.startswith("\\") else latex
 
 
 def _field(name: str, text: str) -> str:
-    if name in ("url", "doi"):
-        # Styles set these verbatim. In a URL, a `%` already starts an escape.
-        return quote(text.strip(), safe="/:;?=&#%+,@()!*'~" if name == "url" else "/:;()")
+    if name == "url":  # It is set verbatim, and a `%` in it already starts an escape.
+        return quote(text.strip(), safe="/:;?=&#%+,@()!*'", errors="replace")
+    if name == "doi":
+        return text.strip()
     if name == "pages":
-        return "--".join(map(_text, re.split("[-\u2013]+", text)))
-    # Braces keep a style from changing a title's capitals.
-    return f"{{{_text(text)}}}" if name == "title" else _text(text)
+        return "--".join(map(_text, re.split("[-\N{EN DASH}]+", text)))
+    return _unchanged(text) if name in ("title", "edition") else _text(text)
+
+
+def _unchanged(text: str) -> str:
+    """Brace the text, so that BibTeX neither splits it nor changes its capitals."""
+    latex = _text(text)
+    # It would take a group that starts with a backslash for one accented letter.
+    return "{" + "{}" * latex.startswith("\\") + latex + "}"
 
 
 def _text(text: str) -> str:
-    latex = for_latex(" ".join(text.split()))
     # BibTeX counts braces even after a backslash.
-    return re.sub(r"\\[{}]", lambda found: _BRACES[found[0]], latex)
-
-
-_BRACES = {r"\{": r"\textbraceleft{}", r"\}": r"\textbraceright{}"}
+    latex = for_latex(" ".join(text.split()))
+    return latex.replace(r"\{", r"\textbraceleft{}").replace(r"\}", r"\textbraceright{}")

@@ -15,6 +15,7 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from clefkit.api import (
     BackboneOptions,
+    Citation,
     ConceptGradients,
     Concepts,
     Context,
@@ -27,12 +28,14 @@ from clefkit.api import (
     TrainingData,
     UsageError,
     backbone_names,
+    cite,
     fitted_options,
     init_member,
     require_peft,
 )
-from clefkit.api.backbones import CHOOSE_THE_BACKBONE, DEFAULT_GEM_POWER
-from clefkit.api.idle import replaces
+from clefkit.api.backbones import CHOOSE_THE_BACKBONE, DEFAULT_GEM_POWER, GEM
+from clefkit.api.citations import lacks_own_embedding
+from clefkit.api.idle import in_effect, replaces
 from clefkit.api.plugin import inherited_options
 from clefkit.api.returns import returned
 from clefkit.api.runs import authors_options
@@ -274,6 +277,13 @@ class BackboneTagger(BackboneOptions, TorchTagger):
 
     def models(self) -> list[PretrainedModel]:
         return self.stated_backbone(weights=self.init or self.encoder or self.weights)
+
+    def citations(self) -> list[Citation]:
+        source = self.init or self.encoder
+        name = self.carried_options().get("backbone", "") if source else self.backbone
+        names = backbone_names(name, "required")
+        is_gem = in_effect(self, "pooling") == "auto" and any(map(lacks_own_embedding, names))
+        return super().citations() + (cite(GEM) if is_gem else [])
 
     def find_init(self, context: Context) -> "InitModel | None":
         """Return the model that `init` names. Refuse options under which it is of no use."""

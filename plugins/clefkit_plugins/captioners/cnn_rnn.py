@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from clefkit.api import Context
+from clefkit.api import Citation, Context
 from clefkit.nn import BackboneCaptioner
+from clefkit_plugins.bibliography import AUEB_2023, works
 
 if TYPE_CHECKING:
     from torch import nn
@@ -38,6 +39,9 @@ class CnnRnn(BackboneCaptioner):
     clip_norm: float | None = 1.0
     beams: int = 3
     no_repeat_ngram: int = 3
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works(AUEB_2023, "cho2014gru")
 
     def make_decoder(self, shape: Sequence[int], vocabulary: Sequence[str]) -> "nn.Module":
         from clefkit_plugins.captioners.cnn_rnn_network import Gru

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from clefkit.api import (
     IN_THE_FOLDER,
+    Citation,
     Context,
     PretrainedModel,
     Weights,
@@ -19,6 +20,7 @@ from clefkit.api import (
     init_member,
 )
 from clefkit.nn import BackboneCaptioner
+from clefkit_plugins.bibliography import AUEB_2023, works
 
 if TYPE_CHECKING:
     from clefkit.nn import Decoder
@@ -67,6 +69,9 @@ class EncoderDecoder(BackboneCaptioner):
 
     def models(self) -> Sequence[PretrainedModel]:
         return [*super().models(), self._language_model()]
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("rothe2020checkpoints")
 
     def prepare(self, context: Context) -> None:
         from clefkit_plugins.captioners.encoder_decoder_network import TransformerDecoder
@@ -124,6 +129,9 @@ class VitGpt2(EncoderDecoder):
     length_penalty: float = 0.0
     repetition_penalty: float = 1.2
 
+    def citations(self) -> list[Citation]:
+        return super().citations() + works(AUEB_2023)
+
 
 class VitPubMedBert(EncoderDecoder):
     """`encoder-decoder` as CSIRO ran it in 2021: ViT-Base at 384 px, PubMedBERT and eight beams."""
@@ -146,3 +154,6 @@ class VitPubMedBert(EncoderDecoder):
     beams: int = 8
     repetition_penalty: float = 1.0
     max_tokens: int = 128
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("nicolson2021csiro")

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from clefkit.api import Edition, Layout, Scoring, SubmissionFormat
+from clefkit.api import Citation, Edition, Layout, Scoring, SubmissionFormat
+from clefkit_plugins.bibliography import works
 
 _UNZIPPED = SubmissionFormat(header="allowed", zip_member=None, ordered=False, strict=False)
 _ALSO_REPORTED = ("bleurt", "bleu1", "meteor", "cider", "clipscore")
@@ -86,7 +87,24 @@ def _relevance_and_factuality(similarity: str) -> Scoring:
     )
 
 
-class Edition2021(Edition):
+_CITED = {
+    "2021": ("pelka2021overview",),
+    "2022": ("ruckert2022overview", "pelka2018roco"),
+    "2023": ("ruckert2023overview", "ruckert2024rocov2"),
+    "2024": ("ruckert2024overview", "ruckert2024rocov2"),
+    "2025": ("damm2025overview", "ruckert2024rocov2"),
+    "2026": ("ruckert2024rocov2",),
+    "roco": ("pelka2018roco",),
+}
+"""Each edition's overview and data set, by name, so that a later year inherits none of them."""
+
+
+class _Year(Edition):
+    def citations(self) -> list[Citation]:
+        return super().citations() + works(*_CITED.get(self.name, ()))
+
+
+class Edition2021(_Year):
     """2021: `ID|value` with no header. Captions are ranked by BLEU."""
 
     name = "2021"
@@ -96,7 +114,7 @@ class Edition2021(Edition):
     captions = _captions("bleu")
 
 
-class Edition2022(Edition):
+class Edition2022(_Year):
     """2022: the format of 2021, with ROUGE-1 as a second caption metric."""
 
     name = "2022"
@@ -108,7 +126,7 @@ class Edition2022(Edition):
     )
 
 
-class Edition2023(Edition):
+class Edition2023(_Year):
     """2023: pipes or tabs, and a header is allowed. Captions are ranked by BERTScore."""
 
     name = "2023"
@@ -118,7 +136,7 @@ class Edition2023(Edition):
     captions = _bertscore_first(*_ALSO_REPORTED)
 
 
-class Edition2024(Edition):
+class Edition2024(_Year):
     """2024, on ROCOv2: a plain CSV file, not zipped."""
 
     name = "2024"
@@ -128,7 +146,7 @@ class Edition2024(Edition):
     captions = _bertscore_first(*_ALSO_REPORTED, "refclipscore")
 
 
-class Edition2025(Edition):
+class Edition2025(_Year):
     """2025: a zip of submission.csv. Captions are ranked by relevance and factuality."""
 
     name = "2025"

@@ -17,6 +17,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from clefkit.api import (
+    Citation,
     ClefkitError,
     Concepts,
     Context,
@@ -30,6 +31,7 @@ from clefkit.api import (
     fetch_metrics,
     parse_mix,
 )
+from clefkit_plugins.bibliography import works
 from clefkit_plugins.ensemblers.candidates import Candidates
 from clefkit_plugins.ensemblers.pool import Floats, Members, pools, with_splices
 from clefkit_plugins.ensemblers.tuning import Goal, ascend, grid
@@ -100,6 +102,9 @@ class Consensus(ObjectiveOptions, Ensembler):
         if list(parse_mix(self.utility)) == ["rouge1"]:
             idle["shortlist"] = "matters only with a utility other than rouge1"
         return idle
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("kumar2004mbr")
 
     def metric_sums(self) -> dict[str, str]:
         is_sum = self.tune_for not in (None, "utility")

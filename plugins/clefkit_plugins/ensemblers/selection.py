@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from clefkit.api import (
+    Citation,
     ClefkitError,
     Concepts,
     ConceptScores,
     Context,
     DecisionRule,
     TrainingData,
+    cite,
     clear_winner,
     f1_from_counts,
 )
@@ -47,6 +49,10 @@ class Select(WeightedMean):
 
     decide: Literal["auto", "threshold", "per-label", "top-k", "expected-f1"] = "auto"  # type: ignore[assignment]
     """`auto` takes the best of `threshold`, `per-label`, `top-k` and `expected-f1`."""
+
+    def citations(self) -> list[Citation]:
+        # Whatever the rule, the mixes are compared by their expected F1.
+        return super().citations() + cite("ye2012fmeasure")
 
     def fit(self, data: TrainingData, members: Members, folder: Path, context: Context) -> None:
         gold = [example.concepts for example in data.tune]

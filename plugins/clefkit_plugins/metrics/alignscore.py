@@ -8,7 +8,8 @@ Only the tokenizer comes from roberta-large, and its files are those of roberta-
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from clefkit.api import Evaluation, Reporter, UnavailableError
+from clefkit.api import Citation, Evaluation, Reporter, UnavailableError
+from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_model, fetch_nltk_data
 from clefkit_plugins.metrics.support import SupportByModel
 from clefkit_plugins.metrics.text import CompareFn
@@ -33,6 +34,9 @@ class AlignScore(SupportByModel):
     def model_sources(self) -> dict[str, str]:
         has_backbone = _has_backbone(Path(self.model).expanduser())
         return {"model": self.model} | ({} if has_backbone else {"backbone": _BACKBONE})
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("zha2023alignscore")
 
     def download_data(self, reporter: Reporter) -> None:
         fetch_nltk_data("tokenizers/punkt_tab", reporter)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from clefkit.api import Reporter
+from clefkit.api import Citation, Reporter
+from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
@@ -68,6 +69,9 @@ class TokenMatching(PreparedMetric):
 
     def model_sources(self) -> dict[str, str]:
         return {"model": self._source()}
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("zhang2020bertscore")
 
     def encoder(self, reporter: Reporter) -> "TokenEncoder":
         folder = fetch_model(self._source(), reporter)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from clefkit.api import Reporter, UnavailableError
+from clefkit.api import Citation, Reporter, UnavailableError
+from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
@@ -19,6 +20,9 @@ class Bleurt(PreparedMetric):
 
     def model_sources(self) -> dict[str, str]:
         return {"model": self.model}
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("sellam2020bleurt")
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         if find_spec("sentencepiece") is None:

@@ -12,7 +12,8 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from clefkit.api import Evaluation, ImageFile, Reporter, UnavailableError
+from clefkit.api import Citation, Evaluation, ImageFile, Reporter, UnavailableError
+from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
@@ -146,6 +147,9 @@ class ClipScore(ImageTextMetric):
     """CLIP, SigLIP or SigLIP2 in the format of transformers: a name on the hub, or a folder."""
     prefix: str = "A photo depicts"
     """Words put before every caption, as the metric's authors do. `prefix=` gives none."""
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("hessel2021clipscore")
 
     def load_encoder(self, reporter: Reporter) -> DualEncoder:
         folder = fetch_model(self.model, reporter)

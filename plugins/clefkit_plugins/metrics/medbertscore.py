@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from clefkit.api import Evaluation, Reporter
+from clefkit.api import Citation, Evaluation, Reporter
+from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.bertscore import TokenMatching
 from clefkit_plugins.metrics.medcat import CACHED_TEXTS, PackMetric, load_span_finder
 from clefkit_plugins.metrics.text import CompareFn
@@ -30,6 +31,9 @@ class MedBertScore(TokenMatching, PackMetric):
 
     def model_sources(self) -> dict[str, Any]:
         return TokenMatching.model_sources(self) | PackMetric.model_sources(self)
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("benabacha2023metrics")
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         # The pack comes first: without it, the encoder would be downloaded in vain.

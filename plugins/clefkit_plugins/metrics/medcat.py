@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from clefkit.api import (
+    Citation,
     Evaluation,
     Reporter,
     TemporaryFolder,
@@ -23,6 +24,7 @@ from clefkit.api import (
     brief_cause,
     f1_from_sets,
 )
+from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 PACK_VARIABLE = "CLEFKIT_MEDCAT_PACK"
@@ -65,6 +67,9 @@ class PackMetric(PreparedMetric):
         """Hash a custom pack, whose ID may be absent or stale, but not the huge official one."""
         path = self._path()
         return {"pack": path} if path and self.is_substitute() else {}
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("kraljevic2021medcat")
 
     def is_substitute(self) -> bool:
         return "pack" in self.settings()

@@ -15,7 +15,8 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Literal
 from zipfile import BadZipFile
 
-from clefkit.api import Evaluation, Reporter, UnavailableError, clean_caption
+from clefkit.api import Citation, Evaluation, Reporter, UnavailableError, clean_caption
+from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_nltk_data
 from clefkit_plugins.metrics.text import (
     CaptionMetric,
@@ -47,6 +48,9 @@ class Rouge1(CaptionMetric):
 
     cleaning: Literal["stopwords", "numbers"] = "numbers"
     """`numbers` turns digits into `number` (from 2023); `stopwords` drops stop words (2022)."""
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("lin2004rouge")
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
         for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
@@ -96,6 +100,9 @@ class Bleu(CaptionMetric):
     stem: bool = True
     """Reduce words to their Snowball stems, as in 2021 but not in 2022."""
 
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("papineni2002bleu")
+
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
         stem = _stemmer() if self.stem else str
         for pair in zip(evaluation.predicted, evaluation.gold, strict=True):
@@ -108,6 +115,9 @@ class Bleu1(CaptionMetric):
     """The share of a caption's words that are in its reference, with a penalty for brevity."""
 
     name = "bleu1"
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("papineni2002bleu")
 
     def compare(self, evaluation: Evaluation[str], reporter: Reporter) -> Iterator[float]:
         for predicted, gold in zip(evaluation.predicted, evaluation.gold, strict=True):
@@ -141,6 +151,9 @@ class Cider(PreparedMetric):
     """Cosine of n-gram counts, weighted by their rarity among the references. From 0 to 10."""
 
     name = "cider"
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("vedantam2015cider")
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:
         if len(references) == 1:
@@ -184,6 +197,9 @@ class Meteor(PreparedMetric):
 
     name = "meteor"
     cheap = False
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("banerjee2005meteor")
 
     def download_data(self, reporter: Reporter) -> None:
         fetch_nltk_data("corpora/wordnet", reporter)

@@ -6,14 +6,18 @@ from typing import Self
 
 from pydantic import model_validator
 
-from clefkit.api import Context, PostProcessor, Predictions, TrainingData
+from clefkit.api import Citation, Context, PostProcessor, Predictions, TrainingData
 from clefkit.nn import Source, TextToText
+from clefkit_plugins.bibliography import AUEB_2023, works
 
 
 class Denoiser(TextToText, PostProcessor):
     """A sequence-to-sequence model, trained to turn each draft into its reference caption."""
 
     name = "denoiser"
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works(AUEB_2023)
 
     def stores_captions(self) -> bool:
         return False

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from clefkit.api import (
     BackboneOptions,
+    Citation,
     Context,
     FinishedRun,
     PostProcessor,
@@ -17,6 +18,7 @@ from clefkit.api import (
     init_member,
 )
 from clefkit.nn import HintOptions, Source, TextToText
+from clefkit_plugins.bibliography import works
 
 
 class Synthesizer(HintOptions, TextToText, PostProcessor):
@@ -61,6 +63,9 @@ class Synthesizer(HintOptions, TextToText, PostProcessor):
 
     def models(self) -> list[PretrainedModel]:
         return super().models() + self.hint_models()
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works("samprovalaki2024aueb")
 
     def stores_captions(self) -> bool:
         return self.neighbours > 0

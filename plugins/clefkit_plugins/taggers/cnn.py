@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from clefkit.api import Concepts
+from clefkit.api import Citation, Concepts
 from clefkit.nn import BackboneTagger
+from clefkit_plugins.bibliography import AUEB_2023, works
 
 if TYPE_CHECKING:
     from torch import nn
@@ -26,6 +27,9 @@ class Cnn(BackboneTagger):
     """The widths of the head's hidden layers, such as 1024,512; `none` for a linear head."""
     dropout: float = Field(default=0.5, ge=0, lt=1)
     """Dropout before each layer of the head."""
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + works(AUEB_2023)
 
     def make_head(self, width: int, concepts: Concepts) -> "nn.Module":
         from torch import nn  # Not at the top, so that listing plugins loads no torch.

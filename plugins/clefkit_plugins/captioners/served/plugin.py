@@ -15,6 +15,7 @@ from pydantic import Field, JsonValue, TypeAdapter, field_validator, model_valid
 
 from clefkit.api import (
     Affects,
+    Citation,
     ClefkitError,
     Context,
     ImageFile,
@@ -25,6 +26,7 @@ from clefkit.api import (
     TrainingData,
     UnavailableError,
     Weights,
+    model_citations,
 )
 from clefkit.nn import PromptOptions
 from clefkit_plugins.captioners.served.replies import (
@@ -131,6 +133,9 @@ class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
 
     def models(self) -> list[PretrainedModel]:
         return self.hint_models()
+
+    def citations(self) -> list[Citation]:
+        return super().citations() + model_citations(self.model)
 
     def stores_captions(self) -> bool:
         return self.neighbours > 0

@@ -14,6 +14,7 @@ from clefkit.api import (
     IN_THE_FOLDER,
     Affects,
     Captioner,
+    Citation,
     Context,
     FittedModel,
     GuidanceOptions,
@@ -25,6 +26,7 @@ from clefkit.api import (
     UnavailableError,
     UsageError,
     Weights,
+    cite,
     concept_names,
     fetch_metrics,
     init_member,
@@ -32,6 +34,7 @@ from clefkit.api import (
     require_peft,
 )
 from clefkit.nn import PromptOptions
+from clefkit_plugins.bibliography import works
 from clefkit_plugins.captioners.vlm.adapter_config import AdapterConfig, is_adapter
 
 # The parts of a fitted folder.
@@ -126,6 +129,11 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
             weights: Weights = self.model if isinstance(self.model, Path) else "required"
             own = replace(own, weights=weights, weights_option="model" if is_local else "base")
         return [own, *self.hint_models()]
+
+    def citations(self) -> list[Citation]:
+        quantized = {"4bit": ["dettmers2023qlora"], "8bit": ["dettmers2022int8"]}
+        lora = cite("hu2022lora") if self.finetune == "lora" or self._given_adapter() else []
+        return super().citations() + lora + works(*quantized.get(self.quantize, ()))
 
     def metrics(self) -> list[str]:
         return self.training_metrics()

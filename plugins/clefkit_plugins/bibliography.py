@@ -1,0 +1,11 @@
+"""Looks up what the bundled plugins cite, in `bibliography.toml`."""
+
+from pathlib import Path
+
+from clefkit.api import Citation, cite
+
+AUEB_2023 = "kaliosis2023aueb"
+
+
+def works(*keys: str) -> list[Citation]:
+    return cite(*keys, file=Path(__file__).with_suffix(".toml"))
