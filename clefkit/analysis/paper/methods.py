@@ -104,6 +104,9 @@ def _sentences(system: System, works: Bibliography) -> Iterator[str]:
     rule = stages[-1].options.get("decide")
     if rule and "decide" not in _chosen_options(stages[-1]):
         yield f"The decision rule is {code(rule)}."
+    # A stage's citations do not say which of its options each one is for.
+    if methods := works.cite(work for stage in stages for work in _methods(system, stage)):
+        yield f"For the methods used, see{methods}."
     yield from _out_of_fold(system)
     yield from _circumstances(system)
 
@@ -130,9 +133,7 @@ def _subject(system: System, group: _Group, works: Bibliography) -> str:
     if stage.kind == "file":
         return f"a set of predictions from outside, read from {_files(stage)}"
     cited = citations_of_stage(system.run, stage)
-    of_models = [work for value in _stated(stage).values() for work in _works_of(value, cited)]
-    methods = works.cite(work for work in cited if work not in of_models)
-    subject = f"the {for_latex(stage.kind)} {code(stage.plugin)}{methods}"
+    subject = f"the {for_latex(stage.kind)} {code(stage.plugin)}"
     if len(group) > 1:
         subject = f"instances of {subject}"
     uses = [
@@ -141,6 +142,13 @@ def _subject(system: System, group: _Group, works: Bibliography) -> str:
     ]
     uses = [*_models(stage, cited, works), *uses]
     return f"{subject}, with {listed(uses)}" if uses else subject
+
+
+def _methods(system: System, stage: StageRecord) -> list[Citation]:
+    """Return a stage's citations, less those that stand beside its models or its member run."""
+    cited = [] if stage.kind == "run" else citations_of_stage(system.run, stage)
+    of_models = [work for value in _stated(stage).values() for work in _works_of(value, cited)]
+    return [work for work in cited if work not in of_models]
 
 
 def _files(stage: StageRecord) -> str:
@@ -174,6 +182,8 @@ def _fitting(group: _Group) -> Iterator[str]:
     stage, is_one = group[0], len(group) == 1
     if chosen := _chosen_options(stage):
         yield f"{'Its' if is_one else 'Their'} options include {_assignments(chosen)}."
+    if len(seeds := {format_value(own.options.get(_SEED)) for own in group}) > 1:
+        yield f"They have {len(seeds)} different seeds."
     if counts := sorted({own.training_images for own in group if own.training_images}):
         span = " to ".join(f"{count:,}" for count in dict.fromkeys([counts[0], counts[-1]]))
         # A prompted model or a search for neighbours gets the images, but is not trained.
@@ -181,11 +191,9 @@ def _fitting(group: _Group) -> Iterator[str]:
         yield f"{'It' if is_one else 'Each'} was {got.format(span)} images."
     if stage.fold:
         yield (
-            f"The training images were divided into {stage.fold[1]} folds, and each member held one "
-            "out for early stopping and tuning."
+            f"The training images were divided into {stage.fold[1]} folds, and each member held "
+            "one out for early stopping and tuning."
         )
-    if len(seeds := {format_value(own.options.get(_SEED)) for own in group}) > 1:
-        yield f"They have {len(seeds)} different seeds."
     epochs = [own.facts.get("best_epoch") for own in group]
     if all(type(epoch) is int for epoch in epochs):
         if len(set(epochs)) == 1:

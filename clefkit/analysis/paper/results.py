@@ -121,8 +121,10 @@ def _introduction(
         rules = f"ImageCLEFmedical Caption {run.manifest.edition}"
     yield (
         rf"Table~\ref{{{label}}} gives the scores for {TASK_TITLES[run.manifest.task]}, under the "
-        f"rules of {rules}{works.cite(cited[EDITION])}."
+        f"rules of {rules}."
     )
+    if background := works.cite(cited[EDITION]):
+        yield f"For background on the task, see{background}."
     # An aggregate would repeat the citations of its parts.
     ordered = sorted(titles, key=lambda name: len(cited[name]))
     said: list[object] = []
