@@ -10,8 +10,8 @@ _REFUSED = (401, 403)
 _FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 _SAME_IN_PYTHON = """
     column concept-table data devices edition encoding ensemble extra-train fix force gold heat-maps
-    ids manual-gold maps members name post recipe refit runs seeds skip-bad-images split
-    submission-id task time torch track
+    ids manual-gold maps members name out post recipe refit runs seeds skip-bad-images split
+    submission-id suspects task time torch track
 """
 ARGUMENT_OF_FLAG = {
     **{f"--{flag}": f"{flag.replace('-', '_')}=" for flag in _SAME_IN_PYTHON.split()},

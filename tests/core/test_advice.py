@@ -25,6 +25,7 @@ SHOWN_BY = {
     "analysis/comparison": ("compare", "report"),
     "analysis/explaining": ("explain",),
     "analysis/reporting": ("report",),
+    "analysis/reporting/next_steps": ("run build",),  # It writes that command.
     "api/remote": (*BUILDS, "doctor"),
     "auto": ("run auto",),
     "curation/fetch": BUILDS,  # Its advice is for the next command.
@@ -48,6 +49,7 @@ SHOWN_BY = {
     "scoring/format_check": ("validate",),
     "scoring/gold": SCORING,
     "scoring/prediction_file": (*SCORING, "validate"),
+    "scoring/score": SCORING,
     "scoring/validation": ("validate",),
     "sharing": ("run import",),
     "store/files": BUILDS,  # It says that its flag is for runs.
