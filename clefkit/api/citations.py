@@ -66,12 +66,12 @@ def _is_text(value: object, *, or_number: bool = False) -> bool:
     return bool(value.strip()) if isinstance(value, str) else or_number and type(value) is int
 
 
-def cite(*keys: str, file: Path | None = None) -> list[Citation]:
-    """Return the works with these keys, from clefkit's own list of methods or from a TOML file.
+def cite(*keys: str, toml: str | None = None) -> list[Citation]:
+    """Return the works with these keys, from clefkit's own list of methods or from TOML text.
 
-    The file has a table for each key, with `entry_type`, `authors` and the fields.
+    The text has a table for each key, with `entry_type`, `authors` and the fields.
     """
-    entries = _read(file or _METHODS)
+    entries = _read(_METHODS) if toml is None else _parse(toml)
     for key in keys:
         if key not in entries:
             raise ValueError(f"No citation has the key '{key}'. {did_you_mean(key, entries)}")
@@ -104,7 +104,10 @@ def _entries_of(name: str, kinds: Sequence[str]) -> dict[str, Any]:
 
 @cache
 def _read(file: Path) -> dict[str, Any]:
-    return tomllib.loads(Path(file).read_text(encoding="utf-8"))
+    return tomllib.loads(file.read_text(encoding="utf-8"))
+
+
+_parse = cache(tomllib.loads)
 
 
 def _citation(key: str, entry: Mapping[str, Any]) -> Citation:

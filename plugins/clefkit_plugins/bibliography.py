@@ -8,4 +8,4 @@ AUEB_2023 = "kaliosis2023aueb"
 
 
 def works(*keys: str) -> list[Citation]:
-    return cite(*keys, file=Path(__file__).with_suffix(".toml"))
+    return cite(*keys, toml=Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))

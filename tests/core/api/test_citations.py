@@ -39,10 +39,9 @@ def test_a_bad_citation_is_refused(arguments, message):
         Citation(**{"key": "a", "fields": TITLE} | arguments)
 
 
-def test_works_are_read_from_a_file(tmp_path):
-    file = tmp_path / "works.toml"
-    file.write_text('[ours]\nauthors = ["Doe, Jane"]\ntitle = "A title"\n')
-    assert cite("ours", file=file) == [Citation(key="ours", authors=("Doe, Jane",), fields=TITLE)]
+def test_works_are_read_from_toml():
+    text = '[ours]\nauthors = ["Doe, Jane"]\ntitle = "A title"\n'
+    assert cite("ours", toml=text) == [Citation(key="ours", authors=("Doe, Jane",), fields=TITLE)]
     with pytest.raises(ValueError, match=r"'hu2021lora'.*hu2022lora"):
         cite("hu2021lora")
 

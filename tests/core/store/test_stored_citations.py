@@ -1,6 +1,7 @@
 """A run keeps its citations, and their BibTeX compiles whatever their text."""
 
 import json
+import re
 import shutil
 import subprocess
 import tomllib
@@ -20,7 +21,7 @@ from support.tiny_text_models import write_text_model
 
 THEIRS = """
 from pathlib import Path
-from clefkit.api import Captioner, Citation
+from clefkit.api import Captioner, Citation, cite
 
 Path("ran").touch()
 
@@ -97,6 +98,17 @@ def test_a_users_citations_are_stored_and_read_without_its_code(data):
         citations_of_scoring(clefkit.open_run("a"), ["theirs.py:Theirs"])["theirs.py:Theirs"] == []
     )
     assert not Path("ran").exists()
+
+
+def test_a_bibliography_that_is_read_at_import_stays_with_the_run(data):
+    Path("ours.toml").write_text('[ours]\ntitle = "Ours"\n')
+    at_import = 'OURS = cite("ours", toml=Path(__file__).with_name("ours.toml").read_text())'
+    code = THEIRS.replace('Path("ran").touch()', at_import)
+    Path("theirs.py").write_text(re.sub(r"Citation\(key.*\)", "*OURS", code))
+    run = build(data, captioners=["theirs.py:Theirs"], name="a")
+    assert cited("a")[0] == "ours"
+    assert [file.name for file in run.folder.glob("code/*/*.toml")] == ["ours.toml"]
+    assert not run.manifest.stages[0].reads
 
 
 @pytest.mark.parametrize(
@@ -177,7 +189,8 @@ def listed_works():
     for package in (clefkit.api, clefkit_plugins):
         folder = Path(package.__file__).parent
         for file in (*folder.glob("bibliography.toml"), *folder.glob("bibliography/*.toml")):
-            yield from cite(*tomllib.loads(file.read_text(encoding="utf-8")), file=file)
+            text = file.read_text(encoding="utf-8")
+            yield from cite(*tomllib.loads(text), toml=text)
 
 
 def test_listed_works_are_complete_and_hold_all_that_metrics_cite():
