@@ -12,7 +12,7 @@ from clefkit.api.f1 import f1_from_counts, f1_from_sets
 from clefkit.api.findings import finding_votes
 from clefkit.api.grammar import Grammar
 from clefkit.api.hooks import hookimpl
-from clefkit.api.metric import Evaluation, Metric
+from clefkit.api.metric import Evaluation, LeaderboardColumn, Metric
 from clefkit.api.mixes import Mix, caption_metric, clean_caption, fetch_metrics, parse_mix
 from clefkit.api.models import IN_THE_FOLDER, PretrainedModel, Weights, require_peft
 from clefkit.api.objective import ObjectiveOptions
@@ -72,6 +72,7 @@ __all__ = [
     "ImageFile",
     "Label",
     "Layout",
+    "LeaderboardColumn",
     "Metric",
     "Mix",
     "NeighbourSearch",

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Generic, final
+from typing import Any, ClassVar, Generic, NamedTuple, final
 
 from clefkit.api.plugin import Affects, Plugin, options_affecting
 from clefkit.api.records import ImageFile, L, Task
@@ -28,6 +28,15 @@ class Evaluation(Generic[L]):
     """A folder in which the metric may cache work between calls. It may not exist yet."""
 
 
+class LeaderboardColumn(NamedTuple):
+    """A score as the organisers' tables write it, and its range, for `run record` and `paper`."""
+
+    title: str
+    low: float = 0
+    high: float = 1
+    aliases: tuple[str, ...] = ()
+
+
 class Metric(Plugin):
     """Gives each image a value, and the score is the mean of the values. Subclasses set `task`."""
 
@@ -42,6 +51,8 @@ class Metric(Plugin):
     """Whether the metric needs no model and no download. A build runs only the cheap metrics."""
     cheap_term: ClassVar[str] = "rouge1"
     """If the metric is not cheap: the SPEC of the one that takes its place in a `proxy`."""
+    leaderboard_column: ClassVar[LeaderboardColumn | None] = None
+    """A subclass does not inherit it. With none, the title is the name, and any value is taken."""
     pickle_options: ClassVar[tuple[str, ...]] = ()
     """The options that name a file whose loading can run code. They need the user's trust."""
 

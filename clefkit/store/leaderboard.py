@@ -6,47 +6,24 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple, Self, cast
+from typing import Self, cast
 
-from clefkit.api import Edition, Task
+from clefkit.api import Edition, LeaderboardColumn, Task
 from clefkit.errors import ClefkitError, UsageError, did_you_mean
 from clefkit.loader import registry
 from clefkit.loader.spec import parse_spec
 
 
-class Column(NamedTuple):
-    """A score as the organisers' tables write it, and its range."""
-
-    title: str
-    low: float = 0
-    high: float = 1
-
-
-_COLUMNS = {
-    "alignscore": Column("AlignScore"),
-    "bertscore": Column("BERTScore", -1),
-    "bleu": Column("BLEU"),
-    "bleu1": Column("BLEU-1"),
-    # A regression has no strict bounds. These are wide of any mean, and still catch a percentage.
-    "bleurt": Column("BLEURT", -2, 2),
-    "cider": Column("CIDEr", 0, 10),
-    "clipscore": Column("CLIPScore", 0, 2.5),
-    "f1": Column("F1"),
-    "f1_manual": Column("F1 manual"),
-    "medbertscore": Column("MedBERTScore", -1),
-    "medcat": Column("MedCAT"),
-    "meteor": Column("METEOR"),
-    "precision": Column("Precision"),
-    "recall": Column("Recall"),
-    "refclipscore": Column("RefCLIPScore", 0, 10 / 7),  # The harmonic mean of 2.5 and 1.
-    "rouge1": Column("ROUGE-1"),
-    "similarity": Column("Similarity", 0, 2.5),
-}
-
-
-def column_of(name: str) -> Column:
-    """Return a metric's title and range. Any other metric has its name, and no bounds."""
-    return _COLUMNS.get(name, Column(name, -math.inf, math.inf))
+def column_of(name: str) -> LeaderboardColumn:
+    """Return an installed metric's title and range. Any other has its name, and no bounds."""
+    column = None
+    with suppress(ClefkitError):
+        column = vars(registry.find("metric", name).cls).get("leaderboard_column")
+    return (
+        column
+        if isinstance(column, LeaderboardColumn)
+        else LeaderboardColumn(name, -math.inf, math.inf)
+    )
 
 
 @dataclass(frozen=True)
@@ -55,30 +32,34 @@ class Leaderboard:
 
     edition: str
     task: Task
-    columns: Mapping[str, Column]
+    columns: Mapping[str, LeaderboardColumn]
     """By name, with the ranking score first. Empty if the edition is not installed."""
 
     @classmethod
     def of(cls, edition: str | None, task: Task) -> Self:
         """Look the edition up by name, so that no code that came with a run is executed."""
-        columns: dict[str, Column] = {}
+        columns: dict[str, LeaderboardColumn] = {}
         with suppress(ClefkitError):
             rules = cast(type[Edition], registry.find("edition", edition or "").cls)
             scoring = registry.configure(rules, {}).scoring(task)
             names = (parse_spec(spec).name for spec in scoring.metrics)
             columns = {name: column_of(name) for name in names}
             for name, parts in scoring.aggregates.items():
-                _, lows, highs = zip(*(columns.get(p, column_of(p)) for p in parts), strict=True)
-                columns[name] = Column(name.capitalize(), fmean(lows), fmean(highs))
+                own = [columns.get(part, column_of(part)) for part in parts]
+                lows, highs = (one.low for one in own), (one.high for one in own)
+                columns[name] = LeaderboardColumn(name.capitalize(), fmean(lows), fmean(highs))
             last = list(scoring.aggregates)[-1:]
             columns = {name: columns[name] for name in [*last, *scoring.aggregates, *columns]}
         return cls(edition or "", task, columns)
 
     def name_of(self, typed: str) -> str:
         """Return the name of the score that `typed` spells, or else `typed`."""
-        names = self.columns or _COLUMNS
-        alike = (name for name in names if _spelling(name) == _spelling(typed))
-        return typed if typed in names else next(alike, typed)
+        alike = (
+            name
+            for name, column in self.columns.items()
+            if _spelling(typed) in map(_spelling, (name, column.title, *column.aliases))
+        )
+        return typed if typed in self.columns else next(alike, typed)
 
     def renamed(self, scores: Mapping[str, float]) -> dict[str, float]:
         """Return stored scores under today's names. Earlier releases kept them as typed."""
@@ -106,7 +87,7 @@ def _spelling(name: str) -> str:
     return re.sub(r"score|average|[\W_]", "", name.lower())
 
 
-def _in_range(name: str, value: float | str, column: Column) -> float:
+def _in_range(name: str, value: float | str, column: LeaderboardColumn) -> float:
     try:
         number = float(value)
     except (TypeError, ValueError):

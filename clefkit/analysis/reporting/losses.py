@@ -113,7 +113,7 @@ def faulty_predictions(data: ReportData) -> Section:
         if data.is_text and worst and costs[worst] > 0:
             findings.append(
                 f"The costliest counted fault of {system} is '{worst}': {len(faulty[worst]):,} "
-                f"images, which fall short of the rest by {costs[worst]:.4f} of the {data.metric}."
+                f"images. If they scored as the rest do, {data.metric} would gain {costs[worst]:.4f}."
             )
     text = (
         "The shortfall is what the score would gain if these images scored as the sound ones do. "

@@ -16,7 +16,8 @@ _MODALITIES = {
 MODALITY_OF = {cui: name for name, (cui, _) in _MODALITIES.items()}
 _IN_WORDS = {name: re.compile(rf"\b(?:{words})") for name, (_, words) in _MODALITIES.items()}
 SEVERAL, NO_MODALITY = "several", "none given"
-GROUPS = [*_MODALITIES, SEVERAL, NO_MODALITY]
+MODALITIES = tuple(_MODALITIES)
+GROUPS = [*MODALITIES, SEVERAL, NO_MODALITY]
 
 
 def modalities_in(label: Label) -> frozenset[str]:

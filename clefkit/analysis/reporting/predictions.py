@@ -54,7 +54,7 @@ def all_predictions(data: ReportData) -> Section:
         left_out = f"These images are missing or cannot be decoded: {first_few(missing)}."
     return Section(
         text=f"Each image's {data.metric}, with what gold and prediction share marked. For a "
-        "closer look, run: clefkit explain RUN ID --out FILE.html",
+        "closer look, run `clefkit explain RUN ID --out FILE.html`",
         browser={
             "names": sorted(names.items(), key=lambda pair: (pair[1].lower(), pair)),
             "rows": rows,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from clefkit.api import Reporter
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.data.splits import SplitOptions
+from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.output import SilentReporter
 from clefkit.pipeline.loading import LoadedData, load_data
 from clefkit.pipeline.recipe.recipe import Recipe
@@ -21,7 +22,7 @@ from clefkit.store.steps import StepCache
 @dataclass(frozen=True)
 class RunModels:
     folder: DataFolder
-    _loaded: dict[SplitOptions, LoadedData] = field(default_factory=dict)
+    _loaded: dict[SplitOptions, LoadedData | str] = field(default_factory=dict)
 
     def data(self, run: Run | None) -> LoadedData:
         """Return the data as it is now, split as the run's was."""
@@ -30,8 +31,14 @@ class RunModels:
         if split not in self._loaded:
             listing = copy.copy(self.folder.listing)
             listing.cache = self.cache(None)
-            self._loaded[split] = load_data(replace(self.folder, listing=listing), [], split, True)
-        return self._loaded[split]
+            folder = replace(self.folder, listing=listing)
+            try:
+                self._loaded[split] = load_data(folder, [], split, skip_bad_images=True)
+            except ClefkitError as error:
+                self._loaded[split] = str(error)  # Finding the fault again may take minutes.
+        if isinstance(loaded := self._loaded[split], str):
+            raise UnavailableError(loaded)
+        return loaded
 
     def cache(self, run: Run | None) -> StepCache:
         """Return the run's cache. It repeats none of the build's notes and warnings."""

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from clefkit.analysis.reporting.label_noise import Floats, doubts
+from clefkit.analysis.reporting.modalities import MODALITIES, MODALITY_OF, modalities_in
 from clefkit.analysis.reporting.predictions import LARGE, thumbnails
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.run_models import RunModels
@@ -75,11 +77,20 @@ def find_suspects(data: ReportData, *, may_compute: bool) -> Suspects:
     folds = [fold(examples, at, _FOLDS, loaded.fit_data.cases)[1] for at in range(_FOLDS)]
     given = multi_hot(tokens, columns)
     each = doubts(features, given, [[row_of[example.id] for example in held] for held in folds])
+    is_modality = np.array([token in MODALITY_OF or token in MODALITIES for token in columns])
+    of_modality = is_modality & given[:, is_modality].any(axis=1, keepdims=True)
     if data.is_text:
-        each *= given  # A caption may say the same in other words.
-    # The worst of each kind, as a sum would favour long labels. An omission counts half, since
-    # concepts come from captions, which leave out much of what an image shows.
-    total = each.max(1, where=given, initial=0) + each.max(1, where=~given, initial=0) / 2
+        each *= given | of_modality  # A caption may say the same in other words.
+
+    def worst(among: NDArray[np.bool_]) -> Floats:
+        """Take the largest, as a sum would favour long labels."""
+        largest: Floats = each.max(axis=1, where=among, initial=0)
+        return largest
+
+    # Every image shows its modality, so another in its place is the surest error. An omission is
+    # the least sure: labels come from captions, which leave out much of what an image shows.
+    total = worst(of_modality & given) + worst(of_modality & ~given)
+    total += worst(given) / 2 + worst(~given) / 4
 
     def suspect(row: int) -> Suspect:
         named = sorted(np.flatnonzero(each[row] >= _NAMED), key=lambda at: -each[row, at])
@@ -95,7 +106,7 @@ def find_suspects(data: ReportData, *, may_compute: bool) -> Suspects:
 
 def _concepts_or_words(example: Example) -> tuple[str, ...]:
     said = {word for word in words(example.caption) if word.isalpha()} - FUNCTION_WORDS
-    return tuple(sorted({*said, *example.concepts}))
+    return tuple(sorted({*said, *modalities_in(example.caption), *example.concepts}))
 
 
 def _features(
@@ -177,7 +188,7 @@ def suspects_section(data: ReportData, suspects: Suspects) -> Section:
     text = (
         f"The most doubtful of {len(suspects.ranked):,} training labels. Each image is judged by a "
         f"linear model on {suspects.features}, fitted without the image and its case. Look before "
-        "you change a label: the model errs too. --suspects FILE.csv ranks them all."
+        "you change a label: the model errs too. `--suspects FILE.csv` ranks them all."
     )
     return Section(text=text, cards=cards)
 

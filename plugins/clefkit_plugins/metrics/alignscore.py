@@ -8,7 +8,7 @@ Only the tokenizer comes from roberta-large, and its files are those of roberta-
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from clefkit.api import Citation, Evaluation, Reporter, UnavailableError
+from clefkit.api import Citation, Evaluation, LeaderboardColumn, Reporter, UnavailableError
 from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_model, fetch_nltk_data
 from clefkit_plugins.metrics.support import SupportByModel
@@ -26,6 +26,7 @@ class AlignScore(SupportByModel):
     """The mean probability that the reference supports each sentence of the caption."""
 
     name = "alignscore"
+    leaderboard_column = LeaderboardColumn("AlignScore")
 
     model: str = "yzha/AlignScore"
     """A name on the hub, or a folder, that holds AlignScore-base.ckpt. RoBERTa's config.json and

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from clefkit.api import Citation, Reporter
+from clefkit.api import Citation, LeaderboardColumn, Reporter
 from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
@@ -100,6 +100,7 @@ class BertScore(TokenMatching):
     """BERTScore F1 of the cleaned captions, without rescaling."""
 
     name = "bertscore"
+    leaderboard_column = LeaderboardColumn("BERTScore", low=-1)
 
     idf: bool = True
     """Weigh tokens by their rarity among the references, as the organisers do from 2025."""

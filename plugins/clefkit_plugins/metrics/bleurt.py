@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from clefkit.api import Citation, Reporter, UnavailableError
+from clefkit.api import Citation, LeaderboardColumn, Reporter, UnavailableError
 from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
@@ -13,6 +13,8 @@ class Bleurt(PreparedMetric):
     """A learned rating of the cleaned caption against the cleaned reference, about 0 to 1."""
 
     name = "bleurt"
+    # A regression has no strict bounds. These are wide of any mean, and still catch a percentage.
+    leaderboard_column = LeaderboardColumn("BLEURT", low=-2, high=2)
     cheap = False
 
     model: str = "lucadiliello/BLEURT-20-D12"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from clefkit.api import Concepts, Evaluation, Metric, Reporter, f1_from_sets
+from clefkit.api import Concepts, Evaluation, LeaderboardColumn, Metric, Reporter, f1_from_sets
 
 _MANUAL_CONCEPTS = {
     "C0002978": "angiogram",
@@ -27,6 +27,7 @@ class F1(Metric):
     """F1 of the predicted concepts against the gold ones. Two empty sets score 1."""
 
     name = "f1"
+    leaderboard_column = LeaderboardColumn("F1")
     task = "concepts"
 
     skip_empty_gold: bool = False
@@ -41,6 +42,7 @@ class ManualF1(Metric):
     """F1 on the manually curated modalities and regions, over the images that have any."""
 
     name = "f1_manual"
+    leaderboard_column = LeaderboardColumn("F1 manual", aliases=("F1 secondary",))
     task = "concepts"
     manual_gold = True
 
@@ -57,6 +59,7 @@ class Precision(Metric):
     """The share of the predicted concepts that are right. Two empty sets score 1."""
 
     name = "precision"
+    leaderboard_column = LeaderboardColumn("Precision")
     task = "concepts"
 
     def measure(self, evaluation: Evaluation[Concepts], reporter: Reporter) -> Iterable[float]:
@@ -67,6 +70,7 @@ class Recall(Metric):
     """The share of the gold concepts that are predicted. Two empty sets score 1."""
 
     name = "recall"
+    leaderboard_column = LeaderboardColumn("Recall")
     task = "concepts"
 
     def measure(self, evaluation: Evaluation[Concepts], reporter: Reporter) -> Iterable[float]:

@@ -12,7 +12,14 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
-from clefkit.api import Citation, Evaluation, ImageFile, Reporter, UnavailableError
+from clefkit.api import (
+    Citation,
+    Evaluation,
+    ImageFile,
+    LeaderboardColumn,
+    Reporter,
+    UnavailableError,
+)
 from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_model
 from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
@@ -142,6 +149,7 @@ class ClipScore(ImageTextMetric):
     """2.5 times the cosine of the image and the caption under CLIP, floored at 0."""
 
     name = "clipscore"
+    leaderboard_column = LeaderboardColumn("CLIPScore", high=2.5)
 
     model: str = "openai/clip-vit-base-patch32"
     """CLIP, SigLIP or SigLIP2 in the format of transformers: a name on the hub, or a folder."""
@@ -165,6 +173,8 @@ class RefClipScore(ClipScore):
     """The harmonic mean of CLIPScore and the caption's cosine with the reference under CLIP."""
 
     name = "refclipscore"
+    # Its top is the harmonic mean of 2.5 and 1.
+    leaderboard_column = LeaderboardColumn("RefCLIPScore", high=10 / 7)
 
     def _compare(
         self, encoder: DualEncoder, evaluation: Evaluation[str], reporter: Reporter
@@ -185,6 +195,7 @@ class Similarity(ImageTextMetric):
     """2.5 times the cosine of the image and the caption under MedImageInsight, floored at 0."""
 
     name = "similarity"
+    leaderboard_column = LeaderboardColumn("Similarity", high=2.5)
 
     model: str = "lion-ai/MedImageInsights"
     """MedImageInsight: a name on the hub, or a folder with the same files."""

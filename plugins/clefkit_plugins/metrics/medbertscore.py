@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from clefkit.api import Citation, Evaluation, Reporter
+from clefkit.api import Citation, Evaluation, LeaderboardColumn, Reporter
 from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.bertscore import TokenMatching
 from clefkit_plugins.metrics.medcat import CACHED_TEXTS, PackMetric, load_span_finder
@@ -25,6 +25,7 @@ class MedBertScore(TokenMatching, PackMetric):
     """BERTScore F1 of the raw captions, in which the tokens of MedCAT's entities weigh double."""
 
     name = "medbertscore"
+    leaderboard_column = LeaderboardColumn("MedBERTScore", low=-1)
 
     def settings(self) -> Mapping[str, Any]:
         return {**TokenMatching.settings(self), **PackMetric.settings(self)}

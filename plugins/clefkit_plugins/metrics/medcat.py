@@ -18,6 +18,7 @@ from typing import Any
 from clefkit.api import (
     Citation,
     Evaluation,
+    LeaderboardColumn,
     Reporter,
     TemporaryFolder,
     UnavailableError,
@@ -92,6 +93,7 @@ class MedCat(PackMetric):
     """F1 of the UMLS concepts found in a caption and in its reference; 0 if either has none."""
 
     name = "medcat"
+    leaderboard_column = LeaderboardColumn("MedCAT", aliases=("UMLS Concept F1",))
     cheap_term = "concept_f1:optional=true"
 
     def prepare(self, references: Sequence[str], reporter: Reporter) -> CompareFn:

@@ -15,7 +15,14 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Literal
 from zipfile import BadZipFile
 
-from clefkit.api import Citation, Evaluation, Reporter, UnavailableError, clean_caption
+from clefkit.api import (
+    Citation,
+    Evaluation,
+    LeaderboardColumn,
+    Reporter,
+    UnavailableError,
+    clean_caption,
+)
 from clefkit_plugins.bibliography import works
 from clefkit_plugins.metrics.hub import fetch_nltk_data
 from clefkit_plugins.metrics.text import (
@@ -45,6 +52,7 @@ class Rouge1(CaptionMetric):
     """F-measure of the words that a caption shares with its reference."""
 
     name = "rouge1"
+    leaderboard_column = LeaderboardColumn("ROUGE-1", aliases=("ROUGE",))
 
     cleaning: Literal["stopwords", "numbers"] = "numbers"
     """`numbers` turns digits into `number` (from 2023); `stopwords` drops stop words (2022)."""
@@ -96,6 +104,7 @@ class Bleu(CaptionMetric):
     """The BLEU-4 of 2021, on stems and without stop words, as NLTK 3.2.2 computed it."""
 
     name = "bleu"
+    leaderboard_column = LeaderboardColumn("BLEU")
 
     stem: bool = True
     """Reduce words to their Snowball stems, as in 2021 but not in 2022."""
@@ -115,6 +124,7 @@ class Bleu1(CaptionMetric):
     """The share of a caption's words that are in its reference, with a penalty for brevity."""
 
     name = "bleu1"
+    leaderboard_column = LeaderboardColumn("BLEU-1")
 
     def citations(self) -> list[Citation]:
         return super().citations() + works("papineni2002bleu")
@@ -151,6 +161,7 @@ class Cider(PreparedMetric):
     """Cosine of n-gram counts, weighted by their rarity among the references. From 0 to 10."""
 
     name = "cider"
+    leaderboard_column = LeaderboardColumn("CIDEr", high=10)
 
     def citations(self) -> list[Citation]:
         return super().citations() + works("vedantam2015cider")
@@ -196,6 +207,7 @@ class Meteor(PreparedMetric):
     """Matches words, then stems, then WordNet synonyms; favours recall and unbroken runs."""
 
     name = "meteor"
+    leaderboard_column = LeaderboardColumn("METEOR")
     cheap = False
 
     def citations(self) -> list[Citation]:

@@ -110,6 +110,8 @@ def test_an_edited_upload_is_not_given_the_runs_scores(run):
         ("2026", "captions", "Similarity", "similarity", 1.02),
         ("2026", "captions", "Relevance Average", "relevance", 0.5),
         ("2024", "captions", "CIDEr", "cider", 1.8),
+        ("2024", "captions", "ROUGE", "rouge1", 0.2),
+        ("2025", "concepts", "F1 secondary", "f1_manual", 0.9),
         (None, "captions", "Mine", "Mine", 57.1),
     ],
 )
@@ -124,7 +126,7 @@ def test_the_leaderboards_spellings_and_ranges_are_accepted(edition, task, typed
         ("concepts", {"f1": -0.1}, "outside its range, 0 to 1.$"),
         ("concepts", {"f1": 0.5, "F1": 0.6}, "given twice"),
         ("concepts", {"rouge1": 0.2}, "no score 'rouge1' for concepts. Choose from: f1, f1_manual"),
-        ("captions", {"ROUGE": 0.2}, "Did you mean 'rouge1'"),
+        ("captions", {"rogue1": 0.2}, "Did you mean 'rouge1'"),
         ("captions", {"overall": 34.3}, "write overall=0.343"),
     ],
 )
