@@ -1,7 +1,7 @@
 """The report's sections on where the score is lost, and on what mending each cause would gain."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
@@ -12,9 +12,11 @@ from clefkit.analysis.reporting.modalities import GROUPS, MODALITY_OF, group_of,
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section, Table
 from clefkit.api import f1_from_sets
+from clefkit.api.grammar import FUNCTION_WORDS
 from clefkit.errors import ClefkitError, UnavailableError
+from clefkit.scoring.style import words
 
-_SINGLE_CONCEPTS = 8
+_SINGLES = 8
 # Two modalities go together, as PET and CT do, if this share of the rarer one's images have both.
 _TOGETHER = 0.05
 
@@ -26,72 +28,96 @@ class _Loss:
     gain: float = 0
 
 
-def concept_gains(data: ReportData) -> Section:
-    """Rank the groups of concepts, and single ones, by the F1 that getting them right would add."""
-    group, tables, findings = _grouping(data), [], []
+def gains(data: ReportData) -> Section:
+    """Rank groups of concepts or words, and single ones, by the F1 that mending them would add."""
+    unit, measure = ("word", "word F1") if data.is_text else ("concept", "F1")
+    group, tables, findings = _word_groups(data) if data.is_text else _concept_groups(data), [], []
     for system in data.values:
-        groups, concepts = _losses(data, system, group), _losses(data, system, str)
-        singles = {data.name_of(cui): concepts[cui] for cui in list(concepts)[:_SINGLE_CONCEPTS]}
+        groups, singles = _losses(data, system, group)
+        name_of = str if data.is_text else data.name_of
+        named = [(name_of(item), loss) for item, loss in singles[:_SINGLES]]
         tables += [
             Table(
                 title=data.titled(system, title),
-                headings=[heading, "missed", "wrongly added", "F1 to gain"],
+                headings=[heading, "missed", "wrongly added", f"{measure} to gain"],
                 rows=[
                     [name, f"{loss.missed:,}", f"{loss.added:,}", f"{loss.gain:+.4f}"]
-                    for name, loss in losses.items()
+                    for name, loss in losses
                 ],
             )
             for title, heading, losses in (
                 ("Groups", "group", groups),
-                ("Single concepts", "concept", singles),
+                (f"Single {unit}s", unit, named),
             )
         ]
         findings += [
             f"{system} loses most on {name}: {loss.missed:,} missed and {loss.added:,} wrongly "
-            f"added, worth {loss.gain:.4f} of F1."
-            for name, loss in list(groups.items())[:1]
+            f"added, worth {loss.gain:.4f} of {measure}."
+            for name, loss in groups[:1]
         ]
     text = (
-        "How far F1 would rise if these concepts were right on every image, and the others stayed "
-        "as they are. It is a ceiling, as some concepts cannot be seen. The gains do not add up."
+        f"How far {measure} would rise if these {unit}s were right on every image, and the others "
+        "stayed as they are. It is a ceiling, as not all can be seen. The gains do not add up."
     )
+    if data.is_text:
+        text += " Word F1 is ROUGE-1 without an edition's cleaning of the text."
     return Section(text=text, tables=tables, findings=findings)
 
 
-def _grouping(data: ReportData) -> Callable[[str], str]:
+def _concept_groups(data: ReportData) -> Callable[[str], str]:
     counts = None
     with suppress(ClefkitError):  # The section by frequency says why they are missing.
         counts = data.training_counts
-
-    def group(cui: str) -> str:
-        if cui in MODALITY_OF:
-            return "modalities"
-        if counts is None:
-            return "concepts other than modalities"
-        images = f"{band_of(counts[cui])} training images" if counts[cui] else "no training image"
-        return f"concepts in {images}"
-
-    return group
+    return lambda cui: "modalities" if cui in MODALITY_OF else _by_count("concepts", cui, counts)
 
 
-def _losses(data: ReportData, system: str, group: Callable[[str], str]) -> dict[str, _Loss]:
-    """Return the loss of each group that has an error, the largest first."""
-    losses: dict[str, _Loss] = defaultdict(_Loss)
+def _word_groups(data: ReportData) -> Callable[[str], str]:
+    counts: Counter[str] = Counter()
+    with suppress(ClefkitError):
+        counts.update(word for caption in data.training_captions for word in set(words(caption)))
+    return lambda word: (
+        "function words" if word in FUNCTION_WORDS else _by_count("words", word, counts)
+    )
+
+
+def _by_count(kind: str, item: str, counts: Counter[str] | None) -> str:
+    if not counts:
+        return f"the other {kind}"
+    images = f"{band_of(counts[item])} training images" if counts[item] else "no training image"
+    return f"{kind} of {images}"
+
+
+def _losses(
+    data: ReportData, system: str, group: Callable[[str], str]
+) -> list[list[tuple[str, _Loss]]]:
+    """Return the losses by group and by concept or word, each with the largest first."""
+    by_group: dict[str, _Loss] = defaultdict(_Loss)
+    by_item: dict[str, _Loss] = defaultdict(_Loss)
     for image_id in (scored := data.values[system]):
-        gold, predicted = set(data.gold[image_id]), set(data.predictions[system][image_id])
-        errors = defaultdict(set)
-        for cui in gold ^ predicted:
-            errors[group(cui)].add(cui)
-        for name, cuis in errors.items():
-            losses[name].gain += _gain(gold, predicted, cuis) / len(scored)
-            losses[name].missed += len(cuis & gold)
-            losses[name].added += len(cuis - gold)
-    return dict(sorted(losses.items(), key=lambda item: (-round(item[1].gain, 12), item[0])))
+        labels = data.gold[image_id], data.predictions[system][image_id]
+        gold, predicted = (Counter(words(one) if data.is_text else set(one)) for one in labels)
+        missed, added = gold - predicted, predicted - gold
+        hits, total = gold.total() - missed.total(), gold.total() + predicted.total()
+        for losses, key_of in ((by_group, group), (by_item, str)):
+            own: dict[str, _Loss] = defaultdict(_Loss)
+            for item in (*missed, *added):
+                own[key_of(item)].missed += missed.get(item, 0)
+                own[key_of(item)].added += added.get(item, 0)
+            for key, errors in own.items():
+                size = total + errors.missed - errors.added
+                after = 2 * (hits + errors.missed) / size if size else 1
+                losses[key].gain += (after - 2 * hits / total) / len(scored)
+                losses[key].missed += errors.missed
+                losses[key].added += errors.added
+    return [
+        sorted(losses.items(), key=lambda pair: (-round(pair[1].gain, 12), pair[0]))
+        for losses in (by_group, by_item)
+    ]
 
 
 def faulty_predictions(data: ReportData) -> Section:
     """Count the predictions that are empty, or whose modality is wrong, missing or impossible."""
-    tables, findings = [], []
+    tables = []
     for system, values in data.values.items():
         faulty = _faults(data, system)
         sound = [values[key] for key in values.keys() - set().union(*faulty.values())]
@@ -109,12 +135,6 @@ def faulty_predictions(data: ReportData) -> Section:
             "shortfall" if data.is_text else "F1 to gain",
         ]
         tables.append(Table(title=data.titled(system), headings=headings, rows=rows))
-        worst = max(costs, key=costs.__getitem__, default=None)
-        if data.is_text and worst and costs[worst] > 0:
-            findings.append(
-                f"The costliest counted fault of {system} is '{worst}': {len(faulty[worst]):,} "
-                f"images. If they scored as the rest do, {data.metric} would gain {costs[worst]:.4f}."
-            )
     text = (
         "The shortfall is what the score would gain if these images scored as the sound ones do. "
         "They may also be harder."
@@ -122,7 +142,7 @@ def faulty_predictions(data: ReportData) -> Section:
         else "The gain is that of giving these images their gold modalities."
     )
     text += " Modalities contradict each other if the gold labels seldom name them together."
-    return Section(text=text, tables=tables, findings=findings)
+    return Section(text=text, tables=tables)
 
 
 def _cost(data: ReportData, system: str, ids: Sequence[str], sound: Sequence[float]) -> float:
@@ -130,15 +150,12 @@ def _cost(data: ReportData, system: str, ids: Sequence[str], sound: Sequence[flo
     if data.is_text:
         own = [values[key] for key in ids]
         return (fmean(sound or own) - fmean(own)) * len(ids) / len(values)
-    pairs = ((set(data.gold[key]), set(data.predictions[system][key])) for key in ids)
-    return sum(_gain(gold, ours, (gold ^ ours) & MODALITY_OF.keys()) for gold, ours in pairs) / len(
-        values
-    )
-
-
-def _gain(gold: Set[str], predicted: Set[str], errors: Set[str]) -> float:
-    """Return what an image's F1 would gain without these errors."""
-    return f1_from_sets(predicted ^ errors, gold) - f1_from_sets(predicted, gold)
+    gain = 0.0
+    for key in ids:
+        gold, predicted = set(data.gold[key]), set(data.predictions[system][key])
+        mended = (predicted - MODALITY_OF.keys()) | (gold & MODALITY_OF.keys())
+        gain += f1_from_sets(mended, gold) - f1_from_sets(predicted, gold)
+    return gain / len(values)
 
 
 def _mean(values: Iterable[float]) -> str:

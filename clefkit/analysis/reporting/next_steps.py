@@ -57,14 +57,20 @@ def next_steps(data: ReportData) -> Section:
         headings = ["change", "F1 on tune", "gain [95% CI]", "p (Holm)"]
         tables += [Table(title=data.titled(name), headings=headings, rows=rows)] if rows else []
         findings += found
-    text = "The learning curves were checked for a model that was still improving at its end."
+    checks = []
+    if any("history" in stage.facts for _, run in runs for stage in run.manifest.stages):
+        checks.append("The learning curves were checked for a model that was still improving.")
     if tables:
-        text += (
-            " These changes were tried on tune, each rule on a fifth at a time after it was tuned "
+        checks.append(
+            "These changes were tried on tune, each rule on a fifth at a time after it was tuned "
             "on the rest."
         )
-    if not findings:
-        text += " None of this shows a clear gain."
+    verdict = (
+        "The findings, at the top, say what to try." if findings else "No clear gain was found."
+    )
+    text = (
+        " ".join([*checks, verdict]) if checks else "No change could be checked without training."
+    )
     return Section(text=text, tables=tables, findings=findings, left_out=" ".join(reasons))
 
 

@@ -51,7 +51,7 @@ from clefkit.store.runs import PathLike, data_folder_of, ids_fitted_on
 _TITLES: dict[Task, str] = {"concepts": "Concept detection", "captions": "Caption prediction"}
 _SECTIONS: dict[Task, dict[str, Callable[[ReportData], Section]]] = {
     "concepts": {
-        "Where the score is lost": losses.concept_gains,
+        "Where the score is lost": losses.gains,
         "Next steps": next_steps,
         "Faulty predictions": losses.faulty_predictions,
         "Modality confusions": losses.modality_confusions,
@@ -63,9 +63,10 @@ _SECTIONS: dict[Task, dict[str, Callable[[ReportData], Section]]] = {
         "Commonest misses": breakdowns.concept_misses,
     },
     "captions": {
+        "Where the score is lost": losses.gains,
+        "Next steps": next_steps,
         "Faulty predictions": losses.faulty_predictions,
         "Modality confusions": losses.modality_confusions,
-        "Next steps": next_steps,
         "Caption style": breakdowns.caption_style,
         "Learning curves": curves.learning_curves,
         "By modality": breakdowns.by_modality,

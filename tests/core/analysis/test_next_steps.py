@@ -41,7 +41,7 @@ def test_a_better_rule_is_named_and_its_command_gains_on_tune(data, cli):
     assert cli(*shlex.split(command), "--name", "better").code == 0
     assert clefkit.open_run("better").tune_scores["f1"] == pytest.approx(float(best[1]), abs=0.03)
     assert commands(report("better")) == []
-    assert "None of this shows a clear gain" in text(section("next-steps"))
+    assert "No clear gain" in text(section("next-steps"))
 
 
 def test_the_advice_does_not_depend_on_valid(data):

@@ -53,8 +53,8 @@ def test_the_gain_of_each_group_and_concept_by_hand(by_hand):
     result = report(table("a.csv", "CUIs", [f"{CT};{LIVER}", CT, CT]), data=by_hand)
     assert cells("where-the-score-is-lost")[1:] == [
         ["modalities", "1", "1", "+0.3333"],
-        ["concepts in 1 to 9 training images", "1", "0", "+0.1000"],
-        ["concepts in no training image", "1", "0", "+0.1000"],
+        ["concepts of 1 to 9 training images", "1", "0", "+0.1000"],
+        ["concepts of no training image", "1", "0", "+0.1000"],
         ["concept", "missed", "wrongly added", "F1 to gain"],
         ["Plain film", "1", "0", "+0.2222"],
         [f"{RARE}", "1", "0", "+0.1000"],
@@ -98,7 +98,7 @@ def test_the_modality_of_a_caption_is_in_its_words():
         ["none given", "", "", "1"],
     ]
     assert ["wrong modality", "1", "0.6667", "+0.1111"] in cells("faulty-predictions")
-    assert "'wrong modality'" in result.findings[0]
+    assert result.findings[0].endswith("1 missed and 1 wrongly added, worth 0.1111 of word F1.")
 
 
 def test_each_concepts_precision_and_recall_by_hand(by_hand, cli):
@@ -129,6 +129,10 @@ def test_caption_figures_by_hand(by_hand):
     assert cells("caption-style")[1:] == [
         ["a.csv", "3.3", "66.7%", "40.0%", "33.3%"],
         ["(gold captions)", "2.7", "100.0%", "0.0%", "0.0%"],
+    ]
+    assert cells("where-the-score-is-lost")[1:3] == [
+        ["the other words", "3", "3", "+0.2857"],
+        ["function words", "1", "3", "+0.1429"],
     ]
     assert cells("by-modality")[1:] == [["CT", "2", "0.2857"], ["X-ray", "1", "1.0000"]]
     assert [row[0] for row in cells("by-concept-frequency")[1:]] == ["10 to 99", "1 to 9", "never"]
