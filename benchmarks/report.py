@@ -15,6 +15,7 @@ import time
 from itertools import cycle
 from multiprocessing import Pool
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 from PIL import Image
@@ -36,6 +37,7 @@ def long_tail(rng, kinds, shape):
 def generate(data: Path, real: list[Path], images: int) -> None:
     rng = np.random.default_rng(0)
     directions = rng.standard_normal((CONCEPTS, FEATURES), np.float32)
+    words = ["".join(rng.choice(list(ascii_lowercase), 7)) for _ in range(WORDS)]
     ids, features = [], []
     for split, count in {"train": 5 * images, "valid": images}.items():
         (data / split).mkdir(parents=True)
@@ -51,7 +53,7 @@ def generate(data: Path, real: list[Path], images: int) -> None:
         for column in concepts.T:
             features[-1] += directions[column]
         cuis = (";".join(f"C{cui:07}" for cui in np.unique(row)) for row in concepts)
-        texts = (" ".join(f"word{at}" for at in row) for row in long_tail(rng, WORDS, (count, 21)))
+        texts = (" ".join(words[at] for at in row) for row in long_tail(rng, WORDS, (count, 21)))
         write_csv(data / f"{split}_concepts.csv", ["ID", "CUIs"], zip(own, cuis, strict=True))
         write_csv(data / f"{split}_captions.csv", ["ID", "Caption"], zip(own, texts, strict=True))
     np.savez(data.parent / "features.npz", ids=ids, embeddings=np.concatenate(features))

@@ -273,12 +273,14 @@ def _sweep_as_json(sweep: Sweep) -> dict[str, Any]:
     ranked = [
         (rank, point) for points in rankings_of(sweep) for rank, point in enumerate(points, start=1)
     ]
+    leaders, why_untested = _leaders(sweep)
     unranked = [(None, point) for point in sweep.points if not point.tune]
     return {
         "name": sweep.name,
         "folder": sweep.folder,
         "best": sweep.best.options if sweep.best else None,
-        "leaders": [point.options for point in _leaders(sweep)[0]],
+        "leaders": [point.options for point in leaders],
+        **({"why_untested": why_untested} if why_untested else {}),
         "points": [_point_as_json(point, rank) for rank, point in [*ranked, *unranked]],
         "failures": sweep.failures,
     }

@@ -79,7 +79,7 @@ def differing_options(runs: Sequence[Run], *, defaults: bool = True) -> list[dic
     in_plugin, in_kind = (_varying_options(runs, scope) for scope in (_plugin, attrgetter("kind")))
     of_one_run = _options_of_one_run(runs) if len(runs) > 1 else set()
     # Without a plugin's defaults, any of its values may be the user's.
-    unknown = _every_option(s for run in runs for s in _stages(run) if _defaults(s) is None)
+    unknown = _every_option(s for run in runs for s in _stages(run) if defaults_of(s) is None)
     by_user = unknown.union(*changed)
 
     found = []
@@ -91,7 +91,7 @@ def differing_options(runs: Sequence[Run], *, defaults: bool = True) -> list[dic
             in_plugin | in_kind if defaults else unknown & in_kind,
         ]
         first, second, third, last = (_options(run, options) for options in ranked)
-        found.append(unusual | first | second | third | usual | last)
+        found.append(unusual | first | second | third | (usual if defaults else {}) | last)
     return found
 
 
@@ -104,12 +104,13 @@ def data_name(run: Run) -> str:
 
 
 def _differing_outlines(runs: Sequence[Run]) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
-    """Yield what differs in each run's outline, with the split's most common settings apart."""
+    """Yield what differs in each run's outline, with the split settings of most runs apart."""
     outlines = [_outline(run) for run in runs]
     keys = {key for outline in outlines for key in outline}
     values = {key: [outline.get(key) for outline in outlines] for key in keys}
     varying = {key for key in keys if len(set(values[key])) > 1}
-    common = {(key, mode(values[key])) for key in varying if key.startswith("split.")}
+    modes = {(key, mode(values[key])) for key in varying if key.startswith("split.")}
+    common = {(key, value) for key, value in modes if 2 * values[key].count(value) > len(runs)}
     for outline in outlines:
         own = [(key, value) for key, value in outline.items() if key in varying]
         yield (
@@ -156,16 +157,22 @@ def _options_of_one_run(runs: Sequence[Run]) -> set[_Option]:
     return {(_plugin(s), key) for s in stages for key in s.options if counts[s.kind, key] == 1}
 
 
-def _defaults(stage: StageRecord) -> dict[str, Any] | None:
+def defaults_of(stage: StageRecord) -> dict[str, Any] | None:
     """Return the defaults of a stage's plugin, or None unless it is installed.
 
     The run's own copy of a plugin is never loaded: the user may not trust it.
     """
     for plugin in registry.installed(stage.kind) if stage.kind in registry.GROUP_OF_KIND else ():
         if (plugin.cls.name, plugin.package) == (stage.plugin, stage.package):
-            fields = plugin.cls.model_fields.items()
-            optional = ((key, field) for key, field in fields if not field.is_required())
-            return {key: field.get_default(call_default_factory=True) for key, field in optional}
+            defaults = {}
+            for key, field in plugin.cls.model_fields.items():
+                with suppress(Exception):  # A default may be computed from the other options.
+                    if not field.is_required():
+                        value = field.get_default(
+                            call_default_factory=True, validated_data=stage.options
+                        )
+                        defaults[key] = to_jsonable_python(value, fallback=str)
+            return defaults
     return None
 
 
@@ -173,12 +180,12 @@ def _changed_options(run: Run) -> set[_Option]:
     """Return the options that are not at their plugin's defaults."""
     changed, seen = set(), set()
     for stage in _stages(run):
-        if (defaults := _defaults(stage)) is None:
+        if (defaults := defaults_of(stage)) is None:
             continue
         for key, value in stage.options.items():
             if key == "seed" and _plugin(stage) in seen:
                 continue  # The build numbers the seeds of further members by itself.
-            if key not in defaults or value != to_jsonable_python(defaults[key], fallback=str):
+            if key not in defaults or value != defaults[key]:
                 changed.add((_plugin(stage), key))
         seen.add(_plugin(stage))
     return changed

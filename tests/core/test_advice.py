@@ -24,6 +24,7 @@ READERS = (*BUILDS, *SCORING, "validate", "data check", "data merge", "data spli
 SHOWN_BY = {
     "analysis/comparison": ("compare", "report"),
     "analysis/explaining": ("explain",),
+    "analysis/paper": ("paper",),
     "analysis/reporting": ("report",),
     "analysis/reporting/next_steps": ("run build",),  # It writes that command.
     "api/remote": (*BUILDS, "doctor"),

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, median
 
 from clefkit.analysis.paper.systems import System
@@ -13,7 +14,7 @@ from clefkit.analysis.score_table import latex_cell, latex_float, latex_row, lat
 from clefkit.api import Label, Reporter, Task
 from clefkit.errors import ClefkitError
 from clefkit.output import for_latex
-from clefkit.scoring.editions import choose_edition, open_data_of
+from clefkit.scoring.editions import choose_edition, open_data, open_data_of
 from clefkit.store.keys import digest
 from clefkit.store.runs import Run, cache_of, data_folder_of
 from clefkit.store.steps import StepCache
@@ -31,8 +32,13 @@ class _Labels:
     names: Mapping[str, str]
 
 
-def data_part(systems: Sequence[System], reporter: Reporter, left_out: dict[str, str]) -> str:
-    """Return the text and tables on each data set. Add to `left_out` what cannot be made."""
+def data_part(
+    systems: Sequence[System], moved: Path | None, reporter: Reporter, left_out: dict[str, str]
+) -> str:
+    """Return the text and tables on each data set. Add to `left_out` what cannot be made.
+
+    `moved` stands in for a run's data folder that has gone.
+    """
     by_data: dict[tuple[Task, str, str], list[System]] = {}
     for system in systems:
         manifest = system.run.manifest
@@ -50,7 +56,7 @@ def data_part(systems: Sequence[System], reporter: Reporter, left_out: dict[str,
         whose = "" if only else f" of {listed(code(system.name) for system in users)}"
         text = [f"For {TASK_TITLES[task]}, the data{whose} is {title}.", *_splits(users)]
         try:
-            labels = _first_labels(users, reporter)
+            labels = _first_labels(users, moved, reporter)
         except ClefkitError as error:
             left_out[f"Label statistics of {users[0].name}"] = str(error)
             parts.append(lines(text))
@@ -102,22 +108,28 @@ def _splits(systems: Sequence[System]) -> Iterator[str]:
         yield f"{'There' if len(users) == 1 else f'For {listed(names)}, there'} are {text}"
 
 
-def _first_labels(systems: Sequence[System], reporter: Reporter) -> _Labels:
+def _first_labels(systems: Sequence[System], moved: Path | None, reporter: Reporter) -> _Labels:
     """Read the labels through the first of these runs whose data is still there."""
     for system in systems[1:]:
         with suppress(ClefkitError):
-            return _labels(system, reporter)
-    return _labels(systems[0], reporter)
+            return _labels(system, moved, reporter)
+    return _labels(systems[0], moved, reporter)
 
 
-def _labels(system: System, reporter: Reporter) -> _Labels:
+def _labels(system: System, moved: Path | None, reporter: Reporter) -> _Labels:
     run, edition = system.run, None
     if not (root := data_folder_of(run)).is_dir():
-        raise ClefkitError(f"The data is no longer at {root}.")
+        if moved is None:
+            raise ClefkitError(f"The data is no longer at {root}. Pass --data DIR.")
+        root = moved
     if name := installed_edition(run):
         with suppress(ClefkitError):  # Without its layout, the files are found by a search.
             edition = choose_edition(name, ())
-    folder = open_data_of(run, run.manifest.task, StepCache(cache_of(run), reporter), edition)
+    task, cache, record = run.manifest.task, StepCache(cache_of(run), reporter), run.manifest.data
+    if root == moved:
+        folder = open_data(root, task, cache, edition, track=record.track, encoding=record.encoding)
+    else:
+        folder = open_data_of(run, task, cache, edition)
     found = {split: labels for split in _OFFICIAL if (labels := folder.labels(split))}
     is_same = _counts(run) in ({}, {split: len(labels) for split, labels in found.items()})
     if system.split.get("scheme") != "merged":

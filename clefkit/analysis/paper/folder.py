@@ -20,12 +20,12 @@ _FORMAT = 1
 _NEW = ".new"
 
 
-def check_folder(folder: Path, runs: Sequence[Run]) -> None:
+def check_folder(folder: Path, runs: Sequence[Run], data: Path | None) -> None:
     """Refuse a place that is a file, or lies in a run, its cache or a data folder."""
     protected = {cache_of(run): "the runs' cache" for run in runs}
     protected |= {path: "a data folder" for run in runs for path in data_paths_of(run)}
     with suppress(ClefkitError):
-        protected |= {root: "a data folder"} if (root := configured_data(None)) else {}
+        protected |= {root: "a data folder"} if (root := configured_data(data)) else {}
     protected = {_real(path): what for path, what in protected.items()}
     for place in (folder, folder / "figures"):  # Either may be a link.
         for above in (real := _real(place), *real.parents):
@@ -36,14 +36,19 @@ def check_folder(folder: Path, runs: Sequence[Run]) -> None:
                 raise UsageError(f"{above} is a file. Name a folder for the paper.")
 
 
-def write_folder(folder: Path, files: Mapping[str, bytes]) -> dict[Path, Path | None]:
-    """Write the files. Return those that were kept instead, each with its new version, if any."""
+def write_folder(
+    folder: Path, files: Mapping[str, bytes], keep: Sequence[str]
+) -> dict[Path, Path | None]:
+    """Write the files. Return those that were kept instead, each with its new version, if any.
+
+    The files named in `keep` are treated as if the user had edited them.
+    """
     written = _read_record(folder / _RECORD)
     kept: dict[Path, Path | None] = {}
 
     def write(name: str, content: bytes) -> bool:
         new = hashlib.sha256(content).hexdigest()
-        if not _is_free(folder / name, (new, written.get(name))):
+        if not _is_free(folder / name, (new, None if name in keep else written.get(name))):
             return False
         write_bytes(folder / name, content)
         written[name] = new

@@ -1,7 +1,6 @@
 """`systems.tex`, `models.tex` and `options.tex`: how each run was made, from its manifest."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,12 @@ from clefkit.analysis.paper.systems import System
 from clefkit.analysis.paper.writing import TASK_TITLES, Bibliography, code, counted, lines, listed
 from clefkit.api import Citation
 from clefkit.api.citations import model_citations
-from clefkit.errors import ClefkitError
-from clefkit.loader import registry
 from clefkit.loader.spec import format_value
 from clefkit.output import for_latex
 from clefkit.store.citations import citations_of_stage
 from clefkit.store.leaderboard import column_of
 from clefkit.store.manifest import StageRecord
+from clefkit.store.provenance import defaults_of
 from clefkit.tasks import TASKS
 
 _Group = Sequence[StageRecord]
@@ -101,8 +99,11 @@ def _sentences(system: System, works: Bibliography) -> Iterator[str]:
         else:
             yield f"{'Another' if at and len(groups[at - 1]) == 1 else 'One'} is {subject}."
         yield from _fitting(group)
-    rule = stages[-1].options.get("decide")
-    if rule and "decide" not in _chosen_options(stages[-1]):
+        yield from _weights(stage, members)
+    last = stages[-1]
+    if rule := last.tuned.get("decide"):
+        yield f"Tuning chose the decision rule {code(rule)}."
+    elif (rule := last.options.get("decide")) and "decide" not in _chosen_options(last):
         yield f"The decision rule is {code(rule)}."
     # A stage's citations do not say which of its options each one is for.
     if methods := works.cite(work for stage in stages for work in _methods(system, stage)):
@@ -190,9 +191,10 @@ def _fitting(group: _Group) -> Iterator[str]:
         got = "trained on {}" if "best_epoch" in stage.facts else "given {} training"
         yield f"{'It' if is_one else 'Each'} was {got.format(span)} images."
     if stage.fold:
+        why = " for early stopping" if "best_epoch" in stage.facts else ""
         yield (
             f"The training images were divided into {stage.fold[1]} folds, and each member held "
-            "one out for early stopping and tuning."
+            f"one out{why}."
         )
     epochs = [own.facts.get("best_epoch") for own in group]
     if all(type(epoch) is int for epoch in epochs):
@@ -202,24 +204,32 @@ def _fitting(group: _Group) -> Iterator[str]:
             yield f"They keep their weights of epochs {listed(map(str, epochs))}."
     for key in stage.tuned:
         values = [own.tuned.get(key) for own in group]
-        if all(type(value) in (int, float) for value in values):
+        is_given = stage.options.get(key) == values[0]
+        if not is_given and all(type(value) in (int, float) for value in values):
             yield f"Tuning set {code(key)} to {listed(f'{value:.4g}' for value in values)}."
+
+
+def _weights(ensembler: StageRecord, members: _Group) -> Iterator[str]:
+    weights = ensembler.facts.get("member_weights")
+    if not isinstance(weights, list) or len(weights) != len(members):
+        return
+    if all(type(weight) in (int, float) for weight in weights) and len(set(weights)) > 1:
+        figures = listed(f"{weight:.2g}" for weight in weights)
+        yield f"In the order above, the members' weights are {figures}."
+        if unused := weights.count(0):
+            yield f"So the predictions use {len(members) - unused} of the {len(members)} members."
 
 
 def _chosen_options(stage: StageRecord) -> dict[str, Any]:
     """Return the short options that differ from the installed plugin's defaults."""
-    if stage.kind not in registry.GROUP_OF_KIND:
-        return {}
-    with suppress(ClefkitError):
-        fields = registry.find(stage.kind, stage.plugin).cls.model_fields
-        return {
-            key: value
-            for key, value in stage.options.items()
-            if key in fields and key not in (_SEED, *_stated(stage), *stage.upstream)
-            if format_value(value) != format_value(fields[key].default)
-            if len(format_value(value)) <= _LONGEST_IN_PROSE
-        }
-    return {}
+    defaults = defaults_of(stage) or {}
+    return {
+        key: value
+        for key, value in stage.options.items()
+        if value != defaults.get(key, value)
+        if key not in (_SEED, *_stated(stage), *stage.upstream)
+        if len(format_value(value)) <= _LONGEST_IN_PROSE
+    }
 
 
 def _out_of_fold(system: System) -> Iterator[str]:

@@ -13,6 +13,7 @@ from clefkit.analysis.paper.results import figures_part, results_part
 from clefkit.analysis.paper.systems import gather
 from clefkit.analysis.paper.writing import Bibliography
 from clefkit.api import Reporter
+from clefkit.data.config import configured_data
 from clefkit.errors import UsageError
 from clefkit.output import WarningLog
 from clefkit.store.runs import PathLike
@@ -24,7 +25,7 @@ class Paper:
     files: list[Path]
     """The LaTeX files, the bibliography and the figures. `main.tex` comes first."""
     kept: dict[Path, Path | None]
-    """The files that the user has edited, each with its new version beside it if there is one."""
+    """The files that were not replaced, each with its new version beside it if there is one."""
     left_out: dict[str, str]
     """What the paper lacks, and why."""
 
@@ -33,12 +34,14 @@ def paper(
     systems: PathLike | Sequence[PathLike],
     *,
     out: PathLike,
+    data: PathLike | None = None,
     runs: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> Paper:
     """Write the tables, figures, descriptions and references for working notes on these runs.
 
-    A file in `out` that differs from what this function wrote is kept.
+    A file in `out` that differs from what this function wrote is kept. `data` says where the runs'
+    data is, if it has moved.
     """
     names = [systems] if isinstance(systems, str | os.PathLike) else list(systems)
     if not names:
@@ -46,7 +49,8 @@ def paper(
     log, folder = WarningLog(reporter), Path(out).expanduser()
     everything = gather(names, runs)
     named = [system for system in everything if system.is_named]
-    check_folder(folder, [system.run for system in everything])
+    moved = configured_data(data) if data else None
+    check_folder(folder, [system.run for system in everything], moved)
 
     works, left_out = Bibliography(), dict[str, str]()
     for system in everything:
@@ -55,9 +59,10 @@ def paper(
         for name in system.lost_parts:
             left_out[f"The run {name}, which {system.name} uses"] = "It was deleted or rebuilt."
     figures, pictures = figures_part(everything, log)
+    no_statistics: dict[str, str] = {}
     texts = {
         "main.tex": (files(__package__) / "templates/main.tex").read_text(encoding="utf-8"),
-        "data.tex": data_part(everything, log, left_out),
+        "data.tex": data_part(everything, moved, log, no_statistics),
         "systems.tex": methods.descriptions(everything, works),
         "models.tex": methods.outside_models(everything, works),
         "results.tex": results_part(named, works, left_out),
@@ -71,6 +76,7 @@ def paper(
     return Paper(
         folder=folder,
         files=[folder / name for name in contents],
-        kept=write_folder(folder, contents),
-        left_out=left_out,
+        # The earlier file may hold statistics that can no longer be made.
+        kept=write_folder(folder, contents, keep=["data.tex"] if no_statistics else []),
+        left_out=no_statistics | left_out,
     )

@@ -55,8 +55,16 @@ def results_part(systems: Sequence[System], works: Bibliography, left_out: dict[
         columns = score_columns(rows, [Leaderboard.of(installed_edition(run), task)])
         table = ScoreTable(["run", "ID"], columns, rows)
         caption = " ".join(_caption(group, columns))
+        if sum(other[0].run.manifest.task == task for other in comparable.values()) > 1:
+            caption += f" Valid has {run.manifest.data.sizes['valid']:,} images here. This task's "
+            caption += (
+                "other tables have another validation set or edition, and are not comparable."
+            )
+        has_value = [
+            c for c in columns if any(c.metric in row.scores.get(c.split, ()) for row in rows)
+        ]
         parts += [
-            lines(_introduction(group, columns, label, works)),
+            lines(_introduction(group, has_value, label, works)),
             table.as_latex(caption, label),
         ]
     return "\n".join(parts)

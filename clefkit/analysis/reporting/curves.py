@@ -19,7 +19,10 @@ _MEASURES = {"loss": ("tune_loss", "train_loss"), "score on tune": ("tune_score"
 def learning_curves(data: ReportData) -> Section:
     if not (charts := learning_charts(_runs(data))):
         raise UnavailableError("No stage of these runs was trained in epochs.")
-    text = "Solid lines are on tune and dashed ones on train. A ring marks the epoch that was kept."
+    text = (
+        "Solid lines are on tune, or on a member's held-out fold, and dashed ones on train. "
+        "A ring marks the epoch that was kept."
+    )
     return Section(text=text, charts=charts)
 
 

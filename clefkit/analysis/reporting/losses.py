@@ -83,8 +83,9 @@ def _word_groups(data: ReportData) -> Callable[[str], str]:
 def _by_count(kind: str, item: str, counts: Counter[str] | None) -> str:
     if not counts:
         return f"the other {kind}"
-    images = f"{band_of(counts[item])} training images" if counts[item] else "no training image"
-    return f"{kind} of {images}"
+    if not counts[item]:
+        return f"{kind} that no training image has"
+    return f"{kind} that {band_of(counts[item])} training images have"
 
 
 def _losses(

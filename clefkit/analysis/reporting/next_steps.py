@@ -15,19 +15,21 @@ from clefkit.analysis.comparison.results import SIGNIFICANCE, with_interval
 from clefkit.analysis.comparison.significance import holm
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section, Table
-from clefkit.api import Concepts, ConceptScores, DecisionRule, f1_from_sets
+from clefkit.api import Concepts, ConceptScores, DecisionRule, ImageFile, f1_from_sets
 from clefkit.api.decisions import Rule, rule_options
-from clefkit.errors import ClefkitError, UnavailableError
+from clefkit.errors import ClefkitError, UnavailableError, brief_cause
 from clefkit.loader.running import running_plugins
 from clefkit.loader.spec import format_value
 from clefkit.pipeline.results import run_scores, scored_concepts
 from clefkit.pipeline.stages.chain import Chain
+from clefkit.pipeline.stages.fit_data import unlabelled
 from clefkit.pipeline.stages.kinds import DecidingStage, is_fixed
 from clefkit.pipeline.stages.stage import Output, Stage
-from clefkit.pipeline.stored_run import predict_within
+from clefkit.pipeline.stored_run import StoredRun, predict_within
 from clefkit.pipeline.trial import NotCachedError
 from clefkit.store.manifest import StageRecord
 from clefkit.store.runs import Run, runs_folder
+from clefkit.store.seen_images import short_digests
 
 _FOLDS = 5
 _STILL_IMPROVING = 0.01
@@ -76,18 +78,22 @@ def next_steps(data: ReportData) -> Section:
 
 def _check_on_tune(name: str, run: Run, data: ReportData) -> tuple[list[list[str]], list[str]]:
     """Return a table's rows, the best change first, and the advice if that is clearly better."""
-    if len(gold := [one.concepts for one in data.models.data(run).fit_data.training.tune]) < _FOLDS:
-        raise UnavailableError("Tune has too few images.")
+    tune = data.models.data(run).fit_data.training.tune
+    gold = [example.concepts for example in tune]
     with running_plugins():
-        chain = data.models.chain(run)
+        chain = _first_fit(data.models.stored(run), tune)
         try:
-            outputs = predict_within(chain, data.models.data(run).fit_data.tune_images)
+            outputs = predict_within(chain, unlabelled(tune))
+            as_built, *changes = _changes(chain, outputs, gold)
         except NotCachedError:
             raise UnavailableError(
-                "Its predictions for these tune images are not in the cache. To make them, run: "
-                f"clefkit run predict {_quoted(run.folder)} --split tune"
+                "Its predictions for tune are not in the cache. To make them, run: clefkit run "
+                f"predict {_quoted(run.folder)} --split tune --out {shlex.quote(run.name)}-tune.csv"
             ) from None
-        as_built, *changes = _changes(chain, outputs, gold)
+        except ClefkitError:
+            raise
+        except Exception as error:  # A plugin's own rule may fail on a part of tune.
+            raise UnavailableError(f"{type(error).__name__}: {brief_cause(error)}.") from error
     before, *after = (
         np.array([f1_from_sets({*ours}, {*true}) for ours, true in zip(labels, gold, strict=True)])
         for _, labels, _ in (as_built, *changes)
@@ -107,6 +113,21 @@ def _check_on_tune(name: str, run: Run, data: ReportData) -> tuple[list[list[str
     return [[as_built.name, f"{before.mean():.4f}", "", ""], *rows] if rows else [], findings
 
 
+def _first_fit(stored: StoredRun, tune: Sequence[ImageFile]) -> Chain:
+    """Return the stages that were tuned on these images, and not trained on them."""
+    seen, digests = stored.seen_images, short_digests(tune)
+    if len(tune) < _FOLDS:
+        raise UnavailableError("Tune has too few images.")
+    if len(tune) != stored.run.manifest.data.sizes["tune"] or not digests <= seen.tuned:
+        raise UnavailableError("The training images have changed since its build.")
+    first = stored.first_fit() if stored.is_final or seen.final else stored
+    if first is None or (
+        not stored.run.manifest.checked_for_leaks and digests & first.seen_images.trained
+    ):
+        raise UnavailableError("The models that it has were trained on tune.")
+    return first.chain
+
+
 def _changes(
     chain: Chain, outputs: Sequence[Output], gold: Sequence[Concepts]
 ) -> Iterator[_Change]:
@@ -119,12 +140,13 @@ def _changes(
             if name != last.rule.decide or is_fixed(last.rule):
                 rule = DecisionRule(decide=name)
                 # The run's own options of a rule would stay in effect, so each is stated.
-                flags = [
-                    f"{own}{key}={format_value(value)}"
+                options = [
+                    f"{key}={format_value(value)}"
                     for key, value in rule_options(rule).items()
-                    if value != getattr(last.rule, key) or key == "decide"
+                    if value != getattr(last.rule, key)
                 ]
-                yield _Change(f"decide={name}", _cross_fitted(rule, scores, gold), " ".join(flags))
+                flags = " ".join(own + option for option in options)
+                yield _Change(" ".join(options), _cross_fitted(rule, scores, gold), flags)
     members = outputs[: len(chain.members)]
     if members[1:] and not any(output.predictions.scores for output in outputs[len(members) :]):
         concepts = scored_concepts(members)
@@ -161,11 +183,14 @@ def _cross_fitted(
 
 def _more_epochs(name: str, run: Run) -> Iterator[str]:
     """Yield advice for each plugin whose epochs ran out while it was improving on tune."""
-    advised = set()
-    for stage in run.manifest.first_fit or run.manifest.stages:
+    advised, stages = set(), run.manifest.first_fit or run.manifest.stages
+    for stage in stages:
         if stage.plugin not in advised and (trend := _last_trend(stage)):
             advised.add(stage.plugin)
-            command = _command(run, f"--set {stage.plugin}.epochs={2 * stage.options['epochs']}")
+            # The setting reaches the plugin's other members and presets too, and must cut none.
+            others = (other.options.get("epochs") for other in stages if other.kind == stage.kind)
+            epochs = max(2 * stage.options["epochs"], *(n for n in others if isinstance(n, int)))
+            command = _command(run, f"--set {stage.plugin}.epochs={epochs}")
             yield f"In {name}, {stage.label} was still improving at its end: {trend}. {command}"
 
 
@@ -186,9 +211,10 @@ def _last_trend(stage: StageRecord) -> str | None:
         if isinstance(first, float) and isinstance(last, float):
             if not sign * (last - first) > _STILL_IMPROVING * abs(first):
                 return None
+            where = "its held-out fold" if stage.fold else "tune"
             return (
-                f"its {title} on tune went from {first:.4f} to {last:.4f} between epochs {start} "
-                f"and {epochs}"
+                f"its {title} on {where} went from {first:.4f} to {last:.4f} between epochs "
+                f"{start} and {epochs}"
             )
     return None
 

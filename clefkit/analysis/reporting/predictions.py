@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clefkit.analysis.pages import data_uri, flatten
+from clefkit.analysis.reporting.modalities import MODALITY_OF
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section
 from clefkit.api import Concepts, Reporter
@@ -57,6 +58,7 @@ def all_predictions(data: ReportData) -> Section:
         "closer look, run `clefkit explain RUN ID --out FILE.html`",
         browser={
             "names": sorted(names.items(), key=lambda pair: (pair[1].lower(), pair)),
+            "modalities": MODALITY_OF,
             "rows": rows,
         },
         left_out=left_out,

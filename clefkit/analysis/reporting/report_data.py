@@ -1,11 +1,11 @@
 """The inputs of a report's sections. A missing input raises `UnavailableError` with the reason."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from clefkit.analysis.comparison.entries import Entry
 from clefkit.analysis.comparison.significance import Resampling
@@ -17,6 +17,8 @@ from clefkit.errors import UnavailableError
 from clefkit.scoring.measure import Labels, Scores
 from clefkit.store.runs import VALID_GOLD
 from clefkit.tasks import TASKS
+
+L = TypeVar("L")
 
 
 class ConceptCounts(NamedTuple):
@@ -133,21 +135,24 @@ class ReportData:
     @cached_property
     def training_counts(self) -> Counter[str]:
         """How many images of the training set have each concept."""
-        if not (labels := self._concepts_of("train")):
+        if not self._concepts_of("train"):
             raise UnavailableError("It needs the training set's concepts, and the data has none.")
-        runs = (entry.run for entry in self.entries if entry.run)
-        if is_merged := any(VALID_GOLD in run.manifest.files for run in runs):
-            labels |= self._concepts_of("valid")
-        if is_merged or self._labelled_splits[0] == "train":
-            labels = {key: cuis for key, cuis in labels.items() if key not in self.gold}
+        labels = self._unscored(self._concepts_of)
         return Counter(cui for cuis in labels.values() for cui in cuis)
 
     @cached_property
     def training_captions(self) -> list[str]:
-        """Train's captions, less the scored images that tune or the merged split draws from it."""
-        labels = self.folder.labels("train") if self.folder else {}
+        return list(map(str, self._unscored(self.folder.labels).values())) if self.folder else []
+
+    def _unscored(self, labels_of: Callable[[str], Mapping[str, L]]) -> Mapping[str, L]:
+        """Return train's labels, less the scored images that tune or the merged split draws."""
+        runs = (entry.run for entry in self.entries if entry.run)
+        is_merged = any(VALID_GOLD in run.manifest.files for run in runs)
+        if not is_merged and self.entries[0].file.split != "tune":
+            return labels_of("train")  # Its IDs may be those of other images in valid.
+        labels = {**labels_of("train"), **(labels_of("valid") if is_merged else {})}
         scored = set(self.scores[0].ids)
-        return [str(caption) for key, caption in labels.items() if key not in scored]
+        return {key: label for key, label in labels.items() if key not in scored}
 
     @cached_property
     def names(self) -> Mapping[str, str]:
@@ -176,7 +181,11 @@ class ReportData:
         return ("train", "valid") if self.entries[0].file.split == "tune" else ("valid", "train")
 
     def _concepts_of(self, split: str) -> dict[str, Concepts]:
+        labels = self._concepts_folder.labels(split)
+        return {image_id: tuple(label) for image_id, label in labels.items()}
+
+    @cached_property
+    def _concepts_folder(self) -> DataFolder:
         if self.folder is None:
             raise UnavailableError(f"It needs the data set's concepts. {self.why_no_data}")
-        labels = replace(self.folder, task="concepts").labels(split)
-        return {image_id: tuple(label) for image_id, label in labels.items()}
+        return replace(self.folder, task="concepts") if self.is_text else self.folder

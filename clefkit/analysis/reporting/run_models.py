@@ -12,7 +12,6 @@ from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.output import SilentReporter
 from clefkit.pipeline.loading import LoadedData, load_data
 from clefkit.pipeline.recipe.recipe import Recipe
-from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stored_run import StoredRun
 from clefkit.pipeline.trial import TrialCache
 from clefkit.store.runs import Run, cache_of
@@ -22,21 +21,23 @@ from clefkit.store.steps import StepCache
 @dataclass(frozen=True)
 class RunModels:
     folder: DataFolder
-    _loaded: dict[SplitOptions, LoadedData | str] = field(default_factory=dict)
+    _loaded: dict[object, LoadedData | str] = field(default_factory=dict)
 
     def data(self, run: Run | None) -> LoadedData:
-        """Return the data as it is now, split as the run's was."""
+        """Return the data as it is now, with the run's track and split."""
         split = Recipe.load(run.folder).split if run else SplitOptions()
-        split = split.model_copy(update={"folds": 1, "final": False})
-        if split not in self._loaded:
+        track = run.manifest.data.track if run else self.folder.track
+        if (
+            key := (track, split.model_copy(update={"folds": 1, "final": False}))
+        ) not in self._loaded:
             listing = copy.copy(self.folder.listing)
             listing.cache = self.cache(None)
-            folder = replace(self.folder, listing=listing)
+            folder = replace(self.folder, listing=listing, track=track)
             try:
-                self._loaded[split] = load_data(folder, [], split, skip_bad_images=True)
+                self._loaded[key] = load_data(folder, [], split, skip_bad_images=True)
             except ClefkitError as error:
-                self._loaded[split] = str(error)  # Finding the fault again may take minutes.
-        if isinstance(loaded := self._loaded[split], str):
+                self._loaded[key] = str(error)  # Finding the fault again may take minutes.
+        if isinstance(loaded := self._loaded[key], str):
             raise UnavailableError(loaded)
         return loaded
 
@@ -45,14 +46,13 @@ class RunModels:
         own = self.folder.cache
         return StepCache(cache_of(run) if run else own.root, _ProgressOnly(own.reporter))
 
-    def chain(self, run: Run, *, may_compute: bool = False) -> Chain:
-        """Return the stages as they were scored. A missing step raises `NotCachedError`."""
+    def stored(self, run: Run, *, may_compute: bool = False) -> StoredRun:
+        """Return the run's models. Unless they may compute it, a step raises `NotCachedError`."""
         cache = real = self.cache(run)
         if not may_compute:
             cache = TrialCache(real, None)
             cache.splits = real.splits
-        stored = StoredRun(run.folder, cache)
-        return (stored.first_fit() or stored).chain
+        return StoredRun(run.folder, cache)
 
 
 class _ProgressOnly(SilentReporter):

@@ -19,7 +19,7 @@ from clefkit.api import BackboneOptions, Example, ImageFile
 from clefkit.api.grammar import FUNCTION_WORDS
 from clefkit.api.records import Label, multi_hot
 from clefkit.data.duplicates import sketches
-from clefkit.data.splits import fold
+from clefkit.data.splits import case_keys
 from clefkit.errors import ClefkitError, UnavailableError
 from clefkit.loader.running import explaining_full_gpu, running_plugins
 from clefkit.output import for_csv
@@ -37,6 +37,7 @@ _FEWEST_IMAGES, _MOST_LABELS = 10, 300
 _NAMED = 1.0
 """The least doubt for which a label is named."""
 _SHOWN = 12
+_IMAGES_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +74,12 @@ def find_suspects(data: ReportData, *, may_compute: bool) -> Suspects:
     usable = [token for token, n in counts if _FEWEST_IMAGES <= n <= len(tokens) - _FEWEST_IMAGES]
     if not (columns := tuple(usable[:_MOST_LABELS])):
         raise UnavailableError("Too few training images share a label to learn it from.")
-    row_of = {example.id: row for row, example in enumerate(examples)}
-    folds = [fold(examples, at, _FOLDS, loaded.fit_data.cases)[1] for at in range(_FOLDS)]
+    # A case's key is a hash, so this deals the cases out at random.
+    _, cases = np.unique(case_keys(examples, loaded.fit_data.cases), return_inverse=True)
+    folds = [np.flatnonzero(cases % _FOLDS == number).tolist() for number in range(_FOLDS)]
     given = multi_hot(tokens, columns)
-    each = doubts(features, given, [[row_of[example.id] for example in held] for held in folds])
+    each = doubts(features, given, folds)
+    del features
     is_modality = np.array([token in MODALITY_OF or token in MODALITIES for token in columns])
     of_modality = is_modality & given[:, is_modality].any(axis=1, keepdims=True)
     if data.is_text:
@@ -136,7 +139,7 @@ def _backbone_stages(
 ) -> Iterator[tuple[Run, Stage[Any]]]:
     for run in runs:
         with nullcontext() if may_compute else suppress(ClefkitError):
-            chain = models.chain(run, may_compute=may_compute)
+            chain = models.stored(run, may_compute=may_compute).chain
             for within in (chain, *(used.chain for used in runs_within(chain))):
                 yield from (
                     (run, stage)
@@ -155,9 +158,20 @@ def _pretrained_features(data: ReportData, run: Run, stage: Stage[Any]) -> tuple
     stage.cache.splits += data.models.data(run).splits  # The build cached features by split.
     with stage.context() as context:
         encoder = fetch_encoder(options, context)
-        features = frozen_features(encoder, Pooling("auto"), _images(data, run), context)
+        images = _images(data, run)
+        # In parts, as the cache holds several poolings of each image, and all are mapped.
+        features = np.concatenate(
+            [
+                frozen_features(
+                    encoder, Pooling("auto"), images[at : at + _IMAGES_AT_ONCE], context
+                )
+                for at in range(0, len(images), _IMAGES_AT_ONCE)
+            ]
+        )
     source = "the given embeddings" if options.embeddings else f"frozen {options.backbone}"
-    return np.require(features, np.float32, ["O", "W"]), source
+    if not options.embeddings and (options.weights == "none" or stage.fitted.fallbacks):
+        source += " with random weights"
+    return features.astype(np.float32, copy=False), source
 
 
 def _images(data: ReportData, run: Run | None) -> list[ImageFile]:

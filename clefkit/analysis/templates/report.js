@@ -28,7 +28,7 @@ function browse(data) {
   // A phrase matches from the start of a word, so that "ct" does not find "fracture".
   function says(label, phrase) {
     return (isText(label) ? [label] : label).some((item) => {
-      if (!searched.has(item)) searched.set(item, spaced(isText(label) ? item : `${names.get(item)} ${item}`));
+      if (!searched.has(item)) searched.set(item, spaced(isText(label) ? item : `${names.get(item)} ${item} ${data.modalities[item] ?? ""}`));
       return searched.get(item).includes(phrase);
     });
   }
@@ -50,9 +50,9 @@ function browse(data) {
     const phrase = spaced(typed), least = fields.least.valueAsNumber, most = fields.most.valueAsNumber;
     const isBounded = !Number.isNaN(least) || !Number.isNaN(most);
     const hasWord = (row) => phrase !== " " && inRole(says(row.gold, phrase), says(row.predicted[system], phrase));
-    // Part of an ID counts only if no label has that word: "cap" is in every "Caption_valid" too.
+    // Letters alone are a word if some label has it: "cap" is in every ID "Caption_valid" too.
     const isWord = typed && data.rows.some((row) => phrase !== " " && [row.gold, row.predicted[system]].some((label) => says(label, phrase)));
-    const isId = typed && (!isWord || data.rows.some((row) => row.id.toLowerCase() === typed));
+    const isId = (!isWord || /[^\p{L}\s]/u.test(typed)) && data.rows.some((row) => row.id.toLowerCase().includes(typed));
     found = data.rows.filter((row) => {
       const score = row.scores[system];
       if (score === null ? isBounded : score < least || score > most) return false;

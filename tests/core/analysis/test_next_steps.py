@@ -23,9 +23,16 @@ class Curve(Nearest):
         history = [{"epoch": at, "tune_score": one} for at, one in enumerate(self.scores, 1)]
         context.record(history=history, best_epoch=1 + self.scores.index(max(self.scores)))
 
+class Picky(Nearest):
+    name = "picky"
+
+    def tune(self, scores, gold):
+        assert len(gold) == 48, "too few"
+        return super().tune(scores, gold)
+
 @hookimpl
 def clefkit_plugins():
-    return [Curve]
+    return [Curve, Picky]
 """
 
 
@@ -37,6 +44,7 @@ def test_a_better_rule_is_named_and_its_command_gains_on_tune(data, cli):
     run = build(data, "frequent:threshold=0.95", name="strict")
     [command] = commands(report("strict"))
     as_built, best, *_ = cells("next-steps")[1:]
+    assert "threshold=auto" in [row[0] for row in cells("next-steps")]
     assert as_built[:2] == ["as built", f"{run.tune_scores['f1']:.4f}"]
     assert cli(*shlex.split(command), "--name", "better").code == 0
     assert clefkit.open_run("better").tune_scores["f1"] == pytest.approx(float(best[1]), abs=0.03)
@@ -84,3 +92,25 @@ def test_a_final_fit_is_judged_by_the_fit_that_did_not_see_tune(data):
     run = build(data, "frequent:threshold=0.2", name="final", split={"final": True})
     report("final")
     assert cells("next-steps")[1][:2] == ["as built", f"{run.tune_scores['f1']:.4f}"]
+    shutil.rmtree(run.root / ".cache" / "fit" / run.manifest.first_fit[0].fit_key)
+    assert "trained on tune" in report("final").left_out["Next steps"]
+
+
+def test_more_epochs_for_one_member_cut_no_other(data, install):
+    install("curve", "curve_plugin", CURVE)
+    members = "curve:scores=0.1,0.2,0.3", "curve:scores=0.2,0.1,epochs=9"
+    build(data, *members, ensemble="union", name="two")
+    assert "run build --recipe runs/two --set curve.epochs=9" in commands(report("two"))
+
+
+def test_a_rule_that_fails_on_a_part_of_tune_costs_only_its_check(data, install):
+    install("curve", "curve_plugin", CURVE)
+    build(data, "picky", name="picky")
+    assert "AssertionError: too few" in report("picky").left_out["Next steps"]
+
+
+def test_other_training_images_get_no_advice_that_cannot_help(data):
+    build(data, "frequent", name="a")
+    lines = (train := data / "train_concepts.csv").read_text().splitlines(keepends=True)
+    write(train, "".join(lines[:-100]))
+    assert "have changed since its build" in report("a").left_out["Next steps"]

@@ -239,3 +239,26 @@ def test_a_paper_on_the_runs_of_an_earlier_release_compiles():
     assert r"The model \texttt{some/model}, in \texttt{served-samples}." in part("models.tex")
     assert r"\texttt{nested-final} include images seen in training" in part("results.tex")
     assert not re.findall(FAULTS, compile_paper())
+
+
+def test_only_what_tuning_chose_is_said_to_be_tuned(sample, toys):
+    build(sample, "frequent:threshold=0.05", name="fixed")
+    clefkit.paper("fixed", out="paper")
+    assert "Tuning" not in part("systems.tex")
+    run = build(sample, "frequent", "nearest", ensemble="select", name="chosen")
+    build(sample, "frequent", "nearest", ensemble="mean:weighting=0,1", name="one")
+    clefkit.paper(["chosen", "one"], out="paper")
+    rule = run.manifest.stages[-1].tuned["decide"]
+    assert rf"Tuning chose the decision rule \texttt{{{rule}}}." in part("systems.tex")
+    assert "weights are 0 and 1.\nSo the predictions use 1 of the 2" in part("systems.tex")
+
+
+def test_statistics_are_kept_when_the_data_has_moved_and_made_from_its_new_place(data):
+    build(data, "frequent", name="mine")
+    clefkit.paper("mine", out="paper")
+    before, moved = part("data.tex"), data.rename("moved")
+    assert "--data" in clefkit.paper("mine", out="paper").left_out["Label statistics of mine"]
+    assert part("data.tex") == before
+    Path("paper/data.tex").unlink()
+    assert clefkit.paper("mine", out="paper", data=moved).kept == {}
+    assert (part("data.tex"), Path("paper/data.tex.new").exists()) == (before, False)

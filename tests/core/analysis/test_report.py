@@ -53,8 +53,8 @@ def test_the_gain_of_each_group_and_concept_by_hand(by_hand):
     result = report(table("a.csv", "CUIs", [f"{CT};{LIVER}", CT, CT]), data=by_hand)
     assert cells("where-the-score-is-lost")[1:] == [
         ["modalities", "1", "1", "+0.3333"],
-        ["concepts of 1 to 9 training images", "1", "0", "+0.1000"],
-        ["concepts of no training image", "1", "0", "+0.1000"],
+        ["concepts that 1 to 9 training images have", "1", "0", "+0.1000"],
+        ["concepts that no training image has", "1", "0", "+0.1000"],
         ["concept", "missed", "wrongly added", "F1 to gain"],
         ["Plain film", "1", "0", "+0.2222"],
         [f"{RARE}", "1", "0", "+0.1000"],
@@ -300,3 +300,10 @@ def test_no_input_is_overwritten(by_hand, cli, options):
     before = rows(table("a.csv", "CUIs", [CT] * 3))
     assert cli("report", "a.csv", "--data", by_hand, *options).code == 2
     assert rows("a.csv") == before
+
+
+def test_training_captions_count_though_valid_has_the_same_ids():
+    table("few/train_captions.csv", "Caption", ["liver"] * 2)
+    table("few/valid_captions.csv", "Caption", ["liver"] * 2)
+    result = report(table("a.csv", "Caption", ["", "liver"]), data="few")
+    assert "words that 1 to 9 training images have" in result.findings[0]

@@ -46,6 +46,7 @@ def test_concepts_are_filtered_by_concept_word_and_score(browser, few):
         assert page.locator("#rows .gold mark").all_inner_texts() == ["CT scan"]
         assert filtered(page, concept=LIVER, role="added") == [2]
         assert filtered(page, word="plain FILM") == [2]
+        assert filtered(page, word="x-ray") == [2]
         assert filtered(page, word="im_3") == [3]
         assert filtered(page, least="0.5", most="0.9") == [1]
         assert filtered(page, concept=CT, least="1") == [0, 3]

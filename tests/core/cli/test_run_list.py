@@ -103,3 +103,26 @@ def test_out_of_fold_scores_are_shown(sample, cli):
     line = f"Out of fold, on {count} training images: cnn f1 0.4712; knn f1 0.4000.\n"
     assert line in cli("run", "show", "run").out
     assert cli("run", "list", "--json").json["runs"][0]["out_of_fold"] == scores
+
+
+COMPUTED = """
+from pydantic import Field
+
+from clefkit.api import hookimpl
+from clefkit_plugins.taggers.frequent import Frequent
+
+class Wide(Frequent):
+    name = "wide"
+    width: int = 4
+    hidden: int = Field(default_factory=lambda data: 2 * data["width"])
+
+@hookimpl
+def clefkit_plugins():
+    return [Wide]
+"""
+
+
+def test_a_default_that_is_computed_from_other_options_is_a_default(sample, install):
+    install("wide", "wide_plugin", COMPUTED)
+    runs = [build(sample, "wide:width=5", name="a"), build(sample, "frequent", name="b")]
+    assert clefkit.differing_options(runs, defaults=False)[0] == {"tagger": "wide", "width": "5"}
