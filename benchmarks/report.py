@@ -6,18 +6,18 @@ Valid repeats the given images, so that decoding costs what it does on real ones
 times as many, tiny and made up, with 768 made-up features each. WORK_FOLDER keeps the builds.
 """
 
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from itertools import cycle
-from multiprocessing import Pool
 from pathlib import Path
 from string import ascii_lowercase
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from clefkit.data.tables.writer import write_csv
@@ -60,16 +60,20 @@ def generate(data: Path, real: list[Path], images: int) -> None:
 
 
 def clefkit(work: Path, arguments: str) -> tuple[float, float]:
-    """Return a command's seconds, and its peak memory in GB."""
+    """Return a command's seconds, and the peak memory of all its processes together, in GB."""
     start = time.perf_counter()
     with (work / "log.txt").open("w") as log:
         command = [sys.executable, "-m", "clefkit", *arguments.split()]
         process = subprocess.Popen(command, cwd=work, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
+        peak, main = 0, psutil.Process(process.pid)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                processes = [main, *main.children(recursive=True)]
+                peak = max(peak, sum(one.memory_info().rss for one in processes))
+            time.sleep(0.1)
+    if process.returncode:
         raise SystemExit((work / "log.txt").read_text())
-    unit = 1 if sys.platform == "darwin" else 1024
-    return time.perf_counter() - start, usage.ru_maxrss * unit / 1e9
+    return time.perf_counter() - start, peak / 1e9
 
 
 def main(real: Path, root: Path) -> None:
@@ -77,9 +81,7 @@ def main(real: Path, root: Path) -> None:
     for images in (IMAGES // 4, IMAGES):
         work = root / str(images)
         if not (work / "features.npz").exists():
-            # In a process of its own, as a child's peak memory starts from its parent's.
-            with Pool(1) as pool:
-                pool.apply(generate, (work / "data", sorted(real.glob("*.jpg")), images))
+            generate(work / "data", sorted(real.glob("*.jpg")), images)
         for task, system in RUNS.items():
             if not (work / "runs" / task).exists():
                 clefkit(work, f"run build --data data --name {task} --no-trial {system}")

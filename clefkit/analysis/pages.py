@@ -17,7 +17,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib import style
 from matplotlib.figure import Figure
-from PIL.Image import Image
 
 from clefkit.api import Reporter
 from clefkit.data.tables.writer import check_file_name
@@ -72,14 +71,6 @@ def render(template: str, script: str | None = None, **values: object) -> str:
         script=Markup(code),
         script_hash=base64.b64encode(hashlib.sha256(code.encode()).digest()).decode(),
     )
-
-
-def data_uri(picture: Image, side: int, quality: int = 80) -> str:
-    """Return the picture as a JPEG of at most `side` pixels a side, with no metadata."""
-    small, buffer = picture.copy(), io.BytesIO()
-    small.thumbnail((side, side))
-    small.save(buffer, "JPEG", quality=quality, optimize=True, comment=b"")
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
 def flatten(text: str) -> str:

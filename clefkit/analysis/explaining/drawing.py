@@ -19,7 +19,8 @@ from clefkit.analysis.explaining.results import (
     ImageExplanation,
 )
 from clefkit.analysis.explaining.run_data import RunData
-from clefkit.analysis.pages import data_uri, render
+from clefkit.analysis.pages import render
+from clefkit.analysis.thumbnails import data_uri
 from clefkit.api.images import decode
 from clefkit.output import one_line
 from clefkit.tasks import TASKS

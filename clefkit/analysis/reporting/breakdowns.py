@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import cache
 from statistics import fmean
 from typing import TypeAlias
 
+from clefkit.analysis.comparison.entries import Entry
 from clefkit.analysis.reporting.modalities import GROUPS, NO_MODALITY, group_of, modalities_in
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Chart, Section, Series, Table
@@ -14,6 +16,10 @@ from clefkit.output import for_csv
 from clefkit.scoring.findings import Findings
 from clefkit.scoring.measure import Labels
 from clefkit.scoring.style import GOLD_ROW, measure_style, style_cells, style_headings, words
+from clefkit.store.keys import digest, file_digest
+from clefkit.store.manifest import RunScores
+from clefkit.store.migrations import RUN_FORMAT
+from clefkit.store.runs import VALID_PREDICTIONS
 
 _NO_CONCEPT = "no concept"
 _BANDS = {"1,000 or more": 1000, "100 to 999": 100, "10 to 99": 10, "1 to 9": 1, "never": 0}
@@ -250,12 +256,21 @@ def _why_no_names(data: ReportData) -> str:
 
 
 def caption_style(data: ReportData) -> Section:
-    systems = list(data.predictions.items())
+    grammar = cache(lambda: Grammar(data.training_captions))
+    findings = Findings(data.labels or {}, data.training_captions)
+    styles, overnaming, gold_style = [], {}, {}
+    for entry, labels in zip(data.entries, data.predictions.values(), strict=True):
+        if built := _scores_of_build(entry, data.labels):
+            style, overnaming[entry.name] = built.stages[-1].style, built.stages[-1].overnamed
+            gold_style = built.reference_style
+        else:
+            style, overnaming[entry.name] = (
+                measure_style(labels.values(), grammar()),
+                findings.overnamed(labels),
+            )
+        styles.append((entry.name, style))
     if data.labels:
-        systems.append((GOLD_ROW, data.labels))
-    training = data.training_captions
-    grammar, findings = Grammar(training), Findings(data.labels or {}, training)
-    styles = [(name, measure_style(labels.values(), grammar)) for name, labels in systems]
+        styles.append((GOLD_ROW, gold_style or measure_style(data.labels.values(), grammar())))
     rows = [[name, *style_cells(style)] for name, style in styles]
     text = (
         "A system can score well by saying the same thing of every image, or by repeating itself. "
@@ -266,9 +281,17 @@ def caption_style(data: ReportData) -> Section:
     tables = [Table(headings=["system", *style_headings(styles[0][1])], rows=rows)]
     if overnamed := [
         [name, finding.word, f"{finding.captions:.0%}", f"{finding.references:.0%}"]
-        for name, labels in data.predictions.items()
-        for finding in findings.overnamed(labels)
+        for name, own in overnaming.items()
+        for finding in own
     ]:
         headings = ["system", "finding", "of its captions", "of the references"]
         tables.append(Table(title="Findings named too often", headings=headings, rows=overnamed))
     return Section(text=text, tables=tables)
+
+
+def _scores_of_build(entry: Entry, gold: Labels | None) -> RunScores | None:
+    """Return a run's stored scores if they are of these captions, as style is slow to measure."""
+    if not (run := entry.run) or run.manifest.format != RUN_FORMAT.number:
+        return None
+    is_unedited = file_digest(entry.file.table.path) == run.manifest.files.get(VALID_PREDICTIONS)
+    return run.scores if is_unedited and digest(gold) == run.manifest.data.valid_labels else None

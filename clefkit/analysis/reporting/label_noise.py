@@ -5,17 +5,16 @@ how much less likely that prediction makes it than its frequency does. So a labe
 not show, such as most rare concepts, gets no doubt for being hard to predict.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, log_expit
 
 Floats = NDArray[np.float32]
 
 _RIDGES = (0.1, 0.3, 1, 3, 10, 30)
-_NEWTON_STEPS = 12
-_COLUMNS_AT_ONCE = 32
+_NEWTON_STEPS, _SETTLED = 12, 0.01
+_ROWS_AT_ONCE, _COLUMNS_AT_ONCE = 2048, 16
 _CAUTION = 1.0
 """The weight of a prior that the model's score says nothing of a label."""
 
@@ -32,7 +31,7 @@ def doubts(features: Floats, labels: NDArray[np.bool_], folds: Sequence[Sequence
         share = given.mean(axis=0, dtype=np.float32)
         logits = _calibrated_logits(scores[:, columns], given, share)
         by_frequency = np.log(np.where(given, share, 1 - share))
-        scores[:, columns] = by_frequency - log_expit(np.where(given, logits, -logits))
+        scores[:, columns] = by_frequency - np.log(_sigmoid(np.where(given, logits, -logits)))
     return scores.clip(min=0, out=scores)
 
 
@@ -41,18 +40,24 @@ def _out_of_fold_scores(
 ) -> Floats:
     """Fit a ridge regression without each fold, with the penalty of the least error overall."""
     features -= features.mean(axis=0)
-    features /= np.linalg.norm(features, axis=1, keepdims=True).clip(min=1e-12)
+    features /= np.sqrt(np.einsum("ij,ij->i", features, features)).clip(min=1e-12)[:, None]
 
-    def rows(fold: Sequence[int]) -> Floats:
-        return np.column_stack([features[fold], np.ones(len(fold), np.float32)])
+    def blocks(fold: Sequence[int]) -> Iterator[tuple[Sequence[int], Floats]]:
+        for start in range(0, len(fold), _ROWS_AT_ONCE):
+            rows = fold[start : start + _ROWS_AT_ONCE]
+            yield rows, np.column_stack([features[rows], np.ones(len(rows), np.float32)])
 
     # Least squares needs only these sums, so the features are read once for all penalties.
-    moments = [
-        (x.T @ x, x.T @ labels[fold].astype(np.float32)) for fold in folds for x in [rows(fold)]
-    ]
-    gram, cross = (np.sum(parts, axis=0, dtype=np.float64) for parts in zip(*moments, strict=True))
+    width = features.shape[1] + 1
+    grams = np.zeros((len(folds), width, width), np.float32)
+    crosses = np.zeros((len(folds), width, labels.shape[1]), np.float32)
+    for number, fold in enumerate(folds):
+        for rows, block in blocks(fold):
+            grams[number] += block.T @ block
+            crosses[number] += block.T @ labels[rows].astype(np.float32)
+    gram, cross = (sums.sum(axis=0, dtype=np.float64) for sums in (grams, crosses))
     weights, errors = [], np.zeros(len(_RIDGES))
-    for own_gram, own_cross in moments:
+    for own_gram, own_cross in zip(grams, crosses, strict=True):
         variances, axes = np.linalg.eigh(gram - own_gram)
         rotated = axes.T @ (cross - own_cross)
         fits = [axes @ (rotated / (variances[:, None] + ridge)) for ridge in _RIDGES]
@@ -60,7 +65,8 @@ def _out_of_fold_scores(
         weights.append([fit.astype(np.float32) for fit in fits])
     scores = np.empty(labels.shape, np.float32)
     for fold, fits in zip(folds, weights, strict=True):
-        scores[fold] = rows(fold) @ fits[errors.argmin()]
+        for rows, block in blocks(fold):
+            scores[rows] = block @ fits[errors.argmin()]
     return scores
 
 
@@ -69,7 +75,7 @@ def _calibrated_logits(scores: Floats, given: NDArray[np.bool_], share: Floats) 
     x = (scores - scores.mean(axis=0)) / scores.std(axis=0).clip(min=1e-12)
     slope, bias = np.zeros_like(share), np.log(share / (1 - share))
     for _ in range(_NEWTON_STEPS):
-        chance = expit(slope * x + bias)
+        chance = _sigmoid(slope * x + bias)
         error, spread = chance - given, chance * (1 - chance)
         by_slope, by_bias = (error * x).sum(axis=0) + _CAUTION * slope, error.sum(axis=0)
         a, b, c = (
@@ -81,5 +87,13 @@ def _calibrated_logits(scores: Floats, given: NDArray[np.bool_], share: Floats) 
         steps = np.stack([c * by_slope - b * by_bias, a * by_bias - b * by_slope]) / determinant
         # A whole step overshoots where a rare label is easy to predict.
         slope, bias = (slope, bias) - steps / np.abs(steps).max(axis=0).clip(min=1)
+        if np.abs(steps).max() < _SETTLED:
+            break
     logits: Floats = slope * x + bias
     return logits
+
+
+def _sigmoid(logits: Floats) -> Floats:
+    """SciPy's `expit` takes several times as long."""
+    chances: Floats = 1 / (1 + np.exp(-logits.clip(-30, 30)))
+    return chances

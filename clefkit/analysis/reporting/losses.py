@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import combinations
 from statistics import fmean
 
@@ -33,7 +34,7 @@ def gains(data: ReportData) -> Section:
     unit, measure = ("word", "word F1") if data.is_text else ("concept", "F1")
     group, tables, findings = _word_groups(data) if data.is_text else _concept_groups(data), [], []
     for system in data.values:
-        groups, singles = _losses(data, system, group)
+        groups, singles = _losses(data, system, cache(group))
         name_of = str if data.is_text else data.name_of
         named = [(name_of(item), loss) for item, loss in singles[:_SINGLES]]
         tables += [
@@ -99,17 +100,23 @@ def _losses(
         gold, predicted = (Counter(words(one) if data.is_text else set(one)) for one in labels)
         missed, added = gold - predicted, predicted - gold
         hits, total = gold.total() - missed.total(), gold.total() + predicted.total()
-        for losses, key_of in ((by_group, group), (by_item, str)):
-            own: dict[str, _Loss] = defaultdict(_Loss)
-            for item in (*missed, *added):
-                own[key_of(item)].missed += missed.get(item, 0)
-                own[key_of(item)].added += added.get(item, 0)
-            for key, errors in own.items():
-                size = total + errors.missed - errors.added
-                after = 2 * (hits + errors.missed) / size if size else 1
-                losses[key].gain += (after - 2 * hits / total) / len(scored)
-                losses[key].missed += errors.missed
-                losses[key].added += errors.added
+        singles = [(item, n, 0) for item, n in missed.items()] + [
+            (item, 0, n) for item, n in added.items()
+        ]
+        groups: dict[str, tuple[int, int]] = {}
+        for item, misses, extras in singles:
+            so_far = groups.get(name := group(item), (0, 0))
+            groups[name] = so_far[0] + misses, so_far[1] + extras
+        for losses, errors in (
+            (by_item, singles),
+            (by_group, [(name, *n) for name, n in groups.items()]),
+        ):
+            for key, misses, extras in errors:
+                loss, size = losses[key], total + misses - extras
+                after = 2 * (hits + misses) / size if size else 1
+                loss.gain += (after - 2 * hits / total) / len(scored)
+                loss.missed += misses
+                loss.added += extras
     return [
         sorted(losses.items(), key=lambda pair: (-round(pair[1].gain, 12), pair[0]))
         for losses in (by_group, by_item)

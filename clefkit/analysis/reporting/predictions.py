@@ -1,17 +1,16 @@
 """Every prediction beside its image and gold label, as data for the page's script to filter."""
 
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from clefkit.analysis.pages import data_uri, flatten
+from clefkit.analysis.pages import flatten
 from clefkit.analysis.reporting.modalities import MODALITY_OF
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section
-from clefkit.api import Concepts, Reporter
-from clefkit.api.images import decode
+from clefkit.analysis.thumbnails import start_thumbnails
+from clefkit.api import Concepts
 from clefkit.api.records import Label
 from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError
@@ -21,11 +20,30 @@ _LARGE_PICTURES = 1000
 LARGE, _SMALL = 200, 96
 
 
-def all_predictions(data: ReportData) -> Section:
-    first = next(iter(data.values.values()))
-    worst_first = sorted(data.gold, key=lambda key: (first.get(key, 1), key))
+def start_predictions(data: ReportData) -> Callable[[ReportData], Section]:
+    """Start on the pictures, which take longest. Return the function that makes the section."""
+    try:
+        first = next(iter(data.values.values()))
+        worst_first = sorted(data.gold, key=lambda key: (first.get(key, 1), key))
+        files = data.image_files(worst_first)
+    except ClefkitError as error:
+        return partial(_fail, error)
     sides = {key: LARGE if at < _LARGE_PICTURES else _SMALL for at, key in enumerate(worst_first)}
-    pictures = thumbnails(data.image_files(worst_first), sides, data.reporter)
+    return partial(_predictions, start_thumbnails(files, sides), len(files))
+
+
+def _fail(error: ClefkitError, data: ReportData) -> Section:
+    raise error
+
+
+def _predictions(
+    thumbnails: Iterable[tuple[str, str | None]], count: int, data: ReportData
+) -> Section:
+    pictures = {}
+    with data.reporter.progress("Making thumbnails", count) as advance:
+        for key, picture in thumbnails:
+            pictures[key] = picture
+            advance(1)
     concepts: Mapping[str, Concepts] = {}
     with suppress(ClefkitError):  # Captions can be browsed without them.
         concepts = data.concepts
@@ -51,7 +69,7 @@ def all_predictions(data: ReportData) -> Section:
     left_out = ""
     if data.folder is None:
         left_out = f"The pictures are left out. {data.why_no_data}"
-    elif missing := [key for key in data.gold if key not in pictures]:
+    elif missing := [key for key in data.gold if not pictures.get(key)]:
         left_out = f"These images are missing or cannot be decoded: {first_few(missing)}."
     return Section(
         text=f"Each image's {data.metric}, with what gold and prediction share marked. For a "
@@ -63,25 +81,3 @@ def all_predictions(data: ReportData) -> Section:
         },
         left_out=left_out,
     )
-
-
-def thumbnails(
-    files: Mapping[str, Path], sides: Mapping[str, int], reporter: Reporter
-) -> dict[str, str]:
-    """Return a data URI for each image that can be decoded, with at most its side in pixels."""
-
-    def thumbnail(key: str) -> str | None:
-        with suppress(OSError):
-            return data_uri(decode(files[key], least_side=sides[key]), sides[key], quality=60)
-        return None
-
-    pictures: dict[str, str] = {}
-    pool = ThreadPoolExecutor(4)
-    try:
-        with reporter.progress("Making thumbnails", len(files)) as advance:
-            for key, picture in zip(files, pool.map(thumbnail, files), strict=True):
-                pictures |= {key: picture} if picture else {}
-                advance(1)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return pictures

@@ -270,7 +270,10 @@ def _make_sections(
     def doubtful_labels(data: ReportData) -> Section:
         return suspects_section(data, suspects or find_suspects(data, may_compute=False))
 
-    last = {"Doubtful training labels": doubtful_labels, "Predictions": predictions.all_predictions}
+    last = {
+        "Doubtful training labels": doubtful_labels,
+        "Predictions": predictions.start_predictions(report_data),
+    }
     sections, left_out = {}, {}
     for title, make in (_SECTIONS[report_data.task] | last).items():
         try:

@@ -1,9 +1,11 @@
 """The training images whose labels are most doubtful, by a model that never saw them."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,11 @@ from numpy.typing import NDArray
 
 from clefkit.analysis.reporting.label_noise import Floats, doubts
 from clefkit.analysis.reporting.modalities import MODALITIES, MODALITY_OF, modalities_in
-from clefkit.analysis.reporting.predictions import LARGE, thumbnails
+from clefkit.analysis.reporting.predictions import LARGE
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.run_models import RunModels
 from clefkit.analysis.reporting.sections import Card, Section
+from clefkit.analysis.thumbnails import start_thumbnails
 from clefkit.api import BackboneOptions, Example, ImageFile
 from clefkit.api.grammar import FUNCTION_WORDS
 from clefkit.api.records import Label, multi_hot
@@ -37,7 +40,7 @@ _FEWEST_IMAGES, _MOST_LABELS = 10, 300
 _NAMED = 1.0
 """The least doubt for which a label is named."""
 _SHOWN = 12
-_IMAGES_AT_ONCE = 16_384
+_IMAGES_AT_ONCE = 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,8 +98,10 @@ def find_suspects(data: ReportData, *, may_compute: bool) -> Suspects:
     total = worst(of_modality & given) + worst(of_modality & ~given)
     total += worst(given) / 2 + worst(~given) / 4
 
+    is_named = each >= _NAMED
+
     def suspect(row: int) -> Suspect:
-        named = sorted(np.flatnonzero(each[row] >= _NAMED), key=lambda at: -each[row, at])
+        named = sorted(np.flatnonzero(is_named[row]), key=lambda at: -each[row, at])
         return Suspect(
             example=examples[row],
             doubt=float(total[row]),
@@ -108,8 +113,11 @@ def find_suspects(data: ReportData, *, may_compute: bool) -> Suspects:
 
 
 def _concepts_or_words(example: Example) -> tuple[str, ...]:
-    said = {word for word in words(example.caption) if word.isalpha()} - FUNCTION_WORDS
-    return tuple(sorted({*said, *modalities_in(example.caption), *example.concepts}))
+    if not example.caption:
+        return tuple(sorted(example.concepts))
+    said = set(filter(str.isalpha, words(example.caption))) - FUNCTION_WORDS
+    # One string for each word, as there are millions.
+    return tuple(sorted(map(sys.intern, said | modalities_in(example.caption))))
 
 
 def _features(
@@ -152,26 +160,21 @@ def _pretrained_features(data: ReportData, run: Run, stage: Stage[Any]) -> tuple
     """Use the backbone that a stage started from: a fine-tuned one has learned the wrong labels."""
     from clefkit.nn import Pooling, fetch_encoder, frozen_features  # This loads torch.
 
-    options = stage.plugin
+    options, images = stage.plugin, _images(data, run)
     if options.encoder:
         options = options.model_copy(update={**options.carried_options(), "encoder": None})
     stage.cache.splits += data.models.data(run).splits  # The build cached features by split.
     with stage.context() as context:
         encoder = fetch_encoder(options, context)
-        images = _images(data, run)
-        # In parts, as the cache holds several poolings of each image, and all are mapped.
-        features = np.concatenate(
-            [
-                frozen_features(
-                    encoder, Pooling("auto"), images[at : at + _IMAGES_AT_ONCE], context
-                )
-                for at in range(0, len(images), _IMAGES_AT_ONCE)
-            ]
-        )
+        encode = partial(frozen_features, encoder, Pooling("auto"), context=context)
+        features = np.empty((len(images), encode(images[:1]).shape[1]), np.float32)
+        # In parts, as the cache holds several poolings of each image, and all get mapped.
+        for at in range(0, len(images), _IMAGES_AT_ONCE):
+            features[at : at + _IMAGES_AT_ONCE] = encode(images[at : at + _IMAGES_AT_ONCE])
     source = "the given embeddings" if options.embeddings else f"frozen {options.backbone}"
     if not options.embeddings and (options.weights == "none" or stage.fitted.fallbacks):
         source += " with random weights"
-    return features.astype(np.float32, copy=False), source
+    return features, source
 
 
 def _images(data: ReportData, run: Run | None) -> list[ImageFile]:
@@ -183,7 +186,7 @@ def suspects_section(data: ReportData, suspects: Suspects) -> Section:
         suspect for suspect in suspects.ranked[:_SHOWN] if suspect.doubted or suspect.suggested
     ]
     files = {suspect.example.id: suspect.example.path for suspect in shown}
-    pictures = thumbnails(files, dict.fromkeys(files, LARGE), data.reporter)
+    pictures = dict(start_thumbnails(files, dict.fromkeys(files, LARGE)))
     name_of = str if data.is_text else data.name_of
     cards = [
         Card(

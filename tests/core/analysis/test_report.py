@@ -307,3 +307,23 @@ def test_training_captions_count_though_valid_has_the_same_ids():
     table("few/valid_captions.csv", "Caption", ["liver"] * 2)
     result = report(table("a.csv", "Caption", ["", "liver"]), data="few")
     assert "words that 1 to 9 training images have" in result.findings[0]
+
+
+def test_other_processes_make_the_same_pictures(sample, monkeypatch):
+    build(sample, "frequent", name="a")
+    alone = report("a").file.read_bytes()
+    monkeypatch.setattr("clefkit.analysis.thumbnails._MANY", 1)
+    assert report("a").file.read_bytes() == alone
+
+
+def test_a_runs_style_is_that_of_its_file_also_once_edited(sample):
+    run = build(sample, captioners=["constant"], name="a")
+    report("a", shutil.copy(run.folder / "run.csv", "copy.csv"))
+    stored, measured, gold = cells("caption-style")[1:4]
+    assert stored[1:] == measured[1:]
+    write(
+        run.folder / "run.csv", "ID,Caption\n" + "".join(f"{key},a\n" for key in rows("copy.csv"))
+    )
+    report("a")
+    edited, measured_gold = cells("caption-style")[1:3]
+    assert (edited[1], measured_gold) == ("1.0", gold)
