@@ -67,6 +67,7 @@ def _from_table(file: PredictionFile, gold: TableFile, data: PathLike | None) ->
         raise _test_split_error(file)
     chosen = select_rows(gold, table, _tune_ids(file) if is_tune else predicted, file.track)
     if is_tune:
+        _refuse_unknown(file, table.labels, gold.path)
         tune = {key: track for key, track in chosen.ids.items() if key in predicted}
         if gold.split == "train" and not file.scored_run and 2 * len(tune) > len(chosen.ids):
             raise _most_of_train_error(file)
@@ -138,14 +139,25 @@ def _check_tune(file: PredictionFile, folder: DataFolder, split: Split | None) -
     """Refuse a file whose rows of the training set cannot be a tune split, or are not its run's."""
     if split is None:
         raise _no_tune_error(file, folder.root)
+    if len(split.ids) < len(file.table.labels):
+        is_whole = file.scored_run and not file.track
+        known = () if is_whole else file.ids_in(folder.root)
+        _refuse_unknown(file, {*known, *split.ids}, folder.root)
     if file.scored_run:
-        if not file.track and (lost := [key for key in file.table.labels if key not in split.ids]):
-            raise ClefkitError(f"{folder.root} has no labels for tune's {first_few(lost)}.")
-    elif 2 * len(split.ids) > len(split.folder.ids("train")):
+        return
+    if 2 * len(split.ids) > len(split.folder.ids("train")):
         raise _most_of_train_error(file)
-    else:
-        file.reporter.note(
-            f"Tune is taken to be the {len(split.ids):,} training images in {file.table.path}."
+    file.reporter.note(
+        f"Tune is taken to be the {len(split.ids):,} training images in {file.table.path}."
+    )
+
+
+def _refuse_unknown(file: PredictionFile, known: Collection[str], labels: Path) -> None:
+    """Refuse a damaged ID, which would else be dropped like a row of another split."""
+    if unknown := sorted(key for key in _tune_ids(file) if key not in known):
+        raise ClefkitError(
+            f"{file.table.path} has IDs that {labels} does not: {first_few(unknown)}. Correct "
+            "them, or give the data that has them as --data DIR."
         )
 
 

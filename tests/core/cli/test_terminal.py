@@ -38,7 +38,7 @@ def test_json_loses_no_letter(data):
 def test_every_format_of_a_comparison_is_printed(form):
     files = [write(f"{name}.csv", "ID,CUIs\na,C0040405\nb,C0817096\n") for name in ("gold", "x≥5")]
     out = printed("cp1252", "compare", *files, "--gold", "gold.csv", "--format", form)
-    assert "2265" in out
+    assert (r"\geq" if form == "latex" else "2265") in out
 
 
 @pytest.mark.parametrize("mark", "\u202e\u202a\u2067\u200f\u061c\u2028\u200b\ufeff\U000e0041")

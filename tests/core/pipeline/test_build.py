@@ -21,6 +21,7 @@ RUN_FILES = {
     "images.json",
     "metrics.jsonl",
     "run.csv",
+    "run_tune.csv",
     "scores.json",
     "submission.csv",
     "submission.zip",

@@ -156,7 +156,7 @@ def test_the_commands_name_the_parts(cli, models, sample):
 def test_a_report_ranks_the_images_by_the_estimate_if_that_is_named_first(models, sample):
     gold, metrics = sample / "valid_captions.csv", ["ranking", "rouge1"]
     page = clefkit.report([gold], data=sample, metrics=metrics, resamples=200, out="a.html").file
-    assert "By ranking, the best" in page.read_text()
+    assert "Each image&#39;s ranking," in page.read_text()
 
 
 def test_estimates_with_different_parts_are_not_compared(models, sample, monkeypatch):

@@ -103,3 +103,11 @@ def test_captioners_have_out_of_fold_scores_too(data):
     split = {"folds": 2}
     recipe = clefkit.Recipe(data=data, captioners=["constant"], ensemble="consensus", split=split)
     assert clefkit.build_run(recipe).scores.out_of_fold["constant"]["rouge1"] == 0.5
+
+
+def test_a_damaged_id_is_not_dropped_like_a_row_of_another_split(sample):
+    build(sample, "frequent", name="a")
+    write("tune.csv", Path("runs/a/run_tune.csv").read_text().replace("train_", "trian_", 1))
+    for labels in ({"data": sample}, {"gold": sample / "train_concepts.csv"}):
+        with pytest.raises(ClefkitError, match=r"has IDs that .* does not: synthetic_trian"):
+            clefkit.score("tune.csv", split="tune", **labels)

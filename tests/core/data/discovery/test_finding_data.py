@@ -27,6 +27,7 @@ from support.data_sets import (
     table,
     zip_up,
 )
+from support.reports import browsed
 
 SHARED = REPOSITORY.parent / "shared"
 DEV = of(ORIGINAL, "train", "valid")
@@ -343,8 +344,6 @@ def test_the_manual_concepts_are_found_in_a_folder_of_their_own():
 
 
 def test_the_report_gives_each_picture_its_attribution():
-    clefkit.report([baseline(download_2026(zipped=True), "captions").folder], out="r.html")
-    page = Path("r.html").read_text()
-    assert (
-        page.count("CC BY [&lt;b&gt;valid&lt;/b&gt; et al.]") == page.count('alt="The image') == 4
-    )
+    clefkit.report([baseline(download_2026(zipped=True), "captions").folder], out="report.html")
+    credits = [row["credit"] for row in browsed()["rows"] if row["picture"]]
+    assert ["CC BY [<b>valid</b> et al.]" in credit for credit in credits] == [True] * 4
