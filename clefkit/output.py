@@ -7,9 +7,10 @@ import sys
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from clefkit.api import Reporter
@@ -241,6 +242,13 @@ class SilentReporter(Reporter):
 
     def warn(self, message: str) -> None:
         pass
+
+
+def short_path(path: Path) -> Path:
+    """Return a path relative to the working directory, if it lies inside that."""
+    with suppress(ValueError):
+        return path.relative_to(Path.cwd())
+    return path
 
 
 def duration(seconds: float) -> str:

@@ -11,6 +11,8 @@ from PIL.Image import Image
 
 from clefkit.api.images import decode
 
+LARGE, SMALL = 200, 96
+"""The sides of a report's pictures, in pixels."""
 _MANY = 2000
 """So many images repay the start of other processes."""
 

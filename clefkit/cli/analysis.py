@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option, echo
 
@@ -11,14 +11,11 @@ import clefkit
 from clefkit.analysis.comparison.results import Comparison, table_headings, table_notes, table_rows
 from clefkit.cli import options
 from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, print_table, say
-from clefkit.errors import UsageError
-
-Format = Literal["table", "markdown", "latex", "csv"]
 
 
 def compare(
     systems: options.RunsOrFiles,
-    form: Annotated[Format, Option("--format", help="How to print the table.")] = "table",
+    form: options.Format = "table",
     *,
     scoring: options.ComparisonFlags,
     as_json: options.AsJson = False,
@@ -30,8 +27,7 @@ def compare(
     """
     reporter = TerminalReporter()
     with handling_errors(as_json):
-        if as_json and form != "table":
-            raise UsageError("Give --format or --json, but not both.")
+        options.check_one_format(form, as_json)
         result = clefkit.compare(systems, **scoring.arguments(), reporter=reporter)
     for name, reason in result.unavailable.items():
         reporter.note(f"{name} is unavailable. {reason}")

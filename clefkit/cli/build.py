@@ -20,11 +20,11 @@ from clefkit.cli.terminal import (
     print_json,
     print_table,
     say,
-    short_path,
 )
 from clefkit.distributed.torchrun import is_main_process
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader.spec import format_value, parse_assignments
+from clefkit.output import short_path
 from clefkit.pipeline.recipe.recipe import to_toml
 from clefkit.store.sweeps import Sweep, SweepPoint, SweepRun, describe_options, rankings_of
 

@@ -18,9 +18,9 @@ from clefkit.cli.terminal import (
     print_json,
     print_table,
     say,
-    short_path,
 )
 from clefkit.loader.spec import parse_assignments
+from clefkit.output import short_path
 
 if TYPE_CHECKING:
     from clefkit.api import Task

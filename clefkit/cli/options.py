@@ -62,6 +62,14 @@ def _complete_run_name(context: Context, incomplete: str) -> list[str]:
     return [name for name in names if name.startswith(incomplete)]
 
 
+def check_one_format(form: str, as_json: bool) -> None:
+    if as_json and form != "table":
+        raise UsageError("Give --format or --json, but not both.")
+
+
+Format = Annotated[
+    Literal["table", "markdown", "latex", "csv"], Option("--format", help="How to print the table.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 RunName = Annotated[
     str, Argument(metavar="RUN", help="A run's name or folder.", autocompletion=_complete_run_name)

@@ -14,11 +14,12 @@ from clefkit.api.limits import read_toml_file
 from clefkit.api.plugin import first_affected, option_description
 from clefkit.cli import options
 from clefkit.cli.bounds import describe_bounds
-from clefkit.cli.terminal import handling_errors, print_json, print_table, say, short_path
+from clefkit.cli.terminal import handling_errors, print_json, print_table, say
 from clefkit.errors import UsageError, did_you_mean
 from clefkit.loader import registry
 from clefkit.loader.classes import from_file
 from clefkit.loader.spec import format_value, split_file_name
+from clefkit.output import short_path
 
 
 def list_plugins(as_json: options.AsJson = False) -> None:

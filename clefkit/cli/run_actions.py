@@ -10,9 +10,10 @@ from typer import Argument, Option
 
 import clefkit
 from clefkit.cli import options
-from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say, short_path
+from clefkit.cli.terminal import TerminalReporter, handling_errors, print_json, say
 from clefkit.data.discovery.names import TrackChoice
 from clefkit.distributed.torchrun import is_main_process
+from clefkit.output import short_path
 
 
 def predict(

@@ -14,11 +14,10 @@ from clefkit.cli.terminal import (
     print_json,
     print_table,
     say,
-    short_path,
 )
 from clefkit.cli.uploads import print_submissions
 from clefkit.loader.spec import format_value
-from clefkit.output import one_line
+from clefkit.output import one_line, short_path
 from clefkit.scoring.findings import describe
 from clefkit.scoring.style import GOLD_ROW, style_cells, style_headings
 from clefkit.store.manifest import StageScores

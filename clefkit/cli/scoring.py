@@ -14,9 +14,9 @@ from clefkit.cli.terminal import (
     print_json,
     print_table,
     say,
-    short_path,
 )
 from clefkit.data.tables.findings import Severity
+from clefkit.output import short_path
 
 _JSON_KEYS = ("task", "edition", "images", "scores", "tracks", "unavailable", "signatures")
 

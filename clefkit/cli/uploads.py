@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option, echo
 
@@ -18,11 +18,10 @@ from clefkit.cli.terminal import (
     print_json,
     print_table,
     say,
-    short_path,
 )
 from clefkit.errors import ClefkitError, UsageError
 from clefkit.loader.spec import parse_assignments
-from clefkit.output import one_line
+from clefkit.output import one_line, short_path
 from clefkit.store.submissions import TakenIdError
 from clefkit.store.sweeps import describe_options
 
@@ -81,18 +80,14 @@ def record(
 
 
 def uploads(
-    form: Annotated[
-        Literal["table", "markdown", "latex", "csv"],
-        Option("--format", help="How to print the table."),
-    ] = "table",
+    form: options.Format = "table",
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
     """List the recorded uploads, with their tune, valid and leaderboard scores."""
     reporter = TerminalReporter()
     with handling_errors(as_json):
-        if as_json and form != "table":
-            raise UsageError("Give --format or --json, but not both.")
+        options.check_one_format(form, as_json)
         result = clefkit.list_uploads(runs=runs, reporter=reporter)
     if as_json:
         listed = [asdict(sent) | {"recorded": sent.recorded.isoformat()} for sent in result.uploads]

@@ -25,7 +25,7 @@ from clefkit.output import SilentReporter
 from clefkit.pipeline.loading import load_data
 from clefkit.pipeline.recipe.recipe import Recipe
 from clefkit.pipeline.stages.fit_data import unlabelled
-from clefkit.scoring.editions import open_data, open_data_of
+from clefkit.scoring.editions import open_data, open_data_at
 from clefkit.store.runs import Run, data_folder_of
 from clefkit.store.seen_images import SeenImages, short_digest
 from clefkit.store.steps import StepCache
@@ -102,11 +102,7 @@ def images_of_splits(
 
 def reopen_data(run: Run, root: Path, cache: StepCache, edition: Edition) -> DataFolder:
     """Open the run's data, which may have moved to `root`. Its build gave the warnings."""
-    record, task = run.manifest.data, run.manifest.task
-    quiet = StepCache(cache.root, SilentReporter())
-    if root == data_folder_of(run):
-        return open_data_of(run, task, quiet, edition)
-    return open_data(root, task, quiet, edition, track=record.track, encoding=record.encoding)
+    return open_data_at(root, run, StepCache(cache.root, SilentReporter()), edition)
 
 
 def _warn_if_trained_on(

@@ -176,7 +176,7 @@ def _predict(
 def _as_scored(run: Run, predictor: Predictor, split: str) -> Predictor:
     """Return the predictor for tune and valid: the first fit, if a final one trained on them."""
     stored = StoredRun(run.folder, predictor.cache)
-    if not (stored.is_final or stored.seen_images.final):
+    if not stored.has_final_fit:
         return predictor
     if first := stored.first_fit():
         return replace(predictor, chain=first.chain)

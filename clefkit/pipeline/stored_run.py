@@ -188,6 +188,11 @@ class StoredRun(UsedRun):
     def is_final(self) -> bool:
         return Recipe.load(self.run.folder).split.final
 
+    @property
+    def has_final_fit(self) -> bool:
+        """Whether its upload's models, or those of a run that it uses, come from a final fit."""
+        return self.is_final or bool(self.seen_images.final)
+
     @cached_property
     def seen_images(self) -> SeenImages:
         return SeenImages.read(self.run.folder)

@@ -90,6 +90,14 @@ def open_data_of(
     )
 
 
+def open_data_at(root: Path, run: Run, cache: StepCache, edition: Edition | None) -> DataFolder:
+    """Open a run's data, which may have moved to `root`."""
+    record, task = run.manifest.data, run.manifest.task
+    if root == data_folder_of(run):
+        return open_data_of(run, task, cache, edition)
+    return open_data(root, task, cache, edition, track=record.track, encoding=record.encoding)
+
+
 def with_edition(folder: DataFolder, stated: EditionChoice) -> tuple[DataFolder, Edition]:
     """Return the folder, set to try its edition's layout first, and that edition."""
     tables = [] if stated else folder.rows("train")

@@ -38,7 +38,7 @@ def refuse_overwrite(
     data = [*data, *_configured_paths()]
     inputs = [*inputs, *map(names.manual_table_beside, data)]
     # Check both a link and its target. The folders above it may be links too.
-    for path in dict.fromkeys([_real(output.parent) / output.name, _real(output)]):
+    for path in dict.fromkeys([real_path(output.parent) / output.name, real_path(output)]):
         if what := _protected_as(path, inputs, data, cache):
             raise UsageError(f"Writing {output} would overwrite {what}. Name another file.")
         if not path.exists() and _would_be_taken_as_labels(path, data, cache):
@@ -149,7 +149,7 @@ def _would_be_taken_as_labels(path: Path, data: Collection[Path], cache: StepCac
     )
 
 
-def _real(path: Path) -> Path:
+def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))  # `resolve` raises on a symlink loop.
 
 

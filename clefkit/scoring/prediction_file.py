@@ -103,7 +103,7 @@ class PredictionFile:
             folder = replace(folder, track=self.track or folder.track)
         else:
             folder = self.open_data(root)
-        if run and self._is_merged and self.split == "valid":
+        if run and self.is_merged and self.split == "valid":
             return MergedFolder.of(folder, drawn_from=("train", "valid"), run=run.folder)
         return self.on_split(folder)
 
@@ -111,11 +111,12 @@ class PredictionFile:
         """Return the folder or, to score on tune, one whose valid is this file's training rows."""
         if self.split == "valid":
             return folder
-        drawn_from = ("train", "valid") if self._is_merged else ("train",)
+        drawn_from = ("train", "valid") if self.is_merged else ("train",)
         return TuneFolder.of(folder, drawn_from=drawn_from, tune=self.table.labels.keys())
 
     @property
-    def _is_merged(self) -> bool:
+    def is_merged(self) -> bool:
+        """Whether its run has `split.scheme=merged`."""
         return self.run is not None and VALID_GOLD in self.run.manifest.files
 
     def open_data(self, root: Path, *, search: bool = True) -> DataFolder:

@@ -103,7 +103,7 @@ def check_predictions(file: PredictionFile, gold: Gold, prefix: str = "") -> Non
         consequence = _NO_UPLOAD if cause.upload_only else _CONSEQUENCES[cause.severity]
         file.reporter.warn(f"{prefix}{consequence}: {finding}")
     is_whole = len(table.labels) == len(file.table.labels)
-    if is_whole and file.labels_at_build not in ("", digest(gold.labels)):
+    if is_whole and file.labels_at_build and file.labels_at_build != digest(gold.labels):
         source = gold.files[0]
         file.reporter.warn(
             f"{prefix}{source} differs from the labels that the build scored against."

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-import numpy as np
-
 from clefkit.analysis.comparison.entries import (
     Entry,
     choose_main_file,
@@ -16,7 +14,13 @@ from clefkit.analysis.comparison.entries import (
     score_entries,
 )
 from clefkit.analysis.comparison.results import RESAMPLES, ComparedSystem, Comparison, Estimate
-from clefkit.analysis.comparison.significance import Resampling, Values, holm, p_value_over_seeds
+from clefkit.analysis.comparison.significance import (
+    Resampling,
+    holm,
+    paired_test,
+    per_image_means,
+    without_nan,
+)
 from clefkit.analysis.comparison.sweeps import Group, expand_sweeps
 from clefkit.api import Metric, Reporter
 from clefkit.data.discovery.names import TrackChoice
@@ -146,18 +150,12 @@ def _estimates(
     estimates = [Estimate(score=seeds.mean, sd=seeds.sd) for seeds in map(SeedMean.of, by_seed)]
     if metric not in by_system[0][0].per_image:
         return estimates
-    values = np.array([_mean_per_image(metric, seeds) for seeds in by_system])
-    # In the order of the IDs, so that the order of a file's rows changes nothing.
-    values = values[:, np.argsort(by_system[0][0].ids)]
     p_values = {}
-    for system, row in enumerate(values):
-        if len(counted := _without_nan(row)) > 1:
+    for system, seeds in enumerate(by_system):
+        if len(counted := without_nan(per_image_means(metric, seeds))) > 1:
             estimates[system] = replace(estimates[system], interval=resampling.interval(counted))
-        if system > 0 and len(differences := _without_nan(row - values[0])) > 1:
-            # A difference must stand out from the variation of both the images and the seeds.
-            p_values[system] = max(
-                resampling.p_value(differences), p_value_over_seeds(by_seed[system], by_seed[0])
-            )
+        if system > 0 and (tested := paired_test(metric, seeds, by_system[0], resampling)):
+            differences, p_values[system] = tested
             estimates[system] = replace(
                 estimates[system],
                 difference=float(differences.mean()),
@@ -166,14 +164,3 @@ def _estimates(
     for system, corrected in zip(p_values, holm(list(p_values.values())), strict=True):
         estimates[system] = replace(estimates[system], p_value=p_values[system], p_holm=corrected)
     return estimates
-
-
-def _mean_per_image(metric: str, seeds: Sequence[Scores]) -> Values:
-    by_seed = np.array([seed.per_image[metric] for seed in seeds], dtype=np.float64)
-    mean: Values = by_seed.mean(axis=0)
-    return mean
-
-
-def _without_nan(values: Values) -> Values:
-    """Drop the NaNs, which mark the images that the metric leaves out."""
-    return values[~np.isnan(values)]

@@ -44,7 +44,7 @@ def open_entries(
 ) -> list[Entry]:
     """Open the runs and files, which must be readable, distinct and of one task."""
     files: list[PredictionFile] = []
-    for source in listed(sources):
+    for source in as_list(sources):
         first_run = next((file.table.path for file in files if file.run), None)
         files.append(
             open_prediction_file(
@@ -174,5 +174,5 @@ def _names(files: Sequence[PredictionFile]) -> list[str]:
     return [one_line(shortest(parts)) for parts in paths]
 
 
-def listed(given: Sequence[PathLike] | PathLike) -> Sequence[PathLike]:
+def as_list(given: Sequence[PathLike] | PathLike) -> Sequence[PathLike]:
     return [given] if isinstance(given, str) or not isinstance(given, Sequence) else given

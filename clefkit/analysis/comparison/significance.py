@@ -9,6 +9,7 @@ from scipy import stats
 
 from clefkit.analysis.comparison.results import CONFIDENCE, Interval
 from clefkit.api.limits import RESAMPLING_SEED, RESAMPLINGS
+from clefkit.scoring.measure import Scores
 
 Values = NDArray[np.float64]
 
@@ -61,6 +62,30 @@ class Resampling:
             batch=_batch_size(differences),
         )
         return float(result.pvalue)
+
+
+def paired_test(
+    metric: str, seeds: Sequence[Scores], baseline: Sequence[Scores], resampling: Resampling
+) -> tuple[Values, float] | None:
+    """Return each image's difference from the baseline and its p-value, or None for too few."""
+    differences = without_nan(per_image_means(metric, seeds) - per_image_means(metric, baseline))
+    if len(differences) < 2:
+        return None
+    by_seed = ([seed.scores[metric] for seed in side] for side in (seeds, baseline))
+    # A difference must stand out from the variation of both the images and the seeds.
+    return differences, max(resampling.p_value(differences), p_value_over_seeds(*by_seed))
+
+
+def per_image_means(metric: str, seeds: Sequence[Scores]) -> Values:
+    """Return each image's mean over seeds, by ID, so that a file's order changes nothing."""
+    by_seed = np.array([seed.per_image[metric] for seed in seeds], dtype=np.float64)
+    means: Values = by_seed.mean(axis=0)[np.argsort(seeds[0].ids)]
+    return means
+
+
+def without_nan(values: Values) -> Values:
+    """Drop the NaNs, which mark the images that the metric leaves out."""
+    return values[~np.isnan(values)]
 
 
 def p_value_over_seeds(scores: Sequence[float], baseline: Sequence[float]) -> float:

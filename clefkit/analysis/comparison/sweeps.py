@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from clefkit.analysis.comparison.entries import (
+    as_list,
     choose_main_file,
     choose_suite,
-    listed,
     open_entries,
     score_entries,
 )
 from clefkit.analysis.comparison.results import RESAMPLES, SIGNIFICANCE, ComparedPoint
-from clefkit.analysis.comparison.significance import Resampling, p_value_over_seeds
+from clefkit.analysis.comparison.significance import Resampling, paired_test
 from clefkit.api import Reporter
 from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError
@@ -42,19 +40,14 @@ def sweep_leaders(sweep: Sweep) -> list[SweepPoint]:
     suite = choose_suite(entries, ())
     gold = find_gold(choose_main_file(entries, stated=False), None, None, None)
     _, scores = score_entries(entries, gold, replace(suite, metrics=suite.metrics[:1], ranked=()))
-    rows = iter(np.array([next(iter(seed.per_image.values())) for seed in scores], np.float64))
-    best, *others = (np.array([next(rows) for _ in point.finished]) for point in points)
-
-    def is_behind(seeds: np.ndarray) -> bool:
-        differences = seeds.mean(axis=0) - best.mean(axis=0)
-        if len(differences := differences[~np.isnan(differences)]) < 2:
-            return False
-        over_images = Resampling(resamples=RESAMPLES, seed=0).p_value(differences)
-        over_seeds = p_value_over_seeds(*(np.nanmean(side, 1).tolist() for side in (seeds, best)))
-        return max(over_images, over_seeds) <= SIGNIFICANCE
-
-    behind = [False, *map(is_behind, others)]
-    return [point for point, is_out in zip(points, behind, strict=True) if not is_out]
+    metric, in_order = next(iter(scores[0].per_image)), iter(scores)
+    best, *others = ([next(in_order) for _ in point.finished] for point in points)
+    resampling, leaders = Resampling(resamples=RESAMPLES, seed=0), points[:1]
+    for point, seeds in zip(points[1:], others, strict=True):
+        tested = paired_test(metric, seeds, best, resampling)
+        if tested is None or tested[1] > SIGNIFICANCE:
+            leaders.append(point)
+    return leaders
 
 
 @dataclass(frozen=True)
@@ -72,7 +65,7 @@ def expand_sweeps(
     given: Sequence[PathLike] | PathLike, runs: PathLike | None, reporter: Reporter
 ) -> tuple[list[PathLike], list[Group]]:
     """Return the runs and files to score, and the systems that they make."""
-    given = listed(given)
+    given = as_list(given)
     folders = [find_sweep(source, runs) for source in given]
     names = [folder.name for folder in folders if folder]
     sources: list[PathLike] = []

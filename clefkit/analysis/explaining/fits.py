@@ -22,8 +22,7 @@ class FittedRun:
 def by_fit(data: RunData, images: Sequence[KnownImage]) -> list[tuple[FittedRun, list[KnownImage]]]:
     """Give tune and valid to the first fit, whose predictions were scored, if the run keeps it."""
     stored, seen = StoredRun(data.run.folder, data.predictor.cache), data.seen_images
-    has_final = bool(stored.is_final or seen.final)
-    upload = FittedRun("final" if has_final else "only", data.predictor, seen.trained)
+    upload = FittedRun("final" if stored.has_final_fit else "only", data.predictor, seen.trained)
 
     def is_held_out(known: KnownImage) -> bool:
         if known.split is None:  # The data may have gone.
@@ -31,7 +30,7 @@ def by_fit(data: RunData, images: Sequence[KnownImage]) -> list[tuple[FittedRun,
         return known.split in ("tune", "valid")
 
     held_out = list(filter(is_held_out, images))
-    if not (has_final and held_out and (first := stored.first_fit())):
+    if not (stored.has_final_fit and held_out and (first := stored.first_fit())):
         return [(upload, list(images))]
     predictor = replace(data.predictor, chain=first.chain)
     groups = [(FittedRun("first", predictor, first.seen_images.trained), held_out)]

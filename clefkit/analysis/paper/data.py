@@ -14,7 +14,7 @@ from clefkit.analysis.score_table import latex_cell, latex_float, latex_row, lat
 from clefkit.api import Label, Reporter, Task
 from clefkit.errors import ClefkitError
 from clefkit.output import for_latex
-from clefkit.scoring.editions import choose_edition, open_data, open_data_of
+from clefkit.scoring.editions import choose_edition, open_data_at
 from clefkit.store.keys import digest
 from clefkit.store.runs import Run, cache_of, data_folder_of
 from clefkit.store.steps import StepCache
@@ -125,11 +125,7 @@ def _labels(system: System, moved: Path | None, reporter: Reporter) -> _Labels:
     if name := installed_edition(run):
         with suppress(ClefkitError):  # Without its layout, the files are found by a search.
             edition = choose_edition(name, ())
-    task, cache, record = run.manifest.task, StepCache(cache_of(run), reporter), run.manifest.data
-    if root == moved:
-        folder = open_data(root, task, cache, edition, track=record.track, encoding=record.encoding)
-    else:
-        folder = open_data_of(run, task, cache, edition)
+    folder = open_data_at(root, run, StepCache(cache_of(run), reporter), edition)
     found = {split: labels for split in _OFFICIAL if (labels := folder.labels(split))}
     is_same = _counts(run) in ({}, {split: len(labels) for split, labels in found.items()})
     if system.split.get("scheme") != "merged":

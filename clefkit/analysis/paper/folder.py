@@ -9,7 +9,7 @@ from pathlib import Path
 from clefkit.api.limits import read_json
 from clefkit.data.config import configured_data
 from clefkit.errors import ClefkitError, UsageError
-from clefkit.scoring.overwriting import data_paths_of, is_run
+from clefkit.scoring.overwriting import data_paths_of, is_run, real_path
 from clefkit.store.files import check_format, write_bytes, write_json
 from clefkit.store.keys import file_digest
 from clefkit.store.runs import Run, cache_of
@@ -26,9 +26,9 @@ def check_folder(folder: Path, runs: Sequence[Run], data: Path | None) -> None:
     protected |= {path: "a data folder" for run in runs for path in data_paths_of(run)}
     with suppress(ClefkitError):
         protected |= {root: "a data folder"} if (root := configured_data(data)) else {}
-    protected = {_real(path): what for path, what in protected.items()}
+    protected = {real_path(path): what for path, what in protected.items()}
     for place in (folder, folder / "figures"):  # Either may be a link.
-        for above in (real := _real(place), *real.parents):
+        for above in (real := real_path(place), *real.parents):
             what = f"the run '{above.name}'" if is_run(above) else protected.get(above)
             if what:
                 raise UsageError(f"{place} is in {what}. Name a folder outside {above}.")
@@ -89,7 +89,3 @@ def _read_record(path: Path) -> dict[str, str]:
         raise ClefkitError(
             f"{path} cannot be read. Delete it: the files beside it are then all kept."
         ) from None
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))  # `resolve` raises on a symlink loop.

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain, count
 
+from clefkit.analysis.paper.bibtex import as_bibtex
 from clefkit.api import Citation, Task
 from clefkit.output import for_latex
-from clefkit.store.citations import as_bibtex
 
 TASK_TITLES: dict[Task, str] = {"concepts": "concept detection", "captions": "caption prediction"}
 

@@ -32,10 +32,11 @@ class _Loss:
 def gains(data: ReportData) -> Section:
     """Rank groups of concepts or words, and single ones, by the F1 that mending them would add."""
     unit, measure = ("word", "word F1") if data.is_text else ("concept", "F1")
-    group, tables, findings = _word_groups(data) if data.is_text else _concept_groups(data), [], []
+    group = cache(_word_groups(data) if data.is_text else _concept_groups(data))
+    name_of = str if data.is_text else data.name_of
+    tables, findings = [], []
     for system in data.values:
-        groups, singles = _losses(data, system, cache(group))
-        name_of = str if data.is_text else data.name_of
+        groups, singles = _losses(data, system, group)
         named = [(name_of(item), loss) for item, loss in singles[:_SINGLES]]
         tables += [
             Table(

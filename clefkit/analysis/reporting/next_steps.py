@@ -20,6 +20,7 @@ from clefkit.api.decisions import Rule, rule_options
 from clefkit.errors import ClefkitError, UnavailableError, brief_cause
 from clefkit.loader.running import running_plugins
 from clefkit.loader.spec import format_value
+from clefkit.output import short_path
 from clefkit.pipeline.results import run_scores, scored_concepts
 from clefkit.pipeline.stages.chain import Chain
 from clefkit.pipeline.stages.fit_data import unlabelled
@@ -120,7 +121,7 @@ def _first_fit(stored: StoredRun, tune: Sequence[ImageFile]) -> Chain:
         raise UnavailableError("Tune has too few images.")
     if len(tune) != stored.run.manifest.data.sizes["tune"] or not digests <= seen.tuned:
         raise UnavailableError("The training images have changed since its build.")
-    first = stored.first_fit() if stored.is_final or seen.final else stored
+    first = stored.first_fit() if stored.has_final_fit else stored
     if first is None or (
         not stored.run.manifest.checked_for_leaks and digests & first.seen_images.trained
     ):
@@ -226,5 +227,4 @@ def _command(run: Run, flags: str) -> str:
 
 
 def _quoted(path: Path) -> str:
-    here = Path.cwd().resolve()
-    return shlex.quote(str(path.relative_to(here) if path.is_relative_to(here) else path))
+    return shlex.quote(str(short_path(path)))

@@ -1,45 +1,21 @@
 """Every prediction beside its image and gold label, as data for the page's script to filter."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from clefkit.analysis.pages import flatten
 from clefkit.analysis.reporting.modalities import MODALITY_OF
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.sections import Section
-from clefkit.analysis.thumbnails import start_thumbnails
 from clefkit.api import Concepts
 from clefkit.api.records import Label
 from clefkit.data.ids import first_few
 from clefkit.errors import ClefkitError
 
-# The page's weight grows with its pixels, so only this many of the worst images are large.
-_LARGE_PICTURES = 1000
-LARGE, _SMALL = 200, 96
 
-
-def start_predictions(data: ReportData) -> Callable[[ReportData], Section]:
-    """Start on the pictures, which take longest. Return the function that makes the section."""
-    try:
-        first = next(iter(data.values.values()))
-        worst_first = sorted(data.gold, key=lambda key: (first.get(key, 1), key))
-        files = data.image_files(worst_first)
-    except ClefkitError as error:
-        return partial(_fail, error)
-    sides = {key: LARGE if at < _LARGE_PICTURES else _SMALL for at, key in enumerate(worst_first)}
-    return partial(_predictions, start_thumbnails(files, sides), len(files))
-
-
-def _fail(error: ClefkitError, data: ReportData) -> Section:
-    raise error
-
-
-def _predictions(
-    thumbnails: Iterable[tuple[str, str | None]], count: int, data: ReportData
-) -> Section:
-    pictures = {}
+def all_predictions(data: ReportData) -> Section:
+    pictures, (count, thumbnails) = {}, data.thumbnails
     with data.reporter.progress("Making thumbnails", count) as advance:
         for key, picture in thumbnails:
             pictures[key] = picture

@@ -2,6 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -270,9 +271,11 @@ def _make_sections(
     def doubtful_labels(data: ReportData) -> Section:
         return suspects_section(data, suspects or find_suspects(data, may_compute=False))
 
+    with suppress(ClefkitError):  # Their section gives the reason.
+        _ = report_data.thumbnails  # They take longest, so they start first.
     last = {
         "Doubtful training labels": doubtful_labels,
-        "Predictions": predictions.start_predictions(report_data),
+        "Predictions": predictions.all_predictions,
     }
     sections, left_out = {}, {}
     for title, make in (_SECTIONS[report_data.task] | last).items():

@@ -1,7 +1,7 @@
 """The inputs of a report's sections. A missing input raises `UnavailableError` with the reason."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +11,17 @@ from clefkit.analysis.comparison.entries import Entry
 from clefkit.analysis.comparison.significance import Resampling
 from clefkit.analysis.reporting.modalities import modalities_in
 from clefkit.analysis.reporting.run_models import RunModels
+from clefkit.analysis.thumbnails import LARGE, SMALL, start_thumbnails
 from clefkit.api import Concepts, Reporter, Task
 from clefkit.data.discovery.folder import DataFolder
 from clefkit.errors import UnavailableError
 from clefkit.scoring.measure import Labels, Scores
-from clefkit.store.runs import VALID_GOLD
 from clefkit.tasks import TASKS
 
 L = TypeVar("L")
+
+# The page's weight grows with its pixels, so only this many of the worst images are large.
+_LARGE_PICTURES = 1000
 
 
 class ConceptCounts(NamedTuple):
@@ -146,8 +149,7 @@ class ReportData:
 
     def _unscored(self, labels_of: Callable[[str], Mapping[str, L]]) -> Mapping[str, L]:
         """Return train's labels, less the scored images that tune or the merged split draws."""
-        runs = (entry.run for entry in self.entries if entry.run)
-        is_merged = any(VALID_GOLD in run.manifest.files for run in runs)
+        is_merged = any(entry.run and entry.file.is_merged for entry in self.entries)
         if not is_merged and self.entries[0].file.split != "tune":
             return labels_of("train")  # Its IDs may be those of other images in valid.
         labels = {**labels_of("train"), **(labels_of("valid") if is_merged else {})}
@@ -164,6 +166,17 @@ class ReportData:
 
     def name_of(self, cui: str) -> str:
         return self.names.get(cui) or cui
+
+    @cached_property
+    def thumbnails(self) -> tuple[int, Iterator[tuple[str, str | None]]]:
+        """The number of scored images with a file, and their pictures, which asking starts."""
+        first = next(iter(self.values.values()))
+        worst_first = sorted(self.gold, key=lambda key: (first.get(key, 1), key))
+        sides = dict.fromkeys(worst_first, SMALL) | dict.fromkeys(
+            worst_first[:_LARGE_PICTURES], LARGE
+        )
+        files = self.image_files(worst_first)
+        return len(files), start_thumbnails(files, sides)
 
     def image_files(self, ids: Sequence[str]) -> dict[str, Path]:
         found: dict[str, Path] = {}

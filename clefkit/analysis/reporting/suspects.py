@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from clefkit.analysis.reporting.label_noise import Floats, doubts
 from clefkit.analysis.reporting.modalities import MODALITIES, MODALITY_OF, modalities_in
-from clefkit.analysis.reporting.predictions import LARGE
 from clefkit.analysis.reporting.report_data import ReportData
 from clefkit.analysis.reporting.run_models import RunModels
 from clefkit.analysis.reporting.sections import Card, Section
-from clefkit.analysis.thumbnails import start_thumbnails
+from clefkit.analysis.thumbnails import LARGE, start_thumbnails
 from clefkit.api import BackboneOptions, Example, ImageFile
 from clefkit.api.grammar import FUNCTION_WORDS
 from clefkit.api.records import Label, multi_hot

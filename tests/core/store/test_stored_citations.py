@@ -11,10 +11,11 @@ import pytest
 
 import clefkit
 import clefkit_plugins
+from clefkit.analysis.paper.bibtex import as_bibtex
 from clefkit.api import Citation, cite
 from clefkit.errors import PluginError
 from clefkit.loader import registry
-from clefkit.store.citations import as_bibtex, citations_of_scoring, citations_of_stage
+from clefkit.store.citations import citations_of_scoring, citations_of_stage
 from stored.record import write_data
 from support import build
 from support.tiny_text_models import write_text_model
