@@ -5,13 +5,13 @@ default is chosen on the real one. Models learn from the rest, or from 400 image
 Repeat the command to resume.
 """
 
-import csv
 import random
 import sys
-from collections.abc import Collection
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+from subsets import write_subset
 
 import clefkit
 from clefkit.output import SilentReporter
@@ -58,25 +58,6 @@ SYSTEMS = {
     "consensus over retrieval": consensus("consensus"),
     "  utility=rouge1": consensus("consensus:utility=rouge1"),
 }
-
-
-def write_subset(data: Path, folder: Path, splits: dict[str, Collection[str]]) -> Path:
-    """Make a data folder whose splits are these IDs of the training set."""
-    if folder.exists():
-        return folder
-    for split, ids in splits.items():
-        (folder / split).mkdir(parents=True)
-        for image in (data / "train").iterdir():
-            if image.stem in ids:
-                (folder / split / image.name).symlink_to(image)
-        for task in ("concepts", "captions"):
-            with (data / f"train_{task}.csv").open(encoding="utf-8", newline="") as file:
-                header, *rows = csv.reader(file)
-            with (folder / f"{split}_{task}.csv").open("w", encoding="utf-8", newline="") as file:
-                csv.writer(file).writerows([header, *(row for row in rows if row[0] in ids)])
-    for table in ("cui_mapping.csv", "license_information.csv"):
-        (folder / table).symlink_to(data / table)
-    return folder
 
 
 def mean_scores(system: dict[str, Any], data: Path, runs: Path) -> list[float]:

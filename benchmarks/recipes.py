@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 import torch
 import transformers as hf
-from defaults import write_subset
+from subsets import write_subset
 
 import clefkit
 from clefkit.api import Reporter

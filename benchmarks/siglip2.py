@@ -19,8 +19,8 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from defaults import write_subset
 from PIL import Image
+from subsets import write_subset
 from training import in_own_process
 from transformers import AutoImageProcessor, SiglipVisionModel
 
