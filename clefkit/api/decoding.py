@@ -13,7 +13,11 @@ from clefkit.errors import UsageError
 
 
 class DecodingOptions(Plugin):
-    """The options of `clefkit.nn.beam_search` and `sample`. Inherit them beside a plugin kind."""
+    """The options of `clefkit.nn.beam_search` and `sample`. Inherit them beside a plugin kind.
+
+    A sample is seeded by `seed` and the model's input, so it does not depend on the other images.
+    On CUDA the batch size follows the free memory, and its rounding can decide a near tie.
+    """
 
     beams: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1, le=1_000)
     """The beam width; 1 is greedy."""
@@ -69,9 +73,11 @@ class GuidanceOptions(DecodingOptions):
     candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1, le=1_000)
     """Offer this many beams or samples to an ensembler, best first."""
     concepts: Annotated[FinishedRun | None, Affects.PREDICTION] = None
-    """@RUN: guide the search towards the concepts that this tagger finds (DMMCS)."""
+    """@RUN: guide the search towards the concepts that this tagger finds (DMMCS).
+    The decoder's own embeddings stand in for the paper's FastText vectors."""
     concept_weight: Annotated[float, Affects.PREDICTION] = Field(default=0.15, ge=0, lt=1)
-    """The share of the guidance by `concepts` in a caption's score."""
+    """The share of the guidance by `concepts` in a caption's score.
+    0 is plain search. Guidance only reorders each beam's 50 likeliest next tokens."""
 
     @model_validator(mode="after")
     def _check_guidance(self) -> Self:

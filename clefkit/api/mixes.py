@@ -22,7 +22,10 @@ _BEFORE_OPTION = re.compile(r"[:,](?=\s*[A-Za-z_][\w-]*=)")
 
 
 def parse_mix(text: str) -> dict[str, float]:
-    """Return each metric's SPEC with its weight."""
+    r"""Return each metric's SPEC with its weight, from a sum such as `rouge1+bleu:weight=2`.
+
+    Colons separate a metric's options. Inside one of its own options, write `\+` and `\weight=`.
+    """
     mix: dict[str, float] = {}
     terms = _BEFORE_METRIC.split(text)
     TERMS.check(len(terms))

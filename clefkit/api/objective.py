@@ -34,7 +34,9 @@ class ObjectiveOptions(Plugin):
 
     objective: Mix = RANKING
     """The metric or sum that other options mean by `objective`, or in cheap terms by `proxy`.
-    `ranking` is the edition's ranking on small, open models, and `overall` on the official ones."""
+    `ranking` is the edition's ranking on small, open models, and `overall` on the official ones.
+    `proxy` has `support` in place of `entailment` and `alignscore`, `concept_f1` in place of
+    `medcat`, and `rouge1` in place of any other metric that needs a model."""
 
     def metric_sums(self) -> dict[str, str]:
         """Return the options in use that take a sum of metrics, with their values."""

@@ -23,12 +23,23 @@ _WITH_A_REWARD = (
 
 
 class RewardOptions(ObjectiveOptions, TrainingOptions):
-    """The options of `clefkit.nn.CaptionTrainer`. Inherit them beside a plugin kind."""
+    """The options of `clefkit.nn.CaptionTrainer`. Inherit them beside a plugin kind.
+
+    `grpo` standardises each reward among an image's samples, takes their weighted sum, and
+    standardises that over the whole batch, whatever `accumulate` and the number of processes. So
+    `kl_weight` means the same with any number of rewards. These are the advantages of GDPO, and of
+    TRL's `multi_objective_aggregation="normalize_then_sum"`. `scst` draws one sample, and subtracts
+    the greedy caption's reward. Samples come from the whole distribution, without dropout.
+
+    The curve `tune_score` has the score that picks the best epoch, and with several metrics
+    `tune_score_NAME` has each one. After `sft_epochs`, the curves' names end in `_2`.
+    """
 
     train_tokens: int = Field(default=80, ge=1, le=100_000)
     """Cut captions to this many tokens in training."""
     stop_on: str = "loss"
-    """What picks the best epoch: `loss`, or `objective`, a metric or a sum, on greedy captions."""
+    """What picks the best epoch: `loss`, or `objective`, a metric or a sum, on greedy captions.
+    With a reward, `loss` means the reward. The best of the `sft_epochs` has the lowest loss."""
     init: FinishedRun | None = None
     """@RUN: start from that run's fitted model."""
     loss: Literal["cross-entropy", "scst", "grpo"] = "cross-entropy"

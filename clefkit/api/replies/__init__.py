@@ -35,6 +35,11 @@ def read_reply(text: str, *, cut_off: bool = False) -> Reading:
     """Return the caption in a chat model's reply, or why there is none.
 
     A plain caption comes back unchanged. Pass `cut_off` if a limit on tokens ended the reply.
+
+    Blocks of thinking, labels such as `Caption:`, Markdown, enclosing quotes and closing remarks
+    are dropped. JSON gives its `caption`. Of several alternatives the first is kept, unless one is
+    called final. Labels, remarks and refusals are recognised in English only. Thinking that has no
+    mark, label, paragraph or phrase such as "Let me see" cannot be told from a caption.
     """
     answer, thinks = marks.answer_in(text.removeprefix("\ufeff"))
     caption = None

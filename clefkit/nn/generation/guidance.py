@@ -50,7 +50,11 @@ class Lexicon:
 
 
 class ConceptGuide:
-    """Guides each image's caption towards the concepts that a tagger predicts for the image."""
+    """Guides each image's caption towards the concepts that a tagger predicts for the image.
+
+    A partial caption's penalty is the mean squared distance between its similarities and their
+    medians. A name that the tokenizer splits into many pieces gives less reliable guidance.
+    """
 
     def __init__(
         self,

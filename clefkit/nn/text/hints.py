@@ -122,7 +122,10 @@ class HintOptions(Plugin):
 
 
 class PromptOptions(HintOptions):
-    """Makes a vision-language model's inputs: the image, and a prompt that opens with the hints."""
+    """Makes a vision-language model's inputs: the image, and a prompt that opens with the hints.
+
+    Each neighbour's caption is cut to its first 40 words.
+    """
 
     prompt: str = "auto"
     """The instruction; `auto` asks a chat model for a caption, and gives other models none."""

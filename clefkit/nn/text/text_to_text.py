@@ -44,7 +44,18 @@ class TextToText(DecodingOptions, RewardOptions, DraftOptions, System):
     """A sequence-to-sequence model that learns to write each image's caption from its `Source`.
 
     Inherit it before `PostProcessor` or `Ensembler`. Call `train_on` in `fit`, and `write_from` to
-    predict.
+    predict. A subclass has all the options of `denoiser`. For neighbours' captions and a tagger's
+    concepts, also inherit `HintOptions`, as `synthesizer` does.
+
+        class FirstWords(TextToText, PostProcessor):
+            def fit(self, data, drafts, folder, context):
+                self.train_on(data, sources(drafts.of([*data.train, *data.tune])), folder, context)
+
+            def revise(self, drafts, folder, context):
+                return self.write_from(sources(drafts), folder, context)
+
+        def sources(drafts):
+            return [Source((" ".join(draft.split()[:10]),)) for draft in drafts.labels]
     """
 
     tasks = ("captions",)

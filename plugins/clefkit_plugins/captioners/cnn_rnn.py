@@ -19,7 +19,16 @@ if TYPE_CHECKING:
 
 
 class CnnRnn(BackboneCaptioner):
-    """A word-level GRU on the cached features of a frozen backbone."""
+    """A word-level GRU on the cached features of a frozen backbone.
+
+    The features set the GRU's first state, and are concatenated to its every input and output.
+    Words outside the vocabulary are read as one unknown word, which is never written. On a GPU you
+    can afford a higher `max_vocabulary`, or `none`. `init` keeps its run's whole vocabulary, and
+    adds the new data's words. `min_count`, `max_vocabulary` and `dropout` carry over unless stated.
+
+    Unlike AUEB's model, it standardises the features, ties the input and output embeddings, and
+    repeats no trigram. The recipe `aueb-2023-captions` decodes as AUEB did.
+    """
 
     name = "cnn-rnn"
     design = (*BackboneCaptioner.design, "embedding", "hidden")

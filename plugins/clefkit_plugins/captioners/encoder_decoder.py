@@ -30,7 +30,17 @@ _CROSS_ATTENTION = {"is_decoder": True, "add_cross_attention": True}
 
 
 class EncoderDecoder(BackboneCaptioner):
-    """A GPT-2 or BERT style language model that attends to the patches of any backbone."""
+    """A GPT-2 or BERT style language model that attends to the patches of any backbone.
+
+    The cross-attention is new. With an uncased model, each word's case is restored from the
+    training captions. The backbone is trained too, which needs a GPU. With `freeze=true` its output
+    is cached: for DINOv2-small, 395 kB an image, or 26 kB with `pool_to=4`. `pool_to=1` shares the
+    taggers' features. These options train on a CPU:
+    `freeze=true,pool_to=1,epochs=1,batch_size=16,lr=3e-4,train_tokens=40`.
+
+    After so little training, a language model tends to write lists or to stop early. The default
+    `repetition_penalty` counters the lists, and `min_tokens=18` the early stops.
+    """
 
     name = "encoder-decoder"
     design = (*BackboneCaptioner.design, "decoder")
@@ -117,7 +127,11 @@ class EncoderDecoder(BackboneCaptioner):
 
 
 class VitGpt2(EncoderDecoder):
-    """`encoder-decoder` as AUEB ran it in 2023: ViT-Base, GPT-2, rotation and five beams."""
+    """`encoder-decoder` as AUEB ran it in 2023: ViT-Base, GPT-2, rotation and five beams.
+
+    The learning rate and the repetition penalty, which the paper does not give, are clefkit's. So
+    is the blocking of repeated trigrams.
+    """
 
     name = "vit-gpt2"
 
@@ -134,7 +148,14 @@ class VitGpt2(EncoderDecoder):
 
 
 class VitPubMedBert(EncoderDecoder):
-    """`encoder-decoder` as CSIRO ran it in 2021: ViT-Base at 384 px, PubMedBERT and eight beams."""
+    """`encoder-decoder` as CSIRO ran it in 2021: ViT-Base at 384 px, PubMedBERT and eight beams.
+
+    The paper gives no limit on epochs. If the batch does not fit in memory, raise `accumulate`.
+
+    Two submissions regularised both pre-training stages with an L2 term of 0.5 or 0.9, whose form
+    the paper does not give. `weight_decay=0.9` treats it as AdamW's decay, and works for taggers
+    too. `l2` treats it as a penalty in the loss, and needs far smaller values.
+    """
 
     name = "vit-pubmedbert"
 

@@ -31,7 +31,12 @@ _Neighbours = Annotated[int, Field(ge=1, le=100_000)]
 
 
 class Retrieval(BackboneOptions, NeighbourSearch, Captioner):
-    """Gives an image the most typical caption of its nearest training images, by cosine."""
+    """Gives an image the most typical caption of its nearest training images, by cosine.
+
+    The search is exact, and an image or an exact copy of it is never its own neighbour.
+    `neighbours=1` copies the nearest caption. Nothing is tuned: for a tuned length or another
+    shortlist, add `--members 1 --ensemble consensus`.
+    """
 
     name = "retrieval"
 

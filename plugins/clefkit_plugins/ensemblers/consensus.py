@@ -57,21 +57,35 @@ _SMOOTHING = 5
 
 
 class Consensus(ObjectiveOptions, Ensembler):
-    """Pools the members' candidates, and picks the one with the best expected utility."""
+    """Pools the members' candidates, and picks the one with the best expected utility.
+
+    Every caption is both a candidate and a pseudo-reference. A member's weight is spread evenly
+    over its captions, so one with many counts no more than one with few. A `@RUN` of one captioner
+    offers that captioner's candidates; any other run, or a file, offers one caption. Statistics
+    such as idf come from the training captions.
+
+    Tuning uses at most 2,000 images of tune. It sets the members' weights first, and then those of
+    the metrics, `length` and `concepts`. One weight moves at a time, and only if the gain exceeds
+    its paired standard error. The manifest has the weights, and the tune score before and after.
+    """
 
     name = "consensus"
     tasks = ("captions",)
 
     utility: Mix = "rouge1+concept_f1:weight=0.5:optional=true+support:weight=0.5"
-    """A metric, or a sum such as rouge1+bertscore:model=roberta-base:idf=false:weight=3."""
+    """A metric, or a sum such as rouge1+bertscore:model=roberta-base:idf=false:weight=3.
+    `well_formed` in it penalises bad grammar, and `clipscore` compares with the image."""
     tune_for: Mix | None = "utility"
-    """What tuning maximises: `objective`, a metric or a sum, `utility` as given, or `none`."""
+    """What tuning maximises: `objective`, a metric or a sum, `utility` as given, or `none`.
+    Prediction needs none of the models that only this uses."""
     weighting: Weighting = "learned"
     """Each member's weight: `learned`, `equal`, or a list. 0: candidates, no pseudo-references."""
     length: float | Literal["auto"] = "auto"
     """The weight of log(number of words) in a candidate's score; `auto` is tuned."""
     concepts: FinishedRun | None = None
-    """@RUN: prefer captions that name the concepts which this tagger run predicts."""
+    """@RUN: prefer captions that name the concepts which this tagger run predicts.
+    A concept is named by the words that best predict it in the training captions, or by the words
+    of its name if the tagger shares no training image with this run."""
     concept_weight: NonNegativeFloat | Literal["auto"] = "auto"
     """The weight of the match between a candidate's words and those concepts; `auto` is tuned."""
     clauses: bool | Literal["auto"] = "auto"
@@ -79,15 +93,18 @@ class Consensus(ObjectiveOptions, Ensembler):
     if the utility has `support`."""
     margin: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
     """Name a finding only if its share of the pseudo-references is this far above its share of the
-    training captions; 0 checks nothing. `auto` is 0.14 if the utility has `support`, and else 0."""
+    training captions; 0 checks nothing. `auto` is 0.14 if the utility has `support`, and else 0.
+    A majority is always enough. Other terms, such as an organ, need a quarter of the margin."""
     attested: bool = False
     """With a margin, also keep to wording that the training captions have, and to terms that one of
     them has together. It suits a small model, whose best-scoring samples are often nonsense."""
     splices: int = Field(default=0, ge=0, le=1_000)
-    """Rounds of adding candidates that begin as one caption and end as another."""
+    """Rounds of adding candidates that begin as one caption and end as another.
+    It serves only ROUGE-1. A splice can say what no member said, or lose a negation."""
     shortlist: Annotated[int, Field(ge=2, le=100_000)] | Literal["auto"] | None = "auto"
     """Metrics other than rouge1 score this many candidates against as many pseudo-references.
-    `auto` is all of them for rouge1, concept_f1 and support, and 20 with any other metric."""
+    `auto` is all of them for rouge1, concept_f1 and support, and 20 with any other metric.
+    The candidates are those with the best expected ROUGE-1. `none` scores all pairs."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -11,7 +11,12 @@ Members: TypeAlias = Sequence[Predictions[str]]
 
 
 class Fuser(TextToText, Ensembler):
-    """A sequence-to-sequence model, trained to write one caption from all the members' captions."""
+    """A sequence-to-sequence model, trained to write one caption from all the members' captions.
+
+    It is a `denoiser` that reads each member's best caption. Members may be finished runs, but not
+    files, which have no drafts of the training images. On a CPU, give it
+    `model=google-t5/t5-small,lr=5e-4` and fewer `source_tokens`.
+    """
 
     name = "fuser"
 

@@ -14,7 +14,8 @@ class Dedupe(PostProcessor):
     tasks = ("captions",)
 
     keep_tail: bool = False
-    """Keep a last sentence that has no full stop. A caption's only sentence is always kept."""
+    """Keep a last sentence that has no full stop. A caption's only sentence is always kept.
+    Many references end without a full stop, and a captioner trained on them does the same."""
 
     def stores_captions(self) -> bool:
         return False

@@ -12,7 +12,15 @@ from clefkit_plugins.bibliography import AUEB_2023, works
 
 
 class Denoiser(TextToText, PostProcessor):
-    """A sequence-to-sequence model, trained to turn each draft into its reference caption."""
+    """A sequence-to-sequence model, trained to turn each draft into its reference caption.
+
+    It reads only the draft, so it cannot add what the captioner missed. A captioner writes better
+    captions for its training images than for new ones, and a denoiser trained on those would trust
+    it too much. So the drafts are cross-fitted, and a second denoiser reuses those fits.
+
+    `init` starts from a run's denoiser, synthesizer or fuser, and skips `pretrain_epochs`.
+    Characters of the training captions that the model's vocabulary lacks are added to it.
+    """
 
     name = "denoiser"
 
@@ -32,7 +40,10 @@ class Denoiser(TextToText, PostProcessor):
 
 
 class Bart(Denoiser):
-    """`denoiser` on BART-large, which gave the best captions of the 2023 paper."""
+    """`denoiser` on BART-large, which gave the best captions of the 2023 paper.
+
+    It needs a GPU in practice. The paper gives no learning rate, so `lr` is clefkit's.
+    """
 
     name = "bart"
     model: str = "facebook/bart-large"
@@ -40,14 +51,21 @@ class Bart(Denoiser):
 
 
 class ClinicalBart(Bart):
-    """`bart`, first trained to restore the reference captions from five kinds of noise."""
+    """`bart`, first trained to restore the reference captions from five kinds of noise.
+
+    They are BART's: sentence permutation, rotation, span masking, token masking and token deletion.
+    In each epoch, each caption gets a fresh draw of one or more.
+    """
 
     name = "clinical-bart"
     pretrain_epochs: int = 3
 
 
 class T5(Denoiser):
-    """`denoiser` on T5-small, which can be trained on a CPU."""
+    """`denoiser` on T5-small, which can be trained on a CPU.
+
+    The 2023 paper gives neither the size of its T5 nor a learning rate, so both are clefkit's.
+    """
 
     name = "t5"
     model: str = "google-t5/t5-small"
@@ -55,7 +73,12 @@ class T5(Denoiser):
 
 
 class ClinicalT5(Denoiser):
-    """`denoiser` on Clinical-T5, from your own copy: clinical-t5:weights=FOLDER."""
+    """`denoiser` on Clinical-T5, from your own copy: clinical-t5:weights=FOLDER.
+
+    PhysioNet gives the model only to credentialed users, at physionet.org/content/clinical-t5. The
+    fine-tuned weights are stored in `runs/.cache`, so check its terms before you share that folder
+    or export the run.
+    """
 
     name = "clinical-t5"
     model: str = "Clinical-T5"

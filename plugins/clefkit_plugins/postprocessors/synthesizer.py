@@ -22,7 +22,15 @@ from clefkit_plugins.bibliography import works
 
 
 class Synthesizer(HintOptions, TextToText, PostProcessor):
-    """Writes a caption from a draft, neighbours' captions and the names of predicted concepts."""
+    """Writes a caption from a draft, neighbours' captions and the names of predicted concepts.
+
+    It is a `denoiser` with these hints in its input, where they share the `source_tokens` that the
+    draft leaves. On a CPU, give it `model=google-t5/t5-small,lr=5e-4` and fewer `source_tokens`.
+
+    In training, the concepts are cross-fitted like the drafts, and an image is never its own
+    neighbour, though another figure of its article can be. Prefer a frozen backbone to `encoder`:
+    one that was fine-tuned on the training images finds better neighbours for them than for others.
+    """
 
     name = "synthesizer"
 

@@ -66,7 +66,17 @@ _FAULTS = {
 
 
 class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
-    """A model behind an OpenAI-compatible server, such as vLLM, Ollama or a hosted one."""
+    """A model behind an OpenAI-compatible server, such as vLLM, Ollama or a hosted one.
+
+    The images and their prompts are sent to `url`. Put any key in `CLEFKIT_KEY_` followed by the
+    host in capitals, with `_` for a dot or colon and `__` for a hyphen. Replies are stored in the
+    runs folder, so a repeated command sends only the requests that have none.
+
+    The caption is taken from a reply by `clefkit.api.read_reply`. A reply that was cut off keeps
+    its whole sentences, and ranks last. The build stops if the first 20 images get no caption. It
+    also stops if, in a part of up to 512 images, over half get none, or over a tenth of the
+    requests are rejected or get a blank reply.
+    """
 
     name = "served"
 
@@ -82,9 +92,12 @@ class Served(PrecisionOptions, PromptOptions, RemoteCaptioner):
     max_tokens: Annotated[int, Affects.PREDICTION] = Field(default=256, ge=1, le=1_000_000)
     """The most tokens in a reply. A reasoning model needs thousands, as its thinking counts."""
     candidates: Annotated[int, Affects.PREDICTION] = Field(default=1, ge=1, le=1_000)
-    """Offer this many samples to an ensembler. Each takes a request."""
+    """Offer this many samples to an ensembler. Each takes a request.
+    More than one needs a temperature above 0."""
     extra_body: Annotated[str | None, Affects.PREDICTION] = None
-    """More fields for each request, as a JSON object such as `{"reasoning_effort":"none"}`."""
+    """More fields for each request, as a JSON object such as `{"reasoning_effort":"none"}`.
+    It is stored with the run, so put no key in it. In a recipe it can be a table. With a
+    `response_format`, ask for an object with the key `caption`."""
     max_cut_off: Annotated[float, Affects.PREDICTION] = Field(default=0.75, ge=0, le=1)
     """Stop if a larger share of the replies is cut off at `max_tokens`, as thinking would be."""
 

@@ -44,7 +44,22 @@ _BatchSize = Annotated[int, Field(ge=1, le=1_000_000)]
 
 
 class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
-    """An image-to-text model such as SmolVLM, Qwen-VL, Gemma or BLIP: prompted, or fine-tuned."""
+    """An image-to-text model such as SmolVLM, Qwen-VL, Gemma or BLIP: prompted, or fine-tuned.
+
+    The model's own generation settings are ignored. A model with no chat template, such as BLIP or
+    PaliGemma, continues its prompt, and takes hints only if it is fine-tuned. Thinking is turned
+    off, and the caption is taken from a reply by `clefkit.api.read_reply`. The build stops if the
+    first 20 images get none. A fitted model predicts with no network.
+
+    An adapter given as `weights` is applied to `model`, which defaults to the model that the
+    adapter names. `finetune=lora` trains it further, and `whole` merges it first; `init` does the
+    same with a run's adapters. `finetune`, `lora_rank`, `quantize` and the prompt's options carry
+    over from `init` unless stated.
+
+    A frozen weight takes 4 bytes in fp32 and 2 in bf16 or fp16. A quantised one takes 1 in 8 bits
+    (LLM.int8()), and a little over half a byte in 4 bits (NF4, as in QLoRA). A trained weight takes
+    16 bytes: itself, its gradient and AdamW's two moments, all in fp32.
+    """
 
     name = "vlm"
 
@@ -55,9 +70,11 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
     finetune: Literal["none", "lora", "whole"] = "none"
     """`none` only prompts; `lora` trains adapters; `whole` trains every weight."""
     quantize: Literal["none", "4bit", "8bit"] = "none"
-    """Hold the frozen linear layers in this many bits, but not the image encoder or the LM head."""
+    """Hold the frozen linear layers in this many bits, but not the image encoder or the LM head.
+    The embeddings and the fused experts of a mixture of experts are not quantised either."""
     lora_rank: int = Field(default=16, ge=1, le=32_768)
-    """The rank of each LoRA adapter."""
+    """The rank of each LoRA adapter. Its alpha is twice that, and its dropout is 0.05 outside the
+    image encoder."""
     recompute: Annotated[bool, Affects.NOTHING] = False
     """Gradient checkpointing: recompute activations in the backward pass, to save memory."""
     tiles: bool = False
@@ -65,7 +82,8 @@ class Vlm(PromptOptions, GuidanceOptions, RewardOptions, Captioner):
     verbatim: bool = False
     """Leave the chat template's thinking as it is, and take the whole reply as the caption."""
     predict_batch: Annotated[Literal["auto"] | _BatchSize, Affects.NOTHING] = "auto"
-    """The most images in a batch in prediction; `auto` starts at 8, and grows to fill a GPU."""
+    """The most images in a batch in prediction; `auto` starts at 8, and grows to fill a GPU.
+    Rounding varies with the batch, so state a number to get the same batches on every GPU."""
 
     epochs: int = 3
     patience: int = 1
