@@ -84,7 +84,11 @@ _COMMON, _SELDOM = 30, 0.03
 
 
 class Grammar:
-    """Judges captions by fixed rules. The training captions only add to the known modifiers."""
+    """Judges captions by fixed rules. The training captions only add to the known modifiers.
+
+    A modifier is a word that they have 30 times, and that almost never ends a phrase. The metric
+    `well_formed` lists the faults that are found.
+    """
 
     def __init__(self, training: Iterable[str]) -> None:
         seen: Counter[str] = Counter()

@@ -48,7 +48,15 @@ def record(
     runs: options.Runs = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Record the submission ID and official scores of a run's upload."""
+    """Record the submission ID and official scores of a run's upload.
+
+    They go into the run's submissions.json. Without --submission-id, the latest record of the
+    present upload is meant. An ID that another run has is refused.
+
+    A score's name is one of the edition's metrics or aggregates. Case, punctuation and the words
+    "score" and "average" are ignored, so ROUGE-1, F1-Score and "Relevance Average" work, as do "F1
+    secondary" and "UMLS Concept F1". A value outside the metric's range is refused.
+    """
     with handling_errors(as_json):
         if forget is not None and (submission_id, score or None, note, replaces) != (None,) * 4:
             raise UsageError("Give --forget by itself.")

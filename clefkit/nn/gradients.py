@@ -50,6 +50,15 @@ def gradient_maps(
     images, and returns logits or log-probabilities: images x scores. Everything runs in fp32.
     With `pooled`, the scores come from a global pooling of the last feature map, which allows
     Grad-CAM. Otherwise each position keeps its own gradient, as in HiResCAM.
+
+    Each channel is centred. For a transformer with a class token, gradient times the values of the
+    last attention is added. If the last feature map has fewer than 6 positions a side, the map is
+    the conductance of the last layer that has 6, on a path of 5 points from a flat image. Every map
+    is blurred by a twelfth of its side. The tests compare Grad-CAM and conductance with Captum's.
+
+    A network that crops the image, or reads several views of it, gets None. Any other must keep the
+    image's orientation. In `explain`, the views of `tta` and guidance by `concepts=@RUN` play no
+    part in these maps.
     """
     from scipy.ndimage import gaussian_filter  # Slow to import, and every build imports this file.
 

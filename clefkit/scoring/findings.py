@@ -24,7 +24,11 @@ class Findings:
         self._examples = map(str, chain(training, references.values()))  # Read once, in part.
 
     def overnamed(self, captions: Mapping[str, object]) -> list[OvernamedFinding]:
-        """Return the findings with the largest excess, if that is 5 points and beyond chance."""
+        """Return the findings with the largest excess, if that is 5 points and beyond chance.
+
+        Words match by their stems, and `no mass` names no mass. References often omit the kind of
+        image and the region, so those words do not count as findings.
+        """
         texts = {key: str(captions[key]) for key in self._references if key in captions}
         written: defaultdict[Terms, Counter[str]] = defaultdict(Counter)
         for terms, word, _ in chain.from_iterable(map(present_words, texts.values())):

@@ -50,6 +50,17 @@ def score(
     `per_image` names a CSV file to write.
     `track` leaves out the file's rows of the other track. `column` picks the predictions if
     several columns could hold them. `encoding` applies to tables that are not Unicode.
+
+    `gold` is a table, a data folder, a zip of one, or a path into a zip. If it pools splits or
+    tracks, only those that the file covers are used. For `gold="X.csv"`, `manual_gold` defaults to
+    `X_manual.csv`.
+
+    With `split="tune"`, a file from other code may hold rows of other splits too. Its rows of the
+    training set are taken for tune, unless they are most of that set.
+
+    For `ranking`, an image that a part leaves out gets that part's mean, and the other images move
+    away from the mean in proportion, so that intervals keep their width. A single image's value may
+    thus lie outside 0 to 1.
     """
     file = open_prediction_file(
         file_or_run,

@@ -28,7 +28,11 @@ def is_repetition(caption: str) -> bool:
 
 
 def measure_style(captions: Iterable[object], grammar: Grammar) -> dict[str, float]:
-    """Return the figures of `_HEADINGS`. A word is repeated if its caption has it earlier too."""
+    """Return the figures of `_HEADINGS`. A word is repeated if its caption has it earlier too.
+
+    Captions are distinct if they differ in more than case and punctuation. `--json` and
+    `scores.json` give the figures as each stage's `style`, and as `reference_style`.
+    """
     written = list(map(str, captions))
     texts = [tuple(words(caption)) for caption in written]
     total = sum(map(len, texts))

@@ -76,6 +76,19 @@ def validate(
     splits or tracks, only those that the file covers are expected, or the given `track`.
     `fix` names a CSV file or zip to write in the edition's format. Nothing is written if a
     prediction would have to be guessed. `column` and `encoding` are as in `score`.
+
+    Every command reads tables in the same way, and keeps each cell as text. It accepts:
+
+    - UTF-8, UTF-16, UTF-32 and Windows-1252, with any line ends, bare or in a zip.
+    - Commas, tabs, semicolons or pipes; any headings or none; title rows, repeated headers, blank
+      rows, an index and other extra columns.
+    - JSON Lines, in a file named `.jsonl`. Nested keys are joined, as in `Description.Caption`.
+    - IDs with a folder or an extension; CUIs in lower case or as Python lists; unquoted commas, and
+      quotes that are not doubled.
+
+    It refuses mixed encodings, a quote that never closes, an ID with a stray quote, and other JSON.
+    The ID column is the one that holds the expected IDs or, without those, whose cells look like
+    IDs. If two columns name different images, head the right one `ID`.
     """
     in_run = (SUBMISSION_ZIP, SUBMISSION_TABLE)
     opened = open_prediction_file(

@@ -56,6 +56,16 @@ def compare(
     A sweep gives a system for each point of its grid, with the mean over its seeds. `metrics` are
     SPECs, by default the edition's that need no model. `track` leaves out the rows of the other
     track. `split`, and the arguments that say where to find labels, are those of `score`.
+
+    The result depends on `resamples` and `seed`, and not on the order of a file's rows. The
+    smallest possible p is the number of tests / (resamples + 1). Holm's correction applies to each
+    metric separately, and not to the intervals. An image that a metric leaves out counts in
+    neither. With `split="tune"`, a file must cover the runs' tune split.
+
+    For a sweep, each image's value is first averaged over seeds, so the interval is over images
+    only. The p-value is the larger of the paired test's and that of Welch's t-test on the seeds'
+    scores, in which a side with one seed counts as a constant. Unfinished runs are left out, with a
+    warning. A sweep cannot stand beside one of its own runs.
     """
     resampling = Resampling(resamples=resamples, seed=seed)
     sources, groups = expand_sweeps(runs_or_files, runs, reporter or default_reporter())

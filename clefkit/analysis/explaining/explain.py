@@ -83,6 +83,37 @@ def explain(
     the heat maps, `boxes` a CSV file for their boxes, and `figures` a folder for a PDF and a PNG of
     each image. `data` is the run's data, if it has moved.
     A run that uses a server gets heat maps only with `heat_maps=True`, `maps` or `boxes`.
+
+    A file is recognised by its pixels, so a renamed copy of one of the run's images gets its gold
+    labels. Test labels are never read. An ID that both tracks have means the run's own track, or
+    `track`.
+
+    - Concepts: the predicted ones, the missed gold ones, and up to three near misses that score
+      0.01 or more. A score is that of the run's last stage or, under a vote, the members' mean. The
+      confidence is one isotonic regression for all concepts, which the build fits on tune.
+    - Ensembles: the map is the sum of the members' maps, each scaled to its peak and weighted by
+      its share. The share is the member's part of the votes or, where scores are merged, of the
+      falls in score when each member's are set to 0. For captions, it goes by how many of the
+      phrase's words the member's candidates have.
+    - Occlusion: each of 49 overlapping windows, a quarter of the width and height, is filled with
+      the image's mean colour. A place's heat is the sum of its windows' falls in score.
+    - The box: the connected region around the peak that is at half the peak or more, and within the
+      hottest quarter of the map. It passes if hiding it lowers the score by over 1% of it, by more
+      than the 9 random boxes' mean, and by more than at least 8 of them.
+    - A phrase's score: the members' mean, without the later stages. A captioner with gradients
+      gives its probability per token. Any other gives the share of its words in the candidates,
+      which moves in large steps, so those maps are coarse and seldom pass.
+    - Support: a caption has a phrase if it has the stems of all its words, in any order and negated
+      alike. So `right effusion and left fracture` supports `left effusion`, and synonyms do not
+      count. The neighbour from which `retrieval` copied the caption does not count.
+    - Neighbours: those of the run's first `knn` or `retrieval`, else the nearest by its first
+      backbone's features, else by thumbnails. A fine-tuned backbone first encodes the whole
+      training set, once; `neighbours=0` skips that.
+
+    `maps` holds a 2-D array from 0 to 1 for each `IMAGE_ID/CUI` or `IMAGE_ID/PHRASE`. It covers the
+    whole upright image, at no more than 256 pixels a side. `boxes` is in pixels of the upright
+    image, with `right` and `bottom` exclusive. The figures leave out missed concepts and near
+    misses.
     """
     page, figure_folder = destinations(out, figures)
     maps_file, boxes_file, moved = (

@@ -42,6 +42,14 @@ def paper(
 
     A file in `out` that differs from what this function wrote is kept. `data` says where the runs'
     data is, if it has moved.
+
+    It reads the runs' records and the data's labels, and runs no code that came with a run. Valid
+    has only the scores that a build computes. Runs of another task, edition or validation set get
+    their own table. A letter that pdfLaTeX lacks is printed as its code point, such as (U+5F71).
+
+    The parts have no section headings, and need only `booktabs`, `graphicx` and the bibliography.
+    `clefkit-paper.json` holds the hash of each file as it was written. Delete a file to have it
+    written afresh.
     """
     names = [systems] if isinstance(systems, str | os.PathLike) else list(systems)
     if not names:

@@ -119,6 +119,23 @@ def report(
     `concept_table` is a CSV file for each concept's precision, recall and counts. `suspects` is
     one for the training images, with the most doubtful labels first. The other arguments are
     those of `compare`. The first metric groups and ranks the images.
+
+    `figures` replaces files of the same name, so give each task its own folder. If the runs' data
+    has gone, the page keeps their curves and their builds' scores, without intervals.
+
+    The next steps never read valid, and predict nothing anew:
+
+    - For concepts, it tries each other decision rule, each member alone, the run without its last
+      stages, and the members' mean score in place of a vote. It advises the best on tune, if its
+      gain passes the test of `compare`. Each rule is tuned on four fifths of tune and judged on the
+      rest, in turn, so the figures differ a little from the build's.
+    - It advises more epochs if a model kept its last epoch, and its score or loss on tune improved
+      by over 1% in the last third.
+
+    For `suspects`, a linear model learns the 300 commonest labels that ten images or more have. A
+    label's doubt is the log of how much less likely the image makes it than its frequency does, so
+    no concept is doubted for being rare. In an image's rank, a wrong modality counts most, then its
+    worst label, and then its worst omission.
     """
     page, folder = destinations(out, figures)
     table, suspects_file = _table_files(concept_table, suspects)

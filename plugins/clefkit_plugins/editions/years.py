@@ -9,7 +9,8 @@ _UNZIPPED = SubmissionFormat(header="allowed", zip_member=None, ordered=False, s
 _ALSO_REPORTED = ("bleurt", "bleu1", "meteor", "cider", "clipscore")
 _SMALL_BERTSCORE = "bertscore:model=distilbert/distilbert-base-uncased"
 
-# The usual file names of each year. Any other layout is found by searching the data folder.
+# The usual file names of each year, from participants' repositories. Files that match them win over
+# any others. Any other layout, such as that of 2026, is found by searching the data folder.
 _CONCEPT_NAMES = ("cui_mapping.csv", "*/cui_mapping.csv", "*_cui_mapping.csv")
 
 _LAYOUT_2021 = Layout(
@@ -105,7 +106,15 @@ class _Year(Edition):
 
 
 class Edition2021(_Year):
-    """2021: `ID|value` with no header. Captions are ranked by BLEU."""
+    """2021: `ID|value` with no header. Captions are ranked by BLEU.
+
+    Fields are not quoted, so a `|` in a caption is written as `/`. No source confirms this format
+    for captions. `f1` leaves out the images that have no gold concept.
+
+    The usual files are `Training_Set_Concepts.csv`, `Training_Set_Caption*.csv` and
+    `Training-Images/`, the same with `Validation`, and `*TestSet*_Images/`. The IDs name no year,
+    so pass `--edition 2021`.
+    """
 
     name = "2021"
     layout = _LAYOUT_2021
@@ -115,7 +124,14 @@ class Edition2021(_Year):
 
 
 class Edition2022(_Year):
-    """2022: the format of 2021, with ROUGE-1 as a second caption metric."""
+    """2022: the format of 2021, with ROUGE-1 as a second caption metric.
+
+    `bleu` and `rouge1` drop stop words and do not stem. No source confirms their settings, or those
+    of `f1_manual`.
+
+    The usual files are `*_concept_detection_{split}.csv` and `*_caption_prediction_{split}.csv`,
+    perhaps with `_labels`. The images are in `{split}/`, or one folder deeper.
+    """
 
     name = "2022"
     layout = _LAYOUT_2022_AND_2023
@@ -127,7 +143,12 @@ class Edition2022(_Year):
 
 
 class Edition2023(_Year):
-    """2023: pipes or tabs, and a header is allowed. Captions are ranked by BERTScore."""
+    """2023: pipes or tabs, and a header is allowed. Captions are ranked by BERTScore.
+
+    `bertscore` has no idf, and `rouge1` comes second. No source confirms the settings of
+    `f1_manual`, `bleurt`, `bleu1`, `meteor`, `cider` or `clipscore`. The files are named as in
+    2022.
+    """
 
     name = "2023"
     layout = _LAYOUT_2022_AND_2023
@@ -137,7 +158,17 @@ class Edition2023(_Year):
 
 
 class Edition2024(_Year):
-    """2024, on ROCOv2: a plain CSV file, not zipped."""
+    """2024, on ROCOv2: a plain CSV file, not zipped.
+
+    A header is allowed. The metrics are those of 2023, with `f1_manual` confirmed and
+    `refclipscore` unconfirmed. The organisers also reported ClinicalBLEURT and MedBERTScore, which
+    are left out.
+
+    The usual files are `{split}_concepts.csv`, `{split}_concepts_manual.csv`,
+    `{split}_captions.csv` and the images in `{split}/`. The layout of the organisers' evaluator is
+    read too: `{split}/` with `concepts.csv`, `concepts_manual.csv`, `captions.csv`, `ids.csv` and
+    `images/`. ROCOv2's own IDs name no year, so pass `--edition 2024` for these rules.
+    """
 
     name = "2024"
     layout = _LAYOUT_SINCE_2024
@@ -147,7 +178,14 @@ class Edition2024(_Year):
 
 
 class Edition2025(_Year):
-    """2025: a zip of submission.csv. Captions are ranked by relevance and factuality."""
+    """2025: a zip of submission.csv. Captions are ranked by relevance and factuality.
+
+    The table is UTF-8, with the header `ID,CUIs` or `ID,Caption`. `f1_manual` counts OCT. The files
+    are named as in 2024.
+
+    `overall` is the mean of `relevance` (`bertscore`, `rouge1`, `bleurt`, `similarity`) and
+    `factuality` (`alignscore`, `medcat`). The organisers' public script of 2025 leaves BLEURT out.
+    """
 
     name = "2025"
     layout = _LAYOUT_SINCE_2024
@@ -157,7 +195,14 @@ class Edition2025(_Year):
 
 
 class Edition2026(Edition2025):
-    """2026: as 2025, under a strict format check with rows in the official order."""
+    """2026: as 2025, under a strict format check with rows in the official order.
+
+    The check also rejects a byte order mark, and spaces around IDs or CUIs. An empty caption gets a
+    `similarity` of 0.
+
+    The usual files are `dev_concept/concepts.csv` and `dev_caption/captions.csv`, each beside
+    `images/`, and `test/images/`. Each table holds train and valid, which only the IDs tell apart.
+    """
 
     name = "2026"
     submission = SubmissionFormat()
@@ -165,7 +210,15 @@ class Edition2026(Edition2025):
 
 
 class Edition2027(Edition2026):
-    """2027: the format of 2026, with precision and recall. Its caption metrics are not settled."""
+    """2027: the format of 2026, with precision and recall. Its caption metrics are not settled.
+
+    An upload covers the test images of both tracks.
+
+    The organisers' README names BERTScore first and ROUGE second, then MedBERTScore, MedBLEURT and
+    BLEU, but their Dockerfile installs the metrics of 2026. Both sets are offered, with a warning,
+    and `overall` is that of 2026. BLEU is `bleu1`, as in 2023 and 2024. For MedBLEURT, see
+    `bleurt`.
+    """
 
     name = "2027"
     submission = SubmissionFormat(both_tracks=True)
@@ -184,7 +237,11 @@ class Edition2027(Edition2026):
 
 
 class Roco(Edition2026):
-    """The ROCO data set of 2018, for pre-training, under the rules of 2026."""
+    """The ROCO data set of 2018, for pre-training, under the rules of 2026.
+
+    The files are `cuis.txt`, `captions.txt`, `licences.txt` and `images/`, in
+    `data/{train,validation,test}/radiology/`. The IDs name no edition, so pass `--edition roco`.
+    """
 
     name = "roco"
     layout = _LAYOUT_ROCO

@@ -23,7 +23,14 @@ Splitter = Callable[[str], list[str]]
 
 
 class AlignScore(SupportByModel):
-    """The mean probability that the reference supports each sentence of the caption."""
+    """The mean probability that the reference supports each sentence of the caption.
+
+    Each sentence gets the highest probability from any chunk of the reference. The texts are not
+    cleaned, and an empty caption scores 0. It needs `python -m nltk.downloader punkt_tab`.
+
+    It matches AlignScore's code to 9e-8 with tiny random models, and with RoBERTa-base under a
+    random head. The loader follows that code, and has not read the published checkpoint.
+    """
 
     name = "alignscore"
     leaderboard_column = LeaderboardColumn("AlignScore")

@@ -97,7 +97,19 @@ class TokenMatching(PreparedMetric):
 
 
 class BertScore(TokenMatching):
-    """BERTScore F1 of the cleaned captions, without rescaling."""
+    """BERTScore F1 of the cleaned captions, without rescaling.
+
+    The official model is read at layer 40, in fp32. A text that is empty after cleaning scores 0,
+    and DeBERTa's input is cut at 4,096 tokens, each with a warning. With `idf`, a single image has
+    no score.
+
+    The references' token embeddings are cached in
+    `runs/.cache/metrics/bertscore/references.sqlite`. At `cache_gb`, the least recently used are
+    evicted.
+
+    It matches bert-score (on transformers 4.49) to 1e-5 with the real RoBERTa-base and DistilBERT,
+    and to 1e-7 with a tiny random DeBERTa.
+    """
 
     name = "bertscore"
     leaderboard_column = LeaderboardColumn("BERTScore", low=-1)

@@ -10,7 +10,18 @@ from clefkit_plugins.metrics.text import CompareFn, PreparedMetric
 
 
 class Bleurt(PreparedMetric):
-    """A learned rating of the cleaned caption against the cleaned reference, about 0 to 1."""
+    """A learned rating of the cleaned caption against the cleaned reference, about 0 to 1.
+
+    A pair is cut at 512 tokens. Two empty texts score 1, where the organisers' scorer has no rule
+    for them.
+
+    MedBLEURT, named for 2027, is probably the ClinicalBLEURT of Ben Abacha et al. (2023), a
+    fine-tuned BLEURT-20. To use it, convert its checkpoint to the format of bleurt-pytorch and pass
+    `model=FOLDER`.
+
+    It matches bleurt-pytorch to 2.4e-7 with a tiny random model. The loader follows that project's
+    source code, and has read neither the published files nor ClinicalBLEURT.
+    """
 
     name = "bleurt"
     # A regression has no strict bounds. These are wide of any mean, and still catch a percentage.

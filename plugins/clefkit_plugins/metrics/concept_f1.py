@@ -33,7 +33,24 @@ _PLURALS = ((r"(?<=..)ies$", "y"), (r"(?<=ss|us|ch|sh)es$", ""), (r"(?<=..[^siu]
 
 
 class ConceptF1(Metric):
-    """F1 of the data set's concept names that occur in a caption and in its reference."""
+    """F1 of the data set's concept names that occur in a caption and in its reference.
+
+    An unofficial stand-in for `medcat` that needs no licence. Its agreement with `medcat` is
+    unknown. The names come from the data's table, such as `cui_mapping.csv`, and the signature
+    holds their hash. Images whose reference has no name are left out.
+
+    Names match as whole words, the longest first, ignoring case, regular plurals and `the`. UMLS's
+    own wording is removed: `Structure of left kidney` matches "left kidney", and `Hernia, Inguinal`
+    matches "inguinal hernia". It knows no synonyms, so "CT" is not `X-Ray Computed Tomography`.
+
+    A negated name matches only a negated one. The rules are for English:
+
+    - "No effusion or pneumothorax" negates both.
+    - "No mass and effusion" negates only the mass, as "and" may start a new statement.
+    - "The mass in the liver is no longer visible" negates the mass, and not the liver.
+    - "CT without contrast shows a mass" negates only the contrast.
+    - "No change in the effusion; cannot exclude a mass" negates neither.
+    """
 
     name = "concept_f1"
     task = "captions"

@@ -24,7 +24,11 @@ _OCT = "C0920367"
 
 
 class F1(Metric):
-    """F1 of the predicted concepts against the gold ones. Two empty sets score 1."""
+    """F1 of the predicted concepts against the gold ones. Two empty sets score 1.
+
+    An image's value is 2 x shared concepts / (predicted + gold). It matches values from the
+    organisers' evaluators of 2024 and 2026 to 1e-12.
+    """
 
     name = "f1"
     leaderboard_column = LeaderboardColumn("F1")
@@ -39,7 +43,11 @@ class F1(Metric):
 
 
 class ManualF1(Metric):
-    """F1 on the manually curated modalities and regions, over the images that have any."""
+    """F1 on the manually curated modalities and regions, over the images that have any.
+
+    It counts 14 concepts, or 15 with OCT, against the table of manual labels. It matches values
+    from the organisers' evaluators of 2024 and 2026 to 1e-12.
+    """
 
     name = "f1_manual"
     leaderboard_column = LeaderboardColumn("F1 manual", aliases=("F1 secondary",))
@@ -56,7 +64,11 @@ class ManualF1(Metric):
 
 
 class Precision(Metric):
-    """The share of the predicted concepts that are right. Two empty sets score 1."""
+    """The share of the predicted concepts that are right. Two empty sets score 1.
+
+    If only one set is empty, the image scores 0. The organisers name this metric for 2027 without
+    defining it.
+    """
 
     name = "precision"
     leaderboard_column = LeaderboardColumn("Precision")
@@ -67,7 +79,11 @@ class Precision(Metric):
 
 
 class Recall(Metric):
-    """The share of the gold concepts that are predicted. Two empty sets score 1."""
+    """The share of the gold concepts that are predicted. Two empty sets score 1.
+
+    If only one set is empty, the image scores 0. The organisers name this metric for 2027 without
+    defining it.
+    """
 
     name = "recall"
     leaderboard_column = LeaderboardColumn("Recall")

@@ -146,7 +146,16 @@ def _batches(items: list[str], size: int) -> list[list[str]]:
 
 
 class ClipScore(ImageTextMetric):
-    """2.5 times the cosine of the image and the caption under CLIP, floored at 0."""
+    """2.5 times the cosine of the image and the caption under CLIP, floored at 0.
+
+    The caption is not cleaned, and the score can exceed 1. SigLIP2 must be a model of fixed
+    resolution. Up to 500 MB of image embeddings are cached in
+    `runs/.cache/metrics/clipscore/images.sqlite`.
+
+    It matches the authors' script to 1.2e-7 with tiny random models, and transformers'
+    `SiglipModel` with its Pillow processor to 9e-8 with the real siglip2-base-patch16-224 (6
+    pairs).
+    """
 
     name = "clipscore"
     leaderboard_column = LeaderboardColumn("CLIPScore", high=2.5)
@@ -170,7 +179,11 @@ class ClipScore(ImageTextMetric):
 
 
 class RefClipScore(ClipScore):
-    """The harmonic mean of CLIPScore and the caption's cosine with the reference under CLIP."""
+    """The harmonic mean of CLIPScore and the caption's cosine with the reference under CLIP.
+
+    That cosine is floored at 0, so the score is at most 1.43. It matches the authors' script to
+    1.2e-7 with tiny random models.
+    """
 
     name = "refclipscore"
     # Its top is the harmonic mean of 2.5 and 1.
@@ -192,7 +205,15 @@ class RefClipScore(ClipScore):
 
 
 class Similarity(ImageTextMetric):
-    """2.5 times the cosine of the image and the caption under MedImageInsight, floored at 0."""
+    """2.5 times the cosine of the image and the caption under MedImageInsight, floored at 0.
+
+    The caption is not cleaned, and the score can exceed 1. The organisers' own score is random (see
+    `stochastic_depth`), so expect a close mean but other values for single images. Image embeddings
+    are cached as for `clipscore`.
+
+    It matches the organisers' script and a copy of the model's code to 3.7e-6 with tiny random
+    models. The loader follows that code, and has not read the published files.
+    """
 
     name = "similarity"
     leaderboard_column = LeaderboardColumn("Similarity", high=2.5)

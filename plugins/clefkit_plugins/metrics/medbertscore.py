@@ -22,7 +22,16 @@ MEDICAL_TYPES = frozenset(f"T{n:03}" for low, high in _TYPE_RANGES for n in rang
 
 
 class MedBertScore(TokenMatching, PackMetric):
-    """BERTScore F1 of the raw captions, in which the tokens of MedCAT's entities weigh double."""
+    """BERTScore F1 of the raw captions, in which the tokens of MedCAT's entities weigh double.
+
+    It follows the code of Ben Abacha et al. (2023); the organisers' settings are unknown. In place
+    of idf, a token weighs 2 inside an entity of the authors' 49 semantic types, and otherwise 1.
+    Special tokens neither count nor are matched. The authors used the small UMLS pack of 2021.
+    Their code misses an entity that opens the text, which this one finds.
+
+    It matches a plain computation from the definition, not the authors' code, to 1e-6 with tiny
+    random models and MedCAT 2.9 on a home-made pack.
+    """
 
     name = "medbertscore"
     leaderboard_column = LeaderboardColumn("MedBERTScore", low=-1)

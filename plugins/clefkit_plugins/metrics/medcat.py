@@ -90,7 +90,15 @@ class PackMetric(PreparedMetric):
 
 
 class MedCat(PackMetric):
-    """F1 of the UMLS concepts found in a caption and in its reference; 0 if either has none."""
+    """F1 of the UMLS concepts found in a caption and in its reference; 0 if either has none.
+
+    Only the organisers' 127 semantic types count, the texts are not cleaned, and negation is
+    ignored. It needs the `medcat` extra and a licensed pack. The official pack is recognised by the
+    ID in its model card.
+
+    The organisers use MedCAT 1, which cannot be installed beside transformers 5, so the pack is
+    read with MedCAT 2. It matches their scorer to 1e-16 on a home-made pack of 1,900 concepts.
+    """
 
     name = "medcat"
     leaderboard_column = LeaderboardColumn("MedCAT", aliases=("UMLS Concept F1",))

@@ -49,7 +49,12 @@ _Weights = dict[tuple[str, ...], float]
 
 
 class Rouge1(CaptionMetric):
-    """F-measure of the words that a caption shares with its reference."""
+    """F-measure of the words that a caption shares with its reference.
+
+    From 2023, both texts are cleaned first: lower case, `number` for each run of digits, and no
+    ASCII punctuation. A non-ASCII letter splits a word, as in the official scorer. It matches
+    rouge-score to 4e-15 on 3,889 pairs.
+    """
 
     name = "rouge1"
     leaderboard_column = LeaderboardColumn("ROUGE-1", aliases=("ROUGE",))
@@ -101,7 +106,12 @@ def _occurrences(caption: str, cleaning: str) -> frozenset[str]:
 
 
 class Bleu(CaptionMetric):
-    """The BLEU-4 of 2021, on stems and without stop words, as NLTK 3.2.2 computed it."""
+    """The BLEU-4 of 2021, on stems and without stop words, as NLTK 3.2.2 computed it.
+
+    The lowest n-gram order with no match is dropped, with all higher orders, and the rest keep
+    their weights. It matches values from the organisers' evaluator, and NLTK 3.2.2 on 3,889 pairs,
+    to 1e-6.
+    """
 
     name = "bleu"
     leaderboard_column = LeaderboardColumn("BLEU")
@@ -121,7 +131,10 @@ class Bleu(CaptionMetric):
 
 
 class Bleu1(CaptionMetric):
-    """The share of a caption's words that are in its reference, with a penalty for brevity."""
+    """The share of a caption's words that are in its reference, with a penalty for brevity.
+
+    The texts are cleaned as for `rouge1`. It matches NLTK to 4e-15 on 3,889 pairs.
+    """
 
     name = "bleu1"
     leaderboard_column = LeaderboardColumn("BLEU-1")
@@ -158,7 +171,11 @@ def _sentence_bleu(predicted: Sequence[str], gold: Sequence[str], orders: int) -
 
 
 class Cider(PreparedMetric):
-    """Cosine of n-gram counts, weighted by their rarity among the references. From 0 to 10."""
+    """Cosine of n-gram counts, weighted by their rarity among the references. From 0 to 10.
+
+    This is CIDEr-D, on texts cleaned as for `rouge1`. The idf comes from the references being
+    scored, so a single image has no score. It matches pycocoevalcap to 4e-15 on 3,889 pairs.
+    """
 
     name = "cider"
     leaderboard_column = LeaderboardColumn("CIDEr", high=10)
@@ -204,7 +221,11 @@ def _cosine(predicted: _Weights, gold: _Weights) -> float:
 
 
 class Meteor(PreparedMetric):
-    """Matches words, then stems, then WordNet synonyms; favours recall and unbroken runs."""
+    """Matches words, then stems, then WordNet synonyms; favours recall and unbroken runs.
+
+    This is NLTK's METEOR, not the Java one, on texts cleaned as for `rouge1`. It equals NLTK's
+    values with the real WordNet on 663 pairs. It needs `python -m nltk.downloader wordnet`.
+    """
 
     name = "meteor"
     leaderboard_column = LeaderboardColumn("METEOR")

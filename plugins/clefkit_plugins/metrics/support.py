@@ -69,7 +69,17 @@ def informativeness(caption: str, reference: str) -> float:
 
 
 class Support(CaptionMetric):
-    """1 if the reference has all of a caption's clinical terms; less for each one that it lacks."""
+    """1 if the reference has all of a caption's clinical terms; less for each one that it lacks.
+
+    An unofficial stand-in for `entailment` that needs no model. It is the product of two factors:
+
+    - Truth: 0.6 for each of the caption's claims that the reference lacks. The claims are its
+      clinical word stems, with their negation, and any mention of an arrow or a patient. All names
+      of a modality, such as `X-ray` and `radiograph`, are one stem.
+    - Informativeness: a quarter for each clinical stem that both texts have, up to 1. If the
+      reference has fewer than four, it is the share of those. So `An image.` scores 0, and padding
+      gains nothing.
+    """
 
     name = "support"
 
@@ -96,7 +106,7 @@ class SupportByModel(PreparedMetric):
 
     informative: bool | Literal["auto"] = "auto"
     """Count a caption in full only if it shares four clinical terms with its reference. `auto`
-    does so where a system is trained or chosen by the metric, and not in a score."""
+    does so as a reward, a utility, `tune_for` or `stop_on`, and not in a score."""
 
     def settings(self) -> Mapping[str, Any]:
         is_auto = self.informative == "auto"
