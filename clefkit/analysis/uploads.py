@@ -20,6 +20,8 @@ _EARLIER = "* An earlier upload of the run, with the tune and valid scores recor
 
 @dataclass(frozen=True, kw_only=True)
 class Upload:
+    """One recorded upload, with its scores on tune, valid and test."""
+
     run: str
     task: Task
     edition: str | None
@@ -42,6 +44,8 @@ class Upload:
 
 @dataclass(frozen=True)
 class Uploads:
+    """The recorded uploads of all runs."""
+
     uploads: list[Upload]
     """In the order in which they were recorded."""
 

@@ -186,6 +186,8 @@ class Gold:
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
+    """A file's scores by metric, with their signatures and each image's values."""
+
     task: Task
     edition: str
     ids: Sequence[str] = field(repr=False)

@@ -36,6 +36,8 @@ _ODD_SPACES = Cause("repeated or unusual spaces in a caption")
 
 @dataclass(frozen=True, kw_only=True)
 class Validation:
+    """The faults that `validate` found in a file, and those that it repaired."""
+
     file: Path
     """The file that the findings are about: the repaired one, if one was written."""
     task: Task

@@ -93,6 +93,8 @@ class ComparedSystem:
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
+    """Each system's scores, with their intervals and tests against the baseline."""
+
     task: Task
     edition: str
     images: int

@@ -141,6 +141,8 @@ class ImageExplanation:
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
+    """Each image's explanation, and the files that `explain` wrote."""
+
     run: str
     task: Task
     images: list[ImageExplanation]

@@ -21,6 +21,8 @@ from clefkit.store.runs import PathLike
 
 @dataclass(frozen=True, kw_only=True)
 class Paper:
+    """The files that `paper` wrote or kept, and the parts that it left out."""
+
     folder: Path
     files: list[Path]
     """The LaTeX files, the bibliography and the figures. `main.tex` comes first."""

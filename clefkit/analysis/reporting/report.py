@@ -79,6 +79,8 @@ _SECTIONS: dict[Task, dict[str, Callable[[ReportData], Section]]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """The files that `report` wrote, its findings, and the parts that it left out."""
+
     file: Path
     figures: list[Path]
     """The PDF files that were written."""
