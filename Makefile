@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 # FAISS has a build for each, and the two overwrite each other.
 FAISS ?= $(if $(and $(filter Linux,$(shell uname)),$(shell nvidia-smi -L 2>/dev/null | grep ^GPU)),gpu,cpu)
 
-.PHONY: install demo test quick gpu lint
+.PHONY: install demo test quick gpu lint reference docs
 
 install: $(INSTALLED)
 
@@ -41,6 +41,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: install
+	PYTHONPATH=docs $(BIN)/python -m generator docs/reference
+
+# The theme's notice about MkDocs 2 is turned off, as pyproject.toml stays below that.
+docs: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo "Open build/site/index.html"
 
 # The tests beside the oldest release of each dependency that pyproject.toml allows.
 FLOORS ?= build/floors

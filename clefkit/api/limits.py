@@ -1,6 +1,7 @@
 """The limits on the counts, sizes and depths that users give. An option has its own in its field.
 
 Each is far above real use. It is there so that a slip is refused before it fills the memory.
+The docstring of each constant is its row in the manual's table of limits.
 """
 
 import json
@@ -28,25 +29,39 @@ class Limit(NamedTuple):
 
 
 SEEDS = Limit("number of seeds", 1, 1_000)
+"""`--seeds`."""
 MEMBERS = Limit("number of members, with all their seeds or folds,", 1, 1_000)
+"""The members of a run, with all their seeds or folds."""
 POST_PROCESSORS = Limit("number of post-processors", 0, 100)
+"""The post-processors of a run."""
 SWEEP_RUNS = Limit("number of runs in a sweep, which is its points times its seeds,", 1, 10_000)
+"""The runs of a sweep: its points times its seeds."""
 DEVICES = Limit("number of devices", 1, 64)
+"""`--devices`."""
 RESAMPLINGS = Limit("number of resamples", 99, 1_000_000)
+"""`--resamples`."""
 RESAMPLING_SEED = Limit("seed of the resampling", 0, 2**64 - 1)
+"""`--seed` of the resampling."""
 SHOWN_NEIGHBOURS = Limit("number of neighbours", 0, 1_000)
+"""`--neighbours` of `explain`."""
 OPTIONS = Limit("number of options or settings given together", 0, 1_000)
+"""The options of one plugin, or the settings from one source."""
 TERMS = Limit("number of metrics or backbones joined by +", 1, 100)
+"""The metrics or backbones joined by `+`."""
 
 RUN_DEPTH = 50
-"""The longest chain of runs in which each uses the next as `@RUN`."""
+"""The runs of a chain in which each uses the next as `@RUN`."""
 VALUE_DEPTH = 20
+"""The nesting of an option's value."""
 VALUE_LENGTH = 1_000_000
-"""The most characters or items in an option's value."""
+"""The characters or items in an option's value."""
+# A manifest must have room for `VALUE_DEPTH`, below three levels for each of `RUN_DEPTH`.
 FILE_DEPTH = 200
-"""A manifest must have room for `VALUE_DEPTH`, below three levels for each of `RUN_DEPTH`."""
+"""The nesting in a recipe, `clefkit.toml`, or a JSON record of a run, sweep or export."""
 TOML_MIB = 4
+"""The size of a recipe or `clefkit.toml`, in MiB."""
 JSON_MIB = 256
+"""The size of a manifest, or of another JSON record of a run or sweep, in MiB."""
 
 _CONTAINERS = (Mapping, list, tuple, set, frozenset)
 # An open string counts to its end, so that the search takes linear time in any text.
