@@ -29,7 +29,17 @@ _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz")
 
 
 class BackboneOptions(Plugin):
-    """The options of `clefkit.nn.fetch_encoder`. Inherit them beside a plugin kind."""
+    """The options of `clefkit.nn.fetch_encoder`. Inherit them beside a plugin kind.
+
+    With `backbone=A+B`, each backbone has the size, preprocessing and precision that it has alone,
+    and a stated `image_size` or `weights` applies to all. Each one's features are L2-normalised,
+    then scaled to the same total variance over the training images.
+
+    A checkpoint in `weights` is read with torch's `weights_only`. It is refused if it lacks
+    tensors, has layers that the backbone lacks, or holds two different sets, such as a model and
+    its moving average. For MedImageInsight, `weights` may be a copy of its repository, its dated
+    folder or its weights file.
+    """
 
     precision: PrecisionOption = "auto"
     backbone: str = "efficientnet_b0"

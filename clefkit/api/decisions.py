@@ -27,7 +27,19 @@ _RULE_OPTIONS = ("threshold", "threshold_range", "shrinkage", "top_k")
 
 
 class DecisionRule(Plugin):
-    """The options and methods by which scores become concept sets."""
+    """The options and methods by which scores become concept sets.
+
+    `expected-f1` calibrates all scores by one isotonic regression on tune. It takes an image's 100
+    highest-scoring concepts as independent candidates, and computes the expected F1 of each top k
+    without sampling. Gold concepts outside the candidates still cost recall: their number is taken
+    to be Poisson, with its mean from tune.
+
+    `per-label` starts every concept at the global threshold, and tunes each once, commonest first.
+    A threshold moves n / (n + `shrinkage`) of the way to its best value, where n counts the tune
+    images that have the concept or are assigned it. A move is kept only if it raises F1 on tune.
+
+    Under every rule, equal scores rank in the order of their CUIs.
+    """
 
     decide: Annotated[Rule, Affects.DECISION] = "expected-f1"
     """How scores become concepts: `expected-f1`, `threshold`, `per-label` or `top-k`. If it is not

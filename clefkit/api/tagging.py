@@ -31,7 +31,8 @@ class TaggerOptions(TrainingOptions):
     brightness: Brightness = 0.0
     contrast: Contrast = 0.0
     loss: Literal["bce", "asymmetric", "focal"] = "bce"
-    """Binary cross-entropy. `asymmetric` down-weights easy negatives; `focal`, all easy cases."""
+    """Binary cross-entropy. `asymmetric` (Ridnik et al., 2021) down-weights easy negatives, and
+    `focal` (Lin et al., 2017) all easy cases."""
     negative_focus: float = Field(default=4.0, ge=0)
     """Asymmetric loss: a negative is weighted by its predicted probability to this power."""
     negative_clip: float = Field(default=0.05, ge=0, lt=1)
@@ -43,13 +44,17 @@ class TaggerOptions(TrainingOptions):
     focal_alpha: float = Field(default=0.25, gt=0, lt=1)
     """Focal loss: the weight of the positives. The negatives get 1 minus this."""
     stop_on: Literal["loss", "f1", "micro-f1"] = "loss"
-    """The early-stopping metric on tune. `f1` is the task's. Both F1s take their best threshold."""
+    """The early-stopping metric on tune. `f1` is the task's, a mean over images. Both F1s take
+    their best threshold from 0.05 to 0.95."""
     tta: Annotated[tuple[Literal["zoom", "rotate", "mirror"], ...], Affects.PREDICTION] = Field(
         default=(), max_length=100
     )
-    """Test-time augmentation: also score these views and average. `mirror` swaps left and right."""
+    """Test-time augmentation: also score these views, and average. `zoom` crops to 90% of each
+    side, `rotate` turns by 7 degrees both ways, and `mirror` swaps left and right. Each view costs
+    one more pass through the backbone."""
     init: FinishedRun | None = None
-    """@RUN: start from the weights of that run's tagger."""
+    """@RUN: start from the weights of that run's tagger, with any backbone, image size, pooling
+    and head that it has. Output rows are matched by CUI."""
 
     def idle_options(self) -> dict[str, str]:
         return super().idle_options() | {
@@ -70,10 +75,21 @@ class TaggerOptions(TrainingOptions):
 
 
 class FinetuneOptions(Plugin):
-    """How much of a tagger's backbone is trained."""
+    """How much of a tagger's backbone is trained.
+
+    Under LoRA, every linear map on which the features depend gets an adapter, except in the first
+    `freeze_layers`, and the backbone's dropout stays off. A backbone without attention is refused.
+    The first phase trains the head on cached features, without augmentation or `accumulate`, and
+    its model counts as epoch 0 of the second.
+
+    A fit stores the head and the adapters, and links to the cached base, which an export includes.
+    Loading merges them, so prediction needs no peft. `encoder=@RUN` and `init=@RUN` give the
+    adapted encoder, and LoRA on that trains new adapters on top.
+    """
 
     finetune: Literal["none", "lora", "whole"] = "whole"
-    """`none` trains only the head; `lora` then trains it with adapters; `whole` trains all."""
+    """`none` trains only the head; `lora` trains the head, then the head and adapters; `whole`
+    trains everything."""
     lora_rank: int = Field(default=8, ge=1, le=32_768)
     """The rank of each LoRA adapter. Its alpha is twice that."""
 

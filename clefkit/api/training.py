@@ -99,7 +99,7 @@ class TrainingOptions(Plugin):
     lr: float = Field(default=1e-3, gt=0)
     """The peak learning rate."""
     backbone_lr: float | None = Field(default=None, gt=0)
-    """The backbone's own peak learning rate, in place of `lr`."""
+    """The backbone's own peak learning rate, in place of `lr`. It follows the same schedule."""
     lr_decay: float = Field(default=0.05, ge=0, le=1)
     """The learning rate falls to this fraction of `lr` over `epochs`."""
     warmup_steps: int = Field(default=0, ge=0, le=100_000_000)
@@ -109,7 +109,8 @@ class TrainingOptions(Plugin):
     clip_norm: float | None = Field(default=None, gt=0)
     """Clip the gradient to this norm."""
     compile: Annotated[bool, Affects.NOTHING] = False
-    """Use torch.compile, which takes minutes to start and pays off only in long training."""
+    """Use torch.compile, which takes minutes to start and pays off only in long training.
+    Changing it retrains nothing."""
     schedule: Literal["linear", "cosine", "plateau"] = Field(default="linear")
     """How the learning rate falls to `lr_decay`. `plateau` lowers it when tune stops improving."""
     plateau_patience: int = Field(default=1, ge=1, le=1_000_000)

@@ -38,6 +38,10 @@ def doctor(
 
     Runs one operation on each device, and reports its memory and precision, the disk and the
     installed extras. Describe the build with the options of `run build`.
+
+    Warns if the recipe's stated memory exceeds the smallest card, or the RAM without one; --set
+    turns that check off. Tries each metric on two made-up images. With --download, exits with 1 if
+    a model or metric is still not ready.
     """
     with handling_errors(as_json):
         planned, overrides = recipe.load(runs)

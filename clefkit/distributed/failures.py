@@ -2,6 +2,10 @@
 
 torchrun is not enough: it stops only its own machine's processes, and with a signal that training
 defers. So each process listens, in threads, for how each of the others ends its command.
+
+A script under torchrun can catch an error and go on only if every process had one. If its last
+call to clefkit failed, it exits with 1 and skips the `atexit` handlers that were registered before
+its first call, because NCCL's shutdown would wait for the other processes.
 """
 
 import multiprocessing

@@ -40,6 +40,8 @@ class Needs:
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
+    """What `diagnose` found: the machine, and what a recipe and its metrics need."""
+
     machine: Machine
     needs: list[Needs]
     stated_memory_gib: float | None = None

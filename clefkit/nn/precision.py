@@ -39,6 +39,10 @@ def choose_precision(part: Part, model: nn.Module | Path, context: Context) -> t
     `part` is `features` for a frozen backbone whose output is cached, and `model` for the plugin's
     own network. In `fit`, the first call for a part resolves the option `precision`, and records
     the result. Later calls, and those in prediction, return what was recorded.
+
+    Half precision is applied by autocast. In fp32, torch's default of TF32 for convolutions stays
+    on. On a CPU, `auto` gives bf16 only to a network of 5 million weights or more, and
+    ONEDNN_MAX_CPU_ISA limits the instructions that the CPU is taken to have.
     """
     return DTYPES.get(_recorded_precision(part, model, context), torch.float32)
 
@@ -48,7 +52,8 @@ def pooled_precision(
 ) -> torch.dtype:
     """Return the dtype of a frozen backbone's pooled features, which may also be `torch.int8`.
 
-    One of several backbones has a `name`, and gets the dtype that it would have alone.
+    One of several backbones has a `name`, and gets the dtype that it would have alone. Only `auto`
+    gives int8, and only where it is fastest and `survives_int8` finds it accurate enough.
     """
     of = f" of {name}" if name else ""
     recorded = _recorded_precision("features", folder, context, of, survives_int8)

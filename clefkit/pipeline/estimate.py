@@ -42,7 +42,11 @@ _FitSeconds = Callable[[float], float]
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """What a build would take, with its models downloaded and its images checked."""
+    """What a build would take, with its models downloaded and its images checked.
+
+    Several GPUs are assumed to share the work evenly. A run that has to be fitted again counts with
+    the time that its own build recorded. The progress of an interrupted step is not credited.
+    """
 
     seconds: float
     """If every training runs all its epochs."""
@@ -53,9 +57,9 @@ class Estimate:
     disk: int
     """The bytes that the build adds to the runs folder, with its largest checkpoint."""
     memory: int
-    """The peak bytes of RAM in the timed steps."""
+    """The peak bytes of RAM in the timed steps. Arrays with a row for each image add to it."""
     device_memory: int | None = None
-    """The same on a CUDA card."""
+    """The peak bytes that torch reserved on a CUDA card."""
     untimed: list[str] = field(default_factory=list)
     """The stages that are left out, as timing them would send requests to a server."""
 

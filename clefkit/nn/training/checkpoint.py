@@ -1,4 +1,8 @@
-"""The state of a training run between steps, in one safetensors file. Nothing is pickled."""
+"""The state of a training run between steps, in one safetensors file. Nothing is pickled.
+
+With AdamW it has 12 bytes for each trained weight, 16 while an earlier epoch is the best, and 4
+once training has ended. `ema` adds 4 until then.
+"""
 
 import json
 import shutil

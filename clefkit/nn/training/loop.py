@@ -66,6 +66,10 @@ def train(
     An interrupted call resumes from its last checkpoint, and reaches the same weights. A final fit
     on all labelled data ignores `tune`, and stops at the epoch that was best in the first fit. In
     the trial before a build, it takes one step.
+
+    A score that is still 0, as BLEU's can be at first, does not stop the training. Several
+    processes take the same steps as one, up to rounding, unless the model has dropout, augmentation
+    or BatchNorm layers that are trained.
     """
     options = inherited_options(options)
     timing = partial(time_training, data=train, options=options, judges_start=judge_start)

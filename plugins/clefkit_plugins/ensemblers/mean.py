@@ -49,7 +49,15 @@ class WeightedMean(ScoreEnsembler):
 
 
 class Mean(WeightedMean):
-    """Averages the members' scores with weights learned on tune, then applies a decision rule."""
+    """Averages the members' scores with weights learned on tune, then applies a decision rule.
+
+    Learned weights are the non-negative ones whose weighted mean correlates best with the tune
+    labels. Stated weights follow the members' order, and count every seed and fold.
+
+    Scores are aligned by CUI, and a concept that a member lacks scores 0. A member without scores,
+    such as a run that ends in a vote, scores 1 for its labels. Every member needs predictions for
+    tune, unless you state both the weights and a `threshold` or `top_k`.
+    """
 
     name = "mean"
 

@@ -43,7 +43,18 @@ _MIXES: Mapping[str, Callable[[Moments], Mix]] = {
 
 
 class Select(WeightedMean):
-    """Searches members, weights and decision rule, cross-validated on the tune split."""
+    """Searches members, weights and decision rule, cross-validated on the tune split.
+
+    It compares candidates by their held-out F1 over five folds. First it chooses the mix, under
+    `expected-f1`: learned weights as in `mean`, equal weights, the best member alone, or "the best
+    team", to which members are added at equal weight while the correlation with the labels rises.
+    Then it chooses the rule for that mix, unless `decide` names one. Learned weights and
+    `expected-f1` are kept unless another candidate wins by more than the standard error of the
+    paired difference.
+
+    `run show` names the choice, and the manifest has each candidate's F1 under `cross_validated`.
+    The members stopped early on the same images, so those figures are a little optimistic.
+    """
 
     name = "select"
 

@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 
 
 class Cnn(BackboneTagger):
-    """An image encoder, global pooling and a feed-forward head, trained on binary cross-entropy."""
+    """An image encoder, global pooling and a feed-forward head, trained on binary cross-entropy.
+
+    It is section 3.1.1 of Kaliosis et al. (2023), with two additions: the output biases start at
+    the constants with the least loss, which for `bce` give the base rates, and frozen features are
+    standardised. Augmentation is off by default, as the paper found no gain from it.
+    """
 
     name = "cnn"
     head_options = (*BackboneTagger.head_options, "hidden")
@@ -56,7 +61,10 @@ class EffNet(Cnn):
 
 
 class EffNetV2(Cnn):
-    """`cnn` on EfficientNetV2-B0, a member of the union that won in 2023."""
+    """`cnn` on EfficientNetV2-B0, a member of the union that won in 2023.
+
+    It runs at 192 px, the size of its pretraining. timm evaluates it at `image_size=224`.
+    """
 
     name = "effnet-v2"
     backbone: str = "tf_efficientnetv2_b0.in1k"

@@ -28,7 +28,18 @@ if TYPE_CHECKING:
 
 
 class Contrastive(Cnn):
-    """Embeds images and concepts in one space. A concept starts as BERT's embedding of its name."""
+    """Embeds images and concepts in one space. A concept starts as BERT's embedding of its name.
+
+    It is section 3.1.3 of Kaliosis et al. (2023). Each concept's vector is trained, and starts as
+    the mean of its name's token embeddings, less the mean over all names. `text_weights=none` needs
+    neither names nor a text model. A logit is the cosine of the image's and the concept's vectors,
+    divided by `temperature`, plus a bias for the concept. The paper has no such bias.
+
+    The default is the paper's mixed form, which averages the contrastive loss with the loss of the
+    mixed probabilities. Its plain form is `mixed=false,learn_k=true`: a small regressor predicts
+    each image's number of concepts, k, from its cosines with all concepts. The scores are shifted
+    so that exactly the top k lie above 0.5, which is the threshold unless you give another rule.
+    """
 
     name = "contrastive"
 

@@ -23,7 +23,15 @@ _TARGETS = "targets.npz"
 
 
 class Knn(BackboneOptions, NeighbourSearch, Tagger):
-    """Scores a concept by its share of the votes of the nearest training images, by cosine."""
+    """Scores a concept by its share of the votes of the nearest training images, by cosine.
+
+    An image is never its own neighbour, nor is a copy with the same pixels. Changing `neighbours`,
+    `vote` or `similarity_power` fits nothing.
+
+    The search is exact. It uses FAISS with the extra `cpu` on a CPU, or `gpu` on CUDA, and
+    otherwise torch. Uninstall faiss-gpu-cu12 before you install `gpu`: that build aborts on an
+    H100, so clefkit ignores it on CUDA.
+    """
 
     name = "knn"
 
@@ -37,7 +45,7 @@ class Knn(BackboneOptions, NeighbourSearch, Tagger):
     vote: Annotated[Literal["plain", "rank", "similarity"], Affects.PREDICTION] = "similarity"
     """A vote's weight: 1 (`plain`), k for the nearest down to 1 (`rank`), or by `similarity`."""
     similarity_power: Annotated[float, Affects.PREDICTION] = Field(default=3.0, gt=0)
-    """For vote=similarity: a vote's weight is the cosine similarity to this power."""
+    """For vote=similarity: a vote's weight is the cosine to this power, or 0 if negative."""
 
     def idle_options(self) -> dict[str, str]:
         keys = [] if self.vote == "similarity" else ["similarity_power"]

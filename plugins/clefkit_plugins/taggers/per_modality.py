@@ -30,7 +30,16 @@ _MIN_IMAGES = 10
 
 
 class PerModality(Cnn):
-    """A `cnn` for each modality, and a general one that routes images to them and tags the rest."""
+    """A `cnn` for each modality, and a general one that routes images to them and tags the rest.
+
+    It is from section 4.1 of Kaliosis et al. (2023). An image goes to the specialist of the
+    modality that the general model finds likeliest. The general model keeps the image if "no
+    modality", 1 minus the sum of the modalities' scores, is likelier, or if the modality has no
+    specialist. A specialist needs ten training images and one in tune.
+
+    With fine-tuning, it trains for about twice as long as `cnn`, and stores a backbone for each
+    model. `encoder=@RUN` takes the general model's.
+    """
 
     name = "per-modality"
 
