@@ -78,6 +78,17 @@ def auto_run(
     It tries each of `taggers`, `captioners` and `recipes`, and then the installed ladder, and
     chooses on tune. `overrides` go to every plugin that has the option. `download` first fetches
     every rung's models. A `dry_run` only times the rungs. `force` starts without the run `name`.
+
+    Your own systems may also be `@RUN` or `@FILE`. They come first, so they win a tie, and all get
+    this call's data and tune split, whatever their recipes say. So that one which hangs leaves the
+    ladder some time, it is stopped after both three times its estimate and half of the time left.
+
+    The override `objective`, such as `rouge1`, changes the metric that chooses. With `split.folds`,
+    a rung that has no ensembler gets `mean` or `consensus`.
+
+    `time` is wall time. The clock stops during `download`, and while a model downloads from the
+    Hugging Face hub. A time too short to check the images is refused, but data in Parquet files is
+    unpacked before that is known.
     """
     budget, log = Budget(seconds_of(time)), _Log(reporter)
     if task not in TASKS:

@@ -40,7 +40,20 @@ _PATIENCE = 3
 
 @dataclass(kw_only=True)
 class Attempt:
-    """One row of the table of what was tried."""
+    """One row of the table of what was tried.
+
+    Its `outcome` is one of these:
+
+    - `chosen`, `replaced`: it is the upload, or was.
+    - `no better`: it did not beat the upload by more than one paired standard error.
+    - `passed over`: there was time for the next rung, but not for both.
+    - `too slow`: it would not fit, even if early stopping ended its training as soon as it can.
+    - `overran`: it was stopped. Its finished steps and its checkpoint are kept.
+    - `failed`: it raised an error, or its process died. The next rung goes on.
+    - `unavailable`: this machine lacks its GPU or an extra, or its recipe cannot be used.
+    - `not tried`: `reason` says why.
+    - `would fit`: a dry run found enough time for it.
+    """
 
     name: str
     outcome: Outcome = "not tried"

@@ -81,7 +81,12 @@ def merge(
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Merge multi-label image sets into one data folder. Their labels need not be CUIs."""
+    """Merge multi-label image sets into one data folder. Their labels need not be CUIs.
+
+    Of a CSV file's options, `files` and `labels` name its columns of image files and of labels,
+    `images` the folder of images, and `separator` the mark between the labels in a cell. Also give
+    a separator for a single column of numbered classes, such as grades 0 to 4.
+    """
     with handling_errors(as_json):
         merged = clefkit.merge_data(
             sets,

@@ -129,7 +129,15 @@ def check_data(
     runs: PathLike | None = None,
     reporter: Reporter | None = None,
 ) -> DataCheck:
-    """Decode every image, check the tables against the images, and look for duplicates."""
+    """Decode every image, check the tables against the images, and look for duplicates.
+
+    The decoding is cached in `runs`, so a later check or build does not repeat it.
+
+    Exact duplicates have the same pixels. Near ones have a cosine of 0.9 or more between the local
+    contrasts of their grey thumbnails. That misses most copies that were flipped, rotated, framed,
+    or cropped by 2% a side or more, and can match different images of one simple shape. A build is
+    stricter: it leaves a training image out as a copy from a cosine of 0.98.
+    """
     if (root := configured_data(folder)) is None:
         raise UsageError("Name the data folder to check.")
     cache = StepCache(runs_folder(runs) / CACHE, WarningLog(reporter))

@@ -126,7 +126,32 @@ def merge_data(
     skip_bad_images: bool = False,
     reporter: Reporter | None = None,
 ) -> MergedData:
-    """Write the sets, each a data folder or `FILE.csv:key=value,...`, as one training split."""
+    """Write the sets, each a data folder or `FILE.csv:key=value,...`, as one training split.
+
+    A data folder gives its training split, of one `track`. A CSV file needs a column of image
+    files, and labels in one of two forms:
+
+    - One column, with labels separated by `|`, else `;`, else `,`, or as Python lists. An image
+      may appear in several rows.
+    - A column for each label, with `1` or `true`, and `0`, `false` or nothing. `-1`, as in
+      CheXpert, gives the label `uncertain NAME`.
+
+    A file takes these options:
+
+    - `files`: the column of image files. Default: the one whose cells have image endings.
+    - `labels`: the columns of labels. Default: the one with a heading like `Labels`, else all
+      columns of 0 and 1, else the only other column.
+    - `images`: the folder of images. Default: the file's own. Bare names are found at any depth.
+    - `separator`: the mark between labels. Also give one for a single column of numbered classes.
+
+    CUIs are kept. Any other label gets a stand-in code from `C9000000` up, unless a data folder
+    has a CUI of that name. Names that differ only in case, spaces or underscores are one label.
+    Labels that are bare numbers stay separate for each set.
+
+    `out` gets `train/`, `train_concepts.csv` with new IDs, `cui_mapping.csv` with each code's name,
+    and `sources.csv` with each ID's set and file. The images are hard links, else symbolic links,
+    else copies.
+    """
     if isinstance(sets, str) or not sets:
         raise UsageError("Give a list of the sets to merge.")
     target = empty_folder(out)

@@ -2,6 +2,10 @@
 
 A split keeps each case together. Sure evidence joins any images. Weak evidence, which is a short
 caption or a credit such as "Wang et al. (2020)", joins only a few images of one split.
+
+An article is a PMCID or DOI in the ID, the file name or the attributions, or else a column of
+theirs such as `PMID`, `Case`, `Patient ID` or `Link`. A caption of ten words or more is sure
+evidence, whatever its case and punctuation. Both tasks get the same cases from one data folder.
 """
 
 import re

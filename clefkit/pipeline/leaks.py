@@ -1,7 +1,8 @@
 """The rule against leaks through finished runs, and the data on which to fit such a run again.
 
 A run that a stage uses must not have been trained on a labelled image that the stage's own train
-split lacks, nor tuned on one that is scored. Copies and images of the same case count too.
+split lacks, nor tuned on one that is scored. Copies and images of the same case count too,
+but are found only while that run's data is at its path.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -43,6 +43,11 @@ def trust_run(run: PathLike, *, runs: PathLike | None = None) -> list[Path]:
     """Let a run, and the runs that it uses, execute their code and send images to their servers.
 
     Return the files that are now trusted. They can do all that you can, so read them first.
+
+    A Python file is trusted until it changes, and a MedCAT pack by its path. An imported run's
+    server needs this call even if another run's is trusted. On Linux, the record is kept in
+    `~/.local/state/clefkit/trusted`. Without trust, a `served` run still predicts from its stored
+    replies, and a report checks no change on tune.
     """
     return trust_claims(claims_within(open_run(run, runs=runs)))
 

@@ -165,6 +165,9 @@ def export_run(
     """Write a zip with all that the run needs in order to predict, for `import_run`.
 
     It warns if the zip holds training captions, or lacks something that prediction may need.
+    Each plugin declares the captions that it holds with `stores_captions()`. No file is searched,
+    and captions that a network has memorised do not count. Files that you added to the run's
+    folder are left out.
     """
     reporter, file = reporter or default_reporter(), Path(out).expanduser()
     finished = run if isinstance(run, Run) else store.open_run(run, runs=runs)

@@ -61,7 +61,12 @@ def import_run(
     """Add the run in a zip from `export_run`, and the runs that it uses, to the runs folder.
 
     Nothing intact is replaced, and nothing in the zip is executed. A run whose models are deleted
-    or damaged gets them back.
+    or damaged gets them back. An imported run can be a member of another, but its models never
+    stand in for a fit of your own builds.
+
+    A zip is refused, and leaves nothing behind, if it is damaged, has links or paths that lead
+    outside, has over 100,000 files, would unpack to over 100 times its size, or does not fit on
+    the disk. Its hashes find damage, and do not prove who made it.
     """
     reporter, root = reporter or default_reporter(), runs_folder(runs)
     if name is not None:

@@ -122,6 +122,7 @@ def clean_runs(
     """Remove the cached steps that no run under the folder uses, if `confirm` agrees to the plan.
 
     What interrupted builds need in order to resume is kept, unless `unfinished` is set.
+    A server's stored replies are always kept.
     """
     root = runs_folder(runs)
     cache = root / CACHE

@@ -233,7 +233,11 @@ class ZipDirectory(Directory):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ParquetDirectory(Directory):
-    """The shards of a Hugging Face split, presented as a folder of images and CSV tables."""
+    """The shards of a Hugging Face split, presented as a folder of images and CSV tables.
+
+    `eltorio/ROCOv2-radiology` has the columns `image`, `image_id`, `caption` and `cui`, going by
+    public code that reads it. Each file's name gives its split.
+    """
 
     shards: Sequence[Path]
     ids: Sequence[str]

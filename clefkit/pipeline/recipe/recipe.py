@@ -89,7 +89,9 @@ class Recipe(BaseModel):
     def load(cls, path: PathLike, *, runs: PathLike | None = None) -> Self:
         """Read a recipe file, the recipe in a run's folder, or an installed recipe by its name.
 
-        `runs` is your runs folder. A run from elsewhere gives way to your own data setting.
+        A run that was built in `runs`, your runs folder, keeps its data folder if that still
+        exists. For any other run, `CLEFKIT_DATA` or `clefkit.toml` wins. A file that states no
+        `format` is read as the current one.
         """
         file = Path(path).expanduser()
         file = file / RECIPE if file.is_dir() else file
