@@ -24,7 +24,11 @@ ARGUMENT_OF_FLAG = {
 
 
 class ClefkitError(Exception):
-    """A fault in the user's files, models or plugins. The message names the cause and remedy."""
+    """A fault in the user's files, models or plugins. The message names the cause and remedy.
+
+    Raise it from a plugin for anything that the user can fix. The command line prints it without a
+    traceback. A call of `sys.exit()` in a plugin fails the run.
+    """
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)

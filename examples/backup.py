@@ -1,8 +1,11 @@
 """Backs up runs, steps and checkpoints, for a notebook whose own disk does not last.
 
-The runs folder itself stays on the local disk. Its image cache alone would fill Kaggle's output
-or a free Google Drive. Drive also uploads files late, and keeps each deleted checkpoint in its
-bin. So a backup is two zips that are overwritten in turn, and only small files are replaced.
+The runs folder itself stays on the local disk. Its image cache alone would fill Kaggle's output or
+a free Google Drive. Drive also uploads files late, and keeps each deleted checkpoint in its bin. So
+a backup is two zips that are overwritten in turn, and only small files are replaced.
+
+Kaggle's Persistence setting may carry a backup between interactive sessions, but Kaggle does not
+guarantee that. Use saved versions for long builds.
 """
 
 import json

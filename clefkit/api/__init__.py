@@ -1,4 +1,9 @@
-"""The contract between clefkit and its plugins. Import these names from here only."""
+"""The contract between clefkit and its plugins. Import these names from here only.
+
+A plugin subclasses one kind: `Tagger`, `Captioner`, `Ensembler` or `ScoreEnsembler`,
+`PostProcessor`, `Metric` or `Edition`. `Plugin` explains options, and `Context` the services that a
+method gets. Groups of options, such as `TrainingOptions`, are inherited beside the kind.
+"""
 
 from clefkit.api.backbones import BackboneOptions, PoolingKind, backbone_names
 from clefkit.api.choosing import clear_winner

@@ -70,6 +70,8 @@ def cite(*keys: str, toml: str | None = None) -> list[Citation]:
     """Return the works with these keys, from clefkit's own list of methods or from TOML text.
 
     The text has a table for each key, with `entry_type`, `authors` and the fields.
+
+    Read a file of your own at the top of your module, so that a run's copy of the code includes it.
     """
     entries = _read(_METHODS) if toml is None else _parse(toml)
     for key in keys:

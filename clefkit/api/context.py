@@ -36,7 +36,11 @@ class Networks:
 
 
 class Context(Reporter, ABC):
-    """Passed to a plugin's methods. Warnings are cached with the step, and repeated on reuse."""
+    """The services that a plugin's method gets: messages, records, caches and folders.
+
+    `note`, `warn` and `progress` come from `Reporter`. A warning is cached with the step, and
+    repeated whenever the step is reused.
+    """
 
     is_trial: bool = False
     """Whether this is the trial before a build, on a few images. One step of training suffices."""
@@ -77,7 +81,7 @@ class Context(Reporter, ABC):
     def log_metrics(
         self, values: Mapping[str, float], *, step: int, unit: Literal["step", "epoch"] = "step"
     ) -> None:
-        """In `fit`, add a point to each named curve, for `metrics.jsonl` and `--log-to`.
+        """Add a point to each named curve, for `metrics.jsonl` and `--log-to`. Call it in `fit`.
 
         `unit` says what `step` counts. A name has one value at each step, the last one given.
         `clefkit.nn.train` calls this itself. Only the main process's values are kept.
@@ -131,6 +135,9 @@ class Context(Reporter, ABC):
 
         The key must hold everything that the result depends on, as JSON values. A `Path` in it
         stands for the content of that file or folder. Treat the returned folder as read-only.
+
+        All members, folds and runs share it. Keep a cache of your own here or in a hidden file, as
+        a change to any other file that a plugin reads trains it again.
         """
 
     @abstractmethod

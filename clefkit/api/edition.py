@@ -90,16 +90,25 @@ class Scoring:
 
 
 class Edition(Plugin):
-    """One year's rules. `name` is the year."""
+    """One year's rules. Set `name`, usually the year, and the four class variables below.
+
+    clefkit does the reading and writing. To score a run under an edition that is not installed,
+    pass it again with `--edition`.
+    """
 
     kind = "edition"
 
     layout: ClassVar[Layout]
+    """Where the data set keeps its files."""
     submission: ClassVar[SubmissionFormat]
+    """What the organisers accept as an upload."""
     concepts: ClassVar[Scoring]
+    """How concept detection is scored."""
     captions: ClassVar[Scoring]
+    """How caption prediction is scored."""
     settled: ClassVar[bool] = True
     """Whether the organisers have fixed the metrics. Only a settled edition can be the default."""
 
     def scoring(self, task: Task) -> Scoring:
+        """Return how this task is scored."""
         return self.concepts if task == "concepts" else self.captions

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 
 class ConceptGradients(Plugin):
-    """A tagger that makes heat maps from its gradients, as with `clefkit.nn.gradient_maps`."""
+    """A tagger that makes heat maps from its gradients, as with `clefkit.nn.gradient_maps`.
+
+    Inherit it beside `Tagger`. Without it, `clefkit explain` uses occlusion, which is slower and
+    coarser: it passes `score` copies of the image, each with a part hidden and with its own file,
+    ID and `digest`. A subclass that overrides `score` is explained by occlusion too, unless it also
+    overrides `concept_maps`.
+    """
 
     @abstractmethod
     def concept_maps(
@@ -31,7 +37,12 @@ class ConceptGradients(Plugin):
 
 
 class PhraseGradients(Plugin):
-    """A captioner that can say how likely a phrase is, and make heat maps from the gradient."""
+    """A captioner that can say how likely a phrase is, and make heat maps from the gradient.
+
+    Inherit it beside `Captioner`. Without it, `clefkit explain` uses occlusion, through `caption`.
+    A subclass that overrides `caption` is explained by occlusion too, unless it also overrides
+    `phrase_maps`.
+    """
 
     @abstractmethod
     def phrase_probabilities(
@@ -56,7 +67,7 @@ class PhraseGradients(Plugin):
         folder: Path,
         context: Context,
     ) -> "ArrayLike | None":
-        """As `ConceptGradients.concept_maps`, with a map for each span."""
+        """Return a map for each span, or None, as `ConceptGradients.concept_maps` does."""
 
 
 class NeighbourSearch(Plugin):

@@ -42,6 +42,10 @@ def decode(path: Path, *, least_side: int | None = None) -> Image.Image:
     """Decode the whole file, whatever its extension, so that a truncated image fails here.
 
     With `least_side`, a JPEG may come out smaller, down to that size, which is much faster.
+
+    Colour profiles are ignored, transparency is laid over black, and of several frames the first is
+    taken. TIFFs of 64-bit numbers, and big-endian ones of 16 bits in which white is zero, are
+    refused.
     """
     # Given a path, Pillow memory-maps a rotated, uncompressed TIFF with the wrong width.
     with Path(path).open("rb") as file:

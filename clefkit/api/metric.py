@@ -38,15 +38,22 @@ class LeaderboardColumn(NamedTuple):
 
 
 class Metric(Plugin):
-    """Gives each image a value, and the score is the mean of the values. Subclasses set `task`."""
+    """Gives each image a value, and the score is their mean. Set `task`, and define `measure`.
+
+    A system that calls a metric with `needs_images` or `needs_names` must pass those on from its
+    `TrainingData`.
+    """
 
     kind = "metric"
 
     task: ClassVar[Task]
+    """The task whose labels it scores."""
     manual_gold: ClassVar[bool] = False
     """Whether the gold labels come from the table of manually curated concepts."""
     needs_images: ClassVar[bool] = False
+    """Whether `measure` reads `Evaluation.images`."""
     needs_names: ClassVar[bool] = False
+    """Whether `measure` reads `Evaluation.names`."""
     cheap: ClassVar[bool] = True
     """Whether the metric needs no model and no download. A build runs only the cheap metrics."""
     cheap_term: ClassVar[str] = "rouge1"
@@ -77,7 +84,7 @@ class Metric(Plugin):
         return sources
 
     def download_data(self, reporter: Reporter) -> None:
-        """For `doctor --download`: fetch what `measure` needs, but does not fetch by itself."""
+        """Fetch what `measure` needs but does not fetch itself, for `doctor --download`."""
 
     def can_lack_names(self) -> bool:
         """Say whether a system may use this metric, with a warning, on data that has no names."""
@@ -108,7 +115,7 @@ class Metric(Plugin):
     def checked_judge(
         self, corpus: Sequence[Any], reporter: Reporter
     ) -> Callable[[Evaluation[Any]], list[float | None]]:
-        """Return `judge`'s function, which then refuses all but a value for each image."""
+        """Return `judge`'s function, with its results checked. Call this to use a metric."""
         needed = "a function from an Evaluation to its values"
         judge = returned(self, "judge", self.judge(corpus, reporter), Callable, needed)
         method = "measure" if type(self).judge is Metric.judge else "judge"

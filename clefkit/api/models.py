@@ -19,12 +19,15 @@ Weights: TypeAlias = Literal["required", "optional", "none"] | AbsolutePath
 fails, `required` stops and `optional` uses random weights. `none` is random. A path is local."""
 
 IN_THE_FOLDER = "has no effect with a folder of weights, which holds its own configuration"
-"""For `idle_options`: why a transformers model's name is idle if its weights are a path."""
+"""The reason to give in `idle_options` for a transformers model's name, if `weights` is a path."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedModel:
-    """A model from which a plugin starts, and the options that choose it."""
+    """A model from which a plugin starts, and the options that choose it. Return it from `models`.
+
+    For example, `PretrainedModel(name=self.model, weights=self.weights, auto_class="AutoModel")`.
+    """
 
     name: str | None
     weights: Weights | FinishedRun = "required"

@@ -22,21 +22,33 @@ P = TypeVar("P", bound="Plugin")
 
 
 class Affects(IntEnum):
-    """Marks the first step that a change of an option redoes: `Annotated[int, Affects.PREDICTION]`.
-
-    An unmarked option affects `FIT`, so changing it trains again. `PREDICTION` keeps the fitted
-    model, and `DECISION` also keeps a tagger's scores.
-    """
+    """The first step that changing an option redoes: `Annotated[int, Affects.PREDICTION]`."""
 
     FIT = 1
+    """A change trains again. This is the default."""
     PREDICTION = 2
+    """A change keeps the fitted model, and predicts again."""
     DECISION = 3
+    """A change also keeps a tagger's scores, and only chooses the concepts again."""
     NOTHING = 4
     """The option changes only speed or memory use."""
 
 
 class Plugin(BaseModel):
-    """The base of every plugin. Its fields are its options, each with a docstring below it."""
+    """The base of every plugin. Its fields are its options, each with a docstring below it.
+
+    - A field needs a type, also where it only changes an inherited default. pydantic validates it.
+      Give a count an upper limit, as in `Field(default=15, ge=1, le=100_000)`.
+    - On the command line, a tuple is written `1024,512` and None is `none`.
+    - Cache keys depend on the content of a `Path` option, not on its location. A `FinishedRun`
+      option takes `@RUN`.
+    - Changing an option trains again, unless `Affects` marks it. Adding one also trains again, and
+      finished runs predict with its default.
+    - A subclass that only changes `name` and defaults is a preset. It keeps each option's
+      description, limits and `Affects` mark, and `clefkit plugins list` shows it under its plugin.
+    - A field with the name of an inherited option is your own if its default is no value of that
+      option, as with `crop: int = 224`. clefkit then leaves the inherited option at its default.
+    """
 
     model_config = ConfigDict(
         frozen=True,
@@ -47,10 +59,14 @@ class Plugin(BaseModel):
     )
 
     kind: ClassVar[str]
+    """Set by the base class: tagger, captioner, ensembler, post-processor, metric or edition."""
     name: ClassVar[str]
-    """The name that users type in a SPEC."""
+    """The name that users type in a SPEC. A class that is not installed may leave it out."""
     revision: ClassVar[int] = 1
-    """Increase it when the same options should give a new result. Cached steps are then redone."""
+    """Increase it when the same options should give a new result. Cached steps are then redone.
+
+    Only bundled plugins depend on this: for any other, an edit to its code has the same effect.
+    """
     _hidden: ClassVar[dict[str, Any]] = {}
     """The defaults of the inherited options whose names the class uses for something else."""
 
@@ -116,17 +132,26 @@ class Plugin(BaseModel):
         Add to `super().idle_options()`. A reason follows the option's name in a message, as in
         `{"focal_gamma": "matters only with loss=focal"}`. A build refuses an idle option that the
         user states, leaves it at its default otherwise, and does not record it.
+
+        The inherited options do this already. Unless your class defines this method, an inherited
+        option that its code reads counts as used.
         """
         return {}
 
     def carried_options(self) -> dict[str, Any]:
-        """Return the options that come with a run, as with `init=@RUN`. Stated ones win."""
+        """Return the options that come with a run, as with `init=@RUN`. Stated ones win.
+
+        `init_member` finds that run's model, and `fitted_options` reads its options.
+        """
         return {}
 
     def citations(self) -> list[Citation]:
         """Return the works that `clefkit paper` should cite, given the options in effect.
 
-        Add to `super().citations()`. Well-known pretrained models are cited by their names.
+        Add to `super().citations()`, which covers options such as `loss=focal`. Well-known models
+        in `models` and `model_sources` are cited by their names, so state the paper of any other
+        model yourself. A build stores the list in the manifest. A class with an option of this name
+        has only the inherited list.
         """
         return []
 

@@ -56,6 +56,7 @@ def require_unchanged(path: Path, digest: str) -> None:
 
 
 Task: TypeAlias = Literal["concepts", "captions"]
+"""One of the challenge's two tasks."""
 Concepts: TypeAlias = tuple[str, ...]
 """The CUIs of one image. In a prediction, the most confident comes first."""
 
@@ -66,6 +67,7 @@ COPY_MARK = "+"
 """The digest of an altered copy is the original's, this mark, and what was altered."""
 
 Label: TypeAlias = Concepts | str
+"""One image's label: its CUIs, or its caption."""
 L = TypeVar("L", bound=Label)
 
 
@@ -83,7 +85,7 @@ class ImageFile:
         return self.digest.partition(COPY_MARK)[0]
 
     def open(self) -> Image:
-        """Decode to upright 8-bit RGB."""
+        """Return the image as a Pillow image: upright, 8-bit RGB."""
         from clefkit.api.images import decode  # Scoring never needs Pillow.
 
         try:
@@ -127,10 +129,12 @@ class TrainingData:
 
 @dataclass(frozen=True, kw_only=True)
 class ConceptScores:
-    """A tagger's scores: a row for each image and a column for each of `concepts`."""
+    """The scores of a tagger or `ScoreEnsembler`, for each image and concept."""
 
     concepts: Concepts
+    """The CUI of each column."""
     values: NDArray[np.float32]
+    """Images x concepts, from 0 to 1. A member's may be read-only, so copy before changing it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,8 +145,9 @@ class Predictions(Generic[L]):
     """The stage's label in its run, such as `cnn #2`."""
     images: Sequence[ImageFile]
     labels: Sequence[L]
+    """For each image, its CUIs or its caption."""
     scores: ConceptScores | None = None
-    """From a tagger or a `ScoreEnsembler`, the scores behind its labels."""
+    """The scores behind the labels. None if the stage gives only labels, as a CSV file does."""
     candidates: Sequence[Sequence[str]] | None = None
     """From a captioner, every caption that it offered for each image, best first."""
 

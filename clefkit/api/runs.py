@@ -32,7 +32,8 @@ class FinishedRun(ABC):
 
     @property
     @abstractmethod
-    def task(self) -> Task: ...
+    def task(self) -> Task:
+        """The run's task."""
 
     @property
     @abstractmethod
@@ -56,9 +57,9 @@ class FinishedRun(ABC):
 
     @abstractmethod
     def predict_unseen(self, images: Sequence[ImageFile]) -> Predictions[Any]:
-        """Like `predict`, but an image of the run's train split gets a cross-fitted prediction.
+        """Return predictions as `predict` does, but cross-fitted ones for the run's train split.
 
-        It comes from a refit without that image, so a model that learns from these predictions
+        Each comes from a refit without that image, so a model that learns from these predictions
         sees the errors that it will meet on new images.
         """
 

@@ -33,10 +33,19 @@ if TYPE_CHECKING:
 
 
 class System(Plugin):
-    """The base of taggers, captioners, ensemblers and post-processors."""
+    """The base of taggers, captioners, ensemblers and post-processors.
+
+    `fit` writes all that it learns into `folder`, as arrays, JSON or safetensors and never as
+    pickles. Prediction only reads that folder, and needs no network except in a `RemoteCaptioner`.
+    An image's result must not depend on the other images, as a large split is predicted in several
+    calls.
+
+    A build first calls `fit` and prediction on a few images, with `context.is_trial` set. On
+    several devices every process runs `fit`, and only the main process's folder is kept.
+    """
 
     tasks: ClassVar[tuple[Task, ...]]
-    """The tasks that the plugin serves."""
+    """The tasks that the plugin serves: `("concepts",)`, `("captions",)` or both."""
 
     def idle_options(self) -> dict[str, str]:
         own_rule = isinstance(self, DecisionRule) and replaces(self, "tune")
@@ -47,8 +56,10 @@ class System(Plugin):
     def models(self) -> Sequence[PretrainedModel | str]:
         """Return the pretrained models that `prepare` fetches and `fit` loads.
 
-        `doctor` lists them, and the manifest records where their weights came from. A plain name
-        is only listed. With `BackboneOptions`, the default is the backbone.
+        `doctor` and `run show` list them, and the manifest records where their weights came from. A
+        plain name is only listed. With `BackboneOptions`, the default is the backbone, so add to
+        `super().models()`. Options of type `Path` or `FinishedRun`, and models that go through
+        `clefkit.nn.pretrained_or_none`, are reported anyway.
         """
         return self.stated_backbone() if isinstance(self, BackboneOptions) else ()
 
@@ -94,7 +105,11 @@ def fetched_names(plugin: System) -> list[str]:
 
 
 class Member(System):
-    """A tagger or captioner: a system that predicts from images alone."""
+    """A tagger or captioner: a system that predicts from images alone.
+
+    Take all randomness from `seed`. To sample while predicting, also seed each image by its
+    `original_digest`, so that its result does not depend on the other images.
+    """
 
     seed: int = Field(default=0, ge=0, lt=2**31)
     """The random seed. The members of an ensemble get consecutive seeds, starting from this one."""
@@ -105,7 +120,12 @@ class Member(System):
 
 
 class Tagger(DecisionRule, Member):
-    """Scores concepts. A `DecisionRule` turns scores into labels, so a new rule trains nothing."""
+    """Scores each concept for each image. Define `fit` and `score`.
+
+    The inherited `DecisionRule` turns the scores into labels, so a new rule trains nothing. For a
+    rule of your own, replace `tune` and `assign`. Later stages find the scores in
+    `Predictions.scores`.
+    """
 
     kind = "tagger"
     tasks = ("concepts",)
@@ -121,7 +141,11 @@ class Tagger(DecisionRule, Member):
 
 
 class Captioner(Member):
-    """Writes a caption for each image."""
+    """Writes a caption for each image. Define `fit` and `caption`.
+
+    Later stages find all of an image's candidates in `Predictions.candidates`. A captioner that
+    sends the images to a server must inherit `RemoteCaptioner`.
+    """
 
     kind = "captioner"
     tasks = ("captions",)
@@ -134,7 +158,11 @@ class Captioner(Member):
 
 
 class Ensembler(System):
-    """Merges the predictions of a run's members. Subclasses set `tasks`."""
+    """Merges the predictions of a run's members. Set `tasks`, and define `combine`.
+
+    `members` has one `Predictions` for each member, in the run's order. To merge taggers' scores
+    and keep the decision rules, subclass `ScoreEnsembler` instead.
+    """
 
     kind = "ensembler"
 
@@ -155,17 +183,29 @@ class Ensembler(System):
         folder: Path,
         context: Context,
     ) -> None:
-        """Learn from the members' predictions for `data.tune`. A fixed rule needs no `fit`."""
+        """Learn from the members' predictions for `data.tune`. A fixed rule needs no `fit`.
+
+        Each member's rows are in the order of `data.tune`, whose examples have the gold labels.
+        Write what prediction needs into `folder`. With `DraftOptions`, the rows of `data.train`
+        come first.
+        """
 
     @abstractmethod
     def combine(
         self, members: Sequence[Predictions[Any]], folder: Path, context: Context
     ) -> Iterable[Label]:
-        """Yield one label for each image. Every member has the same images in the same order."""
+        """Yield one label for each image. Every member has the same images in the same order.
+
+        A label is a caption, or a collection of CUIs with the most confident first.
+        """
 
 
 class ScoreEnsembler(DecisionRule, Ensembler):
-    """Merges the members' scores. A `DecisionRule` turns them into labels, as for a tagger."""
+    """Merges the members' scores. Define `merge`, and `fit` if there is something to learn.
+
+    The inherited `DecisionRule` is tuned on the merged scores of the tune split, and turns them
+    into labels.
+    """
 
     tasks = ("concepts",)
 
@@ -173,10 +213,15 @@ class ScoreEnsembler(DecisionRule, Ensembler):
     def merge(
         self, members: Sequence[Predictions[Concepts]], folder: Path, context: Context
     ) -> ConceptScores:
-        """Return scores from 0 to 1 for the members' images, with the same columns every time."""
+        """Return scores from 0 to 1 for the members' images, with the same columns every time.
+
+        Members may score different concepts, so align their columns by CUI, for example on the
+        `data.concepts` that `fit` has saved. A member with only labels has None as its `scores`.
+        """
 
     @final
     def combine(self, members: Sequence[Predictions[Any]], folder: Path, context: Context) -> Never:
+        """Raise `TypeError`. Define `merge` instead."""
         raise TypeError("A ScoreEnsembler's labels come from `merge`, `tune` and `assign`.")
 
 
@@ -198,15 +243,19 @@ class DraftOptions(Plugin):
 
 
 class PostProcessor(System):
-    """Rewrites drafts: the predictions of the stage before it. Subclasses set `tasks`."""
+    """Revises drafts: the predictions of the stage before it. Set `tasks`, and define `revise`."""
 
     kind = "post-processor"
 
     def fit(
         self, data: TrainingData, drafts: Predictions[Any], folder: Path, context: Context
     ) -> None:
-        """Learn from the drafts for `data.tune`. A fixed rule needs no `fit`."""
+        """Learn from the drafts for `data.tune`. A fixed rule needs no `fit`.
+
+        The drafts are in the order of `data.tune`, whose examples have the gold labels. Write what
+        prediction needs into `folder`. With `DraftOptions`, the drafts of `data.train` come first.
+        """
 
     @abstractmethod
     def revise(self, drafts: Predictions[Any], folder: Path, context: Context) -> Iterable[Label]:
-        """Yield one label for each image."""
+        """Yield one label for each image: a caption, or CUIs with the most confident first."""

@@ -62,7 +62,7 @@ def _print_plugins(plugins: list[dict[str, Any]]) -> None:
 
 
 def show(
-    name: Annotated[str, Argument(metavar="NAME", help="A plugin's name.")],
+    name: Annotated[str, Argument(metavar="NAME", help="A plugin's name, or FILE.py:CLASS.")],
     as_json: options.AsJson = False,
 ) -> None:
     """Show a plugin's options, with their defaults and limits."""

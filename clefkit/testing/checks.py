@@ -90,6 +90,37 @@ def check_plugin(plugin: Plugin) -> None:
     """Run a plugin on a few dozen synthetic images. Raise `ConformanceError` if it breaks a rule.
 
     A plugin with a `fit` is fitted three times, so give it options that make it tiny and offline.
+
+    The rules for every plugin:
+
+    - can be registered: the class sets and defines all that its kind needs.
+    - describes itself: methods such as `models`, `citations` and `settings` return the right types.
+    - light import: a new process imports its module without torch, SciPy, pandas and the like.
+
+    For taggers, captioners, ensemblers and post-processors:
+
+    - one result per image: the results have the right number, type and range.
+    - independent of order, independent of batch: an image's result does not depend on the others.
+    - same seed, same result: predicting again, and fitting again, give the same results.
+    - only reads its folder: predicting writes nothing into the model's folder.
+    - reloads from a moved folder: the results stay the same after the folder moves, another model
+      is fitted, and the cache and training images are deleted.
+
+    For metrics, one result per image, independent of order and, for `judge`, independent of batch,
+    and:
+
+    - same input, same result: with no cache, an empty cache and a filled cache.
+    - scores empty labels: an empty prediction, an empty gold label, or both, cause no error.
+    - has a signature: `settings` gives JSON values, and `model_sources` paths or hub names.
+
+    For editions:
+
+    - has a usable layout: each pattern is valid and holds `{split}`.
+    - names what is installed: its metrics, aggregates' parts, stand-ins and baselines exist.
+    - accepts what it writes: awkward labels are written, validated and read back.
+
+    An ensembler gets three members with noisy predictions. Numbers count as the same within 0.0001.
+    Half precision rounds more than that, so a plugin at `precision=auto` is checked in fp32.
     """
     if not isinstance(plugin, System | Metric | Edition):
         raise TypeError("Pass a plugin made with its options, as in check_plugin(MyTagger()).")

@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 
 class Decoder(nn.Module, ABC):
-    """A network that writes text, with its tokenizer. `features` is the image encoder's output."""
+    """A network that writes text, with its tokenizer. `features` is the image encoder's output.
+
+    Return one from a `BackboneCaptioner`'s `new_decoder` and `load_decoder`.
+    """
 
     @abstractmethod
     def forward(self, features: Tensor, tokens: Tensor) -> Tensor:

@@ -55,7 +55,21 @@ _DESIGN = "design.json"
 
 
 class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner):
-    """A captioner that trains, stores and decodes the module of its `make_network`."""
+    """A captioner that trains, stores and decodes the module of its `make_network`.
+
+    The loss is the cross-entropy per token, and the epoch with the lowest loss on tune is kept,
+    unless `loss` or `stop_on` says otherwise. The state dict is stored as safetensors, and weights
+    may be tied.
+
+    - Decoding is greedy by default, and a change to it trains nothing. So size no layer by
+      `max_tokens` or another decoding option.
+    - `init=@RUN` carries over that run's image options, `clean_text`, `min_count`, `max_vocabulary`
+      and your own fields. New words get a row in each tensor that has one for every word.
+    - Guidance by `concepts` compares words by the module's `nn.Embedding`, or else by its first
+      matrix with a row for each word. It needs the training captions, so the fitted model stores
+      them.
+    - Freezing a part and the pixel statistics work as in `TorchTagger`.
+    """
 
     image_size: InputSize = 224
     pixel_mean: PixelMean = "auto"
@@ -77,17 +91,30 @@ class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner)
     def make_network(self, vocabulary: Sequence[str], pretrained: bool) -> "nn.Module":
         """Return a module whose `forward(images, tokens)` gives each position's next-token logits.
 
-        `images` is float32, captions x 3 x `image_size` x `image_size`: RGB from 0 to 1, minus
-        `pixel_mean`, divided by `pixel_std`. `tokens` is int64, captions x length, and indexes
-        `vocabulary`. Each row begins with the start token, 0, and is padded on the right with the
-        end token, 1. The result is captions x length x `len(vocabulary)`, and a position's logits
-        must not depend on later tokens.
+        - `vocabulary` has each token's text. 0 is the start token, 1 the end token and 2 the
+          unknown word. Words and punctuation marks follow.
+        - `images` is float32, captions x 3 x `image_size` x `image_size`: RGB, stretched to a
+          square and scaled from 0 to 1, minus `pixel_mean`, divided by `pixel_std`.
+        - `tokens` is int64, captions x length. Each row begins with the start token, and is padded
+          on the right with the end token, so a causal model needs no padding mask. The length is at
+          most `train_tokens` + 1 in training, and `max_tokens` in decoding.
+        - The result is captions x length x `len(vocabulary)`. A position's logits must not depend
+          on later tokens. `forward` runs on the module's device, under autocast.
 
         Decoding calls `forward` for every token, unless the module has a faster way to the same
-        logits: `decode(encode(images), tokens)`, or a `clefkit.nn.Step` from `stepper(images)`.
+        logits: `decode(encode(images), tokens)`, where `encode` returns one tensor whose first axis
+        is the images, or a `clefkit.nn.Step` from `stepper(images)`. Training always calls
+        `forward`.
 
-        Fetch pretrained weights only if `pretrained` is true. It is false when stored weights
-        will replace them: in prediction, and with `init`.
+        This is called before training, and again before prediction. Fetch pretrained weights only
+        if `pretrained` is true. It is false when stored weights will replace them: in prediction,
+        and with `init`.
+
+        Before training, clefkit tries the module on two random images. It refuses a failure on the
+        longest caption, another shape, probabilities, and weights that get no gradient. It also
+        refuses logits that are random in evaluation mode, depend on other captions or later tokens,
+        or differ token by token. It looks for those again after the first epoch. A trained module
+        that ignores the image gets a warning.
         """
 
     @model_validator(mode="after")
@@ -189,7 +216,12 @@ class TorchCaptioner(GuidanceOptions, RewardOptions, PhraseGradients, Captioner)
 
 
 class BackboneCaptioner(BackboneOptions, TorchCaptioner):
-    """A captioner that feeds the module of its `make_decoder` with any backbone's features."""
+    """A captioner that feeds the module of its `make_decoder` with any backbone's features.
+
+    A frozen backbone's features are standardised, cached, and shared with other captioners and the
+    taggers. The bundled `encoder-decoder` shows `new_decoder` and `load_decoder`, for a tokenizer
+    of your own.
+    """
 
     design: ClassVar[tuple[str, ...]] = (
         *("backbone", "image_size", "short_side"),

@@ -20,6 +20,8 @@ class TaggerHead(nn.Module):
 
     Define `forward`, from features (images x width) to logits (images x concepts). Every other
     method has a default.
+
+    The bundled taggers `multitask` and `contrastive` are full examples.
     """
 
     per_fit: ClassVar[tuple[str, ...]] = ()
@@ -57,7 +59,7 @@ class TaggerHead(nn.Module):
     def concept_rows(
         self, weights: Mapping[str, Tensor], concepts: Concepts
     ) -> Mapping[str, Sequence[str]] | None:
-        """For `init`, return the CUI of each row of those `weights` whose rows are concepts.
+        """Return the CUI of each row of those `weights` whose rows are concepts, for `init`.
 
         The default, None, has clefkit find the tensors with a row for every concept, in order.
         """

@@ -54,7 +54,22 @@ _NEED_PIXELS = ("rotate", "crop", "brightness", "contrast", "learn_gem_power")
 
 
 class TorchTagger(FinetuneOptions, TaggerOptions, ConceptGradients, Tagger):
-    """A tagger that trains, stores and runs the module of its `make_network`."""
+    """A tagger that trains, stores and runs the module of its `make_network`.
+
+    It has the training options of the bundled taggers. Replace `make_loss` or `make_optimizer` to
+    change more. An inherited option that your replacement leaves unused is refused.
+
+    - `backbone_lr`, `finetune=none` and `finetune=lora` apply to the submodule called `backbone`.
+      If there is none, `finetune` takes any timm or transformers model in the module, less its
+      classifier. No features are cached, so every epoch runs the whole module. If your class
+      declares and reads a field called `finetune` or `lora_rank`, clefkit ignores that field.
+    - To freeze a part yourself, call its `requires_grad_(False)`. Its BatchNorm statistics then
+      stay fixed too.
+    - `pixel_mean` and `pixel_std` default to those of a whole timm model in the module, or else
+      ImageNet's. State them if you keep only some of its layers. They are stored with the fit.
+    - `init=@RUN` carries over that run's `image_size`, its pixel statistics and your own fields.
+    - A module that was made outside the class, as in another cell, is copied for each fit.
+    """
 
     image_size: InputSize = 224
     pixel_mean: PixelMean = "auto"
@@ -64,15 +79,24 @@ class TorchTagger(FinetuneOptions, TaggerOptions, ConceptGradients, Tagger):
     def make_network(self, concepts: Concepts, pretrained: bool) -> "nn.Module":
         """Return a module that maps images to logits, with a column for each CUI of `concepts`.
 
-        Its input is float32, images x 3 x `image_size` x `image_size`: RGB from 0 to 1, minus
-        `pixel_mean`, divided by `pixel_std`. Fetch pretrained weights only if `pretrained` is true.
-        It is false when stored weights will replace them: in prediction, and with `init`.
+        Its input is float32, images x 3 x `image_size` x `image_size`: RGB, stretched to a square
+        and scaled from 0 to 1, minus `pixel_mean`, divided by `pixel_std`. `forward` runs on the
+        module's device, under autocast. clefkit applies the sigmoid.
+
+        This is called before training, and again before prediction. Fetch pretrained weights only
+        if `pretrained` is true. It is false when stored weights will replace them: in prediction,
+        and with `init`.
+
+        Before training, clefkit tries the module on two random images. It refuses another shape,
+        probabilities, and trainable weights that get no gradient, as behind `detach()`.
         """
 
     def make_loss(self, data: TrainingData) -> "Callable[[Tensor, Tensor], Tensor]":
         """Return a function or module from logits and targets to the batch's mean loss.
 
         Both are float32, images x concepts. The default is the loss that the option `loss` names.
+
+        A module moves to the device with the network.
         """
         from clefkit.nn.tagger.losses import concept_loss
 
@@ -162,7 +186,15 @@ class TorchTagger(FinetuneOptions, TaggerOptions, ConceptGradients, Tagger):
 
 
 class BackboneTagger(BackboneOptions, TorchTagger):
-    """A tagger that trains the module of its `make_head` on a frozen or fine-tuned backbone."""
+    """A tagger that trains the module of its `make_head` on a frozen or fine-tuned backbone.
+
+    It has every option of `cnn` except `hidden` and `dropout`. With `freeze=true`, the features are
+    standardised, and cached together with those of other taggers.
+
+    `init=@RUN` needs a run whose `make_head` comes from a class of the same name. From any other
+    run, take the backbone with `encoder=@RUN`. Your own fields carry over unless you state them.
+    Add those that must not differ to `head_options`.
+    """
 
     head_options: ClassVar[tuple[str, ...]] = ("pooling", "gem_power")
     """The options without which a trained head is useless. `init` refuses other values."""
@@ -186,7 +218,8 @@ class BackboneTagger(BackboneOptions, TorchTagger):
     def make_head(self, width: int, concepts: Concepts) -> "nn.Module":
         """Return a module from pooled features, images x `width`, to a logit for each concept.
 
-        For a loss or scores of its own, return a `clefkit.nn.TaggerHead`.
+        If its last layer is an `nn.Linear` with an output for each concept, the bias starts at the
+        concepts' base rates. For a loss or scores of its own, return a `clefkit.nn.TaggerHead`.
         """
 
     def starting_tensors(self, data: TrainingData, context: Context) -> "dict[str, Tensor]":

@@ -1,24 +1,19 @@
 """Third-party plugins: installing, breaking, clashing and changing."""
 
-import re
-import runpy
-
 import pytest
 
 import clefkit
 from clefkit.api import ClefkitError
-from support import REPOSITORY, build, write
+from support import build, write
+from support.manual import FILES, blocks
 
-MANUAL = (REPOSITORY / "docs/plugins.md").read_text()
-TAGGER, TEST, *_ = re.findall("```python\n(.*?)```", MANUAL, re.S)
+TAGGER = FILES["brightness.py"] + blocks("Packaging", "python")[0]
 
 
-def test_the_manuals_tagger_passes_its_test_and_builds_a_run(install, cli, sample):
-    assert len(TAGGER.splitlines()) <= 25
+def test_the_manuals_tagger_builds_a_run_as_a_package(install, cli, sample):
+    assert len(FILES["brightness.py"].splitlines()) <= 20
     install("clefkit_brightness", "clefkit_brightness", TAGGER)
-    runpy.run_path(str(write("test.py", TEST)))["test_it_keeps_the_contract"]()
-    command = re.search(r"^clefkit (run build .*)", MANUAL, re.M)[1].split()
-    built = cli(*command, "--data", sample, "--json")
+    built = cli("run", "build", "--tagger", "brightness:neighbours=25", "--data", sample, "--json")
     assert built.code == 0, built.err
     run = built.json
     assert run["manifest"]["stages"][0]["package"] == "clefkit_brightness"

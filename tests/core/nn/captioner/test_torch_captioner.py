@@ -1,7 +1,6 @@
 """`TorchCaptioner`, on images that are told apart by colour."""
 
 import json
-import re
 import runpy
 import shutil
 from dataclasses import replace
@@ -396,17 +395,10 @@ def test_the_scaffold_keeps_the_contract(cli, monkeypatch):
     check_plugin(import_module("clefkit_scaffolded").ScaffoldedCaptioner(epochs=1, max_tokens=8))
 
 
-def test_the_tutorials_faster_ways_give_the_captions_of_its_forward(harness):
-    page = (REPOSITORY / "docs/own-captioner.md").read_text(encoding="utf-8")
-    mine = runpy.run_path(
-        str(write("mine.py", re.search(r"'EOF'\n(.*?)^EOF", page, re.M | re.S)[1]))
-    )
-    blocks = re.findall(r"^```python\n(def .*?)^```", page, re.M | re.S)
-    assert len(blocks) == 2
+def test_the_examples_faster_ways_give_the_captions_of_its_forward(harness):
+    example = runpy.run_path(str(REPOSITORY / "examples/torch_captioner.py"))
     found = []
-    for block in ["", *blocks]:
-        exec(block, {}, methods := {})
-        network = altered(mine["Network"], **methods)
+    for network in map(example.get, ("Network", "SplitNetwork", "SteppingNetwork")):
         plugin = captioner_of(lambda size, network=network: network(size, 8), beams=2)
         found.append(harness.caption(plugin, harness.fit(plugin).folder))
     assert found[0] == found[1] == found[2]
