@@ -52,6 +52,7 @@ class TransformerDecoder(Decoder):
                 f"decoder={name} is a {text.model.config.model_type} model, which "
                 "cannot be given cross-attention. Use one like GPT-2, BERT or RoBERTa."
             )
+        _start_as_pretrained(text.model)
         torch.manual_seed(seed)  # So the bridge is the same with or without a download.
         return cls(text, shape)
 
@@ -95,3 +96,26 @@ class TransformerDecoder(Decoder):
 
     def stepper(self, features: Tensor) -> Step:
         return Stepper(self.model, self.bridge(features))
+
+
+@torch.no_grad()
+def _start_as_pretrained(model: nn.Module) -> None:
+    """Set new cross-attention so that a BERT style model computes what it did without it.
+
+    Such a block ends in a LayerNorm of the whole residual stream. A new one would undo the scale
+    and shift that the self-attention's has learned, in every layer, and with them the pre-training.
+    So those move to the new LayerNorm, and the block starts by adding nothing.
+    """
+    modules: dict[str, Any] = dict(model.named_modules())
+    for name, norm in modules.items():
+        if name.endswith("crossattention.output.LayerNorm"):
+            before = modules[name.replace("crossattention", "attention")]
+            if _is_untrained(norm) and not _is_untrained(before):
+                norm.load_state_dict(before.state_dict())
+                before.reset_parameters()
+                for weights in modules[name.replace("LayerNorm", "dense")].parameters():
+                    weights.zero_()
+
+
+def _is_untrained(norm: nn.LayerNorm) -> bool:
+    return bool((norm.weight == 1).all() and (norm.bias == 0).all())

@@ -18,10 +18,11 @@ from clefkit.nn import sample as draw
 from clefkit.nn.captioner.model import padded
 from clefkit.nn.captioner.training import CaptionLoss, DecoderPolicy
 from clefkit_plugins.captioners.cnn_rnn import CnnRnn
+from clefkit_plugins.captioners.encoder_decoder import EncoderDecoder
 from support import rows
 from support.captioning import FakeTaggerRun
 from support.neural_captioners import CaptionerHarness
-from support.tiny_text_models import tokenizer_of
+from support.tiny_text_models import tokenizer_of, write_text_model
 
 FAMILIES = ("gru", "gpt2", "bert")
 
@@ -50,6 +51,23 @@ def test_a_decoder_is_causal(harness, family):
     first, second = model.decoder(random_memory(model, 1).expand(2, -1, -1), tokens)
     torch.testing.assert_close(first[:3], second[:3])
     assert not torch.allclose(first[3], second[3], atol=1e-3)
+
+
+@pytest.mark.parametrize("has_cross_attention", [False, True])
+def test_a_bert_decoder_starts_with_all_that_it_has_learned(harness, tmp_path, has_cross_attention):
+    folder = write_text_model("bert", tmp_path / "bert")
+    bert = transformers.BertLMHeadModel.from_pretrained(
+        folder, is_decoder=True, add_cross_attention=has_cross_attention
+    )
+    for name, weights in bert.named_parameters():
+        if "LayerNorm" in name:
+            weights.data += torch.randn_like(weights)
+    bert.save_pretrained(folder)
+    plugin, started = EncoderDecoder(decoder_weights=folder), []
+    harness.step(lambda _, step: started.append(plugin.new_decoder((3, 32), ["ct"], step)))
+    tokens, image = torch.tensor([[3, 5, 6, 7]]), torch.randn(1, 3, 32)
+    expected = bert(tokens, encoder_hidden_states=image if has_cross_attention else None).logits
+    torch.testing.assert_close(started[0](image, tokens), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
