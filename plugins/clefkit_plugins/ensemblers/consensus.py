@@ -118,6 +118,8 @@ class Consensus(ObjectiveOptions, Ensembler):
             idle["concept_weight"] = "needs a tagger: name its run with concepts=@RUN"
         if list(parse_mix(self.utility)) == ["rouge1"]:
             idle["shortlist"] = "matters only with a utility other than rouge1"
+        if self.margin == 0:
+            idle["attested"] = "needs a margin above 0"
         return idle
 
     def citations(self) -> list[Citation]:

@@ -86,7 +86,7 @@ class ClinicalT5(Denoiser):
 
     @model_validator(mode="after")
     def _check_folder(self) -> Self:
-        if not isinstance(self.weights, Path):
+        if not self.init and not isinstance(self.weights, Path):
             raise ValueError(
                 "Clinical-T5 is given only to credentialed users of PhysioNet: download it from "
                 "physionet.org/content/clinical-t5 and name a model's folder with weights=FOLDER"

@@ -135,6 +135,7 @@ def test_an_overridden_method_idles_only_the_options_that_it_does_not_use(plugin
         ("captioner", "vlm:finetune=whole,lora_rank=16", "finetune=lora"),
         ("captioner", "vlm:weights=./copy,model=a/b", "folder of weights"),
         ("ensembler", "consensus:utility=rouge1,shortlist=5", "other than rouge1"),
+        ("ensembler", "consensus:margin=0,attested=true", "needs a margin above 0"),
         ("post-processor", "bart:drafts=in-sample,draft_folds=3", "drafts=cross-fitted"),
         ("post-processor", "synthesizer:encoder=@a,image_size=64", "encoder=@a"),
     ],

@@ -292,6 +292,7 @@ def test_blank_references_teach_nothing(harness):
 def test_clinical_t5_needs_a_folder_and_reads_one_in_the_old_format(harness, tmp_path):
     with pytest.raises(ValueError, match=r"PhysioNet.*weights=FOLDER"):
         ClinicalT5()
+    assert ClinicalT5(init=ToyRun()).init  # That run brings the model.
     folder = shutil.copytree(harness.checkpoint("t5"), tmp_path / "Clinical-T5-Base")
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
