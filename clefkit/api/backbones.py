@@ -18,6 +18,7 @@ from clefkit.errors import UsageError
 Source = TypeVar("Source", bound=str | FinishedRun)
 
 PoolingKind: TypeAlias = Literal["auto", "own", "max", "mean", "gem"]
+"""The choices of the option `pooling`, by which a feature map becomes one vector."""
 DEFAULT_GEM_POWER = 3.0
 GEM = "radenovic2018gem"
 """The key of its citation."""

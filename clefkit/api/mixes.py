@@ -84,3 +84,4 @@ def _checked(text: str) -> str:
 
 
 Mix: TypeAlias = Annotated[str, AfterValidator(_checked)]
+"""The type of an option that takes a weighted sum of metrics, as `parse_mix` reads it."""

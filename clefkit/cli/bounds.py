@@ -13,7 +13,8 @@ def describe_bounds(field: FieldInfo) -> str:
     phrases = []
     for marks in _marks_within(field.annotation, field.metadata):
         stated = ((word, _bound(marks, key)) for key, word in _WORDS.items())
-        phrases.append(" ".join(f"{word} {bound:,}" for word, bound in stated if bound is not None))
+        ends = [f"{word} {bound:,.15g}" for word, bound in stated if bound is not None]
+        phrases.append(" ".join(ends).replace(" below", " to below"))
         if length := _bound(marks, "max_length"):
             phrases.append(f"a length of up to {length:,}")
     return "; ".join(dict.fromkeys(filter(None, phrases)))

@@ -102,6 +102,8 @@ class Problem:
 
 @dataclass(frozen=True, kw_only=True)
 class DataCheck:
+    """What `check_data` found in a data folder."""
+
     folder: Path
     sources: dict[Task, list[DataSource]] = field(default_factory=dict)
     """For each task that the folder has labels for, which files became which split."""

@@ -64,6 +64,8 @@ class Record(BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class FetchedData:
+    """The data set that `fetch_data` downloaded."""
+
     folder: Path
     title: str
     doi: str

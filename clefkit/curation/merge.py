@@ -55,6 +55,8 @@ class MergedSet:
 
 @dataclass(frozen=True, kw_only=True)
 class MergedData:
+    """The data set that `merge_data` wrote, and the sets that went into it."""
+
     folder: Path
     sets: list[MergedSet]
     images: int

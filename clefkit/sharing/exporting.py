@@ -147,6 +147,8 @@ def _kind(step: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ExportedRun:
+    """The zip that `export_run` wrote, and what it holds."""
+
     file: Path
     size: int
     """In bytes."""

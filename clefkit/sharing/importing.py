@@ -43,6 +43,8 @@ _STAGING = f"import/{'0' * 64}.partial"
 
 @dataclass(frozen=True, kw_only=True)
 class ImportedRun:
+    """The run that `import_run` unpacked."""
+
     run: Run
     added: list[str]
     """The names of the new runs, with those that it uses. Empty if all were there already."""

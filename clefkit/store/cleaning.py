@@ -104,6 +104,8 @@ def _has_fit(steps: set[str]) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class Cleaning:
+    """What `clean_runs` removed from the cache, or would remove."""
+
     cache: Path
     steps: int
     size: int

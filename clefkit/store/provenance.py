@@ -29,6 +29,8 @@ _EXTERNAL = ("run", "file")
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
+    """How a run was made, as `describe_run` finds it."""
+
     run: Run
     recipe: dict[str, Any]
     """The content of `recipe.toml`."""

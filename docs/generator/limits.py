@@ -5,6 +5,7 @@ import griffe
 from clefkit.api import limits
 from clefkit.cli.bounds import describe_bounds
 from clefkit.data.splits import SplitOptions
+from clefkit.data.tables import text
 from generator.markup import blocks, prose, table
 
 _OPENING = """\
@@ -29,7 +30,13 @@ def page(package: griffe.Module) -> str:
         for name, constant in package["api.limits"].attributes.items()
         if name.isupper() and not name.startswith("_")
     ]
-    rows.append(("`split.folds`", describe_bounds(SplitOptions.model_fields["folds"])))
+    rows += [
+        ("`split.folds`", describe_bounds(SplitOptions.model_fields["folds"])),
+        ("The size of a table, unpacked, in MiB", _range(text.MAX_BYTES // 2**20)),
+        ("The lines of a table", _range(text.MAX_LINES)),
+        ("The characters in a row", _range(text.MAX_FIELD)),
+        ("The entries in a submission's zip", _range(text.MAX_ZIP_ENTRIES)),
+    ]
     return blocks(_OPENING, table(("What", "Limit"), rows), _OPTIONS)
 
 

@@ -49,6 +49,7 @@ class FeatureMap(_Patches):
     """The model's output that holds the grid, and from which it pooled that embedding."""
 
     def with_embedding(self, embedding: Tensor | None, source: Tensor | None = None) -> Self:
+        """Attach the model's own embedding, and return this map."""
         self.embedding, self.source = embedding, source
         return self
 
@@ -176,6 +177,7 @@ class Backbone(nn.Module):
         return cls(architecture, model).eval()
 
     def save(self, folder: Path) -> None:
+        """Write the architecture and the weights, for `load`."""
         description = {"format": _FORMAT, "architecture": asdict(self._architecture)}
         write_json(folder / _DESCRIPTION, description)
         save_file(snapshot(self._model), folder / _WEIGHTS)

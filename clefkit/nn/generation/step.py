@@ -52,4 +52,5 @@ class VocabularyInfo:
         return cls(start=start, end=end, banned=mask, is_word=is_word)
 
     def to(self, device: torch.device | str) -> Self:
+        """Return a copy whose tensors are on the device."""
         return replace(self, banned=self.banned.to(device), is_word=self.is_word.to(device))

@@ -40,7 +40,8 @@ class Policy(Protocol):
     ) -> list[list[Hypothesis]]:
         """Search, or draw a sample for each of `seeds[image]`."""
 
-    def text(self, tokens: Sequence[int]) -> str: ...
+    def text(self, tokens: Sequence[int]) -> str:
+        """Return the caption that these tokens spell."""
 
     def log_probs(self, captions: Sequence[Sequence[Sequence[int]]]) -> Tensor:
         """Return `sampling_log_probs` of every token of `captions[sample][image]`, in order."""

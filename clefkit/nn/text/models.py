@@ -48,6 +48,7 @@ class TextModel:
             ) from error
 
     def save(self, folder: Path) -> None:
+        """Write the model and its tokenizer, for `load`."""
         with quiet_transformers():
             self.model.save_pretrained(folder)
         self.tokenizer.save(folder)

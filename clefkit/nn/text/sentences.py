@@ -27,6 +27,7 @@ def split_sentences(caption: str) -> list[str]:
 
 
 def is_finished(sentence: str) -> bool:
+    """Say whether the text ends a sentence, and not with an abbreviation such as `e.g.`"""
     return bool(_ENDING.search(sentence)) and not _NEVER_LAST.fullmatch(sentence.split()[-1])
 
 

@@ -81,10 +81,12 @@ class CaptionTokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Read what `save` wrote."""
         settings = json.loads((folder / "tokenization.json").read_text("utf-8"))
         return cls(Tokenizer.from_file(str(folder / "tokenizer.json")), _Settings(**settings))
 
     def save(self, folder: Path) -> None:
+        """Write the tokenizer and its settings, for `load`."""
         self._backend.save(str(folder / "tokenizer.json"), pretty=False)
         (folder / "tokenization.json").write_text(json.dumps(asdict(self._settings)), "utf-8")
 

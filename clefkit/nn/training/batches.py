@@ -33,6 +33,7 @@ class Batches:
     each step. If the batch is divided, `forward` runs in it on each part, without gradients."""
 
     def shortest_first(self) -> list[int]:
+        """Return the examples' indices, sorted by `lengths` if there are any."""
         indices = list(range(self.size))
         return indices if self.lengths is None else sorted(indices, key=self.lengths.__getitem__)
 

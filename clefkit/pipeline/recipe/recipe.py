@@ -65,7 +65,9 @@ class Recipe(BaseModel):
     skip_idle_options: bool | None = None
     """Pass over the options in its tables that have no effect, instead of refusing them."""
     memory_gib: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """The least that its weights and optimiser state take. `doctor` warns of a smaller device."""
+    """The least that its weights and optimiser state take. `doctor` warns of a smaller device.
+
+    It leaves out the copy of the trained weights that GRPO's KL term keeps."""
 
     @field_validator("edition", mode="before")
     @classmethod

@@ -124,7 +124,7 @@ def test_plugins_show_gives_the_limits(cli):
     options = cli("plugins", "show", "cnn", "--json").json["plugins"][0]["options"]
     assert options["hidden"]["limits"] == "from 1 up to 32,768; a length of up to 100"
     assert options["image_size"]["limits"] == "from 16 up to 8,192"
-    assert "from 0 below 1" in cli("plugins", "show", "cnn").out
+    assert "from 0 to below 1" in cli("plugins", "show", "cnn").out
 
 
 @pytest.mark.parametrize("name", ["recipe.toml", "clefkit.toml"])
