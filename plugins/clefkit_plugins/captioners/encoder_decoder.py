@@ -32,10 +32,10 @@ _CROSS_ATTENTION = {"is_decoder": True, "add_cross_attention": True}
 class EncoderDecoder(BackboneCaptioner):
     """A GPT-2 or BERT style language model that attends to the patches of any backbone.
 
-    The cross-attention is new. With an uncased model, each word's case is restored from the
-    training captions. The backbone is trained too, which needs a GPU. With `freeze=true` its output
-    is cached: for DINOv2-small, 395 kB an image, or 26 kB with `pool_to=4`. `pool_to=1` shares the
-    taggers' features. These options train on a CPU:
+    The cross-attention starts untrained. With an uncased model, each word's case is restored from
+    the training captions. The backbone is trained too, which needs a GPU. With `freeze=true` its
+    output is cached: for DINOv2-small, 395 kB an image, or 26 kB with `pool_to=4`. `pool_to=1`
+    shares the taggers' features. These options train on a CPU:
     `freeze=true,pool_to=1,epochs=1,batch_size=16,lr=3e-4,train_tokens=40`.
 
     After so little training, a language model tends to write lists or to stop early. The default
@@ -152,9 +152,9 @@ class VitPubMedBert(EncoderDecoder):
 
     The paper gives no limit on epochs. If the batch does not fit in memory, raise `accumulate`.
 
-    Two submissions regularised both pre-training stages with an L2 term of 0.5 or 0.9, whose form
-    the paper does not give. `weight_decay=0.9` treats it as AdamW's decay, and works for taggers
-    too. `l2` treats it as a penalty in the loss, and needs far smaller values.
+    Two of CSIRO's submissions pre-trained with an L2 term of 0.5 or 0.9, for the medical encoder
+    and the captioner. The paper does not give its form. `weight_decay=0.9` treats it as AdamW's
+    decay, and works for taggers too. `l2` adds it to the loss, and needs far smaller values.
     """
 
     name = "vit-pubmedbert"

@@ -61,8 +61,8 @@ class Consensus(ObjectiveOptions, Ensembler):
 
     Every caption is both a candidate and a pseudo-reference. A member's weight is spread evenly
     over its captions, so one with many counts no more than one with few. A `@RUN` of one captioner
-    offers that captioner's candidates; any other run, or a file, offers one caption. Statistics
-    such as idf come from the training captions.
+    offers that captioner's candidates, and any other run one caption. A file offers every caption
+    that it has for the image. Statistics such as idf come from the training captions.
 
     Tuning uses at most 2,000 images of tune. It sets the members' weights first, and then those of
     the metrics, `length` and `concepts`. One weight moves at a time, and only if the gain exceeds
@@ -77,15 +77,15 @@ class Consensus(ObjectiveOptions, Ensembler):
     `well_formed` in it penalises bad grammar, and `clipscore` compares with the image."""
     tune_for: Mix | None = "utility"
     """What tuning maximises: `objective`, a metric or a sum, `utility` as given, or `none`.
-    Prediction needs none of the models that only this uses."""
+    Its metrics' models are needed only for tuning, not for prediction."""
     weighting: Weighting = "learned"
     """Each member's weight: `learned`, `equal`, or a list. 0: candidates, no pseudo-references."""
     length: float | Literal["auto"] = "auto"
     """The weight of log(number of words) in a candidate's score; `auto` is tuned."""
     concepts: FinishedRun | None = None
     """@RUN: prefer captions that name the concepts which this tagger run predicts.
-    A concept is named by the words that best predict it in the training captions, or by the words
-    of its name if the tagger shares no training image with this run."""
+    A caption matches a concept by the words that best predict it in the training captions. If the
+    tagger shares no training image with this run, the words of the concept's name are used."""
     concept_weight: NonNegativeFloat | Literal["auto"] = "auto"
     """The weight of the match between a candidate's words and those concepts; `auto` is tuned."""
     clauses: bool | Literal["auto"] = "auto"
@@ -100,11 +100,11 @@ class Consensus(ObjectiveOptions, Ensembler):
     them has together. It suits a small model, whose best-scoring samples are often nonsense."""
     splices: int = Field(default=0, ge=0, le=1_000)
     """Rounds of adding candidates that begin as one caption and end as another.
-    It serves only ROUGE-1. A splice can say what no member said, or lose a negation."""
+    Splices are chosen by ROUGE-1 alone. One can say what no member said, or lose a negation."""
     shortlist: Annotated[int, Field(ge=2, le=100_000)] | Literal["auto"] | None = "auto"
     """Metrics other than rouge1 score this many candidates against as many pseudo-references.
     `auto` is all of them for rouge1, concept_f1 and support, and 20 with any other metric.
-    The candidates are those with the best expected ROUGE-1. `none` scores all pairs."""
+    Candidates are shortlisted by their expected ROUGE-1. `none` scores all pairs."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -13,8 +13,8 @@ Members: TypeAlias = Sequence[Predictions[str]]
 class Fuser(TextToText, Ensembler):
     """A sequence-to-sequence model, trained to write one caption from all the members' captions.
 
-    It is a `denoiser` that reads each member's best caption. Members may be finished runs, but not
-    files, which have no drafts of the training images. On a CPU, give it
+    It is a `denoiser` that reads each member's best caption. A member may be a finished run. A file
+    is refused unless it has rows for the train and tune splits. On a CPU, give the fuser
     `model=google-t5/t5-small,lr=5e-4` and fewer `source_tokens`.
     """
 

@@ -63,7 +63,7 @@ class EffNet(Cnn):
 class EffNetV2(Cnn):
     """`cnn` on EfficientNetV2-B0, a member of the union that won in 2023.
 
-    It runs at 192 px, the size of its pretraining. timm evaluates it at `image_size=224`.
+    It runs at 192 px, the size of its pretraining. For timm's test size, give `image_size=224`.
     """
 
     name = "effnet-v2"

@@ -36,9 +36,9 @@ class Contrastive(Cnn):
     divided by `temperature`, plus a bias for the concept. The paper has no such bias.
 
     The default is the paper's mixed form, which averages the contrastive loss with the loss of the
-    mixed probabilities. Its plain form is `mixed=false,learn_k=true`: a small regressor predicts
-    each image's number of concepts, k, from its cosines with all concepts. The scores are shifted
-    so that exactly the top k lie above 0.5, which is the threshold unless you give another rule.
+    mixed probabilities. The paper's plain form is `mixed=false,learn_k=true`: a small regressor
+    predicts each image's number of concepts, k, from its cosines with all concepts. The scores are
+    shifted so that exactly the top k lie above 0.5, which is then the default threshold.
     """
 
     name = "contrastive"

@@ -34,10 +34,10 @@ class Multitask(Cnn):
     It is section 3.1.2 of Kaliosis et al. (2023). The softmax has a further class, "none", and an
     image with two modalities has a target of 0.5 for each.
 
-    With `weight_step`, the weight moves after each epoch from the second on, towards the head whose
-    training loss rose more or fell less, in relative terms. If both rose, it moves half as far. The
-    tune loss keeps the initial weight, so that epochs can be compared. The heads share only the
-    backbone, so with `freeze=true` the weight hardly matters.
+    With `weight_step`, `modality_weight` moves after each epoch from the second on, in favour of
+    the head whose training loss rose more or fell less, in relative terms. If both rose, it moves
+    half as far. The tune loss keeps the initial weight, so that epochs can be compared. The heads
+    share only the backbone, so with `freeze=true` the weight hardly matters.
     """
 
     name = "multitask"
