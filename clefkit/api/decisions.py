@@ -38,7 +38,7 @@ class DecisionRule(Plugin):
     A threshold moves n / (n + `shrinkage`) of the way to its best value, where n counts the tune
     images that have the concept or are assigned it. A move is kept only if it raises F1 on tune.
 
-    Under every rule, equal scores rank in the order of their CUIs.
+    Under every rule, equal scores rank in the order of their columns, which a tagger sorts by CUI.
     """
 
     decide: Annotated[Rule, Affects.DECISION] = "expected-f1"

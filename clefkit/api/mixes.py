@@ -24,7 +24,8 @@ _BEFORE_OPTION = re.compile(r"[:,](?=\s*[A-Za-z_][\w-]*=)")
 def parse_mix(text: str) -> dict[str, float]:
     r"""Return each metric's SPEC with its weight, from a sum such as `rouge1+bleu:weight=2`.
 
-    Colons separate a metric's options. Inside one of its own options, write `\+` and `\weight=`.
+    Colons separate a metric's options. If these hold a `+`, or the metric has its own option
+    `weight`, escape them as `\+` and `\weight=`.
     """
     mix: dict[str, float] = {}
     terms = _BEFORE_METRIC.split(text)

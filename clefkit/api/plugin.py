@@ -46,8 +46,8 @@ class Plugin(BaseModel):
       finished runs predict with its default.
     - A subclass that only changes `name` and defaults is a preset. It keeps each option's
       description, limits and `Affects` mark, and `clefkit plugins list` shows it under its plugin.
-    - A field with the name of an inherited option is your own if its default is no value of that
-      option, as with `crop: int = 224`. clefkit then leaves the inherited option at its default.
+    - If a field has an inherited option's name but a default that the option would refuse, as with
+      `crop: int = 224`, it is a separate option of yours. The inherited one stays at its default.
     """
 
     model_config = ConfigDict(
@@ -65,7 +65,7 @@ class Plugin(BaseModel):
     revision: ClassVar[int] = 1
     """Increase it when the same options should give a new result. Cached steps are then redone.
 
-    Only bundled plugins depend on this: for any other, an edit to its code has the same effect.
+    Only bundled plugins need this. Any other plugin's steps are redone whenever its code changes.
     """
     _hidden: ClassVar[dict[str, Any]] = {}
     """The defaults of the inherited options whose names the class uses for something else."""

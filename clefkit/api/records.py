@@ -147,7 +147,7 @@ class Predictions(Generic[L]):
     labels: Sequence[L]
     """For each image, its CUIs or its caption."""
     scores: ConceptScores | None = None
-    """The scores behind the labels. None if the stage gives only labels, as a CSV file does."""
+    """The scores behind the labels. None if the stage has only labels, like a submission file."""
     candidates: Sequence[Sequence[str]] | None = None
     """From a captioner, every caption that it offered for each image, best first."""
 

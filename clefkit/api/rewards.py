@@ -39,7 +39,7 @@ class RewardOptions(ObjectiveOptions, TrainingOptions):
     """Cut captions to this many tokens in training."""
     stop_on: str = "loss"
     """What picks the best epoch: `loss`, or `objective`, a metric or a sum, on greedy captions.
-    With a reward, `loss` means the reward. The best of the `sft_epochs` has the lowest loss."""
+    With a reward, `loss` means the reward. Among `sft_epochs`, the lowest loss always wins."""
     init: FinishedRun | None = None
     """@RUN: start from that run's fitted model."""
     loss: Literal["cross-entropy", "scst", "grpo"] = "cross-entropy"

@@ -50,11 +50,11 @@ class TaggerOptions(TrainingOptions):
         default=(), max_length=100
     )
     """Test-time augmentation: also score these views, and average. `zoom` crops to 90% of each
-    side, `rotate` turns by 7 degrees both ways, and `mirror` swaps left and right. Each view costs
-    one more pass through the backbone."""
+    side, `rotate` turns by 7 degrees both ways, and `mirror` swaps left and right. `rotate` costs
+    two more passes through the backbone, and the others one each."""
     init: FinishedRun | None = None
-    """@RUN: start from the weights of that run's tagger, with any backbone, image size, pooling
-    and head that it has. Output rows are matched by CUI."""
+    """@RUN: start from the weights of that run's tagger. Its backbone, image size, pooling and
+    head carry over. Output rows are matched by CUI."""
 
     def idle_options(self) -> dict[str, str]:
         return super().idle_options() | {
@@ -79,8 +79,8 @@ class FinetuneOptions(Plugin):
 
     Under LoRA, every linear map on which the features depend gets an adapter, except in the first
     `freeze_layers`, and the backbone's dropout stays off. A backbone without attention is refused.
-    The first phase trains the head on cached features, without augmentation or `accumulate`, and
-    its model counts as epoch 0 of the second.
+    The first phase trains only the head, and its model counts as epoch 0 of the second. In a
+    `BackboneTagger`, that phase reads cached features, without augmentation or `accumulate`.
 
     A fit stores the head and the adapters, and links to the cached base, which an export includes.
     Loading merges them, so prediction needs no peft. `encoder=@RUN` and `init=@RUN` give the

@@ -79,9 +79,10 @@ def auto_run(
     chooses on tune. `overrides` go to every plugin that has the option. `download` first fetches
     every rung's models. A `dry_run` only times the rungs. `force` starts without the run `name`.
 
-    Your own systems may also be `@RUN` or `@FILE`. They come first, so they win a tie, and all get
-    this call's data and tune split, whatever their recipes say. So that one which hangs leaves the
-    ladder some time, it is stopped after both three times its estimate and half of the time left.
+    Your own systems may also be `@RUN` or `@FILE`. They are tried right after the baseline, so they
+    win a tie with the later rungs. All get this call's data and tune split, whatever their recipes
+    say. In case one hangs, each is stopped after three times its estimate or half of the time left,
+    whichever is longer.
 
     The override `objective`, such as `rouge1`, changes the metric that chooses. With `split.folds`,
     a rung that has no ensembler gets `mean` or `consensus`.

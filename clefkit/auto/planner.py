@@ -47,7 +47,7 @@ class Attempt:
     - `chosen`, `replaced`: it is the upload, or was.
     - `no better`: it did not beat the upload by more than one paired standard error.
     - `passed over`: there was time for the next rung, but not for both.
-    - `too slow`: it would not fit, even if early stopping ended its training as soon as it can.
+    - `too slow`: it would take longer than the time left.
     - `overran`: it was stopped. Its finished steps and its checkpoint are kept.
     - `failed`: it raised an error, or its process died. The next rung goes on.
     - `unavailable`: this machine lacks its GPU or an extra, or its recipe cannot be used.

@@ -50,8 +50,8 @@ def record(
 ) -> None:
     """Record the submission ID and official scores of a run's upload.
 
-    They go into the run's submissions.json. Without --submission-id, the latest record of the
-    present upload is meant. An ID that another run has is refused.
+    They go into the run's submissions.json. Without --submission-id, it updates the latest record
+    of the run's present upload. An ID that another run has is refused.
 
     A score's name is one of the edition's metrics or aggregates. Case, punctuation and the words
     "score" and "average" are ignored, so ROUGE-1, F1-Score and "Relevance Average" work, as do "F1

@@ -1,8 +1,8 @@
 """Judges results that are too good, too poor or too alike to be what the user meant.
 
 A member that has seen the gold labels is refused. What may have an honest cause gets a warning.
-A leak passes if it is small, is on fewer than ten images, or helps tune and valid alike without
-copying their labels.
+A leak goes unnoticed if it is small, is on fewer than ten images, or helps tune and valid alike
+without copying their labels.
 """
 
 import math

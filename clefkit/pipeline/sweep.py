@@ -63,9 +63,9 @@ def build_sweep(
     The grid's keys are settings, as in `overrides`. A run that fails gives a warning and is listed
     in the result's `failures`. The other arguments are those of `build_run`.
 
-    The grid's values win over the recipe. An option may serve only some points: `freeze` true and
-    false with two values of `backbone_lr` make three. Points with different tune splits are ranked
-    apart, and none is the best.
+    The grid's values win over the recipe. An option is varied only where it has an effect, so
+    `freeze` true and false with two values of `backbone_lr` make three points. Points with
+    different tune splits are ranked apart, and the sweep then has no `best`.
 
     The first run of a point has the seeds of `build_run`. Each further run moves them all, so that
     no two share a member: an ensemble of three gets 0 to 2, then 3 to 5. Members that are runs or

@@ -47,7 +47,7 @@ def trust_run(run: PathLike, *, runs: PathLike | None = None) -> list[Path]:
     A Python file is trusted until it changes, and a MedCAT pack by its path. An imported run's
     server needs this call even if another run's is trusted. On Linux, the record is kept in
     `~/.local/state/clefkit/trusted`. Without trust, a `served` run still predicts from its stored
-    replies, and a report checks no change on tune.
+    replies, but `report` cannot check next steps on tune.
     """
     return trust_claims(claims_within(open_run(run, runs=runs)))
 

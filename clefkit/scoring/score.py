@@ -56,7 +56,7 @@ def score(
     `X_manual.csv`.
 
     With `split="tune"`, a file from other code may hold rows of other splits too. Its rows of the
-    training set are taken for tune, unless they are most of that set.
+    training set are taken for tune. It is refused if they are over half of that set.
 
     For `ranking`, an image that a part leaves out gets that part's mean, and the other images move
     away from the mean in proportion, so that intervals keep their width. A single image's value may

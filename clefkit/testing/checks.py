@@ -106,9 +106,10 @@ def check_plugin(plugin: Plugin) -> None:
     - reloads from a moved folder: the results stay the same after the folder moves, another model
       is fitted, and the cache and training images are deleted.
 
-    For metrics, one result per image, independent of order and, for `judge`, independent of batch,
-    and:
+    For metrics:
 
+    - one result per image, independent of order: as above.
+    - independent of batch: as above, but only for `judge`.
     - same input, same result: with no cache, an empty cache and a filled cache.
     - scores empty labels: an empty prediction, an empty gold label, or both, cause no error.
     - has a signature: `settings` gives JSON values, and `model_sources` paths or hub names.

@@ -59,8 +59,8 @@ def compare(
 
     The result depends on `resamples` and `seed`, and not on the order of a file's rows. The
     smallest possible p is the number of tests / (resamples + 1). Holm's correction applies to each
-    metric separately, and not to the intervals. An image that a metric leaves out counts in
-    neither. With `split="tune"`, a file must cover the runs' tune split.
+    metric separately, and not to the intervals. An image that a metric leaves out is in none of its
+    intervals or tests. With `split="tune"`, a file must cover the runs' tune split.
 
     For a sweep, each image's value is first averaged over seeds, so the interval is over images
     only. The p-value is the larger of the paired test's and that of Welch's t-test on the seeds'

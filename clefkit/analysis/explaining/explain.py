@@ -92,14 +92,14 @@ def explain(
       0.01 or more. A score is that of the run's last stage or, under a vote, the members' mean. The
       confidence is one isotonic regression for all concepts, which the build fits on tune.
     - Ensembles: the map is the sum of the members' maps, each scaled to its peak and weighted by
-      its share. The share is the member's part of the votes or, where scores are merged, of the
-      falls in score when each member's are set to 0. For captions, it goes by how many of the
-      phrase's words the member's candidates have.
+      its share. Under a vote, the share is the member's part of the votes. Where scores are merged,
+      it goes by how far the run's score falls when that member's scores are set to 0. For captions,
+      it goes by how many of the phrase's words the member's candidates have.
     - Occlusion: each of 49 overlapping windows, a quarter of the width and height, is filled with
       the image's mean colour. A place's heat is the sum of its windows' falls in score.
     - The box: the connected region around the peak that is at half the peak or more, and within the
-      hottest quarter of the map. It passes if hiding it lowers the score by over 1% of it, by more
-      than the 9 random boxes' mean, and by more than at least 8 of them.
+      hottest quarter of the map. It passes if hiding it lowers the score by over 1%, and that fall
+      beats both the mean of 9 random boxes and at least 8 of the 9.
     - A phrase's score: the members' mean, without the later stages. A captioner with gradients
       gives its probability per token. Any other gives the share of its words in the candidates,
       which moves in large steps, so those maps are coarse and seldom pass.

@@ -125,7 +125,7 @@ def report(
     `figures` replaces files of the same name, so give each task its own folder. If the runs' data
     has gone, the page keeps their curves and their builds' scores, without intervals.
 
-    The next steps never read valid, and predict nothing anew:
+    To suggest next steps, the report neither reads valid nor predicts anew:
 
     - For concepts, it tries each other decision rule, each member alone, the run without its last
       stages, and the members' mean score in place of a vote. It advises the best on tune, if its

@@ -99,9 +99,9 @@ class TokenMatching(PreparedMetric):
 class BertScore(TokenMatching):
     """BERTScore F1 of the cleaned captions, without rescaling.
 
-    The official model is read at layer 40, in fp32. A text that is empty after cleaning scores 0,
-    and DeBERTa's input is cut at 4,096 tokens, each with a warning. With `idf`, a single image has
-    no score.
+    The official model is read at layer 40, in fp32. A local or less common model needs `layer`. It
+    warns if a text is empty after cleaning, which scores 0, or is cut at DeBERTa's 4,096 tokens.
+    With `idf`, a single image has no score.
 
     The references' token embeddings are cached in
     `runs/.cache/metrics/bertscore/references.sqlite`. At `cache_gb`, the least recently used are

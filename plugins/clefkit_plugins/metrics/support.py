@@ -73,9 +73,9 @@ class Support(CaptionMetric):
 
     An unofficial stand-in for `entailment` that needs no model. It is the product of two factors:
 
-    - Truth: 0.6 for each of the caption's claims that the reference lacks. The claims are its
-      clinical word stems, with their negation, and any mention of an arrow or a patient. All names
-      of a modality, such as `X-ray` and `radiograph`, are one stem.
+    - Truth: 1, times 0.6 for each of the caption's claims that the reference lacks. The claims are
+      its clinical word stems, with their negation, and any mention of an arrow or a patient. All
+      names of a modality, such as `X-ray` and `radiograph`, are one stem.
     - Informativeness: a quarter for each clinical stem that both texts have, up to 1. If the
       reference has fewer than four, it is the share of those. So `An image.` scores 0, and padding
       gains nothing.
