@@ -60,6 +60,8 @@ def build(
     interrupted command to resume.
     """
     with handling_errors(as_json):
+        if download and not dry_run:
+            raise UsageError("To fetch the models without training, add --dry-run to --download.")
         preview = partial(
             clefkit.preview_run, download=download, trial=not job.no_trial, devices=job.devices
         )

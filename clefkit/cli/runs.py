@@ -191,8 +191,8 @@ def _why_no_submission(run: Run) -> str:
     if run.manifest.data.sizes["test"]:
         return "The run has no submission, as a member has no rows for the test split."
     return (
-        "The run has no submission, as no test images were found. When you have them, repeat the "
-        "build or use `clefkit run predict`."
+        "The run has no submission, as no test images were found. When you have them, build again "
+        "with --force, or use `clefkit run predict`."
     )
 
 

@@ -219,6 +219,7 @@ def test_noise_never_makes_more_images_cheaper():
 def test_a_dry_run_prints_the_estimate(sample, clock, cli):
     dry_run = ("run", "build", "--data", sample, "--captioner", "writer:cost=10", "--dry-run")
     assert "add --download" in cli(*dry_run).out
+    assert "add --dry-run" in cli(*dry_run[:-1], "--download").err
     stated = cli(*dry_run, "--download", "--json").json["estimate"]
     assert stated["parts"]["writer: fit"] == 5 + 10 * 45
     assert f"Time:   about {stated['seconds'] / 60:.0f}m" in cli(*dry_run, "--download").out
