@@ -210,7 +210,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for table in TABLES:
             if any(system.name in wanted for system in table.systems):
                 print(report(table, wanted, bench), end="\n\n", flush=True)
-    except ClefkitError as error:
+    except (ClefkitError, OSError) as error:
         sys.exit(str(error))
 
 

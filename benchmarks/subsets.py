@@ -35,5 +35,6 @@ def write_subset(data: Path, folder: Path, splits: Mapping[str, Collection[str]]
             kept = [row for _, *rows in tables for row in rows if row[0] in ids]
             write_rows(unfinished / f"{split}_{task}.csv", [tables[0][0], *kept])
     for table in ("cui_mapping.csv", "license_information.csv"):
-        (unfinished / table).symlink_to(data / table)
+        if (data / table).exists():
+            (unfinished / table).symlink_to(data / table)
     return unfinished.rename(folder)

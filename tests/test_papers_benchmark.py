@@ -1,0 +1,75 @@
+"""`benchmarks/papers.py`: its rows can be built, and its tables say what the scores show."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import clefkit
+from support import REPOSITORY, rows
+
+
+@pytest.fixture
+def papers(monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "benchmarks")
+    return import_module("papers")
+
+
+def test_the_command_prints_a_table_and_resumes(papers, sample, capsys):
+    command = [str(sample), "work", "--small", "--only", "frequent", "task-constant"]
+    papers.main(command)
+    printed = capsys.readouterr().out
+    f1 = clefkit.open_run("work/runs/frequent").scores.scores["f1"]
+    assert f"| `frequent`, the baseline | {f1:.3f} (" in printed
+    assert re.findall("^### (.*)", printed, re.M) == ["AUEB 2023, concepts", "CSIRO 2021"]
+    fits = set(Path("work/runs/.cache/fit").iterdir())
+    papers.main(command)
+    assert (capsys.readouterr().out, set(Path("work/runs/.cache/fit").iterdir())) == (printed, fits)
+
+
+def test_the_halves_of_train_share_no_image(papers, sample, tmp_path):
+    parts = papers.write_parts(sample, tmp_path / "work")
+    ids = {part: set(rows(folder / "train_captions.csv")) for part, folder in parts.items()}
+    assert ids["outside"] | ids["task"] == ids["whole"] == set(rows(sample / "train_captions.csv"))
+    assert not ids["outside"] & ids["task"]
+    assert rows(parts["task"] / "valid_captions.csv") == rows(sample / "valid_captions.csv")
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_every_system_has_valid_options_and_comes_after_its_needs(papers, sample, tmp_path, small):
+    data, earlier = papers.write_parts(sample, tmp_path / "work")["whole"], set()
+    for name, system in papers.SYSTEMS.items():
+        assert set(system.needs) == set(re.findall(r"@([\w-]+)", str(system.recipe))) <= earlier
+        earlier.add(name)
+        if not system.needs:
+            recipe = system.recipe.model_copy(update={"data": data})
+            clefkit.preview_run(recipe, overrides=system.small if small else {})
+    assert papers.with_needs(["scst"]) == {"scst", "pre-trained", "outside"}
+
+
+def test_each_image_gets_the_caption_of_another(papers):
+    table = [["ID", "Caption"], *([f"id{at}", f"caption {at}"] for at in range(50))]
+    header, *moved = papers.given_to_other_images(table)
+    assert [header, *([image] for image, _ in moved)] == [table[0], *(row[:1] for row in table[1:])]
+    assert sorted(row[1] for row in moved) == sorted(row[1] for row in table[1:])
+    assert not any(row in table for row in moved)
+
+
+@pytest.mark.parametrize(
+    ("gain", "side", "bound", "expected"),
+    [
+        (0.1, "above", 0, "Holds"),
+        (-0.1, "above", 0, "Fails"),
+        (0.001, "above", 0, "Within the noise"),
+        (-0.1, "below", 0, "Holds"),
+        (0.01, "below", 0.02, "Holds"),
+        (0.1, "below", 0.02, "Fails"),
+    ],
+)
+def test_a_conclusion_is_judged_by_the_paired_interval(papers, gain, side, bound, expected):
+    other = np.linspace(0, 0.8, 100)
+    values = {"a": {"f1": other + gain + np.tile([0.02, -0.02], 50)}, "b": {"f1": other}}
+    table = papers.Table("", ("f1",), [], [papers.Claim("It is so", "a", "b", "f1", side, bound)])
+    assert papers.claims_table(table, values).endswith(f") | {expected} |")
