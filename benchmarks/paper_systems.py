@@ -143,9 +143,11 @@ _MEDICAL_ENCODER = (
 )
 _SELF_CRITICAL = "loss=scst,reward=bleu,lr=1e-7,warmup_steps=0,batch_size=8,train_tokens=32"
 _FEW_STEPS = {"epochs": 2, "min_epochs": 0, "warmup_steps": 20, "lr_decay": 0.1}
-_SMALL_TRAINING = _FEW_STEPS | _SHORT | {"freeze": True, "batch_size": 8, "lr": 1e-4, "beams": 3}
+_SMALL_TRAINING = _FEW_STEPS | _SHORT | {"freeze": True, "batch_size": 8, "lr": 1e-4, "beams": 1}
 _SMALL_MODEL = {"decoder": "google-bert/bert-base-uncased", "short_side": None, "pool_to": 2}
 _SMALL_CSIRO = _SMALL_VIT | _SMALL_MODEL | _SMALL_TRAINING
+# With an epoch on each half, a pre-trained model has taken as many steps as the others.
+_ONE_EPOCH = {"epochs": 1}
 LITTLE = 0.02
 """A gain in BLEU that is no longer little: each of these steps moved the paper's by less."""
 
@@ -178,6 +180,7 @@ CSIRO = Table(
             Recipe(taggers=[_MEDICAL_ENCODER], settings={"split.tune": 0.05}),
             _SMALL_VIT
             | _FEW_STEPS
+            | _ONE_EPOCH
             | {"freeze_layers": 73, "batch_size": 16, "lr": 1e-3, "backbone_lr": 1e-4},
             part="outside",
         ),
@@ -190,12 +193,18 @@ CSIRO = Table(
             "task",
             ("tagger",),
         ),
-        System("outside", "The run `outside`", _csiro("seed=0"), _SMALL_CSIRO, part="outside"),
+        System(
+            "outside",
+            "The run `outside`",
+            Recipe(captioners=["vit-pubmedbert"]),
+            _SMALL_CSIRO | _ONE_EPOCH,
+            part="outside",
+        ),
         System(
             "pre-trained",
             "With `init=@outside`: pre-trained",
             _csiro("init=@outside"),
-            _SMALL_TRAINING,
+            _SMALL_TRAINING | _ONE_EPOCH,
             ("0.423",),
             "task",
             ("outside",),
@@ -204,8 +213,8 @@ CSIRO = Table(
             "scst",
             "That, and then `loss=scst`",
             _csiro(f"init=@pre-trained,{_SELF_CRITICAL}"),
-            {"freeze": True, "epochs": 1, "batch_size": 16, "lr": 1e-5}
-            | {"beams": 3, "max_tokens": 40},
+            {"freeze": True, "epochs": 1, "batch_size": 32, "lr": 1e-5}
+            | {"beams": 1, "max_tokens": 40},
             ("0.426",),
             "task",
             ("pre-trained",),

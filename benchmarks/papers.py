@@ -3,7 +3,8 @@
 Usage: python benchmarks/papers.py DATA_FOLDER WORK_FOLDER [--small] [--only RUN ...]
 
 The data folder is laid out like ROCOv2. The systems have the papers' settings, and need a GPU.
-`--small` shrinks them for two cores, and prints how. Repeat the command to resume.
+`--small` is for two cores: captioners learn from half of train, and a table under the scores lists
+the settings that differ. Repeat the command to resume.
 """
 
 import argparse
@@ -70,10 +71,14 @@ class Bench:
     work: Path
     small: bool
 
+    def data(self, system: System) -> Path:
+        is_halved = self.small and system.recipe.captioners and system.part == "whole"
+        return self.parts["task" if is_halved else system.part]
+
     def build(self, system: System) -> clefkit.Run:
         Progress().note(f"\nBuilding {system.name}")
         return clefkit.build_run(
-            system.recipe.model_copy(update={"data": self.parts[system.part]}),
+            system.recipe.model_copy(update={"data": self.data(system)}),
             name=system.name,
             runs=self.work / "runs",
             overrides=system.small if self.small else {},
@@ -82,24 +87,22 @@ class Bench:
             reporter=Progress(),
         )
 
-    def measure(self, run: clefkit.Run, part: Part, metrics: Sequence[str]) -> dict[str, Values]:
+    def measure(self, run: clefkit.Run, metrics: Sequence[str]) -> dict[str, Values]:
         """Return each metric's value for each image of valid.
 
         Captions also get `image`: their ROUGE-1 less what they score on other images' references.
         """
         file = run.folder / "run.csv"
         if "f1" in metrics:
-            return self._scores(file, part, metrics)
-        values = self._scores(file, part, {*metrics, "rouge1"})
+            return self._scores(file, metrics)
+        values = self._scores(file, {*metrics, "rouge1"})
         write_rows(moved := self.work / "moved.csv", given_to_other_images(read_rows(file)))
-        return values | {
-            "image": values["rouge1"] - self._scores(moved, part, ["rouge1"])["rouge1"]
-        }
+        return values | {"image": values["rouge1"] - self._scores(moved, ["rouge1"])["rouge1"]}
 
-    def _scores(self, file: Path, part: Part, metrics: Collection[str]) -> dict[str, Values]:
+    def _scores(self, file: Path, metrics: Collection[str]) -> dict[str, Values]:
         bertscore = SMALL_BERTSCORE if self.small else BERTSCORE_2023
         specs = [bertscore if metric == "bertscore" else metric for metric in metrics]
-        data, runs = self.parts[part], self.work / "runs"
+        data, runs = self.parts["whole"], self.work / "runs"
         scores = clefkit.score(file, data=data, metrics=specs, runs=runs, reporter=Progress())
         if scores.unavailable:
             raise ClefkitError("\n".join(scores.unavailable.values()))
@@ -188,7 +191,7 @@ def report(table: Table, wanted: Collection[str], bench: Bench) -> str:
     systems = [baseline, *(system for system in others if system.name in wanted)]
     runs = {system.name: bench.build(system) for system in systems}
     values = {
-        system.name: bench.measure(runs[system.name], system.part, table.metrics)
+        system.name: bench.measure(runs[system.name], table.metrics)
         for system in systems
         if system.part != "outside"
     }
