@@ -70,9 +70,8 @@ AUEB_CONCEPTS = Table(
     [
         System("frequent", "`frequent`, the baseline", Recipe(taggers=["frequent"])),
         _tagger("effnet", "effnet", "0.5174"),
-        # These are the seeds that they get in an ensemble, which then reuses their models.
-        _tagger("effnet-v2", "effnet-v2:seed=1"),
-        _tagger("densenet", "densenet:seed=2"),
+        _tagger("effnet-v2", "effnet-v2"),
+        _tagger("densenet", "densenet"),
         _vote("union", "0.5222"),
         _vote("intersection"),
         _vote("majority"),

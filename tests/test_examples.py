@@ -91,8 +91,12 @@ def test_the_torch_captioner_trains_and_goes_on_to_rewards_and_guidance(follow):
     follow("A torch module as a captioner")
 
 
-def test_the_decoder_trains_on_a_backbone(sample):
-    build(sample, captioners=[f"{EXAMPLES}/torch_captioner.py:OnFeatures:{TINY},max_tokens=8"])
+def test_the_torch_captioners_train_as_instances_in_a_recipe(sample, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example, brief = import_module("torch_captioner"), {"epochs": 1, "max_tokens": 8}
+    backbone = {"backbone": "test_resnet", "weights": "none", "image_size": 32, "freeze": True}
+    for plugin in (example.Mine(lr=1e-3, **brief), example.OnFeatures(**backbone, **brief)):
+        assert build(sample, captioners=[plugin]).upload
 
 
 def test_the_search_gives_beams_and_samples():

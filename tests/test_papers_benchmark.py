@@ -73,3 +73,11 @@ def test_a_conclusion_is_judged_by_the_paired_interval(papers, gain, side, bound
     values = {"a": {"f1": other + gain + np.tile([0.02, -0.02], 50)}, "b": {"f1": other}}
     table = papers.Table("", ("f1",), [], [papers.Claim("It is so", "a", "b", "f1", side, bound)])
     assert papers.claims_table(table, values).endswith(f") | {expected} |")
+
+
+def test_the_votes_are_of_the_members_that_have_rows(papers):
+    members = [papers.SYSTEMS[name].recipe for name in ("effnet", "effnet-v2", "densenet")]
+    for vote in ("union", "intersection", "majority"):
+        recipe = papers.SYSTEMS[vote].recipe
+        assert list(recipe.taggers) == [spec for member in members for spec in member.taggers]
+        assert all(member.settings == recipe.settings for member in members)

@@ -112,7 +112,7 @@ class Member(System):
     """
 
     seed: int = Field(default=0, ge=0, lt=2**31)
-    """The random seed. The members of an ensemble get consecutive seeds, starting from this one."""
+    """The random seed. Copies of one member, and its folds, count up from it."""
 
     @abstractmethod
     def fit(self, data: TrainingData, folder: Path, context: Context) -> None:

@@ -13,7 +13,8 @@ TAGGER = FILES["brightness.py"] + blocks("Packaging", "python")[0]
 def test_the_manuals_tagger_builds_a_run_as_a_package(install, cli, sample):
     assert len(FILES["brightness.py"].splitlines()) <= 20
     install("clefkit_brightness", "clefkit_brightness", TAGGER)
-    built = cli("run", "build", "--tagger", "brightness:neighbours=25", "--data", sample, "--json")
+    system = ("--tagger", "brightness:neighbours=25", "--tagger", "frequent", "--ensemble", "mean")
+    built = cli("run", "build", *system, "--data", sample, "--json")
     assert built.code == 0, built.err
     run = built.json
     assert run["manifest"]["stages"][0]["package"] == "clefkit_brightness"
