@@ -86,6 +86,8 @@ AUEB_CONCEPTS = Table(
     ],
 )
 
+_EVERY_WORD = {"max_vocabulary": None}  # The paper keeps all that occur four times.
+_SMALL_RNN = {"max_vocabulary": 2500}
 _SHORT = {"train_tokens": 40, "max_tokens": 40}
 _SMALL_VIT = {"backbone": "google/vit-base-patch16-224", "image_size": 112}
 
@@ -96,8 +98,8 @@ def _denoiser(name: str, small: Mapping[str, Any], *published: str) -> System:
     return System(
         name,
         f"`{name}` on `cnn-rnn`",
-        _changed("aueb-2023-captions", post=[name]),
-        {f"denoiser.{key}": value for key, value in settings.items()},
+        _changed("aueb-2023-captions", post=[name], settings=_EVERY_WORD),
+        _SMALL_RNN | {f"denoiser.{key}": value for key, value in settings.items()},
         published,
     )
 
@@ -111,8 +113,9 @@ AUEB_CAPTIONS = Table(
         System(
             "cnn-rnn",
             "`cnn-rnn`",
-            _changed("aueb-2023-captions", post=[]),
-            published=("0.6064", "0.2273"),
+            _changed("aueb-2023-captions", post=[], settings=_EVERY_WORD),
+            _SMALL_RNN,
+            ("0.6064", "0.2273"),
         ),
         System(
             "vit-gpt2",
@@ -120,7 +123,7 @@ AUEB_CAPTIONS = Table(
             Recipe(captioners=["vit-gpt2"]),
             _SMALL_VIT
             | {"freeze": True, "rotate": 0, "pool_to": 2, "decoder": "distilbert/distilgpt2"}
-            | {"epochs": 2, "batch_size": 16, "lr": 3e-4, **_SHORT},
+            | {"epochs": 1, "batch_size": 8, "lr": 3e-4, **_SHORT},
             ("0.5629", "0.1682"),
         ),
         _denoiser("bart", _SMALL_BART, "0.6170", "0.2130"),
@@ -135,7 +138,8 @@ AUEB_CAPTIONS = Table(
     ],
 )
 
-# Section 3.2 of the paper. A captioner has these from `vit-pubmedbert`.
+# The training is that of the paper's section 3.2. Unlike the paper's, the head also reads the mean
+# patch beside the class token, and images are scaled to the square instead of being cropped.
 _MEDICAL_ENCODER = (
     "cnn:backbone=google/vit-base-patch16-384,hidden=none,dropout=0,pooling=mean,stop_on=micro-f1,"
     "lr=5e-5,lr_decay=1,warmup_steps=10000,weight_decay=0.01,batch_size=64,patience=5,epochs=200"

@@ -34,6 +34,7 @@ SYSTEMS = {system.name: system for table in TABLES for system in table.systems}
 TITLES = {"f1": "F1", "bertscore": "BERTScore", "rouge1": "ROUGE-1", "bleu": "BLEU"}
 BERTSCORE_2023 = "bertscore:idf=false"
 SMALL_BERTSCORE = f"{BERTSCORE_2023},model=roberta-base"
+SMALL_NOTE = "At the small size, captioners learn from half of train. BERTScore is roberta-base's."
 RESAMPLING = Resampling(resamples=RESAMPLES, seed=0)
 
 
@@ -111,6 +112,11 @@ class Bench:
 
 def write_parts(data: Path, work: Path) -> dict[Part, Path]:
     """Make the data folder of each part. No case is in both halves, and none has a test split."""
+    work.mkdir(parents=True, exist_ok=True)
+    if not (source := work / "data").is_symlink():
+        source.symlink_to(data)
+    if source.readlink() != data:
+        raise ClefkitError(f"{work} holds runs on {source.readlink()}. Name another work folder.")
     halves = clefkit.split_data(
         data, settings={"split.tune": 0.5}, runs=work / "runs", reporter=Progress()
     )
@@ -125,10 +131,11 @@ def write_parts(data: Path, work: Path) -> dict[Part, Path]:
 
 def given_to_other_images(table: Sequence[list[str]]) -> list[list[str]]:
     """Return a table of predictions in which every image has another's, drawn at random."""
-    header, *rows = table
+    header = [row for row in table[:1] if row[0] == "ID"]  # Some editions' files have none.
+    rows = table[len(header) :]
     ring = random.Random(0).sample(rows, len(rows))
     moved = {row[0]: ring[at - 1][1] for at, row in enumerate(ring)}
-    return [header, *([image, moved[image]] for image, _ in rows)]
+    return [*header, *([image, moved[image]] for image, _ in rows)]
 
 
 def with_needs(names: Iterable[str]) -> set[str]:
@@ -210,6 +217,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     work, wanted = arguments.work.resolve(), with_needs(arguments.only)
     try:
         bench = Bench(write_parts(arguments.data.resolve(), work), work, arguments.small)
+        if bench.small:
+            print(SMALL_NOTE, end="\n\n")
         for table in TABLES:
             if any(system.name in wanted for system in table.systems):
                 print(report(table, wanted, bench), end="\n\n", flush=True)

@@ -29,6 +29,12 @@ def test_the_command_prints_a_table_and_resumes(papers, sample, capsys):
     assert (capsys.readouterr().out, set(Path("work/runs/.cache/fit").iterdir())) == (printed, fits)
 
 
+def test_a_work_folder_of_other_data_is_refused(papers, sample, tmp_path):
+    papers.write_parts(sample, tmp_path / "work")
+    with pytest.raises(SystemExit, match="Name another work folder"):
+        papers.main(["other", str(tmp_path / "work")])
+
+
 def test_the_halves_of_train_share_no_image(papers, sample, tmp_path):
     parts = papers.write_parts(sample, tmp_path / "work")
     ids = {part: set(rows(folder / "train_captions.csv")) for part, folder in parts.items()}
@@ -38,7 +44,7 @@ def test_the_halves_of_train_share_no_image(papers, sample, tmp_path):
 
 
 @pytest.mark.parametrize("small", [False, True])
-def test_every_system_has_valid_options_and_comes_after_its_needs(papers, sample, tmp_path, small):
+def test_systems_follow_their_needs_or_have_valid_options(papers, sample, tmp_path, small):
     data, earlier = papers.write_parts(sample, tmp_path / "work")["whole"], set()
     for name, system in papers.SYSTEMS.items():
         assert set(system.needs) == set(re.findall(r"@([\w-]+)", str(system.recipe))) <= earlier
@@ -55,6 +61,7 @@ def test_each_image_gets_the_caption_of_another(papers):
     assert [header, *([image] for image, _ in moved)] == [table[0], *(row[:1] for row in table[1:])]
     assert sorted(row[1] for row in moved) == sorted(row[1] for row in table[1:])
     assert not any(row in table for row in moved)
+    assert papers.given_to_other_images(table[1:]) == moved
 
 
 @pytest.mark.parametrize(

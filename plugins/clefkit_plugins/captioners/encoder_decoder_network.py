@@ -52,7 +52,8 @@ class TransformerDecoder(Decoder):
                 f"decoder={name} is a {text.model.config.model_type} model, which "
                 "cannot be given cross-attention. Use one like GPT-2, BERT or RoBERTa."
             )
-        _start_as_pretrained(text.model)
+        if not getattr(text.model.config, "pre_norm", False):  # X-MOD can normalise inputs instead.
+            _start_as_pretrained(text.model)
         torch.manual_seed(seed)  # So the bridge is the same with or without a download.
         return cls(text, shape)
 
